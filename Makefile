@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := $(sort $(shell find src/episodepipes pipes recipes -name '*.py'))
+
+.PHONY: demo test bench install
+
+demo: install
+	$(BIN)/python -m episodepipes.cli.demo demo
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy tests/typing_of_chains.py
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python benchmarks
+
+# A strict editable install links each source file, which lets mypy and import-linter see pipes/ and recipes/
+# inside the package. It is therefore redone when the list of files changes.
+STAMP := build/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+
+install: $(STAMP)
+
+$(STAMP): pyproject.toml .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=strict
+	rm -f build/installed-*
+	touch $@
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,1 @@
+"""The built-in stages. Import them from `episodepipes`."""

@@ -1,0 +1,65 @@
+"""Grouping items."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from episodepipes.core.arrays import Ints
+from episodepipes.core.errors import at_least
+from episodepipes.core.job import together
+from episodepipes.core.link import Place, Traits
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.stage import Stage
+from episodepipes.core.view import View
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class batch(Stage[Any, list[Any]]):
+    """Group consecutive items into lists. The last may be short, unless `drop_last` is set.
+
+    A saved state counts items, not batches, so it resumes at any batch size.
+
+    >>> import episodepipes as ep
+    >>> list(ep.source(range(5)) | ep.batch(2))
+    [[0, 1], [2, 3], [4]]
+    """
+
+    size: int
+    _: KW_ONLY
+    drop_last: bool = False
+
+    _keeps_position = True
+
+    def __post_init__(self) -> None:
+        at_least(1, size=self.size)
+
+    def __ror__(self, pipe: Pipe[T]) -> Pipe[list[T]]:
+        return super().__ror__(pipe)
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        return replace(upstream, catalogue=False, windows=False, batched=True)
+
+    def _view(self, upstream: View, place: Place) -> View:
+        size, total = int(self.size), upstream.size
+        least = size if self.drop_last else 1
+
+        def get(positions: Ints) -> list[Any]:
+            batches = []
+            for start in (positions * size).tolist():
+                items = upstream.get(np.arange(start, start + size if total is None else min(start + size, total)))
+                if len(items) >= least:
+                    batches.append(together(items))
+            return batches
+
+        return replace(
+            upstream,
+            get=get,
+            size=None if total is None else (total + size - least) // size,
+            origin=lambda positions: upstream.origin(positions * size),
+            reached=lambda count: upstream.reached(count * size),
+            grouping=(*upstream.grouping, f"batch({size}, drop_last={self.drop_last})"),
+            groups=None,
+        )

@@ -1,0 +1,172 @@
+"""Where bytes are read."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from episodepipes.core.arrays import Layout
+from episodepipes.core.bases import Context, Executor, Map
+from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.errors import DataError, at_least, quoted
+from episodepipes.core.field import Field
+from episodepipes.core.job import Task, current_task
+from episodepipes.core.link import Place
+from episodepipes.core.per_process import PerProcess
+from episodepipes.core.view import View
+from episodepipes.pipes.gathering.key import Key
+from episodepipes.pipes.gathering.review import Report, Review, other_keys
+from episodepipes.pipes.gathering.rows import Rows
+from episodepipes.pipes.gathering.tensors import gather
+from episodepipes.storage.blocks import BlockCache, Reading, current_reading
+
+Batch = dict[str, Any]
+
+
+@dataclass(eq=False)
+class collate(Map[Sequence[Segment | Episode], Batch]):
+    """Read each list of segments, or of whole episodes, into a dict of `[B, T, ...]` tensors. Text stays a list.
+
+    It reads only the keys and steps that are asked for, each once a batch. Batches are the same on any workers.
+
+    - `fields` is a list of keys or `Field`s, or a mapping from output names to them; by default, every per-step key.
+    - `mask` names the entry that is true on real steps, and `segment_id` the `[B, 2]` entry with each row's episode
+      number and start. None leaves either out.
+    - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.
+    - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline, and None goes by the CPUs at hand.
+    - `cache_bytes` bounds the decoded blocks that are kept. Processes each get an equal part of it.
+    - Up to `max_errors` rows an epoch may fail on damaged data. They are masked, warned of and in `pipe.skipped`.
+
+    >>> import episodepipes as ep
+    >>> episodes = ep.source([ep.Episode.from_arrays({"x": [1, 2, 3]})])
+    >>> batch = (episodes | ep.segment(2, pad="end") | ep.batch(2) | ep.collate(["x"])).peek()
+    >>> {key: value.tolist() for key, value in batch.items()}
+    {'x': [[1, 2], [3, 0]], 'mask': [[True, True], [True, False]], 'segment_id': [[0, 0], [0, 2]]}
+    """
+
+    fields: Sequence[str | Field] | Mapping[str, str | Field] | None = None
+    _: KW_ONLY
+    mask: str | None = "mask"
+    segment_id: str | None = "segment_id"
+    time_first: bool = False
+    nested: bool = False
+    workers: int | None = None
+    executor: Executor = "threads"
+    cache_bytes: int = 2 * 2**30
+    max_errors: int = 0
+
+    def __post_init__(self) -> None:
+        at_least(0, cache_bytes=self.cache_bytes, max_errors=self.max_errors)
+        self._fields = None if self.fields is None else self._named(self.fields)
+        self._masks = self.mask is not None or any(field.mask for field in (self._fields or {}).values())
+        if self.max_errors and not self._masks:
+            raise ValueError("max_errors masks failed rows, so the batch needs a mask.")
+        self._cache = PerProcess(partial(BlockCache, self.cache_bytes))
+
+    def _named(self, fields: Sequence[str | Field] | Mapping[str, str | Field]) -> dict[str, Field]:
+        listed = fields.values() if isinstance(fields, Mapping) else fields
+        if isinstance(fields, str | Field) or not all(isinstance(field, str | Field) for field in listed):
+            raise TypeError("fields must be a list of keys or Fields, or a mapping from names to them.")
+        made = [Field(field) if isinstance(field, str) else field for field in listed]
+        names = list(fields) if isinstance(fields, Mapping) else [field.key for field in made]
+        taken = [name for name in (*names, *(f.mask for f in made), self.mask, self.segment_id) if name is not None]
+        groups = {name[:cut] for name in taken for cut, letter in enumerate(name) if letter == "/" and self.nested}
+        if clashes := [name for name, count in Counter(taken).items() if count > 1 or name in groups]:
+            raise ValueError(
+                f"The batch would have two entries named {quoted(clashes)}; name the fields with a mapping, "
+                "or rename collate's own with mask= and segment_id=."
+            )
+        return dict(zip(names, made, strict=True))
+
+    def _view(self, upstream: View, place: Place) -> View:
+        if place.link.depth not in place.run.listeners:
+            review = place.run.listeners[place.link.depth] = Review(place.run, self.max_errors, self.cache_bytes)
+            place.run.at_end.append(review.at_end)
+        return super()._view(upstream, place)
+
+    def apply(self, item: Sequence[Segment | Episode], context: Context) -> Batch:
+        task, segments = current_task.get(), _segments(item)
+        assert task is not None
+        cache = self._cache.get()
+        cache.capacity = self.cache_bytes // max(task.workspace.processes, 1)
+        reading = Reading(cache)
+        token = current_reading.set(reading)
+        try:
+            rows, batch, layouts, failures = self._surviving(segments, task)
+        finally:
+            current_reading.reset(token)
+        location = rows.episodes[0].location if rows.live.any() else None
+        pid = os.getpid()
+        report = Report(location, layouts, failures, context._pass, [(pid, block) for block in reading.decoded])
+        task.notes.append((context._depth, report))
+        return _nested(batch) if self.nested else batch
+
+    def _surviving(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, dict[str, Layout], list[DataError]]:
+        """The batch. If it fails and that is allowed, the batch with those rows masked that fail on their own."""
+        try:
+            return *self._read(segments, task), []
+        except DataError:
+            if not self.max_errors:
+                raise
+        failures = []
+        for row, segment in enumerate(segments):
+            try:
+                self._read([segment], task)
+            except DataError as error:
+                failures.append(error)
+                segments[row] = replace(segment, masked=True)
+        return *self._read(segments, task), failures
+
+    def _read(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, dict[str, Layout]]:
+        rows = Rows(segments)
+        if not self._masks and not rows.live.all():
+            raise ValueError('shard("pad") adds masked rows, so the batch needs a mask.')
+        fields = self._named(_common_keys(rows.episodes)) if self._fields is None else self._fields
+        batch: Batch = dict.fromkeys(fields)
+        layouts: dict[str, Layout] = {}
+        for name in dict.fromkeys(field.key for field in fields.values()):
+            key = Key(name, rows, task.workspace.memory.empty, self.time_first)
+            batch.update(gather(key, {output: field for output, field in fields.items() if field.key == name}, layouts))
+        if self.mask is not None:
+            real = (rows.real.T if self.time_first else rows.real) if rows.timed else rows.real[:, 0]
+            batch[self.mask] = torch.from_numpy(np.ascontiguousarray(real))
+        if self.segment_id is not None:
+            batch[self.segment_id] = torch.from_numpy(rows.ids())
+        return rows, batch, layouts
+
+
+def _segments(item: object) -> list[Segment]:
+    if not isinstance(item, list | tuple) or not item:
+        raise TypeError(f"collate takes lists of segments, not {type(item).__name__}; put batch() before it.")
+    segments = [Segment(row, 0, len(row)) if isinstance(row, Episode) else row for row in item]
+    for row in segments:
+        if not isinstance(row, Segment):
+            raise TypeError(
+                f"collate reads segments or episodes, not {type(row).__name__}; "
+                "for items that are loaded already, use map(torch.utils.data.default_collate)."
+            )
+    return segments
+
+
+def _common_keys(episodes: list[Episode]) -> list[str]:
+    first = episodes[0]
+    for episode in episodes:
+        if episode.keys() != first.keys():
+            raise other_keys(episode.location, list(episode), first.location, list(first))
+    return list(first)
+
+
+def _nested(batch: Batch) -> Batch:
+    tree: Batch = {}
+    for name, value in batch.items():
+        *groups, leaf = name.split("/")
+        branch = tree
+        for group in groups:
+            branch = branch.setdefault(group, {})
+        branch[leaf] = value
+    return tree

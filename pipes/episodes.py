@@ -1,0 +1,140 @@
+"""Stages that change which keys an episode has. None of them reads anything."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Layout, layout_of
+from episodepipes.core.bases import Context, Map
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, expect_episode, missing_key
+from episodepipes.core.errors import DataError, PipeError, quoted
+from episodepipes.storage.blocks import BlockColumn
+
+
+def _keys_under(episode: Episode, name: str) -> list[str]:
+    """The key itself, or all keys in the group of that name."""
+    keys = [*episode.columns, *episode.meta_columns]
+    found = [name] if name in keys else [key for key in keys if key.startswith(f"{name}/")]
+    if not found:
+        raise missing_key(episode, name)
+    return found
+
+
+def _rekeyed(episode: Episode, names: Mapping[str, str]) -> Episode:
+    """The episode with only the keys of `names`, under their new names."""
+
+    def pick(columns: Mapping[str, Column]) -> dict[str, Column]:
+        return {new: columns[old] for old, new in names.items() if old in columns}
+
+    return replace(episode, columns=pick(episode.columns), meta_columns=pick(episode.meta_columns))
+
+
+class select(Map[Episode, Episode]):
+    """Keep only these keys, per step or meta. "obs" also selects "obs/image". A missing key is an error.
+
+    >>> import episodepipes as ep
+    >>> episode = ep.Episode.from_arrays({"obs": {"x": [1], "y": [2]}, "reward": [0.0]})
+    >>> list((ep.source([episode]) | ep.select("obs")).peek())
+    ['obs/x', 'obs/y']
+    """
+
+    constant = True
+
+    def __init__(self, *keys: str | Sequence[str]) -> None:
+        self.keys = [name for key in keys for name in ([key] if isinstance(key, str) else key)]
+        if not self.keys:
+            raise ValueError("select needs at least one key.")
+
+    def apply(self, item: Episode, context: Context) -> Episode:
+        episode = expect_episode(item, self)
+        return _rekeyed(episode, {key: key for name in self.keys for key in _keys_under(episode, name)})
+
+
+@dataclass(eq=False)
+class rename(Map[Episode, Episode]):
+    """Rename keys or groups of keys, from old to new. A missing key, or two keys under one name, is an error.
+
+    >>> import episodepipes as ep
+    >>> episode = ep.Episode.from_arrays({"image": [1], "reward": [0.0]})
+    >>> list((ep.source([episode]) | ep.rename({"image": "observation"})).peek())
+    ['observation', 'reward']
+    """
+
+    names: Mapping[str, str]
+
+    constant = True
+
+    def apply(self, item: Episode, context: Context) -> Episode:
+        episode = expect_episode(item, self)
+        names = {key: key for key in (*episode.columns, *episode.meta_columns)}
+        for old, new in self.names.items():
+            names.update({key: new + key.removeprefix(old) for key in _keys_under(episode, old)})
+        for new in names.values() if len(set(names.values())) < len(names) else ():
+            if len(clashing := [old for old in names if names[old] == new]) > 1:
+                raise DataError(f'{episode.location}: {quoted(clashing)} would all be named "{new}".')
+        return _rekeyed(episode, names)
+
+
+@dataclass(eq=False)
+class derive(Map[Episode, Episode]):
+    """Add the column `key`, computed as `function(*inputs)` from whole columns or meta values.
+
+    It is computed when first read, and cached like any decoded block. The result needs one row for each step of
+    the shortest per-step input. With `overwrite=False`, an episode that has such a column already keeps its own.
+
+    >>> import episodepipes as ep
+    >>> episode = ep.Episode.from_arrays({"reward": [1, 2, 3]})
+    >>> (ep.source([episode]) | ep.derive("total", lambda reward: reward.cumsum(), ["reward"])).peek()["total"][:]
+    array([1, 3, 6])
+    """
+
+    key: str
+    function: Callable[..., Any]
+    inputs: str | Sequence[str]
+    _: KW_ONLY
+    overwrite: bool = True
+
+    constant = True
+
+    def apply(self, item: Episode, context: Context) -> Episode:
+        episode = expect_episode(item, self)
+        if self.key in episode and not self.overwrite:
+            return episode
+        inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
+        for name in inputs:
+            if name not in episode and name not in episode.meta_columns:
+                raise missing_key(episode, name)
+        column = DerivedColumn(episode, self.key, self.function, inputs)
+        meta = {key: value for key, value in episode.meta_columns.items() if key != self.key}
+        return replace(episode, columns={**episode.columns, self.key: column}, meta_columns=meta)
+
+
+class DerivedColumn(BlockColumn):
+    def __init__(self, episode: Episode, name: str, function: Callable[..., Any], inputs: list[str]) -> None:
+        self._episode, self._label, self._function, self._inputs = episode, name, function, inputs
+        self._length = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
+        self._key = uuid.uuid4().hex
+        self._found: Layout | None = None
+
+    def _layout(self) -> Layout:
+        if self._found is None:
+            self._found = layout_of(self._whole())
+        return self._found
+
+    def _decode(self) -> Array:
+        episode, where = self._episode, f'{self._episode.location}: deriving "{self._label}"'
+        inputs = [episode[key][:] if key in episode else episode.meta[key] for key in self._inputs]
+        try:
+            result = np.asarray(self._function(*inputs))
+        except (PipeError, OSError):
+            raise
+        except Exception as error:
+            raise DataError(f"{where} raised {error!r}.") from error
+        if result.shape[:1] != (self._length,):
+            raise DataError(f"{where} gave shape {list(result.shape)}, where {self._length} rows are needed.")
+        # A view would keep all of its base alive, uncounted by the cache.
+        return result if result.flags.owndata and result.flags.c_contiguous else result.copy()

@@ -1,0 +1,1 @@
+"""How `collate` fills a batch from the columns of its segments."""

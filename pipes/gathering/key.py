@@ -1,0 +1,112 @@
+"""One key across the episodes of a batch."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, missing_key
+from episodepipes.core.errors import DataError, PipeError, StorageError
+from episodepipes.core.field import Field
+from episodepipes.pipes.gathering.rows import Rows
+
+Empty = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+
+
+class Key:
+    """Reads, transforms and allocates for one key, and names the episode in any error. An `owner` is an episode's
+    place in `rows.episodes`. Meta counts as a column of one step.
+    """
+
+    def __init__(self, name: str, rows: Rows, empty: Empty, time_first: bool) -> None:
+        self.name, self.rows, self.empty = name, rows, empty
+        self.per_step = name in rows.episodes[0].columns
+        self.time_first = time_first and self.per_step
+        self.columns = [self._column(episode) for episode in rows.episodes]
+
+    def _column(self, episode: Episode) -> Column:
+        if (column := (episode.columns if self.per_step else episode.meta_columns).get(self.name)) is not None:
+            return column
+        if self.name not in episode.columns and self.name not in episode.meta_columns:
+            raise missing_key(episode, self.name)
+        steps, once = (self.rows.episodes[0], episode) if self.per_step else (episode, self.rows.episodes[0])
+        raise DataError(f'{once.location}: "{self.name}" is not one value a step, as it is in {steps.location}.')
+
+    def cells(self, field: Field) -> tuple[Ints, Array]:
+        """[B, T, O] each: the step that fills a cell (-1 for a zero), and whether the cell is real."""
+        rows, live = self.rows, self.rows.live[:, None, None]
+        if not self.per_step:
+            if field.offsets != 0:
+                raise DataError(f'{rows.episodes[0].location}: "{self.name}" is meta, so it has no offsets.')
+            return live - 1, live
+        offsets = np.atleast_1d(field.offsets)
+        steps = rows.steps[:, :, None] + offsets
+        lengths = np.array([(e.length, len(column)) for e, column in zip(rows.episodes, self.columns, strict=True)])
+        ends = lengths[rows.owners][:, None, (offsets > 0).astype(np.intp)]  # only an offset reaches an extra row
+        real = rows.real[:, :, None] & (steps >= 0) & (steps < ends)
+        if field.pad == "zero":
+            return np.where(real, steps, -1), real
+        return np.where(live, np.minimum(np.maximum(steps, 0), ends - 1), -1), real
+
+    def whole(self, owner: int) -> Array | None:
+        try:
+            return self.columns[owner]._whole()
+        except Exception as error:
+            self._fail(owner, 0, len(self.columns[owner]) - 1, error)
+
+    def read(self, owner: int, steps: Ints, out: Array) -> None:
+        try:
+            self.columns[owner].read(steps, out)
+        except Exception as error:
+            self._fail(owner, steps[0], steps[-1], error)
+
+    def _fail(self, owner: int, first: int, last: int, error: Exception) -> NoReturn:
+        where = f'{self.rows.episodes[owner].location}: "{self.name}", steps {first} to {last}'
+        if isinstance(error, PipeError | MemoryError):
+            error.add_note(f"while reading {where}")
+            raise error
+        raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
+
+    def transformed(self, field: Field, values: Array, owner: int) -> Array:
+        count = len(values)
+        for transform in field._transforms:
+            try:
+                values = np.asarray(transform(read_only(values)))
+            except Exception as error:
+                error.add_note(f'while transforming "{self.name}" of {self.rows.episodes[owner].location}')
+                raise
+            if values.shape[:1] != (count,):
+                raise ValueError(f'A transform of "{self.name}" made shape {list(values.shape)} of {count} steps.')
+        return values
+
+    def allocate(self, field: Field, values: Array) -> Array:
+        """The field's array for steps like `values`: [B, T, O, ...], or [T, B, O, ...] if time comes first."""
+        count, width = len(self.rows.segments), self.rows.width if self.per_step else 1
+        shape, dtype = _in_batch(field, values)
+        lead = (width, count) if self.time_first else (count, width)
+        return self.empty((*lead, np.size(field.offsets), *shape), dtype)
+
+    def check_alike(self, field: Field, values: Array, owner: int, model: Array, model_owner: int) -> None:
+        if (mine := _in_batch(field, values)) != (theirs := _in_batch(field, model)):
+            episodes = self.rows.episodes
+            raise unlike(self.name, mine, episodes[owner].location, theirs, episodes[model_owner].location)
+
+
+def _in_batch(field: Field, values: Array) -> Layout:
+    shape, dtype = layout_of(values)
+    dtype = dtype if field._numpy_dtype is None else field._numpy_dtype
+    return Layout(shape, np.dtype(object) if dtype.kind in "SUT" else dtype.newbyteorder("="))
+
+
+def blank(dtype: np.dtype[Any]) -> Any:
+    """What padding holds."""
+    return "" if dtype.kind in "OSUT" else np.zeros((), dtype)
+
+
+def unlike(key: str, layout: Layout, location: str, other: Layout, other_location: str) -> DataError:
+    cure = "a transform that makes them alike" if layout.shape != other.shape else "a dtype"
+    return DataError(
+        f'{location}: a step of "{key}" is {layout}, but in {other_location} it is {other}; give its Field {cure}.'
+    )

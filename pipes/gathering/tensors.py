@@ -1,0 +1,47 @@
+"""From gathered arrays to the values of a batch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from episodepipes.core.arrays import Array, Layout
+from episodepipes.core.errors import DataError
+from episodepipes.core.field import Field
+from episodepipes.pipes.gathering.by_row import by_row, suits
+from episodepipes.pipes.gathering.key import Key
+from episodepipes.pipes.gathering.staged import staged
+
+
+def gather(key: Key, fields: Mapping[str, Field], layouts: dict[str, Layout]) -> Iterator[tuple[str, Any]]:
+    """The batch's entries for all fields of one key, masks included. Records each field's layout."""
+    group = list(fields.values())
+    arrays = [by_row(key, group[0])] if len(group) == 1 and suits(key, group[0]) else staged(key, group)
+    for (name, field), values in zip(fields.items(), arrays, strict=True):
+        layouts[name] = Layout(values.shape[3:], values.dtype)
+        if field.stack and values.ndim > 3:
+            values = values.reshape(*values.shape[:2], values.shape[2] * values.shape[3], *values.shape[4:])
+        yield name, _tensor(key, field, _without_spare_axes(key, field, values))
+        if field.mask is not None:
+            real = key.cells(field)[1]
+            real = np.array(real.swapaxes(0, 1) if key.time_first else real, order="C")
+            yield field.mask, torch.from_numpy(_without_spare_axes(key, field, real))
+
+
+def _without_spare_axes(key: Key, field: Field, array: Array) -> Array:
+    no_time = () if key.per_step and key.rows.timed else (0 if key.time_first else 1,)
+    return array.squeeze((*no_time, 2) if isinstance(field.offsets, int) else no_time)
+
+
+def _tensor(key: Key, field: Field, values: Array) -> Any:
+    if values.dtype.kind == "O":
+        return values.tolist()
+    try:
+        tensor = torch.from_numpy(values)
+    except TypeError as error:
+        raise DataError(
+            f'{key.rows.episodes[0].location}: torch has no dtype for the {values.dtype} of "{key.name}"; '
+            "leave it out, or give its Field a dtype or a transform."
+        ) from error
+    return tensor.bfloat16() if field.dtype is torch.bfloat16 else tensor

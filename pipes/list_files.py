@@ -1,0 +1,51 @@
+"""Files as a source."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from episodepipes.core.link import Link, Place
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.stage import Stage
+from episodepipes.core.view import View, digest
+from episodepipes.storage.file import File, Location
+from episodepipes.storage.listing import find_files, natural
+
+
+def list_files(
+    url: Location,
+    pattern: str = "**/*",
+    *,
+    sort_key: Callable[[str], Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Pipe[File]:
+    """The files below a folder or fsspec URL whose relative paths match a glob pattern.
+
+    They come in natural order ("2.npz" before "10.npz"), or by `sort_key` of the relative path. The folder is listed
+    once, on first use, and no match is an error. Linked folders are entered; hidden names need a dot in the pattern.
+
+    >>> import episodepipes as ep
+    >>> for name in ("10.txt", "2.txt", "notes.md"):
+    ...     (folder / name).touch()
+    >>> [file.id for file in ep.list_files(folder, "*.txt")]
+    ['2.txt', '10.txt']
+    """
+    return Pipe(Link(_Listing(url, pattern, sort_key or natural, storage_options), None))
+
+
+@dataclass(eq=False)
+class _Listing(Stage[Any, File]):
+    url: Location
+    pattern: str
+    sort_key: Callable[[str], Any]
+    storage_options: Mapping[str, Any] | None = field(repr=False)
+
+    _name = "list_files"
+
+    def _list(self) -> tuple[list[File], str]:
+        files = find_files(self.url, self.pattern, self.sort_key, self.storage_options)
+        return files, f"list_files of {len(files)} files, {digest(file.id for file in files)}"
+
+    def _view(self, upstream: View, place: Place) -> View:
+        files, mark = place.once(self._list)
+        return upstream.renumbered(mark, lambda positions: [files[i] for i in positions.tolist()], len(files))

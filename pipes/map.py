@@ -1,0 +1,25 @@
+"""A function as a stage."""
+
+from collections.abc import Callable
+
+from episodepipes.core.bases import Context, Executor, Map
+from episodepipes.core.stage import A, B
+
+
+class map(Map[A, B]):
+    """Apply a function of the item alone to each item. For random draws, subclass `Map`.
+
+    It runs on the workers of a neighbouring stage such as `collate`, or on `workers` of its own; order is kept.
+
+    >>> import episodepipes as ep
+    >>> list(ep.source([1, 2]) | ep.map(lambda n: n * 10))
+    [10, 20]
+    """
+
+    constant = True
+
+    def __init__(self, function: Callable[[A], B], *, workers: int | None = 0, executor: Executor = "threads") -> None:
+        self.function, self.workers, self.executor = function, workers, executor
+
+    def apply(self, item: A, context: Context) -> B:
+        return self.function(item)

@@ -1,0 +1,129 @@
+"""Episodes from LMDB databases."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import lmdb
+
+from episodepipes.core.bases import Expand, Index, summary
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode
+from episodepipes.core.errors import DataError, StorageError, quoted
+from episodepipes.formats.codecs import Codec, CodecSpec
+from episodepipes.formats.key_templates import Template
+from episodepipes.formats.lmdb_columns import LmdbColumn, Series, fetch
+from episodepipes.formats.lmdb_index import Span, by_flag, by_label, scan, single
+from episodepipes.storage.file import File, Location, as_file, resolve
+from episodepipes.storage.lmdb_handles import transaction
+
+
+@dataclass(eq=False)
+class read_lmdb(Expand[File | Location, Episode]):
+    """Open each LMDB (its folder, or its data file) as lazy episodes, where every step of a column has its own key.
+
+    - `keys` maps each name to a key template. One with `{step}` is a column; any other is meta. `{episode}` and format
+      specifications may appear too, as in "{episode}/obs/{step:05d}".
+    - Episodes are told apart by `episode_key`, which stores each step's episode; by `done_key`, true on last steps; or
+      by `{episode}` in the columns' templates. With none of these, a database is one episode.
+    - `last_step_key` stores the last step's number, and is checked against the keys, which shows a lost tail.
+    - `codec` decodes values, and `codecs` overrides it by name, or by template for the three keys above. A codec is
+      "pickle" (restricted to arrays, tensors and plain data), "jpeg", "npy", "json", "text", "bytes", a function,
+      or a sequence of these to apply in turn.
+
+    >>> import lmdb, episodepipes as ep
+    >>> with lmdb.open(str(folder)) as database, database.begin(write=True) as writer:
+    ...     _ = writer.cursor().putmulti([(b"a/0", b"1.5"), (b"a/1", b"2.5"), (b"b/0", b"9.0")])
+    >>> episodes = ep.source([folder]) | ep.read_lmdb({"reward": "{episode}/{step}"}, codec="json")
+    >>> {episode.id: episode["reward"][:].tolist() for episode in episodes}
+    {'a': [1.5, 2.5], 'b': [9.0]}
+    """
+
+    keys: Mapping[str, str]
+    _: KW_ONLY
+    codec: CodecSpec = "pickle"
+    codecs: Mapping[str, CodecSpec] = field(default_factory=dict)
+    episode_key: str | None = None
+    done_key: str | None = None
+    last_step_key: str | None = None
+
+    def __post_init__(self) -> None:
+        self._templates = {name: Template(text) for name, text in self.keys.items()}
+        self._per_step = [name for name, template in self._templates.items() if "step" in template.names]
+        markers = [key for key in (self.episode_key, self.done_key) if key is not None]
+        nested = {"episode" in self._templates[name].names for name in self._per_step}
+        if not self._per_step:
+            raise ValueError('read_lmdb needs at least one key with {step} in it, such as "image_{step}".')
+        if len(nested) > 1 or len(markers) + (True in nested) > 1:
+            raise ValueError("Tell episodes apart in one way: episode_key, done_key, or {episode} in every column.")
+        if markers and Template(markers[0]).names != ["step"]:
+            raise ValueError(f'episode_key and done_key are templates with {{step}}; "{markers[0]}" is not.')
+        names = [*self.keys, *markers, *([self.last_step_key] if self.last_step_key else [])]
+        if unknown := self.codecs.keys() - set(names):
+            raise ValueError(f"codecs names {quoted(sorted(unknown))}, but the keys are {quoted(names)}.")
+        self._codecs = {name: Codec(self.codecs.get(name, self.codec)) for name in names}
+        self._opened: dict[File, list[Episode]] = {}
+
+    def count(self, item: File | Location) -> int:
+        return len(self._episodes(item))
+
+    def pick(self, item: File | Location, k: int) -> Episode:
+        return self._episodes(item)[k]
+
+    def _index(self, items: list[Any]) -> Index:
+        files = [_data_file(item) for item in items]
+        episodes = [episode for file in files for episode in self._episodes(file)]
+        index = super()._index(files)
+        return index._replace(mark=f"read_lmdb of {summary(episodes, index.bounds)}")
+
+    def _episodes(self, item: File | Location) -> list[Episode]:
+        file = _data_file(item)
+        if file not in self._opened:
+            self._opened[file] = self._read_index(file)
+        return self._opened[file]
+
+    def _spans(self, path: str, reader: lmdb.Transaction) -> list[Span]:
+        marker = self.episode_key or self.done_key
+        template = Template(marker) if marker else self._templates[self._per_step[0]]
+        spans = scan(path, reader, template)
+        if (key := self.last_step_key) is not None:
+            last, found = single(path, reader, key.encode(), self._codecs[key]), spans[-1].first + spans[-1].length - 1
+            if str(last) != str(found):
+                raise DataError(
+                    f'{path}: "{key}" gives {last} as the last step, but "{template.text}" ends at {found}.'
+                )
+        if marker is None:
+            return spans
+        return (by_label if self.episode_key else by_flag)(path, reader, spans[0], template, self._codecs[marker])
+
+    def _read_index(self, file: File) -> list[Episode]:
+        path, series = os.fspath(file), {}
+        with transaction(path) as reader:
+            spans = self._spans(path, reader)
+            steps = sum(span.length for span in spans)
+            for name, template in self._templates.items():
+                first = template.key(spans[0].episode, spans[0].first)
+                fetch(path, reader, first)  # a wrong template is reported now
+                series[name] = Series(path, template, self._codecs[name], first, steps if name in self._per_step else 0)
+        folder = posixpath.dirname(file.id) if file.name == "data.mdb" else file.id
+        episodes = []
+        for label, first_step, length in spans:
+            columns: dict[str, Column] = {
+                name: LmdbColumn(values, label, first_step, length if name in self._per_step else 1)
+                for name, values in series.items()
+            }
+            meta = {name: columns.pop(name) for name in series if name not in self._per_step}
+            id = f"{folder}/{label}" if folder else str(label)
+            episodes.append(Episode(id, length, columns, meta_columns=meta, location=f"{path}, episode {label}"))
+        return episodes
+
+
+def _data_file(item: File | Location) -> File:
+    if not isinstance(item, File) and (place := resolve(item))[0] is None and os.path.isdir(place[1]):
+        item = os.path.join(place[1], "data.mdb")
+    file = as_file(item)
+    if file._remote is not None:
+        raise StorageError(f"{file}: an LMDB is read from a local disk; copy it to one.")
+    return file

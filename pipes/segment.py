@@ -1,0 +1,112 @@
+"""Every window of each episode."""
+
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from episodepipes.core.bases import Expand, Index
+from episodepipes.core.episode import Episode, Segment, expect_episode
+from episodepipes.core.errors import DataError, DataWarning, at_least, one_of
+from episodepipes.core.link import Place, Traits
+from episodepipes.core.view import Groups, View
+
+Pad = Literal["start", "end", "both"] | None
+
+
+@dataclass(eq=False)
+class segment(Expand[Episode, Segment]):
+    """Cut each episode into windows of `length` steps, in order. Nothing is read.
+
+    - `stride` is the distance between starts; by default windows do not overlap.
+    - `pad` lets windows hang over the "start", the "end" or "both", while `min_steps` of their steps are real.
+      Without it, steps at the end that do not fill a window are unused.
+    - `margin=(before, after)` keeps windows that far from the ends, which leaves room for a `Field`'s offsets.
+    - `length=None` gives single steps, whose batches have no time axis.
+
+    Episodes too short for a window are reported by a warning, and by an error if all are.
+
+    >>> import episodepipes as ep
+    >>> episodes = ep.source([ep.Episode.from_arrays({"x": range(7)})])
+    >>> [window.start for window in episodes | ep.segment(3)]
+    [0, 3]
+    >>> [window.start for window in episodes | ep.segment(3, pad="start")]
+    [-2, 1, 4]
+    """
+
+    length: int | None
+    stride: int | None = None
+    _: KW_ONLY
+    pad: Pad = None
+    min_steps: int = 1
+    margin: tuple[int, int] = (0, 0)
+
+    def __post_init__(self) -> None:
+        at_least(1, length=self.length, stride=self.stride, min_steps=self.min_steps)
+        one_of((None, "start", "end", "both"), pad=self.pad)
+        if np.shape(self.margin) != (2,):
+            raise TypeError(f"margin must be a pair (before, after), not {self.margin!r}.")
+        before, after = self.margin
+        at_least(0, margin=min(before, after))
+        self._steps = int(self.length or 1)
+        self._stride = int(self.stride or self._steps)
+        if self.min_steps > self._steps:
+            raise ValueError(f"min_steps={self.min_steps} is more than a window's {self._steps} steps.")
+        at_start, at_end = self.pad in ("start", "both"), self.pad in ("end", "both")
+        if (before and at_start) or (after and at_end):
+            raise ValueError(f"pad={self.pad!r} and margin={self.margin} ask for opposite things at the same end.")
+        overhang = self._steps - self.min_steps
+        self._first = int(before - overhang * at_start)  # the least start
+        self._slack = int(self._steps + after - overhang * at_end)  # the episode's length less the greatest start
+        self._shortest = int(before + after + (self.min_steps if self.pad else self._steps))
+
+    def count(self, item: Episode) -> int:
+        steps = len(expect_episode(item, self))
+        return (steps - self._slack - self._first) // self._stride + 1 if steps >= self._shortest else 0
+
+    def pick(self, item: Episode, k: int) -> Segment:
+        first = self._first
+        if self.pad == "start":  # the last window ends with the episode, so that no step is unused
+            first += (item.length - self._slack - first) % self._stride
+        return Segment(item, first + k * self._stride, self.length)
+
+    def _mark(self) -> str:
+        before, after = self.margin
+        options = f"pad={self.pad!r}, min_steps={self.min_steps}, margin=({before}, {after})"
+        return f"segment({self.length}, stride={self._stride}, {options})"
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        return replace(super()._traits(upstream, depth), catalogue=False, windows=upstream.indexable)
+
+    def _index(self, items: list[Any]) -> Index:
+        return super()._index(list(checked_lengths(iter(items), self._shortest, self)))
+
+    def _indexed(self, upstream: View, place: Place, index: Index) -> View:
+        return replace(super()._indexed(upstream, place, index), groups=Groups(index.bounds, self._stride))
+
+    def _parts_of(self, items: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        with closing(items):
+            yield from super()._parts_of(checked_lengths(items, self._shortest, self))
+
+
+def checked_lengths(items: Iterator[Any], shortest: int, stage: object) -> Generator[Episode, None, None]:
+    """The episodes as they are. At their end, reports those with fewer than `shortest` steps."""
+    total, short, longest = 0, 0, None
+    for item in items:
+        total += 1
+        if len(episode := expect_episode(item, stage)) < shortest:
+            short += 1
+            longest = episode if longest is None else max(longest, episode, key=len)
+        yield episode
+    if total == 0:
+        raise DataError(f"No episode reached {type(stage).__name__}: the stages before it left none.")
+    if longest is not None:
+        found = f"shorter than the {shortest} steps that a window needs; the longest, {longest.location}, has "
+        cure = f"{len(longest)}. Use a shorter window, or pass pad="
+        if short == total:
+            raise DataError(f"Every episode is {found}{cure}.")
+        message = f"{short} of {total} episodes are left out, being {found}{cure}, or filter them out."
+        warnings.warn(message, DataWarning, stacklevel=1)

@@ -1,0 +1,99 @@
+"""Each rank's share."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch.distributed as distributed
+
+from episodepipes.core.arrays import Ints
+from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.errors import at_least, one_of
+from episodepipes.core.job import later
+from episodepipes.core.link import Place, Traits
+from episodepipes.core.stage import Passthrough
+from episodepipes.core.view import View
+
+
+@dataclass(eq=False)
+class shard(Passthrough):
+    """Keep this rank's share: of W ranks, rank r takes items r, r + W, ... from where the epoch starts or resumes.
+
+    `remainder` decides about the last items, fewer than W: "drop" leaves them out, and "pad" gives the other ranks a
+    masked row each, so both keep the ranks in step; "uneven" gives some ranks one item more. Rank and world size come
+    from `torch.distributed` when iteration starts, unless given; without it, the share is everything.
+
+    >>> import episodepipes as ep
+    >>> [list(ep.source(range(5)) | ep.shard(rank=rank, world_size=2)) for rank in (0, 1)]
+    [[0, 2], [1, 3]]
+    """
+
+    remainder: Literal["drop", "pad", "uneven"] = "drop"
+    _: KW_ONLY
+    rank: int | None = None
+    world_size: int | None = None
+
+    _keeps_position = True
+
+    def __post_init__(self) -> None:
+        one_of(("drop", "pad", "uneven"), remainder=self.remainder)
+        at_least(0, rank=self.rank)
+        at_least(1, world_size=self.world_size)
+        if (self.rank is None) != (self.world_size is None):
+            raise ValueError("Give both rank and world_size, or neither.")
+        if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
+            raise ValueError(f"rank must be below world_size={self.world_size}, not {self.rank}.")
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        if upstream.sharded and self.rank is None:
+            raise TypeError("This pipe is sharded already (recipes shard themselves); again, it would lose data.")
+        balanced = upstream.balanced or self.remainder != "uneven"
+        # An index built on the share is not kept, as a process group may be made after it.
+        fixed = upstream.fixed and self.rank is not None
+        return replace(upstream, sharded=True, balanced=balanced, windows=False, fixed=fixed)
+
+    def _resolved(self) -> tuple[int, int]:
+        if self.rank is not None and self.world_size is not None:
+            return int(self.rank), int(self.world_size)
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return 0, 1
+
+    def _view(self, upstream: View, place: Place) -> View:
+        rank, world = self._resolved()
+        total = upstream.size
+        least = {"drop": world, "pad": 1, "uneven": rank + 1}[self.remainder]  # items that a last round must have
+
+        def seek(positions: Ints) -> list[Any]:
+            wanted = positions * world + rank
+            if total is None:
+                return upstream.get(wanted)
+            items = upstream.get(np.minimum(wanted, total - 1))
+            return [later(_filler, item) if over else item for item, over in zip(items, wanted >= total, strict=True)]
+
+        def stream(positions: Ints) -> list[Any]:
+            """Reads whole rounds, so that all ranks find the end of the stream together."""
+            rounds = (upstream.get(np.arange(start, start + world)) for start in (positions * world).tolist())
+            return [row[rank] if rank < len(row) else later(_filler, row[-1]) for row in rounds if len(row) >= least]
+
+        return replace(
+            upstream,
+            get=stream if total is None and place.link.incoming.forward_only else seek,
+            size=None if total is None else (total + world - least) // world,
+            origin=lambda positions: upstream.origin(positions * world + rank),
+            reached=lambda count: upstream.reached(count * world),
+            grouping=(*upstream.grouping, f"shard({self.remainder!r}, world_size={world})"),
+            rank=upstream.rank + rank * upstream.world_size,
+            world_size=upstream.world_size * world,
+            groups=None,
+        )
+
+
+def _filler(item: Any) -> Any:
+    if isinstance(item, Segment):
+        return replace(item, masked=True)
+    if isinstance(item, Episode):
+        return Segment(item, 0, len(item), masked=True)
+    if isinstance(item, list):
+        return [_filler(row) for row in item]
+    raise TypeError(f'shard("pad") can mask segments and episodes, not {type(item).__name__}; put it before collate.')

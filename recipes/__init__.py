@@ -1,0 +1,1 @@
+"""Research loaders, each rebuilt as one chain of public pipes."""

@@ -1,0 +1,66 @@
+"""Composable PyTorch data pipes for episodic data."""
+
+from episodepipes import transforms
+from episodepipes.core.bases import Context, Expand, Map, Stream
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.errors import DataError, DataWarning, PipeError, StateError, StorageError, WorkerError
+from episodepipes.core.field import Field
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.stage import Stage
+from episodepipes.pipes.batch import batch
+from episodepipes.pipes.collate import collate
+from episodepipes.pipes.episodes import derive, rename, select
+from episodepipes.pipes.filter import filter as filter
+from episodepipes.pipes.list_files import list_files
+from episodepipes.pipes.map import map as map
+from episodepipes.pipes.prefetch import prefetch
+from episodepipes.pipes.read_lmdb import read_lmdb
+from episodepipes.pipes.read_npz import read_npz
+from episodepipes.pipes.repeat import repeat
+from episodepipes.pipes.sample import sample
+from episodepipes.pipes.segment import segment
+from episodepipes.pipes.shard import shard
+from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
+from episodepipes.pipes.source import source
+from episodepipes.pipes.take import take
+from episodepipes.storage.file import File
+
+# `map` and `filter` are public too, but a star import of them would hide the built-ins.
+__all__ = [
+    "Column",
+    "Context",
+    "DataError",
+    "DataWarning",
+    "Episode",
+    "Expand",
+    "Field",
+    "File",
+    "Map",
+    "Pipe",
+    "PipeError",
+    "Segment",
+    "Stage",
+    "StateError",
+    "StorageError",
+    "Stream",
+    "WorkerError",
+    "batch",
+    "collate",
+    "derive",
+    "list_files",
+    "prefetch",
+    "read_lmdb",
+    "read_npz",
+    "rename",
+    "repeat",
+    "sample",
+    "segment",
+    "select",
+    "shard",
+    "shuffle",
+    "shuffle_buffer",
+    "source",
+    "take",
+    "transforms",
+]

@@ -1,0 +1,83 @@
+"""A pipe in the forms that torchdata and DataLoader take."""
+
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+from torchdata.nodes import BaseNode
+
+from episodepipes.core.errors import at_least
+from episodepipes.core.link import Link
+from episodepipes.core.per_process import PerProcess
+from episodepipes.core.run import Run
+from episodepipes.core.view import View
+
+if TYPE_CHECKING:
+    from episodepipes.core.pipe import Pipe
+
+T = TypeVar("T", covariant=True)
+
+
+class PipeNode(BaseNode, Generic[T]):  # type: ignore[misc]
+    """`reset()` starts the pipe's next iteration, and the node's state is the pipe's."""
+
+    def __init__(self, pipe: "Pipe[T]") -> None:
+        super().__init__()
+        self._pipe = pipe
+        self._items: Iterator[T] = iter(())
+
+    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+        super().reset(initial_state)
+        if initial_state is not None:
+            self._pipe.load_state_dict(initial_state)
+        self._items = iter(self._pipe)
+
+    def next(self) -> T:
+        return next(self._items)
+
+    def get_state(self) -> dict[str, Any]:
+        return self._pipe.state_dict()
+
+
+class PipeDataset(Dataset[T]):
+    """One epoch of a pipe, by position. For a pipe of batches, give the DataLoader `batch_size=None`."""
+
+    def __init__(self, link: Link, epoch: int) -> None:
+        self._link = link
+        self._epoch = torch.tensor(epoch).share_memory_()  # so that set_epoch reaches persistent workers
+        self._opened: PerProcess[dict[int, tuple[Run, View]]] = PerProcess(dict)
+        self._open()  # workers inherit the index, and bad input is reported here
+
+    def set_epoch(self, epoch: int) -> None:
+        """Give this epoch's order and draws from now on."""
+        at_least(0, epoch=epoch)
+        self._epoch.fill_(epoch)
+
+    def _open(self) -> tuple[Run, View]:
+        epoch, opened = int(self._epoch), self._opened.get()
+        if epoch not in opened:
+            while opened:
+                opened.popitem()[1][0].close()
+            run = Run(inline=True)
+            weakref.finalize(self, run.workspace.close)
+            opened[epoch] = run, self._link.open(run, epoch)
+        return opened[epoch]
+
+    def __len__(self) -> int:
+        size = self._open()[1].size
+        if size is None:
+            raise TypeError("This dataset has no length: its pipe is endless. Add take().")
+        return size
+
+    def __getitem__(self, index: int) -> T:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[T]:
+        run, view = self._open()
+        valid = range(2**62 if view.size is None else view.size)
+        positions = np.array([valid[operator.index(index)] for index in indices], np.int64)
+        return [run.perform(item) for item in view.get(positions)]

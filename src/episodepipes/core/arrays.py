@@ -1,0 +1,43 @@
+"""The array types that everything else speaks in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+
+
+class Layout(NamedTuple):
+    """The shape and dtype of one step."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+def layout_of(steps: Array) -> Layout:
+    return Layout(steps.shape[1:], steps.dtype)
+
+
+def read_only(array: Array) -> Array:
+    """A view that cannot be written, for data that several readers share."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def as_step(value: Any) -> Array:
+    """Any value as the array of one step: numbers keep their type, and all else is held as an object."""
+    if not isinstance(value, str | bytes) and (
+        hasattr(value, "__array__") or isinstance(value, bool | int | float | complex)
+    ):
+        return np.asarray(value)
+    if isinstance(value, list | tuple) and value and all(isinstance(item, bool | int | float) for item in value):
+        return np.asarray(value)
+    held = np.empty((), object)
+    held[()] = value
+    return held

@@ -1,0 +1,110 @@
+"""One key of an episode, over time."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from episodepipes.core.arrays import Array, Ints, Layout, read_only
+
+
+class Column(ABC):
+    """One key over time: a length, a step shape and dtype, and `read`. This is the whole contract for a new format.
+
+    Indexing reads, and gives a NumPy array of the caller's own. A column holds locations, never handles,
+    and `read` may be called from several threads at once.
+
+    >>> class Squares(Column):
+    ...     def read(self, steps, out):
+    ...         out[:] = steps**2
+    >>> Squares(10, (), "int64")[2:5]
+    array([ 4,  9, 16])
+    """
+
+    def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        self._length = length
+        self._known_layout = Layout(tuple(step_shape), np.dtype(dtype))
+
+    @abstractmethod
+    def read(self, steps: Ints, out: Array) -> None:
+        """Fill the C-contiguous `out` with `steps`, which are in range, ascending, distinct and at least one."""
+
+    def _layout(self) -> Layout:
+        """Overridden by columns that must read something to know it."""
+        return self._known_layout
+
+    def _whole(self) -> Array | None:
+        """All steps, read-only, where slicing them in memory is the cheapest way to read."""
+        return None
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return self._layout().shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._layout().dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self._length, *self.step_shape)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            values = self[index[0]]
+            return (
+                values[index[1:]] if hasattr(index[0], "__index__") and not np.ndim(index[0]) else values[:, *index[1:]]
+            )
+        if isinstance(index, slice):
+            return self._take(np.arange(*index.indices(self._length)))
+        if np.ndim(index) == 0:
+            return self._step(range(self._length)[operator.index(index)])
+        return self._take(np.arange(self._length)[index])
+
+    def _step(self, step: int) -> Any:
+        return self._take(np.array([step]))[0]
+
+    def _take(self, steps: Ints) -> Array:
+        distinct, back = np.unique(steps, return_inverse=True)
+        shape, dtype = self._layout()
+        out = np.empty((len(distinct), *shape), dtype)
+        if len(distinct):
+            self.read(distinct, out)
+        return out if np.array_equal(distinct, steps) else out[back]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._step(step) for step in range(self._length))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self._length} steps>"
+
+
+class ArrayColumn(Column):
+    """Steps that are already in memory."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(len(array), array.shape[1:], array.dtype)
+        self._array = array
+
+    def _whole(self) -> Array:
+        return read_only(self._array)
+
+    def read(self, steps: Ints, out: Array) -> None:
+        copy_steps(self._array, steps, out)
+
+
+def copy_steps(whole: Array, steps: Ints, out: Array) -> None:
+    """`read` for steps that are in memory."""
+    if whole.flags.c_contiguous:
+        whole.take(steps, 0, out, "clip")  # the default mode would go through a buffer
+    else:
+        out[...] = whole[steps]  # take would first copy the whole array

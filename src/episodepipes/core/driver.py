@@ -1,0 +1,75 @@
+"""The iterator over one epoch."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Generator, Iterator
+from typing import Any, TypeVar
+
+from episodepipes.core.cursor import Cursor
+from episodepipes.core.link import Link
+from episodepipes.core.run import Run
+
+T = TypeVar("T")
+
+
+class Driver(Iterator[T]):
+    """Delivers an epoch and moves the cursor as the consumer receives items. Dropping it stops its workers."""
+
+    def __init__(self, link: Link, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._items = _epoch(link, cursor, cursor.epoch, cursor.position)
+        self._stopped: str | None = None
+        self._owner = [threading.get_ident()]
+        weakref.finalize(self, _abandon, self._items, self._owner, os.getpid())
+
+    def __next__(self) -> T:
+        if self._stopped:
+            raise RuntimeError(f"This iterator {self._stopped}; call iter() on the pipe for a new one.")
+        self._owner[0] = threading.get_ident()
+        began = time.perf_counter()
+        try:
+            item: T = next(self._items)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._stopped = "raised an error"  # going on would look like the end of the epoch
+            raise
+        self._cursor.waited = time.perf_counter() - began
+        return item
+
+    def close(self) -> None:
+        self._stopped = "was closed or replaced"
+        self._items.close()
+
+
+def _epoch(link: Link, cursor: Cursor, epoch: int, start: int) -> Generator[Any, None, None]:
+    with Run() as run:
+        cursor.skipped = run.skipped
+        view = link.open(run, epoch, start=start)
+        cursor.fingerprint = epoch, view.order
+        values = link.values(view, run)
+        try:
+            for count, value in enumerate(values, 1):
+                cursor.position, cursor.yielded = view.reached(count), True
+                yield value
+        finally:
+            values.close()
+        if start == 0:
+            for check in run.at_end:
+                check()
+    cursor.move(epoch + 1, 0)
+
+
+def _abandon(items: Generator[Any, None, None], owner: list[int], pid: int) -> None:
+    if os.getpid() != pid:
+        _inherited.append(items)  # its threads are the parent's, so closing it would wait for ever
+    elif threading.get_ident() in (owner[0], threading.main_thread().ident):
+        if not items.gi_running:  # type: ignore[attr-defined]
+            items.close()
+    else:  # the garbage collector may be running on one of the very threads that closing waits for
+        threading.Thread(target=items.close).start()
+
+
+_inherited: list[Generator[Any, None, None]] = []

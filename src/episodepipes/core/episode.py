@@ -1,0 +1,174 @@
+"""An episode, and a reference to some of its steps."""
+
+from collections.abc import Iterator, KeysView, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from episodepipes.core.arrays import as_step
+from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.errors import DataError, MissingKeyError, quoted
+
+T = TypeVar("T")
+
+
+class Meta(Mapping[str, Any]):
+    """What an episode holds once rather than per step. Each value is a column of one step, read when asked for."""
+
+    def __init__(self, columns: Mapping[str, Column], location: str) -> None:
+        self.columns = columns
+        self._location = location
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.columns:
+            raise MissingKeyError(f'{self._location}: no meta key "{key}"; it has {quoted(self)}.')
+        return self.columns[key][0]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    def __repr__(self) -> str:
+        return f"<meta {quoted(self)}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episode:
+    """Named lazy columns of one length, and `meta` for what is not per step.
+
+    `id` names the episode relative to its dataset's root, and `location` names it in messages. `number` is its
+    place among the episodes as first listed; filtering and shuffling keep it, and a batch's `segment_id` reports it.
+    A column may have one row more than `length` (a final observation), which only an offset reaches.
+
+    >>> episode = Episode.from_arrays({"obs": {"x": [0, 1, 2]}, "reward": [0.0, 0.5, 1.0]}, meta={"task": "walk"})
+    >>> len(episode), list(episode.keys()), episode["obs/x"][1:], episode.meta["task"]
+    (3, ['obs/x', 'reward'], array([1, 2]), 'walk')
+    """
+
+    id: str
+    length: int
+    columns: Mapping[str, Column]
+    meta_columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)
+    location: str = field(default="", kw_only=True)
+    number: int = field(default=-1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not self.location:
+            object.__setattr__(self, "location", self.id or "episode")
+        for key, column in self.columns.items():
+            if len(column) - self.length not in (0, 1):
+                raise DataError(f'{self.location}: "{key}" has {len(column)} steps but the episode has {self.length}.')
+        if both := self.columns.keys() & self.meta_columns.keys():
+            raise DataError(f"{self.location}: {quoted(sorted(both))} cannot be both per step and meta.")
+
+    @classmethod
+    def from_arrays(
+        cls,
+        arrays: Mapping[str, Any],
+        *,
+        id: str = "",
+        meta: Mapping[str, Any] | None = None,
+        length_from: str | None = None,
+    ) -> "Episode":
+        """An episode over time-major arrays in memory, which are not copied. Nested keys are joined with "/"."""
+        location = id or "episode"
+        columns = {}
+        for key, value in _flattened(arrays):
+            if isinstance(value, Column):
+                columns[key] = value
+            elif (array := np.asarray(value)).ndim:
+                columns[key] = ArrayColumn(array)
+            else:
+                raise DataError(f'{location}: "{key}" has no time axis; pass it in meta=.')
+        length = common_length({key: len(column) for key, column in columns.items()}, length_from, location)
+        held = {key: ArrayColumn(as_step(value)[None]) for key, value in _flattened(meta or {})}
+        return cls(id, length, columns, meta_columns=held)
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        return Meta(self.meta_columns, self.location)
+
+    def keys(self) -> KeysView[str]:
+        """The per-step keys."""
+        return self.columns.keys()
+
+    def __getitem__(self, key: str) -> Column:
+        if key in self.meta_columns:
+            raise MissingKeyError(f'{self.location}: "{key}" is not per step; it is in episode.meta.')
+        if key not in self.columns:
+            raise missing_key(self, key)
+        return self.columns[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __repr__(self) -> str:
+        return f"<Episode {self.id!r}: {self.length} steps of {quoted(self.columns)}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A reference to `length` steps of an episode from `start`. What hangs over either end is padding.
+
+    `length=None` is one step with no time axis. A `masked` segment only fills a batch: all of it is padding.
+    """
+
+    episode: Episode
+    start: int
+    length: int | None
+    masked: bool = False
+
+
+def missing_key(episode: Episode, key: str) -> MissingKeyError:
+    meta = f", and as meta {quoted(episode.meta_columns)}" if episode.meta_columns else ""
+    return MissingKeyError(f'{episode.location}: no key "{key}"; it has {quoted(episode.columns)}{meta}.')
+
+
+def common_length(lengths: Mapping[str, int], length_from: str | None, location: str) -> int:
+    """The length of `length_from`, or else the one that all columns share."""
+    if length_from is not None:
+        if length_from not in lengths:
+            raise MissingKeyError(f'{location}: no per-step key "{length_from}"; it has {quoted(lengths)}.')
+        return lengths[length_from]
+    if not lengths:
+        raise DataError(f"{location}: holds nothing with a time axis.")
+    shortest, longest = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
+    if lengths[shortest] != lengths[longest]:
+        raise DataError(
+            f'{location}: "{shortest}" has {lengths[shortest]} steps but "{longest}" has {lengths[longest]}; '
+            "pass length_from= to choose one."
+        )
+    return lengths[shortest]
+
+
+def numbered(item: T, number: int) -> T:
+    """The item, with `number` if it is an episode that has none yet."""
+    return replace(item, number=number) if isinstance(item, Episode) and item.number < 0 else item
+
+
+def expect_episode(item: object, stage: object) -> Episode:
+    if not isinstance(item, Episode):
+        raise TypeError(
+            f"{type(stage).__name__} takes episodes, not {type(item).__name__}: put it straight after a reader."
+        )
+    return item
+
+
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,61 @@
+"""What the library raises and warns."""
+
+import operator
+from collections.abc import Iterable
+
+
+class PipeError(Exception):
+    """The base of every error that data, storage, a saved state or a worker causes."""
+
+
+class DataError(PipeError, ValueError):
+    """The data is damaged, unsafe or not what was asked for. Only this kind can be skipped."""
+
+
+class MissingKeyError(DataError, KeyError):
+    """An episode lacks a key."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would put the message in quotes
+
+
+class StorageError(PipeError, OSError):
+    """A file is absent, unreadable or changed, or memory cannot be had."""
+
+
+class StateError(PipeError, ValueError):
+    """A saved state does not belong to this pipe."""
+
+
+class WorkerError(PipeError, RuntimeError):
+    """A worker process died."""
+
+
+class DataWarning(UserWarning):
+    """Data is being left out, or read in a needlessly slow way."""
+
+
+def quoted(names: Iterable[object], limit: int = 30) -> str:
+    """Names as a message shows them."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(f'"{name}"' for name in names[:limit]) + more or "none"
+
+
+def at_least(least: int, **arguments: int | None) -> None:
+    """Refuse any argument that is neither None nor a whole number from `least` up."""
+    for name, value in arguments.items():
+        if value is None:
+            continue
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be a whole number, not {value!r}.")
+        if operator.index(value) < least:
+            raise ValueError(f"{name} must be at least {least}, not {value}.")
+
+
+def one_of(choices: Iterable[object], **arguments: object) -> None:
+    """Refuse any argument that is not among `choices`."""
+    choices = list(choices)
+    for name, value in arguments.items():
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -1,0 +1,71 @@
+"""One key of a batch."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from episodepipes.core.arrays import Array
+from episodepipes.core.errors import one_of
+
+Transform = Callable[[Array], Any]
+
+
+@dataclass(frozen=True)
+class Field:
+    """How one key of a batch is made: `key` is read, transformed, cast to `dtype`, then padded.
+
+    - `key` names a column, or a `meta` value, which gets no time axis.
+    - `offsets` reads other steps than the segment's own. They may leave the segment, never the episode. An int adds
+      no axis; a sequence adds one after time, which `stack=True` merges into the step's first axis (a frame stack).
+    - `pad` fills what lies outside the episode, with zeros or with the nearest step.
+    - `transform` is a function, or several in turn, from an array of steps `[N, ...]` to another of the same N.
+      It must treat each step alone, and gets a read-only array.
+    - `mask` names a further key of the batch, true where this field holds real data.
+
+    >>> import episodepipes as ep
+    >>> episode = ep.Episode.from_arrays({"action": [1, 2, 3]})
+    >>> chunks = Field("action", offsets=range(2), mask="real")
+    >>> batch = (ep.source([episode]) | ep.segment(3) | ep.batch(1) | ep.collate({"chunks": chunks})).peek()
+    >>> batch["chunks"].tolist(), batch["real"].tolist()
+    ([[[1, 2], [2, 3], [3, 0]]], [[[True, True], [True, True], [True, False]]])
+    """
+
+    key: str
+    offsets: int | Sequence[int] = 0
+    _: KW_ONLY
+    pad: Literal["zero", "edge"] = "zero"
+    transform: Transform | Sequence[Transform] = ()
+    dtype: torch.dtype | DTypeLike | None = None
+    mask: str | None = None
+    stack: bool = False
+
+    def __post_init__(self) -> None:
+        one_of(("zero", "edge"), pad=self.pad)
+        if np.ndim(self.offsets):
+            object.__setattr__(self, "offsets", tuple(map(operator.index, np.asarray(self.offsets))))
+        else:
+            object.__setattr__(self, "offsets", operator.index(self.offsets))  # type: ignore[arg-type]
+        if self.offsets == ():
+            raise ValueError(f'Field "{self.key}" has no offsets; give at least one.')
+        if self.stack and isinstance(self.offsets, int):
+            raise ValueError(f'Field "{self.key}": stack=True needs a sequence of offsets.')
+        if not all(map(callable, self._transforms)):
+            raise TypeError(f'Field "{self.key}": transform must be a function or a sequence of functions.')
+        _ = self._numpy_dtype
+
+    @cached_property
+    def _transforms(self) -> tuple[Transform, ...]:
+        return tuple(self.transform) if isinstance(self.transform, Sequence) else (self.transform,)
+
+    @cached_property
+    def _numpy_dtype(self) -> np.dtype[Any] | None:
+        """NumPy has no bfloat16, so that is gathered as float32 and cast at the end."""
+        if isinstance(self.dtype, torch.dtype):
+            return torch.empty(0, dtype=torch.float32 if self.dtype == torch.bfloat16 else self.dtype).numpy().dtype
+        return None if self.dtype is None else np.dtype(self.dtype)

@@ -1,0 +1,84 @@
+"""Work that a `Map` has promised and nobody has done yet, and the place where it gets done."""
+
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from episodepipes.core.memory import Memory
+
+
+class Job(NamedTuple):
+    """`function(item, *arguments)`, where the item may be a job in its turn.
+
+    Jobs pass through stages that only move positions, so skipped items cost nothing and workers get whole chains.
+    """
+
+    function: Callable[..., Any]
+    item: Any
+    arguments: tuple[Any, ...] = ()
+
+
+def force(item: Any) -> Any:
+    """The value of an item that may be a job."""
+    return item.function(force(item.item), *item.arguments) if type(item) is Job else item
+
+
+def later(function: Callable[[Any], Any], item: Any) -> Any:
+    """`function(item)`, left as a job if the item is one."""
+    return Job(function, item) if type(item) is Job else function(item)
+
+
+def together(items: list[Any]) -> Any:
+    """A list of items, as one job if any of them is one."""
+    return Job(_force_each, items) if Job in map(type, items) else items
+
+
+def _force_each(items: list[Any]) -> list[Any]:
+    return [force(item) for item in items]
+
+
+class Workspace:
+    """What the jobs of one iteration share within one process: memory, and handles that are costly to reopen."""
+
+    def __init__(self, *, processes: int = 0) -> None:
+        self.processes = processes  # how many workers have a workspace each; 0 in the consumer's process
+        self.memory = Memory(shared=processes > 0)
+        self._lock = threading.Lock()
+        self._held: set[Hashable] = set()
+        self._stack = ExitStack()
+
+    def hold(self, key: Hashable, handle: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Keep `handle()` entered until the workspace closes, once for each key."""
+        if key not in self._held:
+            with self._lock:
+                self._stack.enter_context(handle())
+                self._held.add(key)
+
+    def perform(self, item: Any) -> tuple[Any, list[tuple[int, Any]]]:
+        """An item's value, and the notes that its stages left."""
+        task = Task(self, [])
+        token = current_task.set(task)
+        try:
+            return force(item), task.notes
+        finally:
+            current_task.reset(token)
+
+    def close(self) -> None:
+        self._held.clear()
+        self._stack.close()
+        self.memory = Memory()
+
+
+@dataclass(frozen=True)
+class Task:
+    """The job being performed on this thread."""
+
+    workspace: Workspace
+    notes: list[tuple[int, Any]]
+    """(A stage's place in the chain, a message to its listener.) Listeners hear them in order, whatever the workers."""
+
+
+current_task: ContextVar[Task | None] = ContextVar("current_task", default=None)

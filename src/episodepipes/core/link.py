@@ -1,0 +1,111 @@
+"""A stage in its place in a chain."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from episodepipes.core.draws import stage_key
+from episodepipes.core.run import Crew, Run
+from episodepipes.core.view import NOTHING, View, each
+
+if TYPE_CHECKING:
+    from episodepipes.core.stage import Stage
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What is known of a pipe before anything is read, so that a wrong chain fails where it is written."""
+
+    forward_only: str | None = None
+    """The stage since which the pipe cannot seek."""
+    sized: bool = True
+    endless: bool = False
+    fixed: bool = True
+    """Every pass has the same items in the same order."""
+    steady: bool = True
+    """Every pass has the same size."""
+    catalogue: bool = True
+    """The items are files or episodes, few and light enough to go through up front."""
+    windows: bool = False
+    """The items are each episode's windows in turn."""
+    batched: bool = False
+    sharded: bool = False
+    balanced: bool = False
+    """All ranks have equally many items, and must go on doing so."""
+    crew: Crew | None = None
+    """Who performs the jobs among the items."""
+
+    @property
+    def indexable(self) -> bool:
+        return self.sized and self.forward_only is None
+
+    def as_stream(self, stage: str) -> "Traits":
+        return replace(
+            self, forward_only=self.forward_only or stage, sized=False, fixed=False, windows=False, crew=None
+        )
+
+
+class Link:
+    """Links never change, so pipes share them, and with them the work that no epoch changes."""
+
+    def __init__(self, stage: "Stage[Any, Any]", upstream: "Link | None") -> None:
+        self.stage = stage
+        self.upstream = upstream
+        self.stages: tuple[Stage[Any, Any], ...] = (*(upstream.stages if upstream else ()), stage)
+        self.depth = len(self.stages)
+        self.incoming: Traits = upstream.traits if upstream else Traits()
+        self.traits: Traits = stage._traits(self.incoming, self.depth)
+        self.memo: list[Any] = []
+
+    def open(self, run: Run, epoch: int, pass_: int = 0, start: int = 0) -> View:
+        """One pass, from the saved position `start`. Opening starts no threads, except to build an index."""
+        return self.stage._open(Place(self, run, epoch, pass_), start)
+
+    def items(self, view: View) -> Generator[Any, None, None]:
+        """The view's items, jobs left undone."""
+        cheap = self.traits.forward_only is None and not self.traits.batched
+        return each(view, 256 if cheap else 1)
+
+    def values(self, view: View, run: Run) -> Generator[Any, None, None]:
+        """The view's items, jobs done."""
+        return run.deliver(self.items(view), self.traits.crew)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where and when a stage is opened."""
+
+    link: Link
+    run: Run
+    epoch: int
+    pass_: int
+
+    @cached_property
+    def key(self) -> int:
+        """The key of the stage's draws."""
+        stage = self.link.stage
+        occurrence = sum(earlier._name == stage._name for earlier in self.link.stages[:-1])
+        return stage_key(stage.seed, stage._name, occurrence, self.epoch, self.pass_)
+
+    @property
+    def before(self) -> Link:
+        assert self.link.upstream is not None
+        return self.link.upstream
+
+    def upstream(self, start: int = 0) -> View:
+        return self.before.open(self.run, self.epoch, self.pass_, start) if self.link.upstream else NOTHING
+
+    def values(self, upstream: View) -> Generator[Any, None, None]:
+        return self.before.values(upstream, self.run)
+
+    def once(self, work: Callable[[], T]) -> T:
+        """`work()`, remembered for all later epochs and derived pipes if the upstream never changes."""
+        if not self.link.incoming.fixed:
+            return work()
+        if not self.link.memo:
+            self.link.memo.append(work())
+        remembered: T = self.link.memo[0]
+        return remembered

@@ -1,0 +1,75 @@
+"""Reused memory for batches, since fresh pages cost as much as the copy that fills them."""
+
+import math
+import os
+import threading
+import weakref
+
+import numpy as np
+import torch
+
+from episodepipes.core.arrays import Array
+from episodepipes.core.errors import StorageError
+
+SMALLEST = 128 * 1024  # below this, malloc reuses memory by itself and a pipe is as fast as shared memory
+HEADER = 64
+MAKER, CONSUMER = 0, 1  # bytes of the header: whether that side still has a view of the slab
+_MOST_PRIVATE = 256  # slabs; a consumer that keeps more batches than this gets ordinary memory
+
+
+def lease(slab: Array, holder: int) -> Array:
+    """A slab's bytes, whose flag `holder` is cleared when the last view of them dies."""
+    # Going through a memoryview makes NumPy treat this array, not the slab, as the base of every view of it.
+    leased = np.frombuffer(slab.data, np.uint8, offset=HEADER)
+    weakref.finalize(leased, _release, slab, holder, os.getpid()).atexit = False
+    return leased
+
+
+def _release(slab: Array, holder: int, pid: int) -> None:
+    if os.getpid() == pid:  # a forked child's copy of a batch must not free the parent's
+        slab[holder] = 0
+
+
+class Memory:
+    """A pool of slabs, none of which is reused while any view of it lives, in this process or the consumer's."""
+
+    def __init__(self, *, shared: bool = False) -> None:
+        self._shared = shared
+        self._lock = threading.Lock()
+        self.slabs: list[Array] = []
+        self.tensors: list[torch.Tensor] = []  # the shared slabs, in the form that torch sends between processes
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALLEST or dtype.hasobject:
+            return np.empty(shape, dtype)
+        with self._lock:
+            fitting = (s for s in self.slabs if size <= len(s) - HEADER <= 2 * size and not s[MAKER] | s[CONSUMER])
+            slab = min(fitting, key=len, default=None)
+            if slab is None:
+                if not self._shared and len(self.slabs) >= _MOST_PRIVATE:
+                    return np.empty(shape, dtype)
+                slab = self._grow(size)
+            slab[MAKER] = 1
+        return lease(slab, MAKER)[:size].view(dtype).reshape(shape)
+
+    def _grow(self, size: int) -> Array:
+        step = 1 << (size.bit_length() - 4)  # sizes that vary a little share slabs
+        size = HEADER + -(-size // step) * step
+        if self._shared:
+            try:
+                self.tensors.append(torch.empty(size, dtype=torch.uint8).share_memory_())
+            except RuntimeError as error:
+                held = sum(map(len, self.slabs))
+                raise StorageError(
+                    f"A worker process needs {size / 2**20:.1f} MiB of shared memory for a batch, on top of the "
+                    f"{held / 2**20:.1f} MiB that it holds, and cannot get it. Allow about four batches a worker "
+                    'in /dev/shm (docker run --shm-size), or use executor="threads".'
+                ) from error
+            slab = self.tensors[-1].numpy()
+        else:
+            slab = np.empty(size + HEADER, np.uint8)
+            slab = slab[-slab.ctypes.data % HEADER :][:size]
+        slab[:HEADER] = 0
+        self.slabs.append(slab)
+        return slab

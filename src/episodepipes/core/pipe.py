@@ -1,0 +1,145 @@
+"""The pipe: a chain of stages, and a cursor."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+from torch.utils.data import get_worker_info
+
+from episodepipes.core.adapters import PipeDataset, PipeNode
+from episodepipes.core.cursor import Cursor, check_fingerprint, parsed, saved
+from episodepipes.core.driver import Driver
+from episodepipes.core.errors import DataError, at_least
+from episodepipes.core.link import Link
+from episodepipes.core.run import Run
+from episodepipes.core.view import View
+
+T = TypeVar("T", covariant=True)
+
+_NOT_A_DATASET = "A pipe takes the place of a DataLoader. To put it inside one, or to index it, use pipe.dataset()."
+
+
+class Pipe(Generic[T]):
+    """A re-iterable, resumable stream of items. Start one with `list_files` or `source`, and extend it with `|`.
+
+    Each iteration is one epoch, which ends when it is exhausted or when a new iterator replaces one that has yielded.
+
+    >>> import episodepipes as ep
+    >>> pipe = ep.source(range(5)) | ep.batch(2)
+    >>> next(iter(pipe))
+    [0, 1]
+    >>> resumed = ep.source(range(5)) | ep.batch(3)
+    >>> resumed.load_state_dict(pipe.state_dict())
+    >>> list(resumed), resumed.epoch
+    ([[2, 3, 4]], 1)
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._cursor = Cursor()
+        self._driver: weakref.ref[Driver[T]] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        if get_worker_info() is not None:
+            raise RuntimeError(f"Every DataLoader worker would read the whole pipe. {_NOT_A_DATASET}")
+        self.close()
+        self._cursor.move(*self._cursor.upcoming())
+        driver: Driver[T] = Driver(self._link, self._cursor)
+        self._driver = weakref.ref(driver)
+        return driver
+
+    def __len__(self) -> int:
+        """The number of items in a whole epoch, on this rank."""
+        traits = self._link.traits
+        if not traits.sized:
+            why = "it is endless" if traits.endless else f"after {traits.forward_only} it is a stream"
+            raise TypeError(f"This pipe has no length: {why}.")
+        size = self._look(self.epoch).size
+        assert size is not None
+        return size
+
+    def __bool__(self) -> bool:
+        return True  # rather than asking for a length
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(_NOT_A_DATASET)
+
+    def peek(self) -> T:
+        """The item that a new iterator would give first. Moves nothing."""
+        epoch, start = self._cursor.upcoming()
+        with Run(inline=True) as run:
+            view = self._link.open(run, epoch, start=start)
+            with closing(self._link.values(view, run)) as values:
+                for value in values:
+                    first: T = value
+                    return first
+        raise IndexError("There is nothing to peek at: the rest of this epoch is empty.")
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    @property
+    def waited(self) -> float:
+        """The seconds that the consumer waited for the latest item."""
+        return self._cursor.waited
+
+    @property
+    def skipped(self) -> list[DataError]:
+        """The errors that `max_errors=` let pass in the latest iteration."""
+        return list(self._cursor.skipped.values())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration this epoch. A position that was loaded for the same epoch is kept."""
+        at_least(0, epoch=epoch)
+        self.close()
+        if epoch != self.epoch or self._cursor.yielded:
+            self._cursor.move(int(epoch), 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that says what the consumer has received. It is the same on all ranks."""
+        cursor = self._cursor
+        if cursor.fingerprint is None or cursor.fingerprint[0] != cursor.epoch:
+            cursor.fingerprint = cursor.epoch, self._look(cursor.epoch).order
+        return saved(cursor, cursor.fingerprint[1])
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from `state`. One saved from other data or another order is refused."""
+        epoch, position, fingerprint = parsed(state)
+        check_fingerprint(fingerprint, self._look(epoch).order)
+        self._look(epoch, position)  # refuses a position past the end
+        self.close()
+        self._cursor.move(epoch, position)
+
+    def node(self) -> PipeNode[T]:
+        """This pipe as a `torchdata.nodes.BaseNode`, for their `Loader` and nodes. It moves this pipe's cursor."""
+        return PipeNode(self)
+
+    def dataset(self) -> PipeDataset[T]:
+        """This pipe's current epoch as a map-style `Dataset`, which builds any item by position, without workers."""
+        if (stage := self._link.traits.forward_only) is not None:
+            raise TypeError(f"After {stage} a pipe only reads forwards, so it has no dataset(); call it earlier.")
+        return PipeDataset(self._link, self.epoch)
+
+    def close(self) -> None:
+        """Stop the running iteration, if any, and release its threads, processes and handles."""
+        if self._driver is not None and (driver := self._driver()) is not None:
+            driver.close()
+        self._driver = None
+
+    def _look(self, epoch: int, start: int = 0) -> View:
+        with Run() as run:
+            return self._link.open(run, epoch, start=start)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_driver": None}
+
+    def __repr__(self) -> str:
+        return f"<Pipe {' | '.join(stage._name for stage in self._link.stages)}>"

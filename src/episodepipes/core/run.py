@@ -1,0 +1,112 @@
+"""One iteration of a pipe: its workers, and the delivery of finished items in order."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from typing import Any, NamedTuple, Self
+
+from episodepipes.core.errors import DataError, DataWarning
+from episodepipes.core.job import Job, Workspace
+from episodepipes.core.workers import Processes, Threads
+
+
+class Crew(NamedTuple):
+    """The workers that a stage asks for."""
+
+    depth: int  # the stage's place in the chain
+    workers: int
+    executor: str
+
+
+class Run:
+    """Owns all that one iteration starts, until `close`."""
+
+    def __init__(self, *, inline: bool = False) -> None:
+        self.workspace = Workspace()
+        self.listeners: dict[int, Callable[[Any], None]] = {}
+        """By a stage's place in the chain: what hears the notes of its jobs."""
+        self.at_end: list[Callable[[], None]] = []
+        """Checks to make when the epoch is exhausted."""
+        self.skipped: dict[str, DataError] = {}
+        self._inline = inline
+        self._known: dict[Any, Iterable[Any]] = {}
+        self._pools: dict[Crew, Threads | Processes] = {}
+
+    def share(self, key: Any, values: Iterable[Any]) -> None:
+        """Have worker processes inherit these objects, rather than get them again with every job."""
+        self._known[key] = values
+
+    def skip(self, error: DataError) -> None:
+        """Report data that was left out on request, once for each message."""
+        if str(error) not in self.skipped:
+            self.skipped[str(error)] = error
+            warnings.warn(f"Skipped {error}", DataWarning, stacklevel=1)
+
+    def deliver(self, items: Generator[Any, None, None], crew: Crew | None) -> Generator[Any, None, None]:
+        """The values of `items`, in order. Closes `items`."""
+        with closing(items):
+            pool = self.pool(crew)
+            if pool is None:
+                for item in items:
+                    yield self.perform(item)
+                return
+            with closing(_ahead(items, pool)) as outcomes:
+                for outcome in outcomes:
+                    yield self._heard(*outcome)
+
+    def perform(self, item: Any) -> Any:
+        """One item's value, on this thread."""
+        return self._heard(*self.workspace.perform(item)) if type(item) is Job else item
+
+    def pool(self, crew: Crew | None) -> Threads | Processes | None:
+        """Start the workers, if there are to be any. They serve every pass of the run."""
+        if crew is None or self._inline:
+            return None
+        if crew not in self._pools:
+            if crew.executor == "threads":
+                self._pools[crew] = Threads(crew.workers, self.workspace)
+            else:
+                self._pools[crew] = Processes(crew.workers, [v for values in self._known.values() for v in values])
+        return self._pools[crew]
+
+    def _heard(self, value: Any, notes: list[tuple[int, Any]]) -> Any:
+        for depth, note in notes:
+            self.listeners[depth](note)
+        return value
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].close()
+        self.workspace.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _ahead(jobs: Iterable[Any], pool: Threads | Processes) -> Generator[Any, None, None]:
+    """Each job's outcome, with two jobs a worker under way."""
+    pending: deque[Future[Any]] = deque()
+    remaining = iter(jobs)
+    failure: Exception | None = None
+    try:
+        while True:
+            try:
+                while failure is None and len(pending) < 2 * pool.count:
+                    pending.append(pool.submit(next(remaining)))
+            except Exception as error:  # the end or an error: either waits its turn, as it would with no workers
+                failure = error
+            if not pending:
+                break
+            yield pool.result(pending.popleft())
+        if failure is not None and not isinstance(failure, StopIteration):
+            raise failure
+    finally:
+        failure = None  # its traceback holds this frame
+        for future in [future for future in pending if not future.cancel()]:
+            with suppress(Exception):
+                pool.result(future)  # frees its shared memory

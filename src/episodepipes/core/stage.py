@@ -1,0 +1,101 @@
+"""Stages, and how `|` chains them."""
+
+from abc import ABC
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar, overload
+
+from episodepipes.core.link import Link, Place, Traits
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.view import View
+
+A = TypeVar("A", contravariant=True)
+B = TypeVar("B", covariant=True)
+C = TypeVar("C")
+T = TypeVar("T")
+
+
+class Stage(ABC, Generic[A, B]):
+    """Turns a pipe of A into a pipe of B: `pipe | stage` is a new pipe, and `stage | stage` is a stage.
+
+    To write one, subclass `Map`, `Expand` or `Stream`. A stage's random draws depend on its `seed`.
+
+    >>> import episodepipes as ep
+    >>> evens_in_pairs = ep.filter(lambda n: n % 2 == 0) | ep.batch(2)
+    >>> list(ep.source(range(6)) | evens_in_pairs)
+    [[0, 2], [4]]
+    """
+
+    seed: int = 0
+
+    _keeps_position: ClassVar[bool] = False
+    """Whether a saved position means the same after the stage as before it, as with `Map`, `shard` and `batch`."""
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _parts(self) -> "tuple[Stage[Any, Any], ...]":
+        return (self,)
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        """What the stage makes of a pipe. Raises if it cannot follow that pipe."""
+        return upstream
+
+    def _open(self, place: Place, start: int) -> View:
+        if self._keeps_position:
+            return self._view(place.upstream(start), place)
+        return self._view(place.upstream(), place).resumed(start)
+
+    def _view(self, upstream: View, place: Place) -> View:
+        raise NotImplementedError(f"{self._name} must subclass Map, Expand or Stream.")
+
+    def _need_index(self, upstream: Traits, otherwise: str = "") -> None:
+        if upstream.endless:
+            raise TypeError(f"{self._name} needs a pipe that ends; move it earlier, or add take().")
+        if not upstream.indexable:
+            raise TypeError(
+                f"{self._name} needs a pipe that can seek, and after {upstream.forward_only} this one only reads "
+                f"forwards; move {self._name} earlier{otherwise}."
+            )
+
+    def _recounted(self, upstream: Traits) -> Traits:
+        """The traits after a stage whose count of items depends on what they are."""
+        if upstream.balanced:
+            raise TypeError(
+                f"{self._name} changes the number of items, so after shard() the ranks would fall out of step; "
+                'move it before shard(), or pass remainder="uneven".'
+            )
+        return replace(upstream, steady=upstream.fixed, windows=False, crew=None)
+
+    def __ror__(self, pipe: Pipe[A]) -> Pipe[B]:
+        if not isinstance(pipe, Pipe):
+            raise TypeError(f"A chain starts with a pipe, not {type(pipe).__name__}: use source() or list_files().")
+        link = pipe._link
+        for part in self._parts():
+            link = Link(part, link)
+        return Pipe(link)
+
+    @overload
+    def __or__(self, other: "Passthrough") -> "Stage[A, B]": ...
+    @overload
+    def __or__(self, other: "Stage[B, C]") -> "Stage[A, C]": ...
+    def __or__(self, other: "Stage[Any, Any]") -> "Stage[A, Any]":
+        return Chain(*self._parts(), *other._parts()) if isinstance(other, Stage) else NotImplemented
+
+
+class Passthrough(Stage[Any, Any]):
+    """A stage whose items keep their type, whatever it is."""
+
+    def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
+        return super().__ror__(pipe)
+
+
+class Chain(Stage[Any, Any]):
+    def __init__(self, *parts: Stage[Any, Any]) -> None:
+        self._stages = parts
+
+    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+        return self._stages
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self._stages))

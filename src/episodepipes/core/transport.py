@@ -1,0 +1,140 @@
+"""How jobs get to a worker process, and results back, without their large parts being copied."""
+
+import io
+import os
+import pickle
+import threading
+import traceback
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from episodepipes.core.arrays import Array
+from episodepipes.core.errors import WorkerError
+from episodepipes.core.memory import CONSUMER, HEADER, SMALLEST, Memory, lease
+
+_MOST_LEASED = 32  # shared tensors that a consumer may keep; further ones are copied out, which bounds /dev/shm
+_leased: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
+_leasing = threading.Lock()
+
+
+def pack_job(job: Any, known: dict[int, int]) -> bytes:
+    """A job in which each object that the workers already have (`known`, by id) is only a number."""
+    file = io.BytesIO()
+    pickler = cloudpickle.Pickler(file)
+    pickler.persistent_id = lambda value: known.get(id(value))
+    pickler.dump(job)
+    return file.getvalue()
+
+
+def unpack_job(packed: bytes, known: Sequence[Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return known[number]
+
+    return Unpickler(io.BytesIO(packed)).load()
+
+
+class Parcel(NamedTuple):
+    """A worker's result, whose large arrays stay in its slabs."""
+
+    pid: int
+    pickled: bytes
+    slabs_used: list[int]
+    slabs_new: dict[int, torch.Tensor]
+
+
+class Sender:
+    """A worker's side of returning results."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._announced = 0
+
+    def pack(self, result: Any) -> Parcel:
+        file = io.BytesIO()
+        pickler = _ResultPickler(file, self._memory)
+        pickler.dump(result)
+        for number in pickler.used:
+            self._memory.slabs[number][CONSUMER] = 1
+        new = dict(enumerate(self._memory.tensors[self._announced :], self._announced))
+        self._announced += len(new)
+        return Parcel(os.getpid(), file.getvalue(), list(pickler.used), new)
+
+
+class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, memory: Memory) -> None:
+        super().__init__(file)
+        self._memory = memory
+        self.used: dict[int, Array] = {}  # holding the arrays keeps their slabs from being handed out again
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
+            try:
+                return torch.from_numpy, (value.numpy(),)
+            except TypeError:  # a dtype or layout that NumPy lacks
+                pass
+        return super().reducer_override(value)
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is not np.ndarray or value.nbytes < SMALLEST or value.dtype.hasobject:
+            return None
+        for number, slab in enumerate(self._memory.slabs):
+            if 0 <= (offset := value.ctypes.data - slab.ctypes.data) < len(slab):
+                self.used[number] = value
+                return number, value.shape, value.dtype, offset - HEADER, value.strides
+        copy = self._memory.empty(value.shape, value.dtype)
+        copy[...] = value
+        return self.persistent_id(copy)
+
+
+class Receiver:
+    """The consumer's side. It must be given every parcel, in the order in which each worker sent them."""
+
+    def __init__(self) -> None:
+        self._slabs: dict[tuple[int, int], Array] = {}
+
+    def unpack(self, parcel: Parcel) -> Any:
+        self._slabs.update({(parcel.pid, number): slab.numpy() for number, slab in parcel.slabs_new.items()})
+        leases = {number: lease(self._slabs[parcel.pid, number], CONSUMER) for number in parcel.slabs_used}
+        with _leasing:
+            crowded = len(_leased) >= _MOST_LEASED
+            _leased.update({id(leased): leased for leased in leases.values()})
+        return _ResultUnpickler(parcel.pickled, leases, crowded).load()
+
+
+class _ResultUnpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, leases: dict[int, Array], copy: bool) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._leases = leases
+        self._copy = copy
+
+    def persistent_load(self, place: Any) -> Array:
+        number, shape, dtype, offset, strides = place
+        array: Array = np.ndarray(shape, dtype, self._leases[number], offset, strides)
+        return array.copy() if self._copy else array
+
+
+class Failure:
+    """A worker's exception with its causes and traceback, all of which plain pickling drops."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._trace = "".join(traceback.format_tb(error.__traceback__))
+        self._chain: list[BaseException] = []
+        cause: BaseException | None = error
+        while cause is not None and len(self._chain) < 10:
+            try:
+                self._chain.append(pickle.loads(cloudpickle.dumps(cause)))
+            except Exception:
+                self._chain.append(WorkerError("".join(traceback.format_exception_only(cause)).strip()))
+            cause = cause.__cause__
+
+    def rebuilt(self) -> BaseException:
+        for error, cause in zip(self._chain, self._chain[1:], strict=False):
+            error.__cause__ = cause
+        self._chain[0].add_note(f"In a worker process:\n{self._trace}")
+        return self._chain[0]

@@ -1,0 +1,126 @@
+"""The values of an LMDB, one key a step, as lazy columns."""
+
+import re
+import threading
+import uuid
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import lmdb
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import Column, copy_steps
+from episodepipes.core.errors import DataError, MissingKeyError, quoted
+from episodepipes.formats.codecs import Codec
+from episodepipes.formats.key_templates import Label, Template
+from episodepipes.storage.blocks import current_reading
+from episodepipes.storage.lmdb_handles import transaction
+
+
+@dataclass(eq=False)
+class Series:
+    """All values of one template in one database. They share the layout of the first."""
+
+    path: str
+    template: Template
+    codec: Codec
+    first: bytes
+    count: int
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @cached_property
+    def layout(self) -> Layout:
+        with transaction(self.path) as reader:
+            data = fetch(self.path, reader, self.first)
+        try:
+            return self.codec.layout(data)
+        except Exception as error:
+            raise undecodable(self.path, self.first, error) from error
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.count * int(np.prod(self.layout.shape)) * self.layout.dtype.itemsize
+
+
+class _Decoded:
+    """The steps of one column that have been decoded so far."""
+
+    def __init__(self, length: int, layout: Layout) -> None:
+        self.steps = np.empty((length, *layout.shape), layout.dtype)
+        self.filled = np.zeros(length, bool)
+        self.lock = threading.Lock()
+        self.nbytes = self.steps.nbytes
+
+
+class LmdbColumn(Column):
+    def __init__(self, series: Series, episode: Label, first: int, length: int) -> None:
+        self._series, self._episode, self._first, self._length = series, episode, first, length
+
+    def _layout(self) -> Layout:
+        return self._series.layout
+
+    def read(self, steps: Ints, out: Array) -> None:
+        series, reading = self._series, current_reading.get()
+        # Steps decode one by one, so a cache pays only if it can hold them all; otherwise it would only add a copy.
+        if reading is None or out.dtype.hasobject or not 0 < series.nbytes <= reading.cache.capacity:
+            self._decode(steps, out)
+            return
+        key = series.token, self._episode, self._first
+        known = reading.cache.get(key, lambda: _Decoded(self._length, series.layout))
+        with known.lock:
+            if len(new := steps[~known.filled[steps]]):
+                self._decode(new, out[: len(new)])
+                known.steps[new], known.filled[new] = out[: len(new)], True
+        if len(new) < len(steps):
+            copy_steps(known.steps, steps, out)
+
+    def _decode(self, steps: Ints, out: Array) -> None:
+        series = self._series
+        keys = [series.template.key(self._episode, step) for step in (steps + self._first).tolist()]
+        with transaction(series.path) as reader:
+            values = [fetch(series.path, reader, key) for key in keys]
+        for row, value in enumerate(values):
+            try:
+                series.codec.decode_into(value, out[row, ...])
+            except Exception as error:
+                raise undecodable(series.path, keys[row], error) from error
+
+    def _step(self, step: int) -> Any:
+        """One step in its own shape, which need not be that of the others."""
+        series = self._series
+        with transaction(series.path) as reader:
+            return decoded(series.path, reader, series.template.key(self._episode, self._first + step), series.codec)
+
+
+def fetch(path: str, reader: lmdb.Transaction, key: bytes) -> bytes:
+    if (value := reader.get(key)) is None:
+        raise MissingKeyError(f'{path}: no key "{key.decode()}"; it has keys such as {kinds_of_key(reader)}.')
+    return bytes(value)
+
+
+def decoded(path: str, reader: lmdb.Transaction, key: bytes, codec: Codec) -> Any:
+    data = fetch(path, reader, key)
+    try:
+        return codec.decode(data)[()]
+    except Exception as error:
+        raise undecodable(path, key, error) from error
+
+
+def undecodable(path: str, key: bytes, error: Exception) -> DataError:
+    cause = str(error) if isinstance(error, DataError) else f"its codec raised {error!r}"
+    return DataError(f'{path}: "{key.decode()}": {cause}.')
+
+
+def kinds_of_key(reader: lmdb.Transaction) -> str:
+    """One key of each kind, found by jumping over those that differ from it only from its first digit on."""
+    cursor = reader.cursor()
+    kinds: list[str] = []
+    more = cursor.first()
+    while more and len(kinds) < 30:
+        key = bytes(cursor.key())
+        kinds.append(key.decode(errors="replace"))
+        stem = re.split(b"[0-9]", key)[0]
+        more = cursor.set_range(stem + b":") if stem != key else cursor.next()  # ":" follows "9"
+    return quoted(kinds)

@@ -1,0 +1,193 @@
+"""The one loader of pickles. It builds arrays, tensors (as arrays) and plain data, and runs nothing else.
+
+No function of NumPy or torch is ever handed to the unpickler: torch's storage loader would unpickle its argument
+without restriction, and NumPy's constructors can be made to read raw bytes as pointers.
+"""
+
+import io
+import math
+import pickle
+import re
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from episodepipes.core.arrays import Array
+from episodepipes.core.errors import DataError
+
+_STORAGES = {
+    "Bool": "?", "Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8", "BFloat16": "<u2",
+    "Half": "<f2", "Float": "<f4", "Double": "<f8", "ComplexFloat": "<c8", "ComplexDouble": "<c16",
+}  # fmt: skip
+_TORCH_MAGIC = 119547037146038801333356
+_MOST_ELEMENTS = 2**28  # that a tensor may have beyond those of its storage, through strides of zero
+
+
+def loads(data: bytes) -> Any:
+    """The value of a pickle. Arrays may be read-only views of `data`."""
+    if (vector := _plain_vector(data)) is not None:
+        return vector
+    try:
+        value = _Restricted(io.BytesIO(data)).load()
+    except DataError:
+        raise
+    except Exception as error:
+        raise DataError(f"not a whole pickle ({type(error).__name__}: {error})") from error
+    return np.asarray(value) if isinstance(value, LoadedArray) else value
+
+
+class _Restricted(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        known = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
+        if (allowed := _ALLOWED.get(f"{known}.{name}")) is None:
+            raise DataError(
+                f"the pickle names {module}.{name}; only arrays, tensors and plain data are loaded, "
+                "because anything else could run code"
+            )
+        return allowed
+
+
+class _Sealed:
+    """A function whose attributes a pickle cannot set."""
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+    def __setstate__(self, state: Any = None) -> NoReturn:
+        raise DataError("the pickle tampers with a function")
+
+
+def _only_named(*arguments: Any) -> NoReturn:
+    raise DataError("the pickle calls a type that may only be named")
+
+
+class _Dtype:
+    """Stands in for a dtype, whose own `__setstate__` trusts the flags that it is given."""
+
+    def __init__(self, code: str, *_: Any) -> None:
+        self.dtype = np.dtype(str(code))
+        if self.dtype.kind not in "biufcSUO":
+            raise DataError(f"the pickle holds an array of dtype {self.dtype}, which is not supported")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class LoadedArray(np.ndarray[Any, Any]):
+    """An array that checks the state which a pickle gives it."""
+
+    def __setstate__(self, state: Any) -> None:
+        version, shape, dtype, fortran, data = state
+        if dtype.dtype.hasobject and (type(data) is not list or len(data) != math.prod(shape)):
+            raise DataError("the pickle holds an array whose shape and content disagree")
+        if getattr(self, "_filled", False):  # again, it would free memory that is in use
+            raise DataError("the pickle fills an array twice")
+        super().__setstate__((version, shape, dtype.dtype, fortran, data))
+        self._filled = True
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any, axes: Any = None) -> Array:
+    flat = np.frombuffer(bytes(memoryview(data)), dtype.dtype)
+    return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
+
+
+def _scalar(dtype: _Dtype, data: bytes) -> Any:
+    return np.frombuffer(data, dtype.dtype)[0] if dtype.dtype.itemsize else dtype.dtype.type()
+
+
+class _StorageReader(_Restricted):
+    def find_class(self, module: str, name: str) -> Any:
+        kind = name.removesuffix("Storage")
+        return kind if module.split(".")[0] == "torch" and kind in _STORAGES else super().find_class(module, name)
+
+    def persistent_load(self, description: Any) -> Any:
+        return description
+
+
+def _storage(data: bytes) -> Array:
+    """A storage in torch's legacy format: five pickles, the count of elements, then the elements."""
+    file = io.BytesIO(data)
+    magic, _, system, description, _ = (_StorageReader(file).load() for _ in range(5))
+    count = int.from_bytes(file.read(8), "little")
+    if magic != _TORCH_MAGIC or not system["little_endian"] or count != description[4]:
+        raise DataError("the pickle holds a damaged tensor")
+    elements = np.frombuffer(data, _STORAGES[description[1]], count, file.tell())
+    return (elements.astype(np.uint32) << 16).view(np.float32) if description[1] == "BFloat16" else elements
+
+
+def _tensor(storage: Array, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Any) -> Array:
+    if type(storage) is not np.ndarray or storage.dtype.hasobject or math.prod(shape) > storage.size + _MOST_ELEMENTS:
+        raise DataError("the pickle holds a damaged tensor")
+    if 0 in shape:
+        return np.empty(shape, storage.dtype)
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if min(offset, *shape, *strides, 0) < 0 or last >= storage.size:
+        raise DataError("the pickle holds a tensor that reaches outside its storage")
+    size = storage.itemsize
+    values: Array = np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
+    lazily = rest[2] if len(rest) > 2 and rest[2] else {}  # torch defers these two operations
+    values = values.conj() if lazily.get("conj") else values
+    return -values if lazily.get("neg") else values
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch.storage._load_from_bytes": _storage,
+    "torch.Size": tuple,
+    "numpy.ndarray": _only_named,
+    "numpy.dtype": _Dtype,
+    "numpy._core.multiarray._reconstruct": lambda *_: LoadedArray(0),
+    "numpy._core.multiarray.scalar": _scalar,
+    "numpy._core.numeric._frombuffer": _from_buffer,
+    "_codecs.encode": lambda text, encoding: str.encode(text, "latin-1"),
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.defaultdict": lambda factory=None: defaultdict(factory and factory.function),
+    "builtins.bytes": lambda: b"",
+    "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
+    "builtins.long": int,
+    **{f"builtins.{plain.__name__}": plain for plain in (set, frozenset, complex, list, dict, int, float)},
+}
+_ALLOWED = {name: _Sealed(function) for name, function in _FUNCTIONS.items()}
+
+# How protocols 4 and 5 spell a tensor, up to its elements. Matching it is ten times as fast as unpickling.
+_VECTOR_HEAD = re.compile(
+    rb"\x80[\x04\x05]\x95.{8}\x8c\x0ctorch\._utils\x94\x8c\x12_rebuild_tensor_v2\x94\x93\x94\("
+    rb"\x8c\rtorch\.storage\x94\x8c\x10_load_from_bytes\x94\x93\x94B.{4}"
+    rb"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.\x80\x02M\xe9\x03\.\x80\x02\}q\0\(X\x10\0\0\0protocol_versionq\x01"
+    rb"M\xe9\x03X\r\0\0\0little_endianq\x02\x88X\n\0\0\0type_sizesq\x03\}q\x04\(X\x05\0\0\0shortq\x05K\x02"
+    rb"X\x03\0\0\0intq\x06K\x04X\x04\0\0\0longq\x07K\x04uu\."
+    rb"\x80\x02\(X\x07\0\0\0storageq\0ctorch\n(Byte|Int|Long|Half|Float|Double)Storage\nq\x01X.\0\0\0[0-9]+q\x02"
+    rb"X\x03\0\0\0cpuq\x03(?:K.|M..)Ntq\x04Q\.\x80\x02\]q\0X.\0\0\0[0-9]+q\x01a\.(..\0{6})",
+    re.DOTALL,
+)
+
+
+@lru_cache(maxsize=2**14)
+def _vector_rest(kind: bytes, count: bytes) -> tuple[np.dtype[Any], int, bytes]:
+    """The dtype and length of a tensor that is its whole storage, and what follows its elements."""
+    length = int.from_bytes(count, "little")
+    spelled = b"K" + count[:1] if length < 256 else b"M" + count[:2]
+    tail = b"\x85\x94K\x01\x85\x94\x89\x8c\x0bcollections\x94\x8c\x0bOrderedDict\x94\x93\x94)R\x94t\x94R\x94."
+    return np.dtype(_STORAGES[kind.decode()]), length, b"\x94\x85\x94R\x94K\0" + spelled + tail
+
+
+def _plain_vector(data: bytes) -> Array | None:
+    if (head := _VECTOR_HEAD.match(data)) is None:
+        return None
+    dtype, length, tail = _vector_rest(*head.groups())
+    return (
+        np.frombuffer(data, dtype, length, head.end()) if data[head.end() + length * dtype.itemsize :] == tail else None
+    )

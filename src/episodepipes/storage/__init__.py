@@ -1,0 +1,1 @@
+"""Access to files, and the cache of what was decoded from them."""

@@ -1,0 +1,107 @@
+"""Columns that must decode a block to give a step, and the cache that keeps their blocks."""
+
+import threading
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from episodepipes.core.arrays import Array, Ints, read_only
+from episodepipes.core.column import Column, copy_steps
+from episodepipes.core.per_process import PerProcess
+
+
+class Block(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+B = TypeVar("B", bound=Block)
+
+
+class BlockCache:
+    """The most recently used blocks, up to `capacity` bytes. Two threads that want one block decode it once."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self._blocks: OrderedDict[Hashable, Any] = OrderedDict()
+        self._coming: dict[Hashable, Future[Any]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, decode: Callable[[], B]) -> B:
+        with self._lock:
+            block: B | None = self._blocks.get(key)
+            if block is not None:
+                self._blocks.move_to_end(key)
+                return block
+            mine: Future[B] = Future()
+            coming: Future[B] = self._coming.setdefault(key, mine)
+        if coming is mine:
+            try:
+                block = decode()
+                mine.set_result(block)
+            except BaseException as error:
+                mine.set_exception(error)
+                raise
+            finally:
+                self._finish(key, block)
+        return coming.result()
+
+    def _finish(self, key: Hashable, block: Block | None) -> None:
+        with self._lock:
+            del self._coming[key]
+            if block is not None and 0 < block.nbytes <= self.capacity:
+                self._blocks[key] = block
+                self.size += block.nbytes
+                while self.size > self.capacity:
+                    self.size -= self._blocks.popitem(last=False)[1].nbytes
+
+
+@dataclass
+class Reading:
+    """The reading of one batch. It keeps the latest block whatever the cache's size, so none is decoded twice."""
+
+    cache: BlockCache
+    decoded: list[Hashable] = field(default_factory=list)
+    _key: Hashable = None
+    _block: Any = None
+
+    def block(self, column: "BlockColumn") -> Array:
+        if column._key != self._key:
+            self._block = self.cache.get(column._key, partial(self._decode, column))
+            self._key = column._key
+        block: Array = self._block
+        return block
+
+    def _decode(self, column: "BlockColumn") -> Array:
+        self.decoded.append(column._key)
+        return read_only(column._decode())
+
+
+current_reading: ContextVar[Reading | None] = ContextVar("current_reading", default=None)
+
+_casual = PerProcess(partial(BlockCache, 256 * 2**20))  # serves columns that are indexed outside collate
+
+
+class BlockColumn(Column):
+    """A column that is decoded whole."""
+
+    _key: Hashable
+    """Names the content in the cache, in any process."""
+
+    @abstractmethod
+    def _decode(self) -> Array: ...
+
+    def _whole(self) -> Array:
+        return (current_reading.get() or Reading(_casual.get())).block(self)
+
+    def read(self, steps: Ints, out: Array) -> None:
+        copy_steps(self._whole(), steps, out)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self[:]

@@ -1,0 +1,129 @@
+"""A file anywhere that fsspec reaches."""
+
+import io
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import IO, Any
+
+import fsspec
+
+from episodepipes.core.errors import PipeError, StorageError
+from episodepipes.core.per_process import PerProcess
+
+Location = str | os.PathLike[str]
+
+_REMOTE_BLOCK = 64 * 1024  # fsspec's default read-ahead would fetch most of an episode for one header
+
+
+@dataclass(frozen=True)
+class File:
+    """Where a file is, and the size and version that it had when listed. It holds no handle.
+
+    `id` is its path below the listed folder, and `number` its place in the listing. A local one is a `PathLike`.
+    """
+
+    url: str
+    size: int
+    version: str
+    id: str = ""
+    number: int = -1
+    _remote: "Remote | None" = field(default=None, repr=False, compare=False)
+    _path: str = field(default="", repr=False)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self._path)
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The file's bytes. A local file that is no longer the one that was listed is refused."""
+        with storage_errors(self.url):
+            if self._remote is not None:
+                with self._remote.get().open(self._path, "rb", block_size=_REMOTE_BLOCK) as remote:
+                    yield remote
+                return
+            with open(self._path, "rb", buffering=0) as local:
+                if _stamp(os.fstat(local.fileno())) != (self.size, self.version):
+                    raise StorageError(f"{self.url}: the file changed after it was listed; build the pipe again.")
+                yield local
+
+    def __fspath__(self) -> str:
+        if self._remote is not None:
+            raise TypeError(f"{self.url} is not a local file; use its open().")
+        return self._path
+
+    def __str__(self) -> str:
+        return self.url
+
+
+Remote = PerProcess[Any]
+"""An fsspec file system. One inherited through a fork does not work."""
+
+
+@contextmanager
+def storage_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, PipeError):
+            raise
+        cause = "no such file or folder" if isinstance(error, FileNotFoundError) else error.strerror or repr(error)
+        raise StorageError(f"{url}: cannot be read: {cause}.") from error
+
+
+def resolve(location: Location, storage_options: Mapping[str, Any] | None = None) -> tuple[Remote | None, str]:
+    """The file system (None for the local one) and the path within it."""
+    url = os.fspath(location)
+    if "://" not in url:  # fsspec would cut a local name at "::"
+        return None, os.path.abspath(os.path.expanduser(url))
+    filesystem, path = fsspec.core.url_to_fs(url, **storage_options or {})
+    if "local" in filesystem.protocol:
+        return None, path
+    return PerProcess(partial(_connect, url, dict(storage_options or {}))), path
+
+
+def _connect(url: str, storage_options: dict[str, Any]) -> Any:
+    return fsspec.core.url_to_fs(url, **storage_options)[0]
+
+
+def local_file(path: str, id: str = "", number: int = -1) -> File:
+    with storage_errors(path):
+        status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        raise StorageError(f"{path}: is a folder; use list_files() to find the files in it.")
+    return File(path, *_stamp(status), id, number, None, path)
+
+
+def remote_file(remote: Remote, info: Mapping[str, Any], id: str = "", number: int = -1) -> File:
+    version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if key in info), "")
+    url = remote.get().unstrip_protocol(info["name"])
+    return File(url, info.get("size") or 0, str(version), id, number, remote, info["name"])
+
+
+def as_file(item: File | Location) -> File:
+    """What a reader takes: a listed file, a path or a URL."""
+    if isinstance(item, File):
+        return item
+    if not isinstance(item, str | os.PathLike):
+        raise TypeError(f"A reader takes files, paths or URLs, not {type(item).__name__}.")
+    remote, path = resolve(item)
+    if remote is None:
+        return local_file(path)
+    with storage_errors(os.fspath(item)):
+        return remote_file(remote, remote.get().info(path))
+
+
+def read_into(stream: IO[bytes], offset: int, out: memoryview) -> bool:
+    """Fill `out` from `offset`. False if the file ends first."""
+    stream.seek(offset, io.SEEK_SET)
+    while len(out) and (count := stream.readinto(out)):  # type: ignore[attr-defined]
+        out = out[count:]
+    return not len(out)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, str]:
+    return status.st_size, str(status.st_mtime_ns)
