@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import lmdb
-
 from episodepipes.core.bases import Expand, Index, summary
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
@@ -17,7 +15,6 @@ from episodepipes.formats.key_templates import Template
 from episodepipes.formats.lmdb_columns import LmdbColumn, Series, fetch
 from episodepipes.formats.lmdb_index import Span, by_flag, by_label, scan, single
 from episodepipes.storage.file import File, Location, as_file, resolve
-from episodepipes.storage.lmdb_handles import transaction
 
 
 @dataclass(eq=False)
@@ -84,29 +81,27 @@ class read_lmdb(Expand[File | Location, Episode]):
             self._opened[file] = self._read_index(file)
         return self._opened[file]
 
-    def _spans(self, path: str, reader: lmdb.Transaction) -> list[Span]:
+    def _spans(self, path: str) -> list[Span]:
         marker = self.episode_key or self.done_key
         template = Template(marker) if marker else self._templates[self._per_step[0]]
-        spans = scan(path, reader, template)
-        if (key := self.last_step_key) is not None:
-            last, found = single(path, reader, key.encode(), self._codecs[key]), spans[-1].first + spans[-1].length - 1
+        spans = scan(path, template)
+        if self.last_step_key is not None:
+            key, found = self.last_step_key.encode(), spans[-1].first + spans[-1].length - 1
+            last = single(path, key, fetch(path, [key])[0], self._codecs[self.last_step_key])
             if str(last) != str(found):
-                raise DataError(
-                    f'{path}: "{key}" gives {last} as the last step, but "{template.text}" ends at {found}.'
-                )
+                raise DataError(f'{path}: "{key.decode()}" says the last step is {last}, but the keys end at {found}.')
         if marker is None:
             return spans
-        return (by_label if self.episode_key else by_flag)(path, reader, spans[0], template, self._codecs[marker])
+        return (by_label if self.episode_key else by_flag)(path, spans[0], template, self._codecs[marker])
 
     def _read_index(self, file: File) -> list[Episode]:
         path, series = os.fspath(file), {}
-        with transaction(path) as reader:
-            spans = self._spans(path, reader)
-            steps = sum(span.length for span in spans)
-            for name, template in self._templates.items():
-                first = template.key(spans[0].episode, spans[0].first)
-                fetch(path, reader, first)  # a wrong template is reported now
-                series[name] = Series(path, template, self._codecs[name], first, steps if name in self._per_step else 0)
+        spans = self._spans(path)
+        steps = sum(span.length for span in spans)
+        for name, template in self._templates.items():
+            first = template.key(spans[0].episode, spans[0].first)
+            fetch(path, [first])  # a wrong template is reported now
+            series[name] = Series(path, template, self._codecs[name], first, steps if name in self._per_step else 0)
         folder = posixpath.dirname(file.id) if file.name == "data.mdb" else file.id
         episodes = []
         for label, first_step, length in spans:

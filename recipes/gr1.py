@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +23,8 @@ def _pose(robot_obs: NDArray[Any]) -> NDArray[Any]:
 
 
 def _gripper_one_hot(robot_obs: NDArray[Any]) -> NDArray[Any]:
-    return np.eye(2).take(((robot_obs[:, -1] + 1) / 2).astype(np.int64), axis=0)
+    one_hot: NDArray[Any] = np.eye(2)[((robot_obs[:, -1] + 1) / 2).astype(np.int64)]
+    return one_hot
 
 
 def _gripper_from_zero(actions: NDArray[Any]) -> NDArray[Any]:
@@ -31,8 +33,10 @@ def _gripper_from_zero(actions: NDArray[Any]) -> NDArray[Any]:
     return actions
 
 
-def _float_mask(batch: dict[str, Any]) -> dict[str, Any]:
-    return {**batch, "mask": batch["mask"].float()}
+def _as_original(batch: dict[str, Any], contiguous: bool) -> dict[str, Any]:
+    """A float mask, and images with the channel axis first. Moving their bytes too would add a third to the time."""
+    images = {camera: batch[camera] if contiguous else batch[camera].movedim(-1, 2) for camera in _CAMERAS}
+    return {**batch, **images, "mask": batch["mask"].float()}
 
 
 def windows(
@@ -45,6 +49,7 @@ def windows(
     start_ratio: float = 0.0,
     end_ratio: float = 1.0,
     shuffle: bool = True,
+    contiguous: bool = False,
     seed: int = 0,
     workers: int | None = None,
     executor: Literal["threads", "processes"] = "processes",
@@ -57,7 +62,8 @@ def windows(
 ) -> ep.Pipe[dict[str, Any]]:
     """Batches of the original's seven keys, with one window for each start between the two ratios of all steps.
 
-    As in the original, the last `sequence_length + chunk_size` starts of that range are unused.
+    As in the original, the last `sequence_length + chunk_size` starts of that range are unused. Images are
+    `[B, L, 3, H, W]` with channels last in memory, as the decoder writes them, unless `contiguous` is set.
     """
     if action_mode not in _ACTION_KEYS:
         raise ValueError(f'action_mode must be "ee_rel_pose" or "ee_abs_pose", not {action_mode!r}.')
@@ -66,7 +72,7 @@ def windows(
     keys = {camera: camera + "_{step}" for camera in _CAMERAS}
     keys |= {"robot_obs": "robot_obs_{step}", "action": _ACTION_KEYS[action_mode], "inst_token": "inst_token_{episode}"}
     fields = {
-        **{camera: ep.Field(camera, transform=channels_first) for camera in _CAMERAS},
+        **{camera: ep.Field(camera, transform=channels_first if contiguous else ()) for camera in _CAMERAS},
         "inst_token": ep.Field("inst_token"),
         "arm_state": ep.Field("robot_obs", transform=_pose, dtype=torch.float32),
         "gripper_state": ep.Field("robot_obs", transform=_gripper_one_hot, dtype=torch.float32),
@@ -92,6 +98,6 @@ def windows(
         | ep.shard(remainder, rank=rank, world_size=world_size)
         | ep.batch(batch_size)
         | ep.collate(fields, mask=None, segment_id=None, workers=workers, executor=executor, cache_bytes=cache_bytes)
-        | ep.map(_float_mask)
+        | ep.map(partial(_as_original, contiguous=contiguous))
     )
     return batches if device is None else batches | ep.prefetch(device)

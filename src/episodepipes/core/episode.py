@@ -130,6 +130,9 @@ class Segment:
     length: int | None
     masked: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Segment, (self.episode, self.start, self.length, self.masked)  # several times as fast as the default
+
 
 def missing_key(episode: Episode, key: str) -> MissingKeyError:
     meta = f", and as meta {quoted(episode.meta_columns)}" if episode.meta_columns else ""

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from episodepipes.core.memory import Memory
+
+T = TypeVar("T")
 
 
 class Job(NamedTuple):
@@ -40,43 +41,55 @@ def _force_each(items: list[Any]) -> list[Any]:
     return [force(item) for item in items]
 
 
+class Handles:
+    """Things that are costly to open, kept open until `close`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[Hashable, Any] = {}
+        self._stack = ExitStack()
+
+    def get(self, key: Hashable, opener: Callable[[], AbstractContextManager[T]]) -> T:
+        if key not in self._open:
+            with self._lock:
+                if key not in self._open:
+                    self._open[key] = self._stack.enter_context(opener())
+        handle: T = self._open[key]
+        return handle
+
+    def close(self) -> None:
+        self._open.clear()
+        self._stack.close()
+
+
 class Workspace:
-    """What the jobs of one iteration share within one process: memory, and handles that are costly to reopen."""
+    """What the jobs of one iteration share within one process."""
 
     def __init__(self, *, processes: int = 0) -> None:
         self.processes = processes  # how many workers have a workspace each; 0 in the consumer's process
         self.memory = Memory(shared=processes > 0)
-        self._lock = threading.Lock()
-        self._held: set[Hashable] = set()
-        self._stack = ExitStack()
-
-    def hold(self, key: Hashable, handle: Callable[[], AbstractContextManager[Any]]) -> None:
-        """Keep `handle()` entered until the workspace closes, once for each key."""
-        if key not in self._held:
-            with self._lock:
-                self._stack.enter_context(handle())
-                self._held.add(key)
+        self.handles = Handles()
 
     def perform(self, item: Any) -> tuple[Any, list[tuple[int, Any]]]:
         """An item's value, and the notes that its stages left."""
-        task = Task(self, [])
+        task = Task(self, Handles(), [])
         token = current_task.set(task)
         try:
             return force(item), task.notes
         finally:
             current_task.reset(token)
+            task.handles.close()
 
     def close(self) -> None:
-        self._held.clear()
-        self._stack.close()
+        self.handles.close()
         self.memory = Memory()
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     """The job being performed on this thread."""
 
     workspace: Workspace
+    handles: Handles
     notes: list[tuple[int, Any]]
     """(A stage's place in the chain, a message to its listener.) Listeners hear them in order, whatever the workers."""
 

@@ -89,14 +89,14 @@ class Run:
 
 
 def _ahead(jobs: Iterable[Any], pool: Threads | Processes) -> Generator[Any, None, None]:
-    """Each job's outcome, with two jobs a worker under way."""
+    """Each job's outcome, with enough jobs under way that a slow one does not idle the other workers."""
     pending: deque[Future[Any]] = deque()
     remaining = iter(jobs)
     failure: Exception | None = None
     try:
         while True:
             try:
-                while failure is None and len(pending) < 2 * pool.count:
+                while failure is None and len(pending) < (3 * pool.count + 1) // 2:
                     pending.append(pool.submit(next(remaining)))
             except Exception as error:  # the end or an error: either waits its turn, as it would with no workers
                 failure = error

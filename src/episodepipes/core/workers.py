@@ -1,5 +1,6 @@
 """Threads and processes that perform jobs."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -90,6 +91,7 @@ _worker: tuple[list[Any], Workspace, Sender]
 
 def _start(known: list[Any], count: int) -> None:
     global _worker
+    gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the consumer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's inherited handler would keep a broken pool alive
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork

@@ -10,6 +10,7 @@ from episodepipes.core.arrays import Array, Layout, as_step
 from episodepipes.core.errors import DataError, one_of
 from episodepipes.formats import npy, pickles
 from episodepipes.formats.jpeg import decode_jpeg, jpeg_shape
+from episodepipes.formats.pickled_vectors import stack_vectors
 
 CodecStep = str | Callable[[Any], Any]
 CodecSpec = CodecStep | Sequence[CodecStep]
@@ -57,6 +58,10 @@ class Codec:
             return Layout(jpeg_shape(self._unwrapped(data)), np.dtype(np.uint8))
         step = self.decode(data)
         return Layout(step.shape, step.dtype)
+
+    def decode_together(self, values: list[bytes], out: Array) -> bool:
+        """`decode_into` for many values in one go. False where there is no such way."""
+        return self._steps == [pickles.loads] and not self._image and stack_vectors(values, out)
 
     def decode_into(self, data: bytes, out: Array) -> None:
         """`decode`, into the array of one step, whose shape it must have and whose dtype must hold it."""

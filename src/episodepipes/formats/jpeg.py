@@ -18,11 +18,11 @@ def jpeg_shape(data: Any) -> tuple[int, int, int]:
 
 
 def decode_jpeg(data: Any, out: Array | None = None) -> Array:
-    """The image, decoded straight into `out` if that is given and has its shape."""
-    shape = jpeg_shape(data)
-    fits = out is not None and out.shape == shape
+    """The image. If it has the shape of `out`, it is decoded straight into that, which is returned."""
     try:
-        image: Array = simplejpeg.decode_jpeg(data, buffer=out if fits else None)
-    except ValueError as error:
+        image: Array = simplejpeg.decode_jpeg(data, buffer=out)
+    except (ValueError, TypeError) as error:
+        if jpeg_shape(data) and out is not None:  # it may only be too large
+            return decode_jpeg(data)
         raise DataError(f"the JPEG is damaged ({error})") from error
-    return out if out is not None and fits else image
+    return out if out is not None and image.shape == out.shape else image

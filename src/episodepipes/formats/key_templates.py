@@ -2,6 +2,7 @@
 
 import re
 import string
+from collections.abc import Iterable
 
 from episodepipes.core.errors import quoted
 
@@ -22,9 +23,17 @@ class Template:
         """What every such key starts with."""
         groups = (re.escape(plain) + (f"(?P<{name}>{_PATTERNS[name]})" if name else "") for plain, name, _, _ in parts)
         self._pattern = re.compile("".join(groups).encode(), re.DOTALL)
+        # Most templates end in a plain {step}, and their keys can be made three times as fast.
+        self._before_step = text.removesuffix("{step}") if parts and parts[-1][1:] == ("step", "", None) else None
 
     def key(self, episode: Label, step: int) -> bytes:
         return self.text.format(episode=episode, step=step).encode()
+
+    def keys(self, episode: Label, steps: Iterable[int]) -> list[bytes]:
+        if self._before_step is None:
+            return [self.key(episode, step) for step in steps]
+        before = self._before_step.format(episode=episode).encode()
+        return [b"%b%d" % (before, step) for step in steps]
 
     def parse(self, key: bytes) -> tuple[Label, int] | None:
         """The episode (0 if the template has none) and step for which the template gives exactly this key."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import lmdb
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
@@ -16,7 +15,7 @@ from episodepipes.core.errors import DataError, MissingKeyError, quoted
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
 from episodepipes.storage.blocks import current_reading
-from episodepipes.storage.lmdb_handles import transaction
+from episodepipes.storage.lmdb_handles import get_values, transaction
 
 
 @dataclass(eq=False)
@@ -32,8 +31,7 @@ class Series:
 
     @cached_property
     def layout(self) -> Layout:
-        with transaction(self.path) as reader:
-            data = fetch(self.path, reader, self.first)
+        (data,) = fetch(self.path, [self.first])
         try:
             return self.codec.layout(data)
         except Exception as error:
@@ -78,9 +76,10 @@ class LmdbColumn(Column):
 
     def _decode(self, steps: Ints, out: Array) -> None:
         series = self._series
-        keys = [series.template.key(self._episode, step) for step in (steps + self._first).tolist()]
-        with transaction(series.path) as reader:
-            values = [fetch(series.path, reader, key) for key in keys]
+        keys = series.template.keys(self._episode, (steps + self._first).tolist())
+        values = fetch(series.path, keys)
+        if len(values) > 2 and series.codec.decode_together(values, out):
+            return
         for row, value in enumerate(values):
             try:
                 series.codec.decode_into(value, out[row, ...])
@@ -90,18 +89,18 @@ class LmdbColumn(Column):
     def _step(self, step: int) -> Any:
         """One step in its own shape, which need not be that of the others."""
         series = self._series
-        with transaction(series.path) as reader:
-            return decoded(series.path, reader, series.template.key(self._episode, self._first + step), series.codec)
+        key = series.template.key(self._episode, self._first + step)
+        return decoded(series.path, key, fetch(series.path, [key])[0], series.codec)
 
 
-def fetch(path: str, reader: lmdb.Transaction, key: bytes) -> bytes:
-    if (value := reader.get(key)) is None:
-        raise MissingKeyError(f'{path}: no key "{key.decode()}"; it has keys such as {kinds_of_key(reader)}.')
-    return bytes(value)
+def fetch(path: str, keys: list[bytes]) -> list[bytes]:
+    values = get_values(path, keys)
+    if None in values:
+        raise MissingKeyError(f'{path}: no key "{keys[values.index(None)].decode()}"; {kinds_of_key(path)}.')
+    return values
 
 
-def decoded(path: str, reader: lmdb.Transaction, key: bytes, codec: Codec) -> Any:
-    data = fetch(path, reader, key)
+def decoded(path: str, key: bytes, data: bytes, codec: Codec) -> Any:
     try:
         return codec.decode(data)[()]
     except Exception as error:
@@ -113,14 +112,15 @@ def undecodable(path: str, key: bytes, error: Exception) -> DataError:
     return DataError(f'{path}: "{key.decode()}": {cause}.')
 
 
-def kinds_of_key(reader: lmdb.Transaction) -> str:
+def kinds_of_key(path: str) -> str:
     """One key of each kind, found by jumping over those that differ from it only from its first digit on."""
-    cursor = reader.cursor()
     kinds: list[str] = []
-    more = cursor.first()
-    while more and len(kinds) < 30:
-        key = bytes(cursor.key())
-        kinds.append(key.decode(errors="replace"))
-        stem = re.split(b"[0-9]", key)[0]
-        more = cursor.set_range(stem + b":") if stem != key else cursor.next()  # ":" follows "9"
-    return quoted(kinds)
+    with transaction(path) as reader:
+        cursor = reader.cursor()
+        more = cursor.first()
+        while more and len(kinds) < 30:
+            key = bytes(cursor.key())
+            kinds.append(key.decode(errors="replace"))
+            stem = re.split(b"[0-9]", key)[0]
+            more = cursor.set_range(stem + b":") if stem != key else cursor.next()  # ":" follows "9"
+    return f"it has keys such as {quoted(kinds)}" if kinds else "the database is empty"

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import lmdb
-
 from episodepipes.core.errors import DataError, MissingKeyError
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
 from episodepipes.formats.lmdb_columns import decoded, fetch, kinds_of_key
 from episodepipes.storage.listing import natural
+from episodepipes.storage.lmdb_handles import transaction
+
+_CHUNK = 2**14
 
 
 class Span(NamedTuple):
@@ -22,18 +23,18 @@ class Span(NamedTuple):
     length: int
 
 
-def scan(path: str, reader: lmdb.Transaction, template: Template) -> list[Span]:
+def scan(path: str, template: Template) -> list[Span]:
     """The steps for which the template's key exists: one span for each {episode}. A gap is an error."""
     found: defaultdict[Label, list[int]] = defaultdict(list)
-    cursor = reader.cursor()
-    if cursor.set_range(template.prefix):
-        for key in map(bytes, cursor.iternext(values=False)):
+    with transaction(path) as reader:
+        cursor = reader.cursor()
+        for key in map(bytes, cursor.iternext(values=False) if cursor.set_range(template.prefix) else ()):
             if not key.startswith(template.prefix):
                 break
             if (place := template.parse(key)) is not None:
                 found[place[0]].append(place[1])
     if not found:
-        raise MissingKeyError(f'{path}: no key fits "{template.text}"; it has keys such as {kinds_of_key(reader)}.')
+        raise MissingKeyError(f'{path}: no key fits "{template.text}"; {kinds_of_key(path)}.')
     spans = []
     for episode in sorted(found, key=lambda label: natural(str(label))):
         steps = sorted(found[episode])
@@ -44,35 +45,36 @@ def scan(path: str, reader: lmdb.Transaction, template: Template) -> list[Span]:
     return spans
 
 
-def by_label(path: str, reader: lmdb.Transaction, whole: Span, template: Template, codec: Codec) -> list[Span]:
+def by_label(path: str, whole: Span, template: Template, codec: Codec) -> list[Span]:
     """Episodes as runs of steps that store the same episode number or name."""
     spans, first = [], whole.first
-    for label, run in groupby(_values(path, reader, whole, template, codec)):
+    for label, run in groupby(_values(path, whole, template, codec)):
         spans.append(Span(label, first, sum(1 for _ in run)))
         first += spans[-1].length
     return spans
 
 
-def by_flag(path: str, reader: lmdb.Transaction, whole: Span, template: Template, codec: Codec) -> list[Span]:
+def by_flag(path: str, whole: Span, template: Template, codec: Codec) -> list[Span]:
     """Episodes that each end on a true flag, or with the database."""
-    ends = {step + 1 for step, done in enumerate(_values(path, reader, whole, template, codec), whole.first) if done}
+    ends = {step + 1 for step, done in enumerate(_values(path, whole, template, codec), whole.first) if done}
     stops = sorted(ends | {whole.first + whole.length})
     starts = [whole.first, *stops[:-1]]
     return [Span(number, start, stop - start) for number, (start, stop) in enumerate(zip(starts, stops, strict=True))]
 
 
-def _values(path: str, reader: lmdb.Transaction, whole: Span, template: Template, codec: Codec) -> Iterator[Any]:
-    stored, value = None, None
-    for step in range(whole.first, whole.first + whole.length):
-        key = template.key(0, step)
-        if (data := fetch(path, reader, key)) != stored:  # most steps repeat the one before
-            stored, value = data, single(path, reader, key, codec)
-        yield value
+def _values(path: str, whole: Span, template: Template, codec: Codec) -> Iterator[Any]:
+    stored, value, stop = None, None, whole.first + whole.length
+    for start in range(whole.first, stop, _CHUNK):
+        keys = template.keys(0, range(start, min(start + _CHUNK, stop)))
+        for key, data in zip(keys, fetch(path, keys), strict=True):
+            if data != stored:  # most steps repeat the one before
+                stored, value = data, single(path, key, data, codec)
+            yield value
 
 
-def single(path: str, reader: lmdb.Transaction, key: bytes, codec: Codec) -> Any:
+def single(path: str, key: bytes, data: bytes, codec: Codec) -> Any:
     """A key's value, which must be one number or name."""
-    value = decoded(path, reader, key, codec)
+    value = decoded(path, key, data, codec)
     if getattr(value, "size", 1) != 1:
         raise DataError(f'{path}: "{key.decode()}" holds {value.size} values where one is needed.')
     return value.item() if hasattr(value, "item") else value

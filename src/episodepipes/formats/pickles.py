@@ -7,29 +7,24 @@ without restriction, and NumPy's constructors can be made to read raw bytes as p
 import io
 import math
 import pickle
-import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.errors import DataError
+from episodepipes.formats.pickled_vectors import STORAGES, vector
 
-_STORAGES = {
-    "Bool": "?", "Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8", "BFloat16": "<u2",
-    "Half": "<f2", "Float": "<f4", "Double": "<f8", "ComplexFloat": "<c8", "ComplexDouble": "<c16",
-}  # fmt: skip
 _TORCH_MAGIC = 119547037146038801333356
 _MOST_ELEMENTS = 2**28  # that a tensor may have beyond those of its storage, through strides of zero
 
 
 def loads(data: bytes) -> Any:
     """The value of a pickle. Arrays may be read-only views of `data`."""
-    if (vector := _plain_vector(data)) is not None:
-        return vector
+    if (plain := vector(data)) is not None:
+        return plain
     try:
         value = _Restricted(io.BytesIO(data)).load()
     except DataError:
@@ -109,7 +104,7 @@ def _scalar(dtype: _Dtype, data: bytes) -> Any:
 class _StorageReader(_Restricted):
     def find_class(self, module: str, name: str) -> Any:
         kind = name.removesuffix("Storage")
-        return kind if module.split(".")[0] == "torch" and kind in _STORAGES else super().find_class(module, name)
+        return kind if module.split(".")[0] == "torch" and kind in STORAGES else super().find_class(module, name)
 
     def persistent_load(self, description: Any) -> Any:
         return description
@@ -122,7 +117,7 @@ def _storage(data: bytes) -> Array:
     count = int.from_bytes(file.read(8), "little")
     if magic != _TORCH_MAGIC or not system["little_endian"] or count != description[4]:
         raise DataError("the pickle holds a damaged tensor")
-    elements = np.frombuffer(data, _STORAGES[description[1]], count, file.tell())
+    elements = np.frombuffer(data, STORAGES[description[1]], count, file.tell())
     return (elements.astype(np.uint32) << 16).view(np.float32) if description[1] == "BFloat16" else elements
 
 
@@ -161,33 +156,3 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"builtins.{plain.__name__}": plain for plain in (set, frozenset, complex, list, dict, int, float)},
 }
 _ALLOWED = {name: _Sealed(function) for name, function in _FUNCTIONS.items()}
-
-# How protocols 4 and 5 spell a tensor, up to its elements. Matching it is ten times as fast as unpickling.
-_VECTOR_HEAD = re.compile(
-    rb"\x80[\x04\x05]\x95.{8}\x8c\x0ctorch\._utils\x94\x8c\x12_rebuild_tensor_v2\x94\x93\x94\("
-    rb"\x8c\rtorch\.storage\x94\x8c\x10_load_from_bytes\x94\x93\x94B.{4}"
-    rb"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.\x80\x02M\xe9\x03\.\x80\x02\}q\0\(X\x10\0\0\0protocol_versionq\x01"
-    rb"M\xe9\x03X\r\0\0\0little_endianq\x02\x88X\n\0\0\0type_sizesq\x03\}q\x04\(X\x05\0\0\0shortq\x05K\x02"
-    rb"X\x03\0\0\0intq\x06K\x04X\x04\0\0\0longq\x07K\x04uu\."
-    rb"\x80\x02\(X\x07\0\0\0storageq\0ctorch\n(Byte|Int|Long|Half|Float|Double)Storage\nq\x01X.\0\0\0[0-9]+q\x02"
-    rb"X\x03\0\0\0cpuq\x03(?:K.|M..)Ntq\x04Q\.\x80\x02\]q\0X.\0\0\0[0-9]+q\x01a\.(..\0{6})",
-    re.DOTALL,
-)
-
-
-@lru_cache(maxsize=2**14)
-def _vector_rest(kind: bytes, count: bytes) -> tuple[np.dtype[Any], int, bytes]:
-    """The dtype and length of a tensor that is its whole storage, and what follows its elements."""
-    length = int.from_bytes(count, "little")
-    spelled = b"K" + count[:1] if length < 256 else b"M" + count[:2]
-    tail = b"\x85\x94K\x01\x85\x94\x89\x8c\x0bcollections\x94\x8c\x0bOrderedDict\x94\x93\x94)R\x94t\x94R\x94."
-    return np.dtype(_STORAGES[kind.decode()]), length, b"\x94\x85\x94R\x94K\0" + spelled + tail
-
-
-def _plain_vector(data: bytes) -> Array | None:
-    if (head := _VECTOR_HEAD.match(data)) is None:
-        return None
-    dtype, length, tail = _vector_rest(*head.groups())
-    return (
-        np.frombuffer(data, dtype, length, head.end()) if data[head.end() + length * dtype.itemsize :] == tail else None
-    )

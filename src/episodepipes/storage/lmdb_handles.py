@@ -5,11 +5,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import lmdb
 
 from episodepipes.core.errors import DataError, StorageError
-from episodepipes.core.job import current_task
+from episodepipes.core.job import Workspace, current_task
 from episodepipes.storage.file import storage_errors
 
 
@@ -41,15 +42,30 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def transaction(path: str) -> Iterator[lmdb.Transaction]:
-    """A read of the data file at `path`. Within an iteration, the environment stays open until its end."""
-    if (task := current_task.get()) is not None:
-        task.workspace.hold(path, lambda: _environment(path))
+def transaction(path: str, workspace: Workspace | None = None) -> Iterator[lmdb.Transaction]:
+    """A read of the data file at `path`. Given a workspace, the environment stays open until that closes."""
     try:
         with _environment(path) as environment, environment.begin() as reader:
+            if workspace is not None:
+                workspace.handles.get(path, lambda: _environment(path))
             yield reader
     except lmdb.Error as error:
-        raise DataError(f"{path}: the LMDB is damaged: {error}") from error
+        raise _damaged(path, error) from error
+
+
+def get_values(path: str, keys: list[bytes]) -> list[Any]:
+    """Each key's bytes, or None. All calls within one job share a transaction."""
+    if (task := current_task.get()) is None:
+        with transaction(path) as reader:
+            return list(map(reader.get, keys))
+    try:
+        return list(map(task.handles.get(path, lambda: transaction(path, task.workspace)).get, keys))
+    except lmdb.Error as error:
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: str, error: lmdb.Error) -> DataError:
+    return DataError(f"{path}: the LMDB is damaged: {error}")
 
 
 @contextmanager
