@@ -130,7 +130,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         batch: Batch = dict.fromkeys(fields)
         layouts: dict[str, Layout] = {}
         for name in dict.fromkeys(field.key for field in fields.values()):
-            key = Key(name, rows, task.workspace.memory.empty, self.time_first)
+            key = Key(name, rows, task.workspace.memory, self.time_first)
             batch.update(gather(key, {output: field for output, field in fields.items() if field.key == name}, layouts))
         if self.mask is not None:
             real = (rows.real.T if self.time_first else rows.real) if rows.timed else rows.real[:, 0]

@@ -1,6 +1,5 @@
 """One key across the episodes of a batch."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,9 +9,9 @@ from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.errors import DataError, PipeError, StorageError
 from episodepipes.core.field import Field
+from episodepipes.core.memory import Memory
 from episodepipes.pipes.gathering.rows import Rows
 
-Empty = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
 class Key:
@@ -20,8 +19,8 @@ class Key:
     place in `rows.episodes`. Meta counts as a column of one step.
     """
 
-    def __init__(self, name: str, rows: Rows, empty: Empty, time_first: bool) -> None:
-        self.name, self.rows, self.empty = name, rows, empty
+    def __init__(self, name: str, rows: Rows, memory: Memory, time_first: bool) -> None:
+        self.name, self.rows, self._memory = name, rows, memory
         self.per_step = name in rows.episodes[0].columns
         self.time_first = time_first and self.per_step
         self.columns = [self._column(episode) for episode in rows.episodes]
@@ -33,6 +32,9 @@ class Key:
             raise missing_key(episode, self.name)
         steps, once = (self.rows.episodes[0], episode) if self.per_step else (episode, self.rows.episodes[0])
         raise DataError(f'{once.location}: "{self.name}" is not one value a step, as it is in {steps.location}.')
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return self._memory.empty(shape, dtype, self.columns[0]._skew if dtype.itemsize == 1 else 0)
 
     def cells(self, field: Field) -> tuple[Ints, Array]:
         """[B, T, O] each: the step that fills a cell (-1 for a zero), and whether the cell is real."""

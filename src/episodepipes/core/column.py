@@ -24,6 +24,9 @@ class Column(ABC):
     array([ 4,  9, 16])
     """
 
+    _skew = 0
+    """How many bytes off alignment `read` would like a large `out` of bytes to be."""
+
     def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self._length = length
         self._known_layout = Layout(tuple(step_shape), np.dtype(dtype))

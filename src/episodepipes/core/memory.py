@@ -39,10 +39,12 @@ class Memory:
         self.slabs: list[Array] = []
         self.tensors: list[torch.Tensor] = []  # the shared slabs, in the form that torch sends between processes
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[np.generic], skew: int = 0) -> Array:
+        """An uninitialised array. A large one starts `skew` bytes after a cache line does."""
         size = math.prod(shape) * dtype.itemsize
         if size < SMALLEST or dtype.hasobject:
             return np.empty(shape, dtype)
+        size += skew
         with self._lock:
             fitting = (s for s in self.slabs if size <= len(s) - HEADER <= 2 * size and not s[MAKER] | s[CONSUMER])
             slab = min(fitting, key=len, default=None)
@@ -51,7 +53,7 @@ class Memory:
                     return np.empty(shape, dtype)
                 slab = self._grow(size)
             slab[MAKER] = 1
-        return lease(slab, MAKER)[:size].view(dtype).reshape(shape)
+        return lease(slab, MAKER)[skew:size].view(dtype).reshape(shape)
 
     def _grow(self, size: int) -> Array:
         step = 1 << (size.bit_length() - 4)  # sizes that vary a little share slabs

@@ -9,7 +9,7 @@ import numpy as np
 from episodepipes.core.arrays import Array, Layout, as_step
 from episodepipes.core.errors import DataError, one_of
 from episodepipes.formats import npy, pickles
-from episodepipes.formats.jpeg import decode_jpeg, jpeg_shape
+from episodepipes.formats.jpeg import SKEW, decode_jpeg, jpeg_shape
 from episodepipes.formats.pickled_vectors import stack_vectors
 
 CodecStep = str | Callable[[Any], Any]
@@ -42,6 +42,7 @@ class Codec:
         self._image = steps[-1:] == ["jpeg"]
         if self._image:
             self._steps.pop()
+        self.skew = SKEW if self._image else 0
 
     def _unwrapped(self, value: Any) -> Any:
         for step in self._steps:

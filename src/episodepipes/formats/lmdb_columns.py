@@ -55,6 +55,7 @@ class _Decoded:
 class LmdbColumn(Column):
     def __init__(self, series: Series, episode: Label, first: int, length: int) -> None:
         self._series, self._episode, self._first, self._length = series, episode, first, length
+        self._skew = series.codec.skew
 
     def _layout(self) -> Layout:
         return self._series.layout
