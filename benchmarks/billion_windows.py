@@ -42,4 +42,6 @@ def run(folder: Path) -> None:
                 times[name].append(seconds(lambda p=pipe, s=state: (p.load_state_dict(s), next(iter(p)))))
         for name, values in times.items():
             median = statistics.median(values)
-            print(f"    resume at the {name} batch: {median * 1e3:.1f} ms, {median / statistics.median(times['first']):.2f}x")
+            print(
+                f"    resume at the {name} batch: {median * 1e3:.1f} ms, {median / statistics.median(times['first']):.2f}x"
+            )

@@ -30,7 +30,9 @@ def run(folder: Path) -> None:
 
     def decode(worker: int) -> None:
         # At odd addresses, where the decoder is fastest.
-        outs = [np.empty(BATCH * WINDOW * size**2 * 3 + 1, np.uint8)[1:].reshape(BATCH * WINDOW, -1) for size in (200, 84)]
+        outs = [
+            np.empty(BATCH * WINDOW * size**2 * 3 + 1, np.uint8)[1:].reshape(BATCH * WINDOW, -1) for size in (200, 84)
+        ]
         for batch in starts[worker::2]:
             steps = {step for start in batch for step in range(start, min(start + WINDOW, ends[start]))}
             for row, step in enumerate(steps):

@@ -1,6 +1,7 @@
 """Grouping items."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,19 +41,20 @@ class batch(Stage[Any, list[Any]]):
         return super().__ror__(pipe)
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
-        return replace(upstream, catalogue=False, windows=False, batched=True)
+        return replace(upstream, catalogue=False, windows=False, weight=upstream.weight * self.size)
 
     def _view(self, upstream: View, place: Place) -> View:
         size, total = int(self.size), upstream.size
         least = size if self.drop_last else 1
 
         def get(positions: Ints) -> list[Any]:
-            batches = []
-            for start in (positions * size).tolist():
-                items = upstream.get(np.arange(start, start + size if total is None else min(start + size, total)))
-                if len(items) >= least:
-                    batches.append(together(items))
-            return batches
+            wanted = (positions[:, None] * size + np.arange(min(size, total or size))).ravel()
+            counts = [size] * len(positions)
+            if total is not None:
+                counts, wanted = np.minimum(size, total - positions * size).tolist(), wanted[wanted < total]
+            items = iter(upstream.get(wanted))
+            batches = (list(islice(items, count)) for count in counts)
+            return [together(rows) for rows in batches if len(rows) >= least]
 
         return replace(
             upstream,

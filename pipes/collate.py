@@ -100,7 +100,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             rows, batch, layouts, failures = self._surviving(segments, task)
         finally:
             current_reading.reset(token)
-        location = rows.episodes[0].location if rows.live.any() else None
+        location = rows.episodes[0].location if rows.alive else None
         pid = os.getpid()
         report = Report(location, layouts, failures, context._pass, [(pid, block) for block in reading.decoded])
         task.notes.append((context._depth, report))

@@ -54,9 +54,7 @@ class sample(Stage[Episode, Segment]):
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         self._need_index(upstream)
-        return replace(
-            upstream, sized=False, endless=True, fixed=False, catalogue=False, windows=False, batched=False, crew=None
-        )
+        return replace(upstream, sized=False, endless=True, fixed=False, catalogue=False, windows=False, crew=None)
 
     def _index(self, items: list[Any]) -> tuple[list[Episode], Ints, Ints, Array, str]:
         episodes = list(checked_lengths(iter(items), self._windows._shortest, self))

@@ -1,17 +1,15 @@
 """One key across the episodes of a batch."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
-from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode, missing_key
+from episodepipes.core.episode import missing_key
 from episodepipes.core.errors import DataError, PipeError, StorageError
 from episodepipes.core.field import Field
 from episodepipes.core.memory import Memory
 from episodepipes.pipes.gathering.rows import Rows
-
 
 
 class Key:
@@ -23,22 +21,30 @@ class Key:
         self.name, self.rows, self._memory = name, rows, memory
         self.per_step = name in rows.episodes[0].columns
         self.time_first = time_first and self.per_step
-        self.columns = [self._column(episode) for episode in rows.episodes]
+        try:
+            self.columns = [(e.columns if self.per_step else e.meta_columns)[name] for e in rows.episodes]
+        except KeyError:
+            raise self._absence() from None
 
-    def _column(self, episode: Episode) -> Column:
-        if (column := (episode.columns if self.per_step else episode.meta_columns).get(self.name)) is not None:
-            return column
-        if self.name not in episode.columns and self.name not in episode.meta_columns:
-            raise missing_key(episode, self.name)
-        steps, once = (self.rows.episodes[0], episode) if self.per_step else (episode, self.rows.episodes[0])
-        raise DataError(f'{once.location}: "{self.name}" is not one value a step, as it is in {steps.location}.')
+    def _absence(self) -> DataError:
+        """Why some episode does not hold the key as the first one does."""
+        episodes = self.rows.episodes
+        for episode in episodes:
+            if self.name not in episode.columns and self.name not in episode.meta_columns:
+                return missing_key(episode, self.name)
+        once = next(episode for episode in episodes if self.name not in episode.columns)
+        steps = next(episode for episode in episodes if self.name in episode.columns)
+        return DataError(f'{once.location}: "{self.name}" is not one value a step, as it is in {steps.location}.')
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return self._memory.empty(shape, dtype, self.columns[0]._skew if dtype.itemsize == 1 else 0)
 
     def cells(self, field: Field) -> tuple[Ints, Array]:
         """[B, T, O] each: the step that fills a cell (-1 for a zero), and whether the cell is real."""
-        rows, live = self.rows, self.rows.live[:, None, None]
+        rows = self.rows
+        if self.per_step and rows.full and field.offsets == 0:
+            return rows.steps[:, :, None], rows.real[:, :, None]
+        live = rows.live[:, None, None]
         if not self.per_step:
             if field.offsets != 0:
                 raise DataError(f'{rows.episodes[0].location}: "{self.name}" is meta, so it has no offsets.')
@@ -52,24 +58,15 @@ class Key:
             return np.where(real, steps, -1), real
         return np.where(live, np.minimum(np.maximum(steps, 0), ends - 1), -1), real
 
-    def whole(self, owner: int) -> Array | None:
-        try:
-            return self.columns[owner]._whole()
-        except Exception as error:
-            self._fail(owner, 0, len(self.columns[owner]) - 1, error)
-
     def read(self, owner: int, steps: Ints, out: Array) -> None:
         try:
             self.columns[owner].read(steps, out)
         except Exception as error:
-            self._fail(owner, steps[0], steps[-1], error)
-
-    def _fail(self, owner: int, first: int, last: int, error: Exception) -> NoReturn:
-        where = f'{self.rows.episodes[owner].location}: "{self.name}", steps {first} to {last}'
-        if isinstance(error, PipeError | MemoryError):
-            error.add_note(f"while reading {where}")
-            raise error
-        raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
+            where = f'{self.rows.episodes[owner].location}: "{self.name}", steps {steps[0]} to {steps[-1]}'
+            if isinstance(error, PipeError | MemoryError):
+                error.add_note(f"while reading {where}")
+                raise
+            raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
 
     def transformed(self, field: Field, values: Array, owner: int) -> Array:
         count = len(values)
@@ -88,7 +85,7 @@ class Key:
         count, width = len(self.rows.segments), self.rows.width if self.per_step else 1
         shape, dtype = _in_batch(field, values)
         lead = (width, count) if self.time_first else (count, width)
-        return self.empty((*lead, np.size(field.offsets), *shape), dtype)
+        return self.empty((*lead, 1 if isinstance(field.offsets, int) else len(field.offsets), *shape), dtype)
 
     def check_alike(self, field: Field, values: Array, owner: int, model: Array, model_owner: int) -> None:
         if (mine := _in_batch(field, values)) != (theirs := _in_batch(field, model)):

@@ -14,25 +14,33 @@ class Rows:
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
-        self.timed = segments[0].length is not None
-        if any((segment.length is not None) != self.timed for segment in segments):
+        lengths = {segment.length for segment in segments}
+        self.timed = None not in lengths
+        if not self.timed and len(lengths) > 1:
             raise ValueError("A batch cannot mix single steps (length=None) with windows.")
-        self.width = max(segment.length or 0 for segment in segments) if self.timed else 1
+        self.width = width = max(1 if length is None else length for length in lengths)
 
         numbers: dict[Episode, int] = {}
         self.owners = [0 if s.masked else numbers.setdefault(s.episode, len(numbers)) for s in segments]
         """Each row's place in `episodes`."""
         self.episodes = list(numbers) or [segments[0].episode]
+        self.alive = bool(numbers)
+        """Whether any row is not masked."""
+        self.full = len(lengths) == 1 and all(
+            0 <= s.start <= s.episode.length - width and not s.masked for s in segments
+        )
+        """Whether no cell is padding."""
 
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int, int, int]]:
+        """(owner, first real step, stop, row, start) of each row that has real steps, by episode and time."""
         runs = []
-        for row, segment in enumerate(segments):
+        for row, segment in enumerate(self.segments):
             start, length = segment.start, 1 if segment.length is None else segment.length
             first, stop = max(start, 0), min(start + length, segment.episode.length)
             if first < stop and not segment.masked:
                 runs.append((self.owners[row], first, stop, row, start))
-        self.runs = sorted(runs)
-        """(owner, first real step, stop, row, start) of each row with real steps, by episode and time."""
-        self.full = sum(stop - first for _, first, stop, _, _ in runs) == len(segments) * self.width
+        return sorted(runs)
 
     @cached_property
     def live(self) -> Array:
@@ -54,4 +62,5 @@ class Rows:
 
     def ids(self) -> Ints:
         """[B, 2]: each row's episode number and start, or -1 and -1 if it is masked."""
-        return np.array([(-1, -1) if s.masked else (s.episode.number, s.start) for s in self.segments], np.int64)
+        pairs = [number for s in self.segments for number in ((-1, -1) if s.masked else (s.episode.number, s.start))]
+        return np.array(pairs, np.int64).reshape(-1, 2)

@@ -10,15 +10,14 @@ from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.errors import DataError
 from episodepipes.core.field import Field
 from episodepipes.pipes.gathering.by_row import by_row, suits
+from episodepipes.pipes.gathering.cached import from_cache
 from episodepipes.pipes.gathering.key import Key
 from episodepipes.pipes.gathering.staged import staged
 
 
 def gather(key: Key, fields: Mapping[str, Field], layouts: dict[str, Layout]) -> Iterator[tuple[str, Any]]:
     """The batch's entries for all fields of one key, masks included. Records each field's layout."""
-    group = list(fields.values())
-    arrays = [by_row(key, group[0])] if len(group) == 1 and suits(key, group[0]) else staged(key, group)
-    for (name, field), values in zip(fields.items(), arrays, strict=True):
+    for (name, field), values in zip(fields.items(), _arrays(key, list(fields.values())), strict=True):
         layouts[name] = Layout(values.shape[3:], values.dtype)
         if field.stack and values.ndim > 3:
             values = values.reshape(*values.shape[:2], values.shape[2] * values.shape[3], *values.shape[4:])
@@ -27,6 +26,16 @@ def gather(key: Key, fields: Mapping[str, Field], layouts: dict[str, Layout]) ->
             real = key.cells(field)[1]
             real = np.array(real.swapaxes(0, 1) if key.time_first else real, order="C")
             yield field.mask, torch.from_numpy(_without_spare_axes(key, field, real))
+
+
+def _arrays(key: Key, fields: list[Field]) -> list[Array]:
+    """Each field's array, by the fastest way that suits."""
+    copied = []
+    for field in fields:
+        if (values := from_cache(key, field)) is None:
+            return [by_row(key, field)] if len(fields) == 1 and suits(key, field) else staged(key, fields)
+        copied.append(values)
+    return copied
 
 
 def _without_spare_axes(key: Key, field: Field, array: Array) -> Array:

@@ -125,7 +125,7 @@ class Expand(Stage[A, B]):
         return self._name
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
-        traits = replace(self._recounted(upstream), batched=False)
+        traits = replace(self._recounted(upstream), weight=1)
         return traits if upstream.indexable else traits.as_stream(self._name)
 
     def _view(self, upstream: View, place: Place) -> View:

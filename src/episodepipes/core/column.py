@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from episodepipes.core.arrays import Array, Ints, Layout, read_only
+from episodepipes.core.arrays import Array, Ints, Layout
 
 
 class Column(ABC):
@@ -38,10 +38,6 @@ class Column(ABC):
     def _layout(self) -> Layout:
         """Overridden by columns that must read something to know it."""
         return self._known_layout
-
-    def _whole(self) -> Array | None:
-        """All steps, read-only, where slicing them in memory is the cheapest way to read."""
-        return None
 
     @property
     def step_shape(self) -> tuple[int, ...]:
@@ -97,9 +93,6 @@ class ArrayColumn(Column):
     def __init__(self, array: Array) -> None:
         super().__init__(len(array), array.shape[1:], array.dtype)
         self._array = array
-
-    def _whole(self) -> Array:
-        return read_only(self._array)
 
     def read(self, steps: Ints, out: Array) -> None:
         copy_steps(self._array, steps, out)

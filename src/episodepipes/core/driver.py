@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from episodepipes.core.cursor import Cursor
 from episodepipes.core.link import Link
+from episodepipes.core.memory import Memory
 from episodepipes.core.run import Run
 
 T = TypeVar("T")
@@ -17,9 +18,9 @@ T = TypeVar("T")
 class Driver(Iterator[T]):
     """Delivers an epoch and moves the cursor as the consumer receives items. Dropping it stops its workers."""
 
-    def __init__(self, link: Link, cursor: Cursor) -> None:
+    def __init__(self, link: Link, cursor: Cursor, memory: Memory) -> None:
         self._cursor = cursor
-        self._items = _epoch(link, cursor, cursor.epoch, cursor.position)
+        self._items = _epoch(link, cursor, memory)
         self._stopped: str | None = None
         self._owner = [threading.get_ident()]
         weakref.finalize(self, _abandon, self._items, self._owner, os.getpid())
@@ -44,8 +45,9 @@ class Driver(Iterator[T]):
         self._items.close()
 
 
-def _epoch(link: Link, cursor: Cursor, epoch: int, start: int) -> Generator[Any, None, None]:
-    with Run() as run:
+def _epoch(link: Link, cursor: Cursor, memory: Memory) -> Generator[Any, None, None]:
+    epoch, start = cursor.epoch, cursor.position
+    with Run(memory) as run:
         cursor.skipped = run.skipped
         view = link.open(run, epoch, start=start)
         cursor.fingerprint = epoch, view.order

@@ -65,9 +65,9 @@ class Handles:
 class Workspace:
     """What the jobs of one iteration share within one process."""
 
-    def __init__(self, *, processes: int = 0) -> None:
+    def __init__(self, memory: Memory, processes: int = 0) -> None:
         self.processes = processes  # how many workers have a workspace each; 0 in the consumer's process
-        self.memory = Memory(shared=processes > 0)
+        self.memory = memory
         self.handles = Handles()
 
     def perform(self, item: Any) -> tuple[Any, list[tuple[int, Any]]]:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_CHUNK = 512
+
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
@@ -31,7 +33,8 @@ class Traits:
     """The items are files or episodes, few and light enough to go through up front."""
     windows: bool = False
     """The items are each episode's windows in turn."""
-    batched: bool = False
+    weight: int = 1
+    """How many references an item holds."""
     sharded: bool = False
     balanced: bool = False
     """All ranks have equally many items, and must go on doing so."""
@@ -66,8 +69,8 @@ class Link:
 
     def items(self, view: View) -> Generator[Any, None, None]:
         """The view's items, jobs left undone."""
-        cheap = self.traits.forward_only is None and not self.traits.batched
-        return each(view, 256 if cheap else 1)
+        # Positions cost little each but much for each request. A stream is not read further than it must be.
+        return each(view, 1 if self.traits.forward_only else max(_CHUNK // self.traits.weight, 1))
 
     def values(self, view: View, run: Run) -> Generator[Any, None, None]:
         """The view's items, jobs done."""

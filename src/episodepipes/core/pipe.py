@@ -12,6 +12,8 @@ from episodepipes.core.cursor import Cursor, check_fingerprint, parsed, saved
 from episodepipes.core.driver import Driver
 from episodepipes.core.errors import DataError, at_least
 from episodepipes.core.link import Link
+from episodepipes.core.memory import Memory
+from episodepipes.core.per_process import PerProcess
 from episodepipes.core.run import Run
 from episodepipes.core.view import View
 
@@ -38,14 +40,15 @@ class Pipe(Generic[T]):
     def __init__(self, link: Link) -> None:
         self._link = link
         self._cursor = Cursor()
+        self._memory = PerProcess(Memory)  # outlives an epoch, so that the next starts on warm pages
         self._driver: weakref.ref[Driver[T]] | None = None
 
     def __iter__(self) -> Iterator[T]:
         if get_worker_info() is not None:
             raise RuntimeError(f"Every DataLoader worker would read the whole pipe. {_NOT_A_DATASET}")
-        self.close()
+        self._stop()
         self._cursor.move(*self._cursor.upcoming())
-        driver: Driver[T] = Driver(self._link, self._cursor)
+        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get())
         self._driver = weakref.ref(driver)
         return driver
 
@@ -93,7 +96,7 @@ class Pipe(Generic[T]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch. A position that was loaded for the same epoch is kept."""
         at_least(0, epoch=epoch)
-        self.close()
+        self._stop()
         if epoch != self.epoch or self._cursor.yielded:
             self._cursor.move(int(epoch), 0)
 
@@ -109,7 +112,7 @@ class Pipe(Generic[T]):
         epoch, position, fingerprint = parsed(state)
         check_fingerprint(fingerprint, self._look(epoch).order)
         self._look(epoch, position)  # refuses a position past the end
-        self.close()
+        self._stop()
         self._cursor.move(epoch, position)
 
     def node(self) -> PipeNode[T]:
@@ -123,7 +126,11 @@ class Pipe(Generic[T]):
         return PipeDataset(self._link, self.epoch)
 
     def close(self) -> None:
-        """Stop the running iteration, if any, and release its threads, processes and handles."""
+        """Stop the running iteration, if any, and release its threads, processes, handles and spare memory."""
+        self._stop()
+        self._memory = PerProcess(Memory)
+
+    def _stop(self) -> None:
         if self._driver is not None and (driver := self._driver()) is not None:
             driver.close()
         self._driver = None

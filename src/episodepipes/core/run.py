@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from episodepipes.core.errors import DataError, DataWarning
 from episodepipes.core.job import Job, Workspace
+from episodepipes.core.memory import Memory
 from episodepipes.core.workers import Processes, Threads
 
 
@@ -23,8 +24,8 @@ class Crew(NamedTuple):
 class Run:
     """Owns all that one iteration starts, until `close`."""
 
-    def __init__(self, *, inline: bool = False) -> None:
-        self.workspace = Workspace()
+    def __init__(self, memory: Memory | None = None, *, inline: bool = False) -> None:
+        self.workspace = Workspace(memory or Memory())
         self.listeners: dict[int, Callable[[Any], None]] = {}
         """By a stage's place in the chain: what hears the notes of its jobs."""
         self.at_end: list[Callable[[], None]] = []

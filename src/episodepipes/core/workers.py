@@ -16,6 +16,7 @@ import torch
 
 from episodepipes.core.errors import WorkerError
 from episodepipes.core.job import Workspace
+from episodepipes.core.memory import Memory
 from episodepipes.core.transport import Failure, Parcel, Receiver, Sender, pack_job, unpack_job
 
 _DIED = (
@@ -96,7 +97,7 @@ def _start(known: list[Any], count: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's inherited handler would keep a broken pool alive
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    workspace = Workspace(processes=count)
+    workspace = Workspace(Memory(shared=True), count)
     _worker = known, workspace, Sender(workspace.memory)
 
 

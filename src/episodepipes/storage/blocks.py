@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from episodepipes.core.arrays import Array, Ints, read_only
 from episodepipes.core.column import Column, copy_steps
 from episodepipes.core.per_process import PerProcess
+from episodepipes.storage.arena import Arena, Placed
 
 
 class Block(Protocol):
@@ -29,6 +30,7 @@ class BlockCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
+        self.arena = Arena()
         self._blocks: OrderedDict[Hashable, Any] = OrderedDict()
         self._coming: dict[Hashable, Future[Any]] = {}
         self._lock = threading.Lock()
@@ -52,6 +54,16 @@ class BlockCache:
                 self._finish(key, block)
         return coming.result()
 
+    def get_all(self, keys: Sequence[Hashable]) -> list[Any] | None:
+        """The blocks, if every one is here."""
+        with self._lock:
+            blocks = list(map(self._blocks.get, keys))
+            for key, block in zip(keys, blocks, strict=True):
+                if block is None:
+                    return None
+                self._blocks.move_to_end(key)
+        return blocks
+
     def _finish(self, key: Hashable, block: Block | None) -> None:
         with self._lock:
             del self._coming[key]
@@ -73,14 +85,16 @@ class Reading:
 
     def block(self, column: "BlockColumn") -> Array:
         if column._key != self._key:
-            self._block = self.cache.get(column._key, partial(self._decode, column))
-            self._key = column._key
-        block: Array = self._block
-        return block
+            block = self.cache.get(column._key, partial(self._decode, column))
+            self._key, self._block = column._key, block.steps if isinstance(block, Placed) else block
+        steps: Array = self._block
+        return steps
 
-    def _decode(self, column: "BlockColumn") -> Array:
+    def _decode(self, column: "BlockColumn") -> Placed | Array:
         self.decoded.append(column._key)
-        return read_only(column._decode())
+        steps = column._decode()
+        placed = self.cache.arena.place(steps, self.cache.capacity) if steps.nbytes <= self.cache.capacity else None
+        return read_only(steps) if placed is None or placed.nbytes > self.cache.capacity else placed
 
 
 current_reading: ContextVar[Reading | None] = ContextVar("current_reading", default=None)
@@ -105,3 +119,14 @@ class BlockColumn(Column):
 
     def __iter__(self) -> Iterator[Any]:
         yield from self[:]
+
+
+def cached_blocks(columns: Sequence[Column]) -> list[Placed] | None:
+    """The columns' blocks, if all are in the batch's cache, and rows of one array."""
+    reading = current_reading.get()
+    if reading is None or not all(issubclass(kind, BlockColumn) for kind in set(map(type, columns))):
+        return None
+    blocks = reading.cache.get_all([column._key for column in columns])  # type: ignore[attr-defined]
+    if blocks is None or set(map(type, blocks)) != {Placed} or len({id(block.rows) for block in blocks}) > 1:
+        return None
+    return blocks

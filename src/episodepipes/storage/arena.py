@@ -1,0 +1,74 @@
+"""Memory in which all blocks of one layout are rows of one array, so that one `take` copies a whole batch.
+
+A loop over a batch's rows needs the GIL back after each copy, and stalls whenever another thread runs Python.
+
+    the arena, as steps of that layout:   . . [a0 a1 a2] . . . . [b0 b1] . . .
+                                               ^ a.first          ^ b.first
+"""
+
+import mmap
+import threading
+import weakref
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Layout, layout_of, read_only
+
+_LARGEST = 16 * 2**30
+
+
+class Placed(NamedTuple):
+    """A block whose `steps` are `rows[first:][:len(steps)]`."""
+
+    steps: Array
+    rows: Array
+    first: int
+    nbytes: int
+
+
+class Arena:
+    """Address space that is handed out once, from start to end, and then replaced. Only live blocks take up memory."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._space: mmap.mmap | None = None
+        self._used = 0
+        self._rows: dict[Layout, Array] = {}
+
+    def place(self, steps: Array, capacity: int) -> Placed | None:
+        """A copy of `steps`, for a cache of that capacity. None if it does not suit, or the system does not."""
+        if not (steps.size and steps.dtype.kind in "biufc" and hasattr(mmap, "MADV_DONTNEED")):
+            return None
+        step = steps.nbytes // len(steps)
+        with self._lock:
+            skip = -self._used % step
+            size = -(-(skip + steps.nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+            if self._space is None or self._used + size > len(self._space):
+                skip, size = 0, -(-steps.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+                if not self._renew(min(4 * capacity, _LARGEST), size):
+                    return None
+            assert self._space is not None
+            space, start, layout = self._space, self._used, layout_of(steps)
+            self._used += size
+            if layout not in self._rows:
+                whole = np.frombuffer(space, steps.dtype, len(space) // step * step // steps.itemsize)
+                self._rows[layout] = read_only(whole.reshape(-1, *layout.shape))
+            rows = self._rows[layout]
+        own = np.frombuffer(space, steps.dtype, steps.size, start + skip)  # the base of every view of the block
+        weakref.finalize(own, space.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
+        own.reshape(steps.shape)[...] = steps
+        return Placed(read_only(own.reshape(steps.shape)), rows, (start + skip) // step, size)
+
+    def _renew(self, size: int, needed: int) -> bool:
+        if needed > size:
+            return False
+        try:
+            self._space = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        except OSError:  # a limit on address space
+            return False
+        with suppress(AttributeError, OSError):
+            self._space.madvise(mmap.MADV_HUGEPAGE)
+        self._used, self._rows = 0, {}
+        return True
