@@ -40,8 +40,6 @@ def run(folder: Path) -> None:
             for name, position in places.items():
                 state = {**pipe.state_dict(), "position": position}
                 times[name].append(seconds(lambda p=pipe, s=state: (p.load_state_dict(s), next(iter(p)))))
-        for name, values in times.items():
-            median = statistics.median(values)
-            print(
-                f"    resume at the {name} batch: {median * 1e3:.1f} ms, {median / statistics.median(times['first']):.2f}x"
-            )
+        medians = {name: statistics.median(values) for name, values in times.items()}
+        for name, median in medians.items():
+            print(f"    resume at the {name} batch: {median * 1e3:.1f} ms, {median / medians['first']:.2f}x")

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from episodepipes.core.arrays import Layout
 from episodepipes.core.bases import Context, Executor, Map
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.errors import DataError, at_least, quoted
@@ -20,7 +19,7 @@ from episodepipes.core.link import Place
 from episodepipes.core.per_process import PerProcess
 from episodepipes.core.view import View
 from episodepipes.pipes.gathering.key import Key
-from episodepipes.pipes.gathering.review import Report, Review, other_keys
+from episodepipes.pipes.gathering.review import Layouts, Report, Review, other_keys
 from episodepipes.pipes.gathering.rows import Rows
 from episodepipes.pipes.gathering.tensors import gather
 from episodepipes.storage.blocks import BlockCache, Reading, current_reading
@@ -106,7 +105,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         task.notes.append((context._depth, report))
         return _nested(batch) if self.nested else batch
 
-    def _surviving(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, dict[str, Layout], list[DataError]]:
+    def _surviving(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, Layouts, list[DataError]]:
         """The batch. If it fails and that is allowed, the batch with those rows masked that fail on their own."""
         try:
             return *self._read(segments, task), []
@@ -122,13 +121,13 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
                 segments[row] = replace(segment, masked=True)
         return *self._read(segments, task), failures
 
-    def _read(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, dict[str, Layout]]:
+    def _read(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, Layouts]:
         rows = Rows(segments)
         if not self._masks and not rows.live.all():
             raise ValueError('shard("pad") adds masked rows, so the batch needs a mask.')
         fields = self._named(_common_keys(rows.episodes)) if self._fields is None else self._fields
         batch: Batch = dict.fromkeys(fields)
-        layouts: dict[str, Layout] = {}
+        layouts: Layouts = {}
         for name in dict.fromkeys(field.key for field in fields.values()):
             key = Key(name, rows, task.workspace.memory, self.time_first)
             batch.update(gather(key, {output: field for output, field in fields.items() if field.key == name}, layouts))

@@ -81,27 +81,27 @@ class read_lmdb(Expand[File | Location, Episode]):
             self._opened[file] = self._read_index(file)
         return self._opened[file]
 
-    def _spans(self, path: str) -> list[Span]:
+    def _spans(self, file: File) -> list[Span]:
         marker = self.episode_key or self.done_key
         template = Template(marker) if marker else self._templates[self._per_step[0]]
-        spans = scan(path, template)
+        spans = scan(file, template)
         if self.last_step_key is not None:
             key, found = self.last_step_key.encode(), spans[-1].first + spans[-1].length - 1
-            last = single(path, key, fetch(path, [key])[0], self._codecs[self.last_step_key])
+            last = single(file, key, fetch(file, [key])[0], self._codecs[self.last_step_key])
             if str(last) != str(found):
-                raise DataError(f'{path}: "{key.decode()}" says the last step is {last}, but the keys end at {found}.')
+                raise DataError(f'{file}: "{key.decode()}" says the last step is {last}, but the keys end at {found}.')
         if marker is None:
             return spans
-        return (by_label if self.episode_key else by_flag)(path, spans[0], template, self._codecs[marker])
+        return (by_label if self.episode_key else by_flag)(file, spans[0], template, self._codecs[marker])
 
     def _read_index(self, file: File) -> list[Episode]:
-        path, series = os.fspath(file), {}
-        spans = self._spans(path)
+        series = {}
+        spans = self._spans(file)
         steps = sum(span.length for span in spans)
         for name, template in self._templates.items():
             first = template.key(spans[0].episode, spans[0].first)
-            fetch(path, [first])  # a wrong template is reported now
-            series[name] = Series(path, template, self._codecs[name], first, steps if name in self._per_step else 0)
+            fetch(file, [first])  # a wrong template is reported now
+            series[name] = Series(file, template, self._codecs[name], first, steps if name in self._per_step else 0)
         folder = posixpath.dirname(file.id) if file.name == "data.mdb" else file.id
         episodes = []
         for label, first_step, length in spans:
@@ -111,7 +111,7 @@ class read_lmdb(Expand[File | Location, Episode]):
             }
             meta = {name: columns.pop(name) for name in series if name not in self._per_step}
             id = f"{folder}/{label}" if folder else str(label)
-            episodes.append(Episode(id, length, columns, meta_columns=meta, location=f"{path}, episode {label}"))
+            episodes.append(Episode(id, length, columns, meta_columns=meta, location=f"{file}, episode {label}"))
         return episodes
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.core.arrays import Ints
-from episodepipes.core.errors import DataError, StateError, at_least
+from episodepipes.core.errors import DataError, StateError, none_or_at_least
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
 from episodepipes.core.view import View
@@ -29,7 +29,7 @@ class repeat(Passthrough):
     count: int | None = None
 
     def __post_init__(self) -> None:
-        at_least(1, count=self.count)
+        none_or_at_least(1, count=self.count)
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         if upstream.endless:

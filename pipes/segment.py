@@ -10,7 +10,7 @@ import numpy as np
 
 from episodepipes.core.bases import Expand, Index
 from episodepipes.core.episode import Episode, Segment, expect_episode
-from episodepipes.core.errors import DataError, DataWarning, at_least, one_of
+from episodepipes.core.errors import DataError, DataWarning, at_least, none_or_at_least, one_of
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.view import Groups, View
 
@@ -45,7 +45,8 @@ class segment(Expand[Episode, Segment]):
     margin: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
-        at_least(1, length=self.length, stride=self.stride, min_steps=self.min_steps)
+        none_or_at_least(1, length=self.length, stride=self.stride)
+        at_least(1, min_steps=self.min_steps)
         one_of((None, "start", "end", "both"), pad=self.pad)
         if np.shape(self.margin) != (2,):
             raise TypeError(f"margin must be a pair (before, after), not {self.margin!r}.")

@@ -8,7 +8,7 @@ import torch.distributed as distributed
 
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.errors import at_least, one_of
+from episodepipes.core.errors import none_or_at_least, one_of
 from episodepipes.core.job import later
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
@@ -37,8 +37,8 @@ class shard(Passthrough):
 
     def __post_init__(self) -> None:
         one_of(("drop", "pad", "uneven"), remainder=self.remainder)
-        at_least(0, rank=self.rank)
-        at_least(1, world_size=self.world_size)
+        none_or_at_least(0, rank=self.rank)
+        none_or_at_least(1, world_size=self.world_size)
         if (self.rank is None) != (self.world_size is None):
             raise ValueError("Give both rank and world_size, or neither.")
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:

@@ -9,7 +9,7 @@ import numpy as np
 from episodepipes.core.arrays import Ints
 from episodepipes.core.bases import Context, Stream
 from episodepipes.core.draws import below, draw, permute
-from episodepipes.core.errors import at_least
+from episodepipes.core.errors import at_least, none_or_at_least
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
 from episodepipes.core.view import Groups, View
@@ -37,7 +37,7 @@ class shuffle(Passthrough):
 
     def __post_init__(self) -> None:
         at_least(0, seed=self.seed)
-        at_least(1, lanes=self.lanes, span=self.span)
+        none_or_at_least(1, lanes=self.lanes, span=self.span)
         if self.span is not None and self.lanes is None:
             raise ValueError("span only has a meaning with lanes; give both.")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.errors import at_least
+from episodepipes.core.errors import none_or_at_least
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
 from episodepipes.core.view import Groups, View
@@ -28,9 +28,9 @@ class take(Passthrough):
         if len(bounds) not in (1, 2):
             raise TypeError("take needs a stop, or a start and a stop.")
         start, stop = (0, *bounds)[-2:]
-        at_least(0, start=start)
+        none_or_at_least(0, start=start)
         self.start = int(start or 0)
-        at_least(self.start, stop=stop)
+        none_or_at_least(self.start, stop=stop)
         self.stop = None if stop is None else int(stop)
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:

@@ -34,7 +34,7 @@ class Key:
                 return missing_key(episode, self.name)
         once = next(episode for episode in episodes if self.name not in episode.columns)
         steps = next(episode for episode in episodes if self.name in episode.columns)
-        return DataError(f'{once.location}: "{self.name}" is not one value a step, as it is in {steps.location}.')
+        return not_per_step(self.name, once.location, steps.location)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return self._memory.empty(shape, dtype, self.columns[0]._skew if dtype.itemsize == 1 else 0)
@@ -109,3 +109,7 @@ def unlike(key: str, layout: Layout, location: str, other: Layout, other_locatio
     return DataError(
         f'{location}: a step of "{key}" is {layout}, but in {other_location} it is {other}; give its Field {cure}.'
     )
+
+
+def not_per_step(key: str, location: str, other_location: str) -> DataError:
+    return DataError(f'{location}: "{key}" is not one value a step, as it is in {other_location}.')

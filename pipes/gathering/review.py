@@ -8,7 +8,10 @@ from typing import NamedTuple
 from episodepipes.core.arrays import Layout
 from episodepipes.core.errors import DataError, DataWarning, quoted
 from episodepipes.core.run import Run
-from episodepipes.pipes.gathering.key import unlike
+from episodepipes.pipes.gathering.key import not_per_step, unlike
+
+Layouts = dict[str, tuple[Layout, bool]]
+"""For each field, the layout of a step, and whether it is per step rather than meta."""
 
 _THRASHING = 16  # decodes beyond a block's second in one pass; a run that is cut between two lanes accounts for two
 
@@ -18,7 +21,7 @@ class Report(NamedTuple):
 
     location: str | None
     """Of one of its episodes; None if every row is masked."""
-    layouts: dict[str, Layout]
+    layouts: Layouts
     failures: list[DataError]
     """One for each row that was masked for it."""
     pass_: int
@@ -59,9 +62,12 @@ class Review:
         assert first.location is not None
         if report.layouts.keys() != first.layouts.keys():
             raise other_keys(report.location, list(report.layouts), first.location, list(first.layouts))
-        for name, layout in report.layouts.items():
-            if layout != first.layouts[name]:
-                raise unlike(name, layout, report.location, first.layouts[name], first.location)
+        for name, (layout, per_step) in report.layouts.items():
+            expected, expected_per_step = first.layouts[name]
+            if per_step != expected_per_step:
+                raise not_per_step(name, *(first.location, report.location)[:: 1 if per_step else -1])
+            if layout != expected:
+                raise unlike(name, layout, report.location, expected, first.location)
 
     def _watch_cache(self, report: Report) -> None:
         if report.pass_ != self._pass:

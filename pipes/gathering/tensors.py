@@ -12,13 +12,14 @@ from episodepipes.core.field import Field
 from episodepipes.pipes.gathering.by_row import by_row, suits
 from episodepipes.pipes.gathering.cached import from_cache
 from episodepipes.pipes.gathering.key import Key
+from episodepipes.pipes.gathering.review import Layouts
 from episodepipes.pipes.gathering.staged import staged
 
 
-def gather(key: Key, fields: Mapping[str, Field], layouts: dict[str, Layout]) -> Iterator[tuple[str, Any]]:
+def gather(key: Key, fields: Mapping[str, Field], layouts: Layouts) -> Iterator[tuple[str, Any]]:
     """The batch's entries for all fields of one key, masks included. Records each field's layout."""
     for (name, field), values in zip(fields.items(), _arrays(key, list(fields.values())), strict=True):
-        layouts[name] = Layout(values.shape[3:], values.dtype)
+        layouts[name] = Layout(values.shape[3:], values.dtype), key.per_step
         if field.stack and values.ndim > 3:
             values = values.reshape(*values.shape[:2], values.shape[2] * values.shape[3], *values.shape[4:])
         yield name, _tensor(key, field, _without_spare_axes(key, field, values))

@@ -11,7 +11,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, numbered
-from episodepipes.core.errors import at_least, one_of
+from episodepipes.core.errors import none_or_at_least, one_of
 from episodepipes.core.job import Job
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.run import Crew
@@ -67,7 +67,7 @@ class Map(Stage[A, B]):
     def apply(self, item: A, context: Context) -> B: ...
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
-        at_least(0, workers=self.workers)
+        none_or_at_least(0, workers=self.workers)
         one_of(("threads", "processes"), executor=self.executor)
         workers = default_workers() if self.workers is None else self.workers
         crew = Crew(depth, workers, self.executor) if workers else upstream.crew

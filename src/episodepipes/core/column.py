@@ -55,16 +55,16 @@ class Column(ABC):
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, tuple):
-            values = self[index[0]]
-            return (
-                values[index[1:]] if hasattr(index[0], "__index__") and not np.ndim(index[0]) else values[:, *index[1:]]
-            )
-        if isinstance(index, slice):
-            return self._take(np.arange(*index.indices(self._length)))
-        if np.ndim(index) == 0:
-            return self._step(range(self._length)[operator.index(index)])
-        return self._take(np.arange(self._length)[index])
+        time, *rest = index if isinstance(index, tuple) else (index,)
+        if time is Ellipsis:
+            return self[:][index]
+        if isinstance(time, slice):
+            return self._take(np.arange(*time.indices(self._length)))[:, *rest]
+        if np.ndim(time) == 0:
+            step = self._step(range(self._length)[operator.index(time)])
+            return step[*rest] if rest else step
+        steps = np.arange(self._length)[time]
+        return self._take(steps.ravel())[np.arange(steps.size).reshape(steps.shape), *rest]
 
     def _step(self, step: int) -> Any:
         return self._take(np.array([step]))[0]

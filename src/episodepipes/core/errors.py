@@ -42,11 +42,13 @@ def quoted(names: Iterable[object], limit: int = 30) -> str:
     return ", ".join(f'"{name}"' for name in names[:limit]) + more or "none"
 
 
-def at_least(least: int, **arguments: int | None) -> None:
-    """Refuse any argument that is neither None nor a whole number from `least` up."""
+def none_or_at_least(least: int, **arguments: int | None) -> None:
+    at_least(least, **{name: value for name, value in arguments.items() if value is not None})
+
+
+def at_least(least: int, **arguments: int) -> None:
+    """Refuse any argument that is not a whole number from `least` up."""
     for name, value in arguments.items():
-        if value is None:
-            continue
         if not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be a whole number, not {value!r}.")
         if operator.index(value) < least:

@@ -15,6 +15,7 @@ from episodepipes.core.errors import DataError, MissingKeyError, quoted
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
 from episodepipes.storage.blocks import current_reading
+from episodepipes.storage.file import File
 from episodepipes.storage.lmdb_handles import get_values, transaction
 
 
@@ -22,7 +23,7 @@ from episodepipes.storage.lmdb_handles import get_values, transaction
 class Series:
     """All values of one template in one database. They share the layout of the first."""
 
-    path: str
+    file: File
     template: Template
     codec: Codec
     first: bytes
@@ -31,11 +32,11 @@ class Series:
 
     @cached_property
     def layout(self) -> Layout:
-        (data,) = fetch(self.path, [self.first])
+        (data,) = fetch(self.file, [self.first])
         try:
             return self.codec.layout(data)
         except Exception as error:
-            raise undecodable(self.path, self.first, error) from error
+            raise undecodable(self.file, self.first, error) from error
 
     @cached_property
     def nbytes(self) -> int:
@@ -78,45 +79,45 @@ class LmdbColumn(Column):
     def _decode(self, steps: Ints, out: Array) -> None:
         series = self._series
         keys = series.template.keys(self._episode, (steps + self._first).tolist())
-        values = fetch(series.path, keys)
+        values = fetch(series.file, keys)
         if len(values) > 2 and series.codec.decode_together(values, out):
             return
         for row, value in enumerate(values):
             try:
                 series.codec.decode_into(value, out[row, ...])
             except Exception as error:
-                raise undecodable(series.path, keys[row], error) from error
+                raise undecodable(series.file, keys[row], error) from error
 
     def _step(self, step: int) -> Any:
         """One step in its own shape, which need not be that of the others."""
         series = self._series
         key = series.template.key(self._episode, self._first + step)
-        return decoded(series.path, key, fetch(series.path, [key])[0], series.codec)
+        return decoded(series.file, key, fetch(series.file, [key])[0], series.codec)
 
 
-def fetch(path: str, keys: list[bytes]) -> list[bytes]:
-    values = get_values(path, keys)
+def fetch(file: File, keys: list[bytes]) -> list[bytes]:
+    values = get_values(file, keys)
     if None in values:
-        raise MissingKeyError(f'{path}: no key "{keys[values.index(None)].decode()}"; {kinds_of_key(path)}.')
+        raise MissingKeyError(f'{file}: no key "{keys[values.index(None)].decode()}"; {kinds_of_key(file)}.')
     return values
 
 
-def decoded(path: str, key: bytes, data: bytes, codec: Codec) -> Any:
+def decoded(file: File, key: bytes, data: bytes, codec: Codec) -> Any:
     try:
         return codec.decode(data)[()]
     except Exception as error:
-        raise undecodable(path, key, error) from error
+        raise undecodable(file, key, error) from error
 
 
-def undecodable(path: str, key: bytes, error: Exception) -> DataError:
+def undecodable(file: File, key: bytes, error: Exception) -> DataError:
     cause = str(error) if isinstance(error, DataError) else f"its codec raised {error!r}"
-    return DataError(f'{path}: "{key.decode()}": {cause}.')
+    return DataError(f'{file}: "{key.decode()}": {cause}.')
 
 
-def kinds_of_key(path: str) -> str:
+def kinds_of_key(file: File) -> str:
     """One key of each kind, found by jumping over those that differ from it only from its first digit on."""
     kinds: list[str] = []
-    with transaction(path) as reader:
+    with transaction(file) as reader:
         cursor = reader.cursor()
         more = cursor.first()
         while more and len(kinds) < 30:

@@ -9,6 +9,7 @@ from episodepipes.core.errors import DataError, MissingKeyError
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
 from episodepipes.formats.lmdb_columns import decoded, fetch, kinds_of_key
+from episodepipes.storage.file import File
 from episodepipes.storage.listing import natural
 from episodepipes.storage.lmdb_handles import transaction
 
@@ -23,10 +24,10 @@ class Span(NamedTuple):
     length: int
 
 
-def scan(path: str, template: Template) -> list[Span]:
+def scan(file: File, template: Template) -> list[Span]:
     """The steps for which the template's key exists: one span for each {episode}. A gap is an error."""
     found: defaultdict[Label, list[int]] = defaultdict(list)
-    with transaction(path) as reader:
+    with transaction(file) as reader:
         cursor = reader.cursor()
         for key in map(bytes, cursor.iternext(values=False) if cursor.set_range(template.prefix) else ()):
             if not key.startswith(template.prefix):
@@ -34,47 +35,47 @@ def scan(path: str, template: Template) -> list[Span]:
             if (place := template.parse(key)) is not None:
                 found[place[0]].append(place[1])
     if not found:
-        raise MissingKeyError(f'{path}: no key fits "{template.text}"; {kinds_of_key(path)}.')
+        raise MissingKeyError(f'{file}: no key fits "{template.text}"; {kinds_of_key(file)}.')
     spans = []
     for episode in sorted(found, key=lambda label: natural(str(label))):
         steps = sorted(found[episode])
         if steps[-1] - steps[0] >= len(steps):
             gap = next(expected for expected, step in enumerate(steps, steps[0]) if step != expected)
-            raise DataError(f'{path}: "{template.key(episode, gap).decode()}" is missing, though later steps exist.')
+            raise DataError(f'{file}: "{template.key(episode, gap).decode()}" is missing, though later steps exist.')
         spans.append(Span(episode, steps[0], len(steps)))
     return spans
 
 
-def by_label(path: str, whole: Span, template: Template, codec: Codec) -> list[Span]:
+def by_label(file: File, whole: Span, template: Template, codec: Codec) -> list[Span]:
     """Episodes as runs of steps that store the same episode number or name."""
     spans, first = [], whole.first
-    for label, run in groupby(_values(path, whole, template, codec)):
+    for label, run in groupby(_values(file, whole, template, codec)):
         spans.append(Span(label, first, sum(1 for _ in run)))
         first += spans[-1].length
     return spans
 
 
-def by_flag(path: str, whole: Span, template: Template, codec: Codec) -> list[Span]:
+def by_flag(file: File, whole: Span, template: Template, codec: Codec) -> list[Span]:
     """Episodes that each end on a true flag, or with the database."""
-    ends = {step + 1 for step, done in enumerate(_values(path, whole, template, codec), whole.first) if done}
+    ends = {step + 1 for step, done in enumerate(_values(file, whole, template, codec), whole.first) if done}
     stops = sorted(ends | {whole.first + whole.length})
     starts = [whole.first, *stops[:-1]]
     return [Span(number, start, stop - start) for number, (start, stop) in enumerate(zip(starts, stops, strict=True))]
 
 
-def _values(path: str, whole: Span, template: Template, codec: Codec) -> Iterator[Any]:
+def _values(file: File, whole: Span, template: Template, codec: Codec) -> Iterator[Any]:
     stored, value, stop = None, None, whole.first + whole.length
     for start in range(whole.first, stop, _CHUNK):
         keys = template.keys(0, range(start, min(start + _CHUNK, stop)))
-        for key, data in zip(keys, fetch(path, keys), strict=True):
+        for key, data in zip(keys, fetch(file, keys), strict=True):
             if data != stored:  # most steps repeat the one before
-                stored, value = data, single(path, key, data, codec)
+                stored, value = data, single(file, key, data, codec)
             yield value
 
 
-def single(path: str, key: bytes, data: bytes, codec: Codec) -> Any:
+def single(file: File, key: bytes, data: bytes, codec: Codec) -> Any:
     """A key's value, which must be one number or name."""
-    value = decoded(path, key, data, codec)
+    value = decoded(file, key, data, codec)
     if getattr(value, "size", 1) != 1:
-        raise DataError(f'{path}: "{key.decode()}" holds {value.size} values where one is needed.')
+        raise DataError(f'{file}: "{key.decode()}" holds {value.size} values where one is needed.')
     return value.item() if hasattr(value, "item") else value

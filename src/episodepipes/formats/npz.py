@@ -1,5 +1,6 @@
 """The arrays of an npz archive, as lazy columns."""
 
+import os
 import struct
 import zipfile
 import zlib
@@ -20,6 +21,7 @@ from episodepipes.storage.file import File, read_into
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field
 _READ_WHOLE = 256 * 1024  # an uncompressed member up to this size is read whole, which lets its checksum be checked
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # flags
 _BEST_RATIO = 1032  # that deflate can reach
 
 
@@ -109,11 +111,15 @@ def _directory(file: File, stream: IO[bytes]) -> dict[str, zipfile.ZipInfo]:
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
         stream.seek(0)  # zipfile reports a failed read as a bad file; this raises it as what it is
         raise DataError(f"{file}: {_diagnosis(stream.read(64), error)}.") from error
-    arrays = {
-        entry.filename.removesuffix(".npy"): entry
-        for entry in entries
-        if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/")
-    }
+    arrays = {}
+    for entry in entries:
+        if b"PK\1\2" in entry.comment + entry.extra:  # a wrong length has swallowed the entries that follow
+            raise DataError(f"{file}: the archive's directory is damaged.")
+        if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/"):
+            arrays[entry.filename.removesuffix(".npy")] = entry
+        else:
+            with _naming(file, entry.filename):
+                _data_offset(stream, entry)  # it could be an array whose name is damaged
     if not arrays:
         raise DataError(f"{file}: the archive holds no arrays.")
     return arrays
@@ -133,16 +139,9 @@ def _diagnosis(start: bytes, error: Exception) -> str:
 
 def _member(file: File, stream: IO[bytes], key: str, entry: zipfile.ZipInfo, max_bytes: int) -> Member:
     compressed = entry.compress_type == zipfile.ZIP_DEFLATED
-    if entry.flag_bits & 1 or not (compressed or entry.compress_type == zipfile.ZIP_STORED):
+    if entry.flag_bits & _ENCRYPTED or not (compressed or entry.compress_type == zipfile.ZIP_STORED):
         raise DataError("it is encrypted, or compressed otherwise than NumPy does; save it again with np.savez")
-    end = stream.seek(0, 2)
-    if not 0 <= entry.header_offset <= end - entry.compress_size - _LOCAL_HEADER.size:
-        raise DataError("it lies outside the file, which is damaged")
-    stream.seek(entry.header_offset)
-    signature, name_size, extra_size = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-    offset = entry.header_offset + _LOCAL_HEADER.size + name_size + extra_size
-    if signature != b"PK\3\4" or stream.read(name_size).decode(errors="ignore") != entry.orig_filename:
-        raise DataError("its zip header is damaged")
+    offset = _data_offset(stream, entry)
 
     def start(count: int) -> bytes:
         stream.seek(offset)
@@ -160,6 +159,18 @@ def _member(file: File, stream: IO[bytes], key: str, entry: zipfile.ZipInfo, max
     if not header.dtype.hasobject and header.data_size != entry.file_size - size:
         raise DataError(f"its header claims {header.data_size:,} bytes, but it holds {entry.file_size - size:,}")
     return Member(file, key, offset, entry.compress_size, entry.file_size, compressed, entry.CRC, header)
+
+
+def _data_offset(stream: IO[bytes], entry: zipfile.ZipInfo) -> int:
+    """Where a member's bytes start, going by its own header, which must agree with the directory."""
+    if not 0 <= entry.header_offset <= stream.seek(0, os.SEEK_END) - entry.compress_size - _LOCAL_HEADER.size:
+        raise DataError("it lies outside the file, which is damaged")
+    stream.seek(entry.header_offset)
+    signature, name_size, extra_size = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+    name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
+    if signature != b"PK\3\4" or stream.read(name_size) != name:
+        raise DataError("its zip header is damaged")
+    return int(entry.header_offset + _LOCAL_HEADER.size + name_size + extra_size)
 
 
 def _fill(stream: IO[bytes], offset: int, out: memoryview) -> None:

@@ -7,6 +7,7 @@ A loop over a batch's rows needs the GIL back after each copy, and stalls whenev
 """
 
 import mmap
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -16,7 +17,9 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Layout, layout_of, read_only
 
-_LARGEST = 16 * 2**30
+_LARGEST = 2**40
+# MAP_NORESERVE, which Python names only from 3.13. Without it Linux counts the unused space, and refuses to fork.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 class Placed(NamedTuple):
@@ -65,7 +68,7 @@ class Arena:
         if needed > size:
             return False
         try:
-            self._space = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            self._space = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
         except OSError:  # a limit on address space
             return False
         with suppress(AttributeError, OSError):

@@ -47,9 +47,12 @@ class File:
                     yield remote
                 return
             with open(self._path, "rb", buffering=0) as local:
-                if _stamp(os.fstat(local.fileno())) != (self.size, self.version):
-                    raise StorageError(f"{self.url}: the file changed after it was listed; build the pipe again.")
+                self._check_unchanged(os.fstat(local.fileno()))
                 yield local
+
+    def _check_unchanged(self, status: os.stat_result) -> None:
+        if _stamp(status) != (self.size, self.version):
+            raise StorageError(f"{self.url}: the file changed after it was listed; build the pipe again.")
 
     def __fspath__(self) -> str:
         if self._remote is not None:

@@ -11,7 +11,7 @@ import lmdb
 
 from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.job import Workspace, current_task
-from episodepipes.storage.file import storage_errors
+from episodepipes.storage.file import File, storage_errors
 
 
 @dataclass
@@ -22,81 +22,117 @@ class _Handle:
     users: int = 0
 
 
-# By device and inode, as lmdb refuses to open one file twice, under any name.
-_handles: dict[tuple[int, int], _Handle] = {}
-_lock = threading.RLock()
+class _Registry:
+    """The open environments, by device and inode, as lmdb refuses to open one file twice under any name.
+
+    A forked child may not use its parent's environments, and cannot open its own until they are closed. Closing
+    waits for calls into lmdb that are under way, which in the child never end. So every call is made `with` the
+    registry, and a fork waits until there is none.
+    """
+
+    def __init__(self) -> None:
+        self.handles: dict[tuple[int, int], _Handle] = {}
+        self.lock = threading.RLock()
+        self._idle = threading.Condition(self.lock)
+        self._calls = 0
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self._calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self._calls -= 1
+            self._idle.notify_all()
+
+    def before_fork(self) -> None:
+        self.lock.acquire()
+        self._idle.wait_for(lambda: not self._calls)
+
+    def in_child(self) -> None:
+        while self.handles:
+            self.handles.popitem()[1].environment.close()
+        self.lock.release()
 
 
-def _forget_inherited() -> None:
-    """A forked child may not use its parent's environments, and cannot open its own until they are closed."""
-    global _lock
-    _lock = threading.RLock()
-    while _handles:
-        _handles.popitem()[1].environment.close()
-
-
+_registry = _Registry()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_inherited
+        before=_registry.before_fork, after_in_parent=_registry.lock.release, after_in_child=_registry.in_child
     )
 
 
 @contextmanager
-def transaction(path: str, workspace: Workspace | None = None) -> Iterator[lmdb.Transaction]:
-    """A read of the data file at `path`. Given a workspace, the environment stays open until that closes."""
+def transaction(file: File) -> Iterator[lmdb.Transaction]:
+    """A read of a data file."""
     try:
-        with _environment(path) as environment, environment.begin() as reader:
-            if workspace is not None:
-                workspace.handles.get(path, lambda: _environment(path))
+        with _begin(file) as reader, _registry:
             yield reader
     except lmdb.Error as error:
-        raise _damaged(path, error) from error
+        raise _damaged(file, error) from error
 
 
-def get_values(path: str, keys: list[bytes]) -> list[Any]:
-    """Each key's bytes, or None. All calls within one job share a transaction."""
+def get_values(file: File, keys: list[bytes]) -> list[Any]:
+    """Each key's bytes, or None. A job's calls share a transaction, and an iteration's share the environment."""
     if (task := current_task.get()) is None:
-        with transaction(path) as reader:
+        with transaction(file) as reader:
             return list(map(reader.get, keys))
     try:
-        return list(map(task.handles.get(path, lambda: transaction(path, task.workspace)).get, keys))
+        reader = task.handles.get((file.url, file.version), lambda: _begin(file, task.workspace))
+        with _registry:
+            return list(map(reader.get, keys))
     except lmdb.Error as error:
-        raise _damaged(path, error) from error
+        raise _damaged(file, error) from error
 
 
-def _damaged(path: str, error: lmdb.Error) -> DataError:
-    return DataError(f"{path}: the LMDB is damaged: {error}")
+def _damaged(file: File, error: lmdb.Error) -> DataError:
+    return DataError(f"{file}: the LMDB is damaged: {error}")
 
 
 @contextmanager
-def _environment(path: str) -> Iterator[lmdb.Environment]:
-    with storage_errors(path):
-        status = os.stat(path)
-    identity = status.st_dev, status.st_ino
-    with _lock:
-        if identity not in _handles:
-            _handles[identity] = _open(path, status.st_size)
-        handle = _handles[identity]
+def _begin(file: File, workspace: Workspace | None = None) -> Iterator[lmdb.Transaction]:
+    with _environment(file) as environment:
+        if workspace is not None:
+            workspace.handles.get(file.url, lambda: _environment(file))
+        with _registry:
+            reader = environment.begin()
+        try:
+            yield reader
+        finally:
+            with _registry:
+                reader.abort()
+
+
+@contextmanager
+def _environment(file: File) -> Iterator[lmdb.Environment]:
+    with storage_errors(file.url):
+        status = os.stat(file)
+    identity, handles = (status.st_dev, status.st_ino), _registry.handles
+    with _registry.lock:
+        if identity not in handles:
+            handles[identity] = _open(file, status.st_size)
+        handle = handles[identity]
         handle.users += 1
     try:
         if status.st_size < handle.size:  # touching a mapped page past the end kills the process with a bus error
-            raise DataError(f"{path}: the file is truncated: it has {status.st_size:,} bytes of {handle.size:,}.")
+            raise DataError(f"{file}: the file is truncated: it has {status.st_size:,} bytes of {handle.size:,}.")
+        file._check_unchanged(status)
         yield handle.environment
     finally:
-        with _lock:
+        with _registry.lock:
             handle.users -= 1
-            if not handle.users and _handles.get(identity) is handle:
-                _handles.pop(identity).environment.close()
+            if not handle.users and handles.get(identity) is handle:
+                handles.pop(identity).environment.close()
 
 
-def _open(path: str, size: int) -> _Handle:
+def _open(file: File, size: int) -> _Handle:
     if size == 0:
-        raise DataError(f"{path}: the file is empty.")
+        raise DataError(f"{file}: the file is empty.")
     try:
         # No lock file, as reading never writes beside the data. No read-ahead, as reads are random.
-        environment = lmdb.open(path, subdir=False, readonly=True, create=False, lock=False, readahead=False)
+        environment = lmdb.open(os.fspath(file), subdir=False, readonly=True, create=False, lock=False, readahead=False)
     except (lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
-        raise DataError(f"{path}: not an LMDB data file, or truncated within its header: {error}") from error
+        raise DataError(f"{file}: not an LMDB data file, or truncated within its header: {error}") from error
     except lmdb.Error as error:
-        raise StorageError(f"{path}: cannot be opened: {error}") from error
+        raise StorageError(f"{file}: cannot be opened: {error}") from error
     return _Handle(environment, (environment.info()["last_pgno"] + 1) * environment.stat()["psize"])

@@ -1,0 +1,92 @@
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.nodes import Batcher, Loader, Mapper, Prefetcher
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import episodepipes as ep
+from support import episodes, plain, write_npz
+
+
+def batches():
+    return episodes(6, 9) | ep.segment(2, stride=1) | ep.shuffle() | ep.batch(3) | ep.collate(["x"], workers=2)
+
+
+def two_epochs():
+    pipe = batches()
+    return plain(pipe), plain(pipe)
+
+
+@pytest.mark.parametrize("wrap", [lambda node: node, lambda node: Prefetcher(Mapper(node, dict), 1)])
+@pytest.mark.parametrize("done", [0, 2, 4])
+def test_a_loader_checkpoints_a_node(wrap, done):
+    first, second = two_epochs()
+    loader = Loader(wrap(batches().node()))
+    items = iter(loader)
+    assert plain(list(itertools.islice(items, done))) == first[:done]
+    resumed = Loader(wrap(batches().node()))
+    resumed.load_state_dict(loader.state_dict())
+    assert plain(list(resumed)) == first[done:] and plain(list(resumed)) == second
+    assert plain(list(items)) == first[done:]
+
+
+def test_a_loader_saved_at_the_end_of_an_epoch_starts_the_next():
+    loader, resumed = Loader(batches().node()), Loader(batches().node())
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert plain(list(resumed)) == two_epochs()[1]
+
+
+def test_their_nodes_can_follow():
+    assert list(Loader(Batcher(ep.source(range(4)).node(), 2))) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_dataset_follows_the_pipes_epochs_under_a_dataloader(options):
+    dataset = batches().dataset()
+    loader = DataLoader(dataset, batch_size=None, **options)
+    first = plain(list(loader))
+    dataset.set_epoch(1)
+    assert (first, plain(list(loader))) == two_epochs()
+
+
+def test_a_dataloader_can_do_the_batching(tmp_path):
+    windows = write_npz(tmp_path, 4, 4) | ep.read_npz() | ep.segment(2)
+    items = windows | ep.map(lambda window: window.episode["x"][window.start : window.start + 2])
+    assert plain(list(DataLoader(items.dataset(), 3, num_workers=1))) == [
+        [[0, 1], [2, 3], [1000, 1001]],
+        [[1002, 1003]],
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_dataloader_resumes():
+    loader, resumed = (StatefulDataLoader(batches().dataset(), batch_size=None, num_workers=2) for _ in range(2))
+    list(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert plain(list(resumed)) == two_epochs()[0][2:]
+
+
+def test_a_dataset_rebuilds_any_batch():
+    dataset, first = batches().dataset(), two_epochs()[0]
+    assert len(dataset) == 5 and plain(dataset.__getitems__([4, 0, torch.tensor(-2)])) == [first[4], first[0], first[3]]
+    with pytest.raises(IndexError):
+        dataset[5]
+
+
+def test_a_stream_has_no_dataset():
+    with pytest.raises(TypeError, match="After prefetch"):
+        (batches() | ep.prefetch()).dataset()
+
+
+def test_a_pipe_inside_a_dataloader_names_the_adapter():
+    class Wrapper(IterableDataset):
+        def __iter__(self):
+            return iter(batches())
+
+    with pytest.raises(RuntimeError, match=r"pipe\.dataset\(\)"):
+        list(DataLoader(Wrapper(), num_workers=1))
+    with pytest.raises(TypeError, match=r"pipe\.dataset\(\)"):
+        list(DataLoader(batches()))

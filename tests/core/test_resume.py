@@ -1,0 +1,181 @@
+import itertools
+import shutil
+
+import pytest
+
+import episodepipes as ep
+from support import Counted, arrays, check_resumes, episodes, plain, write_npz
+
+
+class Jitter(ep.Map):
+    def apply(self, item, context):
+        return [item, int(context.rng.integers(10**9))]
+
+
+def windows():
+    return episodes(5, 3, 8) | ep.segment(2, stride=1)
+
+
+def half():
+    return ep.shard(rank=1, world_size=2)
+
+
+CHAINS = {
+    "shuffle": lambda: windows() | ep.shuffle(3) | ep.batch(3) | ep.collate(["x"], workers=2) | ep.prefetch(),
+    "processes": lambda: windows() | ep.shuffle() | ep.batch(5) | ep.collate(["x"], workers=2, executor="processes"),
+    "lanes": lambda: windows() | ep.take(1, 12) | ep.shuffle(lanes=2, span=3) | half() | ep.batch(2),
+    "pad": lambda: windows() | ep.shuffle() | ep.shard("pad", rank=2, world_size=3) | ep.batch(2),
+    "uneven": lambda: windows() | ep.shard("uneven", rank=2, world_size=3) | Jitter(),
+    "drop_last": lambda: windows() | ep.batch(3, drop_last=True),
+    "buffer": lambda: episodes(5, 3, 8) | ep.shuffle() | ep.segment(2, 1) | ep.shuffle_buffer(5) | half() | ep.batch(2),
+    "buffer per rank": lambda: windows() | half() | ep.shuffle_buffer(3) | Jitter() | ep.batch(2),
+    "filter": lambda: windows() | ep.filter(lambda window: window.start % 2) | ep.batch(2) | ep.prefetch(),
+    "files per rank": lambda: (
+        episodes(4, 4, 4, 6) | ep.shuffle() | ep.shard("uneven", rank=0, world_size=2) | ep.segment(2)
+    ),
+    "sample": lambda: episodes(5, 9) | ep.sample(2) | half() | ep.batch(2) | ep.take(5),
+    "repeat items": lambda: windows() | ep.shuffle() | ep.repeat(2) | Jitter() | half() | ep.batch(4),
+    "repeat batches": lambda: windows() | ep.shuffle() | half() | ep.batch(4) | Jitter() | ep.repeat(3) | Jitter(),
+    "repeat prefetch": lambda: windows() | ep.shuffle() | ep.batch(5) | ep.prefetch() | ep.repeat(2),
+    "repeat a stream": lambda: windows() | ep.shuffle_buffer(4) | ep.batch(5) | ep.repeat() | ep.take(7),
+    "repeat twice": lambda: ep.source(range(5)) | ep.shuffle() | ep.batch(2) | ep.repeat(2) | ep.repeat(2) | Jitter(),
+    "shuffle batches": lambda: windows() | ep.batch(3) | ep.shuffle() | half(),
+    "None items": lambda: ep.source([1, None, None, 2]) | ep.prefetch(),
+    "None in a stream": lambda: ep.source([1, None, None, 2]) | ep.shuffle_buffer(2),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_resumes_from_every_position(name):
+    check_resumes(CHAINS[name])
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_of_resumes_gives_the_uninterrupted_sequence(name):
+    whole, found, state = plain(CHAINS[name]()), [], None
+    for _ in whole:
+        pipe = CHAINS[name]()
+        if state:
+            pipe.load_state_dict(state)
+        found.append(plain(next(iter(pipe))))
+        state = pipe.state_dict()
+    assert found == whole
+
+
+@pytest.mark.parametrize("mixer", [ep.shuffle(), ep.shuffle_buffer(7), ep.shuffle(lanes=2)])
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_another_world_and_batch_size_resume_the_remaining_items(mixer, world_size):
+    def make(rank, world_size, size):
+        stages = mixer | ep.shard("pad", rank=rank, world_size=world_size) | ep.batch(size)
+        return episodes(12, 20) | ep.segment(2, stride=1) | stages
+
+    before = [make(rank, 2, 4) for rank in (0, 1)]
+    seen = [row for pipe in before for batch in itertools.islice(pipe, 2) for row in plain(batch)]
+    assert before[0].state_dict() == before[1].state_dict()
+    for rank in range(world_size):
+        pipe = make(rank, world_size, 5)
+        pipe.load_state_dict(before[0].state_dict())
+        seen += [row for batch in plain(pipe) for row in batch if row != "masked"]
+    assert sorted(seen) == plain(episodes(12, 20) | ep.segment(2, stride=1))
+
+
+@pytest.mark.parametrize("remainder", ["drop", "pad", "uneven"])
+@pytest.mark.parametrize("mixer", [ep.shuffle(), ep.shuffle_buffer(3)])
+def test_states_are_equal_on_all_ranks_to_the_end(remainder, mixer):
+    pipes = [windows() | mixer | ep.shard(remainder, rank=r, world_size=3) | ep.batch(3) for r in range(3)]
+    states = [[pipe.state_dict() for _ in pipe] for pipe in pipes]
+    assert states[0] == states[1] == states[2] and len(states[0]) == 2
+
+
+def test_an_endless_recipe_resumes_on_another_world_size():
+    def make(world_size):
+        return ep.source(range(8)) | ep.shuffle() | ep.shard(rank=0, world_size=world_size) | ep.batch(2) | ep.repeat()
+
+    before, after = make(2), make(1)
+    list(itertools.islice(before, 3))
+    after.load_state_dict(before.state_dict())
+    assert list(itertools.islice(after, 5)) == list(itertools.islice(make(1), 6, 11))
+
+
+@pytest.mark.parametrize("mixer", [ep.shuffle(), ep.shuffle_buffer(4)])
+def test_resuming_reads_nothing_that_was_delivered(mixer):
+    column = Counted(arrays(0, 30)["x"])
+    pipe = ep.source([ep.Episode("e", 30, {"x": column})]) | ep.segment(1) | mixer | ep.batch(2) | ep.collate(workers=0)
+    pipe.load_state_dict({**pipe.state_dict(), "position": 28})
+    assert len(list(pipe)) == 1 and len(column.seen) == 2
+
+
+def test_the_last_of_a_trillion_is_reached_without_the_others():
+    pipe = ep.source(range(10**12)) | ep.shuffle() | ep.batch(4)
+    pipe.load_state_dict({**pipe.state_dict(), "position": 10**12 - 4})
+    assert list(iter(pipe)) == [(ep.source(range(10**12)) | ep.shuffle() | ep.batch(4)).dataset()[-1]]
+
+
+def test_the_fingerprint_ignores_root_workers_and_functions(tmp_path):
+    saved = (write_npz(tmp_path / "a", 5, 6) | ep.read_npz() | ep.segment(2) | ep.shuffle() | ep.batch(2)).state_dict()
+    moved = ep.list_files(shutil.copytree(tmp_path / "a", tmp_path / "b"), "*.npz") | ep.read_npz() | ep.select("x")
+    other = moved | ep.segment(2) | ep.shuffle() | ep.batch(3) | ep.collate(workers=2) | ep.map(len) | ep.prefetch()
+    assert other.state_dict() == saved
+
+
+def test_version_1_of_the_state_keeps_its_form(tmp_path):
+    pipe = write_npz(tmp_path, 5, 6) | ep.read_npz() | ep.segment(2) | ep.shuffle(4) | ep.shard() | ep.batch(2)
+    state = {
+        "version": 1,
+        "fingerprint": [
+            "list_files of 2 files, fd2b3a8d6f8e",
+            "segment(2, stride=2, pad=None, min_steps=1, margin=(0, 0)) of 2 episodes with 11 steps, 4aa60b066155",
+            "shuffle(seed=4, lanes=None, span=None)",
+        ],
+        "epoch": 3,
+        "position": 2,
+    }
+    pipe.load_state_dict(state)
+    assert pipe.state_dict() == state and plain(pipe) == [[(1, 0), (1, 2)], [(0, 0)]]
+
+
+@pytest.mark.parametrize(
+    ("other", "difference"),
+    [
+        (lambda: episodes(5, 3, 8) | ep.segment(2, 1) | ep.shuffle(1), r"saved: shuffle\(seed=0.*\n.*shuffle\(seed=1"),
+        (lambda: episodes(5, 3, 9) | ep.segment(2, 1) | ep.shuffle(), r"16 steps.*\n.*17 steps"),
+        (lambda: episodes(5, 8, 3) | ep.segment(2, 1) | ep.shuffle(), "16 steps"),
+        (lambda: episodes(5, 3, 8) | ep.segment(3, 1) | ep.shuffle(), r"segment\(2.*\n.*segment\(3"),
+        (lambda: windows(), "now:   nothing"),
+    ],
+)
+def test_a_state_from_elsewhere_is_refused_with_what_differs(other, difference):
+    with pytest.raises(ep.StateError, match=difference):
+        other().load_state_dict((windows() | ep.shuffle()).state_dict())
+
+
+def test_a_renamed_file_is_noticed(tmp_path):
+    state = write_npz(tmp_path, 3, 3).state_dict()
+    (tmp_path / "1.npz").rename(tmp_path / "2.npz")
+    with pytest.raises(ep.StateError, match="list_files of 2 files"):
+        ep.list_files(tmp_path).load_state_dict(state)
+
+
+def test_batch_size_counts_once_batches_are_counted():
+    with pytest.raises(ep.StateError, match=r"batch\(2.*\n.*batch\(3"):
+        (windows() | ep.batch(3) | ep.take(2)).load_state_dict((windows() | ep.batch(2) | ep.take(2)).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"version": 2}, "upgrade"), ({"epoch": -1}, "epoch is -1"), ({"position": "3"}, "position is '3'"),
+     ({"fingerprint": None}, "no fingerprint"), ({"position": 14}, "ends at 13")],
+)  # fmt: skip
+def test_a_damaged_state_is_refused_and_changes_nothing(change, message):
+    pipe = windows()
+    with pytest.raises(ep.StateError, match=message):
+        pipe.load_state_dict(pipe.state_dict() | change)
+    assert len(list(pipe)) == 13
+
+
+def test_a_stream_that_has_shrunk_does_not_pass_for_a_finished_epoch():
+    before, after = ep.source(iter(range(9))), ep.source(iter(range(3)))
+    list(itertools.islice(before, 5))
+    after.load_state_dict(before.state_dict())
+    with pytest.raises(ep.StateError, match="position 5, but this epoch ends at 3"):
+        list(after)

@@ -1,0 +1,262 @@
+import itertools
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import episodepipes as ep
+from episodepipes.cli.demo_data import write_gr1
+from episodepipes.core.memory import Memory
+from episodepipes.recipes import gr1
+from support import Broken, arrays, episodes, plain, resources, run_script, start_script
+
+PROCESSES = {"workers": 2, "executor": "processes"}
+
+
+def large(**options):
+    """Batches that are large enough for pooled and shared memory."""
+    return episodes(60, 60, side=64) | ep.segment(8, stride=1) | ep.batch(2) | ep.collate(["image"], **options)
+
+
+def expected_images():
+    return [arrays(number, 60, 64)["image"][start : start + 8] for number in (0, 1) for start in range(53)]
+
+
+def test_order_is_kept_when_jobs_finish_out_of_order(workers):
+    pipe = ep.source(range(12)) | ep.map(lambda n: time.sleep(0.02 * (n % 3 == 0)) or n, **workers)
+    assert list(pipe) == list(range(12))
+
+
+def test_neighbouring_maps_run_on_the_workers():
+    pipe = ep.source(range(4)) | ep.map(lambda _: os.getpid()) | ep.batch(2) | ep.map(list, **PROCESSES)
+    pids = [pid for batch in pipe | ep.map(lambda pids: [*pids, os.getpid()]) | ep.repeat(2) for pid in batch]
+    assert len(pids) == 12 and os.getpid() not in pids and len(set(pids)) <= 2
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda t: t, lambda t: t[1, 2:], lambda t: t.numpy()[1].T], ids=["all", "view", "numpy"]
+)
+def test_a_kept_batch_or_view_is_never_overwritten(workers, keep):
+    kept = [keep(batch["image"]) for batch in large(**workers)]
+    for view, wanted in zip(kept, torch.from_numpy(np.stack(expected_images())).split(2), strict=True):
+        np.testing.assert_array_equal(view, keep(wanted))
+
+
+def test_memory_is_reused_once_a_batch_is_dropped(workers, no_gc):
+    addresses = [batch["image"].data_ptr() for batch in large(**workers)]
+    assert len(addresses) == 53 and len(set(addresses)) <= 10
+
+
+def test_a_slab_is_free_only_when_its_last_view_dies(no_gc):
+    memory = Memory()
+
+    def address():
+        return memory.empty((2**18,), np.dtype("u1")).ctypes.data
+
+    first = address()
+    view = torch.from_numpy(memory.empty((2**16,), np.dtype("f4")).reshape(256, -1)[3:]).t()[1]
+    assert address() != first
+    del view
+    assert address() == first
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads /proc")
+def test_processes_write_into_shared_memory_of_which_a_hoarder_holds_a_bounded_part(no_gc):
+    kept = [batch["image"] for batch in large(**PROCESSES)]
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/torch" in line]
+    ranges = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    shared = [any(tensor.data_ptr() in span for span in ranges) for tensor in kept]
+    assert shared[0] and sum(shared) <= 32
+
+
+def test_any_result_returns_from_a_process():
+    def make(n):
+        big = torch.full((300, 300), n)
+        return big, big.t()[5:], big.bfloat16(), big.to_sparse().to_dense().numpy()[::-1], "text"
+
+    for n, (big, view, half, array, text) in enumerate(ep.source(range(9)) | ep.map(make, **PROCESSES)):
+        assert (big == n).all() and view.shape == (295, 300) and (view == n).all() and (array == n).all()
+        assert half.dtype == torch.bfloat16 and (half == n).all() and text == "text"
+
+
+def test_an_error_keeps_its_place_and_cause(workers):
+    episode = ep.Episode("walker/17", 9, {"x": Broken(9, PermissionError(13, "denied"))})
+    with pytest.raises(ep.StorageError, match=r'walker/17: "x", steps 4 to 5') as caught:
+        list(ep.source([episode]) | ep.segment(2) | ep.take(2, 3) | ep.batch(1) | ep.collate(**workers))
+    assert isinstance(caught.value.__cause__, PermissionError) and caught.value.__cause__.errno == 13
+
+
+class Unpicklable(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def fail(_):
+    raise Unpicklable("this", "that")
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda n: n == 5 and os.kill(os.getpid(), signal.SIGKILL), ep.WorkerError, "worker process died"),
+        (lambda n: os._exit(0), ep.WorkerError, "worker process died"),
+        (lambda n: threading.Lock(), TypeError, "cannot pickle"),
+        (fail, ep.WorkerError, "Unpicklable: this and that"),
+    ],
+)
+def test_a_failing_process_raises_and_leaves_nothing(function, error, message, no_gc):
+    list(ep.source(range(2)) | ep.map(str, **PROCESSES))
+    before = resources()
+    with pytest.raises(error, match=message):
+        list(ep.source(range(20)) | ep.map(function, **PROCESSES))
+    assert resources() == before
+
+
+def test_an_upstream_error_waits_for_the_items_before_it(workers):
+    def numbers():
+        yield from range(3)
+        raise KeyError("late")
+
+    found = []
+    with pytest.raises(KeyError, match="late"):
+        for item in ep.source(numbers()) | ep.map(str, **workers):
+            found.append(item)
+    assert found == ["0", "1", "2"]
+
+
+def test_a_hundred_breaks_leave_nothing_behind(workers, tmp_path, no_gc):
+    write_gr1(tmp_path, [30])
+    pipe = gr1.windows(tmp_path, batch_size=1, sequence_length=2, device="cpu", **{"executor": "threads", **workers})
+    before = resources()
+    for _ in range(100):
+        for _ in pipe | ep.repeat():
+            break
+        del _
+        assert resources() == before
+
+
+def test_close_and_exceptions_release_everything(workers, no_gc):
+    pipe = large(**workers) | ep.filter(bool) | ep.prefetch() | ep.take(50) | ep.prefetch()
+    before = resources()
+    with pipe:
+        items = iter(pipe)
+        next(items)
+        assert resources() != before
+    assert resources() == before
+    with pytest.raises(ZeroDivisionError):
+        for _ in pipe:
+            del _
+            raise ZeroDivisionError
+    assert resources() == before
+
+
+def test_an_iterator_collected_on_its_own_worker_does_not_deadlock(no_gc):
+    import gc
+
+    dropped = threading.Event()
+    pipe = (
+        ep.source(range(9))
+        | ep.map(lambda n: n == 3 and dropped.wait() and gc.collect(), workers=2)
+        | ep.prefetch(depth=4)
+    )
+    before = threading.active_count()
+    cycle = [iter(pipe)]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    dropped.set()
+    for _ in range(1000):
+        if threading.active_count() == before:
+            break
+        time.sleep(0.01)
+    assert threading.active_count() == before
+
+
+def test_exit_with_live_iterators_is_clean(tmp_path):
+    out, errors = run_script(
+        tmp_path,
+        """
+        import torch, episodepipes as ep
+        live = []
+        for executor in ("threads", "processes"):
+            work = ep.map(lambda n: torch.ones(400, 400) @ torch.ones(400, 400), workers=2, executor=executor)
+            pipe = ep.source(range(9)) | ep.repeat() | work | ep.prefetch()
+            for item in pipe:
+                break
+            live.append(iter(pipe | ep.take(999)))
+            print(int(next(live[-1])[0, 0]))
+        """,
+    )
+    assert (out, errors) == ("400\n400\n", "")
+
+
+def alive(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().split()[2] != "Z"
+
+
+@pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
+@pytest.mark.parametrize("ending", ["ctrl-c", "kill"])
+def test_workers_end_with_their_parent(tmp_path, ending):
+    code = """
+        import multiprocessing, signal, time, episodepipes as ep
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pipe = ep.source([0.01]) | ep.repeat() | ep.map(time.sleep, workers=2, executor="processes") | ep.prefetch()
+        for count, _ in enumerate(pipe):
+            if count == 9:
+                print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+        """
+    with start_script(tmp_path, code, start_new_session=True) as process:
+        pids = process.stdout.readline().split()
+        os.killpg(process.pid, signal.SIGINT) if ending == "ctrl-c" else process.kill()
+        errors = process.communicate(timeout=60)[1]  # the workers hold its pipes, so this waits for them
+    assert len(pids) == 2 and errors.count("KeyboardInterrupt") == (ending == "ctrl-c")
+    for _ in range(500):
+        time.sleep(0.01 * any(map(alive, pids)))
+    assert not any(map(alive, pids))
+
+
+def test_too_little_shared_memory_says_how_much_is_needed(tmp_path):
+    """Shared memory is a file, so a limit on file size makes getting it fail."""
+    out, _ = run_script(
+        tmp_path,
+        """
+        import resource, episodepipes as ep, support
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        windows = support.episodes(300, side=64) | ep.segment(64)
+        try:
+            list(windows | ep.batch(4) | ep.collate(workers=1, executor="processes"))
+        except ep.StorageError as error:
+            print(error)
+        """,
+    )
+    assert "needs 3.0 MiB of shared memory" in out and 'executor="threads"' in out
+
+
+def test_spawned_processes_give_the_same_batches(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        import multiprocessing, pathlib, episodepipes as ep, support
+        if __name__ == "__main__":
+            multiprocessing.set_start_method("spawn")
+            episodes = support.write_npz(pathlib.Path("data"), 40, 40, side=64) | ep.read_npz()
+            batches = episodes | ep.derive("y", lambda x: -x, "x") | ep.segment(8) | ep.batch(3)
+            spawned = support.plain(batches | ep.collate(workers=2, executor="processes"))
+            print(len(spawned), spawned == support.plain(batches | ep.collate(workers=0)))
+        """,
+    )
+    assert out == "4 True\n"
+
+
+def test_two_pipes_with_processes_interleave():
+    pairs = zip(large(**PROCESSES), large(**PROCESSES) | ep.prefetch(), strict=True)
+    assert all(
+        plain(a["segment_id"]) == plain(b["segment_id"]) and a["image"].equal(b["image"])
+        for a, b in itertools.islice(pairs, 30)
+    )

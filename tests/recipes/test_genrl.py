@@ -1,0 +1,45 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from episodepipes.cli.demo_data import write_genrl
+from episodepipes.recipes import genrl
+from support import arrays
+
+
+def test_rows_are_the_stored_steps_of_every_key(tmp_path, workers):
+    write_genrl(tmp_path / "task/buffer", [12, 30])
+    stored = [dict(np.load(path)) for path in tmp_path.rglob("*.npz")]
+    where = {e["action"][t : t + 8].tobytes(): (e, t) for e in stored for t in range(len(e["action"]))}
+    for batch in itertools.islice(genrl.sequences(tmp_path, batch_size=6, length=8, **workers), 4):
+        assert list(batch) == list(stored[0])
+        for row in range(6):
+            episode, start = where[batch["action"][row].numpy().tobytes()]
+            for key, values in episode.items():
+                np.testing.assert_array_equal(batch[key][row], values[start : start + 8], strict=True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """With the placeholders that the embedding job has yet to replace."""
+    for number, (length, placeholder) in enumerate([(5, np.array(0.0)), (100, np.zeros(1))]):
+        np.savez(tmp_path / f"{number}.npz", action=arrays(number, length)["x"], clip_video=placeholder)
+    return tmp_path
+
+
+def test_episodes_are_equally_likely_whatever_their_length(folder):
+    batch = genrl.sequences(folder, batch_size=4000, length=4).peek()
+    starts = Counter(batch["action"][:, 0].tolist())
+    assert list(batch) == ["action"] and set(starts) == {0, 1, *range(1000, 1097)}
+    assert (starts[0] + starts[1]) / 4000 == pytest.approx(0.5, abs=0.03)
+
+
+def test_two_ranks_split_the_draws_of_one(folder):
+    whole = genrl.sequences(folder, batch_size=8, length=4, seed=3).peek()["action"]
+    halves = [
+        genrl.sequences(folder, batch_size=4, length=4, seed=3, rank=r, world_size=2).peek()["action"] for r in (0, 1)
+    ]
+    assert torch.stack(halves, 1).flatten(0, 1).equal(whole)

@@ -1,0 +1,140 @@
+"""Data that names itself, and the checks that many tests share. A value is 1000 * episode + step."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import lmdb
+import numpy as np
+import torch
+
+import episodepipes as ep
+
+
+def arrays(number, length, side=2):
+    x = 1000 * number + np.arange(length)
+    image = (x[:, None, None, None] + np.arange(side * side * 3).reshape(side, side, 3)) % 251
+    return {"x": x, "image": image.astype(np.uint8)}
+
+
+def episodes(*lengths, side=2):
+    made = [
+        ep.Episode.from_arrays(arrays(number, length, side), id=str(number), meta={"task": f"task {number}"})
+        for number, length in enumerate(lengths)
+    ]
+    return ep.source(made)
+
+
+def write_npz(folder, *lengths, side=2, save=np.savez_compressed):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, length in enumerate(lengths):
+        save(folder / f"{number}.npz", **arrays(number, length, side))
+    return ep.list_files(folder, "*.npz")
+
+
+def write_lmdb(folder, values):
+    """Bytes are stored as they are, and all else is pickled."""
+    with lmdb.open(str(folder), map_size=2**28, lock=False) as database, database.begin(write=True) as writer:
+        for key, value in values.items():
+            writer.put(key.encode(), value if isinstance(value, bytes) else pickle.dumps(value))
+    return ep.source([folder])
+
+
+class Counted(ep.Column):
+    """Records each step that is read."""
+
+    def __init__(self, array):
+        super().__init__(len(array), array.shape[1:], array.dtype)
+        self.array, self.seen = array, []
+
+    def read(self, steps, out):
+        assert len(steps) and (np.diff(steps) > 0).all() and steps[0] >= 0 and out.flags.c_contiguous
+        self.seen += steps.tolist()
+        out[...] = self.array[steps]
+
+
+class Broken(ep.Column):
+    def __init__(self, length, error):
+        super().__init__(length, (), "int64")
+        self.error = error
+
+    def read(self, steps, out):
+        raise self.error
+
+
+def plain(value):
+    """Anything that a pipe yields, in a form that compares with ==."""
+    if isinstance(value, ep.Segment):
+        return "masked" if value.masked else (value.episode.number, value.start)
+    if isinstance(value, ep.Episode):
+        return value.id
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | ep.Pipe):
+        return [plain(item) for item in value]
+    return value
+
+
+def check_resumes(make, epoch=1):
+    """From every position, a new pipe gives the rest of the epoch, the same states, and then the next epoch."""
+    pipe = make()
+    pipe.set_epoch(epoch)
+    states, items = [pipe.state_dict()], []
+    for item in pipe:
+        items.append(plain(item))
+        states.append(pipe.state_dict())
+    following = plain(pipe)
+    assert items
+    for done, state in enumerate(states):
+        resumed = make()
+        resumed.load_state_dict(json.loads(json.dumps(state)))
+        rest = [(plain(item), resumed.state_dict()) for item in resumed]
+        assert rest == list(zip(items[done:], states[done + 1 :], strict=True)), f"after {done} items"
+        assert plain(resumed) == following
+
+
+def resources():
+    """Threads, child processes and open descriptors."""
+    return threading.active_count(), len(multiprocessing.active_children()), len(os.listdir("/dev/fd"))
+
+
+def in_fork(function):
+    """The result of `function()` in a forked child."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send(function()))
+    child.start()
+    sender.close()
+    with receiver:
+        result = receiver.recv()
+    child.join()
+    assert child.exitcode == 0
+    return result
+
+
+def start_script(folder, code, *arguments, **options):
+    path = Path(folder, "script.py")
+    path.write_text(textwrap.dedent(code))
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [sys.executable, path, *map(str, arguments)], env=environment, cwd=folder, **pipes, **options
+    )
+
+
+def run_script(folder, code, *arguments):
+    with start_script(folder, code, *arguments) as process:
+        try:
+            out, errors = process.communicate(timeout=90)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors
+    return out, errors

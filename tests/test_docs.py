@@ -1,0 +1,50 @@
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import episodepipes
+from episodepipes.cli.demo_data import write_genrl, write_gr1
+
+ROOT = Path(__file__).parents[1]
+MODULES = [
+    importlib.import_module(found.name) for found in pkgutil.walk_packages(episodepipes.__path__, "episodepipes.")
+]
+DOCTESTS = [test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
+def test_docstring(test, tmp_path):
+    test.globs["folder"] = tmp_path
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_every_stage_has_an_example():
+    stages = {name for name in [*episodepipes.__all__, "map", "filter"] if name.islower()} - {"transforms"}
+    assert stages <= {test.name.rsplit(".")[-1] for test in DOCTESTS}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    """A page's blocks run in turn, beside the two datasets that they name."""
+    write_genrl(tmp_path / "episodes", [60] * 3)
+    write_gr1(tmp_path / "calvin_lmdb", [60] * 4)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(block if torch.cuda.is_available() else block.replace('"cuda"', '"cpu"'), names)
+    pipes = [value for value in names.values() if isinstance(value, episodepipes.Pipe)]
+    assert pipes
+    for pipe in pipes:
+        pipe.set_epoch(99)
+        assert pipe.peek() is not None
+        pipe.close()
+
+
+def test_the_readme_is_among_the_pages():
+    assert ROOT / "README.md" in PAGES
