@@ -100,6 +100,9 @@ class derive(Map[Episode, Episode]):
 
     constant = True
 
+    def __post_init__(self) -> None:
+        self._token = uuid.uuid4().hex
+
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
         if self.key in episode and not self.overwrite:
@@ -108,16 +111,19 @@ class derive(Map[Episode, Episode]):
         for name in inputs:
             if name not in episode and name not in episode.meta_columns:
                 raise missing_key(episode, name)
-        column = DerivedColumn(episode, self.key, self.function, inputs)
+        column = DerivedColumn(episode, self.key, self.function, inputs, self._token)
         meta = {key: value for key, value in episode.meta_columns.items() if key != self.key}
         return replace(episode, columns={**episode.columns, self.key: column}, meta_columns=meta)
 
 
 class DerivedColumn(BlockColumn):
-    def __init__(self, episode: Episode, name: str, function: Callable[..., Any], inputs: list[str]) -> None:
+    def __init__(
+        self, episode: Episode, name: str, function: Callable[..., Any], inputs: list[str], token: str
+    ) -> None:
         self._episode, self._label, self._function, self._inputs = episode, name, function, inputs
         self._length = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
-        self._key = uuid.uuid4().hex
+        sources = {**episode.columns, **episode.meta_columns}
+        self._key = token, self._length, *(sources[key]._key for key in inputs)  # the same in every epoch
         self._found: Layout | None = None
 
     def _layout(self) -> Layout:

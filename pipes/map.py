@@ -9,7 +9,8 @@ from episodepipes.core.stage import A, B
 class map(Map[A, B]):
     """Apply a function of the item alone to each item. For random draws, subclass `Map`.
 
-    It runs on the workers of a neighbouring stage such as `collate`, or on `workers` of its own; order is kept.
+    It shares the workers of a neighbouring stage such as `collate`, or has `workers` of its own; order is kept.
+    Before `segment` or `sample`, its results are kept for all epochs.
 
     >>> import episodepipes as ep
     >>> list(ep.source([1, 2]) | ep.map(lambda n: n * 10))

@@ -7,13 +7,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from episodepipes.core.bases import Expand, Index, summary
-from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, common_length
 from episodepipes.core.errors import DataError, StorageError, quoted
 from episodepipes.formats.codecs import Codec, CodecSpec
 from episodepipes.formats.key_templates import Template
 from episodepipes.formats.lmdb_columns import LmdbColumn, Series, fetch
-from episodepipes.formats.lmdb_index import Span, by_flag, by_label, scan, single
+from episodepipes.formats.lmdb_index import Span, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
 from episodepipes.storage.file import File, Location, as_file, resolve
 
 
@@ -25,6 +24,7 @@ class read_lmdb(Expand[File | Location, Episode]):
       specifications may appear too, as in "{episode}/obs/{step:05d}".
     - Episodes are told apart by `episode_key`, which stores each step's episode; by `done_key`, true on last steps; or
       by `{episode}` in the columns' templates. With none of these, a database is one episode.
+    - Columns must have the same steps. Without those two keys, `length_from` lets the others have one step more.
     - `last_step_key` stores the last step's number, and is checked against the keys, which shows a lost tail.
     - `codec` decodes values, and `codecs` overrides it by name, or by template for the three keys above. A codec is
       "pickle" (restricted to arrays, tensors and plain data), "jpeg", "npy", "json", "text", "bytes", a function,
@@ -45,6 +45,7 @@ class read_lmdb(Expand[File | Location, Episode]):
     episode_key: str | None = None
     done_key: str | None = None
     last_step_key: str | None = None
+    length_from: str | None = None
 
     def __post_init__(self) -> None:
         self._templates = {name: Template(text) for name, text in self.keys.items()}
@@ -57,11 +58,13 @@ class read_lmdb(Expand[File | Location, Episode]):
             raise ValueError("Tell episodes apart in one way: episode_key, done_key, or {episode} in every column.")
         if markers and Template(markers[0]).names != ["step"]:
             raise ValueError(f'episode_key and done_key are templates with {{step}}; "{markers[0]}" is not.')
+        if self.length_from is not None and (markers or self.length_from not in self._per_step):
+            raise ValueError("length_from must name a column, and goes with neither episode_key nor done_key.")
         names = [*self.keys, *markers, *([self.last_step_key] if self.last_step_key else [])]
         if unknown := self.codecs.keys() - set(names):
             raise ValueError(f"codecs names {quoted(sorted(unknown))}, but the keys are {quoted(names)}.")
         self._codecs = {name: Codec(self.codecs.get(name, self.codec)) for name in names}
-        self._opened: dict[File, list[Episode]] = {}
+        self._opened: dict[File | Location, list[Episode]] = {}
 
     def count(self, item: File | Location) -> int:
         return len(self._episodes(item))
@@ -70,48 +73,50 @@ class read_lmdb(Expand[File | Location, Episode]):
         return self._episodes(item)[k]
 
     def _index(self, items: list[Any]) -> Index:
-        files = [_data_file(item) for item in items]
-        episodes = [episode for file in files for episode in self._episodes(file)]
-        index = super()._index(files)
+        index = super()._index(items)
+        episodes = [episode for item in items for episode in self._episodes(item)]
         return index._replace(mark=f"read_lmdb of {summary(episodes, index.bounds)}")
 
     def _episodes(self, item: File | Location) -> list[Episode]:
-        file = _data_file(item)
-        if file not in self._opened:
-            self._opened[file] = self._read_index(file)
-        return self._opened[file]
+        if item not in self._opened:
+            self._opened[item] = self._read_index(_data_file(item))
+        return self._opened[item]
 
-    def _spans(self, file: File) -> list[Span]:
+    def _spans(self, file: File) -> dict[str, list[Span]]:
+        """Each column's steps in each episode."""
+        templates = {name: self._templates[name] for name in self._per_step}
         marker = self.episode_key or self.done_key
-        template = Template(marker) if marker else self._templates[self._per_step[0]]
-        spans = scan(file, template)
-        if self.last_step_key is not None:
-            key, found = self.last_step_key.encode(), spans[-1].first + spans[-1].length - 1
-            last = single(file, key, fetch(file, [key])[0], self._codecs[self.last_step_key])
-            if str(last) != str(found):
-                raise DataError(f'{file}: "{key.decode()}" says the last step is {last}, but the keys end at {found}.')
         if marker is None:
-            return spans
-        return (by_label if self.episode_key else by_flag)(file, spans[0], template, self._codecs[marker])
+            return scan_alike(file, templates)
+        (whole,) = scan(file, Template(marker))
+        check_nothing_outside(file, whole, templates.values(), marker)
+        spans = (by_label if self.episode_key else by_flag)(file, whole, Template(marker), self._codecs[marker])
+        return dict.fromkeys(templates, spans)
+
+    def _check_last_step(self, file: File, key: str, final: Span) -> None:
+        stored = single(file, key.encode(), fetch(file, [key.encode()])[0], self._codecs[key])
+        if str(stored) != str(found := final.first + final.length - 1):
+            raise DataError(f'{file}: "{key}" says the last step is {stored}, but the keys end at {found}.')
 
     def _read_index(self, file: File) -> list[Episode]:
-        series = {}
         spans = self._spans(file)
-        steps = sum(span.length for span in spans)
+        leading = spans[self.length_from or self._per_step[0]]
+        if self.last_step_key is not None:
+            self._check_last_step(file, self.last_step_key, leading[-1])
+        series, steps = {}, sum(span.length for span in leading)
         for name, template in self._templates.items():
-            first = template.key(spans[0].episode, spans[0].first)
+            first = template.key(leading[0].episode, leading[0].first)
             fetch(file, [first])  # a wrong template is reported now
-            series[name] = Series(file, template, self._codecs[name], first, steps if name in self._per_step else 0)
+            series[name] = Series(file, template, self._codecs[name], first, steps if name in spans else 0)
         folder = posixpath.dirname(file.id) if file.name == "data.mdb" else file.id
         episodes = []
-        for label, first_step, length in spans:
-            columns: dict[str, Column] = {
-                name: LmdbColumn(values, label, first_step, length if name in self._per_step else 1)
-                for name, values in series.items()
-            }
-            meta = {name: columns.pop(name) for name in series if name not in self._per_step}
-            id = f"{folder}/{label}" if folder else str(label)
-            episodes.append(Episode(id, length, columns, meta_columns=meta, location=f"{file}, episode {label}"))
+        for number, (label, first_step, _) in enumerate(leading):
+            id, location = f"{folder}/{label}" if folder else str(label), f"{file}, episode {label}"
+            lengths = {name: found[number].length for name, found in spans.items()}
+            columns = {name: LmdbColumn(series[name], label, first_step, size) for name, size in lengths.items()}
+            meta = {name: LmdbColumn(series[name], label, first_step, 1) for name in series if name not in spans}
+            length = common_length(lengths, self.length_from, location)
+            episodes.append(Episode(id, length, columns, meta_columns=meta, location=location))
         return episodes
 
 

@@ -14,6 +14,7 @@ from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
 from episodepipes.core.view import View
 
+_NESTING = 2**32 + 15  # keeps apart the passes of a repeat within a repeat
 _EMPTY = "repeat() would never yield: the pipe before it is empty."
 
 
@@ -41,7 +42,8 @@ class repeat(Passthrough):
 
     def _open(self, place: Place, start: int) -> View:
         def open_pass(number: int, start: int = 0) -> View:
-            return place.before.open(place.run, place.epoch, place.pass_ * (self.count or 1) + number, start)
+            pass_ = (place.pass_ * _NESTING + number) % 2**64
+            return replace(place, pass_=pass_, turn=place.turn * (self.count or 1) + number).upstream(start)
 
         def stream() -> Generator[Any, None, None]:
             for number in itertools.islice(itertools.count(), self.count):
@@ -111,7 +113,7 @@ class _Passes:
     def _origin(self, positions: Ints) -> Ints:
         numbers, within = self._split(positions)
         inside = np.where(numbers == self._first, self._rest.origin(within), self._whole.origin(within))
-        return numbers * self._extent * self._whole.world_size + inside
+        return numbers * self._extent * self._whole.spacing + inside
 
     def _reached(self, count: int) -> int:
         if count <= self._rest_size:

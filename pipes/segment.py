@@ -80,7 +80,8 @@ class segment(Expand[Episode, Segment]):
         return f"segment({self.length}, stride={self._stride}, {options})"
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
-        return replace(super()._traits(upstream, depth), catalogue=False, windows=upstream.indexable)
+        traits = super()._traits(upstream, depth)
+        return replace(traits, catalogue=False, windows=traits.indexable)
 
     def _index(self, items: list[Any]) -> Index:
         return super()._index(list(checked_lengths(iter(items), self._shortest, self)))
@@ -88,9 +89,9 @@ class segment(Expand[Episode, Segment]):
     def _indexed(self, upstream: View, place: Place, index: Index) -> View:
         return replace(super()._indexed(upstream, place, index), groups=Groups(index.bounds, self._stride))
 
-    def _parts_of(self, items: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    def _parts_of(self, items: Generator[Any, None, None], place: Place) -> Generator[Any, None, None]:
         with closing(items):
-            yield from super()._parts_of(checked_lengths(items, self._shortest, self))
+            yield from super()._parts_of(checked_lengths(items, self._shortest, self), place)
 
 
 def checked_lengths(items: Iterator[Any], shortest: int, stage: object) -> Generator[Episode, None, None]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch.distributed as distributed
 
 from episodepipes.core.arrays import Ints
-from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.episode import Segment
 from episodepipes.core.errors import none_or_at_least, one_of
 from episodepipes.core.job import later
 from episodepipes.core.link import Place, Traits
@@ -47,10 +47,13 @@ class shard(Passthrough):
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         if upstream.sharded and self.rank is None:
             raise TypeError("This pipe is sharded already (recipes shard themselves); again, it would lose data.")
+        if self.remainder == "pad" and upstream.catalogue:
+            raise TypeError('shard("pad") masks windows, so put it after segment; for whole episodes, use "uneven".')
+        steady = upstream.steady and self.remainder != "uneven"  # or the ranks' passes would drift apart
         balanced = upstream.balanced or self.remainder != "uneven"
         # An index built on the share is not kept, as a process group may be made after it.
         fixed = upstream.fixed and self.rank is not None
-        return replace(upstream, sharded=True, balanced=balanced, windows=False, fixed=fixed)
+        return replace(upstream, sharded=True, balanced=balanced, windows=False, fixed=fixed, steady=steady)
 
     def _resolved(self) -> tuple[int, int]:
         if self.rank is not None and self.world_size is not None:
@@ -63,6 +66,8 @@ class shard(Passthrough):
         rank, world = self._resolved()
         total = upstream.size
         least = {"drop": world, "pad": 1, "uneven": rank + 1}[self.remainder]  # items that a last round must have
+
+        whose = f", rank={rank}" if self.remainder == "uneven" else ""
 
         def seek(positions: Ints) -> list[Any]:
             wanted = positions * world + rank
@@ -82,7 +87,7 @@ class shard(Passthrough):
             size=None if total is None else (total + world - least) // world,
             origin=lambda positions: upstream.origin(positions * world + rank),
             reached=lambda count: upstream.reached(count * world),
-            grouping=(*upstream.grouping, f"shard({self.remainder!r}, world_size={world})"),
+            grouping=(*upstream.grouping, f"shard({self.remainder!r}, world_size={world}{whose})"),
             rank=upstream.rank + rank * upstream.world_size,
             world_size=upstream.world_size * world,
             groups=None,
@@ -92,8 +97,6 @@ class shard(Passthrough):
 def _filler(item: Any) -> Any:
     if isinstance(item, Segment):
         return replace(item, masked=True)
-    if isinstance(item, Episode):
-        return Segment(item, 0, len(item), masked=True)
     if isinstance(item, list):
         return [_filler(row) for row in item]
-    raise TypeError(f'shard("pad") can mask segments and episodes, not {type(item).__name__}; put it before collate.')
+    raise TypeError(f'shard("pad") can mask segments, not {type(item).__name__}; put it before collate.')

@@ -4,15 +4,17 @@ import copy
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 from torchdata.nodes import BaseNode
 
 from episodepipes.core.arrays import Ints
-from episodepipes.core.bases import Context, Map
+from episodepipes.core.bases import Context, Map, summary
 from episodepipes.core.episode import Episode, numbered
 from episodepipes.core.link import Link, Place, Traits
 from episodepipes.core.pipe import Pipe
@@ -49,19 +51,24 @@ class _Listed(Stage[Any, Any]):
     _name = "source"
 
     def __init__(self, items: Sequence[Any]) -> None:
+        self._mark = f"source of {len(items)} items"
+        self._episodes: list[Episode] = []
         if isinstance(items, list | tuple):  # a copy, since an index built on it is kept
             items = [numbered(item, number) for number, item in enumerate(items)]
+            self._paths = {item: number for number, item in enumerate(items) if isinstance(item, str | PurePath)}
+            self._episodes = [item for item in items if isinstance(item, Episode)]
+        if self._episodes:
+            self._mark += f", {summary(self._episodes, np.empty(0, np.int64))}"
         self._items = items
 
     def _view(self, upstream: View, place: Place) -> View:
         items = self._items
-        if isinstance(items, list) and items and isinstance(items[0], Episode):
-            place.run.share(place.link, items)
+        place.run.share(place.link, self._episodes)
 
         def get(positions: Ints) -> list[Any]:
             return [numbered(items[position], position) for position in positions.tolist()]
 
-        return upstream.renumbered(f"source of {len(items)} items", get, len(items))
+        return upstream.renumbered(self._mark, get, len(items))
 
 
 class _Fetch(Map[int, Any]):
@@ -81,7 +88,7 @@ class _Streamed(Stage[Any, Any]):
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._items = items
-        self._spent = False
+        self._passes = 0
         self._node_states: list[Any] = []
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
@@ -91,19 +98,22 @@ class _Streamed(Stage[Any, Any]):
         return upstream.streamed("source of a stream", self._pass(place))
 
     def _pass(self, place: Place) -> Generator[Any, None, None]:
-        items, turn = self._items, place.epoch + place.pass_
+        items, turn = self._items, place.turn
+        self._passes = mine = self._passes + 1
         if isinstance(items, BaseNode):
             items.reset(self._node_state(items, turn))
         elif isinstance(items, Iterator):
-            if self._spent:
+            if mine > 1:
+                self._passes -= 1
                 raise RuntimeError("The source is an iterator, and has been used; pass something re-iterable.")
-            self._spent = True
         elif isinstance(items, IterDataPipe):  # its shufflers would draw from torch's global generator
             apply_random_seed(items, torch.Generator().manual_seed(place.key))
         if hasattr(items, "set_epoch"):
             items.set_epoch(turn)
         for position, item in enumerate(items):
             yield numbered(item, position)
+            if isinstance(items, BaseNode) and self._passes != mine:
+                raise RuntimeError("The source is a node, which has one position, and peek() or another pipe moved it.")
 
     def _node_state(self, node: Any, turn: int) -> Any:
         """The node's state at the start of an epoch. A node counts epochs itself, by resets that follow an item."""

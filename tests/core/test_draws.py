@@ -103,3 +103,15 @@ def test_no_global_generator_is_touched():
         | Noise()
     )
     assert states() == before
+
+
+def test_draws_after_a_repeated_shard_do_not_depend_on_world_size():
+    def drawn(rank, world_size):
+        return list(ep.source(range(4)) | ep.shard(rank=rank, world_size=world_size) | ep.repeat(3) | Noise())
+
+    assert drawn(0, 2) == drawn(0, 1)[::2] and drawn(1, 2) == drawn(0, 1)[1::2]
+
+
+def test_a_repeat_within_a_repeat_never_replays_a_shuffle():
+    passes = list(ep.source(range(12)) | ep.shuffle() | ep.repeat() | ep.take(36) | ep.repeat(2) | ep.batch(12))
+    assert len(set(map(tuple, passes))) == 6

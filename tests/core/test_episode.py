@@ -55,3 +55,9 @@ def test_a_missing_key_lists_the_others():
         episode["y"]
     with pytest.raises(ep.DataError, match=r"it is in episode\.meta"):
         episode["task"]
+
+
+def test_a_segment_reads_its_real_steps():
+    episode = ep.Episode.from_arrays({"x": [0, 1, 2, 3], "a": [0] * 3}, length_from="a")
+    windows = [(-1, 3), (1, 5), (-9, 2), (1, None), (0, 2, True)]
+    assert [ep.Segment(episode, *window)["x"].tolist() for window in windows] == [[0, 1], [1, 2], [], [1], []]

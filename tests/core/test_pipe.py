@@ -1,3 +1,5 @@
+import copy
+import itertools
 import pickle
 
 import pytest
@@ -82,7 +84,14 @@ def test_streams_and_endless_pipes_have_no_length_but_are_true():
         (lambda: shuffled() | ep.repeat() | ep.repeat(), "endless already"),
         (lambda: episodes(3) | ep.shuffle(lanes=2), "put it after segment"),
         (lambda: shuffled() | ep.shard() | ep.filter(bool), "out of step"),
-        (lambda: episodes(3) | ep.shard("pad") | ep.segment(2), "out of step"),
+        (lambda: episodes(3) | ep.shard() | ep.segment(2), "out of step"),
+        (lambda: episodes(3) | ep.shard("pad"), "put it after segment"),
+        (
+            lambda: shuffled() | ep.map(str, workers=2, executor="processes") | ep.map(str, workers=1),
+            r"prefetch\(\) between",
+        ),
+        (lambda: shuffled() | ep.shuffle, r"call it, as in shuffle\(\)"),
+        (lambda: shuffled() | str.upper, r"goes in map\(\)"),
         (lambda: shuffled() | ep.shard() | ep.batch(2) | ep.shard(), "sharded already"),
         (lambda: [1, 2] | ep.batch(2), r"use source\(\)"),
     ],
@@ -104,6 +113,7 @@ def test_a_wrong_chain_fails_where_it_is_written(chain, message):
         lambda: ep.segment(2, pad="end", margin=(0, 1)),
         lambda: ep.shuffle(span=3),
         lambda: ep.shuffle(None),
+        lambda: ep.shuffle(False),
         lambda: ep.shuffle_buffer(0),
         lambda: ep.shard(rank=1),
         lambda: ep.shard(rank=2, world_size=2),
@@ -187,3 +197,32 @@ def test_a_star_import_hides_no_builtin():
     names = {}
     exec("from episodepipes import *", names)
     assert "collate" in names and not {"map", "filter"} & names.keys()
+
+
+def test_a_copy_has_a_cursor_of_its_own():
+    pipe = shuffled()
+    assert list(copy.copy(pipe)) == list(pipe)
+
+
+def test_expanding_batches_holds_no_more_of_them_than_it_must():
+    class Rows(ep.Expand):
+        def count(self, item):
+            return len(item)
+
+        def pick(self, item, k):
+            return item[k]
+
+    made = []
+    assert (ep.source(range(99)) | ep.batch(3) | ep.map(lambda rows: made.append(rows) or rows) | Rows()).peek() == 0
+    assert made == [[0, 1, 2]]
+
+
+def test_a_stream_may_end_an_endless_pipe_so_it_promises_no_length():
+    class Three(ep.Stream):
+        def run(self, items, context):
+            return itertools.islice(items, 3)
+
+    pipe = shuffled() | ep.repeat() | Three() | ep.take(10)
+    assert len(list(pipe)) == 3
+    with pytest.raises(TypeError, match="no length"):
+        len(pipe)

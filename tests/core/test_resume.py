@@ -179,3 +179,15 @@ def test_a_stream_that_has_shrunk_does_not_pass_for_a_finished_epoch():
     after.load_state_dict(before.state_dict())
     with pytest.raises(ep.StateError, match="position 5, but this epoch ends at 3"):
         list(after)
+
+
+@pytest.mark.parametrize("after", [ep.repeat(), ep.filter(bool)])
+def test_a_state_that_counts_one_ranks_items_fits_no_other_rank(after):
+    first, second = (ep.source(range(10)) | ep.shard("uneven", rank=rank, world_size=3) | after for rank in (0, 1))
+    with pytest.raises(ep.StateError, match=r"rank=0.*\n.*rank=1"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_episodes_in_memory_are_in_the_fingerprint():
+    with pytest.raises(ep.StateError, match="7 steps"):
+        episodes(9, 1).load_state_dict(episodes(3, 4).state_dict())

@@ -1,5 +1,6 @@
 import itertools
 import os
+import random
 import signal
 import threading
 import time
@@ -260,3 +261,26 @@ def test_two_pipes_with_processes_interleave():
         plain(a["segment_id"]) == plain(b["segment_id"]) and a["image"].equal(b["image"])
         for a, b in itertools.islice(pairs, 30)
     )
+
+
+def test_default_workers_give_way_to_chosen_ones():
+    pipe = ep.source(range(4)) | ep.map(lambda _: os.getpid(), **PROCESSES) | ep.map(int, workers=None)
+    assert os.getpid() not in list(pipe)
+
+
+def test_global_generators_differ_between_items_and_epochs_but_not_worker_counts():
+    def draws(count):
+        stage = ep.map(
+            lambda _: (random.random(), np.random.rand(), torch.rand(1).item()), workers=count, executor="processes"
+        )
+        pipe = ep.source(range(6)) | stage | ep.batch(2)
+        return [value for _ in range(2) for batch in pipe for item in batch for value in item]
+
+    assert len(set(draws(2))) == 36 and draws(2) == draws(1)
+
+
+@pytest.mark.parametrize("after", [ep.take(9), ep.prefetch()])
+def test_closing_interrupts_the_jobs_of_processes(after, no_gc):
+    before = resources()
+    assert next(iter(ep.source([0, *[3600] * 5]) | ep.map(time.sleep, **PROCESSES) | after)) is None
+    assert resources() == before

@@ -248,3 +248,10 @@ def test_skipping_never_gives_an_epoch_of_nothing(workers):
 def test_an_io_error_is_never_skipped():
     with pytest.raises(ep.StorageError):
         one_batch(with_broken(TimeoutError(), "good"), max_errors=99)
+
+
+def test_objects_in_a_batch_are_its_own(tmp_path):
+    np.savez(tmp_path / "0.npz", info=np.array([{"a": [1]}] * 2))
+    pipe = ep.list_files(tmp_path) | ep.read_npz() | ep.batch(1) | ep.collate()
+    pipe.peek()["info"][0][0]["a"].clear()
+    assert pipe.peek()["info"] == [[{"a": [1]}] * 2]

@@ -56,3 +56,11 @@ def test_derive_sees_an_extra_row():
 def test_a_bad_derivation_names_the_episode_and_key(function, message):
     with pytest.raises(ep.DataError, match=f'0: deriving "y" {message}'):
         list(episodes(3) | ep.derive("y", function, "x") | ep.batch(1) | ep.collate())
+
+
+def test_derive_stays_cached_when_episodes_are_shuffled():
+    calls = []
+    derived = episodes(2, 2) | ep.derive("y", lambda x: calls.append(1) or -x, "x") | ep.derive("z", abs, "y")
+    for batch in derived | ep.shuffle() | ep.batch(2) | ep.collate() | ep.repeat(3):
+        assert batch["z"].equal(batch["x"]) and batch["y"].equal(-batch["x"])
+    assert len(calls) == 2

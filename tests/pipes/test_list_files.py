@@ -80,3 +80,15 @@ def test_storage_options_reach_the_driver(tmp_path):
     archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path)
     episode = (ep.list_files("zip://data", storage_options={"fo": archive}) | ep.read_npz()).peek()
     assert (episode.id, episode["x"][:].tolist()) == ("0.npz", [0, 1, 2])
+
+
+def test_a_remote_file_that_is_replaced_is_an_error(tmp_path):
+    def upload(**members):
+        with fsspec.open(f"memory://{tmp_path.name}/0.npz", "wb") as file:
+            np.savez(file, **members)
+
+    upload(x=np.arange(100_000))
+    episode = (ep.list_files(f"memory://{tmp_path.name}") | ep.read_npz()).peek()
+    upload(y=np.zeros(100_000), x=np.arange(100_000))
+    with pytest.raises(ep.StorageError, match="changed after it was listed"):
+        episode["x"][:4]

@@ -71,8 +71,8 @@ def test_a_padded_row_is_masked_in_every_way():
     ]
     with pytest.raises(ValueError, match="needs a mask"):
         list(windows | ep.shard("pad", rank=1, world_size=2) | ep.batch(2) | ep.collate(mask=None))
-    with pytest.raises(TypeError, match="not int"):
-        list(ep.source([1]) | ep.shard("pad", rank=1, world_size=2))
+    with pytest.raises(TypeError, match="not dict"):
+        list(windows | ep.batch(1) | ep.collate() | ep.shard("pad", rank=1, world_size=2))
 
 
 def test_the_rank_comes_from_a_process_group_made_after_the_pipe(tmp_path):
@@ -148,3 +148,10 @@ def test_ids_and_masks_are_right_when_only_episode_1_is_selected(tmp_path):
         episodes(4, 3, 5) | ep.take(1, 2),
     ):
         assert plain(selected | batch) == wanted
+
+
+@pytest.mark.parametrize("mixer", [ep.shuffle(), ep.shuffle_buffer(4)])
+def test_ids_are_right_for_bare_paths_that_are_shuffled(tmp_path, mixer):
+    paths = [file.url for file in write_npz(tmp_path, 2, 2, 2, 2)]
+    for batch in ep.source(paths) | mixer | ep.read_npz() | ep.segment(2) | ep.batch(4) | ep.collate() | ep.repeat(3):
+        assert plain(batch["segment_id"][:, 0]) == plain(batch["x"][:, 0] // 1000)

@@ -63,7 +63,9 @@ def test_several_databases_are_told_apart(tmp_path):
     flat(tmp_path / "a")
     flat(tmp_path / "b")
     pipe = ep.list_files(tmp_path, "*/data.mdb") | ep.read_lmdb(STEPS)
-    assert [(episode.id, episode.number, len(episode)) for episode in pipe] == [("a/0", 0, 16), ("b/0", 1, 16)]
+    assert [(episode.id, episode.number, len(episode)) for episode in pipe] == [("a/0", 0, 16), ("b/0", 2**32, 16)]
+    shuffled = ep.source([tmp_path / "a", tmp_path / "b"]) | ep.shuffle() | ep.read_lmdb(STEPS) | ep.repeat(9)
+    assert {(episode.number, "/b/" in episode.location) for episode in shuffled} == {(0, False), (2**32, True)}
 
 
 def test_codecs(tmp_path):
@@ -203,6 +205,7 @@ def test_a_database_that_is_rewritten_is_noticed(tmp_path):
             'no key "x_7"; it has keys such as "done_0", "ep_0", "last", "name_0", "x_0"',
         ),
         ({"x_15": None}, {"last_step_key": "last"}, '"last" says the last step is 15, but the keys end at 14'),
+        ({"ep_15": None}, {"episode_key": "ep_{step}"}, r'"x_15" exists, but there is no "ep_\{step\}"'),
         ({"x_7": b"torn"}, {}, '"x_7": not a whole pickle'),
         ({"x_7": b""}, {}, '"x_7": not a whole pickle'),
         ({"x_7": pickle.dumps(os.getcwd)}, {}, r'"x_7": the pickle names \w+.getcwd'),
@@ -249,3 +252,25 @@ def test_a_wrong_path_creates_nothing(tmp_path):
 def test_a_schema_that_makes_no_sense_is_refused(keys, options):
     with pytest.raises(ValueError):
         ep.read_lmdb(keys, **options)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([], '"b/act/0" is missing, though "b/obs/0" exists'),
+        ([1, 2], '"b/act/0" is missing'),
+        ([0], '"act" has 1 steps'),
+    ],
+)
+def test_columns_that_disagree_lose_nothing_silently(tmp_path, order, steps, message):
+    values = {f"{path}/{step}": step for path in ("a/obs", "a/act", "b/obs") for step in range(3)}
+    source = write_lmdb(tmp_path, values | {f"b/act/{step}": step for step in steps})
+    with pytest.raises(ep.DataError, match=message):
+        list(source | ep.read_lmdb({name: f"{{episode}}/{name}/{{step}}" for name in ["act", "obs"][::order]}))
+
+
+def test_a_final_observation_is_reached_by_offset(tmp_path):
+    source = write_lmdb(tmp_path, {"x_0": [[5]], "x_1": [[6]], "a_0": 0})
+    episodes = source | ep.read_lmdb({**STEPS, "a": "a_{step}"}, length_from="a")
+    assert plain((episodes | ep.batch(1) | ep.collate([ep.Field("x", [0, 1])])).peek()["x"]) == [[[[[5]], [[6]]]]]

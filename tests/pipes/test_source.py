@@ -62,3 +62,15 @@ def test_a_used_iterator_is_an_error_not_an_empty_epoch():
     assert list(pipe) == [0, 1, 2]
     with pytest.raises(RuntimeError, match="has been used"):
         list(pipe)
+
+
+def test_a_node_that_is_moved_mid_epoch_is_an_error():
+    pipe = ep.source(IterableWrapper(range(6)))
+    with pytest.raises(RuntimeError, match="one position"):
+        for _ in pipe:
+            pipe.peek()
+
+
+def test_a_source_that_counts_epochs_gets_a_new_one_for_each_pass():
+    pipe = ep.source(sampler()) | ep.repeat(3) | ep.batch(7)
+    assert len({tuple(order) for order in [*pipe, *pipe]}) == 6

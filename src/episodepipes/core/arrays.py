@@ -1,5 +1,6 @@
 """The array types that everything else speaks in."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,8 +37,15 @@ def as_step(value: Any) -> Array:
         hasattr(value, "__array__") or isinstance(value, bool | int | float | complex)
     ):
         return np.asarray(value)
-    if isinstance(value, list | tuple) and value and all(isinstance(item, bool | int | float) for item in value):
-        return np.asarray(value)
+    if isinstance(value, list | tuple) and _only_numbers(value):
+        with suppress(ValueError):  # rows of unequal length
+            return np.asarray(value)
     held = np.empty((), object)
     held[()] = value
     return held
+
+
+def _only_numbers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_only_numbers, value))
+    return isinstance(value, bool | int | float | np.number)

@@ -1,10 +1,11 @@
 """The three kinds of stage that users write."""
 
 from abc import abstractmethod
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -45,8 +46,8 @@ class Context:
 class Map(Stage[A, B]):
     """A stage that turns each item into one other, through `apply`. The pipe can still seek.
 
-    With `workers` set, `apply` runs on that many threads or processes, as `executor` says, along with the Maps next
-    to it. Set `constant` if the result depends on the item alone; an index built on it is then kept between epochs.
+    With `workers` set, `apply` runs on that many threads or processes, as `executor` says, which the Maps next to it
+    share. Set `constant` if the result depends on the item alone; an index built on it is then kept between epochs.
 
     >>> import episodepipes as ep
     >>> class Jitter(Map):
@@ -69,26 +70,40 @@ class Map(Stage[A, B]):
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         none_or_at_least(0, workers=self.workers)
         one_of(("threads", "processes"), executor=self.executor)
-        workers = default_workers() if self.workers is None else self.workers
-        crew = Crew(depth, workers, self.executor) if workers else upstream.crew
+        crew = upstream.crew
+        if workers := default_workers() if self.workers is None else self.workers:
+            if crew is None:
+                crew = Crew(depth, workers, self.executor)
+            elif (self.workers, self.executor) not in ((None, "threads"), (None, crew.executor), crew[1:]):
+                raise TypeError(
+                    f"{self._name} asks for workers of its own, but would run on the {crew.workers} {crew.executor} of "
+                    "the stage before it; leave its workers out, or put prefetch() between the two."
+                )
         return replace(upstream, fixed=upstream.fixed and self.constant, crew=crew)
 
     def _view(self, upstream: View, place: Place) -> View:
-        place.run.share(place.link, [self])
+        paths = place.link.stages[0]._paths
+        place.run.share(place.link, [self, paths])
 
         def get(positions: Ints) -> list[Job]:
             pairs = zip(upstream.get(positions), upstream.origin(positions).tolist(), strict=False)
-            return [Job(_apply, item, (self, Context._at(place, position))) for item, position in pairs]
+            return [Job(_apply, item, (self, Context._at(place, at), paths), place.key + at) for item, at in pairs]
 
         return replace(upstream, get=get)
 
 
-def _apply(item: Any, stage: Map[Any, Any], context: Context) -> Any:
+def _apply(item: Any, stage: Map[Any, Any], context: Context, paths: Mapping[Any, int]) -> Any:
     try:
         result = stage.apply(item, context)
     except StopIteration as error:  # would pass for the end of the epoch
         raise RuntimeError(f"{stage._name} raised StopIteration on item {context.position}.") from error
-    return numbered(result, getattr(item, "number", context.position)) if isinstance(result, Episode) else result
+    return numbered(result, _number(item, paths, context.position)) if isinstance(result, Episode) else result
+
+
+def _number(item: Any, paths: Mapping[Any, int], position: int) -> int:
+    """An item's place in its source, where that can be told, and otherwise its position."""
+    number = getattr(item, "number", paths.get(item, -1) if isinstance(item, str | PurePath) else -1)
+    return number if isinstance(number, int) and number >= 0 else position
 
 
 class Index(NamedTuple):
@@ -102,7 +117,8 @@ class Index(NamedTuple):
 class Expand(Stage[A, B]):
     """A stage that turns each item into `count(item)` others, of which `pick(item, k)` makes the k-th.
 
-    A pipe that could seek still can: the items are counted up front and kept, and parts are picked only when needed.
+    Files and episodes are counted up front and kept, so the pipe can still seek, and parts are picked only when needed.
+    After `segment` or `batch` it gives a stream.
 
     >>> import episodepipes as ep
     >>> class Letters(Expand):
@@ -126,11 +142,11 @@ class Expand(Stage[A, B]):
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         traits = replace(self._recounted(upstream), weight=1)
-        return traits if upstream.indexable else traits.as_stream(self._name)
+        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._name)
 
     def _view(self, upstream: View, place: Place) -> View:
-        if not place.link.incoming.indexable:
-            return upstream.streamed(self._mark(), self._parts_of(place.values(upstream)))
+        if not place.link.traits.indexable:
+            return upstream.streamed(self._mark(), self._parts_of(place.values(upstream), place))
         return self._indexed(upstream, place, place.once(lambda: self._index(list(place.values(upstream)))))
 
     def _index(self, items: list[Any]) -> Index:
@@ -145,16 +161,22 @@ class Expand(Stage[A, B]):
 
         def get(positions: Ints) -> list[Any]:
             owners = bounds.searchsorted(positions, "right") - 1
-            places = zip(owners.tolist(), (positions - bounds[owners]).tolist(), positions.tolist(), strict=True)
-            return [numbered(self.pick(items[owner], k), position) for owner, k, position in places]
+            pairs = zip(owners.tolist(), (positions - bounds[owners]).tolist(), strict=True)
+            return [self._part(items[owner], owner, k, place) for owner, k in pairs]
 
         return upstream.renumbered(mark, get, int(bounds[-1]))
 
-    def _parts_of(self, items: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    def _parts_of(self, items: Generator[Any, None, None], place: Place) -> Generator[Any, None, None]:
         with closing(items):
-            parts = (self.pick(item, k) for item in items for k in range(self.count(item)))
-            for position, part in enumerate(parts):
-                yield numbered(part, position)
+            for position, item in enumerate(items):
+                for k in range(self.count(item)):
+                    yield self._part(item, position, k, place)
+
+    def _part(self, item: Any, position: int, k: int, place: Place) -> Any:
+        part = self.pick(item, k)
+        if isinstance(part, Episode):
+            return numbered(part, _number(item, place.link.stages[0]._paths, position) * 2**32 + k)
+        return part
 
 
 def summary(items: list[Any], counts: Ints) -> str:

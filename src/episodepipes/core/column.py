@@ -1,8 +1,11 @@
 """One key of an episode, over time."""
 
+import copy
 import operator
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +37,11 @@ class Column(ABC):
     @abstractmethod
     def read(self, steps: Ints, out: Array) -> None:
         """Fill the C-contiguous `out` with `steps`, which are in range, ascending, distinct and at least one."""
+
+    @cached_property
+    def _key(self) -> Hashable:
+        """Names the content in a cache."""
+        return uuid.uuid4().hex
 
     def _layout(self) -> Layout:
         """Overridden by columns that must read something to know it."""
@@ -100,7 +108,9 @@ class ArrayColumn(Column):
 
 def copy_steps(whole: Array, steps: Ints, out: Array) -> None:
     """`read` for steps that are in memory."""
-    if whole.flags.c_contiguous:
+    if whole.dtype.hasobject:
+        out[...] = copy.deepcopy(whole[steps])  # the reader may change what it gets
+    elif whole.flags.c_contiguous:
         whole.take(steps, 0, out, "clip")  # the default mode would go through a buffer
     else:
         out[...] = whole[steps]  # take would first copy the whole array

@@ -27,7 +27,10 @@ class Driver(Iterator[T]):
 
     def __next__(self) -> T:
         if self._stopped:
-            raise RuntimeError(f"This iterator {self._stopped}; call iter() on the pipe for a new one.")
+            raise RuntimeError(
+                f"This iterator {self._stopped}. A new one starts the next epoch; to go on with this one, "
+                "first call pipe.load_state_dict(pipe.state_dict())."
+            )
         self._owner[0] = threading.get_ident()
         began = time.perf_counter()
         try:
@@ -57,6 +60,7 @@ def _epoch(link: Link, cursor: Cursor, memory: Memory) -> Generator[Any, None, N
                 cursor.position, cursor.yielded = view.reached(count), True
                 yield value
         finally:
+            run.interrupt()
             values.close()
         if start == 0:
             for check in run.at_end:

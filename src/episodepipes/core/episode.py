@@ -130,6 +130,11 @@ class Segment:
     length: int | None
     masked: bool = False
 
+    def __getitem__(self, key: str) -> Any:
+        """Read the segment's real steps of one column, without padding."""
+        stop = min(self.start + (1 if self.length is None else self.length), self.episode.length)
+        return self.episode[key][max(self.start, 0) : 0 if self.masked else max(stop, 0)]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (self.episode, self.start, self.length, self.masked)  # several times as fast as the default
 

@@ -49,7 +49,7 @@ def none_or_at_least(least: int, **arguments: int | None) -> None:
 def at_least(least: int, **arguments: int) -> None:
     """Refuse any argument that is not a whole number from `least` up."""
     for name, value in arguments.items():
-        if not hasattr(value, "__index__"):
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be a whole number, not {value!r}.")
         if operator.index(value) < least:
             raise ValueError(f"{name} must be at least {least}, not {value}.")

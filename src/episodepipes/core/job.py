@@ -20,6 +20,8 @@ class Job(NamedTuple):
     function: Callable[..., Any]
     item: Any
     arguments: tuple[Any, ...] = ()
+    seed: int = 0
+    """For the global generators of a worker process, which would otherwise all start from the parent's state."""
 
 
 def force(item: Any) -> Any:
@@ -29,12 +31,14 @@ def force(item: Any) -> Any:
 
 def later(function: Callable[[Any], Any], item: Any) -> Any:
     """`function(item)`, left as a job if the item is one."""
-    return Job(function, item) if type(item) is Job else function(item)
+    return Job(function, item, (), item.seed) if type(item) is Job else function(item)
 
 
 def together(items: list[Any]) -> Any:
     """A list of items, as one job if any of them is one."""
-    return Job(_force_each, items) if Job in map(type, items) else items
+    if Job not in map(type, items):
+        return items
+    return Job(_force_each, items, (), next(item.seed for item in items if type(item) is Job))
 
 
 def _force_each(items: list[Any]) -> list[Any]:

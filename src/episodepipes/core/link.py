@@ -63,9 +63,9 @@ class Link:
         self.traits: Traits = stage._traits(self.incoming, self.depth)
         self.memo: list[Any] = []
 
-    def open(self, run: Run, epoch: int, pass_: int = 0, start: int = 0) -> View:
-        """One pass, from the saved position `start`. Opening starts no threads, except to build an index."""
-        return self.stage._open(Place(self, run, epoch, pass_), start)
+    def open(self, run: Run, epoch: int, start: int = 0) -> View:
+        """An epoch, from the saved position `start`. Opening starts no threads, except to build an index."""
+        return self.stage._open(Place(self, run, epoch, 0, epoch), start)
 
     def items(self, view: View) -> Generator[Any, None, None]:
         """The view's items, jobs left undone."""
@@ -85,6 +85,8 @@ class Place:
     run: Run
     epoch: int
     pass_: int
+    turn: int
+    """Epochs and passes as one small count, for a source that keeps a count of its own."""
 
     @cached_property
     def key(self) -> int:
@@ -99,7 +101,7 @@ class Place:
         return self.link.upstream
 
     def upstream(self, start: int = 0) -> View:
-        return self.before.open(self.run, self.epoch, self.pass_, start) if self.link.upstream else NOTHING
+        return self.before.stage._open(replace(self, link=self.before), start) if self.link.upstream else NOTHING
 
     def values(self, upstream: View) -> Generator[Any, None, None]:
         return self.before.values(upstream, self.run)

@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 from torch.utils.data import get_worker_info
 
@@ -61,6 +62,14 @@ class Pipe(Generic[T]):
         size = self._look(self.epoch).size
         assert size is not None
         return size
+
+    if not TYPE_CHECKING:  # the types of a chain flow through Stage.__ror__
+
+        def __or__(self, other):
+            if hasattr(type(other), "_parts"):
+                return NotImplemented
+            hint = f"call it, as in {other.__name__}()" if hasattr(other, "_parts") else "a function goes in map()"
+            raise TypeError(f"Only a stage can follow a pipe, not {other!r}; {hint}.")
 
     def __bool__(self) -> bool:
         return True  # rather than asking for a length
@@ -146,7 +155,7 @@ class Pipe(Generic[T]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_driver": None}
+        return {**self.__dict__, "_cursor": replace(self._cursor), "_driver": None}
 
     def __repr__(self) -> str:
         return f"<Pipe {' | '.join(stage._name for stage in self._link.stages)}>"

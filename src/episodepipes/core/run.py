@@ -77,6 +77,11 @@ class Run:
             self.listeners[depth](note)
         return value
 
+    def interrupt(self) -> None:
+        """Give up the jobs that are under way."""
+        for pool in list(self._pools.values()):
+            pool.interrupt()
+
     def close(self) -> None:
         while self._pools:
             self._pools.popitem()[1].close()

@@ -1,6 +1,7 @@
 """Stages, and how `|` chains them."""
 
 from abc import ABC
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar, overload
 
@@ -26,6 +27,9 @@ class Stage(ABC, Generic[A, B]):
     """
 
     seed: int = 0
+
+    _paths: Mapping[Any, int] = {}
+    """For a source of bare paths: each one's place, which becomes the number of its episode."""
 
     _keeps_position: ClassVar[bool] = False
     """Whether a saved position means the same after the stage as before it, as with `Map`, `shard` and `batch`."""
@@ -65,7 +69,7 @@ class Stage(ABC, Generic[A, B]):
                 f"{self._name} changes the number of items, so after shard() the ranks would fall out of step; "
                 'move it before shard(), or pass remainder="uneven".'
             )
-        return replace(upstream, steady=upstream.fixed, windows=False, crew=None)
+        return replace(upstream, endless=False, steady=upstream.fixed, windows=False, crew=None)
 
     def __ror__(self, pipe: Pipe[A]) -> Pipe[B]:
         if not isinstance(pipe, Pipe):

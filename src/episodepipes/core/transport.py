@@ -7,6 +7,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -134,7 +135,8 @@ class Failure:
             cause = cause.__cause__
 
     def rebuilt(self) -> BaseException:
-        for error, cause in zip(self._chain, self._chain[1:], strict=False):
+        chain, self._chain = self._chain, []  # or raising it would make a cycle, which keeps shared memory alive
+        for error, cause in pairwise(chain):
             error.__cause__ = cause
-        self._chain[0].add_note(f"In a worker process:\n{self._trace}")
-        return self._chain[0]
+        chain[0].add_note(f"In a worker process:\n{self._trace}")
+        return chain[0]

@@ -35,6 +35,8 @@ class View:
     """The position to save once so many items are delivered."""
     extent: int | None = None
     """How many saved positions the whole pass has."""
+    spacing: int = 1
+    """How many origins there are for each saved position: the world size, once a stage counts one rank's items."""
     order: tuple[str, ...] = ()
     """What the saved position depends on: the fingerprint."""
     grouping: tuple[str, ...] = ()
@@ -53,6 +55,7 @@ class View:
             origin=lambda positions: positions * world_size + rank,
             reached=lambda count: count if size is None else min(count, size),
             extent=size,
+            spacing=world_size,
             order=(*self.order, *self.grouping, mark),
             rank=rank,
             world_size=world_size,

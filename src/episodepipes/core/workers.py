@@ -1,12 +1,9 @@
 """Threads and processes that perform jobs."""
 
-import gc
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
-import signal
-import threading
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -16,8 +13,8 @@ import torch
 
 from episodepipes.core.errors import WorkerError
 from episodepipes.core.job import Workspace
-from episodepipes.core.memory import Memory
-from episodepipes.core.transport import Failure, Parcel, Receiver, Sender, pack_job, unpack_job
+from episodepipes.core.transport import Failure, Parcel, Receiver, pack_job
+from episodepipes.core.worker_process import Worker
 
 _DIED = (
     "A worker process died, so its batches are lost. The usual causes are too little memory, a crash in a decoder, "
@@ -43,6 +40,9 @@ class Threads:
     def result(self, future: Future[Any]) -> Any:
         return future.result()
 
+    def interrupt(self) -> None:
+        """A thread cannot be interrupted, so its job is waited for."""
+
     def close(self) -> None:
         self._executor.shutdown(cancel_futures=True)
 
@@ -58,7 +58,9 @@ class Processes:
         self._known = _Inherited(known)  # kept, so that no other object takes one of their ids
         self._numbers = {id(value): number for number, value in enumerate(known)}
         self._receiver = Receiver()
-        self._executor = ProcessPoolExecutor(count, initializer=_start, initargs=(self._known, count))
+        self._stop_signal, self._stop = multiprocessing.Pipe(duplex=False)
+        arguments = self._known, count, torch.initial_seed(), self._stop_signal
+        self._executor = ProcessPoolExecutor(count, initializer=_start, initargs=arguments)
         self.result(self.submit(None))  # fork now, on the caller's thread, before any other is started
 
     def submit(self, job: Any) -> Future[Any]:
@@ -76,8 +78,14 @@ class Processes:
             raise outcome.rebuilt()
         return outcome
 
+    def interrupt(self) -> None:
+        """Make all jobs, running or to come, fail at once. A kill could leave half a result in the executor's pipe."""
+        self._stop.send_bytes(b"")
+
     def close(self) -> None:
         self._executor.shutdown(cancel_futures=True)
+        self._stop.close()
+        self._stop_signal.close()
 
 
 class _Inherited(list[Any]):
@@ -87,33 +95,13 @@ class _Inherited(list[Any]):
         return pickle.loads, (cloudpickle.dumps(list(self)),)
 
 
-_worker: tuple[list[Any], Workspace, Sender]
+_worker: Worker
 
 
-def _start(known: list[Any], count: int) -> None:
+def _start(known: list[Any], count: int, seed: int, stop: Any) -> None:
     global _worker
-    gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the consumer's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's inherited handler would keep a broken pool alive
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    workspace = Workspace(Memory(shared=True), count)
-    _worker = known, workspace, Sender(workspace.memory)
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    first = os.getppid()
-    # The sentinel stays open while any other fork of the parent lives, so also watch for being adopted.
-    while not multiprocessing.connection.wait([parent.sentinel], 1) and os.getppid() == first:
-        pass
-    os._exit(1)
+    _worker = Worker(known, count, seed, stop)
 
 
 def _perform(packed: bytes) -> Parcel:
-    known, workspace, sender = _worker
-    try:
-        return sender.pack(workspace.perform(unpack_job(packed, known)))
-    except BaseException as error:
-        return sender.pack(Failure(error))
+    return _worker.perform(packed)

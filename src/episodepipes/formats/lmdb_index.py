@@ -1,8 +1,8 @@
 """Finding the episodes of an LMDB, which has no table of them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby, permutations
 from typing import Any, NamedTuple
 
 from episodepipes.core.errors import DataError, MissingKeyError
@@ -11,7 +11,7 @@ from episodepipes.formats.key_templates import Label, Template
 from episodepipes.formats.lmdb_columns import decoded, fetch, kinds_of_key
 from episodepipes.storage.file import File
 from episodepipes.storage.listing import natural
-from episodepipes.storage.lmdb_handles import transaction
+from episodepipes.storage.lmdb_handles import get_values, transaction
 
 _CHUNK = 2**14
 
@@ -44,6 +44,27 @@ def scan(file: File, template: Template) -> list[Span]:
             raise DataError(f'{file}: "{template.key(episode, gap).decode()}" is missing, though later steps exist.')
         spans.append(Span(episode, steps[0], len(steps)))
     return spans
+
+
+def scan_alike(file: File, templates: Mapping[str, Template]) -> dict[str, list[Span]]:
+    """`scan` for several columns, which must have the same episodes, starting at the same steps."""
+    spans = {name: scan(file, template) for name, template in templates.items()}
+    starts = {name: {(span.episode, span.first) for span in found} for name, found in spans.items()}
+    for name, other in permutations(templates, 2):
+        for episode, first in sorted(starts[other] - starts[name], key=str):
+            key = templates[name].key(episode, first)
+            if get_values(file, [key])[0] is None:  # or it is the other column that starts late
+                present = templates[other].key(episode, first)
+                raise DataError(f'{file}: "{key.decode()}" is missing, though "{present.decode()}" exists.')
+    return spans
+
+
+def check_nothing_outside(file: File, whole: Span, templates: Iterable[Template], marker: str) -> None:
+    """Refuse steps just outside those that the marker covers, which would be lost."""
+    keys = [key for template in templates for key in template.keys(0, [whole.first - 1, whole.first + whole.length])]
+    for key, value in zip(keys, get_values(file, keys), strict=True):
+        if value is not None:
+            raise DataError(f'{file}: "{key.decode()}" exists, but there is no "{marker}" for its step.')
 
 
 def by_label(file: File, whole: Span, template: Template, codec: Codec) -> list[Span]:

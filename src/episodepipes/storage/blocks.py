@@ -105,9 +105,6 @@ _casual = PerProcess(partial(BlockCache, 256 * 2**20))  # serves columns that ar
 class BlockColumn(Column):
     """A column that is decoded whole."""
 
-    _key: Hashable
-    """Names the content in the cache, in any process."""
-
     @abstractmethod
     def _decode(self) -> Array: ...
 
@@ -126,7 +123,7 @@ def cached_blocks(columns: Sequence[Column]) -> list[Placed] | None:
     reading = current_reading.get()
     if reading is None or not all(issubclass(kind, BlockColumn) for kind in set(map(type, columns))):
         return None
-    blocks = reading.cache.get_all([column._key for column in columns])  # type: ignore[attr-defined]
+    blocks = reading.cache.get_all([column._key for column in columns])
     if blocks is None or set(map(type, blocks)) != {Placed} or len({id(block.rows) for block in blocks}) > 1:
         return None
     return blocks

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from typing import IO, Any
 
@@ -40,18 +41,21 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The file's bytes. A local file that is no longer the one that was listed is refused."""
+        """The file's bytes. A file that is no longer the one that was listed is refused."""
         with storage_errors(self.url):
             if self._remote is not None:
                 with self._remote.get().open(self._path, "rb", block_size=_REMOTE_BLOCK) as remote:
+                    info = getattr(remote, "details", None) or self._remote.get().info(self._path)
+                    self._check_unchanged(_remote_stamp(info))
                     yield remote
                 return
             with open(self._path, "rb", buffering=0) as local:
-                self._check_unchanged(os.fstat(local.fileno()))
+                self._check_unchanged(local_stamp(os.fstat(local.fileno())))
                 yield local
 
-    def _check_unchanged(self, status: os.stat_result) -> None:
-        if _stamp(status) != (self.size, self.version):
+    def _check_unchanged(self, stamp: tuple[int, str]) -> None:
+        # Some drivers give a size or version in a listing but not for one file, or the reverse.
+        if any(now and then and now != then for now, then in zip(stamp, (self.size, self.version), strict=True)):
             raise StorageError(f"{self.url}: the file changed after it was listed; build the pipe again.")
 
     def __fspath__(self) -> str:
@@ -98,13 +102,12 @@ def local_file(path: str, id: str = "", number: int = -1) -> File:
         status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         raise StorageError(f"{path}: is a folder; use list_files() to find the files in it.")
-    return File(path, *_stamp(status), id, number, None, path)
+    return File(path, *local_stamp(status), id, number, None, path)
 
 
 def remote_file(remote: Remote, info: Mapping[str, Any], id: str = "", number: int = -1) -> File:
-    version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if key in info), "")
     url = remote.get().unstrip_protocol(info["name"])
-    return File(url, info.get("size") or 0, str(version), id, number, remote, info["name"])
+    return File(url, *_remote_stamp(info), id, number, remote, info["name"])
 
 
 def as_file(item: File | Location) -> File:
@@ -128,5 +131,10 @@ def read_into(stream: IO[bytes], offset: int, out: memoryview) -> bool:
     return not len(out)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, str]:
+def local_stamp(status: os.stat_result) -> tuple[int, str]:
     return status.st_size, str(status.st_mtime_ns)
+
+
+def _remote_stamp(info: Mapping[str, Any]) -> tuple[int, str]:
+    version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if key in info), "")
+    return info.get("size") or 0, str(version.timestamp() if isinstance(version, datetime) else version)

@@ -11,7 +11,7 @@ import lmdb
 
 from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.job import Workspace, current_task
-from episodepipes.storage.file import File, storage_errors
+from episodepipes.storage.file import File, local_stamp, storage_errors
 
 
 @dataclass
@@ -116,7 +116,7 @@ def _environment(file: File) -> Iterator[lmdb.Environment]:
     try:
         if status.st_size < handle.size:  # touching a mapped page past the end kills the process with a bus error
             raise DataError(f"{file}: the file is truncated: it has {status.st_size:,} bytes of {handle.size:,}.")
-        file._check_unchanged(status)
+        file._check_unchanged(local_stamp(status))
         yield handle.environment
     finally:
         with _registry.lock:

@@ -1,0 +1,77 @@
+"""The inside of a worker process."""
+
+import gc
+import multiprocessing
+import os
+import random
+import signal
+import threading
+from multiprocessing.connection import wait
+from typing import Any
+
+import numpy as np
+import torch
+
+from episodepipes.core.errors import WorkerError
+from episodepipes.core.job import Job, Workspace
+from episodepipes.core.memory import Memory
+from episodepipes.core.transport import Failure, Parcel, Sender, unpack_job
+
+
+class _Stopped(BaseException):
+    """Not an Exception, so that nothing in a job takes it for an error to skip."""
+
+
+class Worker:
+    def __init__(self, known: list[Any], count: int, seed: int, stop: Any) -> None:
+        gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        self._known, self._seed = known, seed
+        self._workspace = Workspace(Memory(shared=True), count)
+        self._sender = Sender(self._workspace.memory)
+        self._busy = self._stopping = False
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's inherited handler would keep a broken pool alive
+        threading.Thread(target=self._watch, args=(stop, os.getppid()), daemon=True).start()
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._busy and self._stopping:  # Ctrl-C alone is the consumer's to handle
+            self._busy = False
+            raise _Stopped
+
+    def _watch(self, stop: Any, parent_pid: int) -> None:
+        """Interrupt the job when told to stop, and end the process if its parent has ended."""
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        # The sentinel stays open while any other fork of the parent lives, so also watch for being adopted.
+        while os.getppid() == parent_pid:
+            ready = wait([parent.sentinel] if self._stopping else [parent.sentinel, stop], 1)
+            if parent.sentinel in ready:
+                break
+            if ready:
+                self._stopping = True
+                if hasattr(signal, "pthread_kill"):
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        os._exit(1)
+
+    def perform(self, packed: bytes) -> Parcel:
+        try:
+            return self._sender.pack(self._outcome(unpack_job(packed, self._known)))
+        except _Stopped:
+            return self._sender.pack(Failure(WorkerError("The job was stopped, as its pipe was closed.")))
+        except BaseException as error:
+            return self._sender.pack(Failure(error))
+
+    def _outcome(self, job: Any) -> Any:
+        if isinstance(job, Job):
+            seeds = np.random.SeedSequence([self._seed, job.seed]).generate_state(3).tolist()
+            random.seed(seeds[0])
+            np.random.seed(seeds[1])
+            torch.default_generator.manual_seed(seeds[2])
+        try:
+            self._busy = True
+            if self._stopping:
+                raise _Stopped
+            return self._workspace.perform(job)
+        finally:
+            self._busy = False
