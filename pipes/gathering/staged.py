@@ -21,8 +21,15 @@ def staged(key: Key, fields: Sequence[Field]) -> list[Array]:
 def _pieces(key: Key, wanted: Ints, bounds: Ints) -> Iterator[tuple[int, Array]]:
     """The wanted steps in one array for each stretch of episodes with one layout, with the first of those episodes."""
     cuts = wanted.searchsorted(bounds).tolist()
+    owners = [owner for owner in range(len(key.columns)) if cuts[owner] < cuts[owner + 1]]
+    if len(owners) > 1 and (lead := key.columns[owners[0]])._reads_with(columns := [key.columns[o] for o in owners]):
+        steps = (wanted - bounds[:-1].repeat(np.diff(cuts))).tolist()
+        together = key.empty((len(wanted), *lead.step_shape), lead.dtype)
+        lead._read_together(columns, [steps[cuts[owner] : cuts[owner + 1]] for owner in owners], together)
+        yield owners[0], together
+        return
     piece, first = None, 0
-    for owner in np.flatnonzero(np.diff(cuts)).tolist():
+    for owner in owners:
         layout, begin, end = key.columns[owner]._layout(), cuts[owner], cuts[owner + 1]
         if piece is None or layout != layout_of(piece):
             if piece is not None:

@@ -2,6 +2,7 @@ import collections
 import io
 import os
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -88,8 +89,8 @@ def test_the_fast_paths_apply_and_agree_with_the_unpickler(protocol, length):
         slow = np.stack([pickles._Restricted(io.BytesIO(value)).load() for value in values])
         np.testing.assert_array_equal(np.stack([vector(value) for value in values]), slow, strict=True)
         out = np.empty_like(slow)
-        assert stack_vectors([values[1]] * 2 + values[:1], out) == (len(values[0]) == len(values[1]))
-        assert stack_vectors(values[2:] * 3, out) and (out == slow[2]).all()
+        values[1] = re.sub(rb"X.\0\0\0[0-9]+q", b"X\1\0\0\0007q", values[1], flags=re.DOTALL)  # a shorter name
+        assert stack_vectors(values, out) and np.array_equal(out, slow)
 
 
 def test_the_fast_paths_leave_views_alone():

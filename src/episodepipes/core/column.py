@@ -4,7 +4,7 @@ import copy
 import operator
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +46,14 @@ class Column(ABC):
     def _layout(self) -> Layout:
         """Overridden by columns that must read something to know it."""
         return self._known_layout
+
+    def _reads_with(self, columns: Sequence["Column"]) -> bool:
+        """Whether `_read_together` can read these columns, for less than reading each would cost."""
+        return False
+
+    def _read_together(self, columns: Sequence[Any], steps: Sequence[list[int]], out: Array) -> None:
+        """`read` for each column and its steps, one after another in `out`."""
+        raise NotImplementedError
 
     @property
     def step_shape(self) -> tuple[int, ...]:

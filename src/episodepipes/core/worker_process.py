@@ -17,6 +17,8 @@ from episodepipes.core.job import Job, Workspace
 from episodepipes.core.memory import Memory
 from episodepipes.core.transport import Failure, Parcel, Sender, unpack_job
 
+_PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
+
 
 class _Stopped(BaseException):
     """Not an Exception, so that nothing in a job takes it for an error to skip."""
@@ -29,29 +31,29 @@ class Worker:
         self._known, self._seed = known, seed
         self._workspace = Workspace(Memory(shared=True), count)
         self._sender = Sender(self._workspace.memory)
-        self._busy = self._stopping = False
+        self._busy = self._stopping = self._overdue = False
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's inherited handler would keep a broken pool alive
         threading.Thread(target=self._watch, args=(stop, os.getppid()), daemon=True).start()
 
     def _on_interrupt(self, *_: object) -> None:
-        if self._busy and self._stopping:  # Ctrl-C alone is the consumer's to handle
-            self._busy = False
+        if self._busy and self._overdue:  # Ctrl-C alone is the consumer's to handle
             raise _Stopped
 
     def _watch(self, stop: Any, parent_pid: int) -> None:
-        """Interrupt the job when told to stop, and end the process if its parent has ended."""
+        """End the process if its parent has ended. Once told to stop, interrupt a job that does not end by itself."""
         parent = multiprocessing.parent_process()
         assert parent is not None
         # The sentinel stays open while any other fork of the parent lives, so also watch for being adopted.
         while os.getppid() == parent_pid:
-            ready = wait([parent.sentinel] if self._stopping else [parent.sentinel, stop], 1)
+            ready = wait([parent.sentinel] if self._stopping else [parent.sentinel, stop], _PATIENCE)
             if parent.sentinel in ready:
                 break
             if ready:
                 self._stopping = True
-                if hasattr(signal, "pthread_kill"):
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            elif self._stopping and self._busy and hasattr(signal, "pthread_kill"):
+                self._overdue = True
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         os._exit(1)
 
     def perform(self, packed: bytes) -> Parcel:

@@ -79,7 +79,7 @@ class Processes:
         return outcome
 
     def interrupt(self) -> None:
-        """Make all jobs, running or to come, fail at once. A kill could leave half a result in the executor's pipe."""
+        """Make the jobs to come fail, and soon the running ones. A kill could leave half a result in the pipe."""
         self._stop.send_bytes(b"")
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import re
 import threading
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from episodepipes.core.column import Column, copy_steps
 from episodepipes.core.errors import DataError, MissingKeyError, quoted
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
-from episodepipes.storage.blocks import current_reading
+from episodepipes.storage.blocks import BlockCache, current_reading
 from episodepipes.storage.file import File
 from episodepipes.storage.lmdb_handles import get_values, transaction
 
@@ -42,6 +43,16 @@ class Series:
     def nbytes(self) -> int:
         return self.count * int(np.prod(self.layout.shape)) * self.layout.dtype.itemsize
 
+    def decode(self, keys: list[bytes], out: Array) -> None:
+        values = fetch(self.file, keys)
+        if len(values) > 2 and self.codec.decode_together(values, out):
+            return
+        for row, value in enumerate(values):
+            try:
+                self.codec.decode_into(value, out[row, ...])
+            except Exception as error:
+                raise undecodable(self.file, keys[row], error) from error
+
 
 class _Decoded:
     """The steps of one column that have been decoded so far."""
@@ -61,32 +72,36 @@ class LmdbColumn(Column):
     def _layout(self) -> Layout:
         return self._series.layout
 
+    def _cache(self) -> BlockCache | None:
+        """Steps decode one by one, so a cache pays only if it can hold them all; otherwise it would only add a copy."""
+        reading, series = current_reading.get(), self._series
+        if reading is None or not 0 < series.nbytes <= reading.cache.capacity or series.layout.dtype.hasobject:
+            return None
+        return reading.cache
+
+    def _keys(self, steps: list[int]) -> list[bytes]:
+        return self._series.template.keys(self._episode, [self._first + step for step in steps])
+
+    def _reads_with(self, columns: Sequence[Column]) -> bool:
+        return self._cache() is None and all(getattr(column, "_series", None) is self._series for column in columns)
+
+    def _read_together(self, columns: Sequence[Any], steps: Sequence[list[int]], out: Array) -> None:
+        runs = zip(columns, steps, strict=True)
+        self._series.decode([key for column, wanted in runs for key in column._keys(wanted)], out)
+
     def read(self, steps: Ints, out: Array) -> None:
-        series, reading = self._series, current_reading.get()
-        # Steps decode one by one, so a cache pays only if it can hold them all; otherwise it would only add a copy.
-        if reading is None or out.dtype.hasobject or not 0 < series.nbytes <= reading.cache.capacity:
-            self._decode(steps, out)
+        series, cache = self._series, self._cache()
+        if cache is None:
+            series.decode(self._keys(steps.tolist()), out)
             return
         key = series.token, self._episode, self._first
-        known = reading.cache.get(key, lambda: _Decoded(self._length, series.layout))
+        known = cache.get(key, lambda: _Decoded(self._length, series.layout))
         with known.lock:
             if len(new := steps[~known.filled[steps]]):
-                self._decode(new, out[: len(new)])
+                series.decode(self._keys(new.tolist()), out[: len(new)])
                 known.steps[new], known.filled[new] = out[: len(new)], True
         if len(new) < len(steps):
             copy_steps(known.steps, steps, out)
-
-    def _decode(self, steps: Ints, out: Array) -> None:
-        series = self._series
-        keys = series.template.keys(self._episode, (steps + self._first).tolist())
-        values = fetch(series.file, keys)
-        if len(values) > 2 and series.codec.decode_together(values, out):
-            return
-        for row, value in enumerate(values):
-            try:
-                series.codec.decode_into(value, out[row, ...])
-            except Exception as error:
-                raise undecodable(series.file, keys[row], error) from error
 
     def _step(self, step: int) -> Any:
         """One step in its own shape, which need not be that of the others."""

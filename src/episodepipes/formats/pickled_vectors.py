@@ -42,8 +42,17 @@ def vector(data: bytes) -> Array | None:
 
 
 def stack_vectors(values: list[bytes], out: Array) -> bool:
-    """Fill `out` with one tensor a row, if all have its layout and are spelled alike."""
-    if len(set(map(len, values))) > 1 or (found := _locate(values[0])) is None:
+    """Fill `out` with one tensor a row, if all have its layout."""
+    sizes = list(map(len, values))
+    if len(kinds := set(sizes)) > 1:  # as the names of the storages differ in length
+        for size in kinds:
+            chosen = [row for row in range(len(values)) if sizes[row] == size]
+            part = np.empty_like(out[: len(chosen)])
+            if len(kinds) > 4 or not stack_vectors([values[row] for row in chosen], part):
+                return False
+            out[chosen] = part
+        return True
+    if (found := _locate(values[0])) is None:
         return False
     head, dtype, length = found
     if out.dtype != dtype or out.shape[1:] != (length,):
