@@ -236,6 +236,22 @@ def test_a_cut_jpeg_is_an_error(tmp_path):
         (source | ep.read_lmdb(STEPS, codec="jpeg")).peek()["x"][:]
 
 
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [(jpeg(picture(0))[:-200], "the JPEG is damaged"), (jpeg(picture(0, 8, 8)), "it is uint8")],
+    ids=["cut", "small"],
+)
+def test_a_bad_jpeg_among_pickled_ones_is_named(tmp_path, bad, message):
+    stored = [jpeg(picture(0))] * 3 + [bad]
+    source = write_lmdb(
+        tmp_path, {f"x_{n}": torch.tensor(list(data), dtype=torch.uint8) for n, data in enumerate(stored)}
+    )
+    column = (source | ep.read_lmdb(STEPS, codec=("pickle", "jpeg"))).peek()["x"]
+    np.testing.assert_array_equal(column[:3], [pillow(stored[0])] * 3)
+    with pytest.raises(ep.DataError, match=f'"x_3": {message}'):
+        column[:]
+
+
 def test_a_wrong_path_creates_nothing(tmp_path):
     for path in (tmp_path, tmp_path / "typo"):
         with pytest.raises(ep.StorageError, match="no such file"):

@@ -61,7 +61,7 @@ class Processes:
         self._stop_signal, self._stop = multiprocessing.Pipe(duplex=False)
         arguments = self._known, count, torch.initial_seed(), self._stop_signal
         self._executor = ProcessPoolExecutor(count, initializer=_start, initargs=arguments)
-        self.result(self.submit(None))  # fork now, on the caller's thread, before any other is started
+        self.submit(None)  # fork now, on the caller's thread, before any other is started
 
     def submit(self, job: Any) -> Future[Any]:
         try:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from episodepipes.core.arrays import Array, Layout, as_step
 from episodepipes.core.errors import DataError, one_of
 from episodepipes.formats import npy, pickles
 from episodepipes.formats.jpeg import SKEW, decode_jpeg, jpeg_shape
-from episodepipes.formats.pickled_vectors import stack_vectors
+from episodepipes.formats.pickled_vectors import stack_vectors, vector
 
 CodecStep = str | Callable[[Any], Any]
 CodecSpec = CodecStep | Sequence[CodecStep]
@@ -62,7 +63,15 @@ class Codec:
 
     def decode_together(self, values: list[bytes], out: Array) -> bool:
         """`decode_into` for many values in one go. False where there is no such way."""
-        return self._steps == [pickles.loads] and not self._image and stack_vectors(values, out)
+        if self._steps != [pickles.loads]:
+            return False
+        if not self._image:
+            return stack_vectors(values, out)
+        # All parsing first: between two decodes, Python's code and data fall out of the CPU's cache.
+        jpegs = list(map(vector, values))
+        with suppress(DataError):  # the caller then goes value by value, and so can name the key
+            return all(j is not None and decode_jpeg(j, image) is image for j, image in zip(jpegs, out, strict=True))
+        return False
 
     def decode_into(self, data: bytes, out: Array) -> None:
         """`decode`, into the array of one step, whose shape it must have and whose dtype must hold it."""

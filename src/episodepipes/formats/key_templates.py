@@ -25,6 +25,7 @@ class Template:
         self._pattern = re.compile("".join(groups).encode(), re.DOTALL)
         # Most templates end in a plain {step}, and their keys can be made three times as fast.
         self._before_step = text.removesuffix("{step}") if parts and parts[-1][1:] == ("step", "", None) else None
+        self._plain = self._before_step is not None and self.names == ["step"]
 
     def key(self, episode: Label, step: int) -> bytes:
         return self.text.format(episode=episode, step=step).encode()
@@ -40,6 +41,8 @@ class Template:
         if (match := self._pattern.fullmatch(key)) is None:
             return None
         step = int(match["step"])
+        if self._plain:
+            return (0, step) if b"%d" % step == match["step"] else None
         text = match["episode"].decode(errors="replace") if "episode" in self.names else "0"
         labels: list[Label] = [int(text), text] if text.isascii() and text.isdigit() else [text]
         for label in labels:
