@@ -1,5 +1,6 @@
 """Shuffled 50-step windows of 40 cached npz episodes, batch 32, against np.stack over arrays in memory."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -36,4 +37,23 @@ def run(folder: Path) -> None:
         epoch()  # fills the cache
         return epoch
 
-    report(rates({"np.stack": stacked, "collate, inline": ours(0), "collate, 2 threads": ours(2)}), "np.stack")
+    frames = np.concatenate([episode["observation"] for episode in episodes])
+    starts = np.random.default_rng(0).integers(0, len(frames) - LENGTH, (len(windows) // BATCH, BATCH, 1))
+    buffers = np.ones((2, 2, BATCH, LENGTH, *frames.shape[1:]), np.uint8)
+
+    def copy(thread: int) -> None:
+        for turn, steps in enumerate(starts[thread::2] + np.arange(LENGTH)):
+            frames.take(steps, 0, buffers[thread, turn % 2], "clip")
+
+    def bare() -> int:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(copy, (0, 1)))
+        return starts.size
+
+    sides = {
+        "bare copying, 2 threads": bare,
+        "np.stack": stacked,
+        "collate, 2 threads": ours(2),
+        "collate, inline": ours(0),
+    }
+    report(rates(sides, rounds=25), "np.stack")

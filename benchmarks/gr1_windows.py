@@ -48,14 +48,17 @@ def run(folder: Path) -> None:
         return BATCH * BATCHES
 
     def ours(**options) -> int:
-        batches = gr1.windows(folder, batch_size=BATCH, workers=2, **{"cache_bytes": 0, **options})
+        batches = gr1.windows(folder, batch_size=BATCH, workers=2, cache_bytes=0, **options)
         return sum(len(batch["mask"]) for batch in islice(batches, BATCHES))
 
+    cached = gr1.windows(folder, batch_size=BATCH, workers=2, executor="threads")
+    for _ in cached:
+        pass
     sides = {
         "bare decoding, 2 processes": bare,
         "gr1.windows, cache off": ours,
         "gr1.windows, cache off, threads": partial(ours, executor="threads"),
         "gr1.windows, cache off, contiguous=True": partial(ours, contiguous=True),
-        "gr1.windows, all fits the cache": partial(ours, cache_bytes=2**31),
+        "gr1.windows, threads, all cached": lambda: sum(len(batch["mask"]) for batch in islice(cached, BATCHES)),
     }
-    report(rates(sides, rounds=5), "bare decoding, 2 processes")
+    report(rates(sides, rounds=9), "bare decoding, 2 processes")

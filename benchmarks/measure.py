@@ -11,7 +11,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def rates(sides: dict[str, Callable[[], int]], rounds: int = 7) -> dict[str, list[float]]:
+def rates(sides: dict[str, Callable[[], int]], rounds: int) -> dict[str, list[float]]:
     """Each side's count a second, in rounds that alternate them, so that all meet the same machine."""
     found: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):

@@ -34,7 +34,7 @@ def _gripper_from_zero(actions: NDArray[Any]) -> NDArray[Any]:
 
 
 def _as_original(batch: dict[str, Any], contiguous: bool) -> dict[str, Any]:
-    """A float mask, and images with the channel axis first. Moving their bytes too would add a third to the time."""
+    """A float mask, and images with the channel axis first. Moving their bytes too would add a quarter to the time."""
     images = {camera: batch[camera] if contiguous else batch[camera].movedim(-1, 2) for camera in _CAMERAS}
     return {**batch, **images, "mask": batch["mask"].float()}
 
