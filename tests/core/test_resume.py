@@ -1,4 +1,5 @@
 import itertools
+import random
 import shutil
 
 import pytest
@@ -191,3 +192,28 @@ def test_a_state_that_counts_one_ranks_items_fits_no_other_rank(after):
 def test_episodes_in_memory_are_in_the_fingerprint():
     with pytest.raises(ep.StateError, match="7 steps"):
         episodes(9, 1).load_state_dict(episodes(3, 4).state_dict())
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_chains_resume_on_random_world_sizes_with_nothing_lost_or_repeated(seed):
+    rng = random.Random(seed)
+    lengths, passes = [rng.randrange(1, 9) for _ in range(rng.randrange(1, 5))], rng.choice([1, 1, 3])
+    mixer = rng.choice([ep.take(1, None), ep.shuffle(), ep.shuffle(lanes=3, span=2), ep.shuffle_buffer(4)])
+    repeat_last = rng.random() < 0.5 and not isinstance(mixer, ep.shuffle_buffer)
+    base = episodes(*lengths) | ep.segment(1) | mixer
+    seen, state = [], None
+    for count in (rng.randrange(4), rng.randrange(4), None):
+        world_size, size = rng.randrange(1, 5), rng.randrange(1, 4)
+        states = []
+        for rank in range(world_size):
+            share = ep.shard("pad", rank=rank, world_size=world_size) | ep.batch(size)
+            pipe = base | share | ep.repeat(passes) if repeat_last else base | ep.repeat(passes) | share
+            if state:
+                pipe.load_state_dict(state)
+            seen += [row for batch in itertools.islice(pipe, count) for row in plain(batch) if row != "masked"]
+            states.append(pipe.state_dict())
+        state = states[0]
+        assert states == [state] * world_size
+        if state["epoch"]:
+            break
+    assert sorted(seen) == sorted(plain(base) * passes)

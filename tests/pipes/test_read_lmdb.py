@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import episodepipes as ep
-from support import in_fork, plain, run_script, write_lmdb
+from support import in_fork, plain, resources, run_script, write_lmdb
 
 OWNERS = [0] * 12 + [1] + [2] * 3
 STEPS = {"x": "x_{step}"}
@@ -153,6 +153,16 @@ def test_forking_while_other_threads_read(tmp_path):
             thread.join()
 
 
+def test_many_databases_do_not_use_up_descriptors(tmp_path):
+    for number in range(150):
+        write_lmdb(tmp_path / str(number), {"x_0": number})
+    batches = ep.list_files(tmp_path, "*/data.mdb") | ep.read_lmdb(STEPS) | ep.batch(1) | ep.collate(workers=0)
+    before = resources()[2]
+    found = [(int(batch["x"]), resources()[2] - before) for batch in batches]
+    assert [value for value, _ in found] == list(range(150)) and found[-1][1] == found[70][1] <= 64
+
+
+@pytest.mark.skipif(int(lmdb.__version__.split(".")[0]) < 3, reason="older releases allow this second open")
 def test_the_database_is_free_again_after_an_epoch(tmp_path):
     pipe = flat(tmp_path) | ep.read_lmdb(STEPS) | ep.batch(1) | ep.collate()
     assert len(list(pipe)) == 1

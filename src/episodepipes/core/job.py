@@ -61,6 +61,9 @@ class Handles:
         handle: T = self._open[key]
         return handle
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     def close(self) -> None:
         self._open.clear()
         self._stack.close()

@@ -1,7 +1,6 @@
 """Threads and processes that perform jobs."""
 
 import multiprocessing
-import multiprocessing.connection
 import os
 import pickle
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor

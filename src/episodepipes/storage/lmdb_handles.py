@@ -13,6 +13,8 @@ from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.job import Workspace, current_task
 from episodepipes.storage.file import File, local_stamp, storage_errors
 
+_MOST_KEPT = 64  # databases that stay open between jobs; each takes a descriptor
+
 
 @dataclass
 class _Handle:
@@ -92,7 +94,7 @@ def _damaged(file: File, error: lmdb.Error) -> DataError:
 @contextmanager
 def _begin(file: File, workspace: Workspace | None = None) -> Iterator[lmdb.Transaction]:
     with _environment(file) as environment:
-        if workspace is not None:
+        if workspace is not None and len(workspace.handles) < _MOST_KEPT:
             workspace.handles.get(file.url, lambda: _environment(file))
         with _registry:
             reader = environment.begin()
