@@ -82,6 +82,7 @@ class Processes:
         self._stop.send_bytes(b"")
 
     def close(self) -> None:
+        self._receiver = Receiver()  # unmapped here first, the slabs are freed by the workers, side by side
         self._executor.shutdown(cancel_futures=True)
         self._stop.close()
         self._stop_signal.close()
