@@ -65,7 +65,8 @@ class Review:
         for name, (layout, per_step) in report.layouts.items():
             expected, expected_per_step = first.layouts[name]
             if per_step != expected_per_step:
-                raise not_per_step(name, *(first.location, report.location)[:: 1 if per_step else -1])
+                once, steps = (first.location, report.location) if per_step else (report.location, first.location)
+                raise not_per_step(name, once, steps)
             if layout != expected:
                 raise unlike(name, layout, report.location, expected, first.location)
 

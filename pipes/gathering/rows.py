@@ -36,10 +36,8 @@ class Rows:
         """(owner, first real step, stop, row, start) of each row that has real steps, by episode and time."""
         runs = []
         for row, segment in enumerate(self.segments):
-            start, length = segment.start, 1 if segment.length is None else segment.length
-            first, stop = max(start, 0), min(start + length, segment.episode.length)
-            if first < stop and not segment.masked:
-                runs.append((self.owners[row], first, stop, row, start))
+            if real := segment._real():
+                runs.append((self.owners[row], real.start, real.stop, row, segment.start))
         return sorted(runs)
 
     @cached_property

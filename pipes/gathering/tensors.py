@@ -31,12 +31,9 @@ def gather(key: Key, fields: Mapping[str, Field], layouts: Layouts) -> Iterator[
 
 def _arrays(key: Key, fields: list[Field]) -> list[Array]:
     """Each field's array, by the fastest way that suits."""
-    copied = []
-    for field in fields:
-        if (values := from_cache(key, field)) is None:
-            return [by_row(key, field)] if len(fields) == 1 and suits(key, field) else staged(key, fields)
-        copied.append(values)
-    return copied
+    if (copied := from_cache(key, fields)) is not None:
+        return copied
+    return [by_row(key, fields[0])] if len(fields) == 1 and suits(key, fields[0]) else staged(key, fields)
 
 
 def _without_spare_axes(key: Key, field: Field, array: Array) -> Array:

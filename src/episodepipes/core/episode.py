@@ -130,13 +130,18 @@ class Segment:
     length: int | None
     masked: bool = False
 
+    def _real(self) -> range:
+        """The steps of the episode that it covers."""
+        stop = min(self.start + (1 if self.length is None else self.length), self.episode.length)
+        return range(0) if self.masked else range(max(self.start, 0), max(stop, 0))
+
     def __getitem__(self, key: str) -> Any:
         """Read the segment's real steps of one column, without padding."""
-        stop = min(self.start + (1 if self.length is None else self.length), self.episode.length)
-        return self.episode[key][max(self.start, 0) : 0 if self.masked else max(stop, 0)]
+        real = self._real()
+        return self.episode[key][real.start : real.stop]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Segment, (self.episode, self.start, self.length, self.masked)  # several times as fast as the default
+        return Segment, (self.episode, self.start, self.length, self.masked)  # the default walks the fields in Python
 
 
 def missing_key(episode: Episode, key: str) -> MissingKeyError:

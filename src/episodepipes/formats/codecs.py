@@ -67,7 +67,6 @@ class Codec:
             return False
         if not self._image:
             return stack_vectors(values, out)
-        # All parsing first: between two decodes, Python's code and data fall out of the CPU's cache.
         jpegs = list(map(vector, values))
         with suppress(DataError):  # the caller then goes value by value, and so can name the key
             return all(j is not None and decode_jpeg(j, image) is image for j, image in zip(jpegs, out, strict=True))

@@ -23,7 +23,7 @@ class Template:
         """What every such key starts with."""
         groups = (re.escape(plain) + (f"(?P<{name}>{_PATTERNS[name]})" if name else "") for plain, name, _, _ in parts)
         self._pattern = re.compile("".join(groups).encode(), re.DOTALL)
-        # Most templates end in a plain {step}, and their keys can be made three times as fast.
+        # Most templates end in a plain {step}, and their keys can be made without str.format.
         self._before_step = text.removesuffix("{step}") if parts and parts[-1][1:] == ("step", "", None) else None
         self._plain = self._before_step is not None and self.names == ["step"]
 

@@ -87,7 +87,7 @@ class RangeColumn(Column):
         with _naming(member.file, member.key), member.file.open() as stream:
             for begin, end in zip([0, *cuts], [*cuts, len(steps)], strict=True):
                 _fill(stream, first + int(steps[begin]) * row, target[begin * row : end * row])
-            if len(steps) == len(self) and member.size == member.header.size + len(target):
+            if len(steps) == len(self):
                 stream.seek(member.offset)
                 member.check(deflate.crc32(target, deflate.crc32(stream.read(member.header.size))))
 

@@ -45,10 +45,12 @@ def stack_vectors(values: list[bytes], out: Array) -> bool:
     """Fill `out` with one tensor a row, if all have its layout."""
     sizes = list(map(len, values))
     if len(kinds := set(sizes)) > 1:  # as the names of the storages differ in length
+        if len(kinds) > 4:  # then it is the tensors that differ
+            return False
         for size in kinds:
             chosen = [row for row in range(len(values)) if sizes[row] == size]
             part = np.empty_like(out[: len(chosen)])
-            if len(kinds) > 4 or not stack_vectors([values[row] for row in chosen], part):
+            if not stack_vectors([values[row] for row in chosen], part):
                 return False
             out[chosen] = part
         return True

@@ -46,7 +46,11 @@ class File:
             if self._remote is not None:
                 with self._remote.get().open(self._path, "rb", block_size=_REMOTE_BLOCK) as remote:
                     info = getattr(remote, "details", None) or self._remote.get().info(self._path)
-                    self._check_unchanged(_remote_stamp(info))
+                    size, version = _remote_stamp(info)
+                    # Some drivers give a size or version in a listing but not for one file, or the reverse.
+                    size = size if size and self.size else self.size
+                    version = version if version and self.version else self.version
+                    self._check_unchanged((size, version))
                     yield remote
                 return
             with open(self._path, "rb", buffering=0) as local:
@@ -54,8 +58,7 @@ class File:
                 yield local
 
     def _check_unchanged(self, stamp: tuple[int, str]) -> None:
-        # Some drivers give a size or version in a listing but not for one file, or the reverse.
-        if any(now and then and now != then for now, then in zip(stamp, (self.size, self.version), strict=True)):
+        if stamp != (self.size, self.version):
             raise StorageError(f"{self.url}: the file changed after it was listed; build the pipe again.")
 
     def __fspath__(self) -> str:
