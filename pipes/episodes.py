@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Layout, layout_of
+from episodepipes.core.arrays import Array
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode, expect_episode, missing_key
+from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
 from episodepipes.core.errors import DataError, PipeError, quoted
-from episodepipes.storage.blocks import BlockColumn
+from episodepipes.storage.blocks import FoundLayout
 
 
 def _keys_under(episode: Episode, name: str) -> list[str]:
-    """The key itself, or all keys in the group of that name."""
-    keys = [*episode.columns, *episode.meta_columns]
-    found = [name] if name in keys else [key for key in keys if key.startswith(f"{name}/")]
+    found = keys_under(name, [*episode.columns, *episode.meta_columns])
     if not found:
         raise missing_key(episode, name)
     return found
@@ -116,7 +114,7 @@ class derive(Map[Episode, Episode]):
         return replace(episode, columns={**episode.columns, self.key: column}, meta_columns=meta)
 
 
-class DerivedColumn(BlockColumn):
+class DerivedColumn(FoundLayout):
     def __init__(
         self, episode: Episode, name: str, function: Callable[..., Any], inputs: list[str], token: str
     ) -> None:
@@ -124,12 +122,6 @@ class DerivedColumn(BlockColumn):
         self._length = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
         sources = {**episode.columns, **episode.meta_columns}
         self._key = token, self._length, *(sources[key]._key for key in inputs)  # the same in every epoch
-        self._found: Layout | None = None
-
-    def _layout(self) -> Layout:
-        if self._found is None:
-            self._found = layout_of(self._whole())
-        return self._found
 
     def _decode(self) -> Array:
         episode, where = self._episode, f'{self._episode.location}: deriving "{self._label}"'

@@ -60,5 +60,5 @@ class Rows:
 
     def ids(self) -> Ints:
         """[B, 2]: each row's episode number and start, or -1 and -1 if it is masked."""
-        pairs = [number for s in self.segments for number in ((-1, -1) if s.masked else (s.episode.number, s.start))]
-        return np.array(pairs, np.int64).reshape(-1, 2)
+        pairs = [(-1, -1) if s.masked else (s.episode.number, s.episode.first_step + s.start) for s in self.segments]
+        return np.array(pairs, np.int64)

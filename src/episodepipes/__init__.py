@@ -4,7 +4,15 @@ from episodepipes import transforms
 from episodepipes.core.bases import Context, Expand, Map, Stream
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.errors import DataError, DataWarning, PipeError, StateError, StorageError, WorkerError
+from episodepipes.core.errors import (
+    CodecError,
+    DataError,
+    DataWarning,
+    PipeError,
+    StateError,
+    StorageError,
+    WorkerError,
+)
 from episodepipes.core.field import Field
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.stage import Stage
@@ -12,13 +20,20 @@ from episodepipes.pipes.batch import batch
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
+from episodepipes.pipes.join import join
 from episodepipes.pipes.list_files import list_files
 from episodepipes.pipes.map import map as map
+from episodepipes.pipes.n_step import n_step
 from episodepipes.pipes.prefetch import prefetch
+from episodepipes.pipes.read_hdf5 import read_hdf5
 from episodepipes.pipes.read_lmdb import read_lmdb
 from episodepipes.pipes.read_npz import read_npz
+from episodepipes.pipes.read_table import read_table
+from episodepipes.pipes.read_torch import read_torch
+from episodepipes.pipes.read_video import read_video
 from episodepipes.pipes.repeat import repeat
 from episodepipes.pipes.sample import sample
+from episodepipes.pipes.scan import scan
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
@@ -28,6 +43,7 @@ from episodepipes.storage.file import File
 
 # `map` and `filter` are public too, but a star import of them would hide the built-ins.
 __all__ = [
+    "CodecError",
     "Column",
     "Context",
     "DataError",
@@ -48,13 +64,20 @@ __all__ = [
     "batch",
     "collate",
     "derive",
+    "join",
     "list_files",
+    "n_step",
     "prefetch",
+    "read_hdf5",
     "read_lmdb",
     "read_npz",
+    "read_table",
+    "read_torch",
+    "read_video",
     "rename",
     "repeat",
     "sample",
+    "scan",
     "segment",
     "select",
     "shard",

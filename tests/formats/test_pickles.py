@@ -86,7 +86,7 @@ def test_the_fast_paths_apply_and_agree_with_the_unpickler(protocol, length):
     for dtype in (torch.uint8, torch.int32, torch.half, torch.float32):
         tensors = [torch.arange(n, n + length).to(dtype) for n in range(3)]
         values = [pickle.dumps(tensor, protocol) for tensor in tensors]
-        slow = np.stack([pickles._Restricted(io.BytesIO(value)).load() for value in values])
+        slow = np.stack([pickles.Restricted(io.BytesIO(value)).load() for value in values])
         np.testing.assert_array_equal(np.stack([vector(value) for value in values]), slow, strict=True)
         out = np.empty_like(slow)
         values[1] = re.sub(rb"X.\0\0\0[0-9]+q", b"X\1\0\0\0007q", values[1], flags=re.DOTALL)  # a shorter name

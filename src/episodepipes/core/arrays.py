@@ -1,5 +1,6 @@
 """The array types that everything else speaks in."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -43,6 +44,17 @@ def as_step(value: Any) -> Array:
     held = np.empty((), object)
     held[()] = value
     return held
+
+
+def as_steps(values: Sequence[Any] | Array) -> Array:
+    """One value a step, as one array: of numbers if they are all numbers of one shape, and otherwise of objects."""
+    if isinstance(values, np.ndarray):
+        return values.astype(object if values.dtype.kind in "SU" else values.dtype.newbyteorder("="), order="C")
+    if not len(values) or not isinstance(values[0], str | bytes | dict):
+        with suppress(ValueError, TypeError):  # steps of unequal shape
+            if (stacked := np.array(values)).dtype.kind in "biufc":
+                return stacked
+    return np.fromiter(values, object, len(values))
 
 
 def _only_numbers(value: Any) -> bool:

@@ -94,7 +94,11 @@ class Column(ABC):
         return out if np.array_equal(distinct, steps) else out[back]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._step(step) for step in range(self._length))
+        return self._walk(0, self._length)
+
+    def _walk(self, start: int, stop: int) -> Iterator[Any]:
+        """These steps one by one, in whichever way costs least."""
+        return map(self._step, range(start, stop))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)

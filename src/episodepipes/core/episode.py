@@ -1,14 +1,17 @@
 """An episode, and a reference to some of its steps."""
 
-from collections.abc import Iterator, KeysView, Mapping
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from episodepipes.core.arrays import as_step
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.errors import DataError, MissingKeyError, quoted
+
+if TYPE_CHECKING:
+    from episodepipes.storage.file import File
 
 T = TypeVar("T")
 
@@ -44,7 +47,8 @@ class Episode:
 
     `id` names the episode relative to its dataset's root, and `location` names it in messages. `number` is its
     place among the episodes as first listed; filtering and shuffling keep it, and a batch's `segment_id` reports it.
-    A column may have one row more than `length` (a final observation), which only an offset reaches.
+    `file` is the file that a reader opened it from. A piece of an episode keeps the number, and says in `first_step`
+    where it starts. A column may have one row more than `length` (a final observation), which only an offset reaches.
 
     >>> episode = Episode.from_arrays({"obs": {"x": [0, 1, 2]}, "reward": [0.0, 0.5, 1.0]}, meta={"task": "walk"})
     >>> len(episode), list(episode.keys()), episode["obs/x"][1:], episode.meta["task"]
@@ -57,6 +61,8 @@ class Episode:
     meta_columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)
     location: str = field(default="", kw_only=True)
     number: int = field(default=-1, kw_only=True)
+    file: "File | None" = field(default=None, kw_only=True)
+    first_step: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         if not self.location:
@@ -79,7 +85,7 @@ class Episode:
         """An episode over time-major arrays in memory, which are not copied. Nested keys are joined with "/"."""
         location = id or "episode"
         columns = {}
-        for key, value in _flattened(arrays):
+        for key, value in flattened(arrays):
             if isinstance(value, Column):
                 columns[key] = value
             elif (array := np.asarray(value)).ndim:
@@ -87,7 +93,7 @@ class Episode:
             else:
                 raise DataError(f'{location}: "{key}" has no time axis; pass it in meta=.')
         length = common_length({key: len(column) for key, column in columns.items()}, length_from, location)
-        held = {key: ArrayColumn(as_step(value)[None]) for key, value in _flattened(meta or {})}
+        held = {key: ArrayColumn(as_step(value)[None]) for key, value in flattened(meta or {})}
         return cls(id, length, columns, meta_columns=held)
 
     @property
@@ -179,9 +185,15 @@ def expect_episode(item: object, stage: object) -> Episode:
     return item
 
 
-def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def keys_under(name: str, keys: Iterable[str]) -> list[str]:
+    """The key `name` itself, or else all keys in the group of that name."""
+    keys = list(keys)
+    return [name] if name in keys else [key for key in keys if key.startswith(f"{name}/")]
+
+
+def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}/")
+            yield from flattened(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value

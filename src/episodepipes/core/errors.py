@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class PipeError(Exception):
-    """The base of every error that data, storage, a saved state or a worker causes."""
+    """The base of every error that data, storage, a codec, a saved state or a worker causes."""
 
 
 class DataError(PipeError, ValueError):
@@ -21,6 +21,10 @@ class MissingKeyError(DataError, KeyError):
 
 class StorageError(PipeError, OSError):
     """A file is absent, unreadable or changed, or memory cannot be had."""
+
+
+class CodecError(PipeError, RuntimeError):
+    """A file needs a decoder that is not installed. The file itself may well be sound."""
 
 
 class StateError(PipeError, ValueError):

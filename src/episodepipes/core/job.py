@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,7 +49,7 @@ class Handles:
     """Things that are costly to open, kept open until `close`."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # opening one thing may need another
         self._open: dict[Hashable, Any] = {}
         self._stack = ExitStack()
 
@@ -102,3 +102,9 @@ class Task(NamedTuple):
 
 
 current_task: ContextVar[Task | None] = ContextVar("current_task", default=None)
+
+
+def once_a_job(key: Hashable, make: Callable[[], T]) -> T:
+    """`make()`, kept until the job on this thread ends: a parsed file, say, of which several keys are wanted."""
+    task = current_task.get()
+    return make() if task is None else task.handles.get(key, lambda: nullcontext(make()))

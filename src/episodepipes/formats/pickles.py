@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError
+from episodepipes.core.errors import DataError, PipeError
 from episodepipes.formats.pickled_vectors import STORAGES, vector
 
-_TORCH_MAGIC = 119547037146038801333356
+TORCH_MAGIC = 119547037146038801333356
 _MOST_ELEMENTS = 2**28  # that a tensor may have beyond those of its storage, through strides of zero
 
 
@@ -25,16 +25,20 @@ def loads(data: bytes) -> Any:
     """The value of a pickle. Arrays may be read-only views of `data`."""
     if (plain := vector(data)) is not None:
         return plain
+    return finish(Restricted(io.BytesIO(data)))
+
+
+def finish(unpickler: "Restricted") -> Any:
     try:
-        value = _Restricted(io.BytesIO(data)).load()
-    except DataError:
+        value = unpickler.load()
+    except (PipeError, OSError):
         raise
     except Exception as error:
         raise DataError(f"not a whole pickle ({type(error).__name__}: {error})") from error
     return np.asarray(value) if isinstance(value, LoadedArray) else value
 
 
-class _Restricted(pickle.Unpickler):
+class Restricted(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
         if (allowed := _ALLOWED.get(f"{known}.{name}")) is None:
@@ -45,7 +49,7 @@ class _Restricted(pickle.Unpickler):
         return allowed
 
 
-class _Sealed:
+class Sealed:
     """A function whose attributes a pickle cannot set."""
 
     __slots__ = ("function",)
@@ -101,7 +105,7 @@ def _scalar(dtype: _Dtype, data: bytes) -> Any:
     return np.frombuffer(data, dtype.dtype)[0] if dtype.dtype.itemsize else dtype.dtype.type()
 
 
-class _StorageReader(_Restricted):
+class _StorageReader(Restricted):
     def find_class(self, module: str, name: str) -> Any:
         kind = name.removesuffix("Storage")
         return kind if module.split(".")[0] == "torch" and kind in STORAGES else super().find_class(module, name)
@@ -115,25 +119,40 @@ def _storage(data: bytes) -> Array:
     file = io.BytesIO(data)
     magic, _, system, description, _ = (_StorageReader(file).load() for _ in range(5))
     count = int.from_bytes(file.read(8), "little")
-    if magic != _TORCH_MAGIC or not system["little_endian"] or count != description[4]:
+    if magic != TORCH_MAGIC or not system["little_endian"] or count != description[4]:
         raise DataError("the pickle holds a damaged tensor")
     elements = np.frombuffer(data, STORAGES[description[1]], count, file.tell())
-    return (elements.astype(np.uint32) << 16).view(np.float32) if description[1] == "BFloat16" else elements
+    return from_bfloat16(elements) if description[1] == "BFloat16" else elements
+
+
+def from_bfloat16(bits: Array) -> Array:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def check_within(count: int, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    """Refuse a tensor that a storage of `count` elements cannot hold."""
+    if math.prod(shape) > count + _MOST_ELEMENTS or min(shape, default=0) < 0:
+        raise DataError("the pickle holds a damaged tensor")
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if 0 not in shape and (min(offset, *strides, 0) < 0 or last >= count):
+        raise DataError("the pickle holds a tensor that reaches outside its storage")
 
 
 def _tensor(storage: Array, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Any) -> Array:
-    if type(storage) is not np.ndarray or storage.dtype.hasobject or math.prod(shape) > storage.size + _MOST_ELEMENTS:
+    if type(storage) is not np.ndarray or storage.dtype.hasobject:
         raise DataError("the pickle holds a damaged tensor")
+    check_within(storage.size, offset, shape, strides)
     if 0 in shape:
         return np.empty(shape, storage.dtype)
-    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if min(offset, *shape, *strides, 0) < 0 or last >= storage.size:
-        raise DataError("the pickle holds a tensor that reaches outside its storage")
     size = storage.itemsize
     values: Array = np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
-    lazily = rest[2] if len(rest) > 2 and rest[2] else {}  # torch defers these two operations
-    values = values.conj() if lazily.get("conj") else values
-    return -values if lazily.get("neg") else values
+    return resolved(values, rest[2] if len(rest) > 2 and rest[2] else {})
+
+
+def resolved(values: Array, deferred: dict[str, bool]) -> Array:
+    """The values after the two operations that torch may have put off."""
+    values = values.conj() if deferred.get("conj") else values
+    return -values if deferred.get("neg") else values
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -155,4 +174,4 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.long": int,
     **{f"builtins.{plain.__name__}": plain for plain in (set, frozenset, complex, list, dict, int, float)},
 }
-_ALLOWED = {name: _Sealed(function) for name, function in _FUNCTIONS.items()}
+_ALLOWED = {name: Sealed(function) for name, function in _FUNCTIONS.items()}

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from episodepipes.core.arrays import Array, Ints, read_only
+from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
 from episodepipes.core.column import Column, copy_steps
 from episodepipes.core.per_process import PerProcess
 from episodepipes.storage.arena import Arena, Placed
@@ -74,6 +74,13 @@ class BlockCache:
                     self.size -= self._blocks.popitem(last=False)[1].nbytes
 
 
+class Loose(NamedTuple):
+    """A block outside the arena."""
+
+    steps: Array
+    nbytes: int
+
+
 @dataclass
 class Reading:
     """The reading of one batch. It keeps the latest block whatever the cache's size, so none is decoded twice."""
@@ -86,15 +93,18 @@ class Reading:
     def block(self, column: "BlockColumn") -> Array:
         if column._key != self._key:
             block = self.cache.get(column._key, partial(self._decode, column))
-            self._key, self._block = column._key, block.steps if isinstance(block, Placed) else block
+            self._key, self._block = column._key, block.steps
         steps: Array = self._block
         return steps
 
-    def _decode(self, column: "BlockColumn") -> Placed | Array:
-        self.decoded.append(column._key)
+    def _decode(self, column: "BlockColumn") -> Placed | Loose:
+        if column._costly:
+            self.decoded.append(column._key)
         steps = column._decode()
         placed = self.cache.arena.place(steps, self.cache.capacity) if steps.nbytes <= self.cache.capacity else None
-        return read_only(steps) if placed is None or placed.nbytes > self.cache.capacity else placed
+        if placed is not None and placed.nbytes <= self.cache.capacity:
+            return placed
+        return Loose(read_only(steps), steps.nbytes + (column._objects_size() if steps.dtype.hasobject else 0))
 
 
 current_reading: ContextVar[Reading | None] = ContextVar("current_reading", default=None)
@@ -102,20 +112,42 @@ current_reading: ContextVar[Reading | None] = ContextVar("current_reading", defa
 _casual = PerProcess(partial(BlockCache, 256 * 2**20))  # serves columns that are indexed outside collate
 
 
+def active_reading() -> Reading:
+    return current_reading.get() or Reading(_casual.get())
+
+
 class BlockColumn(Column):
     """A column that is decoded whole."""
+
+    _costly = True
+    """Whether decoding it again and again is worth a warning."""
 
     @abstractmethod
     def _decode(self) -> Array: ...
 
+    def _objects_size(self) -> int:
+        """A guess at the memory behind a column of objects, whose array holds only pointers."""
+        return 64 * len(self)
+
     def _whole(self) -> Array:
-        return (current_reading.get() or Reading(_casual.get())).block(self)
+        return active_reading().block(self)
 
     def read(self, steps: Ints, out: Array) -> None:
         copy_steps(self._whole(), steps, out)
 
-    def __iter__(self) -> Iterator[Any]:
-        yield from self[:]
+    def _walk(self, start: int, stop: int) -> Iterator[Any]:
+        yield from self[start:stop]
+
+
+class FoundLayout(BlockColumn):
+    """A column whose layout only decoding shows."""
+
+    _found: Layout | None = None
+
+    def _layout(self) -> Layout:
+        if self._found is None:
+            self._found = layout_of(self._whole())
+        return self._found
 
 
 def cached_blocks(columns: Sequence[Column]) -> list[Placed] | None:

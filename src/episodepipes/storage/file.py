@@ -2,6 +2,7 @@
 
 import io
 import os
+import posixpath
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,6 +39,20 @@ class File:
     @property
     def name(self) -> str:
         return os.path.basename(self._path)
+
+    @property
+    def _stamp(self) -> str:
+        """Names this version of the file in a cache."""
+        return f"{self.url}\0{self.size}\0{self.version}"
+
+    def _sibling(self, path: str) -> "File":
+        """The file at a path from this one's folder, on the same file system."""
+        if self._remote is None:
+            return local_file(os.path.join(os.path.dirname(self._path), path))
+        path = posixpath.join(posixpath.dirname(self._path), path)
+        path = posixpath.normpath(path) if "../" in path and "://" not in path else path
+        with storage_errors(self._remote.get().unstrip_protocol(path)):
+            return remote_file(self._remote, self._remote.get().info(path))
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -113,13 +128,13 @@ def remote_file(remote: Remote, info: Mapping[str, Any], id: str = "", number: i
     return File(url, *_remote_stamp(info), id, number, remote, info["name"])
 
 
-def as_file(item: File | Location) -> File:
+def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = None) -> File:
     """What a reader takes: a listed file, a path or a URL."""
     if isinstance(item, File):
         return item
     if not isinstance(item, str | os.PathLike):
         raise TypeError(f"A reader takes files, paths or URLs, not {type(item).__name__}.")
-    remote, path = resolve(item)
+    remote, path = resolve(item, storage_options)
     if remote is None:
         return local_file(path)
     with storage_errors(os.fspath(item)):

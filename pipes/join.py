@@ -1,0 +1,172 @@
+"""One episode from two files."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import PurePath
+from typing import Any, Literal
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.errors import DataError, StorageError, one_of, quoted
+from episodepipes.core.slices import row_count, sliced
+from episodepipes.core.stage import Stage
+from episodepipes.pipes.reader import Opener
+from episodepipes.pipes.source import source
+from episodepipes.storage.blocks import BlockColumn
+from episodepipes.storage.file import File, Location, as_file
+
+
+@dataclass(eq=False)
+class join(Opener[Episode]):
+    """Add to each episode the keys that `reader` finds in its partner file. One with no partner is an error.
+
+    `path` is another suffix (".csv"), or a path from the episode's folder in which `{stem}` is its name without the
+    suffix. It may also be a function from the episode to such a path, an absolute one, a URL or a `File`.
+
+    - `align="exact"` needs equal lengths. "start" and "end" line those ends up and cut the longer one; with
+      `shorten=False` only the partner may be cut.
+    - "nearest" gives each step the partner's row that is nearest in time. `on` names the episode's key of times and
+      the partner's, and a step with no row within `tolerance` is an error.
+    - Up to `max_errors` episodes that cannot be joined are skipped. `storage_options` serves URLs.
+
+    >>> import numpy as np, episodepipes as ep
+    >>> np.savez(folder / "0.npz", image=np.arange(5))
+    >>> _ = (folder / "0.csv").write_text("reward\\n1\\n2\\n3\\n")
+    >>> images = ep.list_files(folder, "*.npz") | ep.read_npz()
+    >>> episode = (images | ep.join(".csv", ep.read_table(), align="end")).peek()
+    >>> episode["image"][:], episode["reward"][:]
+    (array([2, 3, 4]), array([1., 2., 3.]))
+    """
+
+    path: str | Callable[[Episode], File | Location]
+    reader: Stage[File, Episode]
+    _: KW_ONLY
+    align: Literal["exact", "start", "end", "nearest"] = "exact"
+    shorten: bool = True
+    on: tuple[str, str] | None = None
+    tolerance: float | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of(("exact", "start", "end", "nearest"), align=self.align)
+        if not isinstance(self.reader, Stage):
+            raise TypeError(f"join needs a reader such as read_table(), not {self.reader!r}.")
+        if self.align != "nearest":
+            if self.on is not None or self.tolerance is not None:
+                raise ValueError('on and tolerance only have a meaning with align="nearest".')
+        elif isinstance(self.on, str) or len(self.on or ()) != 2 or self.tolerance is None or not self.tolerance >= 0:
+            raise ValueError('align="nearest" needs on=(key, partner\'s key), and a tolerance of 0 or more.')
+        self._partners: dict[tuple[Any, ...], Episode] = {}
+
+    def _episode(self, item: Episode) -> Episode:
+        episode = expect_episode(item, self)
+        partner = self._partner(episode)
+        if both := {*episode.columns, *episode.meta_columns} & {*partner.columns, *partner.meta_columns}:
+            raise DataError(
+                f"{episode.location} and {partner.location} both have {quoted(sorted(both))}; "
+                "end the reader with select() or rename()."
+            )
+        if self.align == "nearest":
+            assert self.on is not None and self.tolerance is not None
+            rows = NearestRows(episode, partner, self.on, self.tolerance)
+            added: Mapping[str, Column] = {key: Picked(column, rows) for key, column in partner.columns.items()}
+        else:
+            episode, aligned = self._aligned(episode, partner)
+            added = aligned.columns
+        meta = {**episode.meta_columns, **partner.meta_columns}
+        return replace(episode, columns={**episode.columns, **added}, meta_columns=meta)
+
+    def _partner(self, episode: Episode) -> Episode:
+        path = self.path(episode) if callable(self.path) else self._beside(episode, self.path)
+        if (known := (episode.file, path)) not in self._partners:
+            try:
+                file = self._file(episode, path)
+            except StorageError as error:
+                if isinstance(error.__cause__, FileNotFoundError):
+                    raise DataError(f"{episode.location} has no partner: {error}") from error
+                raise
+            found = source([file]) | self.reader
+            if len(found) != 1:
+                raise DataError(f"{file}: holds {len(found)} episodes, where {episode.location} needs one partner.")
+            self._partners[known] = expect_episode(found.peek(), self)
+        return self._partners[known]
+
+    def _beside(self, episode: Episode, path: str) -> str:
+        stem = PurePath(episode.file.name if episode.file else episode.id).stem
+        return stem + path if path.startswith(".") and "/" not in path else path.replace("{stem}", stem)
+
+    def _file(self, episode: Episode, path: File | Location) -> File:
+        if isinstance(path, File) or "://" in os.fspath(path) or os.path.isabs(path):
+            return as_file(path, self.storage_options)
+        if episode.file is None:
+            raise ValueError(f"{episode.location} did not come from a file, so its partner needs a whole path.")
+        return episode.file._sibling(os.fspath(path))
+
+    def _aligned(self, episode: Episode, partner: Episode) -> tuple[Episode, Episode]:
+        """Both at one length. A final observation counts as a row, so n actions end with n + 1 frames."""
+        rows, theirs = row_count(episode), row_count(partner)
+        lengths = f"{episode.location} has {len(episode)} steps but {partner.location} has {len(partner)}"
+        if self.align == "exact" and len(episode) != len(partner) and rows != theirs:
+            raise DataError(f'{lengths}; pass align="start", "end" or "nearest" to say which belong together.')
+        shared = min(rows, theirs)
+        start, their_start = (rows - shared, theirs - shared) if self.align == "end" else (0, 0)
+        if self.align == "end" and len(episode) == len(partner):
+            start = their_start = 0
+        length = max(min(len(episode) - start, len(partner) - their_start), 0)
+        if not self.shorten and length < len(episode):
+            raise DataError(f"{lengths}, too few to give each of them one.")
+        return sliced(episode, start, length, extra=True), sliced(partner, their_start, length, extra=True)
+
+
+class NearestRows(BlockColumn):
+    """For each step of an episode, the partner's row that is nearest in time; of two, the earlier."""
+
+    def __init__(self, episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> None:
+        self._episode, self._partner, self._on, self._tolerance = episode, partner, on, tolerance
+        super().__init__(len(episode), (), np.int64)
+        self._key = "nearest", episode[on[0]]._key, partner[on[1]]._key, len(episode), len(partner)
+        self._decode()  # so that a gap shows now
+
+    def _decode(self) -> Array:
+        episode, partner = self._episode, self._partner
+        times, theirs = _times(episode, self._on[0]), _times(partner, self._on[1])
+        if not len(theirs):
+            raise DataError(f"{partner.location}: has no rows to match with {episode.location}.")
+        if len(back := np.flatnonzero(~(theirs[1:] >= theirs[:-1]))):
+            raise DataError(f'{partner.location}: "{self._on[1]}" does not rise from row {back[0]} to the next.')
+        after = np.minimum(theirs.searchsorted(times), len(theirs) - 1)
+        before = np.maximum(after - 1, 0)
+        rows = np.where(abs(theirs[after] - times) < abs(theirs[before] - times), after, before)
+        if len(far := np.flatnonzero(~(abs(theirs[rows] - times) <= self._tolerance))):
+            raise DataError(
+                f"{episode.location}: step {far[0]} is at {times[far[0]]}, but the nearest row of {partner.location} "
+                f"is at {theirs[rows[far[0]]]}, beyond tolerance={self._tolerance} ({len(far)} steps are). "
+                "If the clocks differ in unit or start, derive() a key that agrees."
+            )
+        return rows
+
+
+def _times(episode: Episode, key: str) -> Array:
+    times: Array = episode[key][: len(episode)]
+    if times.dtype.kind not in "iuf" or times.size != len(times):
+        raise DataError(f'{episode.location}: "{key}" is {episode[key]._layout()}, where times are one number a step.')
+    return times.reshape(-1).astype(np.float64 if times.dtype.kind == "f" else np.int64)
+
+
+class Picked(Column):
+    """Another column's rows, as `rows` picks them."""
+
+    def __init__(self, column: Column, rows: NearestRows) -> None:
+        self._column, self._rows, self._length = column, rows, len(rows)
+        self._key = column._key, rows._key
+
+    def _layout(self) -> Layout:
+        return self._column._layout()
+
+    def read(self, steps: Ints, out: Array) -> None:
+        out[...] = self._column._take(self._rows._whole()[steps])

@@ -1,0 +1,137 @@
+"""Returns over several steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
+from episodepipes.core.errors import DataError, at_least, one_of, quoted
+from episodepipes.core.slices import Slice, piece
+from episodepipes.pipes.filter import Skip
+from episodepipes.pipes.pieces import Cutter
+from episodepipes.storage.blocks import FoundLayout
+
+
+@dataclass(eq=False)
+class n_step(Cutter[Episode]):
+    """Make each step a transition over k steps: `n`, or as many as its episode has left.
+
+    It adds "n_step/return", the float32 sum of those rewards discounted by `gamma`; "n_step/discount", which is
+    `gamma ** k`, or 0 if they end in termination; and "n_step/done", true if they end the episode in any way. The
+    observation to bootstrap from is `Field(key, n, pad="edge")`. A last row that starts no transition stops being
+    a step, and stays within that offset's reach.
+
+    - `offset` is 0 where a row's `reward` and flags result from the action taken at its observation (Gymnasium's
+      order, DIAMOND, Minari), and 1 where they came with its observation (Dreamer, GenRL, DrQ-v2).
+    - `terminal` names the flags of termination, or is None if every end is a time limit. `truncated` names those of
+      time limits. A flag before the last row cuts the episode there, so no return, stack or offset crosses it.
+    - `observation` names the keys that have a final row, if the data has one.
+    - `name` replaces "n_step" in the new keys.
+
+    >>> import episodepipes as ep
+    >>> episode = ep.Episode.from_arrays({"reward": [1, 2, 4], "end": [0, 0, 1]})
+    >>> steps = (ep.source([episode]) | ep.n_step(2, 0.5, offset=0, terminal="end")).peek()
+    >>> [steps[f"n_step/{key}"][:].tolist() for key in ("return", "discount", "done")]
+    [[2.0, 4.0, 4.0], [0.25, 0.0, 0.0], [False, True, True]]
+    """
+
+    n: int
+    gamma: float
+    _: KW_ONLY
+    offset: Literal[0, 1]
+    terminal: str | None
+    truncated: str | None = None
+    reward: str = "reward"
+    observation: str | Sequence[str] = ()
+    name: str = "n_step"
+
+    def __post_init__(self) -> None:
+        at_least(1, n=self.n)
+        one_of((0, 1), offset=self.offset)
+        if not 0 <= self.gamma <= 1:
+            raise ValueError(f"gamma must be from 0 to 1, not {self.gamma}.")
+
+    def _pieces(self, items: Iterator[Episode], skip: Skip) -> Iterator[Episode]:
+        for item in items:
+            episode = expect_episode(item, self)
+            terminal, truncated = _flags(episode, self.terminal), _flags(episode, self.truncated)
+            observed = self._observed(episode)
+            rows = min(observed, len(episode[self.reward]), len(terminal)) if self.offset else len(episode)
+            cuts = np.flatnonzero((terminal[: rows - 1] | truncated[: rows - 1]) if rows else []) + 1
+            for start, stop in pairwise([0, *cuts.tolist(), rows]):
+                ended = stop > start and bool(terminal[stop - 1])
+                whole = not self.offset and (ended or (stop == rows and observed > rows))
+                length = max(stop - start - (not whole), 0)
+                yield self._with_returns(episode, start, length, ended, extra=stop == rows or not whole)
+
+    def _observed(self, episode: Episode) -> int:
+        """How many rows have an observation."""
+        lengths = []
+        for name in [self.observation] if isinstance(self.observation, str) else self.observation:
+            if not (keys := keys_under(name, episode.columns)):
+                raise missing_key(episode, name)
+            lengths += [len(episode[key]) for key in keys]
+        return min(lengths, default=len(episode))
+
+    def _with_returns(self, episode: Episode, start: int, length: int, ended: bool, *, extra: bool) -> Episode:
+        rewards = Slice(episode[self.reward], start + self.offset, length)
+        added = {
+            f"{self.name}/return": Returns(rewards, self.n, self.gamma),
+            f"{self.name}/discount": Discounts(length, self.n, self.gamma, ended),
+            f"{self.name}/done": Dones(length, self.n),
+        }
+        if taken := added.keys() & episode.keys():
+            raise DataError(f"{episode.location}: has {quoted(sorted(taken))} already; pass another name=.")
+        steps = piece(episode, start, length, extra=extra)
+        return replace(steps, columns={**steps.columns, **added})
+
+
+def _flags(episode: Episode, key: str | None) -> Array:
+    if key is None:
+        return np.zeros(len(episode) + 1, bool)
+    flags: Array = episode[key][:]
+    if flags.size != len(flags) or not np.isin(flags, (0, 1)).all():
+        raise DataError(f'{episode.location}: "{key}" must hold one flag a step, true or false; derive() one.')
+    return flags.reshape(-1).astype(bool)
+
+
+class Returns(FoundLayout):
+    _costly = False
+
+    def __init__(self, rewards: Column, n: int, gamma: float) -> None:
+        self._rewards, self._n, self._gamma, self._length = rewards, n, gamma, len(rewards)
+        self._key = "return", rewards._key, n, gamma
+
+    def _decode(self) -> Array:
+        rewards = self._rewards[:].astype(np.float64)
+        rewards = rewards[:, 0] if rewards.shape[1:] == (1,) else rewards  # or it would broadcast against the discount
+        total = rewards.copy()
+        for ahead in range(1, min(self._n, len(total))):
+            total[:-ahead] += self._gamma**ahead * rewards[ahead:]
+        return np.asarray(total, np.float32)
+
+
+class Discounts(Column):
+    def __init__(self, length: int, n: int, gamma: float, ended: bool) -> None:
+        super().__init__(length, (), np.float32)
+        self._n, self._gamma, self._ended = n, float(gamma), ended
+
+    def read(self, steps: Ints, out: Array) -> None:
+        left = self._length - steps
+        out[...] = self._gamma ** np.minimum(left, self._n)
+        if self._ended:
+            out[left <= self._n] = 0
+
+
+class Dones(Column):
+    def __init__(self, length: int, n: int) -> None:
+        super().__init__(length, (), bool)
+        self._n = n
+
+    def read(self, steps: Ints, out: Array) -> None:
+        out[...] = steps >= self._length - self._n

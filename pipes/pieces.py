@@ -1,0 +1,47 @@
+"""Stages that may cut an episode into several."""
+
+from abc import abstractmethod
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from episodepipes.core.bases import summary
+from episodepipes.core.episode import Episode
+from episodepipes.core.errors import DataError
+from episodepipes.core.link import Place, Traits
+from episodepipes.core.stage import A, Stage
+from episodepipes.core.view import View
+from episodepipes.pipes.filter import Skip
+
+
+class Cutter(Stage[A, Episode]):
+    """Goes through the episodes up front and keeps their pieces, so that the pipe can still seek."""
+
+    @abstractmethod
+    def _pieces(self, items: Iterator[A], skip: Skip) -> Iterator[Episode]:
+        """`skip` reports steps that are left out."""
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        traits = self._recounted(upstream)
+        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._name)
+
+    def _view(self, upstream: View, place: Place) -> View:
+        def pieces(skip: Skip) -> Generator[Any, None, None]:
+            with closing(place.values(upstream)) as items:
+                yield from self._pieces(items, skip)
+
+        def index() -> tuple[list[Episode], str, list[DataError]]:
+            errors: list[DataError] = []
+            episodes = list(pieces(errors.append))
+            starts = np.array([episode.first_step for episode in episodes], np.int64)
+            return episodes, f"{self._name} giving {summary(episodes, starts)}", errors
+
+        if not place.link.traits.indexable:
+            return upstream.streamed(self._name, pieces(place.run.skip))
+        episodes, mark, errors = place.once(index)
+        for error in errors:
+            place.run.skip(error)
+        place.run.share(place.link, episodes)
+        return upstream.renumbered(mark, lambda positions: [episodes[i] for i in positions.tolist()], len(episodes))

@@ -1,0 +1,119 @@
+"""What the readers of one episode a file have in common."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from episodepipes.core.bases import Context, Map
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, common_length, keys_under
+from episodepipes.core.errors import DataError, MissingKeyError, at_least, quoted
+from episodepipes.core.stage import A, Stage
+from episodepipes.formats.stored import Stored
+from episodepipes.pipes.filter import SkipDamaged
+from episodepipes.storage.file import File, Location, as_file
+
+Contents = tuple[int, Mapping[str, Column], Mapping[str, Column]]
+"""An episode's length, columns and meta."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Opener(Map[A, Episode]):
+    """Opens files, and skips up to `max_errors` damaged ones."""
+
+    max_errors: int = 0
+
+    constant = True
+
+    def __post_init__(self) -> None:
+        at_least(0, max_errors=self.max_errors)
+
+    @abstractmethod
+    def _episode(self, item: A) -> Episode: ...
+
+    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+        return (self, SkipDamaged(self.max_errors)) if self.max_errors else (self,)
+
+    def apply(self, item: A, context: Context) -> Episode:
+        try:
+            return self._episode(item)
+        except DataError as error:
+            if self.max_errors:
+                return error  # type: ignore[return-value]  # for SkipDamaged, which takes it out
+            raise
+
+
+class Reader(Opener[File | Location]):
+    """Opens each file once."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._opened: dict[File, Episode] = {}
+
+    @abstractmethod
+    def _contents(self, file: File) -> Contents: ...
+
+    def _episode(self, item: File | Location) -> Episode:
+        file = as_file(item)
+        if file not in self._opened:
+            length, columns, meta = self._contents(file)
+            self._opened[file] = Episode(
+                file.id or file.name,
+                length,
+                columns,
+                meta_columns=meta,
+                location=file.url,
+                number=file.number,
+                file=file,
+            )
+        return self._opened[file]
+
+
+@dataclass(eq=False)
+class ArrayReader(Reader):
+    """Sorts a file's named arrays into columns and meta, by their first axis."""
+
+    keys: Collection[str] | None = None
+    _: KW_ONLY
+    meta: Sequence[str] = ()
+    length_from: str | None = None
+    max_bytes: int = 16 * 2**30
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(0, max_bytes=self.max_bytes)
+        if isinstance(self.keys, str) or isinstance(self.meta, str):
+            raise TypeError("keys and meta are lists of names; put the name in a list.")
+
+    @abstractmethod
+    def _arrays(self, file: File) -> Mapping[str, Stored]: ...
+
+    def _chosen(self, file: File, present: list[str]) -> list[str]:
+        """The keys to read, in the file's order. A name may stand for a group."""
+        wanted = set()
+        for name in (*(self.keys or ()), *self.meta, *([self.length_from] if self.length_from else [])):
+            if not (found := keys_under(name, present)):
+                raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(present)}.')
+            wanted.update(found)
+        return [key for key in present if self.keys is None or key in wanted]
+
+    def _contents(self, file: File) -> Contents:
+        arrays = self._arrays(file)
+        untimed = {key for name in self.meta for key in keys_under(name, arrays)}
+        lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
+        try:
+            length = common_length(lengths, self.length_from, file.url)
+        except DataError as error:
+            error.add_note("Arrays that are not per step can be named in meta=, or left out with keys=.")
+            raise
+        for key, rows in lengths.items():
+            if rows == length - 1:  # as meta, it would be batched whole, beside windows of the others
+                raise DataError(
+                    f'{file}: "{key}" has {rows} steps but "{self.length_from}" has {length}; '
+                    f'pass length_from="{key}", or name it in meta= if it is not per step.'
+                )
+        per_step = {key for key, rows in lengths.items() if rows - length in (0, 1)}
+        columns = {key: array.column(per_step=key in per_step) for key, array in arrays.items()}
+        meta = {key: columns.pop(key) for key in arrays if key not in per_step}
+        return length, columns, meta

@@ -1,0 +1,1 @@
+"""How `scan` calls functions on each step."""

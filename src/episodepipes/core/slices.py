@@ -1,0 +1,50 @@
+"""Some of an episode's steps, as an episode."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode
+
+
+class Slice(Column):
+    """`length` rows of another column, from `start`."""
+
+    def __init__(self, column: Column, start: int, length: int) -> None:
+        if isinstance(column, Slice):
+            start += column._start
+            column = column._column
+        self._column: Column = column
+        self._start: int = start
+        self._length, self._skew = length, column._skew
+        self._key = column._key, start, length
+
+    def _layout(self) -> Layout:
+        return self._column._layout()
+
+    def read(self, steps: Ints, out: Array) -> None:
+        self._column.read(steps + self._start, out)
+
+    def _walk(self, start: int, stop: int) -> Iterator[Any]:
+        return self._column._walk(self._start + start, self._start + stop)
+
+
+def sliced(episode: Episode, start: int, length: int, *, extra: bool) -> Episode:
+    """`length` steps from `start`. With `extra`, a column that goes on keeps its next row, for an offset to reach."""
+    columns = {}
+    for key, column in episode.columns.items():
+        rows = min(length + extra, len(column) - start)
+        columns[key] = column if rows == len(column) else Slice(column, start, rows)
+    return replace(episode, length=length, columns=columns)
+
+
+def piece(episode: Episode, start: int, length: int, *, extra: bool) -> Episode:
+    """`sliced`, for one of several parts, which a batch's `segment_id` must tell apart."""
+    return replace(sliced(episode, start, length, extra=extra), first_step=episode.first_step + start)
+
+
+def row_count(episode: Episode) -> int:
+    """The length, and one more if a column has a final row."""
+    return max(map(len, episode.columns.values()), default=episode.length)

@@ -1,0 +1,109 @@
+"""What the formats that hold named arrays have in common."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints, as_step
+from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.errors import DataError
+from episodepipes.formats.zips import fill, naming
+from episodepipes.storage.file import File
+
+READ_WHOLE = 256 * 1024  # an uncompressed array up to this size is read whole, which lets a checksum be checked
+
+
+class Stored(Protocol):
+    """An array in a file, known from its header."""
+
+    @property
+    def rows(self) -> int | None:
+        """None if it has no first axis."""
+
+    def column(self, *, per_step: bool) -> Column:
+        """The array as a column: of its rows, or of one step that is the whole array."""
+
+
+class Held:
+    """A small value with no time axis, which was read with the headers."""
+
+    rows = None
+
+    def __init__(self, value: Any) -> None:
+        self._column = ArrayColumn(as_step(value)[None])
+
+    def column(self, *, per_step: bool) -> Column:
+        return self._column
+
+
+class RangeColumn(Column):
+    """An uncompressed array at a known place in its file, of which only the wanted rows are read.
+
+    That costs what mapping the file would, serves remote files too, and cannot end in a bus error.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        name: str,
+        offset: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        super().__init__(shape[0], shape[1:], dtype)
+        self._file, self._name, self._offset = file, name, offset
+        self._strides = None if strides == c_strides(shape, dtype.itemsize) else strides
+        self._key = file._stamp, offset, shape, dtype.str, strides
+
+    def read(self, steps: Ints, out: Array) -> None:
+        with naming(self._file, self._name), self._file.open() as stream:
+            for first, rows in runs(steps, out):
+                if self._strides is None:
+                    fill(stream, self._offset + first * rows[:1].nbytes, bytes_of(rows))
+                else:
+                    data = np.empty(extent(rows.shape, self._strides, rows.itemsize), np.uint8)
+                    fill(stream, self._offset + first * self._strides[0], data.data)
+                    rows[...] = np.ndarray(rows.shape, rows.dtype, data, 0, self._strides)
+            if len(steps) == len(self):
+                self._check(stream, out)
+
+    def _check(self, stream: IO[bytes], whole: Array) -> None:
+        """For a format with checksums."""
+
+
+def runs(steps: Ints, out: Array) -> Iterator[tuple[int, Array]]:
+    """For each run of consecutive steps, its first step and its part of `out`."""
+    cuts = [] if steps[-1] - steps[0] == len(steps) - 1 else (np.flatnonzero(np.diff(steps) != 1) + 1).tolist()
+    for begin, end in pairwise([0, *cuts, len(steps)]):
+        yield int(steps[begin]), out[begin:end]
+
+
+def bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
+    """The bytes from an array's first element to the end of its last."""
+    return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def check_claim(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise DataError(
+            f"its header claims {size:,} bytes, past the limit of {max_bytes:,}; if that is right, raise max_bytes="
+        )
+
+
+def placeholder(start: bytes) -> str | None:
+    """What a file with these first bytes is, if it only stands in for the data."""
+    if start.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the data; run git lfs pull"
+    return None if start else "the file is empty"

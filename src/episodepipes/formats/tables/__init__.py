@@ -1,0 +1,1 @@
+"""Logs with one row a step: CSV, JSON, JSON lines and Parquet."""

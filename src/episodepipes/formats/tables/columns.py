@@ -1,0 +1,120 @@
+"""A table's cells, as lazy columns. Only their layouts are kept when a file is opened."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Layout, layout_of
+from episodepipes.core.errors import DataError
+from episodepipes.core.job import once_a_job
+from episodepipes.formats.tables.table import Table, objects
+from episodepipes.storage.blocks import FoundLayout
+from episodepipes.storage.file import File
+
+_PARSED = 8  # about how much larger Python's objects are than their text
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One key's source: a column of the table, or several side by side."""
+
+    names: str | tuple[str, ...]
+    dtype: np.dtype[Any] | None
+    missing: float | None
+
+    def array(self, table: Table) -> Array:
+        if isinstance(self.names, str):
+            return self._one(table, self.names)
+        parts = [self._one(table, name) for name in self.names]
+        for name, part in zip(self.names, parts, strict=True):
+            if part.dtype.hasobject and self.dtype is None:
+                raise DataError(f'"{name}" holds {part[0]!r}, not numbers, so it cannot be part of a vector')
+        return np.concatenate([part.reshape(len(part), int(np.prod(part.shape[1:]))) for part in parts], axis=1)
+
+    def _one(self, table: Table, name: str) -> Array:
+        if self.dtype is not None and self.dtype.kind in "OU":
+            return table.text(name)
+        values = table.array(name, self.missing)
+        if self.dtype is None:
+            return values
+        if values.dtype.hasobject:
+            raise DataError(f'{table.where(0)} has {values[0]!r} for "{name}", which is not {self.dtype}')
+        with np.errstate(all="ignore"):
+            cast = values.astype(self.dtype)
+        changed = np.isinf(cast) != np.isinf(values) if self.dtype.kind == "f" else cast != values
+        if changed.any():
+            row = int(np.argwhere(changed)[0, 0])
+            raise DataError(f'{table.where(row)} has {values[row]} for "{name}", which {self.dtype} cannot hold')
+        return cast
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A file, and what is wanted of it."""
+
+    file: File
+    parse: Callable[[File], Table]
+    choices: Mapping[str, Choice]
+    columnar: bool
+    """Whether one column can be read without the others."""
+    token: str
+
+    def array(self, key: str) -> Array:
+        with naming(self.file):
+            if self.columnar:
+                return self.choices[key].array(self.parse(self.file))
+            return once_a_job(self, lambda: self.arrays(self.parse(self.file)))[key]
+
+    def arrays(self, table: Table) -> dict[str, Array]:
+        return {key: choice.array(table) for key, choice in self.choices.items()}
+
+
+class TableColumn(FoundLayout):
+    def __init__(self, source: Source, key: str, length: int, values: Array | None) -> None:
+        self._source, self._name, self._length = source, key, length
+        self._found = None if values is None else layout_of(values)
+        self._key = f"{source.token}\0{source.file._stamp}\0{key}"
+
+    def _decode(self) -> Array:
+        return self._source.array(self._name)
+
+    def _objects_size(self) -> int:
+        return self._source.file.size
+
+
+def _just_parsed() -> dict[Source, Table]:
+    return once_a_job("tables", dict)
+
+
+class RecordsColumn(FoundLayout):
+    def __init__(self, source: Source, table: Table) -> None:
+        self._source, self._length, self._found = source, table.length, Layout((), np.dtype(object))
+        self._key = f"{source.token}\0{source.file._stamp}"
+        _just_parsed()[source] = table  # a stage that walks the records next need not parse them again
+
+    def _records(self) -> list[Any]:
+        source = self._source
+        with naming(source.file):
+            return (_just_parsed().pop(source, None) or source.parse(source.file)).records()
+
+    def _decode(self) -> Array:
+        return objects(self._records())
+
+    def _objects_size(self) -> int:
+        return _PARSED * self._source.file.size
+
+    def _walk(self, start: int, stop: int) -> Iterator[Any]:
+        return iter(self._records()[start:stop])
+
+
+@contextmanager
+def naming(file: File) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise DataError(f"{file}: its values are nested too deeply.") from None
+    except DataError as error:
+        raise type(error)(f"{file}: {error}.") from error.__cause__

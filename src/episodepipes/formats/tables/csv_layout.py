@@ -1,0 +1,122 @@
+"""Where the header and the rows of a CSV file are."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from episodepipes.core.errors import DataError, quoted
+
+_SAMPLE = 200  # rows from which the delimiter and the width are told
+_NUMERIC = re.compile(r"[-+]?[0-9.,]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    """Stripped, and without the empty ones at the end."""
+
+
+def rows(text: str, delimiter: str) -> Iterator[Row]:
+    """All that are not blank."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for raw in reader:
+            cells = list(map(str.strip, raw))
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells or raw == [""]:  # a line of two quotes is how one column says that a value is missing
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"line {line} is not well-formed CSV ({error}); look for a stray quote") from error
+
+
+def find_delimiter(text: str) -> str:
+    """The one that splits rows into most numbers, and most evenly. A comma may be a decimal mark, so it loses a tie."""
+
+    def score(delimiter: str) -> tuple[bool, float, int]:
+        sample: list[Row] = []
+        try:
+            sample += islice(rows(text, delimiter), _SAMPLE)
+        except DataError:
+            sample = sample if delimiter == "," else []
+        width = _width(sample)
+        even = [row.cells for row in sample if len(row.cells) == width]
+        numbers = sum(bool(_NUMERIC.fullmatch(cell)) for cell in even[-1]) if even else 0
+        return width > 1, numbers / max(width, 1), len(even)
+
+    best = max("\t;|,", key=score)
+    if score(best)[0]:
+        return best
+    several, numbers, _ = score(" ")
+    return " " if several and numbers == 1 else ","
+
+
+def _width(sample: Sequence[Row]) -> int:
+    """The commonest, and of equally common ones the greatest."""
+    counts = Counter(len(row.cells) for row in sample if row.cells)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def split_header(found: list[Row], header: int | Sequence[str] | None) -> tuple[list[str], list[Row]]:
+    """The columns' names and the rows of data. Rows above the header, being narrower than the table, are its title."""
+    if isinstance(header, Sequence):
+        return _checked(list(header), found)
+    if header is not None:
+        below = [row for row in found if row.line >= header]
+        if not below or below[0].line != header:
+            raise DataError(f"header={header}, but that line is blank or past the end")
+        return _checked(_names(below[0]), below[1:])
+    found = [row for place, row in enumerate(found) if not _is_comment(found, place)]
+    if not found:
+        raise DataError("the file holds no header and no rows")
+    width = _width(found[:_SAMPLE])
+    place = next(place for place, row in enumerate(found) if len(row.cells) >= width)
+    while _is_title(found, place):
+        place += 1
+    for row in found[: place + 1]:
+        filled = [cell for cell in row.cells if cell]
+        numbers = [cell for cell in filled if _NUMERIC.fullmatch(cell)]
+        if numbers and (row is found[place] or len(numbers) == len(filled) > 1):
+            raise DataError(
+                f"line {row.line} holds numbers ({quoted(numbers, 3)}) where the header should be; pass header= the "
+                "names of the columns, or the number of the line that has them"
+            )
+    return _checked(_names(found[place]), found[place + 1 :])
+
+
+def _is_comment(found: list[Row], place: int) -> bool:
+    """Lines that start with "#", at the top. The last is the header if numbers follow it, as `np.savetxt` writes."""
+    if place > _SAMPLE or not all(row.cells and row.cells[0].startswith("#") for row in found[: place + 1]):
+        return False
+    following = found[place + 1].cells if place + 1 < len(found) else []
+    return not following or following[0].startswith("#") or not any(map(_NUMERIC.fullmatch, following))
+
+
+def _is_title(found: list[Row], place: int) -> bool:
+    """A row as wide as the table is still a title if a blank line parts it from a row of words above numbers."""
+    if len(found) < place + 3 or found[place + 1].line == found[place].line + 1:
+        return False
+    following, data = found[place + 1].cells, found[place + 2].cells
+    return not any(map(_NUMERIC.fullmatch, following)) and any(map(_NUMERIC.fullmatch, data))
+
+
+def _names(header: Row) -> list[str]:
+    return [name.removeprefix("# ") for name in header.cells[:1]] + header.cells[1:]
+
+
+def _checked(names: list[str], data: list[Row]) -> tuple[list[str], list[Row]]:
+    for row in data:
+        if len(row.cells) > len(names):
+            raise DataError(
+                f"line {row.line} has {len(row.cells)} values, but the header names {len(names)} columns "
+                f"({quoted(names, 5)}); if the header or the delimiter is mistaken, pass header= or delimiter="
+            )
+        if row.cells == names:
+            raise DataError(f"line {row.line} repeats the header; if a second log starts there, split the file")
+    return names, data

@@ -1,0 +1,119 @@
+"""CSV, as loggers and spreadsheets write it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from episodepipes.core.arrays import Array
+from episodepipes.core.errors import DataError
+from episodepipes.formats.tables.csv_layout import find_delimiter, rows, split_header
+from episodepipes.formats.tables.table import EXACT, Table, objects
+
+_WORDS: dict[str, Any] = {"true": True, "false": False, **dict.fromkeys(["", "na", "n/a", "#n/a", "null", "none"])}
+_WORDS |= {sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
+_PLAIN = re.compile(r"[-+0-9.eE]*")
+_WHOLE = re.compile(r"[-+]?[0-9]{1,100}")
+_EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # a fraction, or thousands
+
+
+def _number(mark: str, group: str) -> re.Pattern[str]:
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} \xa0\u202f'][0-9]{{3}})+)"
+    return re.compile(rf"[-+]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?")
+
+
+_NUMBERS = {".": _number(".", ","), ",": _number(",", ".")}
+
+
+class CsvTable(Table):
+    def __init__(
+        self, text: str, delimiter: str | None, decimal: str | None, header: int | Sequence[str] | None
+    ) -> None:
+        self._delimiter = delimiter or find_delimiter(text)
+        self._given_decimal = decimal
+        names, self._rows = split_header(list(rows(text, self._delimiter)), header)
+        self._places = {}
+        for place, name in enumerate(names):
+            if name or any(self._raw(place)):
+                self._places[name or ("index" if place == 0 else f"column_{place + 1}")] = place
+        self._repeated = {name for name, count in Counter(names).items() if count > 1}
+        self.names, self.length = list(self._places), len(self._rows)
+
+    def _raw(self, place: int) -> list[str]:
+        return [cells[place] if place < len(cells) else "" for _, cells in self._rows]
+
+    def _column(self, name: str) -> list[str]:
+        if name in self._repeated:
+            raise DataError(f'two columns are named "{name}"; rename one, or leave it out of columns=')
+        return self._raw(self._places[name])
+
+    def where(self, row: int) -> str:
+        return f"line {self._rows[row].line}"
+
+    def text(self, name: str) -> Array:
+        return objects(self._column(name))
+
+    def array(self, name: str, missing: float | None) -> Array:
+        raw = self._column(name)
+        if _PLAIN.fullmatch(joined := "".join(raw)) and ("." not in joined or self._decimal == "."):
+            with suppress(ValueError):
+                if not (np.abs(numbers := np.array(raw, np.float64)) >= EXACT).any():
+                    return numbers
+        return super().array(name, missing)
+
+    def cells(self, name: str) -> list[Any]:
+        raw = self._column(name)
+        values = list(map(self._value, raw))
+        for row, value in enumerate(values):
+            if isinstance(value, str) and any(number.fullmatch(value) for number in _NUMBERS.values()):
+                raise DataError(
+                    f'{self.where(row)} has "{value}" for "{name}", but the decimal mark is "{self._decimal}"; '
+                    f'pass decimal=, or dtypes={{"{name}": str}} to read the column as text'
+                )
+        return values
+
+    def records(self) -> list[Any]:
+        columns = []
+        for name in self.names:
+            values = list(map(self._value, self._column(name)))
+            columns.append(self._column(name) if str in map(type, values) else values)
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _value(self, cell: str) -> Any:
+        if _WHOLE.fullmatch(cell):
+            return int(cell)
+        if (word := cell.lower()) in _WORDS:
+            return _WORDS[word]
+        if cell.startswith("[") and cell.endswith("]"):  # a list or an array, as pandas writes them
+            with suppress(ValueError):
+                return [float(item) for item in cell[1:-1].replace(",", " ").split()]
+        number = cell.replace("\u2212", "-")
+        if any(pattern.fullmatch(number) for pattern in _NUMBERS.values()) and _NUMBERS[self._decimal].fullmatch(
+            number
+        ):
+            return float(re.sub(rf"[^-+0-9eE{self._decimal}]", "", number).replace(",", "."))
+        return cell
+
+    @cached_property
+    def _decimal(self) -> str:
+        """The mark that the first number which can be read only one way has."""
+        if self._given_decimal:
+            return self._given_decimal
+        doubt = None
+        for line, cells in self._rows:
+            for cell in cells:
+                fitting = [mark for mark, number in _NUMBERS.items() if number.fullmatch(cell)]
+                if len(fitting) == 1:
+                    return fitting[0]
+                # Where semicolons part the values, a point may well mark thousands.
+                if doubt is None and _EITHER.fullmatch(cell) and ("," in cell or self._delimiter == ";"):
+                    doubt = line, cell
+        if doubt:
+            raise DataError(
+                f'"{doubt[1]}" on line {doubt[0]} could be a fraction or thousands; pass decimal="." or ","'
+            )
+        return "."

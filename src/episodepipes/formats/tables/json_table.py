@@ -1,0 +1,94 @@
+"""JSON and JSON lines."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from episodepipes.core.episode import flattened
+from episodepipes.core.errors import DataError, quoted
+from episodepipes.formats.tables.table import Table
+
+
+class JsonTable(Table):
+    """Nested keys are joined with "/". A row that is not an object is the column "value"."""
+
+    def __init__(self, rows: list[Any], where: Callable[[int], str], meta: dict[str, Any] | None = None) -> None:
+        self._rows, self._where, self.meta = rows, where, meta or {}
+        self.length = len(rows)
+
+    @cached_property
+    def _flat(self) -> list[dict[str, Any]]:
+        return [dict(flattened(row)) if isinstance(row, dict) else {"value": row} for row in self._rows]
+
+    @cached_property
+    def names(self) -> list[str]:  # type: ignore[override]
+        return list(dict.fromkeys(name for row in self._flat for name in row))
+
+    def cells(self, name: str) -> list[Any]:
+        return [row.get(name) for row in self._flat]
+
+    def records(self) -> list[Any]:
+        return self._rows
+
+    def where(self, row: int) -> str:
+        return self._where(row)
+
+
+def from_json(text: str) -> JsonTable:
+    """A list of rows, an object keyed by step, or an object of equally long lists. Other entries are meta."""
+    value = _parsed(text, 1)
+    if isinstance(value, list):
+        return JsonTable(value, "item {}".format)
+    if not isinstance(value, dict):
+        raise DataError("it holds one value, where a table is a list, or an object keyed by step")
+    steps = sorted((key for key in value if key.isascii() and key.isdigit() and len(key) < 19), key=int)
+    if not steps:
+        return _from_lists(value)
+    for count, key in enumerate(steps):
+        if int(key) != int(steps[0]) + count:
+            raise DataError(f'step "{key}" follows step "{steps[count - 1]}"; steps must count up by one')
+    return JsonTable([value.pop(key) for key in steps], lambda row: f'step "{steps[row]}"', value)
+
+
+def _from_lists(value: dict[str, Any]) -> JsonTable:
+    entries = dict(flattened(value))
+    lists = {name: entries.pop(name) for name in list(entries) if isinstance(entries[name], list)}
+    if value and len(set(map(len, lists.values()))) != 1:
+        raise DataError(
+            f"its keys ({quoted(value, 5)}) are not step numbers, and do not name lists of one length, "
+            "so it is not a table"
+        )
+    rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    return JsonTable(rows, "item {}".format, entries)
+
+
+def from_json_lines(text: str) -> JsonTable:
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    numbers = list(lines)
+    return JsonTable([_parsed(line, number) for number, line in lines.items()], lambda row: f"line {numbers[row]}")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(entries := dict(pairs)) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise DataError(f'an object has the key "{key}" twice, and one of its values would be lost')
+    return entries
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def _parsed(text: str, first_line: int) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        hint = '; if each line is one record, pass format="jsonl"' if error.msg == "Extra data" else ""
+        cause = "it ends early, so the file is cut short" if error.pos >= len(text.rstrip()) else error.msg
+        where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise DataError(f"malformed JSON at {where}: {cause}{hint}") from error
+    except DataError:
+        raise
+    except ValueError as error:  # a number of thousands of digits
+        raise DataError(f"malformed JSON: {error}") from error

@@ -1,0 +1,100 @@
+"""Parquet, whose footer gives its length and whose columns are read singly and keep their types."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from episodepipes.core.arrays import Array
+from episodepipes.core.errors import CodecError, DataError, PipeError
+from episodepipes.formats.tables.table import Table, objects
+from episodepipes.storage.file import File
+from episodepipes.storage.watched import Watched
+
+
+class ParquetTable(Table):
+    def __init__(self, file: File) -> None:
+        self._file = file
+        with self._opened() as parquet:
+            self.length = parquet.metadata.num_rows
+            self._paths = {"/".join(path): path for field in parquet.schema_arrow for path in _paths(field)}
+        self.names = list(self._paths)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        stream = Watched(self._file)
+        with stream.attached():
+            try:
+                yield pq.ParquetFile(pa.PythonFile(stream, "r"), pre_buffer=False, page_checksum_verification=True)
+            except (PipeError, MemoryError):
+                raise
+            except pa.ArrowNotImplementedError as error:
+                raise CodecError(f"{self._file}: this build of pyarrow cannot decode it ({error}).") from error
+            except (pa.ArrowException, OSError, UnicodeError) as error:
+                raise DataError(f"not a Parquet file, or cut short or damaged ({str(error).strip()})") from error
+
+    def _read(self, columns: list[str] | None) -> Any:
+        with self._opened() as parquet:
+            table = parquet.read(columns, use_threads=False)
+            table.validate(full=True)
+        if table.num_rows != self.length:
+            raise DataError(f"it is damaged: {table.num_rows} of its {self.length} rows are there")
+        return table
+
+    def _column(self, name: str) -> Any:
+        top, *inner = self._paths[name]
+        values = self._read([top])[top].combine_chunks()
+        for part in inner:
+            values = values.flatten()[values.type.get_field_index(part)]
+        return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+
+    def where(self, row: int) -> str:
+        return f"row {row}"
+
+    def cells(self, name: str) -> list[Any]:
+        cells: list[Any] = self._column(name).to_pylist()
+        return cells
+
+    def records(self) -> list[Any]:
+        records: list[Any] = self._read(None).to_pylist()
+        return records
+
+    def array(self, name: str, missing: float | None) -> Array:
+        column = values = self._column(name)
+        shape = [len(values)]
+        while _is_list(values.type) and not values.null_count:
+            sizes = np.unique(values.value_lengths().to_numpy())
+            if len(sizes) > 1:
+                return objects(column.to_pylist())
+            shape, values = [*shape, int(sizes.max(initial=0))], values.flatten()
+        if pa.types.is_temporal(values.type) and not values.null_count:
+            values = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
+        if not _is_number(values.type) and not _is_list(values.type) and (len(shape) > 1 or not _is_text(values.type)):
+            return objects(column.to_pylist())
+        if values.null_count or _is_text(values.type):
+            filled = self.text(name) if _is_text(values.type) else super().array(name, missing)
+            floating = pa.types.is_floating(values.type)
+            return filled.astype(values.type.to_pandas_dtype()) if floating else filled
+        return np.array(values.to_numpy(zero_copy_only=False)).reshape(shape)
+
+
+def _paths(field: Any) -> Iterator[tuple[str, ...]]:
+    if pa.types.is_struct(field.type):
+        yield from ((field.name, *path) for inner in field.type for path in _paths(inner))
+    else:
+        yield (field.name,)
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _is_text(kind: Any) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))

@@ -1,0 +1,162 @@
+"""The entries of a dict from `torch.save`, as lazy columns."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+import deflate
+import numpy as np
+
+from episodepipes.core.arrays import Array, as_steps
+from episodepipes.core.column import Column
+from episodepipes.core.errors import DataError
+from episodepipes.core.job import once_a_job
+from episodepipes.formats import torch_pickle, zips
+from episodepipes.formats.pickles import from_bfloat16, resolved
+from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, extent
+from episodepipes.formats.torch_pickle import Tensor
+from episodepipes.storage.blocks import BlockColumn, FoundLayout
+from episodepipes.storage.file import File
+
+
+def read_entries(
+    file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool
+) -> dict[str, Stored]:
+    """The entries that `choose` picks from the keys of all. No tensor is read."""
+    entries, members = _entries(file, max_bytes)
+    found: dict[str, Stored] = {}
+    for key in choose(list(entries)):
+        value = entries[key]
+        if isinstance(value, Tensor):
+            found[key] = _StoredTensor(file, key, value, members[value.storage], verify)
+        elif isinstance(value, str | int | float | np.generic | None):
+            found[key] = Held(value)
+        else:
+            timed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+            found[key] = _Pickled(file, key, len(value) if timed else None, max_bytes)
+    return found
+
+
+def _entries(file: File, max_bytes: int) -> tuple[dict[str, Any], dict[str, zips.Member]]:
+    value, members = torch_pickle.load(file, max_bytes)
+    if not isinstance(value, Mapping):
+        kind = "a single tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise DataError(f"{file}: holds {kind}, where an episode is a dict of named tensors.")
+    try:
+        leaves = list(_leaves(value))
+    except RecursionError:
+        raise DataError(f"{file}: its dicts are nested too deeply, or hold themselves.") from None
+    if len(entries := dict(leaves)) < len(leaves):
+        raise DataError(f'{file}: two of its entries have one name, once nested keys are joined with "/".')
+    return entries, members
+
+
+def _leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _values(tensor: Tensor, storage: bytearray) -> Array:
+    if 0 in tensor.shape:
+        values = np.empty(tensor.shape, tensor.dtype)
+    else:
+        size = tensor.dtype.itemsize
+        values = np.ndarray(tensor.shape, tensor.dtype, storage, tensor.offset * size, _byte_strides(tensor))
+    return resolved(from_bfloat16(values) if tensor.bfloat16 else values, tensor.deferred)
+
+
+def _byte_strides(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredTensor:
+    file: File
+    key: str
+    tensor: Tensor
+    member: zips.Member
+    verify: bool
+
+    @property
+    def rows(self) -> int | None:
+        return self.tensor.shape[0] if self.tensor.shape else None
+
+    def column(self, *, per_step: bool) -> Column:
+        tensor = self.tensor
+        plain = not (self.member.compressed or tensor.bfloat16 or tensor.deferred or 0 in tensor.shape)
+        if per_step and plain and self.member.size > READ_WHOLE and not self.verify:
+            step = tensor.shape[1:]
+            if extent(step, tensor.strides[1:], 1) <= 2 * math.prod(step):  # a step lies in one stretch of the file
+                return _InRanges(self)
+        return _Whole(self, per_step)
+
+
+class _InRanges(RangeColumn):
+    def __init__(self, stored: _StoredTensor) -> None:
+        tensor, self._member = stored.tensor, stored.member
+        offset = stored.member.offset + tensor.offset * tensor.dtype.itemsize
+        super().__init__(stored.file, stored.key, offset, tensor.shape, tensor.dtype, _byte_strides(tensor))
+
+    def _check(self, stream: IO[bytes], whole: Array) -> None:
+        if self._strides is None and whole.nbytes == self._member.size:
+            self._member.check(deflate.crc32(bytes_of(whole)))
+
+
+class _Whole(BlockColumn):
+    def __init__(self, stored: _StoredTensor, per_step: bool) -> None:
+        shape = stored.tensor.shape if per_step else (1, *stored.tensor.shape)
+        super().__init__(shape[0], shape[1:], np.float32 if stored.tensor.bfloat16 else stored.tensor.dtype)
+        self._stored, self._costly = stored, stored.member.size > READ_WHOLE
+        self._key = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
+
+    def _decode(self) -> Array:
+        stored = self._stored
+        with zips.naming(stored.file, stored.key), stored.file.open() as stream:
+            return np.array(_values(stored.tensor, stored.member.whole(stream)), order="C").reshape(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class _Pickled:
+    """A list, a NumPy array or other data inside the pickle, which is loaded again when it is wanted."""
+
+    file: File
+    key: str
+    rows: int | None
+    max_bytes: int
+
+    def column(self, *, per_step: bool) -> Column:
+        return _FromPickle(self, per_step)
+
+
+class _FromPickle(FoundLayout):
+    def __init__(self, stored: _Pickled, per_step: bool) -> None:
+        self._stored, self._per_step = stored, per_step
+        self._length = stored.rows or 0 if per_step else 1
+        self._key = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
+
+    def _decode(self) -> Array:
+        file, key = self._stored.file, self._stored.key
+        entries, members = once_a_job(("torch", file), lambda: _entries(file, self._stored.max_bytes))
+        storages: dict[str, bytearray] = {}
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                if value.storage not in storages:
+                    storages[value.storage] = members[value.storage].whole(stream)
+                return _values(value, storages[value.storage]).copy()
+            if isinstance(value, dict):
+                return {name: filled(item) for name, item in value.items()}
+            if isinstance(value, list | tuple):
+                return type(value)(map(filled, value))
+            return np.asarray(value) if isinstance(value, np.ndarray) else value
+
+        with zips.naming(file, key), file.open() as stream:
+            try:
+                value = filled(entries[key])
+            except RecursionError:
+                raise DataError("it is nested too deeply, or holds itself") from None
+        return as_steps(value if self._per_step else [value])

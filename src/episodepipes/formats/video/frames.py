@@ -1,0 +1,68 @@
+"""Packets to frames, with none lost unnoticed. Decoders drop what they cannot use, and later frames would shift."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import av
+
+from episodepipes.core.errors import DataError
+from episodepipes.formats.video.demuxer import Packet
+
+_MOST_REORDERED = 32  # twice what H.264 and HEVC allow
+
+
+class Start(NamedTuple):
+    """How decoding from a key frame began."""
+
+    key: Packet
+    first: av.VideoFrame
+    dropped: list[int]
+    """The times of the frames before `first`, which needed earlier packets or were not yet whole."""
+    frames: Iterator[av.VideoFrame]
+    """All frames, `first` included."""
+
+
+def start(codec: Any, packets: Iterator[Packet], *, opening: bool) -> Start:
+    """Begin at a key frame. Frames that come after it but are shown before it count only at a video's `opening`."""
+    key = next(packets)
+    owed: list[int] = []  # the times of the frames that were sent and have not come out
+    decoded = _decoded(codec, chain([key], packets), owed, opening)
+    first = next(decoded, None)
+    if first is None:
+        raise DataError("no frame of the video decodes")
+    dropped = [time for time in owed if time < first.pts]
+    owed[:] = [time for time in owed if time >= first.pts]
+    return Start(key, first, dropped, _accounted(chain([first], decoded), owed))
+
+
+def _decoded(codec: Any, packets: Iterator[Packet], owed: list[int], opening: bool) -> Iterator[Any]:
+    least = None
+    for packet in packets:
+        if packet.pts is None:  # AVI has only the order of decoding
+            packet.pts = packet.dts or 0
+        if not packet.is_discard:  # pre-roll, which the decoder needs and does not show
+            owed.append(packet.pts)
+        if least is None:
+            least = -(2**63) if opening else packet.pts
+        if packet.pts >= least:
+            yield from codec.decode(packet)
+    yield from codec.decode(None)
+
+
+def _accounted(frames: Iterator[Any], owed: list[int]) -> Iterator[av.VideoFrame]:
+    """The frames, each once all earlier ones are known to have come. Some files' times are not in the order shown."""
+    held, latest = [], -(2**63)
+    for frame in frames:
+        if frame.is_corrupt or frame.pts not in owed:
+            raise DataError("the video is damaged: a frame does not decode whole")
+        owed.remove(frame.pts)
+        held.append(frame)
+        latest = max(latest, frame.pts)
+        if not owed or latest <= min(owed):
+            yield from held
+            held.clear()
+        elif len(held) > _MOST_REORDERED:
+            break
+    if owed:
+        raise DataError("the video decodes short: the decoder gives no picture for a frame that the file lists")

@@ -1,0 +1,107 @@
+"""What is known of a video once it is opened: its length, its picture, and where decoding can start."""
+
+from dataclasses import dataclass
+from itertools import dropwhile
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.errors import DataError
+from episodepipes.formats.video.demuxer import Demuxer, Packet
+from episodepipes.formats.video.frames import start
+from episodepipes.formats.video.structure import check_whole
+from episodepipes.storage.file import File
+
+_KEY, _DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    """It holds three numbers for each group of frames, and none for a frame.
+
+    A group is a key frame and the packets up to the next. Some of them may be shown before the key frame, and need
+    the group before, so a group's first steps are not always reached from its own key frame.
+    """
+
+    file: File
+    stream: int
+    length: int
+    height: int
+    width: int
+    quarter_turns: int
+    """Anticlockwise, to stand upright."""
+    first_time: int
+    firsts: Ints
+    """Each group's first step."""
+    places: Ints
+    """Each key frame's byte in the file."""
+    hints: Ints
+    """For each group, a time to seek to."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.width, self.height, 3) if self.quarter_turns % 2 else (self.height, self.width, 3)
+
+
+def open_video(file: File, number: int) -> Video:
+    """From an MP4's header and first frame. Other formats list no packets, and are read through once, undecoded."""
+    demuxer = Demuxer(file, number)
+    with demuxer.attached():
+        listed = check_whole(demuxer.source)
+        demuxer.open()
+        entries = [(entry.timestamp, entry.pos, entry.flags, entry.size) for entry in demuxer.stream.index_entries]
+        entries = [entry for entry in entries if entry[3]]
+        if (end := max((place + size for _, place, _, size in entries), default=0)) > file.size:
+            raise DataError(f"the file is cut short: it has {file.size:,} of at least {end:,} bytes")
+        if not listed:
+            promised, entries = len(entries), list(map(_entry, demuxer.packets()))
+            if len(entries) < promised:
+                raise DataError(
+                    f"the video is damaged: {len(entries)} of the {promised} frames that it lists are there"
+                )
+            demuxer.open()
+        video = _indexed(demuxer, number, np.array(entries, np.int64).reshape(-1, 4))
+    demuxer.close()
+    return video
+
+
+def _entry(packet: Packet) -> tuple[int, int, int, int]:
+    time = packet.dts if packet.dts is not None else packet.pts or 0
+    return time, packet.pos, _KEY * packet.is_keyframe + _DISCARD * packet.is_discard, packet.size
+
+
+def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
+    if not (entries[:, 2] & _KEY).any():
+        raise DataError("the video has no key frame" if len(entries) else "the video has no frames")
+    times, places, flags, _ = entries[np.argmax(entries[:, 2] & _KEY) :].T  # what comes before cannot be decoded
+    packets = dropwhile(lambda packet: packet.pos != places[0], demuxer.packets())
+    key, first, dropped, _ = start(demuxer.stream.codec_context, packets, opening=True)
+    assert first.pts is not None
+    if max(dropped, default=key.pts - 1) >= key.pts or first.is_corrupt:
+        raise DataError("the video is damaged: its first frames do not decode")
+
+    shown = flags & _DISCARD == 0
+    keys = np.flatnonzero(flags & _KEY)
+    firsts = np.maximum((shown.cumsum() - shown)[keys] - len(dropped), 0)
+    hints = times[np.append(keys[1:], len(times)) - 1]
+    # An edit list can name a packet twice, and then its place does not tell which is meant.
+    usable = shown[keys] & (firsts > 0) & (places[keys] > np.maximum.accumulate(places)[keys - 1])
+    usable[0] = True
+    length, turns = int(shown.sum()) - len(dropped), round(first.rotation / 90) % 4
+    groups = firsts[usable], places[keys[usable]], hints[usable]
+    return Video(demuxer.source.file, number, length, first.height, first.width, turns, first.pts, *groups)
+
+
+def frame_times(video: Video) -> Array:
+    """When each step is shown, in seconds. Reads the whole file, undecoded."""
+    demuxer = Demuxer(video.file, video.stream)
+    with demuxer.attached():
+        demuxer.open()
+        packets = dropwhile(lambda packet: packet.pos != video.places[0], demuxer.packets())
+        times = np.sort([p.dts or 0 if p.pts is None else p.pts for p in packets if not p.is_discard])
+        if len(times) < video.length:
+            raise DataError(f"the video decodes short: {len(times)} of its {video.length} frames are there")
+        unit = demuxer.stream.time_base
+    demuxer.close()
+    seconds: Array = times[len(times) - video.length :].astype(np.float64) * unit.numerator / unit.denominator
+    return seconds

@@ -1,0 +1,91 @@
+"""Decoders that wait where they stopped. Opening one costs as much as decoding dozens of small frames."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from episodepipes.core.job import current_task
+from episodepipes.core.per_process import PerProcess
+from episodepipes.formats.video.decoder import Decoder
+from episodepipes.formats.video.index import Video
+
+_MEMORY = 128 * 2**20  # for the waiting decoders of one process; two may always wait
+_WORTH_KEEPING = 32  # frames that a decoder must be past its key frame for its place to be worth another decoder
+
+
+def _cost(video: Video) -> int:
+    """A guess at a decoder's memory: its tables, its index, and a dozen frames."""
+    return 2 * 2**20 + 40 * video.length + 24 * video.height * video.width
+
+
+class Pool(AbstractContextManager["Pool"]):
+    """The most recently used decoders."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: dict[Decoder, bool] = {}  # whether someone will want to go on from its place
+        self._size = 0
+
+    def take(self, video: Video, step: int) -> Decoder:
+        """The decoder nearest before the step, or else one that has nothing to lose by seeking, or a new one."""
+        with self._lock:
+            own = [decoder for decoder in self._waiting if decoder.video is video]
+            near = max((d for d in own if d.leads_to(step)), key=lambda d: d.step, default=None)
+            decoder = near or next((d for d in own if not self._waiting[d]), None)
+            if decoder is None:
+                return Decoder(video)
+            del self._waiting[decoder]
+            self._size -= _cost(video)
+            return decoder
+
+    def put(self, decoder: Decoder, *, unfinished: bool = False) -> None:
+        with self._lock:
+            self._waiting[decoder] = unfinished and decoder.past_key >= _WORTH_KEEPING
+            self._size += _cost(decoder.video)
+            while self._size > _MEMORY and len(self._waiting) > 2:
+                self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        oldest = next(iter(self._waiting))
+        del self._waiting[oldest]
+        self._size -= _cost(oldest.video)
+        oldest.close()
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            while self._waiting:
+                self._drop_oldest()
+
+
+_casual = PerProcess(Pool)  # serves columns that are indexed outside a pipe
+
+
+def active_pool() -> Pool:
+    task = current_task.get()
+    return _casual.get() if task is None else task.workspace.handles.get("decoders", Pool)
+
+
+class _Kept(AbstractContextManager["_Kept"]):
+    """The decoder that a job used last, which no other thread may move between two rows of its batch."""
+
+    def __init__(self) -> None:
+        self._pool = active_pool()
+        self._decoder: Decoder | None = None
+
+    def decoder(self, video: Video, step: int) -> Decoder:
+        if self._decoder is None or self._decoder.video is not video or not self._decoder.leads_to(step):
+            self.__exit__()
+            self._decoder = self._pool.take(video, step)
+        return self._decoder
+
+    def __exit__(self, *_: object) -> None:
+        if self._decoder is not None:
+            self._pool.put(self._decoder)
+        self._decoder = None
+
+
+@contextmanager
+def kept_decoder(video: Video, step: int) -> Iterator[Decoder]:
+    task = current_task.get()
+    with _Kept() if task is None else nullcontext(task.handles.get("decoder", _Kept)) as kept:
+        yield kept.decoder(video, step)

@@ -1,0 +1,101 @@
+"""The members of a zip archive, which npz and torch files both are."""
+
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+import deflate
+
+from episodepipes.core.errors import DataError
+from episodepipes.storage.file import File, read_into
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # flags
+_BEST_RATIO = 1032  # that deflate can reach
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """Where a member's bytes lie in their file."""
+
+    offset: int
+    stored_size: int
+    size: int
+    compressed: bool
+    crc: int | None
+
+    def head(self, stream: IO[bytes], count: int) -> bytes:
+        """At least the first `count` bytes, if it has so many."""
+        stream.seek(self.offset)
+        data = stream.read(min(self.stored_size, 2 * count + 512))  # deflate's tables come first
+        return zlib.decompressobj(-15).decompress(data, count) if self.compressed else data
+
+    def whole(self, stream: IO[bytes]) -> bytearray:
+        """All its bytes, checked."""
+        data = bytearray(self.stored_size)
+        fill(stream, self.offset, memoryview(data))
+        if self.compressed:
+            data = deflate.deflate_decompress(data, self.size)
+        self.check(deflate.crc32(data))
+        return data
+
+    def check(self, crc: int) -> None:
+        if self.crc is not None and crc != self.crc:
+            raise DataError("its checksum is wrong, so the file is damaged")
+
+    def check_size(self) -> None:
+        if self.size > self.stored_size * (_BEST_RATIO if self.compressed else 1):
+            raise DataError(f"{self.stored_size:,} stored bytes cannot hold the {self.size:,} that it claims")
+
+
+def directory(file: File, stream: IO[bytes], diagnosis: Callable[[bytes, Exception], str]) -> list[zipfile.ZipInfo]:
+    """The archive's entries. `diagnosis` says, from its first bytes, what a file that has none is."""
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            entries = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+        stream.seek(0)  # zipfile reports a failed read as a bad file; this raises it as what it is
+        raise DataError(f"{file}: {diagnosis(stream.read(64), error)}.") from error
+    if any(b"PK\1\2" in entry.comment + entry.extra for entry in entries):  # a wrong length swallowed later entries
+        raise DataError(f"{file}: the archive's directory is damaged.")
+    return entries
+
+
+def member(stream: IO[bytes], entry: zipfile.ZipInfo, writer: str) -> Member:
+    compressed = entry.compress_type == zipfile.ZIP_DEFLATED
+    if entry.flag_bits & _ENCRYPTED or not (compressed or entry.compress_type == zipfile.ZIP_STORED):
+        raise DataError(f"it is encrypted, or compressed otherwise than by deflate; save it again with {writer}")
+    return Member(data_offset(stream, entry), entry.compress_size, entry.file_size, compressed, entry.CRC)
+
+
+def data_offset(stream: IO[bytes], entry: zipfile.ZipInfo) -> int:
+    """Where a member's bytes start, going by its own header, which must agree with the directory."""
+    if not 0 <= entry.header_offset <= stream.seek(0, os.SEEK_END) - entry.compress_size - _LOCAL_HEADER.size:
+        raise DataError("it lies outside the file, which is damaged")
+    stream.seek(entry.header_offset)
+    signature, name_size, extra_size = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+    name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
+    if signature != b"PK\3\4" or stream.read(name_size) != name:
+        raise DataError("its zip header is damaged")
+    return int(entry.header_offset + _LOCAL_HEADER.size + name_size + extra_size)
+
+
+def fill(stream: IO[bytes], offset: int, out: memoryview) -> None:
+    if not read_into(stream, offset, out):
+        raise DataError("the file ends in the middle of it")
+
+
+@contextmanager
+def naming(file: File, key: str) -> Iterator[None]:
+    """Puts the file and the key before the message of a `DataError`."""
+    try:
+        yield
+    except (zlib.error, deflate.DeflateError) as error:
+        raise DataError(f'{file}: "{key}": it does not decompress, so the file is damaged.') from error
+    except DataError as error:
+        raise DataError(f'{file}: "{key}": {error}.') from error.__cause__
