@@ -115,8 +115,6 @@ class join(Opener[Episode]):
             raise DataError(f'{lengths}; pass align="start", "end" or "nearest" to say which belong together.')
         shared = min(rows, theirs)
         start, their_start = (rows - shared, theirs - shared) if self.align == "end" else (0, 0)
-        if self.align == "end" and len(episode) == len(partner):
-            start = their_start = 0
         length = max(min(len(episode) - start, len(partner) - their_start), 0)
         if not self.shorten and length < len(episode):
             raise DataError(f"{lengths}, too few to give each of them one.")

@@ -44,7 +44,8 @@ class _Reward:
         total, failure = 0.0, None
         for function in self._functions:
             try:
-                total += float(np.asarray(value).item() if np.ndim(value := function(record)) else value)
+                value = function(record)
+                total += value.item() if isinstance(value, np.ndarray) else float(value)
             except NotImplementedError:
                 warnings.warn("A reward handler raised NotImplementedError, so it adds 0.", ep.DataWarning, 1)
             except Exception as error:  # the others must still see the tick
@@ -188,7 +189,7 @@ def _published_return(nsteps: int, gamma: float, rewards: NDArray[Any]) -> NDArr
 
 
 def _as_transitions(batch: Batch) -> Batch:
-    elapsed = batch.pop("segment_id")[:, 1].contiguous()
+    elapsed = torch.from_numpy(batch.pop("segment_id").numpy()[:, 1].copy())
     return _as_sequences(batch) | {"elapsed": elapsed}
 
 

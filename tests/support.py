@@ -1,5 +1,6 @@
 """Data that names itself, and the checks that many tests share. A value is 1000 * episode + step."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -138,3 +139,28 @@ def run_script(folder, code, *arguments):
             process.kill()
     assert process.returncode == 0, errors
     return out, errors
+
+
+def opened(path, reader):
+    return (ep.source([path]) | reader).peek()
+
+
+def contents(episode):
+    return {key: episode[key][:].tolist() for key in episode}
+
+
+def count_bytes(monkeypatch):
+    """A list that gains the size of each read of a local file."""
+    sizes = []
+
+    class Counting(io.FileIO):
+        def read(self, count=-1):
+            sizes.append(len(data := super().read(count)))
+            return data
+
+        def readinto(self, buffer):
+            sizes.append(super().readinto(buffer))
+            return sizes[-1]
+
+    monkeypatch.setattr("episodepipes.storage.file.open", lambda path, *_, **__: Counting(path), raising=False)
+    return sizes

@@ -8,19 +8,19 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.field import Field
 from episodepipes.pipes.gathering.key import Key, blank
 
+_SMALL_ROW = 4096  # bytes below which a second copy costs less than Python for each row
 _LARGE_ROW = 64 * 1024  # bytes from which a row is worth a transform call of its own, while it is in the CPU's cache
 
 
 def suits(key: Key, field: Field) -> bool:
     rows = key.rows
-    if not (key.per_step and rows.runs and isinstance(field.offsets, int)):
+    if not (key.per_step and rows.alive and isinstance(field.offsets, int)):
         return False
-    if (field.offsets or (field.pad == "edge" and not rows.full)) and not key.cells(field)[1].all():
-        return False
-    if not field._transforms:
-        return True
     shape, dtype = key.columns[0]._layout()
-    return rows.width * math.prod(shape) * dtype.itemsize >= _LARGE_ROW
+    if rows.width * math.prod(shape) * dtype.itemsize < (_LARGE_ROW if field._transforms else _SMALL_ROW):
+        return False
+    padded = (field.offsets or (field.pad == "edge" and not rows.full)) and not key.cells(field)[1].all()
+    return bool(rows.runs) and not padded
 
 
 def by_row(key: Key, field: Field) -> Array:
@@ -42,6 +42,8 @@ def by_row(key: Key, field: Field) -> Array:
             continue
         values = key.empty((len(steps), *layout.shape), layout.dtype)
         key.read(owner, steps, values)
+        if model >= 0 and key.transformed_into(field, values, owner, out[row, first - start : stop - start]):
+            continue
         values = key.transformed(field, values, owner)
         if model < 0:
             result, model = key.allocate(field, values), owner

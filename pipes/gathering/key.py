@@ -1,5 +1,6 @@
 """One key across the episodes of a batch."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from episodepipes.core.errors import DataError, PipeError, StorageError
 from episodepipes.core.field import Field
 from episodepipes.core.memory import Memory
 from episodepipes.pipes.gathering.rows import Rows
+from episodepipes.transforms import channels_first, channels_last, flip_channels, scale_pixels
+
+_MOVES = channels_first, channels_last, flip_channels  # they give views, so calling one in vain costs nothing
 
 
 class Key:
@@ -39,8 +43,19 @@ class Key:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return self._memory.empty(shape, dtype, self.columns[0]._skew if dtype.itemsize == 1 else 0)
 
+    def reach(self, field: Field) -> Hashable:
+        """All that a field's cells depend on."""
+        ahead = self.per_step and (field.offsets if isinstance(field.offsets, int) else max(field.offsets)) > 0
+        return self.per_step, field.offsets, field.pad, tuple(map(len, self.columns)) if ahead else None
+
     def cells(self, field: Field) -> tuple[Ints, Array]:
         """[B, T, O] each: the step that fills a cell (-1 for a zero), and whether the cell is real."""
+        if (reach := self.reach(field)) not in self.rows.shared:
+            self.rows.shared[reach] = self._cells(field)
+        cells: tuple[Ints, Array] = self.rows.shared[reach]
+        return cells
+
+    def _cells(self, field: Field) -> tuple[Ints, Array]:
         rows = self.rows
         if self.per_step and rows.full and field.offsets == 0:
             return rows.steps[:, :, None], rows.real[:, :, None]
@@ -68,9 +83,20 @@ class Key:
                 raise
             raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
 
-    def transformed(self, field: Field, values: Array, owner: int) -> Array:
+    def transformed_into(self, field: Field, values: Array, owner: int, out: Array) -> bool:
+        """Transform straight into `out`, if all transforms are the library's and the last one can."""
+        *moves, last = field._transforms or [None]
+        if not (isinstance(last, scale_pixels) and all(move in _MOVES for move in moves)):
+            return False
+        values = self.transformed(field, values, owner, stop=-1)
+        if values.shape != out.shape or values.dtype != np.uint8 or out.dtype != np.float32:
+            return False
+        last._into(values, out)
+        return True
+
+    def transformed(self, field: Field, values: Array, owner: int, stop: int | None = None) -> Array:
         count = len(values)
-        for transform in field._transforms:
+        for transform in field._transforms[:stop]:
             try:
                 values = np.asarray(transform(read_only(values)))
             except Exception as error:

@@ -1,7 +1,9 @@
 """Which steps a batch's cells stand for."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +32,14 @@ class Rows:
             0 <= s.start <= s.episode.length - width and not s.masked for s in segments
         )
         """Whether no cell is padding."""
+        self.shared: dict[Hashable, Any] = {}
+        """What one key has worked out that others can use."""
+
+    @cached_property
+    def numbering(self) -> tuple[Ints, Ints]:
+        """The rows of all episodes in one count: where each episode starts, and [B, 1, 1] where each row's does."""
+        bounds = np.array([0, *accumulate(episode.length + 1 for episode in self.episodes)])
+        return bounds, bounds[self.owners][:, None, None]
 
     @cached_property
     def runs(self) -> list[tuple[int, int, int, int, int]]:
@@ -60,5 +70,9 @@ class Rows:
 
     def ids(self) -> Ints:
         """[B, 2]: each row's episode number and start, or -1 and -1 if it is masked."""
-        pairs = [(-1, -1) if s.masked else (s.episode.number, s.episode.first_step + s.start) for s in self.segments]
-        return np.array(pairs, np.int64)
+        ids = np.empty((len(self.segments), 2), np.int64)
+        ids[:] = np.array([(episode.number, episode.first_step) for episode in self.episodes])[self.owners]
+        ids[:, 1] += self.steps[:, 0]
+        if not self.full:
+            ids[~self.live] = -1
+        return ids

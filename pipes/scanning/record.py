@@ -63,20 +63,29 @@ class Record(dict[str, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def _plain(self) -> dict[str, Any]:
+    def __eq__(self, other: object) -> bool:
+        return self.copy() == other
+
+    def __ne__(self, other: object) -> bool:
+        return self.copy() != other
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def copy(self) -> dict[str, Any]:
         return {name: self[name] for name in self}
 
     def keys(self) -> Any:
         return dict.fromkeys(iter(self)).keys()
 
     def values(self) -> Any:
-        return self._plain().values()
+        return self.copy().values()
 
     def items(self) -> Any:
-        return self._plain().items()
+        return self.copy().items()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._plain(),)
+        return dict, (self.copy(),)
 
 
 def _record(entries: Any, tree: Tree, step: int, failures: list[BaseException]) -> Record:

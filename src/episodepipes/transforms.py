@@ -10,6 +10,8 @@ from episodepipes.core.arrays import Array
 
 __all__ = ["channels_first", "channels_last", "flip_channels", "resize", "scale_pixels"]
 
+_IN_CACHE = 512 * 1024  # bytes that stay in a core's cache over several passes
+
 
 def channels_first(images: Array) -> Array:
     """`[N, H, W, C]` to `[N, C, H, W]`.
@@ -46,10 +48,21 @@ class scale_pixels:
     def __call__(self, images: Array) -> Array:
         if images.dtype != np.uint8:
             raise TypeError(f"scale_pixels takes uint8, not {images.dtype}.")
-        scaled: Array = np.divide(images, 255, dtype=np.float32)
-        scaled *= self.high - self.low
-        scaled += self.low
+        scaled = np.empty(images.shape, np.float32)
+        self._into(images, scaled)
         return scaled
+
+    def _into(self, images: Array, out: Array) -> None:
+        some = max(_IN_CACHE // max(out[:1].nbytes, 1), 1)
+        for first in range(0, len(out), some):
+            part = out[first : first + some]
+            part[...] = np.ascontiguousarray(images[first : first + some])  # bytes are quicker to reorder than floats
+            if self.high - self.low in (1, 2):  # these round alike in one step
+                part /= 255 / (self.high - self.low)
+            else:
+                part /= 255
+                part *= self.high - self.low
+            part += self.low
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,30 @@ import torch
 from torchvision.utils import save_image
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_genrl, write_gr1
-from episodepipes.recipes import genrl, gr1
+from episodepipes.cli.demo_data import write_diamond, write_genrl, write_gr1, write_minerl
+from episodepipes.recipes import diamond, genrl, gr1, minerl
+
+Batch = dict[str, Any]
 
 
-def _show(title: str, batches: ep.Pipe[dict[str, Any]], images: str) -> torch.Tensor:
-    """Run one epoch, print what it gave, and return four windows of its first batch at 64 by 64."""
+def _show(title: str, batches: ep.Pipe[Batch], images: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
+    """Run one epoch, print what it gave, and return the bytes of four windows of its first batch at 64 by 64."""
     began = time.perf_counter()
-    count = sum(len(batch[images]) for batch in batches)
+    count = sum(len(next(_entries(batch))[1]) for batch in batches)
     print(f"{title}: {count:,} windows, {count / (time.perf_counter() - began):,.0f} a second")
     first = batches.peek()
-    for key, value in first.items():
-        print(f"  {key:<14}{str(value.dtype).removeprefix('torch.'):<9}{list(value.shape)}")
-    return torch.from_numpy(ep.transforms.resize(64, 64)(first[images][:4].flatten(0, 1).numpy()))
+    for key, value in _entries(first):
+        print(f"  {key:<17}{str(value.dtype).removeprefix('torch.'):<9}{list(value.shape)}")
+    return torch.from_numpy(ep.transforms.resize(64, 64)(images(first)[:4].flatten(0, 1).numpy()))
+
+
+def _entries(batch: Batch, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    for key, value in batch.items():
+        yield from _entries(value, f"{key}/") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _yaw(tick: dict[str, Any]) -> Any:
+    return tick["custom_action"]["cameraYaw"]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -30,16 +42,32 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path, help="where the picture is saved")
     folder = parser.parse_args(arguments).folder
     with tempfile.TemporaryDirectory() as scratch:
-        calvin, buffer = Path(scratch, "calvin_lmdb"), Path(scratch, "buffer")
+        calvin, buffer, csgo, navigate = (Path(scratch, name) for name in ("calvin", "buffer", "csgo", "navigate"))
         write_gr1(calvin, [34, 16, 65, 12] * 3)
         write_genrl(buffer, [141] * 8)
+        write_diamond(csgo, [40] * 4)
+        write_minerl(navigate, [200] * 4)
         frames = [
-            _show("gr1.windows", gr1.windows(calvin, batch_size=19), "rgb_static"),
-            _show("genrl.sequences", genrl.sequences(buffer, batch_size=48, length=10) | ep.take(200), "observation"),
+            _show("gr1.windows", gr1.windows(calvin, batch_size=19), lambda batch: batch["rgb_static"]),
+            _show(
+                "genrl.sequences",
+                genrl.sequences(buffer, batch_size=48, length=10) | ep.take(200),
+                lambda batch: batch["observation"],
+            ),
+            _show(
+                "diamond.sample",
+                diamond.sample(csgo / "low_res", batch_size=16, seq_length=10, full_res=csgo / "full_res") | ep.take(9),
+                lambda batch: ((batch["full_res"] + 1) * 127.5).round().byte(),
+            ),
+            _show(
+                "minerl.sequences",
+                minerl.sequences(navigate, batch_size=8, max_sequence_len=10, actionables={"yaw": _yaw}),
+                lambda batch: batch["observation"]["pov"].movedim(-1, 2),
+            ),
         ]
     folder.mkdir(parents=True, exist_ok=True)
     save_image(torch.cat(frames) / 255, folder / "batch.png", nrow=10, pad_value=1.0)
-    print(f"{folder / 'batch.png'}: four windows of each, one a row; black frames are padding")
+    print(f"{folder / 'batch.png'}: four windows of each, one a row; plain black or grey frames are padding")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Small made-up datasets, laid out as the original projects lay out theirs."""
 
+import json
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import av
+import h5py
 import lmdb
 import numpy as np
 import simplejpeg
@@ -74,3 +77,51 @@ def write_gr1(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
     with lmdb.open(str(folder), map_size=size, lock=False) as database, database.begin(write=True) as writer:
         for key, value in values.items():
             writer.put(key.encode(), pickle.dumps(value, protocol=4))
+
+
+def write_diamond(folder: Path, lengths: Sequence[int], seed: int = 0, full_size: int = 128) -> None:
+    """The CS:GO layout: small frames in `low_res`, one torch file an episode, and large ones in `full_res`."""
+    rng = np.random.default_rng(seed)
+    (folder / "full_res/1-200").mkdir(parents=True, exist_ok=True)
+    for id, length in enumerate(lengths):
+        frames, recording = _frames(rng, _path(rng, length), full_size), f"1-200/hdf5_dm_{id + 1}.hdf5"
+        actions = rng.integers(0, 2, (length, 51)).astype(np.float64)
+        with h5py.File(folder / "full_res" / recording, "w") as file:
+            for step, frame in enumerate(frames):
+                file[f"frame_{step}_x"], file[f"frame_{step}_y"] = frame[..., ::-1], actions[step]
+        episode = {
+            "obs": torch.from_numpy(frames[:, ::4, ::4].transpose(0, 3, 1, 2).copy()),
+            "act": torch.from_numpy(actions),
+            "rew": torch.zeros(length),
+            "end": torch.zeros(length, dtype=torch.uint8),
+            "trunc": torch.zeros(length, dtype=torch.uint8),
+            "info": {"original_file_id": recording},
+        }
+        path = folder / f"low_res/{id % 1000 // 100}00/{id % 100 // 10}0/{id % 10}/{id}.pt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(episode, path)
+
+
+def write_mp4(path: Path, frames: Array) -> None:
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("h264", rate=20)
+        stream.height, stream.width = frames.shape[1:3]
+        for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
+            container.mux(stream.encode(frame))
+
+
+def write_minerl(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
+    """One folder a recording, with a video that starts a little before its `univ.json` does."""
+    rng = np.random.default_rng(seed)
+    for number, length in enumerate(lengths):
+        (recording := folder / f"g1_stream_{number}").mkdir(parents=True, exist_ok=True)
+        path = _path(rng, length + 3)
+        write_mp4(recording / "recording.mp4", _frames(rng, path, 64))
+        ticks = {
+            str(tick): {
+                "compass": {"angle": y, "distance": x},
+                "custom_action": {"actions": {"17": ""} if tick % 3 else {}, "cameraYaw": turn},
+            }
+            for tick, ((y, x), turn) in enumerate(zip(path[3:].tolist(), np.diff(path[2:, 0]).tolist(), strict=True))
+        }
+        (recording / "univ.json").write_text(json.dumps(ticks))

@@ -6,16 +6,17 @@ A loop over a batch's rows needs the GIL back after each copy, and stalls whenev
                                                ^ a.first          ^ b.first
 """
 
+import math
 import mmap
 import sys
 import threading
 import weakref
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Layout, layout_of, read_only
+from episodepipes.core.arrays import Array, Layout, read_only
 
 _LARGEST = 2**40
 # MAP_NORESERVE, which Python names only from 3.13. Without it Linux counts the unused space, and refuses to fork.
@@ -41,28 +42,35 @@ class Arena:
         self._rows: dict[Layout, Array] = {}
 
     def place(self, steps: Array, capacity: int) -> Placed | None:
-        """A copy of `steps`, for a cache of that capacity. None if it does not suit, or the system does not."""
-        if not (steps.size and steps.dtype.kind in "biufc" and hasattr(mmap, "MADV_DONTNEED")):
+        """A read-only copy of `steps`, for a cache of that capacity."""
+        if (room := self.room(steps.shape, steps.dtype, capacity)) is None:
             return None
-        step = steps.nbytes // len(steps)
+        room.steps[...] = steps
+        return room._replace(steps=read_only(room.steps))
+
+    def room(self, shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int) -> Placed | None:
+        """An unwritten block. None if it does not suit, or the system does not."""
+        nbytes, layout = math.prod(shape) * dtype.itemsize, Layout(shape[1:], dtype)
+        if not (nbytes and dtype.kind in "biufc" and hasattr(mmap, "MADV_DONTNEED")):
+            return None
+        step = nbytes // shape[0]
         with self._lock:
             skip = -self._used % step
-            size = -(-(skip + steps.nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+            size = -(-(skip + nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
             if self._space is None or self._used + size > len(self._space):
-                skip, size = 0, -(-steps.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+                skip, size = 0, -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
                 if not self._renew(min(4 * capacity, _LARGEST), size):
                     return None
             assert self._space is not None
-            space, start, layout = self._space, self._used, layout_of(steps)
+            space, start = self._space, self._used
             self._used += size
             if layout not in self._rows:
-                whole = np.frombuffer(space, steps.dtype, len(space) // step * step // steps.itemsize)
+                whole = np.frombuffer(space, dtype, len(space) // step * step // dtype.itemsize)
                 self._rows[layout] = read_only(whole.reshape(-1, *layout.shape))
             rows = self._rows[layout]
-        own = np.frombuffer(space, steps.dtype, steps.size, start + skip)  # the base of every view of the block
+        own = np.frombuffer(space, dtype, math.prod(shape), start + skip)  # the base of every view of the block
         weakref.finalize(own, space.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
-        own.reshape(steps.shape)[...] = steps
-        return Placed(read_only(own.reshape(steps.shape)), rows, (start + skip) // step, size)
+        return Placed(own.reshape(shape), rows, (start + skip) // step, size)
 
     def _renew(self, size: int, needed: int) -> bool:
         if needed > size:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from episodepipes.core.errors import DataError, quoted
 
 _SAMPLE = 200  # rows from which the delimiter and the width are told
+_STARTS_WITH_NUMBER = re.compile(r"\s*[-+]?\.?[0-9]")
 _NUMERIC = re.compile(r"[-+]?[0-9.,]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
 
 
@@ -20,29 +21,40 @@ class Row(NamedTuple):
     """Stripped, and without the empty ones at the end."""
 
 
-def rows(text: str, delimiter: str) -> Iterator[Row]:
+def uncommented(text: str) -> list[str]:
+    """The lines, with those at the top that start with "#" blank. If numbers follow the last, it is the header."""
+    lines = io.StringIO(text, newline="").readlines()
+    for place, line in enumerate(lines):
+        if line.strip() and not line.startswith("#"):
+            break
+        following = next(filter(str.strip, islice(lines, place + 1, None)), "") if line.strip() else ""
+        lines[place] = line[1:].lstrip(" ") if _STARTS_WITH_NUMBER.match(following) else "\n"
+    return lines
+
+
+def rows(lines: list[str], delimiter: str) -> Iterator[Row]:
     """All that are not blank."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for raw in reader:
             cells = list(map(str.strip, raw))
             while cells and not cells[-1]:
                 cells.pop()
-            if cells or raw == [""]:  # a line of two quotes is how one column says that a value is missing
+            if cells or lines[line - 1].strip() == '""':  # which is how one column says that a value is missing
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"line {line} is not well-formed CSV ({error}); look for a stray quote") from error
 
 
-def find_delimiter(text: str) -> str:
+def find_delimiter(lines: list[str]) -> str:
     """The one that splits rows into most numbers, and most evenly. A comma may be a decimal mark, so it loses a tie."""
 
     def score(delimiter: str) -> tuple[bool, float, int]:
         sample: list[Row] = []
         try:
-            sample += islice(rows(text, delimiter), _SAMPLE)
+            sample += islice(rows(lines, delimiter), _SAMPLE)
         except DataError:
             sample = sample if delimiter == "," else []
         width = _width(sample)
@@ -71,8 +83,7 @@ def split_header(found: list[Row], header: int | Sequence[str] | None) -> tuple[
         below = [row for row in found if row.line >= header]
         if not below or below[0].line != header:
             raise DataError(f"header={header}, but that line is blank or past the end")
-        return _checked(_names(below[0]), below[1:])
-    found = [row for place, row in enumerate(found) if not _is_comment(found, place)]
+        return _checked(below[0].cells, below[1:])
     if not found:
         raise DataError("the file holds no header and no rows")
     width = _width(found[:_SAMPLE])
@@ -87,15 +98,7 @@ def split_header(found: list[Row], header: int | Sequence[str] | None) -> tuple[
                 f"line {row.line} holds numbers ({quoted(numbers, 3)}) where the header should be; pass header= the "
                 "names of the columns, or the number of the line that has them"
             )
-    return _checked(_names(found[place]), found[place + 1 :])
-
-
-def _is_comment(found: list[Row], place: int) -> bool:
-    """Lines that start with "#", at the top. The last is the header if numbers follow it, as `np.savetxt` writes."""
-    if place > _SAMPLE or not all(row.cells and row.cells[0].startswith("#") for row in found[: place + 1]):
-        return False
-    following = found[place + 1].cells if place + 1 < len(found) else []
-    return not following or following[0].startswith("#") or not any(map(_NUMERIC.fullmatch, following))
+    return _checked(found[place].cells, found[place + 1 :])
 
 
 def _is_title(found: list[Row], place: int) -> bool:
@@ -104,10 +107,6 @@ def _is_title(found: list[Row], place: int) -> bool:
         return False
     following, data = found[place + 1].cells, found[place + 2].cells
     return not any(map(_NUMERIC.fullmatch, following)) and any(map(_NUMERIC.fullmatch, data))
-
-
-def _names(header: Row) -> list[str]:
-    return [name.removeprefix("# ") for name in header.cells[:1]] + header.cells[1:]
 
 
 def _checked(names: list[str], data: list[Row]) -> tuple[list[str], list[Row]]:

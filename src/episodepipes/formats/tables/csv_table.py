@@ -11,7 +11,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.errors import DataError
-from episodepipes.formats.tables.csv_layout import find_delimiter, rows, split_header
+from episodepipes.formats.tables.csv_layout import find_delimiter, rows, split_header, uncommented
 from episodepipes.formats.tables.table import EXACT, Table, objects
 
 _WORDS: dict[str, Any] = {"true": True, "false": False, **dict.fromkeys(["", "na", "n/a", "#n/a", "null", "none"])}
@@ -33,9 +33,10 @@ class CsvTable(Table):
     def __init__(
         self, text: str, delimiter: str | None, decimal: str | None, header: int | Sequence[str] | None
     ) -> None:
-        self._delimiter = delimiter or find_delimiter(text)
+        lines = uncommented(text)
+        self._delimiter = delimiter or find_delimiter(lines)
         self._given_decimal = decimal
-        names, self._rows = split_header(list(rows(text, self._delimiter)), header)
+        names, self._rows = split_header(list(rows(lines, self._delimiter)), header)
         self._places = {}
         for place, name in enumerate(names):
             if name or any(self._raw(place)):

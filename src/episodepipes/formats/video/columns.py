@@ -16,16 +16,16 @@ from episodepipes.formats.video.pool import active_pool, kept_decoder
 from episodepipes.storage.blocks import BlockColumn, Reading, active_reading
 
 _LARGEST_BLOCK = 64 * 2**20  # a group of large frames is cached in parts, as the whole could fill the cache
+_HUGE = 2**20
 _COSTLY = 16  # frames in a block, from which decoding it again and again is worth a warning
 
 
 class _Block:
     """Room for a group's frames, of which the first `filled` are decoded."""
 
-    def __init__(self, first: int, shape: tuple[int, ...]) -> None:
+    def __init__(self, first: int, frames: Array) -> None:
         self.first, self.filled = first, 0
-        self.frames = np.empty(shape, np.uint8)
-        self.nbytes = self.frames.nbytes
+        self.frames, self.nbytes = frames, frames.nbytes
         self.lock = threading.Lock()
 
 
@@ -45,7 +45,7 @@ class FramesColumn(Column):
         reading, wanted = active_reading(), steps.tolist()
         if 2 * self._largest > reading.cache.capacity:
             with kept_decoder(self._video, wanted[0]) as decoder:
-                decoder.read(wanted, out)
+                decoder.read(steps, out)
             return
         stops = self._bounds.searchsorted(steps, "right").tolist()
         begin = 0
@@ -61,7 +61,10 @@ class FramesColumn(Column):
     def _new_block(self, reading: Reading, first: int, stop: int) -> _Block:
         if stop - first >= _COSTLY:
             reading.decoded.append((self._key, first))
-        return _Block(first, (stop - first, *self.step_shape))
+        shape, cache = (stop - first, *self.step_shape), reading.cache
+        # The arena's huge pages cost far less to touch than the heap's small ones.
+        room = cache.arena.room(shape, self.dtype, cache.capacity) if math.prod(shape) >= _HUGE else None
+        return _Block(first, np.empty(shape, np.uint8) if room is None else room.steps)
 
     def _fill(self, block: _Block, count: int) -> None:
         with block.lock:
@@ -71,7 +74,7 @@ class FramesColumn(Column):
             decoder = pool.take(self._video, step)
             if block.filled and not decoder.leads_to(step):
                 count = len(block.frames)  # its decoder has gone, and starting over should happen only once
-            decoder.read(list(range(step, block.first + count)), block.frames[block.filled : count])
+            decoder.read(np.arange(step, block.first + count), block.frames[block.filled : count])
             block.filled = count
             pool.put(decoder, unfinished=count < len(block.frames))
 

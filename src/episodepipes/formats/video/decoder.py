@@ -3,16 +3,17 @@
 import threading
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.errors import DataError
 from episodepipes.core.per_process import PerProcess
-from episodepipes.formats.stored import bytes_of
+from episodepipes.formats.stored import bytes_of, runs
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start
 from episodepipes.formats.video.index import Video
@@ -47,35 +48,36 @@ class Decoder:
     def _group(self, step: int) -> int:
         return int(self.video.firsts.searchsorted(step, "right")) - 1
 
-    def read(self, steps: list[int], out: Array) -> None:
+    def read(self, steps: Ints, out: Array) -> None:
         """Fill `out` with these ascending steps."""
-        video, step = self.video, steps[0]
-        small = video.height * video.width < _SMALL
-        target = bytes_of(out) if small and not video.quarter_turns else None
+        small = self.video.height * self.video.width < _SMALL
         try:
             with _turn.get() if small else nullcontext(), self._demuxer.attached():
-                for row, step in enumerate(steps):
-                    rgb = self._reformatter.reformat(self._frame(step), format=_RGB, threads=1)
-                    if target is not None and (plane := rgb.planes[0]).line_size == 3 * video.width:
-                        target[row * plane.buffer_size : (row + 1) * plane.buffer_size] = plane
-                    else:
-                        out[row] = np.rot90(rgb.to_ndarray(), video.quarter_turns)
+                for first, rows in runs(steps, out):
+                    self._read_run(first, rows, small)
         except BaseException as error:
+            error.add_note(f"while decoding frames {steps[0]} to {steps[-1]}")
             self.close()
-            error.add_note(f"while decoding frame {step}")
             raise
 
-    def _frame(self, step: int) -> av.VideoFrame:
-        if not self.leads_to(step):
-            self._seek(step)
-        for frame in self._frames:
-            self.step += 1
-            if self.step > step:
-                if (frame.height, frame.width) != (self.video.height, self.video.width):
-                    was = f"{self.video.width}x{self.video.height}"
-                    raise DataError(f"frame {step} is {frame.width}x{frame.height}, but the video starts as {was}")
-                return frame
-        raise DataError(f"the video decodes short: it ends after {self.step} of its {self.video.length} frames")
+    def _read_run(self, first: int, out: Array, small: bool) -> None:
+        if not self.leads_to(first):
+            self._seek(first)
+        video, reformat = self.video, self._reformatter.reformat
+        size, target, done = out[0].nbytes, bytes_of(out), 0
+        for frame in islice(self._frames, first - self.step, first - self.step + len(out)):
+            if frame.height != video.height or frame.width != video.width:
+                was = f"{video.width}x{video.height}"
+                raise DataError(f"frame {first + done} is {frame.width}x{frame.height}, but the video starts as {was}")
+            rgb = reformat(frame, format=_RGB, threads=1)
+            if small and not video.quarter_turns and (plane := rgb.planes[0]).line_size == 3 * video.width:
+                target[done * size : (done + 1) * size] = plane  # half the cost of going through NumPy
+            else:
+                out[done] = np.rot90(rgb.to_ndarray(), video.quarter_turns)
+            done += 1
+        if done < len(out):
+            raise DataError(f"the video decodes short: it lists {video.length} frames, and has no frame {first + done}")
+        self.step = first + done
 
     def _seek(self, step: int) -> None:
         """Go to the step or before it. A group that starts too late, or not cleanly, gives way to earlier ones."""
@@ -89,7 +91,7 @@ class Decoder:
             demuxer.open()
         try:
             packets = demuxer.packets_from(int(video.places[group]), int(video.hints[group]))
-            key, first, dropped, self._frames = start(demuxer.stream.codec_context, packets, opening=group == 0)
+            _, first, dropped, self._frames = start(demuxer.stream.codec_context, packets, opening=group == 0)
         except (av.FFmpegError, DataError):
             if group == 0:
                 raise
@@ -100,7 +102,8 @@ class Decoder:
             self.step = 0
             return True
         self.step = int(video.firsts[group]) + len(dropped)
-        return not first.is_corrupt and (first.key_frame or first.pts != key.pts)  # a file may call any frame a key
+        # A file may call any frame a key, and a picture that is refreshed in strips does not recover exactly.
+        return first.key_frame and first.pict_type == av.video.frame.PictureType.I and not first.is_corrupt
 
     def close(self) -> None:
         self.step, self._frames = self.video.length, iter(())

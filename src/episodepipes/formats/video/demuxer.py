@@ -67,8 +67,10 @@ class Demuxer:
             if other_stream is not self.stream:
                 other_stream.discard = av.stream.Discard.all
         self.stream.codec_context.thread_count = 1  # the workers are the parallelism
-        # Left to itself, a decoder paints over damage.
-        self.stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        # Left to itself, a decoder paints over damage. H.264's marks such frames, and if told to stop instead,
+        # it also stops at the sound key frames of open groups.
+        if self.stream.codec_context.name != "h264":
+            self.stream.codec_context.options = {"err_detect": "crccheck+explode"}
 
     def _no_codec(self) -> CodecError:
         context = self.stream and self.stream.codec_context

@@ -9,7 +9,7 @@ import av
 from episodepipes.core.errors import DataError
 from episodepipes.formats.video.demuxer import Packet
 
-_MOST_REORDERED = 32  # twice what H.264 and HEVC allow
+_MOST_REORDERED = 64  # four times what H.264 and HEVC allow
 
 
 class Start(NamedTuple):
@@ -37,29 +37,34 @@ def start(codec: Any, packets: Iterator[Packet], *, opening: bool) -> Start:
 
 
 def _decoded(codec: Any, packets: Iterator[Packet], owed: list[int], opening: bool) -> Iterator[Any]:
-    least = None
+    least, decode = -(2**63) if opening else None, codec.decode
     for packet in packets:
-        if packet.pts is None:  # AVI has only the order of decoding
-            packet.pts = packet.dts or 0
+        if (time := packet.pts) is None:  # AVI has only the order of decoding
+            time = packet.pts = packet.dts or 0
         if not packet.is_discard:  # pre-roll, which the decoder needs and does not show
-            owed.append(packet.pts)
+            owed.append(time)
         if least is None:
-            least = -(2**63) if opening else packet.pts
-        if packet.pts >= least:
-            yield from codec.decode(packet)
-    yield from codec.decode(None)
+            least = time
+        if time >= least:
+            yield from decode(packet)
+    yield from decode(None)
 
 
 def _accounted(frames: Iterator[Any], owed: list[int]) -> Iterator[av.VideoFrame]:
-    """The frames, each once all earlier ones are known to have come. Some files' times are not in the order shown."""
-    held, latest = [], -(2**63)
+    """The frames, each held until all that are shown before it, or that it may be built on, have come out whole.
+
+    A frame that is late is not yet lost, as some files' times are not in the order shown.
+    """
+    held, latest, sent_before = [], -(2**63), 0
     for frame in frames:
-        if frame.is_corrupt or frame.pts not in owed:
+        if frame.is_corrupt or (time := frame.pts) not in owed:
             raise DataError("the video is damaged: a frame does not decode whole")
-        owed.remove(frame.pts)
+        place = owed.index(time)
+        del owed[place]
+        sent_before = place if place >= sent_before else sent_before - 1
+        latest = time if time > latest else latest
         held.append(frame)
-        latest = max(latest, frame.pts)
-        if not owed or latest <= min(owed):
+        if not sent_before and (not owed or latest <= min(owed)):
             yield from held
             held.clear()
         elif len(held) > _MOST_REORDERED:

@@ -1,18 +1,22 @@
 """What is known of a video once it is opened: its length, its picture, and where decoding can start."""
 
+import warnings
 from dataclasses import dataclass
 from itertools import dropwhile
 
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.errors import DataError
-from episodepipes.formats.video.demuxer import Demuxer, Packet
+from episodepipes.core.errors import DataError, DataWarning
+from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start
 from episodepipes.formats.video.structure import check_whole
 from episodepipes.storage.file import File
 
 _KEY, _DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
+
+Entry = tuple[int, int, int, int]
+"""A packet's time of decoding, place in the file, flags and size."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,26 +58,32 @@ def open_video(file: File, number: int) -> Video:
         if (end := max((place + size for _, place, _, size in entries), default=0)) > file.size:
             raise DataError(f"the file is cut short: it has {file.size:,} of at least {end:,} bytes")
         if not listed:
-            promised, entries = len(entries), list(map(_entry, demuxer.packets()))
-            if len(entries) < promised:
-                raise DataError(
-                    f"the video is damaged: {len(entries)} of the {promised} frames that it lists are there"
-                )
-            demuxer.open()
+            entries = _read_through(demuxer, entries)
         video = _indexed(demuxer, number, np.array(entries, np.int64).reshape(-1, 4))
     demuxer.close()
     return video
 
 
-def _entry(packet: Packet) -> tuple[int, int, int, int]:
-    time = packet.dts if packet.dts is not None else packet.pts or 0
-    return time, packet.pos, _KEY * packet.is_keyframe + _DISCARD * packet.is_discard, packet.size
+def _read_through(demuxer: Demuxer, promised: list[Entry]) -> list[Entry]:
+    keys = {place for _, place, flags, _ in promised if flags & _KEY}  # a damaged key frame does not look like one
+    entries = []
+    for packet in demuxer.packets():
+        flags = _KEY * (packet.is_keyframe or packet.pos in keys) + _DISCARD * packet.is_discard
+        entries.append((packet.pts or 0 if packet.dts is None else packet.dts, packet.pos, flags, packet.size))
+    if len(entries) < len(promised):
+        raise DataError(f"the video is damaged: {len(entries)} of the {len(promised)} frames that it lists are there")
+    demuxer.open()
+    return entries
 
 
 def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
     if not (entries[:, 2] & _KEY).any():
         raise DataError("the video has no key frame" if len(entries) else "the video has no frames")
-    times, places, flags, _ = entries[np.argmax(entries[:, 2] & _KEY) :].T  # what comes before cannot be decoded
+    opening = np.argmax(entries[:, 2] & _KEY)
+    if orphans := np.count_nonzero(entries[:opening, 2] & _DISCARD == 0):
+        message = f"{demuxer.source.file}: {orphans} frames come before its first key frame, and cannot be decoded."
+        warnings.warn(message, DataWarning, stacklevel=1)
+    times, places, flags, _ = entries[opening:].T
     packets = dropwhile(lambda packet: packet.pos != places[0], demuxer.packets())
     key, first, dropped, _ = start(demuxer.stream.codec_context, packets, opening=True)
     assert first.pts is not None
