@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ["cached_npz", "billion_windows", "gr1_windows"]
+NAMES = ["cached_npz", "billion_windows", "gr1_windows", "diamond_segments", "minerl_transitions", "minerl_memory"]
 
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):

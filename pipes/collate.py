@@ -38,7 +38,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
       number and start. None leaves either out.
     - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.
     - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline, and None goes by the CPUs at hand.
-    - `cache_bytes` bounds the decoded blocks that are kept. Processes each get an equal part of it.
+    - `cache_bytes` bounds the decoded blocks that are kept. Processes share video frames, and split the rest.
     - Up to `max_errors` rows an epoch may fail on damaged data. They are masked, warned of and in `pipe.skipped`.
 
     >>> import episodepipes as ep
@@ -91,9 +91,11 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     def apply(self, item: Sequence[Segment | Episode], context: Context) -> Batch:
         task, segments = current_task.get(), _segments(item)
         assert task is not None
-        cache = self._cache.get()
-        cache.capacity = self.cache_bytes // max(task.workspace.processes, 1)
-        reading = Reading(cache)
+        cache, shared = self._cache.get(), task.workspace.shared
+        if shared is not None:
+            shared.reserve(self.cache_bytes * 7 // 8)
+        cache.capacity = (self.cache_bytes - (shared.size if shared else 0)) // max(task.workspace.processes, 1)
+        reading = Reading(cache, shared if shared and shared.capacity else None, context._scattered)
         token = current_reading.set(reading)
         try:
             rows, batch, layouts, failures = self._surviving(segments, task)

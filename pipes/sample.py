@@ -54,7 +54,8 @@ class sample(Stage[Episode, Segment]):
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         self._need_index(upstream)
-        return replace(upstream, sized=False, endless=True, fixed=False, catalogue=False, windows=False, crew=None)
+        endless = replace(upstream, sized=False, endless=True, fixed=False, crew=None)
+        return replace(endless, catalogue=False, windows=False, scattered=True)
 
     def _index(self, items: list[Any]) -> tuple[list[Episode], Ints, Ints, Array, str]:
         episodes = list(checked_lengths(iter(items), self._windows._shortest, self))

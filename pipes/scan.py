@@ -50,7 +50,7 @@ class scan(Cutter[Any]):
     final: Collection[str] = ()
     optional: Collection[str] = ()
     max_errors: int = 0
-    keep_bytes: int = 64 * 2**20
+    keep_bytes: int = 256 * 2**20
     workers: int | None = 0
     executor: Executor = "processes"
 

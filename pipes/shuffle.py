@@ -45,7 +45,8 @@ class shuffle(Passthrough):
         self._need_index(upstream, ", or use shuffle_buffer")
         if self.lanes is not None and not upstream.windows:
             raise TypeError("shuffle(lanes=) orders the windows of episodes: put it after segment, and before shard.")
-        return replace(upstream, fixed=False, windows=False)
+        scattered = upstream.scattered or (self.lanes is None and not upstream.catalogue)
+        return replace(upstream, fixed=False, windows=False, scattered=scattered)
 
     def _view(self, upstream: View, place: Place) -> View:
         size, key = upstream.size, place.key

@@ -2,13 +2,15 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 import episodepipes
-from episodepipes.cli.demo_data import write_genrl, write_gr1
+from episodepipes.cli.demo_data import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
+from videos import painted
 
 ROOT = Path(__file__).parents[1]
 MODULES = [
@@ -29,12 +31,25 @@ def test_every_stage_has_an_example():
     assert stages <= {test.name.rsplit(".")[-1] for test in DOCTESTS}
 
 
+@pytest.fixture(scope="module")
+def datasets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("datasets")
+    write_genrl(folder / "episodes", [60] * 3)
+    write_gr1(folder / "calvin_lmdb", [60] * 4)
+    write_diamond(folder / "csgo", [20] * 2)
+    write_minerl(folder / "navigate", [40] * 2)
+    (folder / "runs").mkdir()
+    for name in ("monday", "tuesday"):
+        write_mp4(folder / f"runs/{name}.mp4", painted(40))
+        rows = "".join(f"{step / 20},{step},{-step},0.5,{int(step == 39)}\n" for step in range(40))
+        (folder / f"runs/{name}.csv").write_text("time,joint_1,joint_2,reward,done\n" + rows)
+    return folder
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
-    """A page's blocks run in turn, beside the two datasets that they name."""
-    write_genrl(tmp_path / "episodes", [60] * 3)
-    write_gr1(tmp_path / "calvin_lmdb", [60] * 4)
-    monkeypatch.chdir(tmp_path)
+def test_page(page, datasets, tmp_path, monkeypatch):
+    """A page's blocks run in turn, beside the datasets that they name."""
+    monkeypatch.chdir(shutil.copytree(datasets, tmp_path / "copy"))
     names = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(block if torch.cuda.is_available() else block.replace('"cuda"', '"cpu"'), names)

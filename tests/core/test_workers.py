@@ -49,8 +49,31 @@ def test_a_kept_batch_or_view_is_never_overwritten(workers, keep):
 
 
 def test_memory_is_reused_once_a_batch_is_dropped(workers, no_gc):
-    addresses = [batch["image"].data_ptr() for batch in large(**workers)]
+    windows = episodes(400, side=64) | ep.segment(295, stride=1)  # too large to travel in bundles
+    addresses = [batch["image"].data_ptr() for batch in windows | ep.batch(2) | ep.collate(["image"], **workers)]
     assert len(addresses) == 53 and len(set(addresses)) <= 10
+
+
+def test_bundles_of_small_batches_stay_within_dockers_shared_memory(no_gc):
+    batches = episodes(60, side=64) | ep.sample(64, pad="end") | ep.batch(1) | ep.take(300)
+    sizes = {b["image"].data_ptr(): b["image"].nbytes for b in batches | ep.collate(["image"], **PROCESSES)}
+    assert sum(sizes.values()) < 56 * 2**20
+
+
+@pytest.mark.parametrize("failing", [90, 91, 101])
+def test_an_error_inside_a_bundle_comes_in_its_turn(failing):
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        seen += ep.source(range(200)) | ep.map(lambda n: n + 0 // (n - failing), **PROCESSES)
+    assert seen == list(range(failing))
+
+
+def test_small_tensors_of_every_kind_cross_from_a_process():
+    tensors = [torch.tensor(1.5), torch.zeros(0, 2), torch.eye(2, 3).T, torch.ones(2).bfloat16(), torch.ones(2).bool()]
+    tensors.append(torch.ones(2, dtype=torch.complex64).conj())
+    found = list(ep.source(range(6)) | ep.map(lambda n: tensors[n], **PROCESSES))
+    torch.testing.assert_close(found, tensors)
+    found[0] += 1  # they can be written
 
 
 def test_a_slab_is_free_only_when_its_last_view_dies(no_gc):

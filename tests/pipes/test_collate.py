@@ -83,6 +83,18 @@ def test_every_way_of_gathering_agrees_with_doing_it_by_hand(stores, store, seed
         np.testing.assert_array_equal(batch["mask"], wanted.T if time_first else wanted, strict=True)
 
 
+@pytest.mark.parametrize("time_first", [False, True])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_scaling_straight_into_the_batch_agrees_with_the_transform(stores, time_first, dtype):
+    steps = [ep.transforms.flip_channels, ep.transforms.channels_first, ep.transforms.scale_pixels(-1, 2)]
+    segments = [ep.Segment(stores["savez"][owner], start, 6) for owner, start in [(0, -2), (0, 3), (2, 6), (1, 0)]]
+    field = ep.Field("image", transform=steps, dtype=dtype)
+    got = (ep.source([segments]) | ep.collate([field], time_first=time_first)).peek()["image"]
+    plainly = ep.Field("image", transform=lambda x: steps[1](steps[0](x)).astype("f4") / 255 * 3 - 1, dtype=dtype)
+    wanted = by_hand(segments, plainly)[0]
+    np.testing.assert_array_equal(got, wanted.swapaxes(0, 1) if time_first else wanted, strict=True)
+
+
 def test_batches_are_identical_on_any_workers(tmp_path, workers):
     fields = {"x": ep.Field("x", range(3), mask="real"), "image": "image", "y": ep.Field("y", 1, dtype=torch.half)}
     windows = write_npz(tmp_path, 30, 5, 22, side=64) | ep.read_npz() | ep.derive("y", np.negative, "x")

@@ -39,6 +39,7 @@ FORMS = {
     "mark.json": "\ufeff" + json.dumps(ROWS, indent=1).replace("\n", "\r\n"),
     "by step.json": json.dumps({"10": ROWS[1], "11": ROWS[2], "9": ROWS[0], "ticks": [1, 2]}),
     "by column.json": json.dumps({**EXPECTED, "robot": "arm"}),
+    "cr.jsonl": "\r".join(map(json.dumps, ROWS)),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, ROWS)),
 }
 
@@ -71,6 +72,7 @@ def test_a_log_as_people_save_it(tmp_path, name):
         (",x\n0,5\n1,6\n", {}, {"index": [0, 1], "x": [5, 6]}),
         ("1,2\n3,4\n", {"header": ["a", "b"]}, {"a": [1, 3], "b": [2, 4]}),
         ("0,1\n3,4\n", {"header": 1}, {"0": [3], "1": [4]}),
+        ("a,remarks\n1,\n", {}, {"a": [1], "remarks": [""]}),
         ("a,b\n", {}, {"a": [], "b": []}),
         ('a,b\n"[1, 2]",[0. 5.]\n', {}, {"a": [[1, 2]], "b": [[0, 5]]}),
         ("ns,x\n1700000000123456789,inf\n", {}, {"ns": [1700000000123456789], "x": [math.inf]}),
@@ -134,6 +136,7 @@ def test_choosing_and_grouping_columns(tmp_path):
         (["gripper"], {}, 'no column "gripper"; it has "joint_10"'),
         ({"v": ["grip", "note"]}, {}, '"note" holds .* cannot be part of a vector'),
         (["joint_2"], {"dtypes": {"joint_2": bool}}, 'line 2 has 2.0 for "joint_2", which bool cannot hold'),
+        (["broken"], {"dtypes": {"broken": float}}, "line 2 has '' for .broken., which is not float64"),
         (["grip"], {"dtypes": {"other": int}}, 'dtypes names "other"'),
         (["grip"], {"max_bytes": 10}, "raise max_bytes="),
     ]:
@@ -153,6 +156,8 @@ def test_nested_json(tmp_path):
     assert episode.meta["ticks"] == 2
     assert table(tmp_path, "a.json", json.dumps(rows), {"pos": "pos"})["pos"].shape == (2, 2)
     assert contents(table(tmp_path, "b.json", "[[1, 2], [3, 4]]")) == {"value": [[1, 2], [3, 4]]}
+    assert contents(table(tmp_path, "c.json", '["1.5", "2"]')) == {"value": ["1.5", "2"]}
+    assert contents(table(tmp_path, "c.json", '["1.5", "2"]', dtypes={"value": float})) == {"value": [1.5, 2]}
 
 
 def test_files_of_whole_numbers_and_of_fractions_share_a_batch(tmp_path, workers):

@@ -214,6 +214,59 @@ def test_an_epoch_in_lanes_decodes_each_frame_about_once(tmp_path, sent):
     assert 360 <= len(sent) < 360 * 1.3
 
 
+@pytest.fixture
+def decodes(tmp_path, monkeypatch):
+    """Gives the count of frames that any process has decoded."""
+    log, real = tmp_path / ".decoded", pool.Decoder.read
+
+    def logged(self, steps, out):
+        with open(log, "a") as file:
+            file.write("." * len(steps))
+        real(self, steps, out)
+
+    monkeypatch.setattr(pool.Decoder, "read", logged)
+    return lambda: log.stat().st_size
+
+
+@pytest.mark.filterwarnings("ignore::episodepipes.DataWarning")
+@pytest.mark.parametrize(("lanes", "cache_bytes", "most"), [(2, 2**30, 120), (None, 2**30, 240), (None, 2**18, None)])
+def test_processes_share_their_frames(tmp_path, decodes, lanes, cache_bytes, most):
+    for number in range(3):
+        write_video(tmp_path / f"{number}.mp4", first=50 * number, options=B_FRAMES)
+    steps = ep.list_files(tmp_path) | ep.read_video() | ep.segment(None) | ep.shuffle(lanes=lanes)
+    batches = steps | ep.batch(4) | ep.collate(workers=3, executor="processes", cache_bytes=cache_bytes)
+    for batch in batches:
+        assert numbers(batch["image"]) == (batch["segment_id"].numpy() @ [50, 1]).tolist()
+    assert decodes() >= 120 and decodes() <= (most or 120 * 12)
+
+
+def test_spawned_processes_share_their_frames(made, tmp_path):
+    script = """
+        import multiprocessing, sys, episodepipes as ep, videos
+        if __name__ == "__main__":
+            multiprocessing.set_start_method("spawn")
+            steps = ep.source([sys.argv[1]]) | ep.read_video() | ep.segment(None) | ep.batch(4)
+            print(sum((videos.numbers(b["image"]) for b in steps | ep.collate(workers=2, executor="processes")), []))
+    """
+    assert run_script(tmp_path, script, made("h264"))[0].strip() == str(list(range(40)))
+
+
+def test_the_same_rows_fail_on_any_workers(made, tmp_path, workers):
+    data, (place, size) = bytearray(made("mjpeg.avi").read_bytes()), packet_places(made("mjpeg.avi"))[30]
+    data[place : place + size] = bytes(size)
+    (tmp_path / "hole.avi").write_bytes(data)
+    data, (place, size) = bytearray(made("h264").read_bytes()), packet_places(made("h264"))[23]
+    data[place : place + size] = bytes(size)
+    (tmp_path / "hole.mp4").write_bytes(data)
+    steps = ep.list_files(tmp_path) | ep.read_video() | ep.segment(None) | ep.batch(5)
+    with pytest.warns(ep.DataWarning):
+        batches = list(steps | ep.collate(max_errors=20, **workers))
+        alone = list(steps | ep.collate(max_errors=20, workers=0, cache_bytes=0))
+    assert [batch["mask"].tolist() for batch in batches] == [batch["mask"].tolist() for batch in alone]
+    for batch in batches:
+        assert numbers(batch["image"][batch["mask"]]) == batch["segment_id"][batch["mask"], 1].tolist()
+
+
 def test_a_long_group_is_cached_in_parts(made, monkeypatch):
     monkeypatch.setattr(columns, "_LARGEST_BLOCK", 5 * 48 * 64 * 3)
     check_any_order(made("h264"), decoded(made("h264")))

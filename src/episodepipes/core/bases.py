@@ -32,6 +32,7 @@ class Context:
     _key: int
     _depth: int
     _pass: int
+    _scattered: bool
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -40,7 +41,7 @@ class Context:
 
     @classmethod
     def _at(cls, place: Place, position: int) -> "Context":
-        return cls(place.epoch, position, place.key, place.link.depth, place.pass_)
+        return cls(place.epoch, position, place.key, place.link.depth, place.pass_, place.link.incoming.scattered)
 
 
 class Map(Stage[A, B]):

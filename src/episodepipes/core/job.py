@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from episodepipes.core.memory import Memory
+from episodepipes.core.shared_blocks import SharedBlocks
 
 T = TypeVar("T")
 
@@ -72,9 +73,10 @@ class Handles:
 class Workspace:
     """What the jobs of one iteration share within one process."""
 
-    def __init__(self, memory: Memory, processes: int = 0) -> None:
+    def __init__(self, memory: Memory, processes: int = 0, shared: SharedBlocks | None = None) -> None:
         self.processes = processes  # how many workers have a workspace each; 0 in the consumer's process
         self.memory = memory
+        self.shared = shared
         self.handles = Handles()
 
     def perform(self, item: Any) -> tuple[Any, list[tuple[int, Any]]]:

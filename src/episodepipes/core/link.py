@@ -33,6 +33,8 @@ class Traits:
     """The items are files or episodes, few and light enough to go through up front."""
     windows: bool = False
     """The items are each episode's windows in turn."""
+    scattered: bool = False
+    """Windows come from anywhere, so the steps beside one are not wanted soon."""
     weight: int = 1
     """How many references an item holds."""
     sharded: bool = False
@@ -74,7 +76,7 @@ class Link:
 
     def values(self, view: View, run: Run) -> Generator[Any, None, None]:
         """The view's items, jobs done."""
-        return run.deliver(self.items(view), self.traits.crew)
+        return run.deliver(self.items(view), self.traits.crew, live=self.traits.forward_only is not None)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Memory:
         self._shared = shared
         self._lock = threading.Lock()
         self.slabs: list[Array] = []
+        self.addresses: list[int] = []
         self.tensors: list[torch.Tensor] = []  # the shared slabs, in the form that torch sends between processes
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[np.generic], skew: int = 0) -> Array:
@@ -65,13 +66,14 @@ class Memory:
                 held = sum(map(len, self.slabs))
                 raise StorageError(
                     f"A worker process needs {size / 2**20:.1f} MiB of shared memory for a batch, on top of the "
-                    f"{held / 2**20:.1f} MiB that it holds, and cannot get it. Allow about four batches a worker "
-                    'in /dev/shm (docker run --shm-size), or use executor="threads".'
+                    f"{held / 2**20:.1f} MiB that it holds, and cannot get it. Allow about four batches a worker, "
+                    'and at least 60 MB, in /dev/shm (docker run --shm-size), or use executor="threads".'
                 ) from error
             slab = self.tensors[-1].numpy()
         else:
             slab = np.empty(size + HEADER, np.uint8)
             slab = slab[-slab.ctypes.data % HEADER :][:size]
         slab[:HEADER] = 0
+        self.addresses.append(slab.ctypes.data)
         self.slabs.append(slab)
         return slab

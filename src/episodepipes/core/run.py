@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self
@@ -45,15 +45,17 @@ class Run:
             self.skipped[str(error)] = error
             warnings.warn(f"Skipped {error}", DataWarning, stacklevel=1)
 
-    def deliver(self, items: Generator[Any, None, None], crew: Crew | None) -> Generator[Any, None, None]:
-        """The values of `items`, in order. Closes `items`."""
+    def deliver(
+        self, items: Generator[Any, None, None], crew: Crew | None, *, live: bool
+    ) -> Generator[Any, None, None]:
+        """The values of `items`, in order. Closes `items`. Those that are `live` may block, so few are read ahead."""
         with closing(items):
             pool = self.pool(crew)
             if pool is None:
                 for item in items:
                     yield self.perform(item)
                 return
-            with closing(_ahead(items, pool)) as outcomes:
+            with closing(_ahead(items, pool, live)) as outcomes:
                 for outcome in outcomes:
                     yield self._heard(*outcome)
 
@@ -94,25 +96,37 @@ class Run:
         self.close()
 
 
-def _ahead(jobs: Iterable[Any], pool: Threads | Processes) -> Generator[Any, None, None]:
-    """Each job's outcome, with enough jobs under way that a slow one does not idle the other workers."""
+def _ahead(jobs: Iterable[Any], pool: Threads | Processes, live: bool) -> Generator[Any, None, None]:
+    """Each job's outcome, with enough bundles of jobs under way that a slow one does not idle the other workers."""
     pending: deque[Future[Any]] = deque()
     remaining = iter(jobs)
     failure: Exception | None = None
     try:
         while True:
-            try:
-                while failure is None and len(pending) < (3 * pool.count + 1) // 2:
-                    pending.append(pool.submit(next(remaining)))
-            except Exception as error:  # the end or an error: either waits its turn, as it would with no workers
-                failure = error
+            while failure is None and len(pending) < (3 * pool.count + 1) // 2:
+                bundle, failure = _some(remaining, 1 if live else pool.bundle)
+                try:
+                    pending += [pool.submit(bundle)] if bundle else []
+                except Exception as error:
+                    failure = error
             if not pending:
                 break
-            yield pool.result(pending.popleft())
+            yield from pool.outcomes(pending.popleft())
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
     finally:
         failure = None  # its traceback holds this frame
         for future in [future for future in pending if not future.cancel()]:
             with suppress(Exception):
-                pool.result(future)  # frees its shared memory
+                deque(pool.outcomes(future), 0)  # frees its shared memory
+
+
+def _some(jobs: Iterator[Any], count: int) -> tuple[list[Any], Exception | None]:
+    """Up to `count` jobs, and the end or the error that came first, which waits its turn as with no workers."""
+    some = []
+    try:
+        for _ in range(count):
+            some.append(next(jobs))
+    except Exception as error:
+        return some, error
+    return some, None

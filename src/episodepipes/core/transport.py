@@ -47,6 +47,9 @@ class Parcel(NamedTuple):
     pickled: bytes
     slabs_used: list[int]
     slabs_new: dict[int, torch.Tensor]
+    size: int
+    seconds: float
+    """That its job took."""
 
 
 class Sender:
@@ -56,7 +59,7 @@ class Sender:
         self._memory = memory
         self._announced = 0
 
-    def pack(self, result: Any) -> Parcel:
+    def pack(self, result: Any, seconds: float = 0.0) -> Parcel:
         file = io.BytesIO()
         pickler = _ResultPickler(file, self._memory)
         pickler.dump(result)
@@ -64,7 +67,8 @@ class Sender:
             self._memory.slabs[number][CONSUMER] = 1
         new = dict(enumerate(self._memory.tensors[self._announced :], self._announced))
         self._announced += len(new)
-        return Parcel(os.getpid(), file.getvalue(), list(pickler.used), new)
+        size = file.tell() + sum(len(self._memory.slabs[number]) for number in pickler.used)
+        return Parcel(os.getpid(), file.getvalue(), list(pickler.used), new, size, seconds)
 
 
 class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -73,24 +77,30 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._memory = memory
         self.used: dict[int, Array] = {}  # holding the arrays keeps their slabs from being handed out again
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
-            try:
-                return torch.from_numpy, (value.numpy(),)
-            except TypeError:  # a dtype or layout that NumPy lacks
-                pass
-        return super().reducer_override(value)
-
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is not np.ndarray or value.nbytes < SMALLEST or value.dtype.hasobject:
+        """Tensors and large arrays, as plain tuples. Pickle's own way with a small tensor costs ten times as much."""
+        if type(value) is np.ndarray:
+            return self._placed(value, False) if value.nbytes >= SMALLEST and not value.dtype.hasobject else None
+        if type(value) is not torch.Tensor or not value.is_cpu or value.requires_grad:
             return None
+        try:
+            array = value.numpy()
+        except (TypeError, RuntimeError):  # a dtype or layout that NumPy lacks
+            return None
+        if array.nbytes >= SMALLEST:
+            return self._placed(array, True)
+        return bytearray(array.tobytes()), array.shape, array.dtype.str, 0, None, True
+
+    def _placed(self, array: Array, tensor: bool) -> tuple[Any, ...]:
+        address, starts = array.ctypes.data, self._memory.addresses
         for number, slab in enumerate(self._memory.slabs):
-            if 0 <= (offset := value.ctypes.data - slab.ctypes.data) < len(slab):
-                self.used[number] = value
-                return number, value.shape, value.dtype, offset - HEADER, value.strides
-        copy = self._memory.empty(value.shape, value.dtype)
-        copy[...] = value
-        return self.persistent_id(copy)
+            if 0 <= (offset := address - starts[number]) < len(slab):
+                self.used[number] = array
+                dtype = array.dtype if array.dtype.names else array.dtype.str
+                return number, array.shape, dtype, offset - HEADER, array.strides, tensor
+        copy = self._memory.empty(array.shape, array.dtype)
+        copy[...] = array
+        return self._placed(copy, tensor)
 
 
 class Receiver:
@@ -114,10 +124,12 @@ class _ResultUnpickler(pickle.Unpickler):
         self._leases = leases
         self._copy = copy
 
-    def persistent_load(self, place: Any) -> Array:
-        number, shape, dtype, offset, strides = place
-        array: Array = np.ndarray(shape, dtype, self._leases[number], offset, strides)
-        return array.copy() if self._copy else array
+    def persistent_load(self, place: Any) -> Any:
+        where, shape, dtype, offset, strides, tensor = place
+        leased = isinstance(where, int)
+        array: Array = np.ndarray(shape, dtype, self._leases[where] if leased else where, offset, strides)
+        array = array.copy() if leased and self._copy else array
+        return torch.from_numpy(array) if tensor else array
 
 
 class Failure:

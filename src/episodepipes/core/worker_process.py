@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from episodepipes.core.errors import WorkerError
 from episodepipes.core.job import Job, Workspace
 from episodepipes.core.memory import Memory
+from episodepipes.core.shared_blocks import SharedBlocks
 from episodepipes.core.transport import Failure, Parcel, Sender, unpack_job
 
 _PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
@@ -25,11 +27,11 @@ class _Stopped(BaseException):
 
 
 class Worker:
-    def __init__(self, known: list[Any], count: int, seed: int, stop: Any) -> None:
+    def __init__(self, known: list[Any], count: int, seed: int, stop: Any, shared: SharedBlocks | None) -> None:
         gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         self._known, self._seed = known, seed
-        self._workspace = Workspace(Memory(shared=True), count)
+        self._workspace = Workspace(Memory(shared=True), count, shared)
         self._sender = Sender(self._workspace.memory)
         self._busy = self._stopping = self._overdue = False
         signal.signal(signal.SIGINT, self._on_interrupt)
@@ -56,13 +58,18 @@ class Worker:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         os._exit(1)
 
-    def perform(self, packed: bytes) -> Parcel:
+    def perform(self, packed: bytes) -> list[Parcel]:
+        """A parcel for each job of a bundle, up to the first that fails."""
+        parcels = []
         try:
-            return self._sender.pack(self._outcome(unpack_job(packed, self._known)))
+            for job in unpack_job(packed, self._known):
+                began = time.perf_counter()
+                parcels.append(self._sender.pack(self._outcome(job), time.perf_counter() - began))
         except _Stopped:
-            return self._sender.pack(Failure(WorkerError("The job was stopped, as its pipe was closed.")))
+            parcels.append(self._sender.pack(Failure(WorkerError("The job was stopped, as its pipe was closed."))))
         except BaseException as error:
-            return self._sender.pack(Failure(error))
+            parcels.append(self._sender.pack(Failure(error)))
+        return parcels
 
     def _outcome(self, job: Any) -> Any:
         if isinstance(job, Job):

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import pickle
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -12,8 +14,12 @@ import torch
 
 from episodepipes.core.errors import WorkerError
 from episodepipes.core.job import Workspace
+from episodepipes.core.shared_blocks import SharedBlocks
 from episodepipes.core.transport import Failure, Parcel, Receiver, pack_job
 from episodepipes.core.worker_process import Worker
+
+_LARGEST_BUNDLE, _BUNDLE_SECONDS = 16, 0.03
+_BUNDLED_BYTES = 40 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
 
 _DIED = (
     "A worker process died, so its batches are lost. The usual causes are too little memory, a crash in a decoder, "
@@ -28,16 +34,18 @@ def default_workers() -> int:
 
 
 class Threads:
+    bundle = 1
+
     def __init__(self, count: int, workspace: Workspace) -> None:
         self.count = count
         self._workspace = workspace
         self._executor = ThreadPoolExecutor(count, "episodepipes")
 
-    def submit(self, job: Any) -> Future[Any]:
-        return self._executor.submit(self._workspace.perform, job)
+    def submit(self, jobs: list[Any]) -> Future[Any]:
+        return self._executor.submit(self._workspace.perform, *jobs)
 
-    def result(self, future: Future[Any]) -> Any:
-        return future.result()
+    def outcomes(self, future: Future[Any]) -> Iterator[Any]:
+        yield future.result()
 
     def interrupt(self) -> None:
         """A thread cannot be interrupted, so its job is waited for."""
@@ -54,28 +62,42 @@ class Processes:
 
     def __init__(self, count: int, known: list[Any]) -> None:
         self.count = count
+        self.bundle = 1
+        """How many jobs to submit at once."""
         self._known = _Inherited(known)  # kept, so that no other object takes one of their ids
         self._numbers = {id(value): number for number, value in enumerate(known)}
         self._receiver = Receiver()
         self._stop_signal, self._stop = multiprocessing.Pipe(duplex=False)
-        arguments = self._known, count, torch.initial_seed(), self._stop_signal
+        self._shared = SharedBlocks.create()
+        arguments = self._known, count, torch.initial_seed(), self._stop_signal, self._shared
         self._executor = ProcessPoolExecutor(count, initializer=_start, initargs=arguments)
-        self.submit(None)  # fork now, on the caller's thread, before any other is started
+        self.submit([])  # fork now, on the caller's thread, before any other is started
 
-    def submit(self, job: Any) -> Future[Any]:
+    def submit(self, jobs: list[Any]) -> Future[Any]:
         try:
-            return self._executor.submit(_perform, pack_job(job, self._numbers))
+            return self._executor.submit(_perform, pack_job(jobs, self._numbers))
         except BrokenProcessPool as error:
             raise WorkerError(_DIED) from error
 
-    def result(self, future: Future[Any]) -> Any:
+    def outcomes(self, future: Future[Any]) -> Iterator[Any]:
         try:
-            outcome = self._receiver.unpack(future.result())
+            parcels: deque[Parcel] = deque(future.result())
         except BrokenProcessPool as error:
             raise WorkerError(_DIED) from error
-        if isinstance(outcome, Failure):
-            raise outcome.rebuilt()
-        return outcome
+        del future  # which holds the parcels
+        self._fit_bundle(parcels)
+        try:
+            while parcels:
+                yield _raised(self._receiver.unpack(parcels.popleft()))
+        finally:
+            for parcel in parcels:
+                self._receiver.unpack(parcel)  # frees its shared memory
+
+    def _fit_bundle(self, parcels: Sequence[Parcel]) -> None:
+        """A trip to a worker and back costs about a millisecond, so quick jobs with small results share one."""
+        seconds, size = min(parcel.seconds for parcel in parcels), max(parcel.size for parcel in parcels)
+        fitting = min(_BUNDLE_SECONDS / max(seconds, 1e-6), _BUNDLED_BYTES / (3 * self.count * size))
+        self.bundle = max(min(int(fitting), 2 * self.bundle, _LARGEST_BUNDLE), 1)
 
     def interrupt(self) -> None:
         """Make the jobs to come fail, and soon the running ones. A kill could leave half a result in the pipe."""
@@ -86,6 +108,14 @@ class Processes:
         self._executor.shutdown(cancel_futures=True)
         self._stop.close()
         self._stop_signal.close()
+        if self._shared is not None:
+            self._shared.close()
+
+
+def _raised(outcome: Any) -> Any:
+    if isinstance(outcome, Failure):
+        raise outcome.rebuilt()
+    return outcome
 
 
 class _Inherited(list[Any]):
@@ -98,10 +128,10 @@ class _Inherited(list[Any]):
 _worker: Worker
 
 
-def _start(known: list[Any], count: int, seed: int, stop: Any) -> None:
+def _start(known: list[Any], count: int, seed: int, stop: Any, shared: SharedBlocks | None) -> None:
     global _worker
-    _worker = Worker(known, count, seed, stop)
+    _worker = Worker(known, count, seed, stop, shared)
 
 
-def _perform(packed: bytes) -> Parcel:
+def _perform(packed: bytes) -> list[Parcel]:
     return _worker.perform(packed)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
 from episodepipes.core.column import Column, copy_steps
 from episodepipes.core.per_process import PerProcess
+from episodepipes.core.shared_blocks import SharedBlocks
 from episodepipes.storage.arena import Arena, Placed
 
 
@@ -86,6 +87,9 @@ class Reading:
     """The reading of one batch. It keeps the latest block whatever the cache's size, so none is decoded twice."""
 
     cache: BlockCache
+    shared: SharedBlocks | None = None
+    """In a worker process, where video frames go instead."""
+    scattered: bool = True
     decoded: list[Hashable] = field(default_factory=list)
     _key: Hashable = None
     _block: Any = None

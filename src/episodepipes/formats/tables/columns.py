@@ -41,7 +41,7 @@ class Choice:
         if self.dtype is None:
             return values
         if values.dtype.hasobject:
-            raise DataError(f'{table.where(0)} has {values[0]!r} for "{name}", which is not {self.dtype}')
+            values = np.array([self._number(table, name, row, cell) for row, cell in enumerate(values)])
         with np.errstate(all="ignore"):
             cast = values.astype(self.dtype)
         changed = np.isinf(cast) != np.isinf(values) if self.dtype.kind == "f" else cast != values
@@ -49,6 +49,13 @@ class Choice:
             row = int(np.argwhere(changed)[0, 0])
             raise DataError(f'{table.where(row)} has {values[row]} for "{name}", which {self.dtype} cannot hold')
         return cast
+
+    def _number(self, table: Table, name: str, row: int, cell: Any) -> float:
+        """JSON may hold its numbers as text."""
+        try:
+            return int(cell) if isinstance(cell, str) and cell.isdecimal() else float(cell)
+        except (TypeError, ValueError):
+            raise DataError(f'{table.where(row)} has {cell!r} for "{name}", which is not {self.dtype}') from None
 
 
 @dataclass(frozen=True, eq=False)

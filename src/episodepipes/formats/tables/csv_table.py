@@ -60,6 +60,8 @@ class CsvTable(Table):
 
     def array(self, name: str, missing: float | None) -> Array:
         raw = self._column(name)
+        if raw and not any(raw) and missing is None:  # a column of remarks, in a log that has none
+            return objects(raw)
         if _PLAIN.fullmatch(joined := "".join(raw)) and ("." not in joined or self._decimal == "."):
             with suppress(ValueError):
                 if not (np.abs(numbers := np.array(raw, np.float64)) >= EXACT).any():

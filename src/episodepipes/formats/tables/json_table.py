@@ -1,5 +1,6 @@
 """JSON and JSON lines."""
 
+import io
 import json
 from collections import Counter
 from collections.abc import Callable
@@ -65,9 +66,11 @@ def _from_lists(value: dict[str, Any]) -> JsonTable:
 
 
 def from_json_lines(text: str) -> JsonTable:
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    lines = {number: line for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()}
     numbers = list(lines)
-    return JsonTable([_parsed(line, number) for number, line in lines.items()], lambda row: f"line {numbers[row]}")
+    return JsonTable(
+        [_parsed(line.rstrip(), number) for number, line in lines.items()], lambda row: f"line {numbers[row]}"
+    )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import math
 import threading
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,11 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
+from episodepipes.core.errors import DataError
+from episodepipes.core.shared_blocks import key_of
 from episodepipes.formats.video.index import Video, frame_times
 from episodepipes.formats.video.pool import active_pool, kept_decoder
+from episodepipes.formats.video.shared import Wanted, read_shared
 from episodepipes.storage.blocks import BlockColumn, Reading, active_reading
 
 _LARGEST_BLOCK = 64 * 2**20  # a group of large frames is cached in parts, as the whole could fill the cache
@@ -42,25 +46,36 @@ class FramesColumn(Column):
         self._largest = int(np.diff(self._bounds).max()) * self._frame_bytes
 
     def read(self, steps: Ints, out: Array) -> None:
-        reading, wanted = active_reading(), steps.tolist()
-        if 2 * self._largest > reading.cache.capacity:
-            with kept_decoder(self._video, wanted[0]) as decoder:
+        reading = active_reading()
+        if 2 * self._largest > (reading.shared or reading.cache).capacity:
+            with kept_decoder(self._video, int(steps[0])) as decoder:
                 decoder.read(steps, out)
-            return
-        stops = self._bounds.searchsorted(steps, "right").tolist()
-        begin = 0
-        while begin < len(wanted):
-            first, stop = self._bounds[stops[begin] - 1 : stops[begin] + 1].tolist()
-            end = bisect_left(wanted, stop, begin)
-            block = reading.cache.get((self._key, first), partial(self._new_block, reading, first, stop))
-            if block.filled <= wanted[end - 1] - first:
-                self._fill(block, wanted[end - 1] - first + 1)
-            block.frames.take(steps[begin:end] - first, 0, out[begin:end], "clip")
+        elif reading.shared is not None:
+            wanted = [Wanted(key_of(f"{self._key}\0{part[0]}"), *part) for part in self._by_block(steps, out)]
+            for block in read_shared(self._video, reading.shared, wanted, whole=not reading.scattered):
+                self._count(reading, block.first, block.stop)
+        else:
+            for first, stop, some, rows in self._by_block(steps, out):
+                own = reading.cache.get((self._key, first), partial(self._new_block, reading, first, stop))
+                if own.filled <= (last := int(some[-1]) - first):
+                    self._fill(own, last + 1)
+                own.frames.take(some - first, 0, rows, "clip")
+
+    def _by_block(self, steps: Ints, out: Array) -> Iterator[tuple[int, int, Ints, Array]]:
+        """Each block's first step and stop, with the steps that lie in it and their part of `out`."""
+        after = self._bounds.searchsorted(steps, "right")
+        firsts, stops, begin = self._bounds[after - 1].tolist(), self._bounds[after].tolist(), 0
+        while begin < len(firsts):
+            end = bisect_right(firsts, firsts[begin], begin)
+            yield firsts[begin], stops[begin], steps[begin:end], out[begin:end]
             begin = end
 
-    def _new_block(self, reading: Reading, first: int, stop: int) -> _Block:
+    def _count(self, reading: Reading, first: int, stop: int) -> None:
         if stop - first >= _COSTLY:
             reading.decoded.append((self._key, first))
+
+    def _new_block(self, reading: Reading, first: int, stop: int) -> _Block:
+        self._count(reading, first, stop)
         shape, cache = (stop - first, *self.step_shape), reading.cache
         # The arena's huge pages cost far less to touch than the heap's small ones.
         room = cache.arena.room(shape, self.dtype, cache.capacity) if math.prod(shape) >= _HUGE else None
@@ -72,11 +87,15 @@ class FramesColumn(Column):
                 return
             pool, step = active_pool(), block.first + block.filled
             decoder = pool.take(self._video, step)
-            if block.filled and not decoder.leads_to(step):
-                count = len(block.frames)  # its decoder has gone, and starting over should happen only once
+            # If its decoder has gone, starting over should happen only once.
+            again = block.filled and not decoder.leads_to(step)
             decoder.read(np.arange(step, block.first + count), block.frames[block.filled : count])
             block.filled = count
-            pool.put(decoder, unfinished=count < len(block.frames))
+            if again and count < len(block.frames):
+                with suppress(DataError):  # in frames that nobody has asked for yet
+                    decoder.read(block.first + np.arange(count, len(block.frames)), block.frames[count:])
+                    block.filled = len(block.frames)
+            pool.put(decoder, unfinished=block.filled < len(block.frames))
 
     def _walk(self, start: int, stop: int) -> Iterator[Any]:
         some = max(2**20 // self._frame_bytes, 1)

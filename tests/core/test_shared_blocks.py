@@ -1,0 +1,55 @@
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from episodepipes.core.shared_blocks import SharedBlocks, key_of
+from support import in_fork
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs a file in memory")
+
+
+@pytest.fixture
+def shared():
+    blocks = SharedBlocks.create()
+    blocks.reserve(10 * 4096)
+    yield blocks
+    blocks.close()
+
+
+def test_a_block_is_whole_or_gone_whoever_wrote_it(shared):
+    sizes = np.random.default_rng(0).integers(1, 4 * 4096, 60).tolist()
+    for number, size in enumerate(sizes):
+
+        def put(number=number, size=size):
+            shared.put(key_of(str(number)), np.full(size, number, np.uint8))
+
+        in_fork(put) if number % 9 == 0 else put()
+        if number % 20 < 15:  # and in between, this process falls behind
+            with shared.reading():
+                found = {n: block for n in range(number + 1) if (block := shared.find(key_of(str(n)))) is not None}
+                assert {number, max(number - 1, 0)} <= found.keys()
+                assert all(block.tolist() == [n] * sizes[n] for n, block in found.items())
+                assert sum(map(len, found.values())) <= shared.size <= 10 * 4096
+
+
+def test_a_claim_excludes_others_and_dies_with_its_process(shared):
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        with shared.claim(key_of("a"), wait=True):
+            os.write(writer, b".")
+            time.sleep(60)
+        os._exit(0)
+    try:
+        os.read(reader, 1)
+        with shared.claim(key_of("a"), wait=False) as same, shared.claim(key_of("b"), wait=False) as other:
+            assert (same, other) == (False, True)
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        os.close(reader)
+        os.close(writer)
+    with shared.claim(key_of("a"), wait=False) as same:
+        assert same
