@@ -20,6 +20,7 @@ HANDLERS = {
 
 
 def epoch(folder: Path, **options) -> int:
+    options["shift"] = True
     options = {"batch_size": 32, "nsteps": 5, "gamma": 0.99, "lanes": 2, "cache_bytes": 128 * 2**20, **options}
     return sum(len(batch["reward"]) for batch in minerl.transitions(folder, **HANDLERS, **options))
 

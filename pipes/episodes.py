@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
@@ -83,6 +81,7 @@ class derive(Map[Episode, Episode]):
 
     It is computed when first read, and cached like any decoded block. The result needs one row for each step of
     the shortest per-step input. With `overwrite=False`, an episode that has such a column already keeps its own.
+    `overwrite` may also be a function that says of each episode whether to compute the column.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"reward": [1, 2, 3]})
@@ -94,7 +93,7 @@ class derive(Map[Episode, Episode]):
     function: Callable[..., Any]
     inputs: str | Sequence[str]
     _: KW_ONLY
-    overwrite: bool = True
+    overwrite: bool | Callable[[Episode], bool] = True
 
     constant = True
 
@@ -103,7 +102,7 @@ class derive(Map[Episode, Episode]):
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
-        if self.key in episode and not self.overwrite:
+        if not (self.overwrite(episode) if callable(self.overwrite) else self.overwrite or self.key not in episode):
             return episode
         inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
         for name in inputs:
@@ -127,7 +126,7 @@ class DerivedColumn(FoundLayout):
         episode, where = self._episode, f'{self._episode.location}: deriving "{self._label}"'
         inputs = [episode[key][:] if key in episode else episode.meta[key] for key in self._inputs]
         try:
-            result = np.asarray(self._function(*inputs))
+            result = as_array(self._function(*inputs))
         except (PipeError, OSError):
             raise
         except Exception as error:

@@ -65,7 +65,9 @@ class join(Opener[Episode]):
 
     def _episode(self, item: Episode) -> Episode:
         episode = expect_episode(item, self)
-        partner = self._partner(episode)
+        timed = partner = self._partner(episode)
+        if self.on is not None and self.on[1] in episode:  # the episode's own times stay
+            partner = replace(partner, columns={k: column for k, column in partner.columns.items() if k != self.on[1]})
         if both := {*episode.columns, *episode.meta_columns} & {*partner.columns, *partner.meta_columns}:
             raise DataError(
                 f"{episode.location} and {partner.location} both have {quoted(sorted(both))}; "
@@ -73,7 +75,7 @@ class join(Opener[Episode]):
             )
         if self.align == "nearest":
             assert self.on is not None and self.tolerance is not None
-            rows = NearestRows(episode, partner, self.on, self.tolerance)
+            rows = NearestRows(episode, timed, self.on, self.tolerance)
             added: Mapping[str, Column] = {key: Picked(column, rows) for key, column in partner.columns.items()}
         else:
             episode, aligned = self._aligned(episode, partner)
@@ -113,10 +115,15 @@ class join(Opener[Episode]):
         lengths = f"{episode.location} has {len(episode)} steps but {partner.location} has {len(partner)}"
         if self.align == "exact" and len(episode) != len(partner) and rows != theirs:
             raise DataError(f'{lengths}; pass align="start", "end" or "nearest" to say which belong together.')
+        if self.align == "end" and len(episode) == len(partner) and rows != theirs:
+            raise DataError(
+                f"{lengths}, and only one has a final row, so their ends are in doubt; if no row is missing, "
+                'pass align="exact".'
+            )
         shared = min(rows, theirs)
         start, their_start = (rows - shared, theirs - shared) if self.align == "end" else (0, 0)
         length = max(min(len(episode) - start, len(partner) - their_start), 0)
-        if not self.shorten and length < len(episode):
+        if length < len(episode) and not (self.shorten and length):
             raise DataError(f"{lengths}, too few to give each of them one.")
         return sliced(episode, start, length, extra=True), sliced(partner, their_start, length, extra=True)
 
@@ -140,7 +147,8 @@ class NearestRows(BlockColumn):
         after = np.minimum(theirs.searchsorted(times), len(theirs) - 1)
         before = np.maximum(after - 1, 0)
         rows = np.where(abs(theirs[after] - times) < abs(theirs[before] - times), after, before)
-        if len(far := np.flatnonzero(~(abs(theirs[rows] - times) <= self._tolerance))):
+        rounding = 4 * np.spacing(abs(times)) if times.dtype.kind == "f" else 0
+        if len(far := np.flatnonzero(~(abs(theirs[rows] - times) <= self._tolerance + rounding))):
             raise DataError(
                 f"{episode.location}: step {far[0]} is at {times[far[0]]}, but the nearest row of {partner.location} "
                 f"is at {theirs[rows[far[0]]]}, beyond tolerance={self._tolerance} ({len(far)} steps are). "

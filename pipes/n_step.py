@@ -59,6 +59,9 @@ class n_step(Cutter[Episode]):
     def _pieces(self, items: Iterator[Episode], skip: Skip) -> Iterator[Episode]:
         for item in items:
             episode = expect_episode(item, self)
+            if earlier := [column for column in episode.columns.values() if isinstance(column, Discounts)]:
+                yield self._with_returns(episode, 0, len(episode), earlier[0].ended, extra=True)  # it is cut already
+                continue
             terminal, truncated = _flags(episode, self.terminal), _flags(episode, self.truncated)
             observed = self._observed(episode)
             rows = min(observed, len(episode[self.reward]), len(terminal)) if self.offset else len(episode)
@@ -81,7 +84,7 @@ class n_step(Cutter[Episode]):
     def _with_returns(self, episode: Episode, start: int, length: int, ended: bool, *, extra: bool) -> Episode:
         rewards = Slice(episode[self.reward], start + self.offset, length)
         added = {
-            f"{self.name}/return": Returns(rewards, self.n, self.gamma),
+            f"{self.name}/return": Returns(rewards, self.n, self.gamma, f'{episode.location}: "{self.reward}"'),
             f"{self.name}/discount": Discounts(length, self.n, self.gamma, ended),
             f"{self.name}/done": Dones(length, self.n),
         }
@@ -103,11 +106,14 @@ def _flags(episode: Episode, key: str | None) -> Array:
 class Returns(FoundLayout):
     _costly = False
 
-    def __init__(self, rewards: Column, n: int, gamma: float) -> None:
+    def __init__(self, rewards: Column, n: int, gamma: float, label: str) -> None:
+        self._label = label
         self._rewards, self._n, self._gamma, self._length = rewards, n, gamma, len(rewards)
         self._key = "return", rewards._key, n, gamma
 
     def _decode(self) -> Array:
+        if self._rewards.dtype.kind not in "biuf":
+            raise DataError(f"{self._label} holds {self._rewards.dtype}, where rewards are numbers.")
         rewards = self._rewards[:].astype(np.float64)
         rewards = rewards[:, 0] if rewards.shape[1:] == (1,) else rewards  # or it would broadcast against the discount
         total = rewards.copy()
@@ -119,12 +125,12 @@ class Returns(FoundLayout):
 class Discounts(Column):
     def __init__(self, length: int, n: int, gamma: float, ended: bool) -> None:
         super().__init__(length, (), np.float32)
-        self._n, self._gamma, self._ended = n, float(gamma), ended
+        self._n, self._gamma, self.ended = n, float(gamma), ended
 
     def read(self, steps: Ints, out: Array) -> None:
         left = self._length - steps
         out[...] = self._gamma ** np.minimum(left, self._n)
-        if self._ended:
+        if self.ended:
             out[left <= self._n] = 0
 
 

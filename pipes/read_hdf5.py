@@ -17,7 +17,7 @@ from episodepipes.storage.file import File
 class read_hdf5(ArrayReader):
     """Open each HDF5 file as a lazy episode, whose keys are the paths of its datasets. Attributes of groups are meta.
 
-    `keys` is a list of datasets and groups, or a mapping from new names to datasets. In a mapping, a path with
+    `keys` is a list of datasets and groups, or a mapping from new names to datasets and attributes. There, a path with
     `{step}` in it stands for one dataset a step. The other arguments are those of `read_npz`.
 
     >>> import h5py, episodepipes as ep
@@ -32,6 +32,8 @@ class read_hdf5(ArrayReader):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.keys is not None and not isinstance(self.keys, Mapping):
+            self.keys = [key.strip("/") for key in self.keys]
         paths = self.keys if isinstance(self.keys, Mapping) else {}
         self._templates = {name: Template(path.lstrip("/")) for name, path in paths.items() if "{" in path}
         if any(template.names != ["step"] for template in self._templates.values()):
@@ -48,7 +50,7 @@ class read_hdf5(ArrayReader):
             return {
                 path: hdf5.Dataset.at(file, root, path, self.max_bytes)
                 if owners[path] is None
-                else hdf5.attribute(owners[path], path)
+                else hdf5.attribute(*owners[path])
                 for path in self._chosen(file, list(owners))
             }
 
@@ -56,5 +58,8 @@ class read_hdf5(ArrayReader):
         if name in self._templates:
             return hdf5.Frames(file, root, self._templates[name], self.max_bytes)
         if path not in root:
+            folder, _, last = path.rpartition("/")
+            if (owner := root.get(folder or "/")) is not None and last in owner.attrs:
+                return hdf5.attribute(owner, last)
             raise MissingKeyError(f'{file}: no dataset "{path}"; it has {quoted(root)} at the top.')
         return hdf5.Dataset.at(file, root, path, self.max_bytes)

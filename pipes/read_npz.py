@@ -17,7 +17,7 @@ class read_npz(ArrayReader):
     - Arrays with a first axis are columns and must be equally long. Scalars, and the keys in `meta`, are meta.
     - `length_from` names the array that sets the length. One with a row more is then a column too, one with a row
       fewer is an error, and any other is meta.
-    - `keys` leaves all other arrays out.
+    - `keys` leaves all other arrays out. A name in it or in `meta` must be there, unless it is also in `optional`.
     - `verify=True` reads large uncompressed arrays whole, like all others, so that their checksums are checked.
     - An array that claims more than `max_bytes` is refused.
     - Up to `max_errors` damaged files are skipped, each with a warning and an entry in `pipe.skipped`.

@@ -72,6 +72,7 @@ class read_table(Reader):
             raise ValueError(f"delimiter must be one character, not {self.delimiter!r}.")
         codecs.lookup(self.encoding)
         self._dtypes = {key: np.dtype(dtype) for key, dtype in self.dtypes.items()}
+        self._vectors: dict[str, Any] = {}
         self._token = uuid.uuid4().hex
 
     def _contents(self, file: File) -> Contents:
@@ -120,6 +121,9 @@ class read_table(Reader):
         sources: dict[str, Any]
         if isinstance(self.columns, Mapping):
             sources = {key: _vector(table, asked) for key, asked in self.columns.items()}
+            for key, names in sources.items():
+                if (first := self._vectors.setdefault(key, names)) != names:
+                    raise DataError(f'"{key}" would be made of {names}, but in another file it is of {first}')
         elif self.columns is None:
             sources = {} if self.records else {name: name for name in table.names}
         else:

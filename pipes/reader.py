@@ -77,6 +77,7 @@ class ArrayReader(Reader):
     keys: Collection[str] | None = None
     _: KW_ONLY
     meta: Sequence[str] = ()
+    optional: Sequence[str] = ()
     length_from: str | None = None
     max_bytes: int = 16 * 2**30
 
@@ -93,7 +94,7 @@ class ArrayReader(Reader):
         """The keys to read, in the file's order. A name may stand for a group."""
         wanted = set()
         for name in (*(self.keys or ()), *self.meta, *([self.length_from] if self.length_from else [])):
-            if not (found := keys_under(name, present)):
+            if not (found := keys_under(name, present)) and name not in self.optional:
                 raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(present)}.')
             wanted.update(found)
         return [key for key in present if self.keys is None or key in wanted]

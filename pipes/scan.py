@@ -23,7 +23,7 @@ from episodepipes.storage.blocks import BlockColumn
 class scan(Cutter[Any]):
     """Add a column for each of `functions`, which are called on each step's record, once a step and in order.
 
-    A record is a dict of the step's values, nested at "/" and read only when asked for. It also has the entries of
+    A record is a mapping of the step's values, nested at "/" and read only when asked for. It also has the entries of
     the dicts in the column `records`. A function may be an object with state, of which each episode gets a deep copy.
     One that gives dicts adds a column for each of their keys.
 
@@ -44,7 +44,7 @@ class scan(Cutter[Any]):
     [[1, 3, 6], [1, 3, 6]]
     """
 
-    functions: Mapping[str, Callable[[dict[str, Any]], Any]]
+    functions: Mapping[str, Callable[[Any], Any]]
     _: KW_ONLY
     records: str | None = None
     final: Collection[str] = ()

@@ -1,14 +1,19 @@
-"""GenRL's training sequences, from its folders of npz episodes."""
+"""GenRL's training sequences and its embedding job, on its folders of npz episodes."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import episodepipes as ep
 
-__all__ = ["sequences"]
+__all__ = ["add_embeddings", "sequences"]
 
 
 def sequences(
@@ -40,3 +45,46 @@ def sequences(
         | ep.collate(keys, mask=None, segment_id=None, workers=workers, executor=executor, cache_bytes=cache_bytes)
     )
     return batches if device is None else batches | ep.prefetch(device)
+
+
+def _unfinished(key: str, episode: ep.Episode) -> bool:
+    """From the header alone. A scalar, a single number or an array of another length is a placeholder."""
+    shape = episode.meta_columns[key].step_shape if key in episode.meta else ()
+    return shape[:1] != (len(episode),) or math.prod(shape) <= 1
+
+
+def _one_at_a_time(encoder: Callable[[NDArray[Any]], Any]) -> Callable[[NDArray[Any]], Any]:
+    """The encoder for worker threads, which inherit neither the caller's GPU nor its `no_grad`."""
+    turn, gpu = threading.Lock(), torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def encode(frames: NDArray[Any]) -> Any:
+        with turn, torch.no_grad(), torch.cuda.device(gpu):
+            result = encoder(frames)
+            return result.clone() if isinstance(result, torch.Tensor) else np.array(result)  # it may reuse its output
+
+    return encode
+
+
+def add_embeddings(
+    url: str | os.PathLike[str],
+    encoder: Callable[[NDArray[Any]], Any],
+    *,
+    key: str = "clip_video",
+    source: str = "observation",
+    overwrite: bool = False,
+    workers: int = 3,
+    progress: bool | None = None,
+) -> ep.Report:
+    """Add `encoder(episode[source])`, which is `[T, D]`, to each npz file below `url` that lacks it, as `key`.
+
+    Several processes may share a folder, and a run that was stopped is finished by the next. `workers` files are in
+    hand at once, of which one is with the encoder. `overwrite=True` replaces finished columns too.
+    """
+    if key == source:
+        raise ValueError(f'key and source are both "{key}", which would replace the frames.')
+    embed = (
+        ep.read_npz([source], meta=[key], optional=[key], length_from=source)
+        | ep.derive(key, _one_at_a_time(encoder), source, overwrite=overwrite or partial(_unfinished, key))
+        | ep.write_npz()
+    )
+    return (ep.list_files(url, "**/*.npz") | ep.locked(embed, workers=workers)).run(progress=progress)

@@ -24,13 +24,12 @@ Handlers = Mapping[str, Handler] | None
 
 _GROUPS = ("observation", "action", "mission")
 _LOST_ACTIONS = "tempting_capers_shapeshifter-14"  # a stream that MineRL's own loader leaves out
+_CHECKED = 100  # recordings; the results of later ones may have to be computed again
 _WORTH_PROCESSES = 64 * 2**20  # bytes of logs
 
 
-def _function(handler: Handler) -> Callable[[dict[str, Any]], Any]:
-    function: Callable[[dict[str, Any]], Any] = (
-        handler.from_universal if hasattr(handler, "from_universal") else handler
-    )
+def _function(handler: Handler) -> Callable[[Any], Any]:
+    function: Callable[[Any], Any] = handler.from_universal if hasattr(handler, "from_universal") else handler
     if not callable(function):
         raise TypeError(f"A handler is a function of a tick's record, or has from_universal; {handler!r} is neither.")
     return function
@@ -40,7 +39,7 @@ class _Reward:
     def __init__(self, handlers: Sequence[Handler]) -> None:
         self._functions = list(map(_function, handlers))
 
-    def __call__(self, record: dict[str, Any]) -> float:
+    def __call__(self, record: Mapping[str, Any]) -> float:
         total, failure = 0.0, None
         for function in self._functions:
             try:
@@ -188,6 +187,16 @@ def _published_return(nsteps: int, gamma: float, rewards: NDArray[Any]) -> NDArr
     return np.correlate(padded, float(gamma) ** np.arange(nsteps)).astype(np.float32)
 
 
+def _check_shift(episodes: ep.Pipe[ep.Episode], shift: bool) -> None:
+    for episode in episodes | ep.take(0, min(len(episodes), _CHECKED)):
+        released = "tick" not in episode
+        if shift and released:
+            raise ValueError(f"{episode.location}: a released recording is shifted already; leave shift out.")
+        if not shift and not released and episode["reward"][-1]:
+            message = f"{episode.location}: its last tick has a reward, which no transition holds; pass shift=True."
+            return warnings.warn(message, ep.DataWarning, stacklevel=3)
+
+
 def _as_transitions(batch: Batch) -> Batch:
     elapsed = torch.from_numpy(batch.pop("segment_id").numpy()[:, 1].copy())
     return _as_sequences(batch) | {"elapsed": elapsed}
@@ -201,6 +210,7 @@ def transitions(
     gamma: float,
     rewards: Sequence[Handler] = (),
     original_offsets: bool = False,
+    shift: bool = False,
     observables: Handlers = None,
     actionables: Handlers = None,
     mission_handlers: Handlers = None,
@@ -221,9 +231,12 @@ def transitions(
 
     The next observation is `nsteps` ticks on, or the last one. The reward is the discounted sum up to it of all
     `rewards` handlers, or of a released recording's own. With `original_offsets`, as in the published code, the next
-    observation is a tick earlier, and only starts with all `nsteps` rewards are used.
+    observation is a tick earlier, and only starts with all `nsteps` rewards are used. `shift=True` takes actions and
+    rewards from the tick after their observation, which is where a `univ.json` has them.
     """
-    returns = ep.n_step(nsteps, gamma, offset=0, terminal=None, observation="pov")
+    if shift and original_offsets:
+        raise ValueError("shift changes the offsets, so it cannot go with original_offsets.")
+    returns = ep.n_step(nsteps, gamma, offset=1 if shift else 0, terminal=None, observation="pov")
     handlers = observables, actionables, mission_handlers
     episodes, fields = _recordings(url, handlers, rewards, max_errors, workers, storage_options)
     if original_offsets:
@@ -231,7 +244,9 @@ def transitions(
         windows, ahead = summed | ep.segment(None, margin=(0, nsteps - 1)), nsteps - 1
     else:
         windows, ahead = episodes | returns | ep.segment(None), nsteps
+        fields |= {name: replace(fields[name], offsets=1) for name in fields if shift and name.startswith("action/")}
         fields["discount"] = ep.Field("n_step/discount")
+        _check_shift(episodes, shift)
     for name in [name for name in fields if name.startswith("observation/")]:
         fields[f"next_{name}"] = replace(fields[name], offsets=ahead, pad="edge")
     fields |= {"reward": ep.Field("n_step/return"), "done": ep.Field("is_last", ahead, pad="edge")}

@@ -23,6 +23,22 @@ def test_scaling_gives_the_bits_that_torch_gives():
         transforms.scale_pixels()(np.ones(2))
 
 
+@pytest.mark.parametrize("steps", [0, 3, 8, 9, 30])
+def test_causal_windows(steps):
+    frames, sizes = np.random.default_rng(0).integers(0, 256, (steps, 3, 2), np.uint8), []
+
+    def encoder(windows):
+        assert windows.shape[1:] == (8, 3, 2) and (steps < 8 or np.shares_memory(windows, frames))
+        sizes.append(len(windows))
+        return torch.tensor(windows[:, [0, -1], 0, 0], dtype=torch.bfloat16).requires_grad_()
+
+    rows = transforms.causal_windows(encoder, batch_size=5)(frames)
+    assert (rows.shape, rows.dtype) == ((steps, 2), np.float32) and max(sizes) <= 5
+    assert rows.tolist() == [[0, 0] if t < 7 else frames[[t - 7, t], 0, 0].tolist() for t in range(steps)]
+    with pytest.raises(ValueError, match=r"gave shape \[\] for"):
+        transforms.causal_windows(np.sum)(frames)
+
+
 def test_resize():
     first = transforms.channels_first(IMAGES)
     np.testing.assert_array_equal(transforms.resize(3, 4, "nearest")(first), first[..., ::2, ::2], strict=True)

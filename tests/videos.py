@@ -34,7 +34,14 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=muxer) as container:
         options = {"g": "12", **_QUIET.get(codec, {}), **(options or {})}
-        stream = container.add_stream(codec, 20, options, height=frames.shape[1], width=frames.shape[2], pix_fmt=pixels)
+        stream = container.add_stream(
+            codec,
+            25 if "mpeg1" in codec else 20,
+            options,
+            height=frames.shape[1],
+            width=frames.shape[2],
+            pix_fmt=pixels,
+        )
         stream.codec_context.thread_count = 1
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)

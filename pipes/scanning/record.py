@@ -1,6 +1,6 @@
-"""One step of an episode, as nested dicts."""
+"""One step of an episode, as nested mappings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from itertools import islice, repeat
 from typing import Any
 
@@ -12,112 +12,92 @@ from episodepipes.core.errors import DataError, PipeError
 class _Walker:
     """A column's steps, which are mostly wanted in order."""
 
-    def __init__(self, column: Column) -> None:
-        self.column = column
+    def __init__(self, column: Column, failures: list[Exception]) -> None:
+        self.column, self._failures = column, failures
         self._steps: Iterator[Any] | None = None
         self._next = 0
 
     def at(self, step: int) -> Any:
-        if self._steps is None:
-            self._steps, self._next = self.column._walk(step, len(self.column)), step
-        if step < self._next:
-            return self.column[step]
-        value = next(islice(self._steps, step - self._next, None))
+        try:
+            if self._steps is None:
+                self._steps, self._next = self.column._walk(step, len(self.column)), step
+            if step < self._next:
+                return self.column[step]
+            value = next(islice(self._steps, step - self._next, None))
+        except (PipeError, OSError) as error:
+            self._failures.append(error)  # the function that asked may catch it, and it is not that one's fault
+            raise
         self._next = step + 1
         return value
 
 
-Tree = dict[str, "Tree | _Walker"]
+class _Tree(dict[str, "_Tree | _Walker"]):
+    """Columns, nested at the slashes of their keys."""
+
+    def __init__(self, walkers: Mapping[str, _Walker]) -> None:
+        groups: dict[str, dict[str, _Walker]] = {}
+        for key, walker in walkers.items():
+            group, slash, rest = key.partition("/")
+            if slash and group not in walkers:
+                groups.setdefault(group, {})[rest] = walker
+            else:
+                self[key] = walker
+        self.update({group: _Tree(inner) for group, inner in groups.items()})
 
 
-class Record(dict[str, Any]):
-    """A dict that reads an entry when it is first asked for by name. Going through all of it reads all."""
+class Record(MutableMapping[str, Any]):
+    """Reads an entry when it is first asked for. It is no dict, since much of C would take one for empty."""
 
-    __slots__ = ("_failures", "_step", "_tree")
+    __slots__ = ("_entries", "_step")
 
-    _tree: Tree
-    _step: int
-    _failures: list[BaseException]
+    def __init__(self, entries: dict[str, Any], step: int) -> None:
+        self._entries, self._step = entries, step
 
-    def __missing__(self, name: str) -> Any:
-        branch = self._tree[name]
-        if isinstance(branch, dict):
-            self[name] = _record((), branch, self._step, self._failures)
-        else:
-            try:
-                self[name] = branch.at(self._step)
-            except (PipeError, OSError) as error:
-                self._failures.append(error)  # the function may catch it, and it is not the function's fault
-                raise
-        return self[name]
+    def __getitem__(self, name: str) -> Any:
+        value = self._entries[name]
+        if type(value) is _Walker:
+            value = self._entries[name] = value.at(self._step)
+        elif type(value) is _Tree:
+            value = self._entries[name] = Record(dict(value), self._step)
+        return value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._entries[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._entries[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tree or super().__contains__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+        return name in self._entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**dict.fromkeys(super().__iter__()), **self._tree})
+        return iter(self._entries)
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __eq__(self, other: object) -> bool:
-        return self.copy() == other
-
-    def __ne__(self, other: object) -> bool:
-        return self.copy() != other
-
-    def __repr__(self) -> str:
-        return repr(self.copy())
+        return len(self._entries)
 
     def copy(self) -> dict[str, Any]:
-        return {name: self[name] for name in self}
+        return dict(self)
 
-    def keys(self) -> Any:
-        return dict.fromkeys(iter(self)).keys()
-
-    def values(self) -> Any:
-        return self.copy().values()
-
-    def items(self) -> Any:
-        return self.copy().items()
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self.copy(),)
-
-
-def _record(entries: Any, tree: Tree, step: int, failures: list[BaseException]) -> Record:
-    record = Record(entries)
-    record._tree, record._step, record._failures = tree, step, failures
-    return record
-
-
-def _tree(walkers: Mapping[str, _Walker]) -> Tree:
-    tree: Tree = {}
-    for key, walker in walkers.items():
-        branch, (*groups, leaf) = tree, key.split("/")
-        if any("/".join(groups[:depth]) in walkers for depth in range(1, len(groups) + 1)):
-            groups, leaf = [], key  # its group's name is a key too
-        for group in groups:
-            branch = branch.setdefault(group, {})  # type: ignore[assignment]
-        branch[leaf] = walker
-    return tree
+        return dict, (dict(self),)
 
 
 def records(episode: Episode, merged: str | None, rows: int) -> Iterator[Record]:
     """The record of each of the first `rows` rows. It also has the entries of the dicts in the column `merged`."""
-    walkers = {key: _Walker(column) for key, column in episode.columns.items() if key != merged}
-    tree = _tree(walkers)
-    failures: list[BaseException] = []
+    failures: list[Exception] = []
+    walkers = {key: _Walker(column, failures) for key, column in episode.columns.items() if key != merged}
+    tree = _Tree(walkers)
     stored: Iterator[Any] = repeat({}) if merged is None else iter(episode[merged])
     for step in range(rows):
-        if step == len(episode):
-            tree = _tree({key: walker for key, walker in walkers.items() if len(walker.column) > step})
+        if step == episode.length:
+            tree = _Tree({key: walker for key, walker in walkers.items() if len(walker.column) > step})
         entries: Any = next(stored, {})
         if not isinstance(entries, dict):
             raise DataError(f'{episode.location}: step {step} of "{merged}" is {entries!r}, not a record.')
-        yield _record(entries, tree, step, failures)
+        yield Record({**tree, **entries}, step)
         if failures:
             raise failures[0]

@@ -37,7 +37,7 @@ class Results(NamedTuple):
 
 @dataclass(frozen=True)
 class Functions:
-    named: Mapping[str, Callable[[dict[str, Any]], Any]]
+    named: Mapping[str, Callable[[Any], Any]]
     merged: str | None
     final: Collection[str]
     optional: Collection[str]
@@ -48,7 +48,7 @@ class Functions:
         raised: list[tuple[int, str, Exception]] = []
         rows = row_count(episode) if self.final else len(episode)
         for step, record in enumerate(records(episode, self.merged, rows) if functions else ()):
-            if step == len(episode):
+            if step == episode.length:
                 functions = {name: function for name, function in functions.items() if name in self.final}
             for name, function in tuple(functions.items()):
                 try:

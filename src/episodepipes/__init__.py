@@ -15,6 +15,7 @@ from episodepipes.core.errors import (
 )
 from episodepipes.core.field import Field
 from episodepipes.core.pipe import Pipe
+from episodepipes.core.report import Outcome, Report
 from episodepipes.core.stage import Stage
 from episodepipes.pipes.batch import batch
 from episodepipes.pipes.collate import collate
@@ -22,6 +23,7 @@ from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
 from episodepipes.pipes.join import join
 from episodepipes.pipes.list_files import list_files
+from episodepipes.pipes.locked import locked
 from episodepipes.pipes.map import map as map
 from episodepipes.pipes.n_step import n_step
 from episodepipes.pipes.prefetch import prefetch
@@ -39,6 +41,7 @@ from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
 from episodepipes.pipes.source import source
 from episodepipes.pipes.take import take
+from episodepipes.pipes.write_npz import write_npz
 from episodepipes.storage.file import File
 
 # `map` and `filter` are public too, but a star import of them would hide the built-ins.
@@ -53,8 +56,10 @@ __all__ = [
     "Field",
     "File",
     "Map",
+    "Outcome",
     "Pipe",
     "PipeError",
+    "Report",
     "Segment",
     "Stage",
     "StateError",
@@ -66,6 +71,7 @@ __all__ = [
     "derive",
     "join",
     "list_files",
+    "locked",
     "n_step",
     "prefetch",
     "read_hdf5",
@@ -86,4 +92,5 @@ __all__ = [
     "source",
     "take",
     "transforms",
+    "write_npz",
 ]

@@ -1,14 +1,16 @@
-"""Ready transforms for a `Field`. Each takes and gives an array of steps, `[N, ...]`."""
+"""Ready transforms for a `Field`, and one for `derive`. Each takes and gives an array of steps, `[N, ...]`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, as_array
+from episodepipes.core.errors import at_least
 
-__all__ = ["channels_first", "channels_last", "flip_channels", "resize", "scale_pixels"]
+__all__ = ["causal_windows", "channels_first", "channels_last", "flip_channels", "resize", "scale_pixels"]
 
 _IN_CACHE = 512 * 1024  # bytes that stay in a core's cache over several passes
 
@@ -86,3 +88,34 @@ class resize:
         mode = v2.InterpolationMode(self.interpolation)
         resized: Array = v2.functional.resize(tensor, [self.height, self.width], mode).numpy()
         return resized
+
+
+@dataclass(frozen=True)
+class causal_windows:
+    """For `derive`: row t is `encoder`'s result for the `size` frames that end at t, and earlier rows are zeros.
+
+    `encoder` maps up to `batch_size` windows, `[N, size, ...]`, to an array or a tensor `[N, ...]`. The windows are a
+    read-only view of the frames, not a copy.
+
+    >>> causal_windows(lambda windows: windows.sum(1), size=3)(np.arange(5))
+    array([0, 0, 3, 6, 9])
+    """
+
+    encoder: Callable[[Array], Any]
+    size: int = 8
+    batch_size: int = 8
+
+    def __post_init__(self) -> None:
+        at_least(1, size=self.size, batch_size=self.batch_size)
+
+    def __call__(self, frames: Array) -> Array:
+        if len(frames) < self.size:  # only the encoder can say how wide the zeros are
+            return np.zeros_like(self(np.zeros((self.size, *frames.shape[1:]), frames.dtype))[: len(frames)])
+        windows = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, self.size, axis=0), -1, 1)
+        parts = []
+        for first in range(0, len(windows), self.batch_size):
+            some = windows[first : first + self.batch_size]
+            parts.append(np.array(as_array(self.encoder(some))))  # an encoder may reuse its output
+            if parts[-1].shape[:1] != (len(some),):
+                raise ValueError(f"The encoder gave shape {list(parts[-1].shape)} for {len(some)} windows.")
+        return np.concatenate([np.zeros((self.size - 1, *parts[0].shape[1:]), parts[0].dtype), *parts])

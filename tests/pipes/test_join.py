@@ -36,7 +36,7 @@ def test_unequal_lengths_need_a_rule(tmp_path, frames):
         ("exact", 4, 3, [0, 1, 2, 3], [0, 1, 2, 3]),
         ("exact", 3, 3, [0, 1, 2, 3], [0, 1, 2]),
         ("end", 7, 3, [0, 1, 2, 3], [3, 4, 5, 6]),
-        ("end", 3, 2, [1, 2, 3], [0, 1, 2]),
+        ("end", 2, 1, [2, 3], [0, 1]),
         ("start", 7, 3, [0, 1, 2, 3], [0, 1, 2, 3]),
         ("start", 2, 2, [0, 1, 2], [0, 1]),
     ],
@@ -47,6 +47,24 @@ def test_a_final_observation_counts_as_a_row(tmp_path, align, rows, length, obs,
     episodes = ep.list_files(tmp_path, "*.npz") | ep.read_npz(length_from="action")
     [episode] = episodes | ep.join(".csv", ep.read_table(), align=align)
     assert (len(episode), contents(episode)["obs"], contents(episode)["y"]) == (length, obs, y)
+
+
+def test_ends_that_are_in_doubt_and_an_empty_partner(tmp_path):
+    with pytest.raises(ep.DataError, match="has 0, too few"):
+        list(pair(tmp_path, 3, 0) | ep.join(".csv", ep.read_table(), align="start"))
+    pair(tmp_path, 1, 3)
+    np.savez(tmp_path / "a.npz", obs=np.arange(4), action=np.arange(3))
+    episodes = ep.list_files(tmp_path, "*.npz") | ep.read_npz(length_from="action")
+    with pytest.raises(ep.DataError, match="their ends are in doubt"):
+        list(episodes | ep.join(".csv", ep.read_table(), align="end"))
+
+
+def test_times_of_one_name_that_are_just_the_tolerance_apart(tmp_path):
+    np.savez(tmp_path / "a.npz", time=np.arange(40) / 20)
+    np.savez(tmp_path / "b.npz", time=np.arange(20) / 10, row=np.arange(20))
+    join = ep.join("b.npz", ep.read_npz(), align="nearest", on=("time", "time"), tolerance=0.05)
+    episode = (ep.source([tmp_path / "a.npz"]) | ep.read_npz() | join).peek()
+    assert episode["time"][1] == 0.05 and episode["row"][::2].tolist() == list(range(20))
 
 
 def test_refusing_to_shorten(tmp_path):

@@ -82,7 +82,7 @@ def test_storage_options_reach_the_driver(tmp_path):
     assert (episode.id, episode["x"][:].tolist()) == ("0.npz", [0, 1, 2])
 
 
-def test_a_remote_file_that_is_replaced_is_an_error(tmp_path):
+def test_a_remote_file_that_is_replaced_is_an_error_unless_the_array_is_the_same(tmp_path):
     def upload(**members):
         with fsspec.open(f"memory://{tmp_path.name}/0.npz", "wb") as file:
             np.savez(file, **members)
@@ -90,5 +90,7 @@ def test_a_remote_file_that_is_replaced_is_an_error(tmp_path):
     upload(x=np.arange(100_000))
     episode = (ep.list_files(f"memory://{tmp_path.name}") | ep.read_npz()).peek()
     upload(y=np.zeros(100_000), x=np.arange(100_000))
+    assert episode["x"][:4].tolist() == [0, 1, 2, 3]  # the same array, at another place
+    upload(x=np.arange(100_000) + 1)
     with pytest.raises(ep.StorageError, match="changed after it was listed"):
         episode["x"][:4]

@@ -57,6 +57,13 @@ def test_nothing_leaks_across_a_time_limit(offset):
     assert batch["segment_id"].tolist() == [[0, 0], [0, 1], [0, 2], [0, 4], [0, 5]]
 
 
+@pytest.mark.parametrize(("offset", "terminal"), [(1, "end"), (0, None)])
+def test_a_second_stage_gives_what_it_gives_alone(offset, terminal):
+    episodes = ep.source([ep.Episode.from_arrays({"reward": [0, 1, 1, 1, 10], "end": [0, 0, 0, 0, 1]})])
+    one, three = (ep.n_step(n, 0.5, offset=offset, terminal=terminal, name=str(n)) for n in (1, 3))
+    assert contents((episodes | three).peek()).items() <= contents((episodes | one | three).peek()).items()
+
+
 def test_a_termination_inside_a_file():
     arrays = {"obs": [0, 1, 100, 101], "reward": [1, 2, np.inf, 0], "end": [0, 1, 0, 1]}
     batch = transitions(arrays, 3, offset=0, terminal="end")
@@ -88,6 +95,8 @@ def test_wrong_arguments():
     arrays = {"obs": [0, 1], "reward": [0, 0], "discount": [1, 0.5]}
     with pytest.raises(ep.DataError, match='"discount" must hold one flag a step'):
         transitions(arrays, 1, offset=0, terminal="discount")
+    with pytest.raises(ep.DataError, match="where rewards are numbers"):
+        transitions({**arrays, "reward": ["", ""]}, 1, offset=0, terminal=None)
     with pytest.raises(ep.DataError, match='no key "image"'):
         transitions(arrays, 1, offset=0, terminal=None, observation="image")
     with pytest.raises(ep.DataError, match="pass another name="):

@@ -61,7 +61,7 @@ def test_text_flags_attributes_and_links(tmp_path):
     datasets = {
         "a/done": [False, True],
         "a/text": ["é", "b"],
-        "fixed": np.array([b"x", b"yz"]),
+        "fixed": np.array([b"x", b"\xff\xd8"]),
         "seed": 7,
         "task": "go",
     }
@@ -74,12 +74,26 @@ def test_text_flags_attributes_and_links(tmp_path):
         "a/done": [False, True],
         "a/text": ["é", "b"],
         "alias": [False, True],
-        "fixed": ["x", "yz"],
+        "fixed": [b"x", b"\xff\xd8"],
         "unwritten": [3, 3],
     }
     meta = {key: np.asarray(value).tolist() for key, value in episode.meta.items()}
-    assert meta == {"sim": True, "robot": "arm", "a/size": [1, 2], "seed": 7, "task": "go"}
+    assert meta == {"sim": True, "robot": b"arm", "a/size": [1, 2], "seed": 7, "task": "go"}
     assert list(opened(path, ep.read_hdf5(["a"]))) == ["a/done", "a/text"]
+
+
+def test_odd_but_sound_files(tmp_path):
+    with h5py.File(written(path := tmp_path / "e.h5", {"s/0/x": 1, "s/1/y": 2, "obs/a": [1, 2]}), "a") as file:
+        file.attrs["env/name"], file["obs"].attrs["rate"], file["gone"] = "lift", 20, h5py.SoftLink("/nowhere")
+        file.create_dataset("pairs", (2,), np.dtype(("f4", (3,))))[...] = np.ones((2, 3))
+    episode = opened(path, ep.read_hdf5(["/obs/a", "pairs", "env/name"]))
+    assert contents(episode) == {"obs/a": [1, 2], "pairs": [[1] * 3] * 2} and episode.meta["env/name"] == "lift"
+    episode = opened(path, ep.read_hdf5({"x": "s/{step}/x", "rate": "obs/rate"}))
+    assert episode.meta["rate"] == 20
+    with pytest.raises(ep.DataError, match='"s/1/x" is missing'):
+        episode["x"][:]
+    with pytest.raises(ep.DataError, match='"gone" is missing'):
+        opened(path, ep.read_hdf5())
 
 
 def test_a_final_observation(tmp_path):

@@ -39,6 +39,7 @@ FORMS = {
     "mark.json": "\ufeff" + json.dumps(ROWS, indent=1).replace("\n", "\r\n"),
     "by step.json": json.dumps({"10": ROWS[1], "11": ROWS[2], "9": ROWS[0], "ticks": [1, 2]}),
     "by column.json": json.dumps({**EXPECTED, "robot": "arm"}),
+    "pandas.json": json.dumps({name: dict(enumerate(values)) for name, values in EXPECTED.items()}),
     "cr.jsonl": "\r".join(map(json.dumps, ROWS)),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, ROWS)),
 }
@@ -72,6 +73,14 @@ def test_a_log_as_people_save_it(tmp_path, name):
         (",x\n0,5\n1,6\n", {}, {"index": [0, 1], "x": [5, 6]}),
         ("1,2\n3,4\n", {"header": ["a", "b"]}, {"a": [1, 3], "b": [2, 4]}),
         ("0,1\n3,4\n", {"header": 1}, {"0": [3], "1": [4]}),
+        ('ip,keys,x\n192.168.100.200,"17,30",1.250\n', {"dtypes": {"keys": str}},
+         {"ip": ["192.168.100.200"], "keys": ["17,30"], "x": [1.25]}),
+        ("size,craft\n100 200,none\n", {}, {"size": ["100 200"], "craft": ["none"]}),
+        ("# key,action\nw,forward\ns,back\n", {}, {"key": ["w", "s"], "action": ["forward", "back"]}),
+        ("# a\ninf\n1\n", {}, {"a": [math.inf, 1]}),
+        ("Run 7\nreward\n1\n", {"header": 2}, {"reward": [1]}),
+        ('a,b\n"[[1, 2]]","[True, False]"\n', {}, {"a": [[[1, 2]]], "b": [[True, False]]}),
+        ("ns,x\n1700000000123456789,1\n,2\n", {"missing": 0.0}, {"ns": [1700000000123456789, 0], "x": [1, 2]}),
         ("a,remarks\n1,\n", {}, {"a": [1], "remarks": [""]}),
         ("a,b\n", {}, {"a": [], "b": []}),
         ('a,b\n"[1, 2]",[0. 5.]\n', {}, {"a": [[1, 2]], "b": [[0, 5]]}),
@@ -96,7 +105,7 @@ def test_csv_values(tmp_path, text, options, expected):
         ("a.csv", "a,b\n1,2\n3\n4,5\n", 'line 3 has no value for "b"; pass missing='),
         ("a.csv", "a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 values, but the header names 2"),
         ("a.csv", "a,b\n1,2\n3,oops\n5,6\n", "line 3 has 'oops' for \"b\""),
-        ("a.csv", "a,b\ns,m\n1,2\n3,4\n", "line 2 has 's' for \"a\""),
+        ("a.csv", "a,b\ns,m\n1,2\n3,4\n", "line 1 and line 2 both look like a header"),
         ("a.csv", "a,b\n1,2\na,b\n3,4\n", "line 3 repeats the header"),
         ("a.csv", "a,a\n1,2\n", 'two columns are named "a"'),
         ("a.csv", 'a,b\n1,"x\n2,y\n', "line 2 is not well-formed"),
@@ -142,6 +151,30 @@ def test_choosing_and_grouping_columns(tmp_path):
     ]:
         with pytest.raises(ep.DataError, match=cause):
             table(tmp_path, "a.csv", text, columns, **options)
+
+
+def test_a_pattern_means_the_same_columns_in_every_file(tmp_path):
+    for number, header in enumerate(["a_x,a_y", "a_y,a_x", "a_x,a_z"]):
+        (tmp_path / f"{number}.csv").write_text(f"{header}\n1,2\n")
+    episodes = iter(ep.list_files(tmp_path) | ep.read_table({"a": "a_*"}))
+    assert [next(episodes)["a"][0].tolist() for _ in range(2)] == [[1, 2], [2, 1]]
+    with pytest.raises(ep.DataError, match=r"2\.csv: .*'a_z'.* in another file"):
+        next(episodes)
+
+
+def test_parquet_times_tensors_and_filled_gaps_keep_their_types(tmp_path):
+    tensors = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    columns = {
+        "when": pa.array([1_700_000_000_123_456_789, None], pa.timestamp("ns")),
+        "count": pa.array([1, None], pa.int32()),
+        "v": pa.array([[1, 2], None], pa.list_(pa.float32())),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    episode = opened(tmp_path / "a.parquet", ep.read_table(list(columns), missing=0, records="row"))
+    assert [episode[key].dtype for key in columns] == [np.int64, np.int32, np.float32, np.float32]
+    assert episode["when"][0] == episode["row"][0]["when"] == 1_700_000_000_123_456_789
+    np.testing.assert_array_equal(episode["tensor"][:], tensors)
 
 
 def test_nested_json(tmp_path):

@@ -44,6 +44,13 @@ def test_tensors_are_those_that_were_saved(tmp_path, name, zipped):
     assert episode.meta["seed"] == 7
 
 
+def test_devices_dtypes_and_tensors_with_attributes(tmp_path):
+    (tensor := torch.arange(2)).note = "kept apart"
+    path = saved(tmp_path, {"x": tensor, "device": torch.device("cuda", 1), "dtype": torch.float32})
+    episode = opened(path, ep.read_torch())
+    assert contents(episode) == {"x": [0, 1]} and dict(episode.meta) == {"device": "cuda:1", "dtype": "float32"}
+
+
 def test_bfloat16_becomes_float32(tmp_path):
     tensor = torch.rand(5, 2).bfloat16()
     found = opened(saved(tmp_path, {"x": tensor}), ep.read_torch())["x"][:]

@@ -27,6 +27,8 @@ KINDS = {
     "h264 negative offsets": {"options": B_FRAMES, "muxer": {"movflags": "negative_cts_offsets"}},
     "h264.mkv": {"options": B_FRAMES, "times": UNEVEN},
     "h264.avi": {"options": B_FRAMES},
+    "h264 open groups.avi": {"options": {"x264-params": "b-adapt=0:scenecut=0:open-gop=1"}},
+    "mpeg1.avi": {"codec": "mpeg1video"},
     "hevc": {"codec": "libx265", "options": {"x265-params": "log-level=none:keyint=10:b-adapt=0"}, "height": 64},
     "hevc.mkv": {"codec": "libx265", "options": {"x265-params": "log-level=none:keyint=10:b-adapt=0"}, "height": 64},
     "mpeg4": {"codec": "mpeg4", "options": {"bf": "2"}, "times": UNEVEN},
@@ -109,11 +111,14 @@ def test_pre_roll_is_not_counted(made, tmp_path, kind, hidden):
 
 
 @pytest.mark.parametrize("kind", ["h264 open groups", "hevc", "mpeg4"])
-@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", " from 0.mkv"])
 def test_frames_that_need_a_group_which_was_cut_off_are_not_counted(made, tmp_path, kind, suffix):
     def from_second_key(packets):
         packets = packets[[place for place, packet in enumerate(packets) if packet.is_keyframe][1] :]
         assert packets[1].pts < packets[0].pts
+        earlier = packets[0].pts * ("0" in suffix)
+        for packet in packets:
+            packet.pts, packet.dts = packet.pts - earlier, packet.dts - earlier
         return packets
 
     path = remux(made(kind), tmp_path / f"cut{suffix}", from_second_key)

@@ -45,6 +45,7 @@ def test_a_record_acts_as_a_dict():
     def check(record):
         whole = {"x": 1, "obs": {"a": 2}, "own": 3}
         assert "x" in record and "y" not in record and record.get("obs").get("a") == 2 and record.get("y", 5) == 5
+        assert record.setdefault("x", -1) == 1 and record.setdefault("y", -1) == record.pop("y") == -1
         assert sorted(record) == sorted(whole) and len(record) == 3 and record == whole
         return dict(record) == {**record} == dict(record.items()) == copy.deepcopy(record) == record.copy() == whole
 

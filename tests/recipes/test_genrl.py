@@ -43,3 +43,18 @@ def test_two_ranks_split_the_draws_of_one(folder):
         genrl.sequences(folder, batch_size=4, length=4, seed=3, rank=r, world_size=2).peek()["action"] for r in (0, 1)
     ]
     assert torch.stack(halves, 1).flatten(0, 1).equal(whole)
+
+
+@pytest.mark.parametrize("placeholder", [None, 0.0, [0.0], np.zeros((8, 2)), np.zeros((10, 2))], ids=str)
+def test_add_embeddings_fills_what_is_absent_or_a_placeholder(tmp_path, placeholder):
+    stored = {"observation": np.arange(9, dtype=np.uint8), "action": np.zeros(8), "goal": np.ones(3)}
+    np.savez_compressed(tmp_path / "0.npz", **stored, **({} if placeholder is None else {"clip_video": placeholder}))
+    weight = torch.ones(2, requires_grad=True)
+
+    def run(scale, **options):
+        report = genrl.add_embeddings(tmp_path, lambda x: torch.tensor(x)[:, None] * weight * scale, **options)
+        with np.load(tmp_path / "0.npz") as found:
+            assert sorted(found.files) == sorted([*stored, "clip_video"])
+            return len(report.written), found["clip_video"][-1].tolist()
+
+    assert [run(1), run(2), run(3, overwrite=True)] == [(1, [8, 8]), (0, [8, 8]), (1, [24, 24])]

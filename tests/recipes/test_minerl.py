@@ -10,6 +10,8 @@ from episodepipes.recipes import minerl
 from support import check_resumes
 from videos import numbers, write_video
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*its last tick has a reward")
+
 LENGTHS = [9, 14, 6]
 LEAD = 4  # frames before the first tick
 
@@ -135,6 +137,17 @@ def test_sequences_with_handlers_of_every_kind(univ):
     assert list(batch["mission"]) == ["change", "held"]
     assert batch["mission"]["change"].tolist() == (uids % 50 > 0).tolist()
     assert batch["mission"]["held"]["half"].tolist() == (uids // 50 / 2).tolist()
+
+
+def test_the_last_ticks_reward_is_warned_of_or_shifted_in(univ, released):
+    options = {"batch_size": 99, "nsteps": 1, "gamma": 1, "shuffle": False, "rewards": [Pick("reward")]}
+    with pytest.warns(ep.DataWarning, match=r"g1_0/univ\.json: its last tick has a reward.*shift=True"):
+        minerl.transitions(univ, **options)
+    [batch] = minerl.transitions(univ, shift=True, **options, **HANDLERS)
+    assert batch["reward"].tolist() == [2**t for length in LENGTHS for t in range(1, length)]
+    assert batch["action"]["yaw"].tolist() == (-batch["elapsed"] - 1.5).tolist()
+    with pytest.raises(ValueError, match="shifted already"):
+        minerl.transitions(released, shift=True, **options)
 
 
 def test_no_handlers(univ):

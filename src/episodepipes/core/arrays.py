@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -30,6 +31,13 @@ def read_only(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def as_array(value: Any) -> Array:
+    """What a user's function gave, which may be a tensor on any device. NumPy has no bfloat16."""
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)
 
 
 def as_step(value: Any) -> Array:

@@ -15,6 +15,7 @@ from episodepipes.core.errors import DataError, at_least
 from episodepipes.core.link import Link
 from episodepipes.core.memory import Memory
 from episodepipes.core.per_process import PerProcess
+from episodepipes.core.report import Report, drain
 from episodepipes.core.run import Run
 from episodepipes.core.view import View
 
@@ -87,6 +88,18 @@ class Pipe(Generic[T]):
                     first: T = value
                     return first
         raise IndexError("There is nothing to peek at: the rest of this epoch is empty.")
+
+    def run(self, *, progress: bool | None = None) -> Report:
+        """Go through one epoch for its effects, and report what became of each file. Work left undone is warned of.
+
+        A progress bar shows on a terminal and in a notebook, or as `progress` says.
+        """
+        if self._link.traits.endless:
+            raise TypeError("This pipe is endless, so run() would never return; add take().")
+        try:
+            return drain(self, len(self) if self._link.traits.sized else None, progress)
+        finally:
+            self._stop()
 
     @property
     def epoch(self) -> int:

@@ -18,7 +18,7 @@ from episodepipes.core.shared_blocks import SharedBlocks
 from episodepipes.core.transport import Failure, Parcel, Receiver, pack_job
 from episodepipes.core.worker_process import Worker
 
-_LARGEST_BUNDLE, _BUNDLE_SECONDS = 16, 0.03
+_LARGEST_BUNDLE, _BUNDLE_SECONDS = 8, 0.03
 _BUNDLED_BYTES = 40 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
 
 _DIED = (

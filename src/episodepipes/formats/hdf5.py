@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -79,28 +79,28 @@ class _Latest(AbstractContextManager["_Latest"]):
 
 
 def paths(group: h5py.Group, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dataset's path with None, and each attribute's with the object that has it."""
+    """Each dataset's path with None, and each attribute's with its owner and name."""
     if prefix.count("/") > _DEEPEST:
         raise ValueError(f"its groups are nested more than {_DEEPEST} deep, or hold themselves")
-    yield from ((prefix + name, group) for name in group.attrs)
+    yield from ((prefix + name, (group, name)) for name in group.attrs)
     for name in group:
         outside = isinstance(group.get(name, getlink=True), h5py.ExternalLink)
-        if not outside and group.get(name, getclass=True) is h5py.Group:
+        if not outside and isinstance(group.get(name), h5py.Group):
             yield from paths(group[name], f"{prefix}{name}/")
         else:
             yield prefix + name, None
 
 
-def attribute(owner: Any, path: str) -> Stored:
-    value = owner.attrs[path.rpartition("/")[2]]
-    return Held(None if isinstance(value, h5py.Empty) else value.decode() if isinstance(value, bytes) else value)
+def attribute(owner: h5py.Group, name: str) -> Stored:
+    value = owner.attrs[name]
+    return Held(None if isinstance(value, h5py.Empty) else bytes(value) if isinstance(value, bytes) else value)
 
 
 def _dataset(file: File, root: h5py.File, path: str) -> h5py.Dataset:
     """The dataset, if all of its data is in this file and can be decoded."""
     linked = isinstance(root.get(path, getlink=True), h5py.ExternalLink)
-    if not linked and not isinstance(root[path], h5py.Dataset):
-        raise DataError(f'{file}: "{path}" is not a dataset.')
+    if not linked and not isinstance(root.get(path), h5py.Dataset):
+        raise DataError(f'{file}: "{path}" is missing, or is not a dataset.')
     if linked or (dataset := root[path]).is_virtual or dataset.external:
         raise DataError(
             f'{file}: "{path}" keeps its data in other files, which are not followed; leave it out of keys=.'
@@ -117,12 +117,13 @@ def _dataset(file: File, root: h5py.File, path: str) -> h5py.Dataset:
 
 def _layout(dataset: h5py.Dataset, shape: tuple[int, ...]) -> Layout:
     text = h5py.check_string_dtype(dataset.dtype) or dataset.dtype.hasobject
-    dtype = np.dtype(object) if text else dataset.dtype.newbyteorder("=")
-    return Layout(shape, np.dtype(dtype.str) if dtype.metadata else dtype)  # h5py marks enums so
+    dtype = np.dtype(object) if text else dataset.dtype.base.newbyteorder("=")
+    return Layout(shape + dataset.dtype.shape, np.dtype(dtype.str) if dtype.metadata else dtype)  # h5py marks enums so
 
 
 def _values(dataset: h5py.Dataset, rows: Any) -> Any:
-    return (dataset.asstr("utf-8") if h5py.check_string_dtype(dataset.dtype) else dataset)[rows]
+    text = h5py.check_string_dtype(dataset.dtype)  # what is marked as ASCII is often a JPEG, and stays bytes
+    return (dataset.asstr() if text and text.encoding == "utf-8" else dataset)[rows]
 
 
 def _place(dataset: h5py.Dataset) -> int | None:
@@ -258,9 +259,13 @@ class Frames(Column):
     def _find(self, root: h5py.File, step: int, out: Array) -> int:
         """Where the step's elements lie. If they do not lie plainly, 0, and they are read into `out`."""
         name = self._template.key(0, self._first + step)
-        if self.dtype.kind in "iuf":
+        with suppress(KeyError, ValueError):  # if it is no dataset, the slow way says so
             low = h5py.h5d.open(root.id, name)  # h5py's own objects cost several times as much
-            alike = low.shape == self.step_shape and low.get_type() == h5py.h5t.py_create(self.dtype)
+            alike = (
+                self.dtype.kind in "iuf"
+                and low.shape == self.step_shape
+                and low.get_type() == h5py.h5t.py_create(self.dtype)
+            )
             if alike and low.get_storage_size() and (place := low.get_offset()):
                 return int(place)
         dataset = _dataset(self._file, root, name.decode())

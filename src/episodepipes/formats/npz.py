@@ -1,8 +1,9 @@
 """The arrays of an npz archive, as lazy columns."""
 
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import IO
 
 import deflate
@@ -13,7 +14,7 @@ from episodepipes.core.errors import DataError
 from episodepipes.formats import npy, zips
 from episodepipes.formats.stored import READ_WHOLE, RangeColumn, bytes_of, check_claim, placeholder
 from episodepipes.storage.blocks import BlockColumn
-from episodepipes.storage.file import File
+from episodepipes.storage.file import File, changed
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,23 @@ class NpzArray:
     @property
     def rows(self) -> int | None:
         return self.header.shape[0] if self.header.shape else None
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[IO[bytes], zips.Member]]:
+        """The file, and the array's place in it. A file that was replaced serves if this array is the same in it,
+        so adding a column disturbs no reader, and none gets a mixture of two episodes.
+        """
+        with self.file._open_latest() as (stream, latest):
+            member = self.member if latest is self.file else self._moved(stream)
+            with zips.naming(self.file, self.key):
+                yield stream, member
+
+    def _moved(self, stream: IO[bytes]) -> zips.Member:
+        with suppress(DataError, KeyError):
+            member = zips.member(stream, _entries(self.file, stream)[self.key], "np.savez")
+            if replace(member, offset=0) == replace(self.member, offset=0):
+                return member
+        raise changed(self.file)
 
     def column(self, *, per_step: bool) -> Column:
         header, member = self.header, self.member
@@ -44,28 +62,37 @@ class _Whole(BlockColumn):
         self._key = f"{array.file._stamp}\0{array.member.offset}\0{array.member.crc}\0{per_step}"
 
     def _decode(self) -> Array:
-        array = self._array
-        with zips.naming(array.file, array.key), array.file.open() as stream:
-            return npy.loads(array.member.whole(stream)).reshape(self.shape)
+        with self._array.opened() as (stream, member):
+            return npy.loads(member.whole(stream)).reshape(self.shape)
 
 
 class _InRanges(RangeColumn):
     def __init__(self, array: NpzArray) -> None:
         header = array.header
         super().__init__(array.file, array.key, array.member.offset + header.size, header.shape, header.dtype)
-        self._member = array.member
+        self._array = array
 
-    def _check(self, stream: IO[bytes], whole: Array) -> None:
-        stream.seek(self._member.offset)
-        header = stream.read(self._offset - self._member.offset)
-        self._member.check(deflate.crc32(bytes_of(whole), deflate.crc32(header)))
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
+        with self._array.opened() as (stream, member):
+            yield stream, member.offset + self._array.header.size
+
+    def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
+        stream.seek(offset - self._array.header.size)
+        header = stream.read(self._array.header.size)
+        self._array.member.check(deflate.crc32(bytes_of(whole), deflate.crc32(header)))
+
+
+def stored_array(column: Column) -> NpzArray | None:
+    """The array of an npz file that the column is, if any."""
+    return column._array if isinstance(column, _Whole | _InRanges) else None
 
 
 def read_arrays(
     file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool
 ) -> dict[str, NpzArray]:
     """The arrays that `choose` picks from the keys of all, from their headers alone."""
-    with file.open() as stream:
+    with file._open_latest() as (stream, file):
         entries = _entries(file, stream)
         arrays = {}
         for key in choose(list(entries)):
@@ -75,9 +102,13 @@ def read_arrays(
     return arrays
 
 
+def all_entries(file: File, stream: IO[bytes]) -> list[zipfile.ZipInfo]:
+    return zips.directory(file, stream, _diagnosis)
+
+
 def _entries(file: File, stream: IO[bytes]) -> dict[str, zipfile.ZipInfo]:
     arrays = {}
-    for entry in zips.directory(file, stream, _diagnosis):
+    for entry in all_entries(file, stream):
         if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/"):
             arrays[entry.filename.removesuffix(".npy")] = entry
         else:

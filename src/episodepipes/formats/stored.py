@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import IO, Any, Protocol
 
@@ -59,19 +60,24 @@ class RangeColumn(Column):
         self._strides = None if strides == c_strides(shape, dtype.itemsize) else strides
         self._key = file._stamp, offset, shape, dtype.str, strides
 
-    def read(self, steps: Ints, out: Array) -> None:
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
         with naming(self._file, self._name), self._file.open() as stream:
+            yield stream, self._offset
+
+    def read(self, steps: Ints, out: Array) -> None:
+        with self._opened() as (stream, offset):
             for first, rows in runs(steps, out):
                 if self._strides is None:
-                    fill(stream, self._offset + first * rows[:1].nbytes, bytes_of(rows))
+                    fill(stream, offset + first * rows[:1].nbytes, bytes_of(rows))
                 else:
                     data = np.empty(extent(rows.shape, self._strides, rows.itemsize), np.uint8)
-                    fill(stream, self._offset + first * self._strides[0], data.data)
+                    fill(stream, offset + first * self._strides[0], data.data)
                     rows[...] = np.ndarray(rows.shape, rows.dtype, data, 0, self._strides)
             if len(steps) == len(self):
-                self._check(stream, out)
+                self._check(stream, offset, out)
 
-    def _check(self, stream: IO[bytes], whole: Array) -> None:
+    def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
         """For a format with checksums."""
 
 

@@ -101,7 +101,7 @@ class _InRanges(RangeColumn):
         offset = stored.member.offset + tensor.offset * tensor.dtype.itemsize
         super().__init__(stored.file, stored.key, offset, tensor.shape, tensor.dtype, _byte_strides(tensor))
 
-    def _check(self, stream: IO[bytes], whole: Array) -> None:
+    def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
         if self._strides is None and whole.nbytes == self._member.size:
             self._member.check(deflate.crc32(bytes_of(whole)))
 

@@ -4,9 +4,10 @@ import io
 import operator
 import zipfile
 from dataclasses import dataclass, field, replace
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import IO, Any, NoReturn
 
 import numpy as np
+import torch
 
 from episodepipes.core.errors import DataError
 from episodepipes.formats import zips
@@ -17,12 +18,6 @@ from episodepipes.storage.file import File
 
 _KINDS = {f"{kind}Storage": code for kind, code in STORAGES.items()}
 _KINDS |= {"UntypedStorage": "u1", "uint16": "<u2", "uint32": "<u4", "uint64": "<u8"}
-
-
-class _Kind(NamedTuple):
-    """Stands in for a storage class or a dtype."""
-
-    name: str
 
 
 @dataclass(frozen=True)
@@ -55,6 +50,8 @@ class Tensor:
 
 
 def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any, kind: str = "") -> Tensor:
+    if kind and kind not in _KINDS:
+        raise DataError(f"it holds a tensor of {kind}, which NumPy lacks")
     dtype = np.dtype(_KINDS[kind or storage.kind])
     offset, shape, strides = operator.index(offset), tuple(map(int, shape)), tuple(map(int, strides))
     check_within(storage.size // dtype.itemsize, offset, shape, strides)
@@ -63,10 +60,17 @@ def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any
 
 
 def _tensor_of_newer_dtype(*arguments: Any) -> Tensor:
-    return _tensor(*arguments[:6], *arguments[7:], kind=arguments[6].name)
+    return _tensor(*arguments[:6], *arguments[7:], kind=arguments[6])
 
 
-_REBUILDERS = {"_rebuild_tensor_v2": Sealed(_tensor), "_rebuild_tensor_v3": Sealed(_tensor_of_newer_dtype)}
+_FUNCTIONS: dict[str, Any] = {
+    "_rebuild_tensor_v2": Sealed(_tensor),
+    "_rebuild_tensor_v3": Sealed(_tensor_of_newer_dtype),
+    "_rebuild_from_type_v2": Sealed(lambda rebuild, _type, arguments, _attributes: rebuild(*arguments)),
+    "device": Sealed(lambda *parts: ":".join(map(str, parts))),
+}
+_NAMES = {*_KINDS, "Tensor", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))}
+"""What a pickle may name but not call. Each becomes its name."""
 
 
 class _Unpickler(Restricted):
@@ -75,16 +79,16 @@ class _Unpickler(Restricted):
         self.storages: dict[str, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "torch" and (name in _KINDS or name in _REBUILDERS):
-            return _REBUILDERS.get(name) or _Kind(name)
+        if module.split(".")[0] == "torch" and (name in _NAMES or name in _FUNCTIONS):
+            return _FUNCTIONS.get(name, name)
         return super().find_class(module, name)
 
     def persistent_load(self, description: Any) -> _Storage:
         _, kind, name, _device, count, *view = description
         if any(view):
             raise DataError("it was saved by torch 0.3 or older; load it and save it again")
-        size = operator.index(count) * np.dtype(_KINDS[kind.name]).itemsize
-        return self.storages.setdefault(str(name), _Storage(str(name), kind.name, size))
+        size = operator.index(count) * np.dtype(_KINDS[kind]).itemsize
+        return self.storages.setdefault(str(name), _Storage(str(name), kind, size))
 
 
 def load(file: File, max_bytes: int) -> tuple[Any, dict[str, zips.Member]]:

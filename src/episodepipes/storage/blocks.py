@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,9 +29,11 @@ B = TypeVar("B", bound=Block)
 class BlockCache:
     """The most recently used blocks, up to `capacity` bytes. Two threads that want one block decode it once."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, *, gathered: bool = True) -> None:
         self.capacity = capacity
         self.size = 0
+        self.gathered = gathered
+        """Whether batches are gathered from it, which is what repays copying blocks into the arena."""
         self.arena = Arena()
         self._blocks: OrderedDict[Hashable, Any] = OrderedDict()
         self._coming: dict[Hashable, Future[Any]] = {}
@@ -105,7 +108,8 @@ class Reading:
         if column._costly:
             self.decoded.append(column._key)
         steps = column._decode()
-        placed = self.cache.arena.place(steps, self.cache.capacity) if steps.nbytes <= self.cache.capacity else None
+        worth = self.cache.gathered and steps.nbytes <= self.cache.capacity
+        placed = self.cache.arena.place(steps, self.cache.capacity) if worth else None
         if placed is not None and placed.nbytes <= self.cache.capacity:
             return placed
         return Loose(read_only(steps), steps.nbytes + (column._objects_size() if steps.dtype.hasobject else 0))
@@ -118,6 +122,16 @@ _casual = PerProcess(partial(BlockCache, 256 * 2**20))  # serves columns that ar
 
 def active_reading() -> Reading:
     return current_reading.get() or Reading(_casual.get())
+
+
+@contextmanager
+def scratch_reading() -> Iterator[None]:
+    """For going through one episode: nothing is decoded twice within the block, and nothing is kept after it."""
+    token = current_reading.set(Reading(BlockCache(2 * 2**30, gathered=False)))
+    try:
+        yield
+    finally:
+        current_reading.reset(token)
 
 
 class BlockColumn(Column):

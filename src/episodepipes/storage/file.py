@@ -6,7 +6,7 @@ import posixpath
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from typing import IO, Any
@@ -57,6 +57,14 @@ class File:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The file's bytes. A file that is no longer the one that was listed is refused."""
+        with self._open_latest() as (stream, latest):
+            if latest is not self:
+                raise changed(self)
+            yield stream
+
+    @contextmanager
+    def _open_latest(self) -> Iterator[tuple[IO[bytes], "File"]]:
+        """The bytes that are there now, and this file or its successor."""
         with storage_errors(self.url):
             if self._remote is not None:
                 with self._remote.get().open(self._path, "rb", block_size=_REMOTE_BLOCK) as remote:
@@ -65,16 +73,13 @@ class File:
                     # Some drivers give a size or version in a listing but not for one file, or the reverse.
                     size = size if size and self.size else self.size
                     version = version if version and self.version else self.version
-                    self._check_unchanged((size, version))
-                    yield remote
+                    yield remote, self._stamped(size, version)
                 return
             with open(self._path, "rb", buffering=0) as local:
-                self._check_unchanged(local_stamp(os.fstat(local.fileno())))
-                yield local
+                yield local, self._stamped(*local_stamp(os.fstat(local.fileno())))
 
-    def _check_unchanged(self, stamp: tuple[int, str]) -> None:
-        if stamp != (self.size, self.version):
-            raise StorageError(f"{self.url}: the file changed after it was listed; build the pipe again.")
+    def _stamped(self, size: int, version: str) -> "File":
+        return self if (size, version) == (self.size, self.version) else replace(self, size=size, version=version)
 
     def __fspath__(self) -> str:
         if self._remote is not None:
@@ -87,6 +92,10 @@ class File:
 
 Remote = PerProcess[Any]
 """An fsspec file system. One inherited through a fork does not work."""
+
+
+def changed(file: File) -> StorageError:
+    return StorageError(f"{file.url}: the file changed after it was listed; build the pipe again.")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import lmdb
 
 from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.job import Workspace, current_task
-from episodepipes.storage.file import File, local_stamp, storage_errors
+from episodepipes.storage.file import File, changed, local_stamp, storage_errors
 
 _MOST_KEPT = 64  # databases that stay open between jobs; each takes a descriptor
 
@@ -118,7 +118,8 @@ def _environment(file: File) -> Iterator[lmdb.Environment]:
     try:
         if status.st_size < handle.size:  # touching a mapped page past the end kills the process with a bus error
             raise DataError(f"{file}: the file is truncated: it has {status.st_size:,} bytes of {handle.size:,}.")
-        file._check_unchanged(local_stamp(status))
+        if file._stamped(*local_stamp(status)) is not file:
+            raise changed(file)
         yield handle.environment
     finally:
         with _registry.lock:

@@ -6,12 +6,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from episodepipes.core.errors import DataError, quoted
 
+WORDS: dict[str, Any] = {"true": True, "false": False, **dict.fromkeys(["", "na", "n/a", "#n/a", "null"])}
+WORDS |= {sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
+"""What stands for a value among numbers, in any case of letters."""
+
 _SAMPLE = 200  # rows from which the delimiter and the width are told
-_STARTS_WITH_NUMBER = re.compile(r"\s*[-+]?\.?[0-9]")
+_STARTS_WITH_NUMBER = re.compile(r"\s*[-+]?(\.?[0-9]|nan\b|inf\b)")
+_DELIMITERS = "\t;|,"
 _NUMERIC = re.compile(r"[-+]?[0-9.,]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
 
 
@@ -21,14 +26,19 @@ class Row(NamedTuple):
     """Stripped, and without the empty ones at the end."""
 
 
-def uncommented(text: str) -> list[str]:
-    """The lines, with those at the top that start with "#" blank. If numbers follow the last, it is the header."""
+def uncommented(text: str, header: object) -> list[str]:
+    """The lines, with those at the top that start with "#" blank, but for one that is the header.
+
+    That is the last if numbers follow it, as `np.savetxt` writes, or if it has as many values as the next line.
+    """
     lines = io.StringIO(text, newline="").readlines()
     for place, line in enumerate(lines):
         if line.strip() and not line.startswith("#"):
             break
         following = next(filter(str.strip, islice(lines, place + 1, None)), "") if line.strip() else ""
-        lines[place] = line[1:].lstrip(" ") if _STARTS_WITH_NUMBER.match(following) else "\n"
+        as_wide = not following.startswith("#") and any(line.count(d) == following.count(d) > 0 for d in _DELIMITERS)
+        kept = place + 1 == header if header is not None else as_wide or _STARTS_WITH_NUMBER.match(following)
+        lines[place] = line[1:].lstrip(" ") if kept else "\n"
     return lines
 
 
@@ -62,7 +72,7 @@ def find_delimiter(lines: list[str]) -> str:
         numbers = sum(bool(_NUMERIC.fullmatch(cell)) for cell in even[-1]) if even else 0
         return width > 1, numbers / max(width, 1), len(even)
 
-    best = max("\t;|,", key=score)
+    best = max(_DELIMITERS, key=score)
     if score(best)[0]:
         return best
     several, numbers, _ = score(" ")
@@ -98,15 +108,24 @@ def split_header(found: list[Row], header: int | Sequence[str] | None) -> tuple[
                 f"line {row.line} holds numbers ({quoted(numbers, 3)}) where the header should be; pass header= the "
                 "names of the columns, or the number of the line that has them"
             )
+    if _words_above_numbers(found, place + 1):
+        raise DataError(
+            f"line {found[place].line} and line {found[place + 1].line} both look like a header; pass header= the "
+            "number of the one that is, and delete a line of units"
+        )
     return _checked(found[place].cells, found[place + 1 :])
 
 
 def _is_title(found: list[Row], place: int) -> bool:
     """A row as wide as the table is still a title if a blank line parts it from a row of words above numbers."""
-    if len(found) < place + 3 or found[place + 1].line == found[place].line + 1:
+    return _words_above_numbers(found, place + 1) and found[place + 1].line > found[place].line + 1
+
+
+def _words_above_numbers(found: list[Row], place: int) -> bool:
+    if len(found) < place + 2 or any(map(_NUMERIC.fullmatch, words := found[place].cells)):
         return False
-    following, data = found[place + 1].cells, found[place + 2].cells
-    return not any(map(_NUMERIC.fullmatch, following)) and any(map(_NUMERIC.fullmatch, data))
+    pairs = zip(words, found[place + 1].cells, strict=False)
+    return any(word.lower() not in (*WORDS, "none") and _NUMERIC.fullmatch(cell) for word, cell in pairs)
 
 
 def _checked(names: list[str], data: list[Row]) -> tuple[list[str], list[Row]]:

@@ -1,5 +1,6 @@
 """CSV, as loggers and spreadsheets write it."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,29 +12,32 @@ import numpy as np
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.errors import DataError
-from episodepipes.formats.tables.csv_layout import find_delimiter, rows, split_header, uncommented
+from episodepipes.formats.tables.csv_layout import WORDS, find_delimiter, rows, split_header, uncommented
 from episodepipes.formats.tables.table import EXACT, Table, objects
 
-_WORDS: dict[str, Any] = {"true": True, "false": False, **dict.fromkeys(["", "na", "n/a", "#n/a", "null", "none"])}
-_WORDS |= {sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
 _PLAIN = re.compile(r"[-+0-9.eE]*")
 _WHOLE = re.compile(r"[-+]?[0-9]{1,100}")
 _EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # a fraction, or thousands
 
 
 def _number(mark: str, group: str) -> re.Pattern[str]:
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} \xa0\u202f'][0-9]{{3}})+)"
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}\xa0\u202f'][0-9]{{3}})+)"
     return re.compile(rf"[-+]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?")
 
 
 _NUMBERS = {".": _number(".", ","), ",": _number(",", ".")}
 
 
+def _marks(cell: str) -> str:
+    """The decimal mark in the cell, if it is a number that has one."""
+    return next((mark for mark, number in _NUMBERS.items() if mark in cell and number.fullmatch(cell)), "")
+
+
 class CsvTable(Table):
     def __init__(
         self, text: str, delimiter: str | None, decimal: str | None, header: int | Sequence[str] | None
     ) -> None:
-        lines = uncommented(text)
+        lines = uncommented(text, header)
         self._delimiter = delimiter or find_delimiter(lines)
         self._given_decimal = decimal
         names, self._rows = split_header(list(rows(lines, self._delimiter)), header)
@@ -72,7 +76,7 @@ class CsvTable(Table):
         raw = self._column(name)
         values = list(map(self._value, raw))
         for row, value in enumerate(values):
-            if isinstance(value, str) and any(number.fullmatch(value) for number in _NUMBERS.values()):
+            if isinstance(value, str) and _marks(value):
                 raise DataError(
                     f'{self.where(row)} has "{value}" for "{name}", but the decimal mark is "{self._decimal}"; '
                     f'pass decimal=, or dtypes={{"{name}": str}} to read the column as text'
@@ -89,11 +93,13 @@ class CsvTable(Table):
     def _value(self, cell: str) -> Any:
         if _WHOLE.fullmatch(cell):
             return int(cell)
-        if (word := cell.lower()) in _WORDS:
-            return _WORDS[word]
+        if (word := cell.lower()) in WORDS or cell == "None":  # "none" is an ordinary word
+            return WORDS.get(word)
         if cell.startswith("[") and cell.endswith("]"):  # a list or an array, as pandas writes them
             with suppress(ValueError):
                 return [float(item) for item in cell[1:-1].replace(",", " ").split()]
+            with suppress(ValueError):
+                return json.loads(cell.replace("True", "true").replace("False", "false"))
         number = cell.replace("\u2212", "-")
         if any(pattern.fullmatch(number) for pattern in _NUMBERS.values()) and _NUMBERS[self._decimal].fullmatch(
             number
@@ -103,18 +109,22 @@ class CsvTable(Table):
 
     @cached_property
     def _decimal(self) -> str:
-        """The mark that the first number which can be read only one way has."""
+        """Among semicolons, the mark of the first number that reads only one way. Elsewhere any point decides."""
         if self._given_decimal:
             return self._given_decimal
-        doubt = None
+        doubt, comma = None, False
         for line, cells in self._rows:
             for cell in cells:
-                fitting = [mark for mark, number in _NUMBERS.items() if number.fullmatch(cell)]
-                if len(fitting) == 1:
-                    return fitting[0]
-                # Where semicolons part the values, a point may well mark thousands.
-                if doubt is None and _EITHER.fullmatch(cell) and ("," in cell or self._delimiter == ";"):
-                    doubt = line, cell
+                if not (marks := _marks(cell)):
+                    continue
+                if _EITHER.fullmatch(cell) and ("," in cell or self._delimiter == ";"):
+                    doubt = doubt or (line, cell)
+                elif marks == "." or self._delimiter == ";":
+                    return marks
+                else:
+                    comma = True
+        if comma:
+            return ","
         if doubt:
             raise DataError(
                 f'"{doubt[1]}" on line {doubt[0]} could be a fraction or thousands; pass decimal="." or ","'

@@ -54,6 +54,9 @@ def from_json(text: str) -> JsonTable:
 
 
 def _from_lists(value: dict[str, Any]) -> JsonTable:
+    inner = [list(column) if isinstance(column, dict) else None for column in value.values()]
+    if inner and inner[0] and all(map(str.isdecimal, inner[0])) and inner.count(inner[0]) == len(inner):  # pandas
+        value = {name: list(column.values()) for name, column in value.items()}
     entries = dict(flattened(value))
     lists = {name: entries.pop(name) for name in list(entries) if isinstance(entries[name], list)}
     if value and len(set(map(len, lists.values()))) != 1:

@@ -42,7 +42,7 @@ class ParquetTable(Table):
             table.validate(full=True)
         if table.num_rows != self.length:
             raise DataError(f"it is damaged: {table.num_rows} of its {self.length} rows are there")
-        return table
+        return pa.table(list(map(_plain, table.columns)), table.column_names)
 
     def _column(self, name: str) -> Any:
         top, *inner = self._paths[name]
@@ -63,22 +63,35 @@ class ParquetTable(Table):
         return records
 
     def array(self, name: str, missing: float | None) -> Array:
-        column = values = self._column(name)
-        shape = [len(values)]
-        while _is_list(values.type) and not values.null_count:
-            sizes = np.unique(values.value_lengths().to_numpy())
-            if len(sizes) > 1:
+        column = self._column(name)
+        shape, values, whole = [len(column)], column, True
+        while _is_list(values.type):
+            whole &= not values.null_count
+            if len(sizes := np.unique(values.value_lengths().drop_null().to_numpy())) > 1:
                 return objects(column.to_pylist())
             shape, values = [*shape, int(sizes.max(initial=0))], values.flatten()
-        if pa.types.is_temporal(values.type) and not values.null_count:
-            values = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
-        if not _is_number(values.type) and not _is_list(values.type) and (len(shape) > 1 or not _is_text(values.type)):
-            return objects(column.to_pylist())
-        if values.null_count or _is_text(values.type):
-            filled = self.text(name) if _is_text(values.type) else super().array(name, missing)
-            floating = pa.types.is_floating(values.type)
-            return filled.astype(values.type.to_pandas_dtype()) if floating else filled
-        return np.array(values.to_numpy(zero_copy_only=False)).reshape(shape)
+        if not _is_number(values.type):
+            return self.text(name) if _is_text(column.type) else objects(column.to_pylist())
+        numbers = np.array(values.drop_null().to_numpy(zero_copy_only=False))
+        if whole and not values.null_count:
+            return numbers.reshape(shape)
+        filled = super().array(name, missing)
+        with np.errstate(invalid="ignore"):
+            typed = filled.astype(numbers.dtype)
+        return typed if np.array_equal(typed, filled, equal_nan=True) else filled
+
+
+def _plain(column: Any) -> Any:
+    """Times as whole numbers, which Python's own would round, and tensors as nested lists."""
+    column = column.combine_chunks()
+    if pa.types.is_temporal(column.type):
+        return column.view(pa.int64() if column.type.bit_width == 64 else pa.int32())
+    if isinstance(column.type, pa.FixedShapeTensorType) and len(column) and not column.null_count:
+        tensors = column.to_numpy_ndarray()
+        column = pa.array(tensors.ravel())
+        for size in tensors.shape[:0:-1]:
+            column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column
 
 
 def _paths(field: Any) -> Iterator[tuple[str, ...]]:

@@ -49,8 +49,12 @@ class Table(ABC):
             return objects(cells)
         if None in cells:
             filler = self._filler(name, cells.index(None), missing)
+            if kinds == {int} and max(abs(cell or 0) for cell in cells) >= EXACT:
+                if not float(filler).is_integer():
+                    raise DataError(f'"{name}" has gaps, and numbers that float64 would round; pass a whole missing=')
+                filler = int(filler)
             cells = [filler if cell is None else cell for cell in cells]
-            kinds.add(float)
+            kinds.add(type(filler))
         if kinds == {bool}:
             return np.array(cells, bool)
         try:

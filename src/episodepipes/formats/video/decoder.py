@@ -87,10 +87,8 @@ class Decoder:
 
     def _started(self, group: int) -> bool:
         video, demuxer = self.video, self._demuxer
-        if demuxer.stream is None:
-            demuxer.open()
         try:
-            packets = demuxer.packets_from(int(video.places[group]), int(video.hints[group]))
+            packets = demuxer.packets_from(int(video.places[group]), int(video.hints[group]) if group else None)
             _, first, dropped, self._frames = start(demuxer.stream.codec_context, packets, opening=group == 0)
         except (av.FFmpegError, DataError):
             if group == 0:

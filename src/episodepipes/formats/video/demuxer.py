@@ -88,12 +88,18 @@ class Demuxer:
             if packet.size:
                 yield packet
 
-    def packets_from(self, place: int, time: int) -> Iterator[Packet]:
-        """The packets from the one at byte `place`. `time` is only a hint, as formats differ on where a seek lands."""
-        try:
-            self._container.seek(time, stream=self.stream)
-        except av.FFmpegError:
+    def packets_from(self, place: int, time: int | None) -> Iterator[Packet]:
+        """The packets from the one at byte `place`. `time` is only a hint, as formats differ on where a seek lands.
+
+        Without one it starts anew, which gives just the times that it gave when first opened.
+        """
+        if self.stream is None or time is None:
             self.open()
+        if time is not None:
+            try:
+                self._container.seek(time, stream=self.stream)
+            except av.FFmpegError:
+                self.open()
         for _ in range(2):
             packets = self.packets()
             first = next((packet for packet in packets if packet.pos >= place), None)

@@ -33,14 +33,24 @@ def start(codec: Any, packets: Iterator[Packet], *, opening: bool) -> Start:
         raise DataError("no frame of the video decodes")
     dropped = [time for time in owed if time < first.pts]
     owed[:] = [time for time in owed if time >= first.pts]
-    return Start(key, first, dropped, _accounted(chain([first], decoded), owed))
+    # Where times are in the order of decoding, only the fate of the second packet shows that a group is open.
+    known = opening or not codec.has_b_frames or (dropped and first.pts == key.pts)
+    awaited = 0 if known else min(len(owed), 2)
+    frames = _accounted(chain([first], decoded), owed, awaited)
+    return Start(key, first, dropped, chain([next(frames)], frames) if awaited else frames)
+
+
+def time_of(packet: Packet) -> int:
+    """When it is shown. AVI has only the order of decoding, and Matroska has no time for what is shown before 0."""
+    time: int | None = packet.dts if packet.pts is None else packet.pts
+    return -1 if time is None else time
 
 
 def _decoded(codec: Any, packets: Iterator[Packet], owed: list[int], opening: bool) -> Iterator[Any]:
     least, decode = -(2**63) if opening else None, codec.decode
     for packet in packets:
-        if (time := packet.pts) is None:  # AVI has only the order of decoding
-            time = packet.pts = packet.dts or 0
+        if (time := packet.pts) is None:
+            time = packet.pts = time_of(packet)
         if not packet.is_discard:  # pre-roll, which the decoder needs and does not show
             owed.append(time)
         if least is None:
@@ -50,12 +60,12 @@ def _decoded(codec: Any, packets: Iterator[Packet], owed: list[int], opening: bo
     yield from decode(None)
 
 
-def _accounted(frames: Iterator[Any], owed: list[int]) -> Iterator[av.VideoFrame]:
+def _accounted(frames: Iterator[Any], owed: list[int], sent_before: int) -> Iterator[av.VideoFrame]:
     """The frames, each held until all that are shown before it, or that it may be built on, have come out whole.
 
     A frame that is late is not yet lost, as some files' times are not in the order shown.
     """
-    held, latest, sent_before = [], -(2**63), 0
+    held, latest = [], -(2**63)
     for frame in frames:
         if frame.is_corrupt or (time := frame.pts) not in owed:
             raise DataError("the video is damaged: a frame does not decode whole")

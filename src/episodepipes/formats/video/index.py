@@ -9,7 +9,7 @@ import numpy as np
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.errors import DataError, DataWarning
 from episodepipes.formats.video.demuxer import Demuxer
-from episodepipes.formats.video.frames import start
+from episodepipes.formats.video.frames import start, time_of
 from episodepipes.formats.video.structure import check_whole
 from episodepipes.storage.file import File
 
@@ -69,7 +69,7 @@ def _read_through(demuxer: Demuxer, promised: list[Entry]) -> list[Entry]:
     entries = []
     for packet in demuxer.packets():
         flags = _KEY * (packet.is_keyframe or packet.pos in keys) + _DISCARD * packet.is_discard
-        entries.append((packet.pts or 0 if packet.dts is None else packet.dts, packet.pos, flags, packet.size))
+        entries.append((time_of(packet) if packet.dts is None else packet.dts, packet.pos, flags, packet.size))
     if len(entries) < len(promised):
         raise DataError(f"the video is damaged: {len(entries)} of the {len(promised)} frames that it lists are there")
     demuxer.open()
@@ -108,7 +108,7 @@ def frame_times(video: Video) -> Array:
     with demuxer.attached():
         demuxer.open()
         packets = dropwhile(lambda packet: packet.pos != video.places[0], demuxer.packets())
-        times = np.sort([p.dts or 0 if p.pts is None else p.pts for p in packets if not p.is_discard])
+        times = np.sort([time_of(packet) for packet in packets if not packet.is_discard])
         if len(times) < video.length:
             raise DataError(f"the video decodes short: {len(times)} of its {video.length} frames are there")
         unit = demuxer.stream.time_base

@@ -1,0 +1,108 @@
+"""Working on a file while holding its lock."""
+
+import traceback
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple
+
+from episodepipes.core.bases import Context, Executor, Map
+from episodepipes.core.errors import PipeError, StorageError
+from episodepipes.core.link import Place, Traits
+from episodepipes.core.report import Outcome
+from episodepipes.core.stage import Stage
+from episodepipes.core.view import View
+from episodepipes.pipes.source import source
+from episodepipes.storage.file import File, Location, local_file, resolve
+from episodepipes.storage.locks import lock
+
+
+@dataclass(eq=False)
+class locked(Map[File | Location, Outcome]):
+    """Run `stage` on each local file while holding the lock `<file>.lck`, and give one `Outcome` a file.
+
+    The file is opened inside the lock, so the stage sees what the last holder wrote. A file whose lock is taken is
+    tried again after all others, and is then "busy". One whose data or storage fails is "failed", and the rest go on.
+    `workers` files are in hand at once, so that reading, computing and writing overlap.
+
+    >>> import numpy as np, episodepipes as ep
+    >>> np.savez(folder / "0.npz", reward=np.ones(3))
+    >>> add = ep.read_npz() | ep.derive("total", np.cumsum, "reward", overwrite=False) | ep.write_npz()
+    >>> job = ep.list_files(folder, "*.npz") | ep.locked(add)
+    >>> print(job.run(), job.run(), sep="\\n")
+    1 written, 0 skipped, 0 busy, 0 failed
+    0 written, 1 skipped, 0 busy, 0 failed
+    """
+
+    stage: Stage[File, Any]
+    _: KW_ONLY
+    workers: int | None = 3
+    executor: Executor = "threads"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.stage, Stage):
+            raise TypeError(f"locked takes a stage, such as read_npz() | ... | write_npz(), not {self.stage!r}.")
+        self.workers = 0 if self.workers == 1 else self.workers  # one file at a time needs no thread
+
+    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+        return self, _BusyLast(self)
+
+    def apply(self, item: File | Location, context: Context) -> Outcome:
+        outcome = self._attempt(item)
+        return _Busy(item) if outcome.status == "busy" else outcome  # type: ignore[return-value]  # for _BusyLast
+
+    def _attempt(self, item: File | Location) -> Outcome:
+        remote, path = (item._remote, item.url) if isinstance(item, File) else resolve(item)
+        if remote is not None:
+            raise ValueError(f"{item}: only a local file can be locked.")
+        try:
+            with lock(f"{path}.lck") as mine:
+                if not mine:
+                    return Outcome("busy", path)
+                listed = (item.id, item.number) if isinstance(item, File) else ()
+                results = list(iter(source([local_file(path, *listed)]) | self.stage))  # without asking its length
+        except PipeError as error:
+            return _failed(path, error)
+        except OSError as error:
+            named = StorageError(f"{path}: {error}.")
+            named.__cause__ = error
+            return _failed(path, named)
+        wrote = any(isinstance(result, Outcome) and result.status == "written" for result in results)
+        return Outcome("written" if wrote else "skipped", path)
+
+
+def _failed(path: str, error: Exception) -> Outcome:
+    cause: BaseException | None = error
+    while cause is not None:  # a report must not keep every failed episode's arrays alive
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__
+    return Outcome("failed", path, error)
+
+
+class _Busy(NamedTuple):
+    item: File | Location
+
+
+@dataclass(eq=False)
+class _BusyLast(Stage[Any, Outcome]):
+    """Tries the busy files again at the end."""
+
+    owner: locked
+
+    _name = "locked"
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        return replace(upstream.as_stream("locked"), sized=upstream.sized)
+
+    def _view(self, upstream: View, place: Place) -> View:
+        def outcomes() -> Generator[Outcome, None, None]:
+            waiting = []
+            with closing(place.values(upstream)) as results:
+                for result in results:
+                    if isinstance(result, _Busy):
+                        waiting.append(result.item)
+                    else:
+                        yield result
+            yield from map(self.owner._attempt, waiting)
+
+        return replace(upstream.streamed(self._name, outcomes()), size=upstream.size)

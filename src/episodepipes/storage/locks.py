@@ -1,0 +1,72 @@
+"""Locks that exclude other processes and threads, die with their holder, and leave no file behind.
+
+filelock and portalocker keep their files, and a lock that is merely deleted after use lets two holders in: one on the
+deleted file, and one on a new file of the same name.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_POLL = 0.02  # seconds
+
+
+@contextmanager
+def lock(path: str, *, wait: bool = False) -> Iterator[bool]:
+    """Hold the lock whose file is `path`. Gives False if another has it and `wait` is not set."""
+    while (descriptor := _acquire(path)) is None and wait:
+        time.sleep(_POLL)
+    try:
+        yield descriptor is not None
+    finally:
+        if descriptor is not None:
+            _release(path, descriptor)
+
+
+def _acquire(path: str) -> int | None:
+    while True:
+        descriptor, held = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), False
+        try:
+            if not _take(descriptor):
+                return None
+            with suppress(FileNotFoundError):  # else the last holder deleted it meanwhile, and it guards nothing
+                if held := os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    return descriptor
+        finally:
+            if not held:
+                os.close(descriptor)
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _take(descriptor: int) -> bool:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+
+    def _release(path: str, descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+        os.close(descriptor)
+        with suppress(OSError):  # Windows deletes no file that another process has open
+            os.unlink(path)
+
+else:
+    import fcntl
+
+    def _take(descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _release(path: str, descriptor: int) -> None:
+        with suppress(OSError):
+            os.unlink(path)  # while it is held, so that whoever locks it next finds it gone
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would leave it with any child forked meanwhile
+        os.close(descriptor)

@@ -1,0 +1,234 @@
+import fcntl
+import multiprocessing
+import os
+import resource
+import signal
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+
+import episodepipes as ep
+from episodepipes.formats import zips
+from episodepipes.recipes import genrl
+from support import arrays, contents, count_bytes, episodes, in_fork, opened, write_npz
+
+pytestmark = pytest.mark.filterwarnings("ignore:The job is not finished")
+
+
+def adding(function=np.negative):
+    return ep.read_npz(length_from="x") | ep.derive("y", function, "x", overwrite=False) | ep.write_npz()
+
+
+def job(folder, function=np.negative, **options):
+    return (ep.list_files(folder, "*.npz") | ep.locked(adding(function), **options)).run()
+
+
+def counts(report):
+    return [len(files) for files in (report.written, report.skipped, report.busy, report.failed)]
+
+
+def stored_bytes(path):
+    with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+        return {
+            e.filename: os.pread(file.fileno(), e.compress_size, zips.data_offset(file, e)) for e in archive.filelist
+        }
+
+
+def loaded(path):
+    with np.load(path) as archive:
+        return {key: value.tolist() for key, value in archive.items()}
+
+
+def test_adding_a_column_leaves_all_else_as_it_was(tmp_path, workers):
+    write_npz(tmp_path, 5, 9, side=32)
+    with zipfile.ZipFile(path := tmp_path / "0.npz", "a") as archive:
+        archive.writestr("notes é.txt", "kept", zipfile.ZIP_BZIP2)
+    path.chmod(0o440)
+    before = stored_bytes(path)
+    assert counts(job(tmp_path, **workers)) == [2, 0, 0, 0]
+    after = stored_bytes(path)
+    assert list(after) == [*before, "y.npy"] and before.items() <= after.items()
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None and archive.read("notes é.txt") == b"kept"
+    assert np.load(path)["y"].tolist() == [0, -1, -2, -3, -4] and path.stat().st_mode & 0o777 == 0o440
+    assert sorted(os.listdir(tmp_path)) == ["0.npz", "1.npz"]
+
+
+def test_a_finished_file_is_known_from_its_headers(tmp_path, monkeypatch):
+    np.savez(tmp_path / "0.npz", x=np.arange(10**6))
+    job(tmp_path)
+    sizes, stamp = count_bytes(monkeypatch), (tmp_path / "0.npz").stat().st_mtime_ns
+    assert counts(job(tmp_path, lambda x: 1 / 0)) == [0, 1, 0, 0]
+    assert sum(sizes) < 10**4 and (tmp_path / "0.npz").stat().st_mtime_ns == stamp
+
+
+def test_a_link_stays_a_link_and_unread_members_stay(tmp_path):
+    write_npz(tmp_path / "real", 3)
+    (tmp_path / "0.npz").symlink_to(tmp_path / "real/0.npz")
+    (ep.list_files(tmp_path, "*.npz") | ep.read_npz(["x"]) | ep.derive("x", np.negative, "x") | ep.write_npz()).run()
+    assert (tmp_path / "0.npz").is_symlink()
+    assert loaded(tmp_path / "real/0.npz") == {"x": [0, -1, -2], "image": arrays(0, 3)["image"].tolist()}
+
+
+def test_bad_files_and_results_are_reported_and_the_rest_go_on(tmp_path):
+    write_npz(tmp_path, 3, 4, 5, 6)
+    (tmp_path / "0.npz").write_bytes(b"PK broken")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.warns(ep.DataWarning, match="1 written, 0 skipped, 0 busy, 3 failed"):
+        report = job(tmp_path, lambda x: x[1:] if len(x) == 4 else x + 1 // (len(x) - 5))
+    for file, cause in zip(report.failed, ["damaged", "where 4 rows are needed", "ZeroDivisionError"], strict=True):
+        assert cause in str(report.errors[file]) and file in str(report.errors[file])
+    assert [path.read_bytes() == data for path, data in sorted(before.items())] == [True, True, True, False]
+    assert len(os.listdir(tmp_path)) == 4
+
+
+def test_a_busy_file_is_tried_again_at_the_end(tmp_path):
+    write_npz(tmp_path, 3, 4, 5)
+    with open(tmp_path / "0.npz.lck", "w") as first, open(tmp_path / "1.npz.lck", "w") as second:
+        fcntl.flock(first, fcntl.LOCK_EX)
+        fcntl.flock(second, fcntl.LOCK_EX)
+        report = job(tmp_path, lambda x: fcntl.flock(first, fcntl.LOCK_UN) or x, workers=0)
+    assert [list(map(os.path.basename, files)) for files in (report.written, report.busy)] == [
+        ["2.npz", "0.npz"],
+        ["1.npz"],
+    ]
+
+
+def test_reading_and_writing_overlap_with_an_encoder_that_takes_one_call_at_a_time(tmp_path, monkeypatch):
+    write_npz(tmp_path, 3, 4, 5)
+    read, inside, real = threading.Semaphore(0), [], zips.Member.whole
+    monkeypatch.setattr(zips.Member, "whole", lambda *arguments: (real(*arguments), read.release())[0])
+
+    def encoder(x):
+        inside.append(x)
+        if len(calls) == 0:
+            assert all(read.acquire(timeout=20) for _ in range(3))  # all are read while the first is encoded
+        calls.append(len(inside))
+        return inside.pop()
+
+    calls = []
+    assert counts(genrl.add_embeddings(tmp_path, encoder, key="y", source="x")) == [3, 0, 0, 0] and calls == [1] * 3
+
+
+@pytest.mark.parametrize(
+    "moment", ["os.fsync", "os.chmod", "os.replace", "episodepipes.storage.atomic._sync", "encoding"]
+)
+def test_a_kill_leaves_the_old_or_the_new_and_the_next_run_finishes(tmp_path, moment):
+    """Case 12 of the failures that other loaders' users report."""
+
+    def die(*_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def killed():
+        if moment != "encoding":
+            pytest.MonkeyPatch().setattr(moment, die)
+        job(tmp_path, die if moment == "encoding" else np.negative, workers=0)
+
+    write_npz(tmp_path, 3, 4)
+    old = loaded(tmp_path / "0.npz")
+    (child := multiprocessing.get_context("fork").Process(target=killed)).start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and len(os.listdir(tmp_path)) > 2
+    new = {**old, "y": [0, -1, -2]}
+    assert loaded(tmp_path / "0.npz") == (new if "_sync" in moment else old)
+    assert counts(job(tmp_path))[2:] == [0, 0]
+    assert loaded(tmp_path / "0.npz") == new and sorted(os.listdir(tmp_path)) == ["0.npz", "1.npz"]
+
+
+def test_a_disk_that_takes_no_more_leaves_the_old_episode(tmp_path):
+    write_npz(tmp_path, 300, side=32, save=np.savez)
+    old = (tmp_path / "0.npz").read_bytes()
+
+    def limited():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(old) // 2,) * 2)
+        return str(job(tmp_path))
+
+    assert "0.npz: cannot be written: File too large" in in_fork(limited)
+    assert (tmp_path / "0.npz").read_bytes() == old and os.listdir(tmp_path) == ["0.npz"]
+
+
+def test_four_processes_encode_each_file_once(tmp_path):
+    write_npz(tmp_path, *range(2, 26))
+
+    def logged(x):
+        with open(tmp_path / "log", "a") as log:
+            log.write(f"{len(x)}\n")
+        return x
+
+    children = [multiprocessing.get_context("fork").Process(target=job, args=(tmp_path, logged)) for _ in range(4)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(2, 26))
+    assert len(os.listdir(tmp_path)) == 25 and not any(child.exitcode for child in children)
+
+
+def test_a_file_that_another_program_changes_meanwhile_is_left_alone(tmp_path):
+    write_npz(tmp_path, 3)
+    report = job(tmp_path, lambda x: np.savez(tmp_path / "0.npz", x=[7]) or x)
+    assert "changed it meanwhile" in str(report) and loaded(tmp_path / "0.npz") == {"x": [7]}
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_reader_gets_the_old_episode_or_the_new_and_never_a_mixture(tmp_path, save):
+    """Case 3."""
+    listed = write_npz(tmp_path, 100, side=64, save=save)
+    old, unopened = (listed | ep.read_npz()).peek(), listed | ep.read_npz()
+    longer = ep.read_npz() | ep.derive("x", lambda x: x + 0.5, "x") | ep.write_npz()
+    assert in_fork(lambda: counts((listed | ep.locked(longer)).run())) == [1, 0, 0, 0]
+    np.testing.assert_array_equal(old["image"][40:44], arrays(0, 100, 64)["image"][40:44])
+    with pytest.raises(ep.StorageError, match="changed after it was listed"):
+        old["x"][0]
+    assert unopened.peek()["x"][0] == 0.5
+
+
+@pytest.mark.parametrize("compress", [True, False])
+def test_export(tmp_path, workers, compress):
+    found = episodes(300, 0, 2) | ep.derive("text", lambda x: np.array([f"é{v}" for v in x], object), "x")
+    export = found | ep.write_npz(tmp_path / "out [1]", compress=compress, **workers)
+    assert counts(export.run()) == [3, 0, 0, 0] and counts(export.run()) == [0, 3, 0, 0]
+    back = list(ep.list_files(tmp_path / "out [1]") | ep.read_npz())
+    assert list(map(contents, back)) == list(map(contents, found)) and back[2].meta["task"] == "task 2"
+    assert (back[0].file.size < 6000) == compress
+    assert counts((found | ep.shard() | ep.write_npz(tmp_path / "out [1]", overwrite=True)).run()) == [3, 0, 0, 0]
+
+
+def test_export_copies_npz_members_and_names_pieces(tmp_path):
+    files = write_npz(tmp_path / "in", 6, side=32) | ep.read_npz()
+    (files | ep.rename({"image": "obs/image"}) | ep.write_npz(tmp_path / "out")).run()
+    assert stored_bytes(tmp_path / "out/0.npz")["obs/image.npy"] == stored_bytes(tmp_path / "in/0.npz")["image.npy"]
+    pieces = files | ep.derive("end", lambda x: x % 3 == 2, "x") | ep.n_step(1, 1, offset=0, terminal="end", reward="x")
+    (pieces | ep.write_npz(tmp_path / "pieces")).run()
+    assert opened(tmp_path / "pieces/0-3.npz", ep.read_npz())["x"][:].tolist() == [3, 4, 5]
+    with pytest.raises(ep.DataError, match="only some of its steps"):
+        (pieces | ep.write_npz()).run()
+
+
+def test_what_cannot_be_exported(tmp_path):
+    def export(*ids, **values):
+        made = [ep.Episode.from_arrays({"x": [1], **values}, id=id) for id in ids]
+        (ep.source(made) | ep.write_npz(tmp_path / "out")).run()
+
+    for ids, values, cause in [
+        (["a", "b", "a.npz"], {}, "would both be written"),
+        (["../a"], {}, "not a path within"),
+        (["a"], {"info": [{"a": 1}]}, '"info" holds Python objects'),
+    ]:
+        with pytest.raises(ep.DataError, match=cause):
+            export(*ids, **values)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    with pytest.raises(ValueError, match="needs a folder"):
+        (episodes(1) | ep.write_npz()).run()
+    with pytest.raises(ValueError, match="only to a local folder"):
+        ep.write_npz("memory://out")
+
+
+def test_run(capsys):
+    seen = []
+    assert counts((ep.source(range(3)) | ep.map(seen.append)).run(progress=True)) == [0] * 4
+    assert seen == [0, 1, 2] and "3/3" in capsys.readouterr().err
+    with pytest.raises(TypeError, match="endless"):
+        (ep.source([1]) | ep.repeat()).run()
