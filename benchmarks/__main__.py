@@ -6,7 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ["cached_npz", "billion_windows", "gr1_windows", "diamond_segments", "minerl_transitions", "minerl_memory"]
+NAMES = [
+    "cached_npz",
+    "billion_windows",
+    "gr1_windows",
+    "diamond_segments",
+    "minerl_transitions",
+    "minerl_memory",
+    "replay_buffer",
+]
 
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):

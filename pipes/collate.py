@@ -65,6 +65,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         self._masks = self.mask is not None or any(field.mask for field in (self._fields or {}).values())
         if self.max_errors and not self._masks:
             raise ValueError("max_errors masks failed rows, so the batch needs a mask.")
+        self._sent: Layouts | None = None  # set only in a worker process's own copy
         self._cache = PerProcess(partial(BlockCache, self.cache_bytes))
 
     def _named(self, fields: Sequence[str | Field] | Mapping[str, str | Field]) -> dict[str, Field]:
@@ -103,6 +104,11 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             current_reading.reset(token)
         location = rows.episodes[0].location if rows.alive else None
         pid = os.getpid()
+        if task.workspace.processes and location is not None:  # sending them again would cost as much as a small batch
+            if layouts == self._sent:
+                location, layouts = None, {}
+            else:
+                self._sent = layouts
         report = Report(location, layouts, failures, context._pass, [(pid, block) for block in reading.decoded])
         task.notes.append((context._depth, report))
         return _nested(batch) if self.nested else batch

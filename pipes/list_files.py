@@ -48,4 +48,4 @@ class _Listing(Stage[Any, File]):
 
     def _view(self, upstream: View, place: Place) -> View:
         files, mark = place.once(self._list)
-        return upstream.renumbered(mark, lambda positions: [files[i] for i in positions.tolist()], len(files))
+        return upstream.listing(mark, files)

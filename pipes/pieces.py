@@ -44,4 +44,4 @@ class Cutter(Stage[A, Episode]):
         for error in errors:
             place.run.skip(error)
         place.run.share(place.link, episodes)
-        return upstream.renumbered(mark, lambda positions: [episodes[i] for i in positions.tolist()], len(episodes))
+        return upstream.listing(mark, episodes)

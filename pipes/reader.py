@@ -14,6 +14,9 @@ from episodepipes.formats.stored import Stored
 from episodepipes.pipes.filter import SkipDamaged
 from episodepipes.storage.file import File, Location, as_file
 
+REPLAY_STEP = "replay/step"
+"""In a file from a `ReplayBuffer`, the column that gives the length."""
+
 Contents = tuple[int, Mapping[str, Column], Mapping[str, Column]]
 """An episode's length, columns and meta."""
 
@@ -104,14 +107,15 @@ class ArrayReader(Reader):
         untimed = {key for name in self.meta for key in keys_under(name, arrays)}
         lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
         try:
-            length = common_length(lengths, self.length_from, file.url)
+            length_from = self.length_from or (REPLAY_STEP if REPLAY_STEP in lengths else None)
+            length = common_length(lengths, length_from, file.url)
         except DataError as error:
             error.add_note("Arrays that are not per step can be named in meta=, or left out with keys=.")
             raise
         for key, rows in lengths.items():
             if rows == length - 1:  # as meta, it would be batched whole, beside windows of the others
                 raise DataError(
-                    f'{file}: "{key}" has {rows} steps but "{self.length_from}" has {length}; '
+                    f'{file}: "{key}" has {rows} steps but "{length_from}" has {length}; '
                     f'pass length_from="{key}", or name it in meta= if it is not per step.'
                 )
         per_step = {key for key, rows in lengths.items() if rows - length in (0, 1)}

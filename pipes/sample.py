@@ -9,15 +9,17 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.bases import summary
-from episodepipes.core.draws import below, draw, fraction
+from episodepipes.core.draws import Bits, below, draw, fraction
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.errors import at_least, one_of
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Stage
-from episodepipes.core.view import View, digest
+from episodepipes.core.view import NOTHING, View, digest
+from episodepipes.pipes.replay.feed import Feed
+from episodepipes.pipes.replay.weights import StepWeights
 from episodepipes.pipes.segment import Pad, checked_lengths, segment
 
-Weights = Literal["windows", "steps", "episodes"] | Sequence[float] | Array | Callable[[Ints], Any]
+Weights = Literal["windows", "steps", "episodes"] | Sequence[float] | Array | Callable[[Ints], Any] | StepWeights
 Start = Callable[[Ints, Callable[[int | Ints], Ints]], Ints]
 
 
@@ -27,6 +29,7 @@ class sample(Stage[Episode, Segment]):
 
     - `weights` makes all "windows" equally likely, or all "episodes", or episodes as likely as they have "steps".
       It may also be one number for each episode, or a function from the array of their lengths to such numbers.
+      A `ReplayBuffer` also offers `recency()` and `priorities()`.
     - Starts are uniform among those of `segment(length, stride=1, pad=, min_steps=, margin=)`. For another rule,
       `start(lengths, below)` gives an array of starts for episodes of those lengths; each call of `below(n)` draws
       an array of whole numbers in [0, n).
@@ -54,45 +57,82 @@ class sample(Stage[Episode, Segment]):
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         self._need_index(upstream)
-        endless = replace(upstream, sized=False, endless=True, fixed=False, crew=None)
+        if upstream.live is not None and upstream.live[0] != depth - 1:
+            raise TypeError("sample must follow a ReplayBuffer, or its concat, directly; a Field can do the rest.")
+        if isinstance(self.weights, StepWeights):
+            if upstream.live is None or upstream.live[1].buffer is not self.weights._buffer:
+                raise TypeError("These weights belong to a ReplayBuffer that is not this pipe's source.")
+            if not self._by_step():
+                raise TypeError('A buffer\'s weights choose the start, so start= and pad="start" cannot go with them.')
+        # As a stream, a live pipe is asked for one batch at a time.
+        forward_only = "a ReplayBuffer" if upstream.live else None
+        endless = replace(upstream, sized=False, endless=True, fixed=False, crew=None, forward_only=forward_only)
         return replace(endless, catalogue=False, windows=False, scattered=True)
 
-    def _index(self, items: list[Any]) -> tuple[list[Episode], Ints, Ints, Array, str]:
-        episodes = list(checked_lengths(iter(items), self._windows._shortest, self))
-        lengths = np.array([len(episode) for episode in episodes], np.int64)
-        counts = np.array([self._windows.count(episode) for episode in episodes], np.int64)
+    def _by_step(self) -> bool:
+        stepwise = isinstance(self.weights, StepWeights) or (
+            isinstance(self.weights, str) and self.weights == "windows"
+        )
+        return stepwise and self.start is None and self._windows._first >= 0
+
+    def _cumulative(self, lengths: Ints, counts: Ints) -> Array:
         if isinstance(self.weights, str):
             given = {"windows": counts, "steps": lengths, "episodes": np.ones_like(counts)}[self.weights]
         else:
             given = np.asarray(self.weights(lengths.copy()) if callable(self.weights) else self.weights)
         if given.shape != counts.shape:
             raise ValueError(f"weights has shape {list(given.shape)}, but there are {len(counts)} episodes.")
-        cumulative = np.cumsum(given * (counts > 0), dtype=np.float64)
+        cumulative: Array = np.cumsum(given * (counts > 0), dtype=np.float64)
         if (given < 0).any() or not 0 < cumulative[-1] < np.inf:
             raise ValueError("weights must be finite, not negative, and not zero for all episodes that have a window.")
         cumulative /= cumulative[-1]
+        return cumulative
+
+    def _drawn(self, keys: Bits, lengths: Ints, cumulative: Array) -> tuple[Ints, Ints]:
+        """An episode and a start for each key."""
+        draws = (draw(keys, np.array([turn])) for turn in itertools.count())
+        chosen = cumulative.searchsorted(fraction(next(draws)), "right")
+        if self.start is None:
+            return chosen, self._windows._first + below(next(draws), self._windows._counts(lengths[chosen]))
+        starts = np.asarray(self.start(lengths[chosen], lambda limit: below(next(draws), _positive(limit))))
+        if starts.shape != chosen.shape or starts.dtype.kind not in "iu":
+            raise ValueError("start must give one whole number for each length that it is given.")
+        return chosen, starts
+
+    def _index(self, items: list[Any]) -> tuple[list[Episode], Ints, Array, str]:
+        episodes = list(checked_lengths(iter(items), self._windows._shortest, self))
+        lengths = np.array([len(episode) for episode in episodes], np.int64)
+        cumulative = self._cumulative(lengths, counts := self._windows._counts(lengths))
         weights = digest((cumulative * 2**32).round().astype(np.int64))
         mark = f"sample(seed={self.seed}, weights={weights}) from {self._windows._mark()} of {summary(items, counts)}"
-        return episodes, lengths, counts, cumulative, mark
+        return episodes, lengths, cumulative, mark
 
     def _view(self, upstream: View, place: Place) -> View:
-        episodes, lengths, counts, cumulative, mark = place.once(lambda: self._index(list(place.values(upstream))))
+        episodes, lengths, cumulative, mark = place.once(lambda: self._index(list(place.values(upstream))))
         place.run.share(place.link, episodes)
 
         def get(positions: Ints) -> list[Segment]:
             keys = draw(place.key, positions * upstream.world_size + upstream.rank)
-            draws = (draw(keys, np.array([turn])) for turn in itertools.count())
-            chosen = cumulative.searchsorted(fraction(next(draws)), "right")
-            if self.start is None:
-                starts = self._windows._first + below(next(draws), counts[chosen])
-            else:
-                starts = np.asarray(self.start(lengths[chosen], lambda limit: below(next(draws), _positive(limit))))
-                if starts.shape != chosen.shape or starts.dtype.kind not in "iu":
-                    raise ValueError("start must give one whole number for each length that it is given.")
+            chosen, starts = self._drawn(keys, lengths, cumulative)
             pairs = zip(chosen.tolist(), starts.tolist(), strict=True)
             return [Segment(episodes[number], start, self.length) for number, start in pairs]
 
         return upstream.renumbered(mark, get, None)
+
+    def _open(self, place: Place, start: int) -> View:
+        if place.link.traits.live is None:
+            return super()._open(place, start)
+        feed: Feed = place.link.traits.live[1]
+
+        def get(positions: Ints) -> list[Segment]:
+            keys, windows = draw(place.key, positions), self._windows
+            if not self._by_step():
+                return feed.by_episode(windows, lambda n: self._drawn(keys, n, self._cumulative(n, windows._counts(n))))
+            weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.buffer)
+            return feed.by_step(windows, weights, len(keys), np.random.default_rng(keys[:1]))
+
+        mark = f"sample(seed={self.seed}) from {self._windows._mark()} of a ReplayBuffer"
+        return NOTHING.renumbered(mark, get, None).resumed(start)
 
 
 def _positive(limit: int | Ints) -> int | Ints:

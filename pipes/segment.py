@@ -65,8 +65,11 @@ class segment(Expand[Episode, Segment]):
         self._shortest = int(before + after + (self.min_steps if self.pad else self._steps))
 
     def count(self, item: Episode) -> int:
-        steps = len(expect_episode(item, self))
-        return (steps - self._slack - self._first) // self._stride + 1 if steps >= self._shortest else 0
+        return int(self._counts(len(expect_episode(item, self))))
+
+    def _counts(self, steps: Any) -> Any:
+        """For one length, or an array of them."""
+        return ((steps - self._slack - self._first) // self._stride + 1) * (steps >= self._shortest)
 
     def pick(self, item: Episode, k: int) -> Segment:
         first = self._first

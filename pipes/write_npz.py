@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,7 +10,7 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.bases import Context, Executor, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import DataError, PipeError, StorageError
+from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.link import Traits
 from episodepipes.core.report import Outcome
 from episodepipes.core.slices import Slice
@@ -19,7 +18,7 @@ from episodepipes.core.stage import Stage
 from episodepipes.formats import npz, zips
 from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.pipes.filter import Sieve, Skip
-from episodepipes.storage.atomic import clear_draft, replacing
+from episodepipes.storage.atomic import clear_draft, replacing, write_errors
 from episodepipes.storage.blocks import BlockColumn, scratch_reading
 from episodepipes.storage.file import Location, local_file, resolve
 
@@ -73,7 +72,7 @@ class write_npz(Map[Episode, Outcome]):
 
     def apply(self, item: Episode, context: Context) -> Outcome:
         path = self._path(item)
-        with _writing(path), scratch_reading():
+        with write_errors(path), scratch_reading():
             wrote = self._update(item, path) if self.folder is None else self._export(item, path)
             if not wrote:
                 clear_draft(path)
@@ -134,16 +133,6 @@ def _values(episode: Episode, key: str) -> Array:
             )
         values = values.astype(str)
     return values if key in episode else values.reshape(values.shape[1:])
-
-
-@contextmanager
-def _writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except PipeError:
-        raise
-    except OSError as error:
-        raise StorageError(f"{path}: cannot be written: {error.strerror or repr(error)}.") from error
 
 
 @dataclass(eq=False)

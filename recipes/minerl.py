@@ -25,7 +25,7 @@ Handlers = Mapping[str, Handler] | None
 _GROUPS = ("observation", "action", "mission")
 _LOST_ACTIONS = "tempting_capers_shapeshifter-14"  # a stream that MineRL's own loader leaves out
 _CHECKED = 100  # recordings; the results of later ones may have to be computed again
-_WORTH_PROCESSES = 64 * 2**20  # bytes of logs
+_WORTH_PROCESSES = 2 * 2**20  # bytes of logs
 
 
 def _function(handler: Handler) -> Callable[[Any], Any]:
@@ -182,6 +182,12 @@ def sequences(
     return batches if device is None else batches | ep.prefetch(device)
 
 
+def _outcome(ahead: int, is_last: NDArray[Any], returns: NDArray[Any], *discounts: NDArray[Any]) -> NDArray[Any]:
+    """Done, reward and discount side by side, since each key costs a small batch more than its bytes do."""
+    done = is_last[np.minimum(np.arange(len(returns)) + ahead, len(is_last) - 1)]
+    return np.stack([done, returns, *discounts], axis=1, dtype=np.float32)
+
+
 def _published_return(nsteps: int, gamma: float, rewards: NDArray[Any]) -> NDArray[Any]:
     padded = np.pad(rewards.astype(np.float64), (0, nsteps - 1))
     return np.correlate(padded, float(gamma) ** np.arange(nsteps)).astype(np.float32)
@@ -198,8 +204,10 @@ def _check_shift(episodes: ep.Pipe[ep.Episode], shift: bool) -> None:
 
 
 def _as_transitions(batch: Batch) -> Batch:
-    elapsed = torch.from_numpy(batch.pop("segment_id").numpy()[:, 1].copy())
-    return _as_sequences(batch) | {"elapsed": elapsed}
+    done, *numbers = batch.pop("outcome").numpy().T.copy()
+    arrays = dict(zip(("reward", "discount"), numbers, strict=False))
+    arrays |= {"done": done > 0, "elapsed": batch.pop("segment_id").numpy()[:, 1].copy()}
+    return _as_sequences(batch) | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def transitions(
@@ -240,16 +248,19 @@ def transitions(
     handlers = observables, actionables, mission_handlers
     episodes, fields = _recordings(url, handlers, rewards, max_errors, workers, storage_options)
     if original_offsets:
-        summed = episodes | ep.derive("n_step/return", partial(_published_return, nsteps, gamma), "reward")
-        windows, ahead = summed | ep.segment(None, margin=(0, nsteps - 1)), nsteps - 1
+        episodes |= ep.derive("return", partial(_published_return, nsteps, gamma), "reward")
+        ahead, margin, inputs = nsteps - 1, nsteps - 1, ["is_last", "return"]
     else:
-        windows, ahead = episodes | returns | ep.segment(None), nsteps
-        fields |= {name: replace(fields[name], offsets=1) for name in fields if shift and name.startswith("action/")}
-        fields["discount"] = ep.Field("n_step/discount")
         _check_shift(episodes, shift)
-    for name in [name for name in fields if name.startswith("observation/")]:
-        fields[f"next_{name}"] = replace(fields[name], offsets=ahead, pad="edge")
-    fields |= {"reward": ep.Field("n_step/return"), "done": ep.Field("is_last", ahead, pad="edge")}
+        episodes |= returns
+        ahead, margin, inputs = nsteps, 0, ["is_last", "n_step/return", "n_step/discount"]
+    windows = episodes | ep.derive("outcome", partial(_outcome, ahead), inputs) | ep.segment(None, margin=(0, margin))
+    for name, field in list(fields.items()):
+        if name.startswith("observation/"):
+            fields[f"next_{name}"] = replace(field, offsets=ahead, pad="edge")
+        elif shift and name.startswith("action/"):
+            fields[name] = replace(field, offsets=1)
+    fields["outcome"] = ep.Field("outcome")
     batches = (
         (windows | ep.shuffle(seed, lanes=lanes) if shuffle else windows)
         | ep.shard(remainder, rank=rank, world_size=world_size)

@@ -20,7 +20,7 @@ class Report(NamedTuple):
     """What making one batch came across."""
 
     location: str | None
-    """Of one of its episodes; None if every row is masked."""
+    """Of one of its episodes; None if every row is masked, or its worker process has sent these layouts before."""
     layouts: Layouts
     failures: list[DataError]
     """One for each row that was masked for it."""

@@ -9,9 +9,11 @@ import torch
 from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.errors import DataError
 from episodepipes.core.field import Field
+from episodepipes.pipes.gathering.by_cell import by_cell
 from episodepipes.pipes.gathering.by_row import by_row, suits
 from episodepipes.pipes.gathering.cached import from_cache
 from episodepipes.pipes.gathering.key import Key
+from episodepipes.pipes.gathering.located import located
 from episodepipes.pipes.gathering.review import Layouts
 from episodepipes.pipes.gathering.staged import staged
 
@@ -31,7 +33,7 @@ def gather(key: Key, fields: Mapping[str, Field], layouts: Layouts) -> Iterator[
 
 def _arrays(key: Key, fields: list[Field]) -> list[Array]:
     """Each field's array, by the fastest way that suits."""
-    if (copied := from_cache(key, fields)) is not None:
+    if (copied := from_cache(key, fields) or located(key, fields) or by_cell(key, fields)) is not None:
         return copied
     return [by_row(key, fields[0])] if len(fields) == 1 and suits(key, fields[0]) else staged(key, fields)
 

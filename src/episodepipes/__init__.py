@@ -19,6 +19,8 @@ from episodepipes.core.report import Outcome, Report
 from episodepipes.core.stage import Stage
 from episodepipes.pipes.batch import batch
 from episodepipes.pipes.collate import collate
+from episodepipes.pipes.collect import collect
+from episodepipes.pipes.concat import concat
 from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
 from episodepipes.pipes.join import join
@@ -34,12 +36,14 @@ from episodepipes.pipes.read_table import read_table
 from episodepipes.pipes.read_torch import read_torch
 from episodepipes.pipes.read_video import read_video
 from episodepipes.pipes.repeat import repeat
+from episodepipes.pipes.replay_buffer import ReplayBuffer
 from episodepipes.pipes.sample import sample
 from episodepipes.pipes.scan import scan
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
 from episodepipes.pipes.source import source
+from episodepipes.pipes.subsample import subsample
 from episodepipes.pipes.take import take
 from episodepipes.pipes.write_npz import write_npz
 from episodepipes.storage.file import File
@@ -59,6 +63,7 @@ __all__ = [
     "Outcome",
     "Pipe",
     "PipeError",
+    "ReplayBuffer",
     "Report",
     "Segment",
     "Stage",
@@ -68,6 +73,8 @@ __all__ = [
     "WorkerError",
     "batch",
     "collate",
+    "collect",
+    "concat",
     "derive",
     "join",
     "list_files",
@@ -90,6 +97,7 @@ __all__ = [
     "shuffle",
     "shuffle_buffer",
     "source",
+    "subsample",
     "take",
     "transforms",
     "write_npz",

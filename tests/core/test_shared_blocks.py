@@ -31,7 +31,7 @@ def test_a_block_is_whole_or_gone_whoever_wrote_it(shared):
             with shared.reading():
                 found = {n: block for n in range(number + 1) if (block := shared.find(key_of(str(n)))) is not None}
                 assert {number, max(number - 1, 0)} <= found.keys()
-                assert all(block.tolist() == [n] * sizes[n] for n, block in found.items())
+                assert all(list(block) == [n] * sizes[n] for n, block in found.items())
                 assert sum(map(len, found.values())) <= shared.size <= 10 * 4096
 
 

@@ -12,7 +12,7 @@ from torchvision.utils import save_image
 
 import episodepipes as ep
 from episodepipes.cli.demo_data import write_diamond, write_genrl, write_gr1, write_minerl
-from episodepipes.recipes import diamond, genrl, gr1, minerl
+from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
 
 Batch = dict[str, Any]
 
@@ -31,6 +31,15 @@ def _show(title: str, batches: ep.Pipe[Batch], images: Callable[[Batch], torch.T
 def _entries(batch: Batch, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in batch.items():
         yield from _entries(value, f"{key}/") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _replayed(folder: Path) -> ep.Pipe[Batch]:
+    replay = dreamer.ReplayBuffer(1000, (3, 64, 64), 2, seq_len=10, batch_size=10)
+    for episode in ep.list_files(folder, "*.npz") | ep.read_npz() | ep.take(2):
+        frames, actions = episode["observation"][:], episode["action"][:]
+        for t in range(1, len(episode)):
+            replay.add(frames[t - 1], actions[t], frames[t], 0.0, False)
+    return replay.batches
 
 
 def _yaw(tick: dict[str, Any]) -> Any:
@@ -64,7 +73,10 @@ def main(arguments: list[str] | None = None) -> None:
                 minerl.sequences(navigate, batch_size=8, max_sequence_len=10, actionables={"yaw": _yaw}),
                 lambda batch: batch["observation"]["pov"].movedim(-1, 2),
             ),
+            _show("dreamer.ReplayBuffer", _replayed(buffer) | ep.take(50), lambda batch: batch["obs"].transpose(0, 1)),
         ]
+        report = genrl.add_embeddings(buffer, ep.transforms.causal_windows(lambda clips: clips[:, -1, :, 0, 0]))
+        print(f"genrl.add_embeddings: {report}")
     folder.mkdir(parents=True, exist_ok=True)
     save_image(torch.cat(frames) / 255, folder / "batch.png", nrow=10, pad_value=1.0)
     print(f"{folder / 'batch.png'}: four windows of each, one a row; plain black or grey frames are padding")

@@ -72,7 +72,10 @@ class Map(Stage[A, B]):
         none_or_at_least(0, workers=self.workers)
         one_of(("threads", "processes"), executor=self.executor)
         crew = upstream.crew
-        if workers := default_workers() if self.workers is None else self.workers:
+        # Workers read ahead, and a batch from a buffer should hold its latest steps.
+        if workers := (0 if upstream.live else default_workers()) if self.workers is None else self.workers:
+            if upstream.live and self.executor == "processes":
+                raise TypeError(f'{self._name} cannot read a ReplayBuffer from other processes; use "threads".')
             if crew is None:
                 crew = Crew(depth, workers, self.executor)
             elif (self.workers, self.executor) not in ((None, "threads"), (None, crew.executor), crew[1:]):

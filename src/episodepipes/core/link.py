@@ -40,6 +40,8 @@ class Traits:
     sharded: bool = False
     balanced: bool = False
     """All ranks have equally many items, and must go on doing so."""
+    live: tuple[int, Any] | None = None
+    """If the source is a buffer: the last stage's place up to which `sample` can draw from it, and the means to."""
     crew: Crew | None = None
     """Who performs the jobs among the items."""
 

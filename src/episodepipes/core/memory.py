@@ -37,6 +37,7 @@ class Memory:
         self._shared = shared
         self._lock = threading.Lock()
         self.slabs: list[Array] = []
+        self._by_size: dict[int, list[tuple[memoryview, Array]]] = {}  # each with its two flags, as one number
         self.addresses: list[int] = []
         self.tensors: list[torch.Tensor] = []  # the shared slabs, in the form that torch sends between processes
 
@@ -47,8 +48,8 @@ class Memory:
             return np.empty(shape, dtype)
         size += skew
         with self._lock:
-            fitting = (s for s in self.slabs if size <= len(s) - HEADER <= 2 * size and not s[MAKER] | s[CONSUMER])
-            slab = min(fitting, key=len, default=None)
+            sizes = (known for known in sorted(self._by_size) if size <= known - HEADER <= 2 * size)
+            slab = next((s for known in sizes for flags, s in self._by_size[known] if not flags[0]), None)
             if slab is None:
                 if not self._shared and len(self.slabs) >= _MOST_PRIVATE:
                     return np.empty(shape, dtype)
@@ -76,4 +77,5 @@ class Memory:
         slab[:HEADER] = 0
         self.addresses.append(slab.ctypes.data)
         self.slabs.append(slab)
+        self._by_size.setdefault(size, []).append((slab.data[:2].cast("H"), slab))
         return slab

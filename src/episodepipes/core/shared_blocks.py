@@ -12,8 +12,9 @@ import hashlib
 import mmap
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from multiprocessing.reduction import DupFd
 from typing import Any
 
@@ -25,8 +26,9 @@ _UNIT = 4096  # what a block takes at least, which bounds the log
 _ENTRY = np.dtype([("key", "V16"), ("place", "i8"), ("size", "i8")])
 
 
-def key_of(name: str) -> bytes:
-    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=16).digest()
+@lru_cache(maxsize=1024)
+def key_of(name: Hashable, number: int = 0) -> bytes:
+    return hashlib.blake2b(ascii((name, number)).encode(), digest_size=16).digest()
 
 
 class SharedBlocks:
@@ -54,7 +56,7 @@ class SharedBlocks:
             return
         self.capacity = entries * _UNIT
         self._count, self._log = np.frombuffer(space, np.int64, 1), np.frombuffer(space, _ENTRY, entries, 8)
-        self._blocks = np.frombuffer(space, np.uint8, offset=self._start)
+        self._blocks = memoryview(space)[self._start :]
 
     @property
     def size(self) -> int:
@@ -87,7 +89,7 @@ class SharedBlocks:
             self._catch_up()
             yield
 
-    def find(self, key: bytes) -> Array | None:
+    def find(self, key: bytes) -> memoryview | None:
         if (found := self._known.get(key)) is None:
             return None
         start = found[0] % self.capacity

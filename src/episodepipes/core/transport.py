@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from episodepipes.core.arrays import Array
+from episodepipes.core.episode import Segment
 from episodepipes.core.errors import WorkerError
 from episodepipes.core.memory import CONSUMER, HEADER, SMALLEST, Memory, lease
 
@@ -27,17 +28,31 @@ def pack_job(job: Any, known: dict[int, int]) -> bytes:
     """A job in which each object that the workers already have (`known`, by id) is only a number."""
     file = io.BytesIO()
     pickler = cloudpickle.Pickler(file)
-    pickler.persistent_id = lambda value: known.get(id(value))
+
+    def persistent_id(value: Any) -> Any:
+        if type(value) is list and value and all(type(s) is Segment and id(s.episode) in known for s in value):
+            # As bytes, or this function would be called for each of their fields.
+            return pickle.dumps([(known[id(s.episode)], s.start, s.length, s.masked) for s in value])
+        return known.get(id(value))
+
+    pickler.persistent_id = persistent_id
     pickler.dump(job)
     return file.getvalue()
 
 
 def unpack_job(packed: bytes, known: Sequence[Any]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return known[number]
+    return _JobUnpickler(packed, known).load()
 
-    return Unpickler(io.BytesIO(packed)).load()
+
+class _JobUnpickler(pickle.Unpickler):
+    def __init__(self, packed: bytes, known: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(packed))
+        self._known = known
+
+    def persistent_load(self, name: int | bytes) -> Any:
+        if isinstance(name, int):
+            return self._known[name]
+        return [Segment(self._known[number], *rest) for number, *rest in pickle.loads(name)]
 
 
 class Parcel(NamedTuple):
@@ -78,7 +93,7 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.used: dict[int, Array] = {}  # holding the arrays keeps their slabs from being handed out again
 
     def persistent_id(self, value: Any) -> Any:
-        """Tensors and large arrays, as plain tuples. Pickle's own way with a small tensor costs ten times as much."""
+        """Tensors and large arrays, as bytes, into which the pickler does not look. Its own way is far slower."""
         if type(value) is np.ndarray:
             return self._placed(value, False) if value.nbytes >= SMALLEST and not value.dtype.hasobject else None
         if type(value) is not torch.Tensor or not value.is_cpu or value.requires_grad:
@@ -89,15 +104,15 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if array.nbytes >= SMALLEST:
             return self._placed(array, True)
-        return bytearray(array.tobytes()), array.shape, array.dtype.str, 0, None, True
+        return pickle.dumps((bytearray(array.tobytes()), array.shape, array.dtype.str, 0, None, True))
 
-    def _placed(self, array: Array, tensor: bool) -> tuple[Any, ...]:
+    def _placed(self, array: Array, tensor: bool) -> bytes:
         address, starts = array.ctypes.data, self._memory.addresses
         for number, slab in enumerate(self._memory.slabs):
             if 0 <= (offset := address - starts[number]) < len(slab):
                 self.used[number] = array
                 dtype = array.dtype if array.dtype.names else array.dtype.str
-                return number, array.shape, dtype, offset - HEADER, array.strides, tensor
+                return pickle.dumps((number, array.shape, dtype, offset - HEADER, array.strides, tensor))
         copy = self._memory.empty(array.shape, array.dtype)
         copy[...] = array
         return self._placed(copy, tensor)
@@ -125,7 +140,7 @@ class _ResultUnpickler(pickle.Unpickler):
         self._copy = copy
 
     def persistent_load(self, place: Any) -> Any:
-        where, shape, dtype, offset, strides, tensor = place
+        where, shape, dtype, offset, strides, tensor = pickle.loads(place)
         leased = isinstance(where, int)
         array: Array = np.ndarray(shape, dtype, self._leases[where] if leased else where, offset, strides)
         array = array.copy() if leased and self._copy else array

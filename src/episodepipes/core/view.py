@@ -1,7 +1,7 @@
 """What a pipe is inside: one pass over its items, addressed by position."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -61,6 +61,10 @@ class View:
             world_size=world_size,
             close=self.close,
         )
+
+    def listing(self, mark: str, items: Sequence[Any]) -> "View":
+        """`renumbered`, for the items of a list."""
+        return self.renumbered(mark, lambda positions: [items[i] for i in positions.tolist()], len(items))
 
     def streamed(self, mark: str, items: Generator[Any, None, None]) -> "View":
         """`renumbered`, for the items of a generator."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from episodepipes.core.errors import PipeError, StorageError
 from episodepipes.storage.locks import lock
 
 
@@ -34,6 +35,16 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
             _remove(draft)
             raise
         _sync(os.path.dirname(path))
+
+
+@contextmanager
+def write_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except PipeError:
+        raise
+    except OSError as error:
+        raise StorageError(f"{path}: cannot be written: {error.strerror or repr(error)}.") from error
 
 
 def clear_draft(path: str) -> None:

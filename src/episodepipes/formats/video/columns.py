@@ -13,7 +13,7 @@ import numpy as np
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
 from episodepipes.core.errors import DataError
-from episodepipes.core.shared_blocks import key_of
+from episodepipes.core.shared_blocks import SharedBlocks, key_of
 from episodepipes.formats.video.index import Video, frame_times
 from episodepipes.formats.video.pool import active_pool, kept_decoder
 from episodepipes.formats.video.shared import Wanted, read_shared
@@ -51,7 +51,7 @@ class FramesColumn(Column):
             with kept_decoder(self._video, int(steps[0])) as decoder:
                 decoder.read(steps, out)
         elif reading.shared is not None:
-            wanted = [Wanted(key_of(f"{self._key}\0{part[0]}"), *part) for part in self._by_block(steps, out)]
+            wanted = [Wanted(key_of(self._key, part[0]), *part) for part in self._by_block(steps, out)]
             for block in read_shared(self._video, reading.shared, wanted, whole=not reading.scattered):
                 self._count(reading, block.first, block.stop)
         else:
@@ -60,6 +60,13 @@ class FramesColumn(Column):
                 if own.filled <= (last := int(some[-1]) - first):
                     self._fill(own, last + 1)
                 own.frames.take(some - first, 0, rows, "clip")
+
+    def _shared_frame(self, shared: SharedBlocks, step: int) -> memoryview | None:
+        """Its bytes, if they are there."""
+        bounds = self._bounds.data  # whose items are plain ints
+        first = bounds[bisect_right(bounds, step) - 1]
+        block, start = shared.find(key_of(self._key, first)), (step - first) * self._frame_bytes
+        return None if block is None or start >= len(block) else block[start : start + self._frame_bytes]
 
     def _by_block(self, steps: Ints, out: Array) -> Iterator[tuple[int, int, Ints, Array]]:
         """Each block's first step and stop, with the steps that lie in it and their part of `out`."""

@@ -10,6 +10,7 @@ from episodepipes.formats.video.decoder import Decoder
 from episodepipes.formats.video.index import Video
 
 _MEMORY = 128 * 2**20  # for the waiting decoders of one process; two may always wait
+_MOST_IDLE = 16  # that wait only in case their video is wanted again
 _WORTH_KEEPING = 32  # frames that a decoder must be past its key frame for its place to be worth another decoder
 
 
@@ -42,19 +43,20 @@ class Pool(AbstractContextManager["Pool"]):
         with self._lock:
             self._waiting[decoder] = unfinished and decoder.past_key >= _WORTH_KEEPING
             self._size += _cost(decoder.video)
+            if len(idle := [waiting for waiting, wanted in self._waiting.items() if not wanted]) > _MOST_IDLE:
+                self._drop(idle[0])
             while self._size > _MEMORY and len(self._waiting) > 2:
-                self._drop_oldest()
+                self._drop(next(iter(self._waiting)))
 
-    def _drop_oldest(self) -> None:
-        oldest = next(iter(self._waiting))
-        del self._waiting[oldest]
-        self._size -= _cost(oldest.video)
-        oldest.close()
+    def _drop(self, decoder: Decoder) -> None:
+        del self._waiting[decoder]
+        self._size -= _cost(decoder.video)
+        decoder.close()
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            while self._waiting:
-                self._drop_oldest()
+            for decoder in list(self._waiting):
+                self._drop(decoder)
 
 
 _casual = PerProcess(Pool)  # serves columns that are indexed outside a pipe

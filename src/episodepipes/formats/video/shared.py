@@ -47,7 +47,7 @@ def read_shared(video: Video, shared: SharedBlocks, wanted: list[Wanted], *, who
 def _copied(shared: SharedBlocks, block: Wanted) -> bool:
     if (data := shared.find(block.key)) is None:
         return False
-    frames = data.reshape(-1, *block.out.shape[1:])
+    frames = np.frombuffer(data, np.uint8).reshape(-1, *block.out.shape[1:])
     if enough := bool(block.steps[-1] - block.first < len(frames)):
         frames.take(block.steps - block.first, 0, block.out, "clip")
     return enough

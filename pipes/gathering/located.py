@@ -1,0 +1,75 @@
+"""Gathering for columns whose steps are all rows of one array in memory: one copy, on threads if it is large."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.column import Column
+from episodepipes.core.field import Field
+from episodepipes.core.job import current_task
+from episodepipes.core.workers import default_workers
+from episodepipes.pipes.gathering.key import Key, blank
+
+_A_THREAD = 4 * 2**20  # bytes that are worth waking one
+
+
+class Located(Column):
+    @abstractmethod
+    def _locate(self, steps: Ints) -> tuple[Array, Ints] | None:
+        """The array, and each step's row in it; or a further axis of rows, which together make the step."""
+
+
+def located(key: Key, fields: Sequence[Field]) -> list[Array] | None:
+    """Each field's array, or None if any needs more than a copy."""
+    lead = key.columns[0]
+    if not isinstance(lead, Located) or not key.rows.alive:
+        return None
+    if any(
+        field._transforms or (field._numpy_dtype is not None and field._numpy_dtype != lead.dtype) for field in fields
+    ):
+        return None
+    if not all(isinstance(column, Located) and column._layout() == lead._layout() for column in key.columns):
+        return None
+    arrays = []
+    for field in fields:
+        steps = key.cells(field)[0]
+        if (found := _places(key, np.maximum(steps, 0))) is None:
+            return None
+        whole, places = found
+        if key.time_first:
+            steps, places = steps.swapaxes(0, 1), places.swapaxes(0, 1)
+        arrays.append(out := key.allocate(field, np.empty((0, *lead.step_shape), lead.dtype)))
+        _take(whole, places.ravel(), out.reshape(places.size, *whole.shape[1:]))
+        if (zeros := steps < 0).any():
+            out[zeros] = blank(out.dtype)
+    return arrays
+
+
+def _places(key: Key, steps: Ints) -> tuple[Array, Ints] | None:
+    parts = (
+        [(key.columns[0], steps)]
+        if len(key.columns) == 1
+        else [(key.columns[owner], row[None]) for owner, row in zip(key.rows.owners, steps, strict=True)]
+    )
+    found = [column._locate(some) for column, some in parts]  # type: ignore[attr-defined]
+    if any(pair is None or pair[0] is not found[0][0] for pair in found):
+        return None
+    return found[0][0], np.concatenate([places for _, places in found])
+
+
+def _take(whole: Array, places: Ints, out: Array) -> None:
+    """A live pipe reads no batch ahead, so its only parallelism is within one."""
+    task, workers = current_task.get(), min(default_workers(), 4)
+    if task is None or (count := min(workers, out.nbytes // _A_THREAD)) < 2:
+        whole.take(places, 0, out, "clip")
+        return
+    helpers = task.workspace.handles.get("copiers", partial(ThreadPoolExecutor, workers - 1, "episodepipes-copy"))
+    own, *others = zip(np.array_split(places, count), np.array_split(out, count), strict=True)
+    copies = [helpers.submit(partial(whole.take, some, 0, rows, "clip")) for some, rows in others]
+    whole.take(own[0], 0, own[1], "clip")
+    for copy in copies:
+        copy.result()

@@ -1,0 +1,61 @@
+"""A buffer's rows, as columns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import Column
+from episodepipes.pipes.gathering.located import Located
+from episodepipes.pipes.replay.tape import Stretch
+
+ROW, AGE, SERIAL = "\0row", "\0age", "\0serial"
+"""Kept with each step: its observation's row, its place in its episode, and its place among all of the buffer's."""
+
+
+class TapeColumn(Located):
+    """`length` rows of one key, from `start`."""
+
+    def __init__(self, stretch: Stretch, key: str, layout: Layout, start: int, length: int) -> None:
+        self._stretch, self._name, self._start = stretch, key, start
+        self._length, self._known_layout = length, layout
+
+    def _rows(self, steps: Ints) -> Ints:
+        return steps + self._start
+
+    def _locate(self, steps: Ints) -> tuple[Array, Ints] | None:
+        return self._stretch.locate(self._name, self._rows(steps))
+
+    def read(self, steps: Ints, out: Array) -> None:
+        self._stretch.take(self._name, self._rows(steps), out)
+
+
+class AcrossEpisodes(TapeColumn):
+    """An environment's steps, each at offsets that stay within its own episode. Several offsets give a stack."""
+
+    def __init__(
+        self, column: TapeColumn, steps: Stretch, observed: bool, offsets: int | Sequence[int], stacked: Layout
+    ) -> None:
+        super().__init__(column._stretch, column._name, stacked, column._start, len(column))
+        self._steps, self._observed, self._offsets, self._one = steps, observed, np.array(offsets), column.step_shape
+
+    def _rows(self, steps: Ints) -> Ints:
+        steps = (steps + self._start).reshape(steps.shape + (1,) * self._offsets.ndim)
+        rows = self._steps.numbers(ROW, steps) if self._observed else steps
+        least = -self._steps.numbers(AGE, steps) if self._offsets.min() < 0 else 0
+        return np.asarray(rows + np.maximum(self._offsets, least))
+
+    def read(self, steps: Ints, out: Array) -> None:
+        rows = self._rows(steps)
+        self._stretch.take(self._name, rows, out.reshape(*rows.shape, *self._one))
+
+
+class LastStep(Column):
+    """True on the last step of an episode that has ended."""
+
+    def __init__(self, length: int, ended: bool) -> None:
+        super().__init__(length, (), bool)
+        self._last = length - 1 if ended else -1
+
+    def read(self, steps: Ints, out: Array) -> None:
+        out[...] = steps == self._last

@@ -1,0 +1,118 @@
+"""A buffer's episodes outside it: in a folder, or in a state."""
+
+import heapq
+import os
+import re
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from episodepipes.core.episode import Episode
+from episodepipes.core.errors import StateError, StorageError
+from episodepipes.formats.npz_writer import NpzWriter
+from episodepipes.pipes.read_npz import read_npz
+from episodepipes.pipes.reader import REPLAY_STEP
+from episodepipes.pipes.replay.columns import LastStep
+from episodepipes.pipes.replay.lane import Run
+from episodepipes.pipes.replay.steps import Step, parsed
+from episodepipes.pipes.replay.store import Store
+from episodepipes.pipes.source import source
+from episodepipes.storage.atomic import clear_draft, replacing, write_errors
+from episodepipes.storage.blocks import scratch_reading
+from episodepipes.storage.locks import lock
+
+VERSION = 1
+
+
+def snapshot(run: Run) -> tuple[Episode, dict[str, int]]:
+    marks = {"replay/version": VERSION, "replay/episode": run.number, "replay/env": run.lane.env}
+    return run.episode(serial=REPLAY_STEP), marks | {"replay/first_step": run.start}
+
+
+def arrays_of(episode: Episode, marks: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: episode[key][:] for key in episode} | {key: np.array(value) for key, value in marks.items()}
+
+
+def ended(episode: Episode) -> Episode:
+    columns = {**episode.columns, "is_last": LastStep(len(episode), True)}
+    return replace(episode, columns=columns, number=int(episode.meta["replay/episode"]))
+
+
+def check_version(version: object, what: str) -> None:
+    if version is None:
+        raise StateError(f"{what} was not saved by a ReplayBuffer.")
+    if version != VERSION:
+        raise StateError(
+            f"{what} has version {version} and this release reads version {VERSION}; upgrade episodepipes."
+        )
+
+
+def restore(store: Store, episodes: Iterable[Episode]) -> None:
+    """Add the newest steps again, in the order in which they came."""
+    serials = {}
+    for episode in episodes:
+        check_version(episode.meta.get("replay/version"), episode.location)
+        store.begun = max(store.begun, int(episode.meta["replay/episode"]) + 1)
+        serials[episode] = episode[REPLAY_STEP][[0, -1]].tolist()
+    end = max((last for _, last in serials.values()), default=-1) + 1
+    recent, steps = [], 0
+    for episode in sorted(serials, key=lambda episode: -serials[episode][1]):
+        if steps < store.capacity or serials[episode][1] >= end - store.capacity:
+            recent.append(episode)
+            steps += len(episode)
+    store.added = max(end - steps, 0)  # so that the next step's serial follows all that are saved
+    for _, step, marks in heapq.merge(*(_steps(e, serials[e][0]) for e in recent), key=lambda item: item[0]):
+        if step is not None:
+            store.add(step, *marks)
+
+
+def _steps(episode: Episode, first: int) -> Iterator[tuple[int, Step | None, list[int]]]:
+    marks = [int(episode.meta[f"replay/{name}"]) for name in ("env", "episode", "first_step")]
+    yield first, None, marks  # the episode is not read until its turn comes
+    with scratch_reading():
+        arrays = {key: episode[key][:] for key in episode}
+    serials = arrays.pop(REPLAY_STEP).tolist()
+    observed = [key for key, array in arrays.items() if len(array) > len(episode)]
+    for t, serial in enumerate(serials):
+        step = {key: array[t] for key, array in arrays.items()}
+        yield serial, parsed(step, {key: arrays[key][t + 1] for key in observed}, False, False), marks
+
+
+class Folder:
+    """One npz file an episode, named by its number. One buffer has the folder at a time."""
+
+    def __init__(self, path: str) -> None:
+        self._path, held = path, ExitStack()
+        with write_errors(path):
+            os.makedirs(path, exist_ok=True)
+            mine = held.enter_context(lock(os.path.join(path, ".buffer.lck")))
+        if not mine:
+            raise StorageError(f"{path}: another ReplayBuffer is using it; close that one, or give each its own.")
+        self.close = weakref.finalize(self, _release, held, os.getpid())
+
+    def episodes(self) -> list[Episode]:
+        names = os.listdir(self._path)
+        for draft in filter(None, (re.fullmatch(r"\.(.*)\.tmp\.lck", name) for name in names)):
+            clear_draft(os.path.join(self._path, draft[1]))
+        paths = [os.path.join(self._path, name) for name in names if name.endswith(".npz") and name[0] != "."]
+        return list(source(sorted(paths)) | read_npz())
+
+    def write(self, episode: Episode, marks: Mapping[str, int]) -> None:
+        path = os.path.join(self._path, f"{episode.number}.npz")
+        with write_errors(path), replacing(path) as stream, NpzWriter(stream) as writer:
+            for key, array in arrays_of(episode, marks).items():
+                writer.add(key, array, compress=True)
+
+
+_inherited: list[ExitStack] = []
+
+
+def _release(held: ExitStack, pid: int) -> None:
+    if os.getpid() == pid:
+        held.close()
+    else:  # a forked child must not unlock the parent's folder
+        _inherited.append(held)

@@ -1,0 +1,69 @@
+"""Checking a step before it is added."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Layout, as_array
+from episodepipes.core.episode import flattened
+from episodepipes.core.errors import DataError, quoted
+
+FLAGS = "is_first", "is_last", "is_terminal"
+
+
+class Step(NamedTuple):
+    values: dict[str, Array]
+    following: dict[str, Array]
+    first: bool
+    last: bool
+    terminal: bool
+
+
+class Schema(NamedTuple):
+    """What the first step had, and so every step needs."""
+
+    layouts: dict[str, Layout]
+    observed: dict[str, Layout]
+
+
+def parsed(step: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any) -> Step:
+    values = {key: as_array(value) for key, value in flattened(step)}
+    first, last, terminal = (bool(values.pop(flag, False)) for flag in FLAGS)
+    terminal = terminal or bool(terminated)
+    after = {key: as_array(value) for key, value in flattened(following or {})}
+    return Step(values, after, first, last or terminal or bool(truncated), terminal)
+
+
+def schema_of(step: Step, dtypes: Mapping[str, Any]) -> Schema:
+    if not step.values:
+        raise DataError("A step needs at least one key beside its flags.")
+    if unknown := [key for key in (*step.following, *dtypes) if key not in step.values]:
+        raise DataError(f"following= or dtypes= names {quoted(unknown)}, but the step has {quoted(step.values)}.")
+    layouts = {key: Layout(value.shape, np.dtype(dtypes.get(key, value.dtype))) for key, value in step.values.items()}
+    if other := [key for key, layout in layouts.items() if layout.dtype.kind not in "biufc"]:
+        raise DataError(f"{quoted(other)} is not an array of numbers, and a buffer holds nothing else.")
+    return Schema(layouts, {key: layouts[key] for key in step.following})
+
+
+def conformed(step: Step, schema: Schema) -> Step:
+    values = _conformed(step.values, schema.layouts, "The step")
+    return step._replace(values=values, following=_conformed(step.following, schema.observed, "following="))
+
+
+def _conformed(values: dict[str, Array], layouts: dict[str, Layout], what: str) -> dict[str, Array]:
+    if values.keys() != layouts.keys():
+        raise DataError(f"{what} has the keys {quoted(values)}, but the buffer holds {quoted(layouts)} there.")
+    for key, (shape, dtype) in layouts.items():
+        value = values[key]
+        if value.shape != shape or value.dtype.kind not in "biufc":
+            raise DataError(f'{what} has {Layout(value.shape, value.dtype)} for "{key}", not {layouts[key]}.')
+        if value.dtype != dtype:
+            with np.errstate(all="ignore"):
+                values[key] = value.astype(dtype)
+            if dtype.kind in "biu" and (values[key] != value).any():
+                raise DataError(
+                    f'{what} has values for "{key}" that its {dtype} cannot hold; the first step set that dtype, '
+                    "and dtypes= sets another."
+                )
+    return values

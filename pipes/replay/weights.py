@@ -1,0 +1,131 @@
+"""How likely each step of a buffer is to start a window."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from episodepipes.core.arrays import Array, Ints, as_array
+
+if TYPE_CHECKING:
+    from episodepipes.pipes.replay_buffer import ReplayBuffer
+
+
+class StepWeights:
+    """All steps alike. Its methods are called under the buffer's lock."""
+
+    def __init__(self, buffer: "ReplayBuffer") -> None:
+        self._buffer = buffer
+
+    def _draw(self, fractions: Array) -> Ints:
+        """Serials, from numbers that are uniform in [0, 1)."""
+        store = self._buffer._store
+        return np.asarray(store.added - 1 - (fractions * store.size).astype(np.int64))
+
+    def _of(self, serials: Ints) -> Array:
+        return np.ones(len(serials))
+
+    def _never(self, serials: Ints) -> None:
+        """These steps will never start a window."""
+
+
+class Recency(StepWeights):
+    def __init__(self, buffer: "ReplayBuffer", half_life: float) -> None:
+        if not 0 < half_life < np.inf:
+            raise ValueError(f"half_life must be a positive number of steps, not {half_life}.")
+        super().__init__(buffer)
+        self._rate = np.log(2) / half_life
+
+    def _draw(self, fractions: Array) -> Ints:
+        store = self._buffer._store
+        ages = -np.log1p(fractions * np.expm1(-self._rate * store.size)) / self._rate
+        return np.asarray(store.added - 1 - np.minimum(ages.astype(np.int64), store.size - 1))
+
+    def _of(self, serials: Ints) -> Array:
+        return np.asarray(np.exp(self._rate * (serials - serials.max())))
+
+
+class Priorities(StepWeights):
+    """A window is as likely as its priority to the power of `alpha`. A new one has the highest that was ever given."""
+
+    def __init__(self, buffer: "ReplayBuffer", alpha: float) -> None:
+        if not 0 <= alpha < np.inf:
+            raise ValueError(f"alpha must be 0 or more, not {alpha}.")
+        super().__init__(buffer)
+        self.alpha = alpha
+        self._leaves = 1 << buffer.capacity.bit_length()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._tree = np.zeros(2 * self._leaves)  # node n is the sum of 2n and 2n + 1
+        self._seen, self._highest = 0, 1.0
+
+    def update(self, segment_ids: Any, priorities: Any) -> None:
+        """Set the priorities of a batch's rows, by its `segment_id`. Rows that have left the buffer are passed over."""
+        values = as_array(priorities).astype(np.float64).reshape(-1)
+        if len(values) != len(segment_ids) or not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError(f"priorities must be {len(segment_ids)} finite numbers, one a row, and none negative.")
+        with self._buffer._changed:
+            serials = self._serials(segment_ids)
+            weights = np.maximum(values[serials >= 0], 1e-6) ** self.alpha  # at 0, a window would never come again
+            self._set(serials[serials >= 0], weights)
+            self._highest = float(weights.max(initial=self._highest))
+
+    def importance(self, segment_ids: Any, beta: float) -> torch.Tensor:
+        """Weights for the losses, which undo the bias at `beta=1`. They are at most 1, and 0 for a row now gone."""
+        with self._buffer._changed:
+            serials = self._serials(segment_ids)
+            here, weights = serials >= 0, np.zeros(len(serials))
+            weights[here] = np.maximum(self._of(serials[here]), 1e-300) ** -beta
+        return torch.from_numpy(weights / (weights.max(initial=0) or 1)).float()
+
+    def _held(self) -> Ints:
+        store = self._buffer._store
+        return np.arange(store.added - store.size, store.added)
+
+    def _state(self) -> dict[str, Any]:
+        self._catch_up()
+        return {"alpha": self.alpha, "highest": self._highest, "weights": torch.from_numpy(self._of(self._held()))}
+
+    def _load(self, state: dict[str, Any] | None) -> None:
+        self._reset()
+        if state is not None:
+            held = self._held()
+            self._set(held, as_array(state["weights"])[len(state["weights"]) - len(held) :])
+            self._seen, self._highest = self._buffer._store.added, state["highest"]
+
+    def _serials(self, segment_ids: Any) -> Ints:
+        self._catch_up()
+        found = (self._buffer._store.serial(*row) for row in as_array(segment_ids).tolist())
+        return np.array([-1 if serial is None else serial for serial in found], np.int64)
+
+    def _catch_up(self) -> None:
+        """Adding a step costs nothing here until the next batch."""
+        store = self._buffer._store
+        self._set(np.arange(max(self._seen, store.added - store.size), store.added), self._highest)
+        self._seen = store.added
+
+    def _set(self, serials: Ints, weights: Array | float) -> None:
+        nodes = serials % self._buffer.capacity + self._leaves
+        self._tree[nodes] = weights
+        while len(nodes) and nodes[0] > 1:
+            nodes = nodes // 2
+            self._tree[nodes] = self._tree[2 * nodes] + self._tree[2 * nodes + 1]
+
+    def _draw(self, fractions: Array) -> Ints:
+        self._catch_up()
+        store, tree = self._buffer._store, self._tree
+        if not tree[1]:
+            return np.empty(0, np.int64)
+        nodes, left = np.ones(len(fractions), np.int64), fractions * tree[1]
+        while nodes[0] < self._leaves:
+            nodes *= 2
+            right = (left >= tree[nodes]) & (tree[nodes + 1] > 0)  # rounding must not lead to an empty slot
+            left, nodes = left - tree[nodes] * right, nodes + right
+        return np.asarray(store.added - 1 - (store.added - 1 - (nodes - self._leaves)) % store.capacity)
+
+    def _of(self, serials: Ints) -> Array:
+        return self._tree[serials % self._buffer.capacity + self._leaves]
+
+    def _never(self, serials: Ints) -> None:
+        self._set(serials, 0.0)  # no update ever reaches them, so they would come to outweigh all others

@@ -1,0 +1,220 @@
+"""Episodes that are still being collected."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self, TypeVar, overload
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from episodepipes.core.arrays import as_array
+from episodepipes.core.episode import Episode
+from episodepipes.core.errors import at_least
+from episodepipes.core.link import Link, Place, Traits
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.stage import Passthrough, Stage
+from episodepipes.core.view import View
+from episodepipes.pipes.reader import REPLAY_STEP
+from episodepipes.pipes.replay import saved
+from episodepipes.pipes.replay.feed import Feed
+from episodepipes.pipes.replay.lane import Run
+from episodepipes.pipes.replay.steps import parsed
+from episodepipes.pipes.replay.store import Store
+from episodepipes.pipes.replay.weights import Priorities, Recency
+from episodepipes.storage.file import Location, resolve
+
+T = TypeVar("T")
+
+
+class ReplayBuffer:
+    """The latest `capacity` steps of any number of environments, as a source for `sample`. Threads may share it.
+
+    Each batch is drawn from the buffer as it is then, unfinished episodes included. A written row never changes.
+
+    - Sampling needs `min_steps` steps and one whole window. It waits up to `wait` seconds for them, and then raises.
+    - The first step sets each key's shape, and its dtype unless `dtypes` does.
+    - With `directory`, an episode is saved when it ends and every `save_every` steps until then, and what is there is
+      restored. Episodes that were open come back as truncated.
+
+    >>> import episodepipes as ep
+    >>> buffer = ReplayBuffer(1000)
+    >>> for t in range(3):
+    ...     buffer.add({"obs": t, "reward": 0.5}, following={"obs": t + 1})
+    >>> batches = buffer | ep.sample(3) | ep.batch(1) | ep.collate({"obs": "obs", "next": ep.Field("obs", 1)})
+    >>> batches.peek()["next"].tolist()
+    [[1, 2, 3]]
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        min_steps: int = 1,
+        wait: float = 0.0,
+        dtypes: Mapping[str, DTypeLike] | None = None,
+        directory: Location | None = None,
+        save_every: int = 1000,
+    ) -> None:
+        at_least(1, capacity=capacity, min_steps=min_steps, save_every=save_every)
+        if min_steps > capacity:
+            raise ValueError(f"min_steps={min_steps} is more than the capacity of {capacity}.")
+        self.capacity, self.min_steps, self.wait = int(capacity), min_steps, wait
+        self._dtypes, self._save_every = dict(dtypes or {}), save_every
+        self._store = Store(self.capacity, self._dtypes)
+        self._changed = threading.Condition()
+        self._saving = threading.Lock()
+        self._unsaved: dict[Run, tuple[Episode, dict[str, int]]] = {}
+        self._priorities: Priorities | None = None
+        self._folder: saved.Folder | None = None
+        if directory is not None:
+            self._open(directory)
+
+    def _open(self, directory: Location) -> None:
+        remote, path = resolve(directory)
+        if remote is not None:
+            raise ValueError(f"{directory}: a buffer is saved only to a local folder.")
+        folder = saved.Folder(path)
+        try:
+            found = folder.episodes()
+            saved.restore(self._store, found)
+            for env in self._store.lanes:
+                self._store.end(env)
+            for episode in (episode for episode in found if not episode["is_last"][-1]):
+                folder.write(saved.ended(episode), episode.meta)
+        except BaseException:
+            folder.close()
+            raise
+        self._folder = folder
+
+    def add(
+        self,
+        step: Mapping[str, Any],
+        *,
+        following: Mapping[str, Any] | None = None,
+        terminated: bool = False,
+        truncated: bool = False,
+        env: int = 0,
+    ) -> None:
+        """Copy in one step of environment number `env`. A step that does not fit is refused, and changes nothing.
+
+        `following` gives the next value of some keys, which an offset of 1 then reaches; it is stored once. A step
+        that does not start from it begins a new episode. The keys "is_first", "is_last" and "is_terminal" are the
+        buffer's own: in a step, they act as flags.
+        """
+        at_least(0, env=env)
+        checked = parsed(step, following, terminated, truncated)
+        with self._changed:
+            self._note(self._store.add(checked, int(env)), self._save_every)
+            self._changed.notify_all()
+        self._save()
+
+    def end_episode(self, env: int = 0) -> None:
+        """Close the environment's open episode, if it has one, as truncated."""
+        with self._changed:
+            self._note(self._store.end(env), 0)
+        self._save()
+
+    def _note(self, runs: list[Run], every: int) -> None:
+        """A file is written whole each time, so a long episode is saved at ever greater intervals."""
+        for run in runs if self._folder is not None else ():
+            due = not run.open or run.stop - run.saved >= (every and max(every, (run.stop - run.start) // 8))
+            if due and run.start < run.stop:
+                self._unsaved[run], run.saved = saved.snapshot(run), run.stop
+
+    def _save(self) -> None:
+        """Outside the lock, so that sampling goes on. What fails is tried again with the next step."""
+        if not self._unsaved or self._folder is None:
+            return
+        with self._saving:
+            for run, snapshot in list(self._unsaved.items()):
+                self._folder.write(*snapshot)
+                with self._changed:
+                    if self._unsaved[run] is snapshot:
+                        del self._unsaved[run]
+
+    def close(self) -> None:
+        """Save the open episodes, and let go of the directory. What is added afterwards is only in memory."""
+        with self._changed:
+            self._note([lane.run for lane in self._store.lanes.values() if lane.run], 0)
+        self._save()
+        if self._folder is not None:
+            self._folder.close()
+        self._folder = None
+
+    def recency(self, half_life: float) -> Recency:
+        """Weights for `sample`, which halve for every `half_life` steps that came after a window's first."""
+        return Recency(self, half_life)
+
+    def priorities(self, alpha: float = 0.6) -> Priorities:
+        """Weights for one `sample` stage, with `update(segment_id, priorities)` and `importance(segment_id, beta)`."""
+        with self._changed:
+            self._priorities = self._priorities or Priorities(self, alpha)
+        if self._priorities.alpha != alpha:
+            raise ValueError(f"This buffer has priorities already, with alpha={self._priorities.alpha}.")
+        return self._priorities
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of every step, and the priorities, as plain data and tensors."""
+        with self._changed:
+            store, weights = self._store, self._priorities
+            snapshots = [saved.snapshot(run) for run in store.runs.values() if run.start < run.stop]
+            state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights._state()}
+        episodes = (saved.arrays_of(*snapshot) for snapshot in snapshots)
+        return state | {"episodes": [{key: torch.from_numpy(array) for key, array in e.items()} for e in episodes]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the content. Open episodes stay open, until a step does not continue them."""
+        saved.check_version(state.get("version") if "episodes" in state else None, "The state")
+        if self._folder is not None:
+            raise ValueError("A buffer with a directory restores itself from that, and takes no state.")
+        store = Store(self.capacity, self._dtypes)
+        saved.restore(store, map(_as_episode, state["episodes"]))
+        with self._changed:
+            self._store = store
+            if state["priorities"]:
+                self._priorities = self._priorities or Priorities(self, state["priorities"]["alpha"])
+            if self._priorities:
+                self._priorities._load(state["priorities"])
+            self._changed.notify_all()
+
+    def episodes(self) -> Pipe[Episode]:
+        """A pipe of the episodes that are there when an epoch starts, oldest first. `buffer | stage` starts from it."""
+        return Pipe(Link(_Live(Feed(self, None)), None))
+
+    @overload
+    def __or__(self, stage: Passthrough) -> Pipe[Episode]: ...
+    @overload
+    def __or__(self, stage: Stage[Episode, T]) -> Pipe[T]: ...
+    def __or__(self, stage: Stage[Any, Any]) -> Pipe[Any]:
+        return self.episodes() | stage
+
+    def __len__(self) -> int:
+        """In steps."""
+        return self._store.size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _as_episode(tensors: Mapping[str, Any]) -> Episode:
+    arrays = {key: as_array(tensor) for key, tensor in tensors.items()}
+    meta = {key: arrays.pop(key) for key in list(arrays) if not np.ndim(arrays[key])}
+    return Episode.from_arrays(arrays, id="An episode of the state", meta=meta, length_from=REPLAY_STEP)
+
+
+class _Live(Stage[Any, Episode]):
+    _name = "ReplayBuffer"
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        return replace(upstream, fixed=False, steady=False, live=(depth, self._feed))
+
+    def _view(self, upstream: View, place: Place) -> View:
+        return upstream.listing(self._name, self._feed.episodes())

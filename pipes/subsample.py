@@ -1,0 +1,89 @@
+"""Action repeat for stored episodes."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.bases import Context, Map
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.errors import at_least, one_of
+from episodepipes.storage.blocks import FoundLayout
+
+_FLAGS = ["is_first", "is_last", "is_terminal", "done", "dones", "end", "trunc"]
+_FLAGS += ["terminated", "truncated", "terminations", "truncations"]
+
+
+@dataclass(eq=False)
+class subsample(Map[Episode, Episode]):
+    """Keep every `k`-th step, as if each action had been repeated `k` times. The last step may stand for fewer.
+
+    - `sum` names the keys that are added up over the steps that one stands for, such as the reward.
+    - `flags` names those that are true if any of theirs is; by default the usual names, such as "done" and "is_last".
+    - `offset` is as for `n_step`. With 0, a step stands for itself and those after it, and a final row stays. With 1,
+      it stands for itself and those before it, and the first and last rows stay.
+
+    >>> import episodepipes as ep
+    >>> episode = ep.Episode.from_arrays({"obs": range(5), "reward": [1] * 5, "done": [0, 0, 0, 0, 1]})
+    >>> fewer = (ep.source([episode]) | ep.subsample(3, offset=0)).peek()
+    >>> [fewer[key][:].tolist() for key in fewer]
+    [[0, 3], [3, 2], [0, 1]]
+    """
+
+    k: int
+    _: KW_ONLY
+    offset: Literal[0, 1]
+    sum: Sequence[str] = ("reward",)
+    flags: Sequence[str] | None = None
+
+    constant = True
+
+    def __post_init__(self) -> None:
+        at_least(1, k=self.k)
+        one_of((0, 1), offset=self.offset)
+        if isinstance(self.sum, str) or isinstance(self.flags, str):
+            raise TypeError("sum and flags are lists of names; put the name in a list.")
+
+    def apply(self, item: Episode, context: Context) -> Episode:
+        episode = expect_episode(item, self)
+        steps = len(episode)
+        length = -(-max(steps - self.offset, 0) // self.k) + (self.offset if steps else 0)
+        columns: dict[str, Column] = {}
+        for key, column in episode.columns.items():
+            final = not self.offset and len(column) > steps
+            columns[key] = Strided(column, self.k, length + final, steps - 1 + final)
+        flags = [key for key in _FLAGS if key in episode] if self.flags is None else self.flags
+        for keys, merge in ((self.sum, np.add), (flags, np.maximum)):
+            columns |= {key: Merged(episode[key], steps, length, self, merge) for key in keys}
+        return replace(episode, length=length, columns=columns)
+
+
+class Strided(Column):
+    """Every `k`-th row, and none past `last`."""
+
+    def __init__(self, column: Column, k: int, length: int, last: int) -> None:
+        self._column, self._k, self._length, self._last = column, k, length, last
+        self._key = "strided", column._key, k, length, last
+
+    def _layout(self) -> Layout:
+        return self._column._layout()
+
+    def read(self, steps: Ints, out: Array) -> None:
+        self._column.read(np.minimum(steps * self._k, self._last), out)
+
+
+class Merged(FoundLayout):
+    _costly = False
+
+    def __init__(self, column: Column, steps: int, length: int, stage: subsample, merge: np.ufunc) -> None:
+        self._column, self._steps, self._length, self._stage, self._merge = column, steps, length, stage, merge
+        self._key = merge.__name__, column._key, steps, stage.k, stage.offset
+
+    def _decode(self) -> Array:
+        values, k = self._column[: self._steps], self._stage.k
+        starts = np.maximum(np.arange(self._length) * k - (k - 1) * self._stage.offset, 0)
+        merged: Array = self._merge.reduceat(values, starts) if len(values) else values
+        return merged

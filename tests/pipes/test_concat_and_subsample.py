@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+import episodepipes as ep
+from support import check_resumes, contents, episodes
+
+
+def test_windows_cross_and_resume(workers):
+    def make():
+        return episodes(3, 0, 2) | ep.concat() | ep.segment(2, stride=1) | ep.batch(2) | ep.collate(**workers)
+
+    first, second = make()
+    assert first["x"].tolist() + second["x"].tolist() == [[0, 1], [1, 2], [2, 2000], [2000, 2001]]
+    assert second["is_first"].tolist() == [[False, True], [True, False]]
+    check_resumes(make)
+
+
+def test_shifted_keys_stay_in_their_episode():
+    made = [ep.Episode.from_arrays({"x": np.c_[x], "a": x[1:]}, length_from="a") for x in ([1, 2, 3], [7, 8])]
+    found = contents((ep.source(made) | ep.concat({"stack": ("x", [-1, 0, 1])})).peek())
+    assert found["stack"] == [[1, 1, 2], [1, 2, 3], [7, 7, 8]] and found["x"] == [[1], [2], [7]]
+    with pytest.raises(ep.DataError, match='"a" has no final row'):
+        list(ep.source(made) | ep.concat({"next": ("a", 1)}))
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"), [({"y": [1]}, "select"), ({"x": [0.5]}, "float64"), ({"x": [[1]]}, r"\[1\]")]
+)
+def test_episodes_that_are_not_alike(other, cause):
+    made = [ep.Episode.from_arrays({"x": [1]}), ep.Episode.from_arrays(other)]
+    with pytest.raises(ep.DataError, match=cause):
+        contents((ep.source(made) | ep.concat()).peek())
+
+
+@pytest.mark.parametrize(
+    ("offset", "rows", "obs", "reward"),
+    [(0, 6, [0, 3], [7, 56]), (0, 7, [0, 3, 6], [7, 56]), (1, 6, [0, 3, 5], [1, 14, 48])],
+)
+def test_subsample_loses_no_reward_flag_or_last_observation(offset, rows, obs, reward):
+    arrays = {"obs": range(rows), "reward": 2 ** np.arange(6), "is_last": np.arange(6) == 5}
+    episode = ep.Episode.from_arrays(arrays, length_from="reward")
+    found = contents((ep.source([episode]) | ep.subsample(3, offset=offset)).peek())
+    assert found == {"obs": obs, "reward": reward, "is_last": [False] * (len(reward) - 1) + [True]}
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("steps", range(9))
+def test_subsample_of_any_length(offset, steps):
+    episode = ep.Episode.from_arrays({"obs": np.arange(steps), "reward": np.ones(steps)})
+    found = contents((ep.source([episode]) | ep.subsample(4, offset=offset)).peek())
+    last = {steps - 1} if offset and steps else set()
+    assert found["obs"] == sorted({*range(0, steps, 4), *last}) and sum(found["reward"]) == steps
