@@ -1,6 +1,7 @@
 """Dreamer's buffer against a ring of arrays that stores both observations: memory, and cost at ten times the size."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -40,3 +41,14 @@ def run(folder: Path) -> None:
     for title, work in [("adding", partial(fill, episodes=2)), ("sampling", sample)]:
         found = rates({f"{title}, {name}": partial(work, buffer) for name, buffer in buffers.items()}, rounds=9)
         report(found, f"{title}, 10,000 steps")
+    ring, out = np.ones((10_000, FRAMES[0].size), np.uint8), np.ones((2, 2500, FRAMES[0].size), np.uint8)
+
+    def bare() -> int:
+        with ThreadPoolExecutor(2) as threads:
+            for starts in np.random.default_rng(0).integers(0, 9900, (20, 50)):
+                rows = (starts + np.arange(50)[:, None]).ravel()
+                list(threads.map(lambda ahead, rows=rows: ring.take(rows + ahead, 0, out[ahead], "clip"), (0, 1)))
+        return 1000
+
+    sides = {"bare copying, 2 threads": bare, "sampling": partial(sample, buffers["10,000 steps"])}
+    report(rates(sides, rounds=9), "bare copying, 2 threads")

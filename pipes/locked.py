@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from episodepipes.core.bases import Context, Executor, Map
@@ -13,6 +14,7 @@ from episodepipes.core.report import Outcome
 from episodepipes.core.stage import Stage
 from episodepipes.core.view import View
 from episodepipes.pipes.source import source
+from episodepipes.pipes.write_npz import write_npz
 from episodepipes.storage.file import File, Location, local_file, resolve
 from episodepipes.storage.locks import lock
 
@@ -48,10 +50,10 @@ class locked(Map[File | Location, Outcome]):
         return self, _BusyLast(self)
 
     def apply(self, item: File | Location, context: Context) -> Outcome:
-        outcome = self._attempt(item)
-        return _Busy(item) if outcome.status == "busy" else outcome  # type: ignore[return-value]  # for _BusyLast
+        outcome = self._attempt(item, context)
+        return _Busy(item, context) if outcome.status == "busy" else outcome  # type: ignore[return-value]  # for _BusyLast
 
-    def _attempt(self, item: File | Location) -> Outcome:
+    def _attempt(self, item: File | Location, context: Context) -> Outcome:
         remote, path = (item._remote, item.url) if isinstance(item, File) else resolve(item)
         if remote is not None:
             raise ValueError(f"{item}: only a local file can be locked.")
@@ -60,7 +62,7 @@ class locked(Map[File | Location, Outcome]):
                 if not mine:
                     return Outcome("busy", path)
                 listed = (item.id, item.number) if isinstance(item, File) else ()
-                results = list(iter(source([local_file(path, *listed)]) | self.stage))  # without asking its length
+                results = self._through(local_file(path, *listed), context)
         except PipeError as error:
             return _failed(path, error)
         except OSError as error:
@@ -69,6 +71,15 @@ class locked(Map[File | Location, Outcome]):
             return _failed(path, named)
         wrote = any(isinstance(result, Outcome) and result.status == "written" for result in results)
         return Outcome("written" if wrote else "skipped", path)
+
+    def _through(self, file: File, context: Context) -> list[Any]:
+        parts = self.stage._parts()
+        if not all(isinstance(part, Map) and (part.constant or isinstance(part, write_npz)) for part in parts):
+            return list(iter(source([file]) | self.stage))  # without asking its length
+        item: Any = file
+        for part in parts:  # a pipe for each file would cost a third as much again, when all are finished
+            item = part.apply(item, context)  # type: ignore[attr-defined]
+        return [item]
 
 
 def _failed(path: str, error: Exception) -> Outcome:
@@ -81,6 +92,7 @@ def _failed(path: str, error: Exception) -> Outcome:
 
 class _Busy(NamedTuple):
     item: File | Location
+    context: Context
 
 
 @dataclass(eq=False)
@@ -100,9 +112,9 @@ class _BusyLast(Stage[Any, Outcome]):
             with closing(place.values(upstream)) as results:
                 for result in results:
                     if isinstance(result, _Busy):
-                        waiting.append(result.item)
+                        waiting.append(result)
                     else:
                         yield result
-            yield from map(self.owner._attempt, waiting)
+            yield from starmap(self.owner._attempt, waiting)
 
         return replace(upstream.streamed(self._name, outcomes()), size=upstream.size)

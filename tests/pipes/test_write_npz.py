@@ -56,6 +56,12 @@ def test_adding_a_column_leaves_all_else_as_it_was(tmp_path, workers):
     assert sorted(os.listdir(tmp_path)) == ["0.npz", "1.npz"]
 
 
+def test_any_chain_can_be_locked(tmp_path):
+    only_long = ep.read_npz() | ep.filter(lambda e: len(e) > 3) | ep.derive("y", np.negative, "x") | ep.write_npz()
+    assert counts((write_npz(tmp_path, 3, 4) | ep.locked(only_long)).run()) == [1, 1, 0, 0]
+    assert loaded(tmp_path / "1.npz")["y"][-1] == -1003
+
+
 def test_a_finished_file_is_known_from_its_headers(tmp_path, monkeypatch):
     np.savez(tmp_path / "0.npz", x=np.arange(10**6))
     job(tmp_path)
