@@ -8,7 +8,7 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from episodepipes.core.bases import Context, Executor, Map
-from episodepipes.core.errors import PipeError, StorageError
+from episodepipes.core.errors import DataError, PipeError, StorageError
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.report import Outcome
 from episodepipes.core.stage import Stage
@@ -24,7 +24,7 @@ class locked(Map[File | Location, Outcome]):
     """Run `stage` on each local file while holding the lock `<file>.lck`, and give one `Outcome` a file.
 
     The file is opened inside the lock, so the stage sees what the last holder wrote. A file whose lock is taken is
-    tried again after all others, and is then "busy". One whose data or storage fails is "failed", and the rest go on.
+    tried again after all others, and is then "busy". One on which the stage raises is "failed", and the rest go on.
     `workers` files are in hand at once, so that reading, computing and writing overlap.
 
     >>> import numpy as np, episodepipes as ep
@@ -65,8 +65,8 @@ class locked(Map[File | Location, Outcome]):
                 results = self._through(local_file(path, *listed), context)
         except PipeError as error:
             return _failed(path, error)
-        except OSError as error:
-            named = StorageError(f"{path}: {error}.")
+        except Exception as error:
+            named = (StorageError if isinstance(error, OSError) else DataError)(f"{path}: raised {error!r}.")
             named.__cause__ = error
             return _failed(path, named)
         wrote = any(isinstance(result, Outcome) and result.status == "written" for result in results)

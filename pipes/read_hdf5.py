@@ -7,6 +7,7 @@ import h5py
 
 from episodepipes.core.errors import DataError, MissingKeyError, quoted
 from episodepipes.formats import hdf5
+from episodepipes.formats.hdf5_columns import Dataset, Frames
 from episodepipes.formats.key_templates import Template
 from episodepipes.formats.stored import Stored
 from episodepipes.pipes.reader import ArrayReader
@@ -48,7 +49,7 @@ class read_hdf5(ArrayReader):
             if len(owners := dict(listed)) < len(listed):
                 raise DataError(f"{file}: an attribute and a dataset have one name; pass keys= as a mapping.")
             return {
-                path: hdf5.Dataset.at(file, root, path, self.max_bytes)
+                path: Dataset.at(file, root, path, self.max_bytes)
                 if owners[path] is None
                 else hdf5.attribute(*owners[path])
                 for path in self._chosen(file, list(owners))
@@ -56,10 +57,10 @@ class read_hdf5(ArrayReader):
 
     def _named(self, file: File, root: h5py.File, name: str, path: str) -> Stored:
         if name in self._templates:
-            return hdf5.Frames(file, root, self._templates[name], self.max_bytes)
+            return Frames(file, root, self._templates[name], self.max_bytes)
         if path not in root:
             folder, _, last = path.rpartition("/")
             if (owner := root.get(folder or "/")) is not None and last in owner.attrs:
                 return hdf5.attribute(owner, last)
             raise MissingKeyError(f'{file}: no dataset "{path}"; it has {quoted(root)} at the top.')
-        return hdf5.Dataset.at(file, root, path, self.max_bytes)
+        return Dataset.at(file, root, path, self.max_bytes)

@@ -54,6 +54,9 @@ class Reader(Opener[File | Location]):
         super().__post_init__()
         self._opened: dict[File, Episode] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}}  # a column may refer to its reader, and must not bring all others along
+
     @abstractmethod
     def _contents(self, file: File) -> Contents: ...
 
@@ -69,6 +72,7 @@ class Reader(Opener[File | Location]):
                 location=file.url,
                 number=file.number,
                 file=file,
+                _length_in_file=length,
             )
         return self._opened[file]
 

@@ -65,7 +65,7 @@ class ReplayBuffer:
         self._store = Store(self.capacity, self._dtypes)
         self._changed = threading.Condition()
         self._saving = threading.Lock()
-        self._unsaved: dict[Run, tuple[Episode, dict[str, int]]] = {}
+        self._unsaved: dict[tuple[int, int], tuple[Episode, dict[str, int]]] = {}
         self._priorities: Priorities | None = None
         self._folder: saved.Folder | None = None
         if directory is not None:
@@ -81,8 +81,8 @@ class ReplayBuffer:
             saved.restore(self._store, found)
             for env in self._store.lanes:
                 self._store.end(env)
-            for episode in (episode for episode in found if not episode["is_last"][-1]):
-                folder.write(saved.ended(episode), episode.meta)
+            for episode in saved.left_open(found):
+                folder.write(episode, episode.meta)
         except BaseException:
             folder.close()
             raise
@@ -106,6 +106,8 @@ class ReplayBuffer:
         at_least(0, env=env)
         checked = parsed(step, following, terminated, truncated)
         with self._changed:
+            if self._folder is not None and (oldest := self._store.leaving()) and oldest.open:
+                self._note([oldest] if oldest.saved <= oldest.start else [], 0)  # while its unsaved steps are all here
             self._note(self._store.add(checked, int(env)), self._save_every)
             self._changed.notify_all()
         self._save()
@@ -120,19 +122,21 @@ class ReplayBuffer:
         """A file is written whole each time, so a long episode is saved at ever greater intervals."""
         for run in runs if self._folder is not None else ():
             due = not run.open or run.stop - run.saved >= (every and max(every, (run.stop - run.start) // 8))
-            if due and run.start < run.stop:
-                self._unsaved[run], run.saved = saved.snapshot(run), run.stop
+            start = run.part if run.part >= run.start else run.saved  # a file is never rewritten with fewer steps
+            if due and start < run.stop:
+                self._unsaved[run.number, start] = saved.snapshot(run, start)
+                run.part, run.saved = start, run.stop
 
     def _save(self) -> None:
         """Outside the lock, so that sampling goes on. What fails is tried again with the next step."""
         if not self._unsaved or self._folder is None:
             return
         with self._saving:
-            for run, snapshot in list(self._unsaved.items()):
+            for name, snapshot in list(self._unsaved.items()):
                 self._folder.write(*snapshot)
                 with self._changed:
-                    if self._unsaved[run] is snapshot:
-                        del self._unsaved[run]
+                    if self._unsaved[name] is snapshot:
+                        del self._unsaved[name]
 
     def close(self) -> None:
         """Save the open episodes, and let go of the directory. What is added afterwards is only in memory."""
@@ -159,7 +163,7 @@ class ReplayBuffer:
         """A copy of every step, and the priorities, as plain data and tensors."""
         with self._changed:
             store, weights = self._store, self._priorities
-            snapshots = [saved.snapshot(run) for run in store.runs.values() if run.start < run.stop]
+            snapshots = [saved.snapshot(run, run.start) for run in store.runs.values() if run.start < run.stop]
             state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights._state()}
         episodes = (saved.arrays_of(*snapshot) for snapshot in snapshots)
         return state | {"episodes": [{key: torch.from_numpy(array) for key, array in e.items()} for e in episodes]}
@@ -169,12 +173,12 @@ class ReplayBuffer:
         saved.check_version(state.get("version") if "episodes" in state else None, "The state")
         if self._folder is not None:
             raise ValueError("A buffer with a directory restores itself from that, and takes no state.")
+        if state["priorities"]:
+            self.priorities(state["priorities"]["alpha"])
         store = Store(self.capacity, self._dtypes)
         saved.restore(store, map(_as_episode, state["episodes"]))
         with self._changed:
             self._store = store
-            if state["priorities"]:
-                self._priorities = self._priorities or Priorities(self, state["priorities"]["alpha"])
             if self._priorities:
                 self._priorities._load(state["priorities"])
             self._changed.notify_all()

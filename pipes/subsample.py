@@ -14,7 +14,7 @@ from episodepipes.core.errors import at_least, one_of
 from episodepipes.storage.blocks import FoundLayout
 
 _FLAGS = ["is_first", "is_last", "is_terminal", "done", "dones", "end", "trunc"]
-_FLAGS += ["terminated", "truncated", "terminations", "truncations"]
+_FLAGS += ["terminal", "terminals", "timeout", "timeouts", "terminated", "truncated", "terminations", "truncations"]
 
 
 @dataclass(eq=False)
@@ -22,6 +22,7 @@ class subsample(Map[Episode, Episode]):
     """Keep every `k`-th step, as if each action had been repeated `k` times. The last step may stand for fewer.
 
     - `sum` names the keys that are added up over the steps that one stands for, such as the reward.
+    - `product` names those that are multiplied; by default "discount", if there is one.
     - `flags` names those that are true if any of theirs is; by default the usual names, such as "done" and "is_last".
     - `offset` is as for `n_step`. With 0, a step stands for itself and those after it, and a final row stays. With 1,
       it stands for itself and those before it, and the first and last rows stay.
@@ -38,14 +39,15 @@ class subsample(Map[Episode, Episode]):
     offset: Literal[0, 1]
     sum: Sequence[str] = ("reward",)
     flags: Sequence[str] | None = None
+    product: Sequence[str] | None = None
 
     constant = True
 
     def __post_init__(self) -> None:
         at_least(1, k=self.k)
         one_of((0, 1), offset=self.offset)
-        if isinstance(self.sum, str) or isinstance(self.flags, str):
-            raise TypeError("sum and flags are lists of names; put the name in a list.")
+        if any(isinstance(names, str) for names in (self.sum, self.flags, self.product)):
+            raise TypeError("sum, flags and product are lists of names; put the name in a list.")
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
@@ -56,7 +58,8 @@ class subsample(Map[Episode, Episode]):
             final = not self.offset and len(column) > steps
             columns[key] = Strided(column, self.k, length + final, steps - 1 + final)
         flags = [key for key in _FLAGS if key in episode] if self.flags is None else self.flags
-        for keys, merge in ((self.sum, np.add), (flags, np.maximum)):
+        product = [key for key in ("discount",) if key in episode] if self.product is None else self.product
+        for keys, merge in ((self.sum, np.add), (flags, np.maximum), (product, np.multiply)):
             columns |= {key: Merged(episode[key], steps, length, self, merge) for key in keys}
         return replace(episode, length=length, columns=columns)
 

@@ -13,7 +13,6 @@ from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.link import Traits
 from episodepipes.core.report import Outcome
-from episodepipes.core.slices import Slice
 from episodepipes.core.stage import Stage
 from episodepipes.formats import npz, zips
 from episodepipes.formats.npz_writer import NpzWriter
@@ -51,6 +50,7 @@ class write_npz(Map[Episode, Outcome]):
 
     def __post_init__(self) -> None:
         remote, self._folder = (None, "") if self.folder is None else resolve(self.folder)
+        self._owners: dict[str, str] = {}
         if remote is not None:
             raise ValueError(f"{self.folder}: write_npz writes only to a local folder.")
 
@@ -72,6 +72,8 @@ class write_npz(Map[Episode, Outcome]):
 
     def apply(self, item: Episode, context: Context) -> Outcome:
         path = self._path(item)
+        if (owner := self._owners.setdefault(path, item.location)) != item.location:  # under locked, they come singly
+            raise DataError(f"{owner} and {item.location} would both be written to {path}.")
         with write_errors(path), scratch_reading():
             wrote = self._update(item, path) if self.folder is None else self._export(item, path)
             if not wrote:
@@ -93,14 +95,10 @@ class write_npz(Map[Episode, Outcome]):
     def _update(self, episode: Episode, path: str) -> bool:
         file = episode.file
         assert file is not None
-        changed = []
-        for key, column in _all_columns(episode).items():
-            stored = npz.stored_array(column._column if isinstance(column, Slice) else column)
-            own = stored is not None and stored.file.url == file.url
-            if own and isinstance(column, Slice):
-                raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
-            if not (own and stored and stored.key == key):
-                changed.append(key)
+        if episode.length != episode._length_in_file:
+            raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
+        stored = {key: npz.stored_array(column) for key, column in _all_columns(episode).items()}
+        changed = [key for key, array in stored.items() if not array or (array.file.url, array.key) != (file.url, key)]
         if not changed:
             return False
         arrays = {f"{key}.npy": (key, _values(episode, key)) for key in changed}  # before any draft lies about
@@ -114,7 +112,7 @@ class write_npz(Map[Episode, Outcome]):
             for key, array in arrays.values():
                 writer.add(key, array, compress=self.compress)
             if local_file(path)._stamp != file._stamp:
-                raise StorageError(f"{path}: another program changed it meanwhile, so it was left as it is.")
+                raise StorageError(f"{path}: it changed after it was opened, so it was left as it is; see locked().")
         return True
 
 

@@ -68,6 +68,8 @@ class ReplayBuffer:
             if tuple(np.shape(value)) != shape:
                 raise ep.DataError(f"{name} has shape {list(np.shape(value))}, not {list(shape)}.")
         depth = len(obs) // self._stack
+        if self._stack > 1 and self._latest is None and (obs[depth:] != obs[:-depth]).any():
+            self._latest = self._stored_stack()
         first = self._stack > 1 and not np.array_equal(obs, self._latest)
         if (first and (obs[depth:] != obs[:-depth]).any()) or (obs[depth:] != next_obs[:-depth]).any():
             raise ep.DataError(
@@ -77,6 +79,13 @@ class ReplayBuffer:
         step = {"obs": obs[-depth:], "action": action, "reward": reward, "is_first": first}
         self.buffer.add(step, following={"obs": next_obs[-depth:]}, terminated=done)
         self._latest = next_obs.copy() if self._stack > 1 and not done else None
+
+    def _stored_stack(self) -> Any:
+        """What the last step led to, in a buffer that was loaded in the middle of an episode."""
+        for episode in list(self.buffer.episodes())[-1:]:
+            if not episode["is_last"][-1]:
+                return np.concatenate(episode["obs"][np.maximum(np.arange(-self._stack, 0) + len(episode) + 1, 0)])
+        return None
 
     def sample(self) -> tuple[torch.Tensor, ...]:
         """obs, action, next_obs, reward and terminal, each `[seq_len, batch_size, ...]`."""

@@ -59,3 +59,16 @@ class LastStep(Column):
 
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = steps == self._last
+
+
+class LastSteps(Column):
+    """True before each first step, and at the end if no episode is open."""
+
+    def __init__(self, firsts: Column, ended: bool) -> None:
+        super().__init__(len(firsts), (), bool)
+        self._firsts, self._ended = firsts, ended
+
+    def read(self, steps: Ints, out: Array) -> None:
+        inner = steps < len(self) - 1
+        out[...] = self._ended
+        out[inner] = self._firsts._take(steps[inner] + 1)

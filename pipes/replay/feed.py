@@ -1,5 +1,6 @@
 """Windows from a buffer as it is now."""
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,7 +45,7 @@ class Feed(NamedTuple):
         return list(map(self._span, store.runs.values() if self.shifted is None else store.lanes.values()))
 
     def _episode(self, owner: Run | Lane) -> Episode:
-        return owner.joined(self.shifted or {}) if isinstance(owner, Lane) else owner.episode()
+        return owner.joined(self.shifted or {}) if isinstance(owner, Lane) else owner.episode(owner.start)
 
     def episodes(self) -> list[Episode]:
         with self.buffer._changed:
@@ -55,13 +56,16 @@ class Feed(NamedTuple):
         return [Segment(episodes[owner], start, windows.length) for owner, start in found]
 
     def _wait(self, windows: segment) -> None:
+        if windows._shortest > self.buffer.capacity:
+            raise DataError(f"A window needs {windows._shortest} steps, and the capacity is {self.buffer.capacity}.")
+
         def ready() -> bool:
             store = self.buffer._store
             owners = reversed(store.runs.values()) if self.shifted is None else store.lanes.values()
             long_enough = (self._span(owner).length >= windows._shortest for owner in owners)
             return store.size >= self.buffer.min_steps and any(long_enough)
 
-        if not self.buffer._changed.wait_for(ready, self.buffer.wait):
+        if not self.buffer._changed.wait_for(ready, min(self.buffer.wait, threading.TIMEOUT_MAX)):
             size, least = len(self.buffer), self.buffer.min_steps
             longest = max((span.length for span in self._spans()), default=0)
             needed, within = windows._shortest, "episode" if self.shifted is None else "environment"
@@ -84,6 +88,7 @@ class Feed(NamedTuple):
         """Draws steps and keeps those that start a window, which costs the same at any size."""
         with self.buffer._changed:
             self._wait(windows)
+            weights._serve((windows._first, windows._slack, self.shifted is None))
             found: list[tuple[Run | Lane, int]] = []
             for round_ in range(_ROUNDS):
                 found += self._starting(windows, weights, weights._draw(rng.random((count - len(found)) << round_)))

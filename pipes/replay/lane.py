@@ -14,7 +14,7 @@ from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.errors import DataError
 from episodepipes.pipes.concat import Offsets, stacked_layout
-from episodepipes.pipes.replay.columns import AGE, ROW, SERIAL, AcrossEpisodes, LastStep, TapeColumn
+from episodepipes.pipes.replay.columns import AGE, ROW, SERIAL, AcrossEpisodes, LastStep, LastSteps, TapeColumn
 from episodepipes.pipes.replay.tape import FEWEST_ROWS, Tape
 from episodepipes.storage.arena import Arena
 
@@ -39,11 +39,14 @@ class Run:
     stop: int
     open: bool = True
     saved: int = 0
+    """How many of its steps are on disk."""
+    part: int = 0
+    """The first step of its latest file."""
 
-    def episode(self, *, serial: str | None = None) -> Episode:
-        """As it is now. `serial` names a further column, of each step's place in the buffer's order."""
-        lane, length = self.lane, self.stop - self.start
-        position, row = self.first_position + self.start, self.first_row + self.start
+    def episode(self, start: int, *, serial: str | None = None) -> Episode:
+        """As it is now, from that step. `serial` names a further column, of each step's place in the buffer's order."""
+        lane, length = self.lane, self.stop - start
+        position, row = self.first_position + start, self.first_row + start
         steps, observations = lane.steps.stretch.part(position, position + length), lane.observations.stretch
         observations = observations.part(row, row + length + 1)
         columns: dict[str, Column] = {
@@ -56,7 +59,7 @@ class Run:
         if serial is not None:
             columns[serial] = TapeColumn(steps, SERIAL, _NUMBER, position, length)
         location = f"episode {self.number} of the buffer"
-        return Episode(str(self.number), length, columns, location=location, number=self.number, first_step=self.start)
+        return Episode(str(self.number), length, columns, location=location, number=self.number, first_step=start)
 
 
 class Lane:
@@ -109,4 +112,5 @@ class Lane:
             columns[name] = column = TapeColumn(stretch, key, self.layouts[key], self.oldest, length)
             if observed or np.ndim(offsets) or offsets:
                 columns[name] = AcrossEpisodes(column, steps, observed, offsets, stacked_layout(column, offsets))
+        columns["is_last"] = LastSteps(columns["is_first"], self.run is None)
         return Episode(location, length, columns, number=LANES + self.env, first_step=self.oldest)

@@ -28,18 +28,21 @@ from episodepipes.storage.locks import lock
 VERSION = 1
 
 
-def snapshot(run: Run) -> tuple[Episode, dict[str, int]]:
+def snapshot(run: Run, start: int) -> tuple[Episode, dict[str, int]]:
     marks = {"replay/version": VERSION, "replay/episode": run.number, "replay/env": run.lane.env}
-    return run.episode(serial=REPLAY_STEP), marks | {"replay/first_step": run.start}
+    return run.episode(start, serial=REPLAY_STEP), marks | {"replay/first_step": start}
 
 
 def arrays_of(episode: Episode, marks: Mapping[str, Any]) -> dict[str, Any]:
     return {key: episode[key][:] for key in episode} | {key: np.array(value) for key, value in marks.items()}
 
 
-def ended(episode: Episode) -> Episode:
-    columns = {**episode.columns, "is_last": LastStep(len(episode), True)}
-    return replace(episode, columns=columns, number=int(episode.meta["replay/episode"]))
+def left_open(episodes: list[Episode]) -> Iterator[Episode]:
+    """The last file of each episode that never ended, with its end marked."""
+    parts = sorted(episodes, key=lambda episode: int(episode.meta["replay/first_step"]))
+    for last in {int(episode.meta["replay/episode"]): episode for episode in parts}.values():
+        if not last["is_last"][-1]:
+            yield replace(last, columns={**last.columns, "is_last": LastStep(len(last), True)})
 
 
 def check_version(version: object, what: str) -> None:
@@ -83,7 +86,10 @@ def _steps(episode: Episode, first: int) -> Iterator[tuple[int, Step | None, lis
 
 
 class Folder:
-    """One npz file an episode, named by its number. One buffer has the folder at a time."""
+    """One npz file an episode, named by its number; one that outgrows the buffer has several.
+
+    One buffer has the folder at a time.
+    """
 
     def __init__(self, path: str) -> None:
         self._path, held = path, ExitStack()
@@ -102,7 +108,8 @@ class Folder:
         return list(source(sorted(paths)) | read_npz())
 
     def write(self, episode: Episode, marks: Mapping[str, int]) -> None:
-        path = os.path.join(self._path, f"{episode.number}.npz")
+        number, start = marks["replay/episode"], marks["replay/first_step"]
+        path = os.path.join(self._path, f"{number}_{start}.npz" if start else f"{number}.npz")
         with write_errors(path), replacing(path) as stream, NpzWriter(stream) as writer:
             for key, array in arrays_of(episode, marks).items():
                 writer.add(key, array, compress=True)

@@ -28,11 +28,14 @@ class Schema(NamedTuple):
 
 
 def parsed(step: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any) -> Step:
-    values = {key: as_array(value) for key, value in flattened(step)}
-    first, last, terminal = (bool(values.pop(flag, False)) for flag in FLAGS)
-    terminal = terminal or bool(terminated)
-    after = {key: as_array(value) for key, value in flattened(following or {})}
-    return Step(values, after, first, last or terminal or bool(truncated), terminal)
+    try:
+        values = {key: as_array(value) for key, value in flattened(step)}
+        first, last, terminal = (bool(values.pop(flag, False)) for flag in FLAGS)
+        terminal, last = terminal or bool(terminated), last or bool(truncated)
+        after = {key: as_array(value) for key, value in flattened(following or {})}
+    except (ValueError, AttributeError) as error:
+        raise DataError(f"A step is a dict of arrays, and each flag is one true or false ({error}).") from error
+    return Step(values, after, first, last or terminal, terminal)
 
 
 def schema_of(step: Step, dtypes: Mapping[str, Any]) -> Schema:
@@ -61,7 +64,7 @@ def _conformed(values: dict[str, Array], layouts: dict[str, Layout], what: str) 
         if value.dtype != dtype:
             with np.errstate(all="ignore"):
                 values[key] = value.astype(dtype)
-            if dtype.kind in "biu" and (values[key] != value).any():
+            if (values[key] != value if dtype.kind in "biu" else np.isinf(values[key]) > np.isinf(value)).any():
                 raise DataError(
                     f'{what} has values for "{key}" that its {dtype} cannot hold; the first step set that dtype, '
                     "and dtypes= sets another."

@@ -43,15 +43,20 @@ class Store:
             )
             self.begun = max(self.begun, number + 1)
         run, slot = lane.run, self.added % self.capacity
-        if self.size == self.capacity:
-            oldest = self.runs[int(self._slots[slot, 0])]
+        if (oldest := self.leaving()) is not None:
             oldest.lane.drop_oldest(oldest)
             self._forget_if_gone(oldest)
         self._slots[slot] = run.number, run.stop
-        flags = {"is_first": step.first if restored else not run.stop, "is_terminal": step.terminal}
+        # Only the oldest episode of a restored lane may go on from steps that are gone.
+        first = run.stop == run.origin and (not restored or step.first or lane.steps.end > 0)
+        flags = {"is_first": first, "is_terminal": step.terminal}
         lane.append(run, {**step.values, **flags}, step.following, self.added)
         self.added, self.size = self.added + 1, min(self.size + 1, self.capacity)
         return changed + (self.end(env) if step.last else [run])
+
+    def leaving(self) -> Run | None:
+        """The episode that loses a step to the next one."""
+        return self.runs[int(self._slots[self.added % self.capacity, 0])] if self.size == self.capacity else None
 
     def end(self, env: int) -> list[Run]:
         if (lane := self.lanes.get(env)) is None or (run := lane.run) is None:

@@ -1,5 +1,6 @@
 """How likely each step of a buffer is to start a window."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,6 +29,9 @@ class StepWeights:
     def _never(self, serials: Ints) -> None:
         """These steps will never start a window."""
 
+    def _serve(self, windows: Hashable) -> None:
+        """Says which steps start one."""
+
 
 class Recency(StepWeights):
     def __init__(self, buffer: "ReplayBuffer", half_life: float) -> None:
@@ -53,6 +57,7 @@ class Priorities(StepWeights):
             raise ValueError(f"alpha must be 0 or more, not {alpha}.")
         super().__init__(buffer)
         self.alpha = alpha
+        self._windows: Hashable = None
         self._leaves = 1 << buffer.capacity.bit_length()
         self._reset()
 
@@ -129,3 +134,8 @@ class Priorities(StepWeights):
 
     def _never(self, serials: Ints) -> None:
         self._set(serials, 0.0)  # no update ever reaches them, so they would come to outweigh all others
+
+    def _serve(self, windows: Hashable) -> None:
+        if self._windows not in (None, windows):
+            raise ValueError("A buffer's priorities serve one kind of window, and have been used for another.")
+        self._windows = windows

@@ -43,6 +43,12 @@ def test_subsample_loses_no_reward_flag_or_last_observation(offset, rows, obs, r
     assert found == {"obs": obs, "reward": reward, "is_last": [False] * (len(reward) - 1) + [True]}
 
 
+def test_subsample_keeps_a_termination_in_any_usual_form():
+    episode = ep.Episode.from_arrays({"reward": [0] * 4, "terminals": [0, 0, 0, 1], "discount": [1, 1, 1, 0]})
+    found = contents((ep.source([episode]) | ep.subsample(2, offset=0)).peek())
+    assert (found["terminals"], found["discount"]) == ([0, 1], [1, 0])
+
+
 @pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("steps", range(9))
 def test_subsample_of_any_length(offset, steps):

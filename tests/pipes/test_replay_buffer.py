@@ -95,6 +95,7 @@ def test_rows_with_their_own_flags_and_nested_keys():
         ({"x": 9, "a": [0, 0]}, {"x": 4}, r'int64 \[2\] for "a"'),
         ({"x": 9, "a": 0.5}, {"x": 4}, "cannot hold"),
         ({"x": 9, "a": "left"}, {"x": 4}, 'for "a"'),
+        ({"x": 9, "a": [[0], []]}, {"x": 4}, "a dict of arrays"),
         ({"x": 9, "a": 0}, None, "following= has the keys"),
     ],
 )
@@ -140,7 +141,7 @@ def test_a_reference_keeps_its_rows_and_nothing_else_does(no_gc):
 
 
 def test_one_thread_adds_while_another_samples_large_batches(no_gc):
-    before, buffer = resources(), ep.ReplayBuffer(200, min_steps=30, wait=60)
+    before, buffer = resources(), ep.ReplayBuffer(200, min_steps=30, wait=np.inf)
 
     def add():
         for x in range(1500):
@@ -243,6 +244,35 @@ def test_a_directory_is_restored_after_a_kill(tmp_path):
     assert [episode["x"][:].tolist()[-1] for episode in files] == [6, 10_003, 20_008, 70_002]
     assert (files[2]["is_last"][-1], files[2]["is_terminal"][-1], files[2].meta["replay/version"]) == (True, False, 1)
     assert np.concatenate([episode["replay/step"][:] for episode in files]).tolist() == list(range(19))
+
+
+@pytest.mark.parametrize("capacity", [1, 7, 30])
+def test_episodes_that_outgrow_the_buffer_are_saved_whole(tmp_path, capacity):
+    with ep.ReplayBuffer(capacity, directory=tmp_path, save_every=5) as buffer:
+        fill(buffer, 2, env=2, first=2, ended=False)  # and then stands still
+        for t in range(40):
+            for env in (0, 1):
+                x = 10_000 * env + t
+                buffer.add({"x": x, "a": -x}, following={"x": x + 1}, terminated=t == 39 and env == 0, env=env)
+    with ep.ReplayBuffer(999, directory=tmp_path) as buffer:
+        found = [found["x"] for _, found in held(buffer)]
+        assert found == [list(range(x, x + steps + 1)) for x, steps in [(20_000, 2), (0, 40), (10_000, 40)]]
+    assert sum(episode["is_last"][:].sum() for episode in ep.list_files(tmp_path) | ep.read_npz()) == 3
+
+
+def test_crossing_windows_have_both_flags():
+    lane = contents((fill(fill(ep.ReplayBuffer(9), 2, 1), 2, first=2, ended=False) | ep.concat()).peek())
+    assert (lane["is_first"], lane["is_last"]) == ([1, 0, 1, 1, 0], [0, 1, 1, 0, 0])
+
+
+def test_priorities_serve_one_length_and_one_alpha():
+    buffer = fill(ep.ReplayBuffer(9), 5)
+    drawn(buffer, 1, 5, buffer.priorities(1))
+    with pytest.raises(ValueError, match="one kind of window"):
+        drawn(buffer, 3, 5, buffer.priorities(1))
+    (other := ep.ReplayBuffer(9)).priorities(0.5)
+    with pytest.raises(ValueError, match="alpha"):
+        other.load_state_dict(buffer.state_dict())
 
 
 def test_a_failed_save_is_tried_again(tmp_path, monkeypatch):

@@ -175,7 +175,7 @@ def test_four_processes_encode_each_file_once(tmp_path):
 def test_a_file_that_another_program_changes_meanwhile_is_left_alone(tmp_path):
     write_npz(tmp_path, 3)
     report = job(tmp_path, lambda x: np.savez(tmp_path / "0.npz", x=[7]) or x)
-    assert "changed it meanwhile" in str(report) and loaded(tmp_path / "0.npz") == {"x": [7]}
+    assert "changed after it was opened" in str(report) and loaded(tmp_path / "0.npz") == {"x": [7]}
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -211,6 +211,15 @@ def test_export_copies_npz_members_and_names_pieces(tmp_path):
     assert opened(tmp_path / "pieces/0-3.npz", ep.read_npz())["x"][:].tolist() == [3, 4, 5]
     with pytest.raises(ep.DataError, match="only some of its steps"):
         (pieces | ep.write_npz()).run()
+    with pytest.raises(ep.DataError, match="only some of its steps"):
+        (files | ep.subsample(2, offset=0, sum=[]) | ep.write_npz()).run()
+
+
+def test_under_a_lock_two_episodes_of_one_name_and_any_error_fail_their_file(tmp_path):
+    paths = [write_npz(tmp_path / name, 3).peek().url for name in "ab"]
+    export = ep.read_npz() | ep.write_npz(tmp_path / "out")
+    assert counts((ep.source(paths) | ep.locked(export)).run()) == [1, 0, 0, 1]
+    assert counts((ep.source(paths) | ep.locked(ep.map(lambda _: 1 / 0))).run()) == [0, 0, 0, 2]
 
 
 def test_what_cannot_be_exported(tmp_path):

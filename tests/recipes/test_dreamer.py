@@ -35,6 +35,14 @@ def test_windows_are_what_was_added(stack, cross, size):
     assert starts == {t for t in range(52 - size, 49) if cross or not {9, 23, 26, 46} & {t + 1, t + 2, t + 3}}
 
 
+def test_an_episode_of_stacks_goes_on_after_a_state_is_loaded():
+    (old, added), new = filled(3), dreamer.ReplayBuffer(40, (6, 3, 3), 2, 4, 300, frame_stack=3)
+    new.buffer.load_state_dict(old.buffer.state_dict())
+    latest = added[2][-1]
+    new.add(latest, [0, 0], np.roll(latest, -2, 0), 0, False)
+    assert len(list(new.buffer.episodes())[-1]) == 7
+
+
 def test_whole_episodes_with_a_shift():
     buffer, added = filled(3)
     buffer._batch_size = 2

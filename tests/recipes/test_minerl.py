@@ -159,7 +159,7 @@ def test_no_handlers(univ):
 @pytest.mark.parametrize("processes", [False, True])
 def test_no_transition_or_sequence_spans_a_tick_that_fails(univ, monkeypatch, processes):
     if processes:
-        monkeypatch.setattr(minerl, "_WORTH_PROCESSES", 0)
+        monkeypatch.setattr("episodepipes.recipes._minerl_recordings._WORTH_PROCESSES", 0)
     options = {**HANDLERS, "mission_handlers": {"risky": lambda tick: 1 / (tick["uid"] - 55)}}
     with pytest.warns(ep.DataWarning, match=r"g1_1/univ\.json: step 5: .*risky.*ZeroDivisionError"):
         batches = minerl.transitions(univ, rewards=[Pick("reward")], **OPTIONS, **options)

@@ -11,16 +11,13 @@ from episodepipes.storage.locks import lock
 
 def count_up(path, times):
     for _ in range(times):
-        while True:
-            with lock(f"{path}.lck") as mine:
-                if mine:
-                    path.write_text(str(int(path.read_text()) + 1))
-                    break
+        with lock(f"{path}.lck", wait=True):
+            path.write_text(str(int(path.read_text()) + 1))
 
 
 def test_no_two_processes_hold_it_although_its_file_comes_and_goes(tmp_path):
     (path := tmp_path / "count").write_text("0")
-    children = [multiprocessing.get_context("fork").Process(target=count_up, args=(path, 150)) for _ in range(4)]
+    children = [multiprocessing.get_context("fork").Process(target=count_up, args=(path, 150), daemon=True) for _ in range(4)]
     for child in children:
         child.start()
     for child in children:

@@ -63,6 +63,7 @@ class Episode:
     number: int = field(default=-1, kw_only=True)
     file: "File | None" = field(default=None, kw_only=True)
     first_step: int = field(default=0, kw_only=True)
+    _length_in_file: int = field(default=-1, kw_only=True)
 
     def __post_init__(self) -> None:
         if not self.location:
