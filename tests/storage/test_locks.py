@@ -17,7 +17,9 @@ def count_up(path, times):
 
 def test_no_two_processes_hold_it_although_its_file_comes_and_goes(tmp_path):
     (path := tmp_path / "count").write_text("0")
-    children = [multiprocessing.get_context("fork").Process(target=count_up, args=(path, 150), daemon=True) for _ in range(4)]
+    children = [
+        multiprocessing.get_context("fork").Process(target=count_up, args=(path, 150), daemon=True) for _ in range(4)
+    ]
     for child in children:
         child.start()
     for child in children:
