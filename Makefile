@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(sort $(shell find src/episodepipes pipes recipes -name '*.py'))
 
-.PHONY: demo test bench install
+.PHONY: demo test integration bench install
 
 demo: install
 	$(BIN)/python -m episodepipes.cli.demo demo
@@ -13,7 +13,11 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/mypy tests/typing_of_chains.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not integration'
+
+integration: install
+	$(BIN)/pytest -m integration
+
 
 bench: install
 	$(BIN)/python benchmarks

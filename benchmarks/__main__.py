@@ -1,6 +1,7 @@
 """Run the benchmarks named, or all, each in a fresh process. Keep the machine otherwise idle."""
 
 import importlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,8 @@ NAMES = [
     "minerl_transitions",
     "minerl_memory",
     "replay_buffer",
+    "cloud_npz",
+    "many_ranks",
 ]
 
 names = sys.argv[1:] or NAMES
@@ -23,7 +26,9 @@ if len(names) > 1:
     for name in names:
         subprocess.run([sys.executable, str(Path(__file__).parent), name], check=True)
 else:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the loopback servers
     benchmark = importlib.import_module(names[0])
     print(benchmark.__doc__, flush=True)
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["EPISODEPIPES_CACHE"] = os.path.join(folder, ".cache")
         benchmark.run(Path(folder))

@@ -18,11 +18,14 @@ from episodepipes.core.job import Task, current_task
 from episodepipes.core.link import Place
 from episodepipes.core.per_process import PerProcess
 from episodepipes.core.view import View
+from episodepipes.pipes.gathering.ahead import Planner
 from episodepipes.pipes.gathering.key import Key
 from episodepipes.pipes.gathering.review import Layouts, Report, Review, other_keys
 from episodepipes.pipes.gathering.rows import Rows
 from episodepipes.pipes.gathering.tensors import gather
 from episodepipes.storage.blocks import BlockCache, Reading, current_reading
+from episodepipes.storage.remote.store import any_distant
+from episodepipes.storage.remote.stream import on_miss
 
 Batch = dict[str, Any]
 
@@ -35,9 +38,10 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
 
     - `fields` is a list of keys or `Field`s, or a mapping from output names to them; by default, every per-step key.
     - `mask` names the entry that is true on real steps, and `segment_id` the `[B, 2]` entry with each row's episode
-      number and start. None leaves either out.
+      number and start. After a `mix`, `source` names the `[B]` entry with each row's pipe. None leaves any out.
     - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.
     - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline, and None goes by the CPUs at hand.
+      `executor` may also be any `concurrent.futures.Executor`, such as a Dask cluster's.
     - `cache_bytes` bounds the decoded blocks that are kept. Processes share video frames, and split the rest.
     - Up to `max_errors` rows an epoch may fail on damaged data. They are masked, warned of and in `pipe.skipped`.
 
@@ -52,6 +56,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     _: KW_ONLY
     mask: str | None = "mask"
     segment_id: str | None = "segment_id"
+    source: str | None = "source"
     time_first: bool = False
     nested: bool = False
     workers: int | None = None
@@ -84,9 +89,12 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         return dict(zip(names, made, strict=True))
 
     def _view(self, upstream: View, place: Place) -> View:
-        if place.link.depth not in place.run.listeners:
-            review = place.run.listeners[place.link.depth] = Review(place.run, self.max_errors, self.cache_bytes)
-            place.run.at_end.append(review.at_end)
+        run = place.run
+        if place.link.token not in run.listeners:
+            review = run.listeners[place.link.token] = Review(run, self.max_errors, self.cache_bytes)
+            run.at_end.append(review.at_end)
+        if any_distant() and id(self) not in run.scouts:
+            run.scouts[id(self)] = Planner(self._fields, run.workspace)
         return super()._view(upstream, place)
 
     def apply(self, item: Sequence[Segment | Episode], context: Context) -> Batch:
@@ -98,9 +106,12 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         cache.capacity = (self.cache_bytes - (shared.size if shared else 0)) // max(task.workspace.processes, 1)
         reading = Reading(cache, shared if shared and shared.capacity else None, context._scattered)
         token = current_reading.set(reading)
+        # No scout has seen a batch on another machine, in a DataLoader, or after a Map of windows.
+        waiting = on_miss.set(lambda: Planner(self._fields, task.workspace).request(segments))
         try:
             rows, batch, layouts, failures = self._surviving(segments, task)
         finally:
+            on_miss.reset(waiting)
             current_reading.reset(token)
         location = rows.episodes[0].location if rows.alive else None
         pid = os.getpid()
@@ -110,7 +121,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             else:
                 self._sent = layouts
         report = Report(location, layouts, failures, context._pass, [(pid, block) for block in reading.decoded])
-        task.notes.append((context._depth, report))
+        task.notes.append((context._link, report))
         return _nested(batch) if self.nested else batch
 
     def _surviving(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, Layouts, list[DataError]]:
@@ -144,6 +155,10 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             batch[self.mask] = torch.from_numpy(np.ascontiguousarray(real))
         if self.segment_id is not None:
             batch[self.segment_id] = torch.from_numpy(rows.ids())
+        if self.source is not None and (sources := rows.sources()) is not None:
+            if self.source in batch:
+                raise ValueError(f'The batch would have two entries named "{self.source}"; rename one with source=.')
+            batch[self.source] = torch.from_numpy(sources)
         return rows, batch, layouts
 
 

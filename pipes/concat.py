@@ -7,7 +7,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.bases import summary
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.errors import DataError, quoted
 from episodepipes.core.link import Place, Traits
@@ -89,6 +89,17 @@ class Joined(Column):
 
     def _layout(self) -> Layout:
         return stacked_layout(self._episodes[0][self._name], self._offsets)
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        first, last = self._bounds.searchsorted([start, stop - 1], "right").tolist()
+        spans = []
+        for episode, base in zip(
+            self._episodes[first - 1 : last], self._bounds[first - 1 : last].tolist(), strict=True
+        ):
+            column = episode[self._name]
+            begin, end = start - base + int(np.min(self._offsets)), stop - base + int(np.max(self._offsets))
+            spans += column._needs(max(begin, 0), min(max(end, 1), len(column)))[0]
+        return spans, False
 
     def read(self, steps: Ints, out: Array) -> None:
         owners, model = self._bounds.searchsorted(steps, "right") - 1, self._episodes[0]

@@ -7,7 +7,7 @@ from typing import Any
 
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.bases import Context, Map
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs, needs_of_whole
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
 from episodepipes.core.errors import DataError, PipeError, quoted
 from episodepipes.storage.blocks import FoundLayout
@@ -39,6 +39,7 @@ class select(Map[Episode, Episode]):
     """
 
     constant = True
+    _any_thread = True
 
     def __init__(self, *keys: str | Sequence[str]) -> None:
         self.keys = [name for key in keys for name in ([key] if isinstance(key, str) else key)]
@@ -63,6 +64,7 @@ class rename(Map[Episode, Episode]):
     names: Mapping[str, str]
 
     constant = True
+    _any_thread = True
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
@@ -119,8 +121,11 @@ class DerivedColumn(FoundLayout):
     ) -> None:
         self._episode, self._label, self._function, self._inputs = episode, name, function, inputs
         self._length = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
-        sources = {**episode.columns, **episode.meta_columns}
-        self._key = token, self._length, *(sources[key]._key for key in inputs)  # the same in every epoch
+        self._sources = [(episode.columns if key in episode else episode.meta_columns)[key] for key in inputs]
+        self._key = token, self._length, *(column._key for column in self._sources)  # the same in every epoch
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return needs_of_whole(*self._sources)
 
     def _decode(self) -> Array:
         episode, where = self._episode, f'{self._episode.location}: deriving "{self._label}"'

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs, needs_of_whole
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.errors import DataError, StorageError, one_of, quoted
 from episodepipes.core.slices import row_count, sliced
@@ -17,7 +17,7 @@ from episodepipes.core.stage import Stage
 from episodepipes.pipes.reader import Opener
 from episodepipes.pipes.source import source
 from episodepipes.storage.blocks import BlockColumn
-from episodepipes.storage.file import File, Location, as_file
+from episodepipes.storage.file import File, Location, as_file, is_absent
 
 
 @dataclass(eq=False)
@@ -49,7 +49,6 @@ class join(Opener[Episode]):
     shorten: bool = True
     on: tuple[str, str] | None = None
     tolerance: float | None = None
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,7 +88,7 @@ class join(Opener[Episode]):
             try:
                 file = self._file(episode, path)
             except StorageError as error:
-                if isinstance(error.__cause__, FileNotFoundError):
+                if is_absent(error):
                     raise DataError(f"{episode.location} has no partner: {error}") from error
                 raise
             found = source([file]) | self.reader
@@ -173,6 +172,12 @@ class Picked(Column):
 
     def _layout(self) -> Layout:
         return self._column._layout()
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        if self._column._needs(0, 1)[1]:
+            return needs_of_whole(self._column)
+        rows = self._rows._whole()[start:stop]
+        return self._column._needs(int(rows.min()), int(rows.max()) + 1)
 
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = self._column._take(self._rows._whole()[steps])

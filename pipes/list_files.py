@@ -35,7 +35,7 @@ def list_files(
 
 @dataclass(eq=False)
 class _Listing(Stage[Any, File]):
-    url: Location
+    url: Location = field(repr=False)
     pattern: str
     sort_key: Callable[[str], Any]
     storage_options: Mapping[str, Any] | None = field(repr=False)

@@ -1,31 +1,36 @@
 """Working on a file while holding its lock."""
 
 import traceback
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import KW_ONLY, dataclass, replace
-from itertools import starmap
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from episodepipes.core.bases import Context, Executor, Map
-from episodepipes.core.errors import DataError, PipeError, StorageError
+from episodepipes.core.errors import ChangedError, DataError, PipeError, StorageError, UnsafeStoreError
+from episodepipes.core.job import Job
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.report import Outcome
 from episodepipes.core.stage import Stage
 from episodepipes.core.view import View
 from episodepipes.pipes.source import source
 from episodepipes.pipes.write_npz import write_npz
-from episodepipes.storage.file import File, Location, local_file, resolve
-from episodepipes.storage.locks import lock
+from episodepipes.storage.file import File, Location, file_at, resolve
+from episodepipes.storage.writing import target
 
 
 @dataclass(eq=False)
 class locked(Map[File | Location, Outcome]):
-    """Run `stage` on each local file while holding the lock `<file>.lck`, and give one `Outcome` a file.
+    """Run `stage` on each file while holding the lock `<file>.lck`, and give one `Outcome` a file.
 
     The file is opened inside the lock, so the stage sees what the last holder wrote. A file whose lock is taken is
     tried again after all others, and is then "busy". One on which the stage raises is "failed", and the rest go on.
     `workers` files are in hand at once, so that reading, computing and writing overlap.
+
+    S3 has no locks. There `<file>.lck` only spares others the work, and the second try goes ahead despite it;
+    `write_npz` replaces only the version that it read, and a file on which it loses that race is done anew.
+
 
     >>> import numpy as np, episodepipes as ep
     >>> np.savez(folder / "0.npz", reward=np.ones(3))
@@ -40,11 +45,12 @@ class locked(Map[File | Location, Outcome]):
     _: KW_ONLY
     workers: int | None = 3
     executor: Executor = "threads"
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.stage, Stage):
             raise TypeError(f"locked takes a stage, such as read_npz() | ... | write_npz(), not {self.stage!r}.")
-        self.workers = 0 if self.workers == 1 else self.workers  # one file at a time needs no thread
+        self.workers = 0 if (self.workers, self.executor) == (1, "threads") else self.workers  # one needs no thread
 
     def _parts(self) -> tuple[Stage[Any, Any], ...]:
         return self, _BusyLast(self)
@@ -53,16 +59,17 @@ class locked(Map[File | Location, Outcome]):
         outcome = self._attempt(item, context)
         return _Busy(item, context) if outcome.status == "busy" else outcome  # type: ignore[return-value]  # for _BusyLast
 
-    def _attempt(self, item: File | Location, context: Context) -> Outcome:
-        remote, path = (item._remote, item.url) if isinstance(item, File) else resolve(item)
-        if remote is not None:
-            raise ValueError(f"{item}: only a local file can be locked.")
+    def _attempt(self, item: File | Location, context: Context, last_try: bool = False) -> Outcome:
+        store, within = (item._remote, item._path) if isinstance(item, File) else resolve(item, self.storage_options)
+        place, listed = target(store, within), (item.id, item.number) if isinstance(item, File) else ()
+        path = place.url
         try:
-            with lock(f"{path}.lck") as mine:
-                if not mine:
-                    return Outcome("busy", path)
-                listed = (item.id, item.number) if isinstance(item, File) else ()
-                results = self._through(local_file(path, *listed), context)
+            with place.claimed(last_try=last_try) as mine:
+                results = self._winning(partial(file_at, store, within, *listed), context) if mine else None
+            if results is None:
+                return Outcome("busy", path)
+        except UnsafeStoreError:
+            raise
         except PipeError as error:
             return _failed(path, error)
         except Exception as error:
@@ -71,6 +78,16 @@ class locked(Map[File | Location, Outcome]):
             return _failed(path, named)
         wrote = any(isinstance(result, Outcome) and result.status == "written" for result in results)
         return Outcome("written" if wrote else "skipped", path)
+
+    def _winning(self, latest: Callable[[], File], context: Context) -> list[Any] | None:
+        """The stage's results, or None if other writers on S3 keep coming first."""
+        for _ in range(3):
+            try:
+                return self._through(file := latest(), context)
+            except ChangedError:
+                if file._remote is None:
+                    raise
+        return None
 
     def _through(self, file: File, context: Context) -> list[Any]:
         parts = self.stage._parts()
@@ -95,6 +112,10 @@ class _Busy(NamedTuple):
     context: Context
 
 
+def _last_try(busy: _Busy, stage: locked) -> Outcome:
+    return stage._attempt(*busy, last_try=True)
+
+
 @dataclass(eq=False)
 class _BusyLast(Stage[Any, Outcome]):
     """Tries the busy files again at the end."""
@@ -115,6 +136,7 @@ class _BusyLast(Stage[Any, Outcome]):
                         waiting.append(result)
                     else:
                         yield result
-            yield from starmap(self.owner._attempt, waiting)
+            again = (Job(_last_try, busy, (self.owner,)) for busy in waiting)
+            yield from place.run.deliver(again, place.link.incoming.crew, live=True, blocking=True)
 
         return replace(upstream.streamed(self._name, outcomes()), size=upstream.size)

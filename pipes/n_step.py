@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs, needs_of_whole
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
 from episodepipes.core.errors import DataError, at_least, one_of, quoted
 from episodepipes.core.slices import Slice, piece
@@ -110,6 +110,9 @@ class Returns(FoundLayout):
         self._label = label
         self._rewards, self._n, self._gamma, self._length = rewards, n, gamma, len(rewards)
         self._key = "return", rewards._key, n, gamma
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return needs_of_whole(self._rewards)
 
     def _decode(self) -> Array:
         if self._rewards.dtype.kind not in "biuf":

@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from episodepipes.formats.codecs import Codec, CodecSpec
 from episodepipes.formats.key_templates import Template
 from episodepipes.formats.lmdb_columns import LmdbColumn, Series, fetch
 from episodepipes.formats.lmdb_index import Span, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
-from episodepipes.storage.file import File, Location, as_file, resolve
+from episodepipes.storage.file import File, Location, as_file, file_at, resolve
 
 
 @dataclass(eq=False)
@@ -29,6 +30,8 @@ class read_lmdb(Expand[File | Location, Episode]):
     - `codec` decodes values, and `codecs` overrides it by name, or by template for the three keys above. A codec is
       "pickle" (restricted to arrays, tensors and plain data), "jpeg", "npy", "json", "text", "bytes", a function,
       or a sequence of these to apply in turn.
+    - One in a store is downloaded whole into the disk cache. `storage_options` serves items that are URLs.
+
 
     >>> import lmdb, episodepipes as ep
     >>> with lmdb.open(str(folder)) as database, database.begin(write=True) as writer:
@@ -46,6 +49,7 @@ class read_lmdb(Expand[File | Location, Episode]):
     done_key: str | None = None
     last_step_key: str | None = None
     length_from: str | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self._templates = {name: Template(text) for name, text in self.keys.items()}
@@ -79,7 +83,7 @@ class read_lmdb(Expand[File | Location, Episode]):
 
     def _episodes(self, item: File | Location) -> list[Episode]:
         if item not in self._opened:
-            self._opened[item] = self._read_index(_data_file(item))
+            self._opened[item] = self._read_index(_data_file(item, self.storage_options))
         return self._opened[item]
 
     def _spans(self, file: File) -> dict[str, list[Span]]:
@@ -120,10 +124,12 @@ class read_lmdb(Expand[File | Location, Episode]):
         return episodes
 
 
-def _data_file(item: File | Location) -> File:
-    if not isinstance(item, File) and (place := resolve(item))[0] is None and os.path.isdir(place[1]):
-        item = os.path.join(place[1], "data.mdb")
-    file = as_file(item)
-    if file._remote is not None:
-        raise StorageError(f"{file}: an LMDB is read from a local disk; copy it to one.")
-    return file
+def _data_file(item: File | Location, storage_options: Mapping[str, Any] | None) -> File:
+    if isinstance(item, str | os.PathLike) and not isinstance(item, File):
+        store, path = resolve(item, storage_options)
+        if store is None and os.path.isdir(path):
+            return file_at(None, os.path.join(path, "data.mdb"))
+        if store is not None and not path.endswith(".mdb"):
+            with suppress(StorageError):  # a store has no sure way to tell a folder
+                return file_at(store, store.below(path, "data.mdb"))
+    return as_file(item, storage_options)

@@ -21,6 +21,8 @@ class read_npz(ArrayReader):
     - `verify=True` reads large uncompressed arrays whole, like all others, so that their checksums are checked.
     - An array that claims more than `max_bytes` is refused.
     - Up to `max_errors` damaged files are skipped, each with a warning and an entry in `pipe.skipped`.
+    - `storage_options` serves items that are URLs; files from `list_files` bring their own.
+
 
     >>> import numpy as np, episodepipes as ep
     >>> np.savez_compressed(folder / "0.npz", reward=np.arange(4), seed=7)

@@ -1,7 +1,6 @@
 """Episodes from logs."""
 
 import codecs
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
@@ -73,10 +72,10 @@ class read_table(Reader):
         codecs.lookup(self.encoding)
         self._dtypes = {key: np.dtype(dtype) for key, dtype in self.dtypes.items()}
         self._vectors: dict[str, Any] = {}
-        self._token = uuid.uuid4().hex
+        self._token = repr(self)  # all that its columns depend on beside the file
 
     def _contents(self, file: File) -> Contents:
-        with naming(file):
+        with naming(file), file._headers_kept():
             table = self._parse(file)
             source = Source(file, self._parse, self._choices(table), self._format(file) == "parquet", self._token)
             arrays = {} if source.columnar else source.arrays(table)  # so that a bad cell shows now

@@ -2,16 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, common_length, keys_under
 from episodepipes.core.errors import DataError, MissingKeyError, at_least, quoted
+from episodepipes.core.link import Place
 from episodepipes.core.stage import A, Stage
+from episodepipes.core.view import View
 from episodepipes.formats.stored import Stored
 from episodepipes.pipes.filter import SkipDamaged
+from episodepipes.pipes.opening import Scout
 from episodepipes.storage.file import File, Location, as_file
 
 REPLAY_STEP = "replay/step"
@@ -26,8 +29,10 @@ class Opener(Map[A, Episode]):
     """Opens files, and skips up to `max_errors` damaged ones."""
 
     max_errors: int = 0
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     constant = True
+    _any_thread = True
 
     def __post_init__(self) -> None:
         at_least(0, max_errors=self.max_errors)
@@ -37,6 +42,10 @@ class Opener(Map[A, Episode]):
 
     def _parts(self) -> tuple[Stage[Any, Any], ...]:
         return (self, SkipDamaged(self.max_errors)) if self.max_errors else (self,)
+
+    def _view(self, upstream: View, place: Place) -> View:
+        place.run.scouts[id(self)] = Scout(place, upstream.size)
+        return super()._view(upstream, place)
 
     def apply(self, item: A, context: Context) -> Episode:
         try:
@@ -61,7 +70,7 @@ class Reader(Opener[File | Location]):
     def _contents(self, file: File) -> Contents: ...
 
     def _episode(self, item: File | Location) -> Episode:
-        file = as_file(item)
+        file = as_file(item, self.storage_options)
         if file not in self._opened:
             length, columns, meta = self._contents(file)
             self._opened[file] = Episode(
@@ -107,7 +116,8 @@ class ArrayReader(Reader):
         return [key for key in present if self.keys is None or key in wanted]
 
     def _contents(self, file: File) -> Contents:
-        arrays = self._arrays(file)
+        with file._headers_kept():
+            arrays = self._arrays(file)
         untimed = {key for name in self.meta for key in keys_under(name, arrays)}
         lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
         try:

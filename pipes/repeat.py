@@ -14,7 +14,7 @@ from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
 from episodepipes.core.view import View
 
-_NESTING = 2**32 + 15  # keeps apart the passes of a repeat within a repeat
+NESTING = 2**32 + 15  # keeps apart the passes of a repeat within a repeat
 _EMPTY = "repeat() would never yield: the pipe before it is empty."
 
 
@@ -42,7 +42,7 @@ class repeat(Passthrough):
 
     def _open(self, place: Place, start: int) -> View:
         def open_pass(number: int, start: int = 0) -> View:
-            pass_ = (place.pass_ * _NESTING + number) % 2**64
+            pass_ = (place.pass_ * NESTING + number) % 2**64
             return replace(place, pass_=pass_, turn=place.turn * (self.count or 1) + number).upstream(start)
 
         def stream() -> Generator[Any, None, None]:

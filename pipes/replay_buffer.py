@@ -218,7 +218,7 @@ class _Live(Stage[Any, Episode]):
         self._feed = feed
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
-        return replace(upstream, fixed=False, steady=False, live=(depth, self._feed))
+        return replace(upstream, fixed=False, steady=False, blocking=True, live=(depth, self._feed))
 
     def _view(self, upstream: View, place: Place) -> View:
         return upstream.listing(self._name, self._feed.episodes())

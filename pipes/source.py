@@ -92,7 +92,7 @@ class _Streamed(Stage[Any, Any]):
         self._node_states: list[Any] = []
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
-        return replace(upstream.as_stream("a source that is an iterable"), catalogue=False)
+        return replace(upstream.as_stream("a source that is an iterable"), catalogue=False, blocking=True)
 
     def _view(self, upstream: View, place: Place) -> View:
         return upstream.streamed("source of a stream", self._pass(place))

@@ -8,7 +8,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.bases import Context, Map
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs, needs_of_whole
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.errors import at_least, one_of
 from episodepipes.storage.blocks import FoundLayout
@@ -74,6 +74,9 @@ class Strided(Column):
     def _layout(self) -> Layout:
         return self._column._layout()
 
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._column._needs(min(start * self._k, self._last), min((stop - 1) * self._k, self._last) + 1)
+
     def read(self, steps: Ints, out: Array) -> None:
         self._column.read(np.minimum(steps * self._k, self._last), out)
 
@@ -84,6 +87,9 @@ class Merged(FoundLayout):
     def __init__(self, column: Column, steps: int, length: int, stage: subsample, merge: np.ufunc) -> None:
         self._column, self._steps, self._length, self._stage, self._merge = column, steps, length, stage, merge
         self._key = merge.__name__, column._key, steps, stage.k, stage.offset
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return needs_of_whole(self._column)
 
     def _decode(self) -> Array:
         values, k = self._column[: self._steps], self._stage.k

@@ -1,8 +1,8 @@
 """Episodes to npz files."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,16 +10,17 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.bases import Context, Executor, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import DataError, StorageError
+from episodepipes.core.errors import ChangedError, DataError
 from episodepipes.core.link import Traits
 from episodepipes.core.report import Outcome
 from episodepipes.core.stage import Stage
 from episodepipes.formats import npz, zips
 from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.pipes.filter import Sieve, Skip
-from episodepipes.storage.atomic import clear_draft, replacing, write_errors
+from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.blocks import BlockColumn, scratch_reading
-from episodepipes.storage.file import Location, local_file, resolve
+from episodepipes.storage.file import Location, resolve
+from episodepipes.storage.writing import Target, target
 
 
 @dataclass(eq=False)
@@ -34,6 +35,8 @@ class write_npz(Map[Episode, Outcome]):
     - In `folder`, its name is its id with the suffix ".npz". One that is there already is "skipped", unless
       `overwrite` is set.
     - `compress` deflates the new arrays that gain by it.
+    - On S3, a write is conditional on the version that was read, or on the file being new. Other stores are refused.
+
 
     >>> import numpy as np, episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"reward": [1, 2]}, id="walk/0")])
@@ -47,52 +50,59 @@ class write_npz(Map[Episode, Outcome]):
     overwrite: bool = False
     workers: int | None = 0
     executor: Executor = "threads"
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        remote, self._folder = (None, "") if self.folder is None else resolve(self.folder)
+        self._store, self._folder = (None, "") if self.folder is None else resolve(self.folder, self.storage_options)
         self._owners: dict[str, str] = {}
-        if remote is not None:
-            raise ValueError(f"{self.folder}: write_npz writes only to a local folder.")
+        target(self._store, self._folder)
 
     def _parts(self) -> tuple[Stage[Any, Any], ...]:
         return (self,) if self.folder is None else (_OneEach(self), self)
 
-    def _path(self, item: Episode) -> str:
+    def _target(self, item: Episode) -> Target:
         episode = expect_episode(item, self)
         if self.folder is None:
-            if episode.file is None or episode.file._remote is not None:
-                raise ValueError(f"{episode.location} is not a local file, so write_npz needs a folder.")
-            return episode.file.url
+            if episode.file is None:
+                raise ValueError(f"{episode.location} is not from a file, so write_npz needs a folder.")
+            return target(episode.file._remote, episode.file._path)
         name = PurePosixPath(episode.id.replace("\\", "/") or str(episode.number))
         if name.is_absolute() or ".." in name.parts or not name.name:
             raise DataError(f'{episode.location}: its id "{episode.id}" is not a path within {self.folder}.')
         stem = name.with_suffix("") if episode.file and episode.id.endswith(episode.file.name) else name
         piece = f"-{episode.first_step}" if episode.first_step else ""
-        return os.path.join(self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz")
+        below = os.path.join if self._store is None else self._store.below
+        return target(self._store, below(self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz"))
 
     def apply(self, item: Episode, context: Context) -> Outcome:
-        path = self._path(item)
-        if (owner := self._owners.setdefault(path, item.location)) != item.location:  # under locked, they come singly
-            raise DataError(f"{owner} and {item.location} would both be written to {path}.")
-        with write_errors(path), scratch_reading():
-            wrote = self._update(item, path) if self.folder is None else self._export(item, path)
+        place = self._target(item)
+        if (
+            owner := self._owners.setdefault(place.url, item.location)
+        ) != item.location:  # under locked, they come singly
+            raise DataError(f"{owner} and {item.location} would both be written to {place.url}.")
+        with write_errors(place.url), scratch_reading():
+            wrote = self._update(item, place) if self.folder is None else self._export(item, place)
             if not wrote:
-                clear_draft(path)
-        return Outcome("written" if wrote else "skipped", path)
+                place.tidy()
+        return Outcome("written" if wrote else "skipped", place.url)
 
-    def _export(self, episode: Episode, path: str) -> bool:
-        if os.path.exists(path) and not self.overwrite:
+    def _export(self, episode: Episode, place: Target) -> bool:
+        if not self.overwrite and place.exists():
             return False
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with replacing(path) as stream, NpzWriter(stream) as writer:
-            for key, column in _all_columns(episode).items():
-                if (stored := npz.stored_array(column)) is None:
-                    writer.add(key, _values(episode, key), compress=self.compress)
-                else:
-                    writer.add_stored(key, stored)
+        try:
+            with place.written(new=not self.overwrite) as stream, NpzWriter(stream) as writer:
+                for key, column in _all_columns(episode).items():
+                    if (stored := npz.stored_array(column)) is None:
+                        writer.add(key, _values(episode, key), compress=self.compress)
+                    else:
+                        writer.add_stored(key, stored)
+        except ChangedError:
+            if self.overwrite or not place.exists():  # it is the source that changed
+                raise
+            return False
         return True
 
-    def _update(self, episode: Episode, path: str) -> bool:
+    def _update(self, episode: Episode, place: Target) -> bool:
         file = episode.file
         assert file is not None
         if episode.length != episode._length_in_file:
@@ -102,7 +112,7 @@ class write_npz(Map[Episode, Outcome]):
         if not changed:
             return False
         arrays = {f"{key}.npy": (key, _values(episode, key)) for key in changed}  # before any draft lies about
-        with replacing(path) as stream, NpzWriter(stream) as writer, open(path, "rb", buffering=0) as source:
+        with place.written(over=file) as stream, NpzWriter(stream) as writer, file._open_latest() as (source, _):
             for entry in npz.all_entries(file, source):
                 if entry.filename in arrays:
                     writer.add(*arrays.pop(entry.filename), compress=self.compress)
@@ -111,8 +121,6 @@ class write_npz(Map[Episode, Outcome]):
                         writer.copy(source, entry)
             for key, array in arrays.values():
                 writer.add(key, array, compress=self.compress)
-            if local_file(path)._stamp != file._stamp:
-                raise StorageError(f"{path}: it changed after it was opened, so it was left as it is; see locked().")
         return True
 
 
@@ -147,7 +155,7 @@ class _OneEach(Sieve):
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         owners: dict[str, str] = {}
         for position, episode in enumerate(items):
-            if (path := self.writer._path(episode)) in owners:
+            if (path := self.writer._target(episode).url) in owners:
                 raise DataError(f"{owners[path]} and {episode.location} would both be written to {path}.")
             owners[path] = episode.location
             yield position, episode

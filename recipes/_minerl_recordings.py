@@ -98,11 +98,12 @@ def recordings(
     }
     if rewards or (rewards is not None and not released):
         functions["reward"] = _Reward(rewards)
-    reader = ep.read_npz(length_from="reward") | ep.map(_nested_names) if released else ep.read_table(records="tick")
+    reader = ep.read_npz(length_from="reward") if released else ep.read_table(records="tick")
     episodes = (
         ep.source(logs)
         | reader
         | ep.join("recording.mp4", ep.read_video("pov"), align="end", shorten=False)
+        | ep.map(_nested_names)
         | ep.map(_with_last)
         | ep.scan(
             functions,

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -110,7 +111,7 @@ def traverse(
     full_res_bgr: bool = True,
     seed: int = 0,
     workers: int | None = None,
-    executor: Literal["threads", "processes"] = "threads",
+    executor: Literal["threads", "processes"] | Executor = "threads",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 2 * 2**30,
     storage_options: Mapping[str, Any] | None = None,
@@ -158,7 +159,7 @@ def sample(
     full_res_bgr: bool = True,
     seed: int = 0,
     workers: int | None = None,
-    executor: Literal["threads", "processes"] = "threads",
+    executor: Literal["threads", "processes"] | Executor = "threads",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 2 * 2**30,
     storage_options: Mapping[str, Any] | None = None,

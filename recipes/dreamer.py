@@ -1,9 +1,10 @@
 """A Dreamer replay buffer, and the data handling that goes with it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import fsspec
 import numpy as np
 import torch
 
@@ -132,7 +133,11 @@ def preprocess_obs_bits(obs: torch.Tensor, bits: int = 5, *, generator: torch.Ge
 
 
 def corrupt_videos(
-    folder: str | os.PathLike[str], *, delete: bool = False, workers: int | None = None
+    folder: str | os.PathLike[str],
+    *,
+    delete: bool = False,
+    workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, ep.DataError]:
     """The mp4 files below `folder` of which any frame does not decode, each with its error.
 
@@ -147,8 +152,12 @@ def corrupt_videos(
             return error
         return None
 
-    files = ep.list_files(folder, "**/*.[mM][pP]4")
+    files = ep.list_files(folder, "**/*.[mM][pP]4", storage_options=storage_options)
     corrupt = {file: error for file, error in zip(files, files | ep.map(check, workers=workers), strict=True) if error}
     for file in corrupt if delete else ():
-        os.remove(file)
+        if "://" in file.url:
+            store, path = fsspec.url_to_fs(file.url, **storage_options or {})
+            store.rm_file(path)  # rm would take brackets for a pattern
+        else:
+            os.remove(file)
     return {file.url: error for file, error in corrupt.items()}

@@ -4,6 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Literal
 
@@ -24,7 +25,7 @@ def sequences(
     keys: Sequence[str] | None = None,
     seed: int = 0,
     workers: int | None = None,
-    executor: Literal["threads", "processes"] = "threads",
+    executor: Literal["threads", "processes"] | Executor = "threads",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 8 * 2**30,
     storage_options: Mapping[str, Any] | None = None,
@@ -53,16 +54,20 @@ def _unfinished(key: str, episode: ep.Episode) -> bool:
     return shape[:1] != (len(episode),) or math.prod(shape) <= 1
 
 
-def _one_at_a_time(encoder: Callable[[NDArray[Any]], Any]) -> Callable[[NDArray[Any]], Any]:
+class _OneAtATime:
     """The encoder for worker threads, which inherit neither the caller's GPU nor its `no_grad`."""
-    turn, gpu = threading.Lock(), torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
-    def encode(frames: NDArray[Any]) -> Any:
-        with turn, torch.no_grad(), torch.cuda.device(gpu):
-            result = encoder(frames)
+    def __init__(self, encoder: Callable[[NDArray[Any]], Any]) -> None:
+        self._encoder, self._turn = encoder, threading.Lock()
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def __call__(self, frames: NDArray[Any]) -> Any:
+        with self._turn, torch.no_grad(), torch.cuda.device(self._gpu):
+            result = self._encoder(frames)
             return result.clone() if isinstance(result, torch.Tensor) else np.array(result)  # it may reuse its output
 
-    return encode
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OneAtATime, (self._encoder,)
 
 
 def add_embeddings(
@@ -73,18 +78,22 @@ def add_embeddings(
     source: str = "observation",
     overwrite: bool = False,
     workers: int = 3,
+    executor: Literal["threads", "processes"] | Executor = "threads",
+    storage_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> ep.Report:
     """Add `encoder(episode[source])`, which is `[T, D]`, to each npz file below `url` that lacks it, as `key`.
 
     Several processes may share a folder, and a run that was stopped is finished by the next. `workers` files are in
-    hand at once, of which one is with the encoder. `overwrite=True` replaces finished columns too.
+    hand at once, of which one is with the encoder. `overwrite=True` replaces finished columns too. `url` is on a disk
+    or on S3. With an `executor`, such as a Dask cluster's, each of its processes gets a copy of the encoder.
     """
     if key == source:
         raise ValueError(f'key and source are both "{key}", which would replace the frames.')
     embed = (
         ep.read_npz([source], meta=[key], optional=[key], length_from=source)
-        | ep.derive(key, _one_at_a_time(encoder), source, overwrite=overwrite or partial(_unfinished, key))
+        | ep.derive(key, _OneAtATime(encoder), source, overwrite=overwrite or partial(_unfinished, key))
         | ep.write_npz()
     )
-    return (ep.list_files(url, "**/*.npz") | ep.locked(embed, workers=workers)).run(progress=progress)
+    files = ep.list_files(url, "**/*.npz", storage_options=storage_options)
+    return (files | ep.locked(embed, workers=workers, executor=executor)).run(progress=progress)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Literal
 
@@ -52,7 +53,7 @@ def windows(
     contiguous: bool = False,
     seed: int = 0,
     workers: int | None = None,
-    executor: Literal["threads", "processes"] = "processes",
+    executor: Literal["threads", "processes"] | Executor = "processes",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 2 * 2**30,
     storage_options: Mapping[str, Any] | None = None,

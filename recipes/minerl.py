@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -37,7 +38,7 @@ def sequences(
     max_errors: int = 1000,
     seed: int = 0,
     workers: int | None = None,
-    executor: Literal["threads", "processes"] = "processes",
+    executor: Literal["threads", "processes"] | Executor = "processes",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 2 * 2**30,
     storage_options: Mapping[str, Any] | None = None,
@@ -109,7 +110,7 @@ def transitions(
     max_errors: int = 1000,
     seed: int = 0,
     workers: int | None = None,
-    executor: Literal["threads", "processes"] = "processes",
+    executor: Literal["threads", "processes"] | Executor = "processes",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 2 * 2**30,
     storage_options: Mapping[str, Any] | None = None,

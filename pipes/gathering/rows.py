@@ -76,3 +76,9 @@ class Rows:
         if not self.full:
             ids[~self.live] = -1
         return ids
+
+    def sources(self) -> Ints | None:
+        """[B]: each row's pipe in a `mix`, or -1 if it is masked. None without a mix."""
+        if self.segments[0].source < 0 and self.segments[0].episode.source < 0:
+            return None
+        return np.where(self.live, [s.episode.source if s.source < 0 else s.source for s in self.segments], -1)

@@ -18,6 +18,7 @@ from episodepipes.core.pipe import Pipe
 from episodepipes.core.report import Outcome, Report
 from episodepipes.core.stage import Stage
 from episodepipes.pipes.batch import batch
+from episodepipes.pipes.cache import cache
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.collect import collect
 from episodepipes.pipes.concat import concat
@@ -27,6 +28,7 @@ from episodepipes.pipes.join import join
 from episodepipes.pipes.list_files import list_files
 from episodepipes.pipes.locked import locked
 from episodepipes.pipes.map import map as map
+from episodepipes.pipes.mix import mix
 from episodepipes.pipes.n_step import n_step
 from episodepipes.pipes.prefetch import prefetch
 from episodepipes.pipes.read_hdf5 import read_hdf5
@@ -43,6 +45,7 @@ from episodepipes.pipes.segment import segment
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
 from episodepipes.pipes.source import source
+from episodepipes.pipes.split import split
 from episodepipes.pipes.subsample import subsample
 from episodepipes.pipes.take import take
 from episodepipes.pipes.write_npz import write_npz
@@ -72,6 +75,7 @@ __all__ = [
     "Stream",
     "WorkerError",
     "batch",
+    "cache",
     "collate",
     "collect",
     "concat",
@@ -79,6 +83,7 @@ __all__ = [
     "join",
     "list_files",
     "locked",
+    "mix",
     "n_step",
     "prefetch",
     "read_hdf5",
@@ -97,6 +102,7 @@ __all__ = [
     "shuffle",
     "shuffle_buffer",
     "source",
+    "split",
     "subsample",
     "take",
     "transforms",

@@ -1,4 +1,4 @@
-"""A pipe in the forms that torchdata and DataLoader take."""
+"""A pipe in the forms that torchdata, DataLoader and trainers take."""
 
 import operator
 import weakref
@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset
 from torchdata.nodes import BaseNode
 
+from episodepipes.core.cursor import Cursor
 from episodepipes.core.errors import at_least
 from episodepipes.core.link import Link
 from episodepipes.core.per_process import PerProcess
@@ -81,3 +82,17 @@ class PipeDataset(Dataset[T]):
         valid = range(2**62 if view.size is None else view.size)
         positions = np.array([valid[operator.index(index)] for index in indices], np.int64)
         return [run.perform(item) for item in view.get(positions)]
+
+
+class Sampler:
+    """Lightning resumes a checkpoint from the end of an epoch in the next one, where the pipe would be empty.
+
+    It names the epoch after it has made its iterator, which does not look at the cursor until it is first used.
+    """
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch > self._cursor.epoch and not self._cursor.yielded:
+            self._cursor.move(epoch, 0)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent import futures
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, numbered
-from episodepipes.core.errors import none_or_at_least, one_of
+from episodepipes.core.errors import none_or_at_least
 from episodepipes.core.job import Job
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.run import Crew
@@ -20,7 +21,7 @@ from episodepipes.core.stage import A, B, Stage
 from episodepipes.core.view import View, digest
 from episodepipes.core.workers import default_workers
 
-Executor = Literal["threads", "processes"]
+Executor = Literal["threads", "processes"] | futures.Executor
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Context:
     epoch: int
     position: int
     _key: int
-    _depth: int
+    _link: int
     _pass: int
     _scattered: bool
 
@@ -41,14 +42,15 @@ class Context:
 
     @classmethod
     def _at(cls, place: Place, position: int) -> "Context":
-        return cls(place.epoch, position, place.key, place.link.depth, place.pass_, place.link.incoming.scattered)
+        return cls(place.epoch, position, place.key, place.link.token, place.pass_, place.link.incoming.scattered)
 
 
 class Map(Stage[A, B]):
     """A stage that turns each item into one other, through `apply`. The pipe can still seek.
 
     With `workers` set, `apply` runs on that many threads or processes, as `executor` says, which the Maps next to it
-    share. Set `constant` if the result depends on the item alone; an index built on it is then kept between epochs.
+    share. `executor` may also be any `concurrent.futures.Executor`, of whose workers `workers` are then kept busy.
+    Set `constant` if the result depends on the item alone; an index built on it is then kept between epochs.
 
     >>> import episodepipes as ep
     >>> class Jitter(Map):
@@ -64,21 +66,36 @@ class Map(Stage[A, B]):
     constant: ClassVar[bool] = False
 
     _keeps_position = True
+    _any_thread: ClassVar[bool] = False
+    """Whether `apply` may run before its turn, on many threads, while distant files are opened."""
 
     @abstractmethod
     def apply(self, item: A, context: Context) -> B: ...
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         none_or_at_least(0, workers=self.workers)
-        one_of(("threads", "processes"), executor=self.executor)
-        crew = upstream.crew
-        # Workers read ahead, and a batch from a buffer should hold its latest steps.
-        if workers := (0 if upstream.live else default_workers()) if self.workers is None else self.workers:
-            if upstream.live and self.executor == "processes":
+        if not (borrowed := isinstance(self.executor, futures.Executor)) and self.executor not in (
+            "threads",
+            "processes",
+        ):
+            raise ValueError(f'executor must be "threads", "processes" or an Executor, not {self.executor!r}.')
+        crew, workers = upstream.crew, self.workers
+        if workers is None or (borrowed and not workers):
+            # Workers read ahead, and a batch from a buffer should hold its latest steps.
+            workers = 0 if upstream.live and not borrowed else default_workers()
+        if workers:
+            if upstream.live and not (
+                self.executor == "threads" or isinstance(self.executor, futures.ThreadPoolExecutor)
+            ):
                 raise TypeError(f'{self._name} cannot read a ReplayBuffer from other processes; use "threads".')
             if crew is None:
-                crew = Crew(depth, workers, self.executor)
-            elif (self.workers, self.executor) not in ((None, "threads"), (None, crew.executor), crew[1:]):
+                crew = Crew(0, workers, self.executor)
+            elif (self.workers, self.executor) not in (
+                (None, "threads"),
+                (None, crew.executor),
+                (0, crew.executor),
+                crew[1:],
+            ):
                 raise TypeError(
                     f"{self._name} asks for workers of its own, but would run on the {crew.workers} {crew.executor} of "
                     "the stage before it; leave its workers out, or put prefetch() between the two."

@@ -6,12 +6,20 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from episodepipes.core.arrays import Array, Ints, Layout
+
+if TYPE_CHECKING:
+    from episodepipes.storage.file import File
+
+Span = tuple["File", int, int]
+"""Some bytes of a distant file: their start and stop."""
+Needs = tuple[list[Span], bool]
+"""The spans that some steps need, and whether no other steps need any more."""
 
 
 class Column(ABC):
@@ -46,6 +54,10 @@ class Column(ABC):
     def _layout(self) -> Layout:
         """Overridden by columns that must read something to know it."""
         return self._known_layout
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        """What to download before these steps, which are at least one, are read. It is only a hint."""
+        return [], True
 
     def _reads_with(self, columns: Sequence["Column"]) -> bool:
         """Whether `_read_together` can read these columns, for less than reading each would cost."""
@@ -105,6 +117,11 @@ class Column(ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._length} steps>"
+
+
+def needs_of_whole(*columns: Column) -> Needs:
+    """`_needs`, for a column that is made from all of these."""
+    return [span for column in columns if len(column) for span in column._needs(0, len(column))[0]], True
 
 
 class ArrayColumn(Column):

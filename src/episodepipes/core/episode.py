@@ -49,6 +49,8 @@ class Episode:
     place among the episodes as first listed; filtering and shuffling keep it, and a batch's `segment_id` reports it.
     `file` is the file that a reader opened it from. A piece of an episode keeps the number, and says in `first_step`
     where it starts. A column may have one row more than `length` (a final observation), which only an offset reaches.
+    After a `mix` of episodes, `source` is the place of the pipe that it came from.
+
 
     >>> episode = Episode.from_arrays({"obs": {"x": [0, 1, 2]}, "reward": [0.0, 0.5, 1.0]}, meta={"task": "walk"})
     >>> len(episode), list(episode.keys()), episode["obs/x"][1:], episode.meta["task"]
@@ -63,6 +65,7 @@ class Episode:
     number: int = field(default=-1, kw_only=True)
     file: "File | None" = field(default=None, kw_only=True)
     first_step: int = field(default=0, kw_only=True)
+    source: int = field(default=-1, kw_only=True)
     _length_in_file: int = field(default=-1, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -130,12 +133,14 @@ class Segment:
     """A reference to `length` steps of an episode from `start`. What hangs over either end is padding.
 
     `length=None` is one step with no time axis. A `masked` segment only fills a batch: all of it is padding.
+    After a `mix`, `source` is the place of the pipe that it came from.
     """
 
     episode: Episode
     start: int
     length: int | None
     masked: bool = False
+    source: int = -1
 
     def _real(self) -> range:
         """The steps of the episode that it covers."""
@@ -148,7 +153,7 @@ class Segment:
         return self.episode[key][real.start : real.stop]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Segment, (self.episode, self.start, self.length, self.masked)  # the default walks the fields in Python
+        return Segment, (self.episode, self.start, self.length, self.masked, self.source)  # the default is far slower
 
 
 def missing_key(episode: Episode, key: str) -> MissingKeyError:

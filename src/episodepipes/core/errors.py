@@ -1,11 +1,28 @@
 """What the library raises and warns."""
 
 import operator
+import re
 from collections.abc import Iterable
+
+# "container@account" in an Azure URL, and "?" in an S3 key, are names.
+_CREDENTIALS = re.compile(r"""(https?://)[^/\s]*@|(://)[^/\s:]*:[^/\s]*@""")
+_QUERY = re.compile(r"""(https?://[^\s?]*)\?[^\s"']*[^\s"':,;.)]""")
+
+
+def redacted(text: str) -> str:
+    """Without the passwords and signatures of the URLs in it."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub(r"\1\2", text)) if "://" in text else text
+
+
+def _shown(arguments: Iterable[object]) -> list[object]:
+    return [redacted(argument) if isinstance(argument, str) else argument for argument in arguments]
 
 
 class PipeError(Exception):
     """The base of every error that data, storage, a codec, a saved state or a worker causes."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*_shown(arguments))
 
 
 class DataError(PipeError, ValueError):
@@ -23,6 +40,14 @@ class StorageError(PipeError, OSError):
     """A file is absent, unreadable or changed, or memory cannot be had."""
 
 
+class ChangedError(StorageError):
+    """A file is no longer the one that was listed or opened."""
+
+
+class UnsafeStoreError(StorageError):
+    """No file of this store can be written safely."""
+
+
 class CodecError(PipeError, RuntimeError):
     """A file needs a decoder that is not installed. The file itself may well be sound."""
 
@@ -37,6 +62,9 @@ class WorkerError(PipeError, RuntimeError):
 
 class DataWarning(UserWarning):
     """Data is being left out, or read in a needlessly slow way."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*_shown(arguments))
 
 
 def quoted(names: Iterable[object], limit: int = 30) -> str:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
+from episodepipes.core.errors import WorkerError
 from episodepipes.core.memory import Memory
 from episodepipes.core.shared_blocks import SharedBlocks
 
@@ -78,6 +79,8 @@ class Workspace:
         self.memory = memory
         self.shared = shared
         self.handles = Handles()
+        self.stopping = False
+        """Set when no result is wanted any more, so that jobs give up waiting."""
 
     def perform(self, item: Any) -> tuple[Any, list[tuple[int, Any]]]:
         """An item's value, and the notes that its stages left."""
@@ -90,6 +93,7 @@ class Workspace:
             task.handles.close()
 
     def close(self) -> None:
+        self.stopping = True
         self.handles.close()
         self.memory = Memory()
 
@@ -100,10 +104,16 @@ class Task(NamedTuple):
     workspace: Workspace
     handles: Handles
     notes: list[tuple[int, Any]]
-    """(A stage's place in the chain, a message to its listener.) Listeners hear them in order, whatever the workers."""
+    """(The token of a stage's link, a message to its listener.) Listeners hear them in order, whatever the workers."""
 
 
 current_task: ContextVar[Task | None] = ContextVar("current_task", default=None)
+
+
+def check_stopping() -> None:
+    """To be called while waiting for long, since a thread cannot be interrupted."""
+    if (task := current_task.get()) is not None and task.workspace.stopping:
+        raise WorkerError("The job was stopped, as its pipe was closed.")
 
 
 def once_a_job(key: Hashable, make: Callable[[], T]) -> T:

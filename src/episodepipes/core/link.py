@@ -1,5 +1,6 @@
 """A stage in its place in a chain."""
 
+import secrets
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +41,8 @@ class Traits:
     sharded: bool = False
     balanced: bool = False
     """All ranks have equally many items, and must go on doing so."""
+    blocking: bool = False
+    """The source is the user's iterable or a buffer, whose next item may be long in coming."""
     live: tuple[int, Any] | None = None
     """If the source is a buffer: the last stage's place up to which `sample` can draw from it, and the means to."""
     crew: Crew | None = None
@@ -63,8 +66,12 @@ class Link:
         self.upstream = upstream
         self.stages: tuple[Stage[Any, Any], ...] = (*(upstream.stages if upstream else ()), stage)
         self.depth = len(self.stages)
+        self.token = secrets.randbits(62)
+        """Tells links apart, in any process; the pipes of a `mix` have equal depths."""
         self.incoming: Traits = upstream.traits if upstream else Traits()
         self.traits: Traits = stage._traits(self.incoming, self.depth)
+        if self.traits.crew is not None and not self.traits.crew.link:
+            self.traits = replace(self.traits, crew=self.traits.crew._replace(link=self.token))
         self.memo: list[Any] = []
 
     def open(self, run: Run, epoch: int, start: int = 0) -> View:
@@ -78,7 +85,10 @@ class Link:
 
     def values(self, view: View, run: Run) -> Generator[Any, None, None]:
         """The view's items, jobs done."""
-        return run.deliver(self.items(view), self.traits.crew, live=self.traits.forward_only is not None)
+        traits = self.traits
+        return run.deliver(
+            self.items(view), traits.crew, live=traits.forward_only is not None, blocking=traits.blocking
+        )
 
 
 @dataclass(frozen=True)

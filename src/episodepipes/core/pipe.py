@@ -1,17 +1,20 @@
 """The pipe: a chain of stages, and a cursor."""
 
+import sys
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
+import torch.distributed as distributed
 from torch.utils.data import get_worker_info
 
-from episodepipes.core.adapters import PipeDataset, PipeNode
+from episodepipes.core.adapters import PipeDataset, PipeNode, Sampler
 from episodepipes.core.cursor import Cursor, check_fingerprint, parsed, saved
 from episodepipes.core.driver import Driver
-from episodepipes.core.errors import DataError, at_least
+from episodepipes.core.errors import DataError, DataWarning, at_least
 from episodepipes.core.link import Link
 from episodepipes.core.memory import Memory
 from episodepipes.core.per_process import PerProcess
@@ -48,11 +51,25 @@ class Pipe(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         if get_worker_info() is not None:
             raise RuntimeError(f"Every DataLoader worker would read the whole pipe. {_NOT_A_DATASET}")
+        self._check_sharded(sys._getframe(1).f_globals.get("__name__", ""))
         self._stop()
         self._cursor.move(*self._cursor.upcoming())
         driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get())
         self._driver = weakref.ref(driver)
         return driver
+
+    def _check_sharded(self, caller: str) -> None:
+        """The library's own walks over files and episodes are meant to be whole, and each rank has its own buffer."""
+        traits, own = self._link.traits, caller.startswith("episodepipes.") and not caller.endswith(".adapters")
+        if traits.sharded or traits.live or own or not (distributed.is_available() and distributed.is_initialized()):
+            return
+        if (ranks := distributed.get_world_size()) > 1:
+            warnings.warn(
+                f"This pipe has no shard(), so each of the {ranks} ranks gets every item. Add one, or, if that is "
+                "meant, shard(rank=0, world_size=1).",
+                DataWarning,
+                stacklevel=3,
+            )
 
     def __len__(self) -> int:
         """The number of items in a whole epoch, on this rank."""
@@ -114,6 +131,11 @@ class Pipe(Generic[T]):
     def skipped(self) -> list[DataError]:
         """The errors that `max_errors=` let pass in the latest iteration."""
         return list(self._cursor.skipped.values())
+
+    @property
+    def sampler(self) -> Sampler:
+        """Where Lightning looks for `set_epoch`."""
+        return Sampler(self._cursor)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch. A position that was loaded for the same epoch is kept."""

@@ -1,9 +1,10 @@
 """What became of each file of a job."""
 
 import sys
+import time
 import warnings
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -39,8 +40,7 @@ class Report:
 
 def drain(items: Iterable[Any], total: int | None, progress: bool | None) -> Report:
     report = Report()
-    if progress is None:
-        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    progress = _watched() if progress is None else progress
     with tqdm(total=total) if progress else nullcontext() as bar:  # even a disabled bar starts a thread
         for item in items:
             if isinstance(item, Outcome):
@@ -53,3 +53,38 @@ def drain(items: Iterable[Any], total: int | None, progress: bool | None) -> Rep
     if report.busy or report.failed:
         warnings.warn(f"The job is not finished: {report}", DataWarning, stacklevel=3)
     return report
+
+
+def _watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+class SlowProgress(AbstractContextManager["SlowProgress"]):
+    """A bar that shows once its work has been waited for a while. Into a log it writes only now and then."""
+
+    patience = 3.0  # seconds
+
+    def __init__(self, title: str, total: int | None, unit: str) -> None:
+        self._options = {"desc": title, "total": total, "unit": unit, "unit_scale": unit == "B"}
+        self._waited, self._done = 0.0, 0
+        self._bar: Any = None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - began
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif self._waited >= self.patience:
+            seconds = 0.1 if _watched() else 30
+            self._bar = tqdm(initial=self._done, mininterval=seconds, maxinterval=10 * seconds, **self._options)
+        if self._done == self._options["total"]:
+            self.__exit__()
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

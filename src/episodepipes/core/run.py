@@ -3,12 +3,14 @@
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self
 
 from episodepipes.core.errors import DataError, DataWarning
+from episodepipes.core.executors import Borrowed
 from episodepipes.core.job import Job, Workspace
+from episodepipes.core.lookahead import Scout, looked_ahead
 from episodepipes.core.memory import Memory
 from episodepipes.core.workers import Processes, Threads
 
@@ -16,9 +18,12 @@ from episodepipes.core.workers import Processes, Threads
 class Crew(NamedTuple):
     """The workers that a stage asks for."""
 
-    depth: int  # the stage's place in the chain
+    link: int  # the token of the stage's link, which the link fills in
     workers: int
-    executor: str
+    executor: str | Executor
+
+
+Pool = Threads | Processes | Borrowed
 
 
 class Run:
@@ -27,13 +32,15 @@ class Run:
     def __init__(self, memory: Memory | None = None, *, inline: bool = False) -> None:
         self.workspace = Workspace(memory or Memory())
         self.listeners: dict[int, Callable[[Any], None]] = {}
-        """By a stage's place in the chain: what hears the notes of its jobs."""
+        """By the token of a stage's link: what hears the notes of its jobs."""
+        self.scouts: dict[int, Scout] = {}
+        """By a stage's id: what looks at its jobs before their turn."""
         self.at_end: list[Callable[[], None]] = []
         """Checks to make when the epoch is exhausted."""
         self.skipped: dict[str, DataError] = {}
         self._inline = inline
         self._known: dict[Any, Iterable[Any]] = {}
-        self._pools: dict[Crew, Threads | Processes] = {}
+        self._pools: dict[Crew, Pool] = {}
 
     def share(self, key: Any, values: Iterable[Any]) -> None:
         """Have worker processes inherit these objects, rather than get them again with every job."""
@@ -46,16 +53,21 @@ class Run:
             warnings.warn(f"Skipped {error}", DataWarning, stacklevel=1)
 
     def deliver(
-        self, items: Generator[Any, None, None], crew: Crew | None, *, live: bool
+        self, items: Generator[Any, None, None], crew: Crew | None, *, live: bool, blocking: bool = False
     ) -> Generator[Any, None, None]:
-        """The values of `items`, in order. Closes `items`. Those that are `live` may block, so few are read ahead."""
+        """The values of `items`, in order. Closes `items`.
+
+        Those that are `live` go to workers singly, and no scout looks ahead at those that may be `blocking`.
+        """
+        if self.scouts and not (self._inline or blocking or (crew and isinstance(crew.executor, Executor))):
+            items = looked_ahead(items, self.scouts)
         with closing(items):
             pool = self.pool(crew)
             if pool is None:
                 for item in items:
                     yield self.perform(item)
                 return
-            with closing(_ahead(items, pool, live)) as outcomes:
+            with closing(_ahead(items, pool, live, self.interrupt)) as outcomes:
                 for outcome in outcomes:
                     yield self._heard(*outcome)
 
@@ -63,24 +75,35 @@ class Run:
         """One item's value, on this thread."""
         return self._heard(*self.workspace.perform(item)) if type(item) is Job else item
 
-    def pool(self, crew: Crew | None) -> Threads | Processes | None:
+    def pool(self, crew: Crew | None) -> Pool | None:
         """Start the workers, if there are to be any. They serve every pass of the run."""
         if crew is None or self._inline:
             return None
         if crew not in self._pools:
-            if crew.executor == "threads":
-                self._pools[crew] = Threads(crew.workers, self.workspace)
-            else:
-                self._pools[crew] = Processes(crew.workers, [v for values in self._known.values() for v in values])
+            self._pools[crew] = self._started(crew)
         return self._pools[crew]
 
+    def _started(self, crew: Crew) -> Pool:
+        executor = crew.executor
+        if isinstance(executor, ThreadPoolExecutor):
+            return Threads(crew.workers, self.workspace, executor)
+        if executor == "threads":
+            return Threads(crew.workers, self.workspace)
+        known = [value for values in self._known.values() for value in values]
+        return (
+            Processes(crew.workers, known)
+            if isinstance(executor, str)
+            else Borrowed(executor, crew.workers, known, crew.link)
+        )
+
     def _heard(self, value: Any, notes: list[tuple[int, Any]]) -> Any:
-        for depth, note in notes:
-            self.listeners[depth](note)
+        for token, note in notes:
+            self.listeners[token](note)
         return value
 
     def interrupt(self) -> None:
         """Give up the jobs that are under way."""
+        self.workspace.stopping = True
         for pool in list(self._pools.values()):
             pool.interrupt()
 
@@ -96,7 +119,7 @@ class Run:
         self.close()
 
 
-def _ahead(jobs: Iterable[Any], pool: Threads | Processes, live: bool) -> Generator[Any, None, None]:
+def _ahead(jobs: Iterable[Any], pool: Pool, live: bool, interrupt: Callable[[], None]) -> Generator[Any, None, None]:
     """Each job's outcome, with enough bundles of jobs under way that a slow one does not idle the other workers."""
     pending: deque[Future[Any]] = deque()
     remaining = iter(jobs)
@@ -114,6 +137,9 @@ def _ahead(jobs: Iterable[Any], pool: Threads | Processes, live: bool) -> Genera
             yield from pool.outcomes(pending.popleft())
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
+    except KeyboardInterrupt:
+        interrupt()  # or the jobs would be waited for
+        raise
     finally:
         failure = None  # its traceback holds this frame
         for future in [future for future in pending if not future.cancel()]:

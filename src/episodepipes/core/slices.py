@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode
 
 
@@ -26,6 +26,9 @@ class Slice(Column):
 
     def read(self, steps: Ints, out: Array) -> None:
         self._column.read(steps + self._start, out)
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._column._needs(self._start + start, self._start + stop)
 
     def _walk(self, start: int, stop: int) -> Iterator[Any]:
         return self._column._walk(self._start + start, self._start + stop)

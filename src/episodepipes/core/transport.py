@@ -6,7 +6,7 @@ import pickle
 import threading
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -24,28 +24,32 @@ _leased: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary
 _leasing = threading.Lock()
 
 
-def pack_job(job: Any, known: dict[int, int]) -> bytes:
-    """A job in which each object that the workers already have (`known`, by id) is only a number."""
+def pack_job(job: Any, known: dict[int, int], used: set[int]) -> bytes:
+    """A job in which each object that is `known`, by id, is only a number. Those numbers are added to `used`."""
     file = io.BytesIO()
     pickler = cloudpickle.Pickler(file)
 
     def persistent_id(value: Any) -> Any:
         if type(value) is list and value and all(type(s) is Segment and id(s.episode) in known for s in value):
             # As bytes, or this function would be called for each of their fields.
-            return pickle.dumps([(known[id(s.episode)], s.start, s.length, s.masked) for s in value])
-        return known.get(id(value))
+            rows = [(known[id(s.episode)], s.start, s.length, s.masked, s.source) for s in value]
+            used.update(row[0] for row in rows)
+            return pickle.dumps(rows)
+        if (number := known.get(id(value))) is not None:
+            used.add(number)
+        return number
 
     pickler.persistent_id = persistent_id
     pickler.dump(job)
     return file.getvalue()
 
 
-def unpack_job(packed: bytes, known: Sequence[Any]) -> Any:
+def unpack_job(packed: bytes, known: Sequence[Any] | Mapping[int, Any]) -> Any:
     return _JobUnpickler(packed, known).load()
 
 
 class _JobUnpickler(pickle.Unpickler):
-    def __init__(self, packed: bytes, known: Sequence[Any]) -> None:
+    def __init__(self, packed: bytes, known: Sequence[Any] | Mapping[int, Any]) -> None:
         super().__init__(io.BytesIO(packed))
         self._known = known
 

@@ -36,10 +36,10 @@ def default_workers() -> int:
 class Threads:
     bundle = 1
 
-    def __init__(self, count: int, workspace: Workspace) -> None:
+    def __init__(self, count: int, workspace: Workspace, borrowed: ThreadPoolExecutor | None = None) -> None:
         self.count = count
-        self._workspace = workspace
-        self._executor = ThreadPoolExecutor(count, "episodepipes")
+        self._workspace, self._borrowed = workspace, borrowed
+        self._executor = borrowed or ThreadPoolExecutor(count, "episodepipes")
 
     def submit(self, jobs: list[Any]) -> Future[Any]:
         return self._executor.submit(self._workspace.perform, *jobs)
@@ -51,7 +51,8 @@ class Threads:
         """A thread cannot be interrupted, so its job is waited for."""
 
     def close(self) -> None:
-        self._executor.shutdown(cancel_futures=True)
+        if self._borrowed is None:
+            self._executor.shutdown(cancel_futures=True)
 
 
 class Processes:
@@ -75,7 +76,7 @@ class Processes:
 
     def submit(self, jobs: list[Any]) -> Future[Any]:
         try:
-            return self._executor.submit(_perform, pack_job(jobs, self._numbers))
+            return self._executor.submit(_perform, pack_job(jobs, self._numbers, set()))
         except BrokenProcessPool as error:
             raise WorkerError(_DIED) from error
 

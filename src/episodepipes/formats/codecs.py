@@ -1,6 +1,7 @@
 """Stored values to steps."""
 
 import json
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -40,6 +41,8 @@ class Codec:
             if not callable(step):
                 one_of(_NAMED, codec=step)
         self._steps = [_NAMED[step] if isinstance(step, str) else step for step in steps]
+        self.token = uuid.uuid4().hex if any(map(callable, steps)) else repr(steps)
+        """The same for two codecs only if they decode alike."""
         self._image = steps[-1:] == ["jpeg"]
         if self._image:
             self._steps.pop()

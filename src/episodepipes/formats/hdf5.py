@@ -21,8 +21,10 @@ _DEEPEST = 64
 def opened(file: File) -> Iterator[h5py.File]:
     """Through a Python file, so that HDF5 takes no lock, and shares nothing with the user's own handles."""
     stream = Watched(file)
-    with stream.attached(), _translated(file, stream), h5py.File(stream, "r") as root:
-        yield root
+    with stream.attached(), _translated(file, stream):
+        stream.read(1)  # h5py reads under a lock that all threads share, so wait for a distant file before that
+        with h5py.File(stream, "r") as root:
+            yield root
 
 
 @contextmanager

@@ -4,19 +4,21 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import h5py
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, copy_steps
+from episodepipes.core.column import Column, Needs, Span, copy_steps
 from episodepipes.core.errors import DataError
 from episodepipes.formats.hdf5 import dataset_at, layout_at, place_of, reading, values_of
 from episodepipes.formats.key_templates import Template
 from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, check_claim, runs
 from episodepipes.formats.zips import fill, naming
 from episodepipes.storage.blocks import BlockColumn, active_reading
+from episodepipes.storage.fetcher import fetch_now
 from episodepipes.storage.file import File
 
 
@@ -51,10 +53,28 @@ class Dataset:
             return _Whole(self, per_step)
         return _Sliced(self) if self.offset is None else RangeColumn(self.file, self.path, self.offset, shape, dtype)
 
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """Where these rows lie, in a distant file."""
+        if not self.file._distant:
+            return []
+        if self.offset is not None:
+            return self.file._spans(self.offset, math.prod(self.whole.shape) * self.whole.dtype.itemsize)
+        with reading(self.file) as root:
+            return _stored_at(self.file, root[self.path], start, stop)
+
     def read(self, rows: Any, out: Array) -> Array:
         with reading(self.file) as root:
             out[...] = values_of(root[self.path], rows)
         return out
+
+
+def _stored_at(file: File, dataset: h5py.Dataset, start: int, stop: int) -> list[Span]:
+    if dataset.chunks is None:
+        return file._spans(dataset.id.get_offset() or 0, dataset.id.get_storage_size())
+    rows, *rest = dataset.chunks
+    across = (range(0, size, part) for size, part in zip(dataset.shape[1:], rest, strict=True))
+    chunks = map(dataset.id.get_chunk_info_by_coord, product(range(start - start % rows, stop, rows), *across))
+    return [span for chunk in chunks if chunk.size for span in file._spans(chunk.byte_offset, chunk.size)]
 
 
 class _Whole(BlockColumn):
@@ -65,6 +85,9 @@ class _Whole(BlockColumn):
         super().__init__(shape[0], shape[1:], dataset.whole.dtype)
         self._dataset = dataset
         self._key = f"{dataset.file._stamp}\0{dataset.path}\0{per_step}"
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._dataset.spans(0, self._dataset.rows or 1), True
 
     def _decode(self) -> Array:
         return self._dataset.read((), np.empty(*self._dataset.whole)).reshape(self.shape)
@@ -89,6 +112,9 @@ class _Sliced(Column):
             begin, end = steps.searchsorted([first, first + size])
             block = cache.get((self._key, first), partial(self._block, first, min(first + size, len(self))))
             copy_steps(block, steps[begin:end] - first, out[begin:end])
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._dataset.spans(start, stop), not self._dataset.file._distant
 
     def _block(self, first: int, stop: int) -> Array:
         return self._dataset.read(slice(first, stop), np.empty((stop - first, *self.step_shape), self.dtype))
@@ -117,7 +143,8 @@ class Frames(Column):
         if not steps:
             raise DataError(f'{self._file}: no dataset is named like "{self._template.text}".')
         if steps[-1] - steps[0] >= len(steps) or steps[0] > 1:
-            absent = next(step for step in range(min(steps[0], 1), steps[-1]) if step not in set(steps))
+            present = set(steps)
+            absent = next(step for step in range(min(steps[0], 1), steps[-1]) if step not in present)
             raise DataError(f'{self._file}: "{self._template.key(0, absent).decode()}" is missing.')
         return steps[0], len(steps)
 
@@ -141,6 +168,19 @@ class Frames(Column):
             for row, place in enumerate(places[steps].tolist()):
                 if place:
                     fill(stream, place, bytes_of(out[row : row + 1]))
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        if not self._file._distant:
+            return [], True
+        names = self._template.keys(0, range(self._first + start, self._first + stop))
+        with reading(self._file) as root:
+            headers = [root.id.links.get_info(name).u for name in names]
+        fetch_now((self._file, header, header + 1024) for header in headers)  # or HDF5 would ask for each in turn
+        with reading(self._file) as root:
+            datasets = [root[name] for name in names]
+            return [
+                span for one in datasets for span in _stored_at(self._file, one, 0, len(one) if one.ndim else 1)
+            ], False
 
     def _find(self, root: h5py.File, step: int, out: Array) -> int:
         """Where the step's elements lie. If they do not lie plainly, 0, and they are read into `out`."""

@@ -2,9 +2,8 @@
 
 import re
 import threading
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +28,10 @@ class Series:
     codec: Codec
     first: bytes
     count: int
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @cached_property
+    def token(self) -> str:
+        return f"{self.file._stamp}\0{self.template.text}\0{self.codec.token}"
 
     @cached_property
     def layout(self) -> Layout:
@@ -67,7 +69,7 @@ class _Decoded:
 class LmdbColumn(Column):
     def __init__(self, series: Series, episode: Label, first: int, length: int) -> None:
         self._series, self._episode, self._first, self._length = series, episode, first, length
-        self._skew = series.codec.skew
+        self._skew, self._key = series.codec.skew, (series.token, episode, first, length)
 
     def _layout(self) -> Layout:
         return self._series.layout
@@ -94,8 +96,7 @@ class LmdbColumn(Column):
         if cache is None:
             series.decode(self._keys(steps.tolist()), out)
             return
-        key = series.token, self._episode, self._first
-        known = cache.get(key, lambda: _Decoded(self._length, series.layout))
+        known = cache.get(self._key, lambda: _Decoded(self._length, series.layout))
         with known.lock:
             if len(new := steps[~known.filled[steps]]):
                 series.decode(self._keys(new.tolist()), out[: len(new)])

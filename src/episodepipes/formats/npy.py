@@ -60,6 +60,12 @@ def _parsed(header: bytes) -> Header:
     return Header(shape, fortran, dtype, len(header))
 
 
+def header_of(array: Array) -> bytes:
+    """What comes before a C-contiguous array's bytes in its file."""
+    numpy_format.write_array_header_1_0(file := io.BytesIO(), numpy_format.header_data_from_array_1_0(array))
+    return file.getvalue()
+
+
 def loads(data: bytes | bytearray) -> Array:
     """The array in a whole npy file, as a view of `data` where it can be."""
     header = read_header(bytes(data[:LONGEST_HEADER]))

@@ -4,17 +4,19 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO
 
 import deflate
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.column import Column
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
 from episodepipes.formats import npy, zips
 from episodepipes.formats.stored import READ_WHOLE, RangeColumn, bytes_of, check_claim, placeholder
 from episodepipes.storage.blocks import BlockColumn
-from episodepipes.storage.file import File, changed
+from episodepipes.storage.file import File
+from episodepipes.storage.remote.store import changed
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class NpzArray:
             member = zips.member(stream, _entries(self.file, stream)[self.key], "np.savez")
             if replace(member, offset=0) == replace(self.member, offset=0):
                 return member
-        raise changed(self.file)
+        raise changed(self.file.url)
 
     def column(self, *, per_step: bool) -> Column:
         header, member = self.header, self.member
@@ -61,7 +63,13 @@ class _Whole(BlockColumn):
         self._array = array
         self._key = f"{array.file._stamp}\0{array.member.offset}\0{array.member.crc}\0{per_step}"
 
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._array.file._spans(self._array.member.offset, self._array.member.stored_size), True
+
     def _decode(self) -> Array:
+        return self._array.file._following(self._loaded)
+
+    def _loaded(self) -> Array:
         with self._array.opened() as (stream, member):
             return npy.loads(member.whole(stream)).reshape(self.shape)
 
@@ -71,6 +79,9 @@ class _InRanges(RangeColumn):
         header = array.header
         super().__init__(array.file, array.key, array.member.offset + header.size, header.shape, header.dtype)
         self._array = array
+
+    def read(self, steps: Ints, out: Array) -> None:
+        self._file._following(partial(super().read, steps, out))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
@@ -92,6 +103,10 @@ def read_arrays(
     file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool
 ) -> dict[str, NpzArray]:
     """The arrays that `choose` picks from the keys of all, from their headers alone."""
+    return file._following(partial(_arrays, file, choose, max_bytes, verify))
+
+
+def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool) -> dict[str, NpzArray]:
     with file._open_latest() as (stream, file):
         entries = _entries(file, stream)
         arrays = {}

@@ -9,7 +9,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, as_step
-from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.column import ArrayColumn, Column, Needs
 from episodepipes.core.errors import DataError
 from episodepipes.formats.zips import fill, naming
 from episodepipes.storage.file import File
@@ -76,6 +76,12 @@ class RangeColumn(Column):
                     rows[...] = np.ndarray(rows.shape, rows.dtype, data, 0, self._strides)
             if len(steps) == len(self):
                 self._check(stream, offset, out)
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        shape, size = (stop - start, *self.step_shape), self.dtype.itemsize
+        strides = self._strides or c_strides(shape, size)
+        spans = self._file._spans(self._offset + start * strides[0], extent(shape, strides, size))
+        return spans, not spans
 
     def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
         """For a format with checksums."""

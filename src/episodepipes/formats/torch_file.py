@@ -9,7 +9,7 @@ import deflate
 import numpy as np
 
 from episodepipes.core.arrays import Array, as_steps
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
 from episodepipes.core.job import once_a_job
 from episodepipes.formats import torch_pickle, zips
@@ -112,6 +112,9 @@ class _Whole(BlockColumn):
         super().__init__(shape[0], shape[1:], np.float32 if stored.tensor.bfloat16 else stored.tensor.dtype)
         self._stored, self._costly = stored, stored.member.size > READ_WHOLE
         self._key = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._stored.file._spans(self._stored.member.offset, self._stored.member.stored_size), True
 
     def _decode(self) -> Array:
         stored = self._stored

@@ -4,21 +4,22 @@ import io
 import os
 import posixpath
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from functools import partial
-from typing import IO, Any
+from functools import cached_property
+from typing import IO, Any, TypeVar, cast
 
-import fsspec
+from episodepipes.core.column import Span
+from episodepipes.core.errors import ChangedError, PipeError, StorageError
+from episodepipes.storage.remote import index
+from episodepipes.storage.remote.chunks import Chunks
+from episodepipes.storage.remote.drivers import store_at
+from episodepipes.storage.remote.store import Entry, Store, changed
+from episodepipes.storage.remote.stream import RemoteStream
 
-from episodepipes.core.errors import PipeError, StorageError
-from episodepipes.core.per_process import PerProcess
-
+T = TypeVar("T")
 Location = str | os.PathLike[str]
-
-_REMOTE_BLOCK = 64 * 1024  # fsspec's default read-ahead would fetch most of an episode for one header
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class File:
     """Where a file is, and the size and version that it had when listed. It holds no handle.
 
     `id` is its path below the listed folder, and `number` its place in the listing. A local one is a `PathLike`.
+    `url` leaves out any password or signature.
     """
 
     url: str
@@ -33,50 +35,83 @@ class File:
     version: str
     id: str = ""
     number: int = -1
-    _remote: "Remote | None" = field(default=None, repr=False, compare=False)
+    _remote: Store | None = field(default=None, repr=False, compare=False)
     _path: str = field(default="", repr=False)
 
     @property
     def name(self) -> str:
-        return os.path.basename(self._path)
+        return os.path.basename(self._path) if self._remote is None else self._remote.name(self._path)
 
-    @property
+    @cached_property
     def _stamp(self) -> str:
         """Names this version of the file in a cache."""
-        return f"{self.url}\0{self.size}\0{self.version}"
+        where = self.url if self._remote is None else f"{self.url}\0{self._remote.identity(self._path)}"
+        return f"{where}\0{self.size}\0{self.version}"
+
+    @property
+    def _distant(self) -> bool:
+        return self._remote is not None and self._remote.distant
+
+    @property
+    def _entry(self) -> Entry:
+        return Entry(self._path, self.size, self.version)
+
+    def _chunks(self) -> Chunks:
+        assert self._remote is not None
+        return Chunks(self._remote, self._entry, self._stamp)
+
+    def _spans(self, start: int, size: int) -> list[Span]:
+        """For `Column._needs`."""
+        return [(self, start, start + size)] if self._distant else []
+
+    def _headers_kept(self) -> AbstractContextManager[None]:
+        """Around opening it as an episode, which then needs no download the next time."""
+        return index.headers_kept(self._stamp) if self._distant else nullcontext()
 
     def _sibling(self, path: str) -> "File":
         """The file at a path from this one's folder, on the same file system."""
         if self._remote is None:
             return local_file(os.path.join(os.path.dirname(self._path), path))
-        path = posixpath.join(posixpath.dirname(self._path), path)
-        path = posixpath.normpath(path) if "../" in path and "://" not in path else path
-        with storage_errors(self._remote.get().unstrip_protocol(path)):
-            return remote_file(self._remote, self._remote.get().info(path))
+        return file_at(self._remote, self._remote.below(posixpath.dirname(self._path), path))
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The file's bytes. A file that is no longer the one that was listed is refused."""
         with self._open_latest() as (stream, latest):
             if latest is not self:
-                raise changed(self)
+                raise changed(self.url)
             yield stream
 
     @contextmanager
     def _open_latest(self) -> Iterator[tuple[IO[bytes], "File"]]:
-        """The bytes that are there now, and this file or its successor."""
+        """The bytes that are there now, and this file or its successor. A distant one's is found by `_following`."""
+        store = self._remote
         with storage_errors(self.url):
-            if self._remote is not None:
-                with self._remote.get().open(self._path, "rb", block_size=_REMOTE_BLOCK) as remote:
-                    info = getattr(remote, "details", None) or self._remote.get().info(self._path)
-                    size, version = _remote_stamp(info)
-                    # Some drivers give a size or version in a listing but not for one file, or the reverse.
-                    size = size if size and self.size else self.size
-                    version = version if version and self.version else self.version
-                    yield remote, self._stamped(size, version)
-                return
-            with open(self._path, "rb", buffering=0) as local:
-                yield local, self._stamped(*local_stamp(os.fstat(local.fileno())))
+            if store is None:
+                with open(self._path, "rb", buffering=0) as local:
+                    yield local, self._stamped(*local_stamp(os.fstat(local.fileno())))
+            elif store.distant:
+                latest = self._stamped(*store.successors.get((self._path, self.version), self._entry)[1:])
+                stream = RemoteStream(latest._chunks(), latest.size, index.kept_headers(latest._stamp))
+                try:
+                    yield cast(IO[bytes], stream), latest
+                finally:
+                    failure, stream.failure = stream.failure, None
+                    if failure is not None:
+                        raise failure from failure.__cause__
+            else:
+                with store.filesystem.open(self._path, "rb") as member:
+                    yield member, self._stamped(*store.latest(self._entry)[1:])
+
+    def _following(self, read: Callable[[], T]) -> T:
+        """`read()`, which uses `_open_latest`, and once more if a download shows that the file was replaced."""
+        try:
+            return read()
+        except ChangedError:
+            if self._remote is None or not self._distant:
+                raise
+            self._remote.successors[self._path, self.version] = self._remote.latest(self._entry)
+        return read()
 
     def _stamped(self, size: int, version: str) -> "File":
         return self if (size, version) == (self.size, self.version) else replace(self, size=size, version=version)
@@ -90,14 +125,6 @@ class File:
         return self.url
 
 
-Remote = PerProcess[Any]
-"""An fsspec file system. One inherited through a fork does not work."""
-
-
-def changed(file: File) -> StorageError:
-    return StorageError(f"{file.url}: the file changed after it was listed; build the pipe again.")
-
-
 @contextmanager
 def storage_errors(url: str) -> Iterator[None]:
     try:
@@ -109,19 +136,12 @@ def storage_errors(url: str) -> Iterator[None]:
         raise StorageError(f"{url}: cannot be read: {cause}.") from error
 
 
-def resolve(location: Location, storage_options: Mapping[str, Any] | None = None) -> tuple[Remote | None, str]:
-    """The file system (None for the local one) and the path within it."""
+def resolve(location: Location, storage_options: Mapping[str, Any] | None = None) -> tuple[Store | None, str]:
+    """The store (None for the local disk) and the path within it."""
     url = os.fspath(location)
     if "://" not in url:  # fsspec would cut a local name at "::"
         return None, os.path.abspath(os.path.expanduser(url))
-    filesystem, path = fsspec.core.url_to_fs(url, **storage_options or {})
-    if "local" in filesystem.protocol:
-        return None, path
-    return PerProcess(partial(_connect, url, dict(storage_options or {}))), path
-
-
-def _connect(url: str, storage_options: dict[str, Any]) -> Any:
-    return fsspec.core.url_to_fs(url, **storage_options)[0]
+    return store_at(url, storage_options or {})
 
 
 def local_file(path: str, id: str = "", number: int = -1) -> File:
@@ -132,9 +152,13 @@ def local_file(path: str, id: str = "", number: int = -1) -> File:
     return File(path, *local_stamp(status), id, number, None, path)
 
 
-def remote_file(remote: Remote, info: Mapping[str, Any], id: str = "", number: int = -1) -> File:
-    url = remote.get().unstrip_protocol(info["name"])
-    return File(url, *_remote_stamp(info), id, number, remote, info["name"])
+def remote_file(store: Store, entry: Entry, id: str = "", number: int = -1) -> File:
+    return File(store.url(entry.path), entry.size, entry.version, id, number, store, entry.path)
+
+
+def file_at(store: Store | None, path: str, id: str = "", number: int = -1) -> File:
+    """The file as it is now."""
+    return local_file(path, id, number) if store is None else remote_file(store, store.stat(path), id, number)
 
 
 def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = None) -> File:
@@ -143,11 +167,11 @@ def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = N
         return item
     if not isinstance(item, str | os.PathLike):
         raise TypeError(f"A reader takes files, paths or URLs, not {type(item).__name__}.")
-    remote, path = resolve(item, storage_options)
-    if remote is None:
-        return local_file(path)
-    with storage_errors(os.fspath(item)):
-        return remote_file(remote, remote.get().info(path))
+    return file_at(*resolve(item, storage_options))
+
+
+def is_absent(error: BaseException) -> bool:
+    return isinstance(error.__cause__, FileNotFoundError)
 
 
 def read_into(stream: IO[bytes], offset: int, out: memoryview) -> bool:
@@ -160,8 +184,3 @@ def read_into(stream: IO[bytes], offset: int, out: memoryview) -> bool:
 
 def local_stamp(status: os.stat_result) -> tuple[int, str]:
     return status.st_size, str(status.st_mtime_ns)
-
-
-def _remote_stamp(info: Mapping[str, Any]) -> tuple[int, str]:
-    version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if key in info), "")
-    return info.get("size") or 0, str(version.timestamp() if isinstance(version, datetime) else version)

@@ -8,7 +8,7 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from episodepipes.core.errors import StorageError, quoted
-from episodepipes.storage.file import File, Location, Remote, local_file, remote_file, resolve, storage_errors
+from episodepipes.storage.file import File, Location, local_file, remote_file, resolve, storage_errors
 
 
 def natural(text: str) -> tuple[list[str | int], str]:
@@ -23,9 +23,10 @@ def find_files(
     remote, root = resolve(url, storage_options)
     depth = None if "**" in pattern else pattern.count("/") + 1
     with storage_errors(os.fspath(url)):
-        found = dict(_local(root, depth) if remote is None else _remote(remote, root, depth))
+        found = dict(_local(root, depth)) if remote is None else remote.walk(root, depth)
     if "" in found:
-        ids, found = [os.path.basename(root)], {os.path.basename(root): found[""]}
+        ids = [os.path.basename(root) if remote is None else remote.name(root)]
+        found = {ids[0]: found[""]}
     else:
         ids = sorted(filter(_matcher(pattern), found), key=sort_key)
     if not ids:
@@ -34,7 +35,8 @@ def find_files(
         raise StorageError(f'{os.fspath(url)}: no file matches "{pattern}"; {holds}{deeper}.')
     if remote is None:
         return [local_file(found[id], id, number) for number, id in enumerate(ids)]
-    return [remote_file(remote, found[id], id, number) for number, id in enumerate(ids)]
+    entries = remote.entries([found[id] for id in ids])
+    return [remote_file(remote, entries[number], id, number) for number, id in enumerate(ids)]
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
@@ -61,11 +63,3 @@ def _local(path: str, depth: int | None, prefix: str = "", above: tuple[str, ...
                 yield prefix + entry.name, entry.path
             elif (depth is None or len(above) + 1 < depth) and entry.name != "lost+found":
                 yield from _local(entry.path, depth, f"{prefix}{entry.name}/", (*above, real))
-
-
-def _remote(remote: Remote, root: str, depth: int | None) -> Iterator[tuple[str, Any]]:
-    filesystem = remote.get()
-    filesystem.invalidate_cache()  # instances are shared, and remember old listings
-    for name, info in filesystem.find(root, maxdepth=depth, detail=True).items():
-        if not name.endswith("/"):
-            yield name.removeprefix(root.rstrip("/")).lstrip("/"), info if "name" in info else filesystem.info(name)

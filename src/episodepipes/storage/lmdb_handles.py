@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ import lmdb
 
 from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.job import Workspace, current_task
-from episodepipes.storage.file import File, changed, local_stamp, storage_errors
+from episodepipes.storage.file import File, local_stamp, storage_errors
+from episodepipes.storage.remote.store import changed
+from episodepipes.storage.whole_files import local_copy
 
 _MOST_KEPT = 64  # databases that stay open between jobs; each takes a descriptor
 
@@ -80,7 +82,7 @@ def get_values(file: File, keys: list[bytes]) -> list[Any]:
         with transaction(file) as reader:
             return list(map(reader.get, keys))
     try:
-        reader = task.handles.get((file.url, file.version), lambda: _begin(file, task.workspace))
+        reader = task.handles.get(file, lambda: _begin(file, task.workspace))
         with _registry:
             return list(map(reader.get, keys))
     except lmdb.Error as error:
@@ -95,7 +97,7 @@ def _damaged(file: File, error: lmdb.Error) -> DataError:
 def _begin(file: File, workspace: Workspace | None = None) -> Iterator[lmdb.Transaction]:
     with _environment(file) as environment:
         if workspace is not None and len(workspace.handles) < _MOST_KEPT:
-            workspace.handles.get(file.url, lambda: _environment(file))
+            workspace.handles.get(file._stamp, lambda: _environment(file))
         with _registry:
             reader = environment.begin()
         try:
@@ -107,19 +109,25 @@ def _begin(file: File, workspace: Workspace | None = None) -> Iterator[lmdb.Tran
 
 @contextmanager
 def _environment(file: File) -> Iterator[lmdb.Environment]:
+    with nullcontext(file.url) if file._remote is None else local_copy(file) as path, _shared(file, path) as opened:
+        yield opened
+
+
+@contextmanager
+def _shared(file: File, path: str) -> Iterator[lmdb.Environment]:
     with storage_errors(file.url):
-        status = os.stat(file)
+        status = os.stat(path)
     identity, handles = (status.st_dev, status.st_ino), _registry.handles
     with _registry.lock:
         if identity not in handles:
-            handles[identity] = _open(file, status.st_size)
+            handles[identity] = _open(file, path, status.st_size)
         handle = handles[identity]
         handle.users += 1
     try:
         if status.st_size < handle.size:  # touching a mapped page past the end kills the process with a bus error
             raise DataError(f"{file}: the file is truncated: it has {status.st_size:,} bytes of {handle.size:,}.")
-        if file._stamped(*local_stamp(status)) is not file:
-            raise changed(file)
+        if file._remote is None and file._stamped(*local_stamp(status)) is not file:
+            raise changed(file.url)
         yield handle.environment
     finally:
         with _registry.lock:
@@ -128,12 +136,12 @@ def _environment(file: File) -> Iterator[lmdb.Environment]:
                 handles.pop(identity).environment.close()
 
 
-def _open(file: File, size: int) -> _Handle:
+def _open(file: File, path: str, size: int) -> _Handle:
     if size == 0:
         raise DataError(f"{file}: the file is empty.")
     try:
         # No lock file, as reading never writes beside the data. No read-ahead, as reads are random.
-        environment = lmdb.open(os.fspath(file), subdir=False, readonly=True, create=False, lock=False, readahead=False)
+        environment = lmdb.open(path, subdir=False, readonly=True, create=False, lock=False, readahead=False)
     except (lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
         raise DataError(f"{file}: not an LMDB data file, or truncated within its header: {error}") from error
     except lmdb.Error as error:

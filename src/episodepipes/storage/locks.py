@@ -9,20 +9,45 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import IO
 
-_POLL = 0.02  # seconds
+from episodepipes.core.job import check_stopping
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01  # seconds
 
 
 @contextmanager
 def lock(path: str, *, wait: bool = False) -> Iterator[bool]:
     """Hold the lock whose file is `path`. Gives False if another has it and `wait` is not set."""
+    pause = _FIRST_PAUSE
     while (descriptor := _acquire(path)) is None and wait:
-        time.sleep(_POLL)
+        check_stopping()
+        time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
     try:
         yield descriptor is not None
     finally:
         if descriptor is not None:
             _release(path, descriptor)
+
+
+def pin(file: IO[bytes]) -> None:
+    """Keep `remove_unpinned` off a file until it is closed, as Windows does by itself. Any number may pin one."""
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def remove_unpinned(path: str) -> bool:
+    """Whether the file is gone."""
+    try:
+        if sys.platform == "win32":
+            os.unlink(path)
+            return True
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.unlink(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
 
 
 def _acquire(path: str) -> int | None:

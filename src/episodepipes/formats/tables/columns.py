@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.core.arrays import Array, Layout, layout_of
+from episodepipes.core.column import Needs
 from episodepipes.core.errors import DataError
 from episodepipes.core.job import once_a_job
 from episodepipes.formats.tables.table import Table, objects
@@ -85,6 +86,13 @@ class TableColumn(FoundLayout):
         self._found = None if values is None else layout_of(values)
         self._key = f"{source.token}\0{source.file._stamp}\0{key}"
 
+    def _needs(self, start: int, stop: int) -> Needs:
+        source, names = self._source, self._source.choices[self._name].names
+        if not (source.columnar and source.file._distant):
+            return source.file._spans(0, source.file.size), True
+        table = once_a_job(("table", source), lambda: source.parse(source.file))
+        return table.spans([names] if isinstance(names, str) else names), True
+
     def _decode(self) -> Array:
         return self._source.array(self._name)
 
@@ -101,6 +109,9 @@ class RecordsColumn(FoundLayout):
         self._source, self._length, self._found = source, table.length, Layout((), np.dtype(object))
         self._key = f"{source.token}\0{source.file._stamp}"
         _just_parsed()[source] = table  # a stage that walks the records next need not parse them again
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._source.file._spans(0, self._source.file.size), True
 
     def _records(self) -> list[Any]:
         source = self._source

@@ -1,6 +1,6 @@
 """Parquet, whose footer gives its length and whose columns are read singly and keep their types."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from episodepipes.core.arrays import Array
+from episodepipes.core.column import Span
 from episodepipes.core.errors import CodecError, DataError, PipeError
 from episodepipes.formats.tables.table import Table, objects
 from episodepipes.storage.file import File
@@ -50,6 +51,16 @@ class ParquetTable(Table):
         for part in inner:
             values = values.flatten()[values.type.get_field_index(part)]
         return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+
+    def spans(self, names: Sequence[str]) -> list[Span]:
+        tops, spans = tuple(f"{self._paths[name][0]}." for name in names), []
+        with self._opened() as parquet:
+            for group in map(parquet.metadata.row_group, range(parquet.metadata.num_row_groups)):
+                for part in map(group.column, range(group.num_columns)):
+                    if f"{part.path_in_schema}.".startswith(tops):
+                        start = part.dictionary_page_offset or part.data_page_offset
+                        spans += self._file._spans(start, part.total_compressed_size)
+        return spans
 
     def where(self, row: int) -> str:
         return f"row {row}"

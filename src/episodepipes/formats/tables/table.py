@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.core.arrays import Array
+from episodepipes.core.column import Span
 from episodepipes.core.errors import DataError
 
 EXACT = 2**53  # float64 holds every whole number below this
@@ -30,6 +31,10 @@ class Table(ABC):
     @abstractmethod
     def where(self, row: int) -> str:
         """A row, as its author would find it."""
+
+    def spans(self, names: Sequence[str]) -> list[Span]:
+        """Where these columns lie in a distant file, if they can be read without the others."""
+        return []
 
     def text(self, name: str) -> Array:
         return objects(["" if cell is None else str(cell) for cell in self.cells(name)])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
 from episodepipes.core.shared_blocks import SharedBlocks, key_of
 from episodepipes.formats.video.index import Video, frame_times
@@ -21,6 +21,7 @@ from episodepipes.storage.blocks import BlockColumn, Reading, active_reading
 
 _LARGEST_BLOCK = 64 * 2**20  # a group of large frames is cached in parts, as the whole could fill the cache
 _HUGE = 2**20
+_READ_ON = 32 * 1024  # bytes by which FFmpeg reads past a packet
 _COSTLY = 16  # frames in a block, from which decoding it again and again is worth a warning
 
 
@@ -60,6 +61,14 @@ class FramesColumn(Column):
                 if own.filled <= (last := int(some[-1]) - first):
                     self._fill(own, last + 1)
                 own.frames.take(some - first, 0, rows, "clip")
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        video = self._video
+        first, last = video.firsts.searchsorted([start, stop - 1], "right").tolist()
+        begin = int(video.places[first - 1])
+        end = int(video.places[last]) + _READ_ON if last < len(video.places) else video.file.size
+        spans = video.file._spans(begin, end - begin)
+        return spans, not spans
 
     def _shared_frame(self, shared: SharedBlocks, step: int) -> memoryview | None:
         """Its bytes, if they are there."""
@@ -115,6 +124,9 @@ class TimesColumn(BlockColumn):
         super().__init__(video.length, (), np.float64)
         self._video = video
         self._key = f"{video.file._stamp}\0{video.stream}\0times"
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._video.file._spans(0, self._video.file.size), True
 
     def _decode(self) -> Array:
         return frame_times(self._video)

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 from itertools import dropwhile
 
+import av
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
@@ -12,6 +13,7 @@ from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start, time_of
 from episodepipes.formats.video.structure import check_whole
 from episodepipes.storage.file import File
+from episodepipes.storage.remote import index
 
 _KEY, _DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
 
@@ -41,6 +43,8 @@ class Video:
     """Each key frame's byte in the file."""
     hints: Ints
     """For each group, a time to seek to."""
+    orphans: int
+    """Frames before the first key frame, which are not steps."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -48,6 +52,34 @@ class Video:
 
 
 def open_video(file: File, number: int) -> Video:
+    """A distant video is opened once, and from then on known from the index on disk."""
+    name = f"video {number}, PyAV {av.__version__}"
+    video = _unpacked(file, number, index.recall(file._stamp, name)) if file._distant else None
+    if video is None:
+        video = _opened(file, number)
+        if file._distant:
+            index.keep(file._stamp, name, _packed(video))
+    if video.orphans:
+        message = f"{file}: {video.orphans} frames come before its first key frame, and cannot be decoded."
+        warnings.warn(message, DataWarning, stacklevel=1)
+    return video
+
+
+def _packed(video: Video) -> bytes:
+    numbers = video.orphans, video.length, video.height, video.width, video.quarter_turns, video.first_time
+    return np.concatenate([numbers, video.firsts, video.places, video.hints], dtype="<i8").tobytes()
+
+
+def _unpacked(file: File, number: int, data: bytes | None) -> Video | None:
+    if data is None or len(data) < 72 or len(data) % 24:
+        return None
+    values = np.frombuffer(data, "<i8")
+    orphans, length, height, width, turns, first_time = values[:6].tolist()
+    firsts, places, hints = values[6:].reshape(3, -1)
+    return Video(file, number, length, height, width, turns, first_time, firsts, places, hints, orphans)
+
+
+def _opened(file: File, number: int) -> Video:
     """From an MP4's header and first frame. Other formats list no packets, and are read through once, undecoded."""
     demuxer = Demuxer(file, number)
     with demuxer.attached():
@@ -80,9 +112,7 @@ def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
     if not (entries[:, 2] & _KEY).any():
         raise DataError("the video has no key frame" if len(entries) else "the video has no frames")
     opening = np.argmax(entries[:, 2] & _KEY)
-    if orphans := np.count_nonzero(entries[:opening, 2] & _DISCARD == 0):
-        message = f"{demuxer.source.file}: {orphans} frames come before its first key frame, and cannot be decoded."
-        warnings.warn(message, DataWarning, stacklevel=1)
+    orphans = int(np.count_nonzero(entries[:opening, 2] & _DISCARD == 0))
     times, places, flags, _ = entries[opening:].T
     packets = dropwhile(lambda packet: packet.pos != places[0], demuxer.packets())
     key, first, dropped, _ = start(demuxer.stream.codec_context, packets, opening=True)
@@ -99,7 +129,7 @@ def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
     usable[0] = True
     length, turns = int(shown.sum()) - len(dropped), round(first.rotation / 90) % 4
     groups = firsts[usable], places[keys[usable]], hints[usable]
-    return Video(demuxer.source.file, number, length, first.height, first.width, turns, first.pts, *groups)
+    return Video(demuxer.source.file, number, length, first.height, first.width, turns, first.pts, *groups, orphans)
 
 
 def frame_times(video: Video) -> Array:

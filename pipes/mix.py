@@ -1,0 +1,180 @@
+"""Several pipes as one."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from episodepipes.core.arrays import Ints
+from episodepipes.core.draws import draw
+from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.errors import DataError, at_least, one_of
+from episodepipes.core.job import later
+from episodepipes.core.link import Link, Place, Traits
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.stage import Stage
+from episodepipes.core.view import View
+from episodepipes.pipes.repeat import NESTING, repeat
+
+T = TypeVar("T")
+Until = Literal["all", "first", "never"]
+
+_ROUND = 256  # positions; saved states depend on it
+
+
+def mix(
+    pipes: Sequence[Pipe[T]], weights: Sequence[float] | None = None, *, until: Until = "all", seed: int = 0
+) -> Pipe[T]:
+    """Take from each pipe in proportion to `weights`, or to its length, in a random order that keeps each pipe's own.
+
+    A pipe that runs out starts a new pass, with new shuffles. `until` says when the epoch ends: once "all" pipes have
+    been gone through, just before the "first" would start again, or "never". Without weights, every item comes once.
+    `collate` gives each row's place in `pipes` as "source", and so does a mix of batches.
+
+    >>> import episodepipes as ep
+    >>> letters = list(ep.mix([ep.source("a b c d".split()), ep.source(["z"])], [2, 1]))
+    >>> sorted(letters), [letter for letter in letters if letter != "z"]
+    (['a', 'b', 'c', 'd', 'z', 'z'], ['a', 'b', 'c', 'd'])
+    """
+    if not isinstance(pipes, Sequence) or not pipes or not all(isinstance(pipe, Pipe) for pipe in pipes):
+        raise TypeError("mix takes a list of one or more pipes.")
+    if weights is not None and (len(weights) != len(pipes) or not all(0 < w < math.inf for w in weights)):
+        raise ValueError(f"mix needs one weight above 0 for each of its {len(pipes)} pipes, not {list(weights)}.")
+    one_of(("all", "first", "never"), until=until)
+    at_least(0, seed=seed)
+    return Pipe(Link(_Mix(list(pipes), weights, until, seed), None))
+
+
+class _Schedule:
+    """Which pipe fills a position, with which of its items, in constant time.
+
+    After any whole round, each pipe has given its share to within a few items. Within a round the order is random,
+    so that no rank, which takes every W-th position, falls in with a pattern.
+    """
+
+    def __init__(self, shares: Sequence[Fraction], key: int) -> None:
+        self._key = key
+        self._ratios = [(share / sum(shares[n:])).as_integer_ratio() for n, share in enumerate(shares)]
+
+    def given(self, total: int) -> list[int]:
+        """Each pipe's count among so many items. None of the counts ever falls as the total rises."""
+        counts = []
+        for above, below in self._ratios:
+            counts.append(total * above // below)
+            total -= counts[-1]
+        return counts
+
+    def total_until(self, sizes: Sequence[int | None], until: Until) -> int | None:
+        finite = [(number, size) for number, size in enumerate(sizes) if size is not None]
+        if until == "never" or not finite:
+            return None
+
+        def ended(total: int) -> bool:
+            if until == "first":
+                return any(self.given(total + 1)[number] > size for number, size in finite)
+            return all(self.given(total)[number] >= size for number, size in finite)
+
+        return bisect_left(range(2**62), True, key=ended)
+
+    def at(self, positions: Ints, total: int | None) -> tuple[Ints, Ints]:
+        owners, places = np.empty_like(positions), np.empty_like(positions)
+        order = np.argsort(positions, kind="stable")
+        rounds, firsts = np.unique(positions[order] // _ROUND, return_index=True)
+        for start, (first, last) in zip((rounds * _ROUND).tolist(), pairwise([*firsts, len(order)]), strict=True):
+            stop = start + _ROUND if total is None else min(start + _ROUND, total)
+            before = np.array(self.given(start))
+            listed = np.repeat(np.arange(len(before)), self.given(stop) - before)
+            turns = listed[np.argsort(draw(self._key, np.arange(start, stop)))]
+            chosen = order[first:last]
+            within = positions[chosen] - start
+            owners[chosen] = own = turns[within]
+            earlier = (turns == own[:, None]) & (np.arange(stop - start) < within[:, None])
+            places[chosen] = before[own] + earlier.sum(1)
+        return owners, places
+
+
+class _Mix(Stage[Any, Any]):
+    _name = "mix"
+
+    def __init__(self, pipes: list[Pipe[Any]], weights: Sequence[float] | None, until: Until, seed: int) -> None:
+        self._once = [pipe._link for pipe in pipes]
+        self._again = [link if link.traits.endless else Link(repeat(), link) for link in self._once]
+        self._weights = None if weights is None else [Fraction(float(weight)) for weight in weights]
+        self._until, self.seed = until, seed
+
+    def _traits(self, upstream: Traits, depth: int) -> Traits:
+        each = [link.traits for link in self._once]
+        for number, traits in enumerate(each):
+            if not traits.sized and self._weights is None:
+                raise TypeError(f"Pipe {number} has no length to weigh it by; give mix weights.")
+            if not (traits.sized or traits.endless or self._until == "never"):
+                raise TypeError(
+                    f"After {traits.forward_only}, pipe {number} has no length, so mix cannot tell when it will end; "
+                    'pass until="never", and end the epoch with take().'
+                )
+        if len({(traits.sharded, traits.balanced) for traits in each}) > 1:
+            raise TypeError("Some of mix's pipes are sharded and others not, or not alike; put one shard() after mix.")
+        endless = self._until == "never" or all(traits.endless for traits in each)
+        live = next((traits.live for traits in each if traits.live), None)
+        return Traits(
+            forward_only=next(filter(None, (link.traits.forward_only for link in self._again)), None),
+            sized=not endless,
+            endless=endless,
+            fixed=False,
+            steady=all(traits.steady for traits in each),
+            catalogue=all(traits.catalogue for traits in each),
+            scattered=any(traits.scattered for traits in each),
+            weight=max(traits.weight for traits in each),
+            sharded=each[0].sharded,
+            balanced=each[0].balanced,
+            blocking=any(traits.blocking for traits in each),
+            live=live and (-1, live[1]),
+            crew=None if live else next(filter(None, (traits.crew for traits in each)), None),
+        )
+
+    def _view(self, upstream: View, place: Place) -> View:
+        def opened(number: int, link: Link) -> View:
+            pass_ = (place.pass_ * NESTING + number + 1) % 2**64  # or pipes with one seed would shuffle alike
+            return link.stage._open(replace(place, link=link, pass_=pass_), 0)
+
+        sizes = [opened(number, link).size if link.traits.sized else None for number, link in enumerate(self._once)]
+        if 0 in sizes:
+            raise DataError(f"Pipe {sizes.index(0)} of mix is empty.")
+        views = [opened(number, link) for number, link in enumerate(self._again)]
+        shares = self._weights or [Fraction(size or 0) for size in sizes]
+        schedule = _Schedule(shares, place.key)
+        total = schedule.total_until(sizes, self._until)
+
+        def get(positions: Ints) -> list[Any]:
+            owners, places = schedule.at(positions, total)
+            items: list[Any] = [None] * len(positions)
+            for number in np.unique(owners).tolist():
+                chosen, tag = np.flatnonzero(owners == number), partial(_tagged, number)
+                for index, item in zip(chosen.tolist(), views[number].get(places[chosen]), strict=True):
+                    items[index] = later(tag, item)
+            return items
+
+        def close() -> None:
+            for view in views:
+                view.close()
+
+        marks = [f"pipe {n}: {mark}" for n, view in enumerate(views) for mark in (*view.order, *view.grouping)]
+        shown = ", ".join(f"{float(share / sum(shares)):.9g}" for share in shares)
+        whole = replace(upstream, order=tuple(marks), rank=views[0].rank, world_size=views[0].world_size, close=close)
+        return whole.renumbered(f"mix([{shown}], until={self._until!r}, seed={self.seed})", get, total)
+
+
+def _tagged(number: int, item: Any) -> Any:
+    if isinstance(item, Segment):
+        return Segment(item.episode, item.start, item.length, item.masked, number)
+    if isinstance(item, Episode):
+        return replace(item, source=number)
+    if isinstance(item, list) and item and isinstance(item[0], Segment | Episode):
+        return [_tagged(number, row) for row in item]
+    return {**item, "source": number} if isinstance(item, dict) and "source" not in item else item

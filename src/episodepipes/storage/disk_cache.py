@@ -1,0 +1,150 @@
+"""The one cache on disk, which all processes of a user on a machine share.
+
+    1/ledger            the bytes that all entries take, or more
+    1/KIND/ab/abcd...   an entry, named by a digest
+
+An entry grows only through `grow`, which first makes room, so the bound holds at every moment. A kill can leave the
+ledger too high, never too low, and making room counts the files again.
+"""
+
+import errno
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from glob import escape, iglob
+from typing import IO, Literal
+
+import platformdirs
+
+from episodepipes.core.errors import DataWarning, PipeError
+from episodepipes.storage.locks import lock, remove_unpinned
+
+FOLDER, BYTES = "EPISODEPIPES_CACHE", "EPISODEPIPES_CACHE_BYTES"
+_VERSION = "1"
+_DEFAULT_BYTES = 32 * 2**30
+
+Kind = Literal["blocks", "files", "columns", "index"]
+
+
+def disk_cache() -> "DiskCache":
+    return _configured(os.environ.get(FOLDER), os.environ.get(BYTES))
+
+
+@lru_cache(maxsize=8)
+def _configured(folder: str | None, capacity: str | None) -> "DiskCache":
+    try:
+        count = int(float(capacity or _DEFAULT_BYTES))
+    except (ValueError, OverflowError):
+        count = -1
+    if count < 0:
+        raise ValueError(f"{BYTES} must be a number of bytes, such as 50e9, not {capacity!r}.")
+    return DiskCache(os.path.abspath(os.path.expanduser(folder or platformdirs.user_cache_dir("episodepipes"))), count)
+
+
+class DiskCache:
+    """When it is full, the entries that were used longest ago go, and the index last of all."""
+
+    def __init__(self, folder: str, capacity: int) -> None:
+        self.folder, self.capacity = folder, capacity
+        self._root = os.path.join(folder, _VERSION)
+
+    def path(self, kind: Kind, key: object) -> str:
+        name = hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()
+        return os.path.join(self._root, kind, name[:2], name)
+
+    def open(self, path: str) -> IO[bytes] | None:
+        """The entry, if it is there. That counts as using it."""
+        try:
+            entry = open(path, "rb", buffering=0)  # noqa: SIM115
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return entry
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[None]:
+        """The sole right to make or extend an entry. Whoever had it before may have done the work."""
+        if not self.capacity:
+            raise OSError(errno.ENOSPC, f"{BYTES} is 0")
+        if not os.path.isdir(os.path.dirname(path)):
+            os.makedirs(self._root, 0o700, exist_ok=True)  # what credentials guard is not for other users
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        with lock(f"{path}.lck", wait=True):
+            try:
+                yield
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename != BYTES:
+                    with suppress(OSError):  # the disk is smaller than the bound, so give some of it back
+                        self._evict(lambda used: used * 3 // 4)
+                raise
+
+    def store(self, path: str, size: int, fill: Callable[[IO[bytes]], object], *, sync: bool = True) -> None:
+        """Make an entry of `size` bytes, which is there whole or not at all. Call it while `writing`."""
+        draft = f"{path}.tmp"
+        try:
+            with open(draft, "wb") as entry:
+                self.grow(entry, size)
+                fill(entry)
+                entry.flush()
+                if sync:
+                    os.fsync(entry.fileno())
+            os.replace(draft, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def grow(self, entry: IO[bytes], count: int) -> None:
+        """Lengthen an entry by `count` bytes, which are then the caller's to fill."""
+        ledger_path = os.path.join(self._root, "ledger")
+        with lock(f"{ledger_path}.lck", wait=True), open_for_update(ledger_path) as ledger:
+            stored = ledger.read(8)
+            used = int.from_bytes(stored, "little")
+            if count <= self.capacity and (len(stored) < 8 or used + count > self.capacity):
+                used = self._evict(lambda _: self.capacity * 9 // 10 - count)
+            if used + count > self.capacity:
+                raise OSError(errno.ENOSPC, f"{count:,} more bytes do not fit its bound of {self.capacity:,}", BYTES)
+            ledger.seek(0)
+            ledger.write((used + count).to_bytes(8, "little"))
+            ledger.flush()
+            entry.truncate(os.fstat(entry.fileno()).st_size + count)
+
+    def _evict(self, target: Callable[[int], int]) -> int:
+        """Remove entries until `target(bytes in use)` is met, if it can be. Gives the bytes that are left."""
+        found = []
+        for path in iglob(os.path.join(escape(self._root), "*", "??", "?" * 32 + "*")):
+            with suppress(FileNotFoundError):
+                if not path.endswith(".lck"):
+                    status, kind = os.stat(path), os.path.basename(os.path.dirname(os.path.dirname(path)))
+                    found.append((kind == "index", status.st_mtime_ns, status.st_size, path))
+        used = sum(size for _, _, size, _ in found)
+        wanted = target(used)
+        for _, _, size, path in sorted(found):
+            if used <= wanted:
+                break
+            with lock(f"{path.removesuffix('.tmp')}.lck") as idle:
+                used -= size * (idle and remove_unpinned(path))
+        return used
+
+    def unusable(self, error: OSError, consequence: str) -> None:
+        """Warn of a failure to write to the cache. Any other error is raised again."""
+        if isinstance(error, PipeError):
+            raise error
+        if self.capacity:
+            cause = "it is full" if error.filename == BYTES else error.strerror
+            message = (
+                f"The cache in {self.folder} cannot be written ({cause}), so {consequence}; see {FOLDER} and {BYTES}."
+            )
+            warnings.warn(message, DataWarning, stacklevel=1)
+
+    def too_small(self, consequence: str) -> None:
+        self.unusable(OSError(errno.ENOSPC, "", BYTES), consequence)
+
+
+def open_for_update(path: str) -> IO[bytes]:
+    """For reading and writing anywhere, made if absent."""
+    return open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666))

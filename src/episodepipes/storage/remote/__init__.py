@@ -1,0 +1,1 @@
+"""Stores that fsspec reaches, and reading them in ranges through the disk cache."""

@@ -1,0 +1,131 @@
+"""Web servers. fsspec's driver gives the session; it neither retries nor checks that an answer is the range asked."""
+
+import asyncio
+import posixpath
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from episodepipes.core.errors import StorageError
+from episodepipes.storage.remote.store import Entry, Range, Store, changed, version_in
+
+T = TypeVar("T")
+
+_ATTEMPTS = 6
+_DEEPEST = 64
+_PASSING = (408, 429, 500, 502, 503, 504)
+_PATIENCE = 30  # seconds without a byte, and the longest Retry-After that is honoured
+
+
+class HttpStore(Store):
+    """A path is a whole URL, percent-encoded. A folder is a page of links."""
+
+    def name(self, path: str) -> str:
+        return unquote(posixpath.basename(urlsplit(path).path))
+
+    def below(self, folder: str, relative: str) -> str:
+        return urljoin(f"{folder.rstrip('/')}/", quote(relative))
+
+    def stat(self, path: str) -> Entry:
+        with self.errors(self.url(path)):
+            return self._entry(path, self._gathered(partial(self._retried, self._headers), [path])[0])
+
+    def entries(self, found: Sequence[tuple[str, Any]]) -> list[Entry]:
+        return [self.stat(url) if headers is None else self._entry(url, headers) for url, headers in found]
+
+    def _entry(self, url: str, headers: Any) -> Entry:
+        size = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length", "")
+        if not size.isdecimal():
+            raise StorageError(f"{self.url(url)}: the server does not say how large the file is.")
+        return Entry(url, int(size), version_in(headers))
+
+    async def _headers(self, url: str) -> Any:
+        async with await self._request("HEAD", url) as answer:
+            if answer.status not in (403, 405, 501):  # a signed link allows only GET
+                return self._accepted(answer, url).headers
+        async with await self._request("GET", url, Range="bytes=0-0") as answer:
+            return self._accepted(answer, url).headers
+
+    def walk(self, root: str, depth: int | None) -> dict[str, Any]:
+        """A page of links has no sizes or versions, and may not mark its folders, so each link is asked."""
+        found: dict[str, Any] = {}
+        links, top, level = [root], f"{root.rstrip('/')}/", 0
+        with self.errors(self.url(root)):
+            while links:
+                folders = []
+                for link, headers in zip(links, self._gathered(self._headers_if_any, links), strict=True):
+                    page = headers is not None and headers.get("Content-Type", "").startswith("text/html")
+                    if link.endswith("/") or (page and not link.endswith((".html", ".htm"))):
+                        folders.append(f"{link.rstrip('/')}/")
+                    else:
+                        found[unquote(link.removeprefix(top)) if level else ""] = link, headers
+                if (level := level + 1) > _DEEPEST:
+                    raise StorageError(
+                        f"{self.url(root)}: its folders are more than {_DEEPEST} deep, or hold themselves."
+                    )
+                pages = self._gathered(self._links, folders) if depth is None or level <= depth else []
+                links = [link for page in pages for link in page]
+        return found
+
+    async def _headers_if_any(self, url: str) -> Any:
+        """A dead link is an error only if the pattern picks it."""
+        with suppress(FileNotFoundError):
+            return None if url.endswith("/") else await self._retried(self._headers, url)
+
+    async def _links(self, folder: str) -> set[str]:
+        """Those to the folder's own files and folders. A page also links to its parent, and to ways of sorting it."""
+        links = await self._retried(partial(self.filesystem._ls, folder, detail=False))
+        names = (urljoin(folder, link).removeprefix(folder) for link in links if not {"?", "#"} & set(link))
+        return {folder + name for name in names if name and "/" not in name.removesuffix("/")}
+
+    def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
+        return self._gathered(lambda span: self._retried(self._range, file, *span), ranges)
+
+    async def _range(self, file: Entry, start: int, stop: int) -> bytes:
+        async with await self._request("GET", file.path, Range=f"bytes={start}-{stop - 1}") as answer:
+            if answer.status == 416:
+                raise changed(self.url(file.path))
+            self.check(file, self._accepted(answer, file.path).headers)
+            span, _, size = answer.headers.get("Content-Range", "").partition("/")
+            if size.isdecimal() and int(size) != file.size:
+                raise changed(self.url(file.path))
+            if span != f"bytes {start}-{stop - 1}" and stop - start != file.size:
+                raise StorageError(
+                    f"{self.url(file.path)}: the server does not serve ranges, as Python's http.server does not; "
+                    "use one that does, or download the files."
+                )
+            data: bytes = await answer.read()
+            return data
+
+    async def _request(self, method: str, url: str, **headers: str) -> Any:
+        import aiohttp
+
+        filesystem = self.filesystem
+        timeout = aiohttp.ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE)
+        options = {"allow_redirects": True, "timeout": filesystem.client_kwargs.get("timeout", timeout)}
+        options |= filesystem.kwargs
+        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        return (await filesystem.set_session()).request(method, filesystem.encode_url(url), **options)
+
+    def _accepted(self, answer: Any, url: str) -> Any:
+        self.filesystem._raise_not_found_for_status(answer, url)
+        return answer
+
+    async def _retried(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        import aiohttp
+
+        for number in range(_ATTEMPTS - 1):
+            pause = 0.1 * 2**number
+            try:
+                return await attempt(*arguments)
+            except aiohttp.ClientResponseError as error:
+                if error.status not in _PASSING:
+                    raise
+                asked = error.headers.get("Retry-After", "") if error.headers else ""
+                pause = min(int(asked), _PATIENCE) if asked.isdecimal() else pause
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError):
+                pass
+            await asyncio.sleep(pause)
+        return await attempt(*arguments)

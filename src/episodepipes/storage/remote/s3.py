@@ -1,0 +1,96 @@
+"""S3, whose answers name their version, and whose writes can be conditional."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from episodepipes.core.errors import ChangedError, StorageError, UnsafeStoreError
+from episodepipes.storage.remote.store import Entry, Range, Store, changed
+
+LARGEST_WRITE = 5 * 2**30 - 1  # that one request can hold; s3fs drops the condition of an upload in parts
+_REFUSED = ("PreconditionFailed", "ConditionalRequestConflict")
+
+
+class S3Store(Store):
+    _safe = False
+
+    def _defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
+        return {"config_kwargs": config, "use_listings_cache": False}
+
+    def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
+        from s3fs.core import _error_wrapper  # s3fs's retries, which also cover a body that breaks off
+
+        filesystem = self.filesystem
+        bucket, key, _ = filesystem.split_path(file.path)
+
+        async def attempt(start: int, stop: int) -> bytes:
+            request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **filesystem.req_kw}
+            client = await filesystem.set_session() and await filesystem.get_s3(bucket)
+            arguments = filesystem._get_s3_method_kwargs(client.get_object, filesystem.kwargs, **request)
+            answer = await client.get_object(**arguments)
+            try:
+                self.check(file, answer)
+                data: bytes = await answer["Body"].read()
+                return data
+            finally:
+                answer["Body"].close()
+
+        try:
+            return self._gathered(lambda span: _error_wrapper(attempt, args=span, retries=filesystem.retries), ranges)
+        except OSError as error:
+            if _code(error) == "InvalidRange":
+                raise changed(self.url(file.path)) from None
+            raise
+
+    def put(self, path: str, data: bytes, *, over: str | None = None, new: bool = False) -> None:
+        """Write in one step: only `over` that version, or only if the file is `new`, or else whatever is there."""
+        if len(data) > LARGEST_WRITE:
+            raise StorageError(f"{self.url(path)}: its {len(data):,} bytes are past the 5 GiB of one write to S3.")
+        condition = {"IfMatch": over.removeprefix("ETag=")} if over else {"IfNoneMatch": "*"} if new else {}
+        with self.errors(self.url(path), "written"):
+            try:
+                self.filesystem.pipe_file(path, data, chunksize=LARGEST_WRITE, **condition)
+            except OSError as error:
+                if _code(error) in _REFUSED or (over and _code(error) == "NoSuchKey"):
+                    raise ChangedError(
+                        f"{self.url(path)}: another writer came first, so it was left as it is."
+                    ) from None
+                raise
+
+    def remove(self, path: str) -> None:
+        with self.errors(self.url(path), "deleted"):
+            self.filesystem.rm_file(path)  # rm would take brackets for a pattern
+
+    def check_conditions(self, folder: str) -> None:
+        """Refuse a store that ignores or rejects conditions, as some that speak S3 do. It writes one empty object."""
+        if self._safe:
+            return
+        probe = self.below(folder, f".episodepipes-{uuid.uuid4().hex}")
+        self.put(probe, b"")
+        try:
+            held = 0
+            for write in (partial(self.put, new=True), partial(self.put, over=f'"{"0" * 32}"')):
+                try:
+                    write(probe, b"")
+                except ChangedError:
+                    held += 1
+                except StorageError as error:
+                    if "implemented" not in str(error).lower():
+                        raise
+        finally:
+            with suppress(StorageError):
+                self.remove(probe)
+        if held < 2:
+            raise UnsafeStoreError(
+                f"{self.url(folder)}: this store does not honour conditional writes (If-Match, If-None-Match), so "
+                "one writer could undo another's work. Copy the files to a disk, or to a store that does."
+            )
+        self._safe = True
+
+
+def _code(error: BaseException) -> str:
+    code: str = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code", "")
+    return code

@@ -1,0 +1,236 @@
+"""A file system that is not the local one."""
+
+import asyncio
+import posixpath
+import uuid
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote, urlsplit
+
+import fsspec
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from episodepipes.core.errors import ChangedError, PipeError, StorageError, redacted
+from episodepipes.core.job import check_stopping
+from episodepipes.core.per_process import PerProcess
+from episodepipes.core.view import digest
+
+T = TypeVar("T")
+Range = tuple[int, int]
+
+_VERSIONS = ("ETag", "etag", "generation", "blob_id", "sha", "Last-Modified", "mtime", "last_modified", "created")
+_PLACES = ("endpoint_url", "endpoint", "account_name", "host", "port", "repo", "revision", "fo")
+"""The options that say where a store is. Any other may be a credential."""
+_UNKNOWN = "unknown"
+
+_distant: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+def any_distant() -> bool:
+    """Whether this process knows of a store that is worth reading ahead of time."""
+    return bool(_distant)
+
+
+class Entry(NamedTuple):
+    """What a store says of a file. A version is "name=value", as drivers name it differently in different calls."""
+
+    path: str
+    size: int
+    version: str
+
+
+def version_in(info: Mapping[str, Any], names: Iterable[str] = _VERSIONS) -> str:
+    """With none to go by, a version of its own, so that nothing cached for another listing is served."""
+    for name in names:
+        if value := info.get(name):
+            return f"{name}={value.timestamp() if isinstance(value, datetime) else value}"
+    return f"{_UNKNOWN}={uuid.uuid4().hex}"
+
+
+def differs(version: str, info: Mapping[str, Any]) -> bool:
+    """Whether `info` shows that a file is no longer at this version."""
+    name = version.partition("=")[0]
+    return bool(info.get(name)) and version_in(info, [name]).replace('"', "") != version.replace('"', "")
+
+
+def changed(url: str) -> ChangedError:
+    return ChangedError(f"{url}: the file changed after it was listed; build the pipe again.")
+
+
+class Store:
+    """Any fsspec driver. Each process connects for itself, as a connection does not survive a fork."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._options = url, dict(options)
+        self._filesystem = PerProcess(partial(_connect, url, self._options | self._defaults(self._options)))
+        with self.errors(url):
+            filesystem = self.filesystem
+        self.distant = not isinstance(filesystem, MemoryFileSystem | AbstractArchiveFileSystem)
+        """Whether it is read through the disk cache. An archive's members cannot be asked for in ranges."""
+        self.successors: dict[tuple[str, str], Entry] = {}
+        """What a file and version were last seen to have been replaced by."""
+        if self.distant:
+            _distant.add(self)
+
+    def _defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    @property
+    def filesystem(self) -> Any:
+        return self._filesystem.get()
+
+    @cached_property
+    def _place(self) -> str:
+        named = sorted((name, str(value)) for name, value in _leaves(self._options) if name in _PLACES)
+        return repr((named, urlsplit(self._url).netloc.rpartition("@")[2], self._url.partition("::")[2]))
+
+    def identity(self, path: str) -> str:
+        """Tells apart files whose URLs look alike: on two endpoints, or with different queries."""
+        return digest([self._place, path])
+
+    def url(self, path: str) -> str:
+        return redacted(self.filesystem.unstrip_protocol(path))
+
+    def name(self, path: str) -> str:
+        return posixpath.basename(path)
+
+    def below(self, folder: str, relative: str) -> str:
+        path = posixpath.join(folder, relative)
+        return posixpath.normpath(path) if "../" in path else path
+
+    @contextmanager
+    def errors(self, url: str, verb: str = "read") -> Iterator[None]:
+        """Whatever the driver raises, as a `StorageError`. Its cause is kept, unless that shows a credential."""
+        try:
+            yield
+        except (PipeError, MemoryError):
+            raise
+        except Exception as error:
+            absent, cause = isinstance(error, FileNotFoundError), error
+            text = "no such file or folder" if absent else self._scrubbed(f"{type(error).__name__}: {error}")
+            if any(self._scrubbed(shown) != shown for link in _chain(error) for shown in (str(link), repr(link))):
+                cause = (FileNotFoundError if absent else OSError)(text)
+            raise StorageError(f"{url}: cannot be {verb}: {text.rstrip('.')}.") from cause
+
+    def _scrubbed(self, text: str) -> str:
+        parts = urlsplit(self._url)
+        secrets = [value for name, value in _leaves(self._options) if name not in _PLACES]
+        for secret in (*secrets, parts.password, unquote(parts.password or ""), parts.query):
+            if isinstance(secret, str) and len(secret) >= 6:
+                text = text.replace(secret, "***")
+        return redacted(text)
+
+    def stat(self, path: str) -> Entry:
+        with self.errors(self.url(path)):
+            info = self._info(path)
+        if info["type"] == "directory":
+            raise StorageError(f"{self.url(path)}: is a folder; use list_files() to find the files in it.")
+        return _entry(info)
+
+    def latest(self, file: Entry) -> Entry:
+        """The file itself, unless it has been replaced."""
+        now = self.stat(file.path)
+        name, _, value = now.version.partition("=")
+        return now if now.size != file.size or differs(file.version, {name: name != _UNKNOWN and value}) else file
+
+    def _info(self, path: str) -> Mapping[str, Any]:
+        self.filesystem.invalidate_cache()  # instances are shared, and remember old listings
+        info: Mapping[str, Any] = self.filesystem.info(path)
+        return info
+
+    def walk(self, root: str, depth: int | None) -> dict[str, Any]:
+        """The files by their paths from `root`, which is "" for `root` itself, each with what `entries` takes."""
+        self.filesystem.invalidate_cache()
+        with self.errors(self.url(root)):
+            flat = depth is None and {"s3", "gs"} & set(self.filesystem.protocol)
+            found = self.filesystem.find(root, detail=True).values() if flat else list(self._below(root, depth))
+        files = (info for info in found if not info["name"].endswith("/"))
+        return {info["name"].removeprefix(root.rstrip("/")).lstrip("/"): info for info in files}
+
+    def _below(self, folder: str, depth: int | None) -> Iterator[Mapping[str, Any]]:
+        """fsspec's own walk passes over a folder that fails to list."""
+        for info in self.filesystem.ls(folder, detail=True):
+            if info["type"] != "directory":
+                yield info
+            elif depth != 1 and info["name"].rstrip("/") != folder.rstrip("/"):
+                yield from self._below(info["name"], depth and depth - 1)
+
+    def entries(self, found: Sequence[Any]) -> list[Entry]:
+        return list(map(_entry, found))
+
+    def fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
+        """These ranges, asked for at once. Bytes of another version of the file are never given."""
+        with self.errors(self.url(file.path)):
+            parts = self._fetch(file, ranges)
+        if [len(part) for part in parts] != [stop - start for start, stop in ranges]:
+            raise StorageError(f"{self.url(file.path)}: the store did not give the bytes that were asked for.")
+        return parts
+
+    def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
+        starts, stops = map(list, zip(*ranges, strict=True))
+        parts: list[bytes] = self.filesystem.cat_ranges([file.path] * len(ranges), starts, stops, on_error="raise")
+        self.check(file, self._info(file.path))
+        return parts
+
+    def check(self, file: Entry, info: Mapping[str, Any]) -> None:
+        if differs(file.version, info) or (info.get("size") or file.size) != file.size:
+            raise changed(self.url(file.path))
+
+    def _gathered(self, request: Callable[[Any], Awaitable[T]], items: Sequence[Any], at_once: int = 32) -> list[T]:
+        """The requests' results, from an asynchronous driver's own loop. Stopping the pipe cancels them."""
+
+        async def gather() -> list[T]:
+            turns = asyncio.Semaphore(at_once)
+
+            async def one(item: Any) -> T:
+                async with turns:
+                    return await request(item)
+
+            try:
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(one(item)) for item in items]
+            except ExceptionGroup as errors:
+                first = errors.exceptions[0]
+            else:
+                return [task.result() for task in tasks]
+            raise first
+
+        future = asyncio.run_coroutine_threadsafe(gather(), self.filesystem.loop)
+        try:
+            while not wait([future], 0.1).done:
+                check_stopping()
+            return future.result()
+        finally:
+            future.cancel()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._url, self._options)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {redacted(self._url)}>"
+
+
+def _connect(url: str, options: dict[str, Any]) -> Any:
+    return fsspec.core.url_to_fs(url, **options)[0]
+
+
+def _entry(info: Mapping[str, Any]) -> Entry:
+    return Entry(info["name"], info.get("size") or 0, version_in(info))
+
+
+def _leaves(options: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    for name, value in options.items():
+        yield from _leaves(value) if isinstance(value, Mapping) else [(name, value)]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__

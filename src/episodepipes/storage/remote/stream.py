@@ -1,0 +1,97 @@
+"""A distant file as a stream."""
+
+import io
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, Blocks, Chunks, blocks_of
+
+_AT_ONCE = 8 * PER_CHUNK  # blocks
+_SMALL = 4  # blocks in a file that is fetched whole, as that costs less than a second request
+
+on_miss: ContextVar[Callable[[], object] | None] = ContextVar("on_miss", default=None)
+"""Called before the first download on this thread, by whoever knows what else will be wanted."""
+
+Reads = dict[tuple[int, int], bytes]
+
+
+class RemoteStream(io.RawIOBase):
+    """Reads that are in `known`, by offset and size, are served from that, and all others are added to it."""
+
+    def __init__(self, chunks: Chunks, size: int, known: Reads | None) -> None:
+        self._chunks, self._size, self._known = chunks, size, known
+        self._position = 0
+        self._held: Blocks = {}
+        self._next, self._ahead = -1, 0  # where a reader that goes straight on will miss, and what it then gets extra
+        self.failure: BaseException | None = None
+        """zipfile and others take a failed read for a damaged file."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError("negative seek")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(self._size - self._position, 0)
+        data = bytearray(left if size is None or size < 0 else min(size, left))
+        self.readinto(data)
+        return bytes(data)
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        out = memoryview(buffer).cast("B")[: max(self._size - start, 0)]
+        if self._known is not None and (start, len(out)) in self._known:
+            out[:] = self._known[start, len(out)]
+        elif len(out):
+            try:
+                self._fill(start, out)
+            except BaseException as error:
+                self.failure = error
+                raise
+            if self._known is not None:
+                self._known[start, len(out)] = bytes(out)
+        self._position += len(out)
+        return len(out)
+
+    def _fill(self, start: int, out: memoryview) -> None:
+        blocks, done = blocks_of(start, start + len(out)), 0
+        for first in range(0, len(blocks), _AT_ONCE):
+            self._hold(some := blocks[first : first + _AT_ONCE])
+            for block in some:
+                skip = start + done - block * BLOCK
+                part = memoryview(self._held[block])[skip : skip + len(out) - done]
+                out[done : done + len(part)] = part
+                done += len(part)
+
+    def _hold(self, blocks: range) -> None:
+        if not (absent := [block for block in blocks if block not in self._held]):
+            return
+        if len(self._held) > 2 * PER_CHUNK:
+            self._held = {block: self._held[block] for block in blocks if block in self._held}
+        self._held |= self._chunks.stored(absent)
+        if absent := [block for block in absent if block not in self._held]:
+            if (announce := on_miss.get()) is not None:
+                on_miss.set(None)
+                announce()
+            self._held |= self._chunks.fetched(self._widened(absent))
+
+    def _widened(self, absent: list[int]) -> list[int]:
+        """With the blocks that are likely to be wanted next."""
+        count = len(blocks_of(0, self._size))
+        if count <= _SMALL:
+            return list(range(count))
+        self._ahead = min(2 * self._ahead or 1, PER_CHUNK) if absent[0] == self._next else 0
+        self._next = min(absent[-1] + 1 + self._ahead, count)
+        before = [count - 2] if absent[0] == count - 1 else []  # a directory or a footer is read backwards
+        return [*before, *absent, *range(absent[-1] + 1, self._next)]

@@ -1,0 +1,56 @@
+"""Local copies of distant files, for a library that needs a path."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO
+
+from episodepipes.core.errors import PipeError, StorageError
+from episodepipes.core.report import SlowProgress
+from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
+from episodepipes.storage.file import File
+from episodepipes.storage.locks import pin
+
+_PART, _AT_ONCE = 8 * 2**20, 8
+
+
+@contextmanager
+def local_copy(file: File) -> Iterator[str]:
+    """The path of the whole file in the disk cache, from which it is not evicted meanwhile. One process downloads."""
+    cache = disk_cache()
+    path = cache.path("files", file._stamp)
+    while True:
+        if (entry := cache.open(path)) is not None:
+            with entry:
+                pin(entry)
+                if _is_whole(entry, path, file.size):
+                    yield path
+                    return
+        try:
+            with cache.writing(path):
+                if not os.path.exists(path) or os.path.getsize(path) != file.size:
+                    cache.store(path, file.size, partial(_download, file))
+        except PipeError:
+            raise
+        except OSError as error:
+            raise StorageError(
+                f"{file}: its {file.size:,} bytes must be downloaded whole, and the cache in {cache.folder} cannot "
+                f"take them ({error.strerror}); set {FOLDER} or {BYTES}."
+            ) from error
+
+
+def _is_whole(entry: IO[bytes], path: str, size: int) -> bool:
+    """It may have been evicted between being opened and being pinned."""
+    status = os.fstat(entry.fileno())
+    return status.st_size == size and os.path.exists(path) and os.path.samestat(status, os.stat(path))
+
+
+def _download(file: File, copy: IO[bytes]) -> None:
+    assert file._remote is not None
+    parts = [(start, min(start + _PART, file.size)) for start in range(0, file.size, _PART)]
+    with SlowProgress(f"Downloading {file.name}", file.size, "B") as progress:
+        for first in range(0, len(parts), _AT_ONCE):
+            with progress.waiting():
+                found = file._remote.fetch(file._entry, parts[first : first + _AT_ONCE])
+            progress.advance(sum(map(copy.write, found)))

@@ -1,0 +1,98 @@
+"""Writing and claiming a file, on a disk or on S3."""
+
+import io
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from episodepipes.core.errors import ChangedError, StorageError, UnsafeStoreError
+from episodepipes.storage.atomic import clear_draft, replacing
+from episodepipes.storage.file import File, is_absent, local_file
+from episodepipes.storage.locks import lock
+from episodepipes.storage.remote.s3 import S3Store
+from episodepipes.storage.remote.store import Store
+
+
+class Target:
+    """A path on a disk."""
+
+    def __init__(self, path: str) -> None:
+        self.path = self.url = path
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    @contextmanager
+    def claimed(self, *, last_try: bool) -> Iterator[bool]:
+        """Whether nobody else is working on the file."""
+        with lock(f"{self.path}.lck") as mine:
+            yield mine
+
+    @contextmanager
+    def written(self, *, over: File | None = None, new: bool = False) -> Iterator[IO[bytes]]:
+        """A stream that becomes the file in one step. `ChangedError` if what is there is no longer `over`."""
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        with replacing(self.path) as stream:
+            yield stream
+            if over is not None and local_file(self.path)._stamp != over._stamp:
+                raise ChangedError(
+                    f"{self.url}: it changed after it was opened, so it was left as it is; see locked()."
+                )
+
+    def tidy(self) -> None:
+        """Remove what a killed writer left."""
+        clear_draft(self.path)
+
+
+class _OnS3(Target):
+    """What keeps writers from undoing each other is the condition on each write. A claim only saves work."""
+
+    def __init__(self, store: S3Store, path: str) -> None:
+        self._store, self.path, self.url = store, path, store.url(path)
+
+    def exists(self) -> bool:
+        try:
+            return bool(self._store.stat(self.path))
+        except StorageError as error:
+            if is_absent(error):
+                return False
+            raise
+
+    @contextmanager
+    def claimed(self, *, last_try: bool) -> Iterator[bool]:
+        """An empty object beside the file. Nothing tells a dead holder from a slow one, so a last try goes ahead."""
+        self._store.check_conditions(posixpath.dirname(self.path))
+        try:
+            self._store.put(f"{self.path}.lck", b"", new=True)
+        except ChangedError:
+            if not last_try:
+                yield False
+                return
+        try:
+            yield True
+        finally:
+            with suppress(StorageError):
+                self._store.remove(f"{self.path}.lck")
+
+    @contextmanager
+    def written(self, *, over: File | None = None, new: bool = False) -> Iterator[IO[bytes]]:
+        if over is not None or new:
+            self._store.check_conditions(posixpath.dirname(self.path))
+        yield (draft := io.BytesIO())
+        self._store.put(self.path, draft.getvalue(), over=over.version if over else None, new=new)
+
+    def tidy(self) -> None:
+        """A write that was cut off leaves nothing."""
+
+
+def target(store: Store | None, path: str) -> Target:
+    if store is None:
+        return Target(path)
+    if not isinstance(store, S3Store):
+        raise UnsafeStoreError(
+            f"{store.url(path)}: only a disk or S3 can be written to, as other stores' drivers cannot make a write "
+            "depend on the version that it replaces."
+        )
+    return _OnS3(store, path)

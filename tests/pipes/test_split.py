@@ -1,0 +1,40 @@
+import pytest
+
+import episodepipes as ep
+from support import episodes, plain, write_npz
+
+
+def test_the_parts_share_out_every_episode_and_keep_it_as_others_come():
+    shares = {"train": 0.7, "valid": 0.2, "test": 0.1}
+    few, many = ({part: plain(episodes(*[1] * n) | ep.split(shares, part=part)) for part in shares} for n in (50, 2000))
+    assert sorted(id for ids in many.values() for id in ids) == sorted(map(str, range(2000)))
+    for part, share in shares.items():
+        assert many[part][: len(few[part])] == few[part] and abs(len(many[part]) / 2000 - share) < 0.03
+    assert plain(episodes(*[1] * 50) | ep.split(dict(reversed(shares.items())), part="test")) == few["test"]
+
+
+def test_the_parts_are_pinned_and_depend_on_the_seed():
+    pinned = ["0", "5", "14", "16", "23", "25"]
+    assert plain(episodes(*[1] * 30) | ep.split(0.2, part="valid")) == pinned
+    assert plain(episodes(*[1] * 30) | ep.split(0.2, part="valid", seed=1)) != pinned
+
+
+def test_files_fall_as_their_episodes_do_under_any_root(tmp_path):
+    held = ep.split(0.5, part="valid")
+    one, other = write_npz(tmp_path / "a", *[2] * 9), write_npz(tmp_path / "b", *[2] * 9)
+    assert plain(one | held | ep.read_npz()) == plain(other | ep.read_npz() | held)
+
+
+def test_an_empty_part_is_an_error():
+    with pytest.raises(ep.DataError, match='None of the 2 episodes falls in "valid"'):
+        list(episodes(1, 1) | ep.split(0.001, part="valid"))
+
+
+def test_what_cannot_be_split_is_refused():
+    with pytest.raises(ep.DataError, match="has none"):
+        list(ep.source([ep.Episode.from_arrays({"x": [1]})]) | ep.split(part="train"))
+    with pytest.raises(TypeError, match="before segment"):
+        list(episodes(4) | ep.segment(2) | ep.split(part="train"))
+    for shares, part in [(0, "train"), ({"a": 0.5, "b": 0.6}, "a"), (0.1, "val")]:
+        with pytest.raises(ValueError, match="must be"):
+            ep.split(shares, part=part)
