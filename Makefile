@@ -18,7 +18,6 @@ test: install
 integration: install
 	$(BIN)/pytest -m integration
 
-
 bench: install
 	$(BIN)/python benchmarks
 
@@ -28,10 +27,14 @@ STAMP := build/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
 install: $(STAMP)
 
-$(STAMP): pyproject.toml .venv/pyvenv.cfg
+$(STAMP): pyproject.toml .venv/ready
 	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=strict
 	rm -f build/installed-*
 	touch $@
 
-.venv/pyvenv.cfg:
+# s3fs pins botocore, and moto takes any boto3. Asked for both at once, pip tries each newer boto3 for many minutes.
+.venv/ready:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet s3fs
+	$(BIN)/pip install --quiet "boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
+	touch $@

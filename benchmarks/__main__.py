@@ -15,6 +15,7 @@ NAMES = [
     "minerl_transitions",
     "minerl_memory",
     "replay_buffer",
+    "lerobot_samples",
     "cloud_npz",
     "many_ranks",
 ]

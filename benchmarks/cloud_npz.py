@@ -17,11 +17,11 @@ import servers
 from episodepipes.cli.demo_data import write_genrl
 
 KEYS = ["observation", "action", "reward"]
-EPISODES, STEPS, LENGTH, BATCH, DELAY = 96, 501, 50, 32, 0.03
+EPISODES, STEPS, LENGTH, BATCH, DELAY = 48, 501, 50, 32, 0.03
 
 
 def write(folder: Path) -> None:
-    """With grain on the frames, so that a file is about 2 MB, as one from the DeepMind Control Suite is."""
+    """With grain on the frames, so that a file is 3.8 MB, near one of GenRL's own."""
     write_genrl(folder, [STEPS] * EPISODES)
     rng = np.random.default_rng(0)
     grain = rng.integers(0, 8, (STEPS, 3, 64, 64), np.uint8) * (rng.random((STEPS, 3, 64, 64)) < 0.4)
@@ -54,7 +54,7 @@ class EachSample(torch.utils.data.Dataset):
 
 def each_sample(urls, options, workers: int) -> int:
     loader = torch.utils.data.DataLoader(EachSample(urls, options), 8, shuffle=True, num_workers=workers)
-    return sum(len(batch["reward"]) for batch in itertools.islice(loader, 6 * workers))
+    return sum(len(batch["reward"]) for batch in itertools.islice(loader, 3 * workers))
 
 
 def two_ranks(url, options, cold: bool) -> None:
@@ -86,16 +86,15 @@ def run(folder: Path) -> None:
                 f"{kind}, cold": partial(epoch, url, options, True),
                 f"{kind}, warm": partial(epoch, url, options, False),
             }
-            found = rates(sides, rounds=7)
+            found = rates(sides, rounds=5)
             report(found, "local")
             loaders = {f"DataLoader, {n} workers": partial(each_sample, urls, options, n) for n in (2, 8)}
             report(rates(loaders | {f"{kind}, cold": sides[f"{kind}, cold"]}, rounds=1), "DataLoader, 8 workers")
             for cold in (True, False):
                 proxy.set(delay=DELAY)
                 two_ranks(url, options, cold)
-                print(
-                    f"  two ranks, {'cold' if cold else 'warm'}: {proxy.downloaded() / size:.3f} of the dataset downloaded"
-                )
+                share = proxy.downloaded() / size
+                print(f"  two ranks, {'cold' if cold else 'warm'}: {share:.3f} of the dataset downloaded")
             windows = ep.source([f"{root}/large.npz"]) | ep.read_npz(storage_options=options) | ep.segment(16)
             list(windows | ep.take(9, 10) | ep.batch(1) | ep.collate())
             print(

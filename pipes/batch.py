@@ -63,5 +63,6 @@ class batch(Stage[Any, list[Any]]):
             origin=lambda positions: upstream.origin(positions * size),
             reached=lambda count: upstream.reached(count * size),
             grouping=(*upstream.grouping, f"batch({size}, drop_last={self.drop_last})"),
+            row_spacing=0 if upstream.row_spacing else upstream.world_size,
             groups=None,
         )

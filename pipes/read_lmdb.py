@@ -7,18 +7,19 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from episodepipes.core.bases import Expand, Index, summary
 from episodepipes.core.episode import Episode, common_length
-from episodepipes.core.errors import DataError, StorageError, quoted
-from episodepipes.formats.codecs import Codec, CodecSpec
+from episodepipes.core.errors import DataError, StorageError
+from episodepipes.formats.codecs import CodecSpec
 from episodepipes.formats.key_templates import Template
 from episodepipes.formats.lmdb_columns import LmdbColumn, Series, fetch
 from episodepipes.formats.lmdb_index import Span, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
+from episodepipes.formats.lmdb_keys import Keys
+from episodepipes.pipes.many_episodes import FolderReader
 from episodepipes.storage.file import File, Location, as_file, file_at, resolve
 
 
 @dataclass(eq=False)
-class read_lmdb(Expand[File | Location, Episode]):
+class read_lmdb(FolderReader):
     """Open each LMDB (its folder, or its data file) as lazy episodes, where every step of a column has its own key.
 
     - `keys` maps each name to a key template. One with `{step}` is a column; any other is meta. `{episode}` and format
@@ -49,42 +50,15 @@ class read_lmdb(Expand[File | Location, Episode]):
     done_key: str | None = None
     last_step_key: str | None = None
     length_from: str | None = None
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        self._templates = {name: Template(text) for name, text in self.keys.items()}
-        self._per_step = [name for name, template in self._templates.items() if "step" in template.names]
-        markers = [key for key in (self.episode_key, self.done_key) if key is not None]
-        nested = {"episode" in self._templates[name].names for name in self._per_step}
-        if not self._per_step:
-            raise ValueError('read_lmdb needs at least one key with {step} in it, such as "image_{step}".')
-        if len(nested) > 1 or len(markers) + (True in nested) > 1:
+        super().__post_init__()
+        keys = Keys(self.keys, self.codec, self.codecs, self.episode_key, self.done_key, self.last_step_key)
+        self._templates, self._per_step, self._codecs = keys.templates, keys.per_step, keys.codecs
+        if len(keys.markers) > 1:
             raise ValueError("Tell episodes apart in one way: episode_key, done_key, or {episode} in every column.")
-        if markers and Template(markers[0]).names != ["step"]:
-            raise ValueError(f'episode_key and done_key are templates with {{step}}; "{markers[0]}" is not.')
-        if self.length_from is not None and (markers or self.length_from not in self._per_step):
+        if self.length_from is not None and (keys.markers or self.length_from not in self._per_step):
             raise ValueError("length_from must name a column, and goes with neither episode_key nor done_key.")
-        names = [*self.keys, *markers, *([self.last_step_key] if self.last_step_key else [])]
-        if unknown := self.codecs.keys() - set(names):
-            raise ValueError(f"codecs names {quoted(sorted(unknown))}, but the keys are {quoted(names)}.")
-        self._codecs = {name: Codec(self.codecs.get(name, self.codec)) for name in names}
-        self._opened: dict[File | Location, list[Episode]] = {}
-
-    def count(self, item: File | Location) -> int:
-        return len(self._episodes(item))
-
-    def pick(self, item: File | Location, k: int) -> Episode:
-        return self._episodes(item)[k]
-
-    def _index(self, items: list[Any]) -> Index:
-        index = super()._index(items)
-        episodes = [episode for item in items for episode in self._episodes(item)]
-        return index._replace(mark=f"read_lmdb of {summary(episodes, index.bounds)}")
-
-    def _episodes(self, item: File | Location) -> list[Episode]:
-        if item not in self._opened:
-            self._opened[item] = self._read_index(_data_file(item, self.storage_options))
-        return self._opened[item]
 
     def _spans(self, file: File) -> dict[str, list[Span]]:
         """Each column's steps in each episode."""
@@ -102,7 +76,8 @@ class read_lmdb(Expand[File | Location, Episode]):
         if str(stored) != str(found := final.first + final.length - 1):
             raise DataError(f'{file}: "{key}" says the last step is {stored}, but the keys end at {found}.')
 
-    def _read_index(self, file: File) -> list[Episode]:
+    def _episodes(self, item: File | Location) -> list[Episode]:
+        file = _data_file(item, self.storage_options)
         spans = self._spans(file)
         leading = spans[self.length_from or self._per_step[0]]
         if self.last_step_key is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode, common_length, keys_under
+from episodepipes.core.episode import Episode, Several, common_length, keys_under
 from episodepipes.core.errors import DataError, MissingKeyError, at_least, quoted
 from episodepipes.core.link import Place
 from episodepipes.core.stage import A, Stage
@@ -38,7 +38,7 @@ class Opener(Map[A, Episode]):
         at_least(0, max_errors=self.max_errors)
 
     @abstractmethod
-    def _episode(self, item: A) -> Episode: ...
+    def _episode(self, item: A) -> Any: ...
 
     def _parts(self) -> tuple[Stage[Any, Any], ...]:
         return (self, SkipDamaged(self.max_errors)) if self.max_errors else (self,)
@@ -49,11 +49,12 @@ class Opener(Map[A, Episode]):
 
     def apply(self, item: A, context: Context) -> Episode:
         try:
-            return self._episode(item)
+            episode: Episode = self._episode(item)
         except DataError as error:
             if self.max_errors:
                 return error  # type: ignore[return-value]  # for SkipDamaged, which takes it out
             raise
+        return episode
 
 
 class Reader(Opener[File | Location]):
@@ -61,7 +62,7 @@ class Reader(Opener[File | Location]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._opened: dict[File, Episode] = {}
+        self._opened: dict[File, Episode | Several] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": {}}  # a column may refer to its reader, and must not bring all others along
@@ -69,21 +70,24 @@ class Reader(Opener[File | Location]):
     @abstractmethod
     def _contents(self, file: File) -> Contents: ...
 
-    def _episode(self, item: File | Location) -> Episode:
+    def _episode(self, item: File | Location) -> Episode | Several:
         file = as_file(item, self.storage_options)
         if file not in self._opened:
-            length, columns, meta = self._contents(file)
-            self._opened[file] = Episode(
-                file.id or file.name,
-                length,
-                columns,
-                meta_columns=meta,
-                location=file.url,
-                number=file.number,
-                file=file,
-                _length_in_file=length,
-            )
+            self._opened[file] = self._open_file(file)
         return self._opened[file]
+
+    def _open_file(self, file: File) -> Episode | Several:
+        length, columns, meta = self._contents(file)
+        return Episode(
+            file.id or file.name,
+            length,
+            columns,
+            meta_columns=meta,
+            location=file.url,
+            number=file.number,
+            file=file,
+            _length_in_file=length,
+        )
 
 
 @dataclass(eq=False)
@@ -106,7 +110,7 @@ class ArrayReader(Reader):
     @abstractmethod
     def _arrays(self, file: File) -> Mapping[str, Stored]: ...
 
-    def _chosen(self, file: File, present: list[str]) -> list[str]:
+    def _chosen(self, file: File | str, present: list[str]) -> list[str]:
         """The keys to read, in the file's order. A name may stand for a group."""
         wanted = set()
         for name in (*(self.keys or ()), *self.meta, *([self.length_from] if self.length_from else [])):
@@ -118,18 +122,31 @@ class ArrayReader(Reader):
     def _contents(self, file: File) -> Contents:
         with file._headers_kept():
             arrays = self._arrays(file)
-        untimed = {key for name in self.meta for key in keys_under(name, arrays)}
+        return self._sorted(file.url, arrays)
+
+    def _sorted(
+        self, location: str, arrays: Mapping[str, Stored], once: Collection[str] = (), declared: int | None = None
+    ) -> Contents:
+        """A format may know that some keys are there only `once`, and may have `declared` the length."""
+        untimed = {*once, *(key for name in self.meta for key in keys_under(name, arrays))}
         lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
+        length_from = self.length_from or (REPLAY_STEP if REPLAY_STEP in lengths else None)
+        if declared is not None and length_from is None:
+            for key, rows in lengths.items():
+                if rows - declared not in (0, 1):
+                    raise DataError(
+                        f'{location}: "{key}" has {rows} steps, where the episode is said to have {declared}; '
+                        "name it in meta= if it is not per step, or pass length_from=."
+                    )
         try:
-            length_from = self.length_from or (REPLAY_STEP if REPLAY_STEP in lengths else None)
-            length = common_length(lengths, length_from, file.url)
+            length = common_length(lengths, length_from, location) if declared is None or length_from else declared
         except DataError as error:
             error.add_note("Arrays that are not per step can be named in meta=, or left out with keys=.")
             raise
         for key, rows in lengths.items():
             if rows == length - 1:  # as meta, it would be batched whole, beside windows of the others
                 raise DataError(
-                    f'{file}: "{key}" has {rows} steps but "{length_from}" has {length}; '
+                    f'{location}: "{key}" has {rows} steps but "{length_from}" has {length}; '
                     f'pass length_from="{key}", or name it in meta= if it is not per step.'
                 )
         per_step = {key for key, rows in lengths.items() if rows - length in (0, 1)}

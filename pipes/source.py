@@ -19,7 +19,8 @@ from episodepipes.core.episode import Episode, numbered
 from episodepipes.core.link import Link, Place, Traits
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.stage import Stage
-from episodepipes.core.view import View
+from episodepipes.core.view import View, digest
+from episodepipes.storage.file import File
 
 T = TypeVar("T")
 
@@ -57,6 +58,8 @@ class _Listed(Stage[Any, Any]):
             items = [numbered(item, number) for number, item in enumerate(items)]
             self._paths = {item: number for number, item in enumerate(items) if isinstance(item, str | PurePath)}
             self._episodes = [item for item in items if isinstance(item, Episode)]
+            if files := [item.id for item in items if isinstance(item, File)]:
+                self._mark += f", {digest(files)}"
         if self._episodes:
             self._mark += f", {summary(self._episodes, np.empty(0, np.int64))}"
         self._items = items

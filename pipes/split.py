@@ -25,7 +25,7 @@ class split(Sieve):
     >>> import episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"x": [0]}, id=f"run {n}") for n in range(100)])
     >>> len(episodes | ep.split(0.1, part="train")), len(episodes | ep.split(0.1, part="valid"))
-    (90, 10)
+    (85, 15)
     """
 
     shares: float | Mapping[str, float] = 0.1

@@ -1,8 +1,9 @@
-"""GR-1's windows of CALVIN, from the LMDB that GR1-Training's `calvin2lmdb.py` writes."""
+"""GR-1's windows of CALVIN, as it is published or from the LMDB that GR1-Training's `calvin2lmdb.py` writes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,9 +14,14 @@ from numpy.typing import NDArray
 import episodepipes as ep
 from episodepipes.transforms import channels_first
 
-__all__ = ["windows"]
+__all__ = ["windows", "write"]
 
-_ACTION_KEYS = {"ee_rel_pose": "rel_action_{step}", "ee_abs_pose": "abs_action_{step}"}
+Url = str | os.PathLike[str]
+OfText = Callable[[str], Any]
+
+_ACTION_KEYS = {"ee_rel_pose": "rel_action", "ee_abs_pose": "abs_action"}
+_IN_CALVIN = {"rel_action": "rel_actions", "abs_action": "actions"}
+_MARKERS: dict[str, Any] = {"episode_key": "cur_episode_{step}", "last_step_key": "cur_step"}
 _CAMERAS = ("rgb_static", "rgb_gripper")
 
 
@@ -40,8 +46,54 @@ def _as_original(batch: dict[str, Any], contiguous: bool) -> dict[str, Any]:
     return {**batch, **images, "mask": batch["mask"].float()}
 
 
+def _with_text(functions: Mapping[str, OfText], episode: ep.Episode) -> ep.Episode:
+    """CLIP gives a batch of one for a single text."""
+    text = episode.meta["instruction"]
+    made = {key: torch.as_tensor(function(text)).squeeze(0).numpy(force=True) for key, function in functions.items()}
+    meta = ep.Episode.from_arrays({"": []}, meta={"inst": text, **made}).meta_columns
+    return replace(episode, meta_columns=meta)
+
+
+def _episodes(
+    url: Url, keys: list[str], functions: Mapping[str, OfText] | None, options: Mapping[str, Any] | None
+) -> ep.Pipe[ep.Episode]:
+    """Under the LMDB's names. With `functions` of the instruction, they come from CALVIN itself."""
+    if functions is not None:
+        stored = {_IN_CALVIN.get(key, key): key for key in keys}
+        calvin = ep.source([url]) | ep.read_calvin(list(stored), storage_options=options)
+        return calvin | ep.rename(stored) | ep.map(partial(_with_text, functions))
+    templates = {key: key + "_{step}" for key in keys} | {"inst_token": "inst_token_{episode}"}
+    reader = ep.read_lmdb(templates, codecs=dict.fromkeys(_CAMERAS, ("pickle", "jpeg")), **_MARKERS)
+    return ep.list_files(url, "data.mdb", storage_options=options) | reader
+
+
+def write(
+    url: Url,
+    folder: Url,
+    tokenizer: OfText,
+    encoder: OfText | None = None,
+    *,
+    overwrite: bool = False,
+    workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> ep.Report:
+    """Convert CALVIN at `url` into the LMDB that the original reads, in the local `folder`.
+
+    `tokenizer` and `encoder` make `inst_token` and `inst_emb` from an instruction.
+    The original's loader needs only the tokens.
+    """
+    keys = [*_CAMERAS, *_IN_CALVIN, "robot_obs", "scene_obs"]
+    functions = {"inst_token": tokenizer} | ({} if encoder is None else {"inst_emb": encoder})
+    templates = {key: key + "_{step}" for key in keys} | {key: key + "_{episode}" for key in ("inst", *functions)}
+    codecs: dict[str, Any] = dict.fromkeys([*keys, *functions], "tensor") | dict.fromkeys(_CAMERAS, ("tensor", "jpeg"))
+    writer = ep.write_lmdb(
+        folder, templates, codecs=codecs, done_key="done_{step}", overwrite=overwrite, workers=workers, **_MARKERS
+    )
+    return (_episodes(url, keys, functions, storage_options) | writer).run()
+
+
 def windows(
-    url: str | os.PathLike[str],
+    url: Url,
     *,
     batch_size: int,
     sequence_length: int = 10,
@@ -50,6 +102,7 @@ def windows(
     start_ratio: float = 0.0,
     end_ratio: float = 1.0,
     shuffle: bool = True,
+    tokenizer: OfText | None = None,
     contiguous: bool = False,
     seed: int = 0,
     workers: int | None = None,
@@ -65,28 +118,23 @@ def windows(
 
     As in the original, the last `sequence_length + chunk_size` starts of that range are unused. Images are
     `[B, L, 3, H, W]` with channels last in memory, as the decoder writes them, unless `contiguous` is set.
+    With a `tokenizer`, such as `clip.tokenize`, `url` is CALVIN's own folder, and its frames have lost nothing to JPEG.
     """
     if action_mode not in _ACTION_KEYS:
         raise ValueError(f'action_mode must be "ee_rel_pose" or "ee_abs_pose", not {action_mode!r}.')
     if not 0 <= start_ratio < end_ratio <= 1:
         raise ValueError(f"The ratios need 0 <= start_ratio < end_ratio <= 1, not {start_ratio} and {end_ratio}.")
-    keys = {camera: camera + "_{step}" for camera in _CAMERAS}
-    keys |= {"robot_obs": "robot_obs_{step}", "action": _ACTION_KEYS[action_mode], "inst_token": "inst_token_{episode}"}
+    action, functions = _ACTION_KEYS[action_mode], None if tokenizer is None else {"inst_token": tokenizer}
     fields = {
         **{camera: ep.Field(camera, transform=channels_first if contiguous else ()) for camera in _CAMERAS},
         "inst_token": ep.Field("inst_token"),
         "arm_state": ep.Field("robot_obs", transform=_pose, dtype=torch.float32),
         "gripper_state": ep.Field("robot_obs", transform=_gripper_one_hot, dtype=torch.float32),
-        "actions": ep.Field("action", range(chunk_size), transform=_gripper_from_zero, mask="mask"),
+        "actions": ep.Field(action, range(chunk_size), transform=_gripper_from_zero, mask="mask"),
     }
-    jpegs = dict.fromkeys(_CAMERAS, ("pickle", "jpeg"))
-
+    episodes = _episodes(url, [*_CAMERAS, "robot_obs", action], functions, storage_options)
     # With stride 1 and end padding, a window's position is its first step's number in the database.
-    starts = (
-        ep.list_files(url, "data.mdb", storage_options=storage_options)
-        | ep.read_lmdb(keys, codecs=jpegs, episode_key="cur_episode_{step}", last_step_key="cur_step")
-        | ep.segment(sequence_length, stride=1, pad="end")
-    )
+    starts = episodes | ep.segment(sequence_length, stride=1, pad="end")
     first, last = int(len(starts) * start_ratio), int(len(starts) * end_ratio) - sequence_length - chunk_size
     if last <= first:
         raise ep.DataError(

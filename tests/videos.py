@@ -27,7 +27,17 @@ def numbers(frames):
 
 
 def write_video(
-    path, count=40, codec="libx264", *, options=None, times=None, pixels="yuv420p", rotation=0, muxer=None, **paint
+    path,
+    count=40,
+    codec="libx264",
+    *,
+    options=None,
+    times=None,
+    pixels="yuv420p",
+    rate=20,
+    rotation=0,
+    muxer=None,
+    **paint,
 ):
     """`times` are in milliseconds."""
     frames = painted(count, **paint)
@@ -36,7 +46,7 @@ def write_video(
         options = {"g": "12", **_QUIET.get(codec, {}), **(options or {})}
         stream = container.add_stream(
             codec,
-            25 if "mpeg1" in codec else 20,
+            25 if "mpeg1" in codec else rate,
             options,
             height=frames.shape[1],
             width=frames.shape[2],

@@ -17,11 +17,13 @@ from episodepipes.core.field import Field
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.report import Outcome, Report
 from episodepipes.core.stage import Stage
+from episodepipes.pipes.augment import augment
 from episodepipes.pipes.batch import batch
 from episodepipes.pipes.cache import cache
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.collect import collect
 from episodepipes.pipes.concat import concat
+from episodepipes.pipes.conform import conform
 from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
 from episodepipes.pipes.join import join
@@ -30,8 +32,12 @@ from episodepipes.pipes.locked import locked
 from episodepipes.pipes.map import map as map
 from episodepipes.pipes.mix import mix
 from episodepipes.pipes.n_step import n_step
+from episodepipes.pipes.normalize import normalize
+from episodepipes.pipes.open_dataset import open_dataset
 from episodepipes.pipes.prefetch import prefetch
+from episodepipes.pipes.read_calvin import read_calvin
 from episodepipes.pipes.read_hdf5 import read_hdf5
+from episodepipes.pipes.read_lerobot import read_lerobot
 from episodepipes.pipes.read_lmdb import read_lmdb
 from episodepipes.pipes.read_npz import read_npz
 from episodepipes.pipes.read_table import read_table
@@ -46,8 +52,11 @@ from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
 from episodepipes.pipes.source import source
 from episodepipes.pipes.split import split
+from episodepipes.pipes.statistics.saved import Stats
+from episodepipes.pipes.stats import stats
 from episodepipes.pipes.subsample import subsample
 from episodepipes.pipes.take import take
+from episodepipes.pipes.write_lmdb import write_lmdb
 from episodepipes.pipes.write_npz import write_npz
 from episodepipes.storage.file import File
 
@@ -71,22 +80,29 @@ __all__ = [
     "Segment",
     "Stage",
     "StateError",
+    "Stats",
     "StorageError",
     "Stream",
     "WorkerError",
+    "augment",
     "batch",
     "cache",
     "collate",
     "collect",
     "concat",
+    "conform",
     "derive",
     "join",
     "list_files",
     "locked",
     "mix",
     "n_step",
+    "normalize",
+    "open_dataset",
     "prefetch",
+    "read_calvin",
     "read_hdf5",
+    "read_lerobot",
     "read_lmdb",
     "read_npz",
     "read_table",
@@ -103,8 +119,10 @@ __all__ = [
     "shuffle_buffer",
     "source",
     "split",
+    "stats",
     "subsample",
     "take",
     "transforms",
+    "write_lmdb",
     "write_npz",
 ]

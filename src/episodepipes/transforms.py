@@ -1,4 +1,4 @@
-"""Ready transforms for a `Field`, and one for `derive`. Each takes and gives an array of steps, `[N, ...]`."""
+"""Ready transforms for a `Field`, which take and give an array of steps, and one each for `derive` and `augment`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,15 @@ import torch
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.errors import at_least
 
-__all__ = ["causal_windows", "channels_first", "channels_last", "flip_channels", "resize", "scale_pixels"]
+__all__ = [
+    "causal_windows",
+    "channels_first",
+    "channels_last",
+    "flip_channels",
+    "random_shift",
+    "resize",
+    "scale_pixels",
+]
 
 _IN_CACHE = 512 * 1024  # bytes that stay in a core's cache over several passes
 
@@ -80,10 +88,13 @@ class resize:
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
 
     def __call__(self, images: Array) -> Array:
-        from torchvision.transforms import v2  # takes seconds to import
-
         if images.ndim != 4 or images.shape[3] <= 4 < images.shape[1]:
             raise ValueError(f"resize takes [N, C, H, W], not {list(images.shape)}; put channels_first before it.")
+        return self._of(images)
+
+    def _of(self, images: Array) -> Array:
+        from torchvision.transforms import v2  # takes seconds to import
+
         tensor = torch.from_numpy(images.copy("K"))  # torch has no read-only tensors
         mode = v2.InterpolationMode(self.interpolation)
         resized: Array = v2.functional.resize(tensor, [self.height, self.width], mode).numpy()
@@ -119,3 +130,25 @@ class causal_windows:
             if parts[-1].shape[:1] != (len(some),):
                 raise ValueError(f"The encoder gave shape {list(parts[-1].shape)} for {len(some)} windows.")
         return np.concatenate([np.zeros((self.size - 1, *parts[0].shape[1:]), parts[0].dtype), *parts])
+
+
+@dataclass(frozen=True)
+class random_shift:
+    """For `augment`: move pictures `[..., H, W]` by up to `pad` whole pixels each way, repeating their edge.
+
+    This is DrQ's and GR-1's shift, in any dtype.
+    """
+
+    pad: int = 4
+
+    def __post_init__(self) -> None:
+        at_least(0, pad=self.pad)
+
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        for axis, shift in zip((-2, -1), torch.randint(-self.pad, self.pad + 1, (2,)).tolist(), strict=True):
+            size = images.shape[axis]
+            if lost := min(abs(shift), size - 1):
+                kept = images.narrow(axis, lost if shift > 0 else 0, size - lost)
+                edge = images.narrow(axis, size - 1 if shift > 0 else 0, 1).expand_as(images).narrow(axis, 0, lost)
+                images = torch.cat([kept, edge] if shift > 0 else [edge, kept], axis)
+        return images

@@ -16,13 +16,13 @@ import torch
 from episodepipes.core.arrays import Array
 
 
-def _path(rng: np.random.Generator, steps: int) -> Array:
+def wander(rng: np.random.Generator, steps: int) -> Array:
     """[steps, 2]: a smooth wander within the unit square."""
     angles = rng.uniform(0, 2 * np.pi, 2) + np.arange(steps)[:, None] * rng.uniform(0.1, 0.25, 2)
     return np.asarray(0.5 + 0.35 * np.sin(angles))
 
 
-def _frames(rng: np.random.Generator, path: Array, size: int) -> Array:
+def frames_along(rng: np.random.Generator, path: Array, size: int) -> Array:
     """[steps, size, size, 3]: a ball that follows the path over a tiled floor."""
     tiles = rng.integers(30, 110, 3) + rng.integers(0, 70, (13, 13, 1))
     cell = np.arange(size) * 13 // size
@@ -39,10 +39,10 @@ def write_genrl(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
     rng = np.random.default_rng(seed)
     folder.mkdir(parents=True, exist_ok=True)
     for counter, length in enumerate(lengths, 1):
-        path, steps = _path(rng, length), np.arange(length)
+        path, steps = wander(rng, length), np.arange(length)
         np.savez_compressed(
             folder / f"{counter}-20240101T000000-{rng.bytes(16).hex()}-{length}.npz",
-            observation=np.ascontiguousarray(_frames(rng, path, 64).transpose(0, 3, 1, 2)),
+            observation=np.ascontiguousarray(frames_along(rng, path, 64).transpose(0, 3, 1, 2)),
             action=np.diff(path, axis=0, prepend=path[:1]).astype(np.float32),
             reward=(path[:, :1] * (steps[:, None] > 0)).astype(np.float32),
             discount=np.ones((length, 1), np.float32),
@@ -59,8 +59,8 @@ def write_gr1(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
     values: dict[str, Any] = {"cur_step": sum(lengths) - 1}
     step = 0
     for episode, length in enumerate(lengths):
-        path = _path(rng, length)
-        cameras = {"rgb_static": _frames(rng, path, 200), "rgb_gripper": _frames(rng, path, 84)}
+        path = wander(rng, length)
+        cameras = {"rgb_static": frames_along(rng, path, 200), "rgb_gripper": frames_along(rng, path, 84)}
         values[f"inst_{episode}"] = f"follow ball {episode}"
         values[f"inst_token_{episode}"] = torch.from_numpy(rng.integers(0, 49408, 77, np.int32))
         values[f"inst_emb_{episode}"] = torch.from_numpy(rng.random(512).astype(np.float16))
@@ -84,7 +84,7 @@ def write_diamond(folder: Path, lengths: Sequence[int], seed: int = 0, full_size
     rng = np.random.default_rng(seed)
     (folder / "full_res/1-200").mkdir(parents=True, exist_ok=True)
     for id, length in enumerate(lengths):
-        frames, recording = _frames(rng, _path(rng, length), full_size), f"1-200/hdf5_dm_{id + 1}.hdf5"
+        frames, recording = frames_along(rng, wander(rng, length), full_size), f"1-200/hdf5_dm_{id + 1}.hdf5"
         actions = rng.integers(0, 2, (length, 51)).astype(np.float64)
         with h5py.File(folder / "full_res" / recording, "w") as file:
             for step, frame in enumerate(frames):
@@ -102,9 +102,9 @@ def write_diamond(folder: Path, lengths: Sequence[int], seed: int = 0, full_size
         torch.save(episode, path)
 
 
-def write_mp4(path: Path, frames: Array) -> None:
+def write_mp4(path: Path, frames: Array, options: dict[str, str] | None = None) -> None:
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("h264", rate=20)
+        stream = container.add_stream("h264", 20, options)
         stream.height, stream.width = frames.shape[1:3]
         for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
             container.mux(stream.encode(frame))
@@ -115,8 +115,8 @@ def write_minerl(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
     rng = np.random.default_rng(seed)
     for number, length in enumerate(lengths):
         (recording := folder / f"g1_stream_{number}").mkdir(parents=True, exist_ok=True)
-        path = _path(rng, length + 3)
-        write_mp4(recording / "recording.mp4", _frames(rng, path, 64))
+        path = wander(rng, length + 3)
+        write_mp4(recording / "recording.mp4", frames_along(rng, path, 64))
         ticks = {
             str(tick): {
                 "compass": {"angle": y, "distance": x},

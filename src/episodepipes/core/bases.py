@@ -12,7 +12,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Ints
-from episodepipes.core.episode import Episode, numbered
+from episodepipes.core.draws import draw
+from episodepipes.core.episode import Episode, Several, numbered
 from episodepipes.core.errors import none_or_at_least
 from episodepipes.core.job import Job
 from episodepipes.core.link import Place, Traits
@@ -34,15 +35,26 @@ class Context:
     _link: int
     _pass: int
     _scattered: bool
+    _row_spacing: int = 0
 
     @cached_property
     def rng(self) -> np.random.Generator:
         """A generator that depends only on the stage, its seed, the epoch, the pass and the position."""
         return np.random.Generator(np.random.Philox(key=self._key << 64 | self.position))
 
+    def _row_seeds(self, count: int) -> list[int]:
+        """For the rows of a batch: by each one's own position, if `batch` was the last stage to count."""
+        if self._row_spacing:
+            bits = draw(self._key, self.position + self._row_spacing * np.arange(count))
+        else:
+            bits = draw(draw(self._key, np.array([self.position])), np.arange(count))
+        seeds: list[int] = bits.tolist()
+        return seeds
+
     @classmethod
-    def _at(cls, place: Place, position: int) -> "Context":
-        return cls(place.epoch, position, place.key, place.link.token, place.pass_, place.link.incoming.scattered)
+    def _at(cls, place: Place, position: int, row_spacing: int = 0) -> "Context":
+        link = place.link
+        return cls(place.epoch, position, place.key, link.token, place.pass_, link.incoming.scattered, row_spacing)
 
 
 class Map(Stage[A, B]):
@@ -107,8 +119,9 @@ class Map(Stage[A, B]):
         place.run.share(place.link, [self, paths])
 
         def get(positions: Ints) -> list[Job]:
-            pairs = zip(upstream.get(positions), upstream.origin(positions).tolist(), strict=False)
-            return [Job(_apply, item, (self, Context._at(place, at), paths), place.key + at) for item, at in pairs]
+            contexts = (Context._at(place, at, upstream.row_spacing) for at in upstream.origin(positions).tolist())
+            pairs = zip(upstream.get(positions), contexts, strict=False)
+            return [Job(_apply, item, (self, at, paths), place.key + at.position) for item, at in pairs]
 
         return replace(upstream, get=get)
 
@@ -118,10 +131,12 @@ def _apply(item: Any, stage: Map[Any, Any], context: Context, paths: Mapping[Any
         result = stage.apply(item, context)
     except StopIteration as error:  # would pass for the end of the epoch
         raise RuntimeError(f"{stage._name} raised StopIteration on item {context.position}.") from error
-    return numbered(result, _number(item, paths, context.position)) if isinstance(result, Episode) else result
+    return (
+        numbered(result, number_of(item, paths, context.position)) if isinstance(result, Episode | Several) else result
+    )
 
 
-def _number(item: Any, paths: Mapping[Any, int], position: int) -> int:
+def number_of(item: Any, paths: Mapping[Any, int], position: int) -> int:
     """An item's place in its source, where that can be told, and otherwise its position."""
     number = getattr(item, "number", paths.get(item, -1) if isinstance(item, str | PurePath) else -1)
     return number if isinstance(number, int) and number >= 0 else position
@@ -196,7 +211,7 @@ class Expand(Stage[A, B]):
     def _part(self, item: Any, position: int, k: int, place: Place) -> Any:
         part = self.pick(item, k)
         if isinstance(part, Episode):
-            return numbered(part, _number(item, place.link.stages[0]._paths, position) * 2**32 + k)
+            return numbered(part, number_of(item, place.link.stages[0]._paths, position) * 2**32 + k)
         return part
 
 

@@ -156,6 +156,14 @@ class Segment:
         return Segment, (self.episode, self.start, self.length, self.masked, self.source)  # the default is far slower
 
 
+@dataclass(frozen=True)
+class Several:
+    """The episodes of one file, on their way from a reader to the stage that gives them out singly."""
+
+    episodes: list[Episode]
+    number: int = -1
+
+
 def missing_key(episode: Episode, key: str) -> MissingKeyError:
     meta = f", and as meta {quoted(episode.meta_columns)}" if episode.meta_columns else ""
     return MissingKeyError(f'{episode.location}: no key "{key}"; it has {quoted(episode.columns)}{meta}.')
@@ -180,7 +188,7 @@ def common_length(lengths: Mapping[str, int], length_from: str | None, location:
 
 def numbered(item: T, number: int) -> T:
     """The item, with `number` if it is an episode that has none yet."""
-    return replace(item, number=number) if isinstance(item, Episode) and item.number < 0 else item
+    return replace(item, number=number) if isinstance(item, Episode | Several) and item.number < 0 else item
 
 
 def expect_episode(item: object, stage: object) -> Episode:

@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
 from episodepipes.core.errors import DataWarning
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -74,6 +76,13 @@ class SlowProgress(AbstractContextManager["SlowProgress"]):
         began = time.perf_counter()
         yield
         self._waited += time.perf_counter() - began
+
+    def over(self, items: Iterable[T]) -> Iterator[T]:
+        began = time.perf_counter()
+        for item in items:
+            yield item
+            self._waited = time.perf_counter() - began
+            self.advance(1)
 
     def advance(self, count: int) -> None:
         self._done += count

@@ -37,6 +37,8 @@ class View:
     """How many saved positions the whole pass has."""
     spacing: int = 1
     """How many origins there are for each saved position: the world size, once a stage counts one rank's items."""
+    row_spacing: int = 0
+    """If the items are batches whose origin is their first row's: the origins from one row to the next."""
     order: tuple[str, ...] = ()
     """What the saved position depends on: the fingerprint."""
     grouping: tuple[str, ...] = ()

@@ -1,17 +1,20 @@
-"""Stored values to steps."""
+"""Stored values to steps, and back."""
 
+import io
 import json
+import pickle
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from episodepipes.core.arrays import Array, Layout, as_step
 from episodepipes.core.errors import DataError, one_of
 from episodepipes.formats import npy, pickles
-from episodepipes.formats.jpeg import SKEW, decode_jpeg, jpeg_shape
+from episodepipes.formats.jpeg import SKEW, decode_jpeg, encode_jpeg, jpeg_shape
 from episodepipes.formats.pickled_vectors import stack_vectors, vector
 
 CodecStep = str | Callable[[Any], Any]
@@ -22,14 +25,33 @@ def _text(data: Any) -> str:
     return str(data, "utf-8")
 
 
-_NAMED: dict[str, Callable[[Any], Any]] = {
-    "pickle": pickles.loads,
-    "jpeg": decode_jpeg,
-    "npy": npy.loads,
-    "json": json.loads,
-    "text": _text,
-    "bytes": bytes,
+def _to_pickle(value: Any) -> bytes:
+    return pickle.dumps(value, 4)
+
+
+def _to_tensor(value: Any) -> bytes:
+    return _to_pickle(torch.tensor(np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value))
+
+
+def _to_npy(value: Any) -> bytes:
+    np.save(file := io.BytesIO(), value, allow_pickle=False)
+    return file.getvalue()
+
+
+def _to_json(value: Any) -> bytes:
+    return json.dumps(value, default=lambda array: array.tolist()).encode()
+
+
+_NAMED: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "pickle": (pickles.loads, _to_pickle),
+    "tensor": (pickles.loads, _to_tensor),
+    "jpeg": (decode_jpeg, encode_jpeg),
+    "npy": (npy.loads, _to_npy),
+    "json": (json.loads, _to_json),
+    "text": (_text, lambda value: str(value).encode()),
+    "bytes": (bytes, lambda value: bytes(memoryview(value))),
 }
+"""Each one's decoder and encoder."""
 
 
 class Codec:
@@ -40,13 +62,20 @@ class Codec:
         for step in steps:
             if not callable(step):
                 one_of(_NAMED, codec=step)
-        self._steps = [_NAMED[step] if isinstance(step, str) else step for step in steps]
+        self._spec = steps
+        self._steps = [_NAMED[step][0] if isinstance(step, str) else step for step in steps]
         self.token = uuid.uuid4().hex if any(map(callable, steps)) else repr(steps)
         """The same for two codecs only if they decode alike."""
         self._image = steps[-1:] == ["jpeg"]
         if self._image:
             self._steps.pop()
         self.skew = SKEW if self._image else 0
+
+    def encode(self, value: Any) -> bytes:
+        """Through the steps from last to first."""
+        for step in reversed(self._spec):
+            value = (_NAMED[step][1] if isinstance(step, str) else step)(value)
+        return bytes(memoryview(value))
 
     def _unwrapped(self, value: Any) -> Any:
         for step in self._steps:

@@ -86,6 +86,13 @@ def paths(group: h5py.Group, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, None
 
 
+def attributes_above(root: h5py.File, path: str) -> dict[str, Stored]:
+    """Those of the groups that hold `path`, of which the nearest prevails."""
+    parts = path.split("/")
+    owners = [root["/" + "/".join(parts[:depth])] for depth in range(len(parts))]
+    return {name: attribute(owner, name) for owner in owners for name in owner.attrs}
+
+
 def attribute(owner: h5py.Group, name: str) -> Stored:
     value = owner.attrs[name]
     return Held(None if isinstance(value, h5py.Empty) else bytes(value) if isinstance(value, bytes) else value)

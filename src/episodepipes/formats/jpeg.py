@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import simplejpeg
 
 from episodepipes.core.arrays import Array
@@ -30,3 +31,11 @@ def decode_jpeg(data: Any, out: Array | None = None) -> Array:
             return decode_jpeg(data)
         raise DataError(f"the JPEG is damaged ({error})") from error
     return out if out is not None and image.shape == out.shape else image
+
+
+def encode_jpeg(image: Array) -> bytes:
+    """With torchvision's and Pillow's defaults."""
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
+        raise ValueError(f"a JPEG is made from uint8 [H, W, 3], not {image.dtype} {list(image.shape)}")
+    data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(image), 75, colorsubsampling="420", fastdct=False)
+    return data

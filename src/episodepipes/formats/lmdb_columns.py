@@ -1,22 +1,19 @@
 """The values of an LMDB, one key a step, as lazy columns."""
 
 import re
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, copy_steps
+from episodepipes.core.column import Column
 from episodepipes.core.errors import DataError, MissingKeyError, quoted
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
-from episodepipes.storage.blocks import BlockCache, current_reading
 from episodepipes.storage.file import File
 from episodepipes.storage.lmdb_handles import get_values, transaction
+from episodepipes.storage.stepwise import StepwiseColumn
 
 
 @dataclass(eq=False)
@@ -41,10 +38,6 @@ class Series:
         except Exception as error:
             raise undecodable(self.file, self.first, error) from error
 
-    @cached_property
-    def nbytes(self) -> int:
-        return self.count * int(np.prod(self.layout.shape)) * self.layout.dtype.itemsize
-
     def decode(self, keys: list[bytes], out: Array) -> None:
         values = fetch(self.file, keys)
         if len(values) > 2 and self.codec.decode_together(values, out):
@@ -56,17 +49,7 @@ class Series:
                 raise undecodable(self.file, keys[row], error) from error
 
 
-class _Decoded:
-    """The steps of one column that have been decoded so far."""
-
-    def __init__(self, length: int, layout: Layout) -> None:
-        self.steps = np.empty((length, *layout.shape), layout.dtype)
-        self.filled = np.zeros(length, bool)
-        self.lock = threading.Lock()
-        self.nbytes = self.steps.nbytes
-
-
-class LmdbColumn(Column):
+class LmdbColumn(StepwiseColumn):
     def __init__(self, series: Series, episode: Label, first: int, length: int) -> None:
         self._series, self._episode, self._first, self._length = series, episode, first, length
         self._skew, self._key = series.codec.skew, (series.token, episode, first, length)
@@ -74,12 +57,8 @@ class LmdbColumn(Column):
     def _layout(self) -> Layout:
         return self._series.layout
 
-    def _cache(self) -> BlockCache | None:
-        """Steps decode one by one, so a cache pays only if it can hold them all; otherwise it would only add a copy."""
-        reading, series = current_reading.get(), self._series
-        if reading is None or not 0 < series.nbytes <= reading.cache.capacity or series.layout.dtype.hasobject:
-            return None
-        return reading.cache
+    def _steps_in_all(self) -> int:
+        return self._series.count
 
     def _keys(self, steps: list[int]) -> list[bytes]:
         return self._series.template.keys(self._episode, [self._first + step for step in steps])
@@ -91,18 +70,8 @@ class LmdbColumn(Column):
         runs = zip(columns, steps, strict=True)
         self._series.decode([key for column, wanted in runs for key in column._keys(wanted)], out)
 
-    def read(self, steps: Ints, out: Array) -> None:
-        series, cache = self._series, self._cache()
-        if cache is None:
-            series.decode(self._keys(steps.tolist()), out)
-            return
-        known = cache.get(self._key, lambda: _Decoded(self._length, series.layout))
-        with known.lock:
-            if len(new := steps[~known.filled[steps]]):
-                series.decode(self._keys(new.tolist()), out[: len(new)])
-                known.steps[new], known.filled[new] = out[: len(new)], True
-        if len(new) < len(steps):
-            copy_steps(known.steps, steps, out)
+    def _decode_steps(self, steps: Ints, out: Array) -> None:
+        self._series.decode(self._keys(steps.tolist()), out)
 
     def _step(self, step: int) -> Any:
         """One step in its own shape, which need not be that of the others."""

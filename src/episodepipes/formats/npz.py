@@ -48,6 +48,13 @@ class NpzArray:
                 return member
         raise changed(self.file.url)
 
+    def values(self) -> Array:
+        return self.file._following(self._loaded)
+
+    def _loaded(self) -> Array:
+        with self.opened() as (stream, member):
+            return npy.loads(member.whole(stream))
+
     def column(self, *, per_step: bool) -> Column:
         header, member = self.header, self.member
         plain = not (member.compressed or header.fortran or header.dtype.hasobject) and header.dtype.isnative
@@ -67,11 +74,7 @@ class _Whole(BlockColumn):
         return self._array.file._spans(self._array.member.offset, self._array.member.stored_size), True
 
     def _decode(self) -> Array:
-        return self._array.file._following(self._loaded)
-
-    def _loaded(self) -> Array:
-        with self._array.opened() as (stream, member):
-            return npy.loads(member.whole(stream)).reshape(self.shape)
+        return self._array.values().reshape(self.shape)
 
 
 class _InRanges(RangeColumn):

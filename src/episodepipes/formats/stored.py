@@ -28,13 +28,18 @@ class Stored(Protocol):
         """The array as a column: of its rows, or of one step that is the whole array."""
 
 
+def held(value: Any) -> Column:
+    """A value in memory, as meta."""
+    return ArrayColumn(as_step(value)[None])
+
+
 class Held:
     """A small value with no time axis, which was read with the headers."""
 
     rows = None
 
     def __init__(self, value: Any) -> None:
-        self._column = ArrayColumn(as_step(value)[None])
+        self._column = held(value)
 
     def column(self, *, per_step: bool) -> Column:
         return self._column

@@ -98,9 +98,11 @@ class Reading:
     _block: Any = None
 
     def block(self, column: "BlockColumn") -> Array:
-        if column._key != self._key:
-            block = self.cache.get(column._key, partial(self._decode, column))
-            self._key, self._block = column._key, block.steps
+        return self.kept(column._key, partial(self._decode, column))
+
+    def kept(self, key: Hashable, decode: Callable[[], Placed | Loose]) -> Array:
+        if key != self._key:
+            self._block, self._key = self.cache.get(key, decode).steps, key
         steps: Array = self._block
         return steps
 

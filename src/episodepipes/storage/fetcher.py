@@ -1,7 +1,7 @@
 """Downloads that run ahead of the reads that need them."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from typing import Any
@@ -27,6 +27,7 @@ class Fetcher(AbstractContextManager["Fetcher"]):
         self._queued: dict[_Chunk, int] = {}  # the blocks of each chunk, as bits
         self._asked: dict[_Chunk, int] = {}
         self._asked_bytes = 0
+        self._found: set[Hashable] = set()
         self._failures = 0
         self.room = disk_cache().capacity // 4
         """The bytes that can be fetched ahead without evicting each other."""
@@ -62,6 +63,16 @@ class Fetcher(AbstractContextManager["Fetcher"]):
         wait(futures if waiting else ())
         return size
 
+    def request_found(self, find: Callable[[], Iterable[Span]], once: Hashable) -> None:
+        """`request`, for spans that it takes a download to find. Those named `once` are found only once in a while."""
+        with self._lock:
+            if len(self._found) > 2**16:
+                self._found.clear()
+            if once in self._found:
+                return
+            self._found.add(once)
+        self.submit(lambda _: self.request(find()), None)
+
     def _fetch(self, chunk: _Chunk) -> None:
         with self._lock:
             bits = self._queued.pop(chunk)
@@ -83,3 +94,9 @@ def fetch_now(spans: Iterable[Span]) -> None:
     """For a format that must read some ranges to learn of others."""
     if (task := current_task.get()) is not None:
         Fetcher.of(task.workspace).request(spans, waiting=True)
+
+
+def fetch_later(find: Callable[[], Iterable[Span]], once: Hashable) -> None:
+    """For `Column._needs`, which must not wait on a file that is not open yet."""
+    if (task := current_task.get()) is not None:
+        Fetcher.of(task.workspace).request_found(find, once)

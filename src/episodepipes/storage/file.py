@@ -161,6 +161,19 @@ def file_at(store: Store | None, path: str, id: str = "", number: int = -1) -> F
     return local_file(path, id, number) if store is None else remote_file(store, store.stat(path), id, number)
 
 
+def file_if_any(store: Store | None, path: str) -> File | None:
+    try:
+        return file_at(store, path)
+    except StorageError as error:
+        if not isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
+            raise
+    return None
+
+
+def below(store: Store | None, folder: str, relative: str) -> str:
+    return os.path.join(folder, relative) if store is None else store.below(folder, relative)
+
+
 def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = None) -> File:
     """What a reader takes: a listed file, a path or a URL."""
     if isinstance(item, File):

@@ -9,6 +9,7 @@ from fsspec.utils import glob_translate
 
 from episodepipes.core.errors import StorageError, quoted
 from episodepipes.storage.file import File, Location, local_file, remote_file, resolve, storage_errors
+from episodepipes.storage.remote.store import Store
 
 
 def natural(text: str) -> tuple[list[str | int], str]:
@@ -33,6 +34,17 @@ def find_files(
         holds = f"it holds {quoted(sorted(found, key=natural), 5)}" if found else "no file is there"
         deeper = "" if depth is None else f'; "**/{pattern}" would also search subfolders'
         raise StorageError(f'{os.fspath(url)}: no file matches "{pattern}"; {holds}{deeper}.')
+    return _files(remote, found, ids)
+
+
+def files_below(store: Store | None, root: str) -> list[File]:
+    """All that are not hidden, in no order."""
+    with storage_errors(root if store is None else store.url(root)):
+        found = dict(_local(root, None)) if store is None else store.walk(root, None)
+    return _files(store, found, list(filter(_matcher("**/*"), found)))
+
+
+def _files(remote: Store | None, found: Mapping[str, Any], ids: list[str]) -> list[File]:
     if remote is None:
         return [local_file(found[id], id, number) for number, id in enumerate(ids)]
     entries = remote.entries([found[id] for id in ids])

@@ -1,5 +1,6 @@
 """Parquet, whose footer gives its length and whose columns are read singly and keep their types."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,18 +19,29 @@ from episodepipes.storage.watched import Watched
 
 class ParquetTable(Table):
     def __init__(self, file: File) -> None:
-        self._file = file
+        self._file, self._footer = file, None
         with self._opened() as parquet:
-            self.length = parquet.metadata.num_rows
+            footer = parquet.metadata
+            self.length, self._groups = footer.num_rows, range(footer.num_row_groups)
+            self.group_lengths: list[int] = [footer.row_group(number).num_rows for number in self._groups]
+            self._footer = footer if footer.num_row_groups > 1 else None  # parsing it could cost more than a group
             self._paths = {"/".join(path): path for field in parquet.schema_arrow for path in _paths(field)}
         self.names = list(self._paths)
+
+    def group(self, number: int) -> "ParquetTable":
+        """The table of one row group."""
+        part = copy.copy(self)
+        part._groups, part.length = range(number, number + 1), self.group_lengths[number]
+        return part
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         stream = Watched(self._file)
         with stream.attached():
             try:
-                yield pq.ParquetFile(pa.PythonFile(stream, "r"), pre_buffer=False, page_checksum_verification=True)
+                yield pq.ParquetFile(
+                    pa.PythonFile(stream, "r"), metadata=self._footer, pre_buffer=False, page_checksum_verification=True
+                )
             except (PipeError, MemoryError):
                 raise
             except pa.ArrowNotImplementedError as error:
@@ -39,7 +51,7 @@ class ParquetTable(Table):
 
     def _read(self, columns: list[str] | None) -> Any:
         with self._opened() as parquet:
-            table = parquet.read(columns, use_threads=False)
+            table = parquet.read_row_groups(list(self._groups), columns, use_threads=False)
             table.validate(full=True)
         if table.num_rows != self.length:
             raise DataError(f"it is damaged: {table.num_rows} of its {self.length} rows are there")
@@ -55,7 +67,7 @@ class ParquetTable(Table):
     def spans(self, names: Sequence[str]) -> list[Span]:
         tops, spans = tuple(f"{self._paths[name][0]}." for name in names), []
         with self._opened() as parquet:
-            for group in map(parquet.metadata.row_group, range(parquet.metadata.num_row_groups)):
+            for group in map(parquet.metadata.row_group, self._groups):
                 for part in map(group.column, range(group.num_columns)):
                     if f"{part.path_in_schema}.".startswith(tops):
                         start = part.dictionary_page_offset or part.data_page_offset
@@ -69,8 +81,8 @@ class ParquetTable(Table):
         cells: list[Any] = self._column(name).to_pylist()
         return cells
 
-    def records(self) -> list[Any]:
-        records: list[Any] = self._read(None).to_pylist()
+    def records(self, names: list[str] | None = None) -> list[Any]:
+        records: list[Any] = self._read(names).to_pylist()
         return records
 
     def array(self, name: str, missing: float | None) -> Array:

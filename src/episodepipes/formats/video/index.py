@@ -145,3 +145,17 @@ def frame_times(video: Video) -> Array:
     demuxer.close()
     seconds: Array = times[len(times) - video.length :].astype(np.float64) * unit.numerator / unit.denominator
     return seconds
+
+
+def listed_times(video: Video) -> Array:
+    """`frame_times`, from the header alone where that lists every frame.
+
+    It lists times of decoding, which run a constant ahead of those of showing, at least at the starts of groups.
+    """
+    demuxer = Demuxer(video.file, video.stream)
+    with demuxer.attached():
+        demuxer.open()
+        times = np.array([e.timestamp for e in demuxer.stream.index_entries if e.size and not e.flags & _DISCARD])
+        unit = float(demuxer.stream.time_base)
+    demuxer.close()
+    return (times - times[0] + video.first_time) * unit if len(times) == video.length else frame_times(video)

@@ -1,0 +1,79 @@
+"""Random changes to the pictures of a batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from episodepipes.core.bases import Context, Map
+from episodepipes.core.errors import at_least
+from episodepipes.core.pictures import channel_axis
+from episodepipes.pipes.entries import changed
+
+_DRAWS = {
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "multinomial", "poisson"),
+    *("normal", "bernoulli", "normal_", "bernoulli_", "uniform_", "random_", "exponential_", "log_normal_"),
+    *("cauchy_", "geometric_", "binomial", "_sample_dirichlet", "_standard_gamma"),
+}
+
+
+@dataclass(eq=False)
+class augment(Map[dict[str, Any], dict[str, Any]]):
+    """Apply a torchvision v2 transform to each row of a batch, with one draw for all its steps and all `keys`.
+
+    `transform` may be any function of `[..., C, H, W]` that draws from torch. Pictures stored as `[..., H, W, C]` are
+    turned for it, and back. Draws depend only on `seed`, the epoch and the row's position, so they are the same after
+    a resume, also at another batch or world size, and torch's own generator is left alone. It runs where the batch is:
+    on `collate`'s workers, or after `prefetch` on the device. Set `time_first` if `collate` has it.
+
+    >>> import episodepipes as ep
+    >>> from torchvision.transforms import v2
+    >>> frames = torch.arange(2.0).expand(50, 4, 1, 2, 2)  # 50 rows of 4 steps
+    >>> flipped = (ep.source([{"rgb": frames}]) | ep.augment(v2.RandomHorizontalFlip(), ["rgb"])).peek()["rgb"]
+    >>> sorted({tuple(row[:, 0, 0, 0].tolist()) for row in flipped})
+    [(0.0, 0.0, 0.0, 0.0), (1.0, 1.0, 1.0, 1.0)]
+    """
+
+    transform: Callable[[torch.Tensor], torch.Tensor]
+    keys: Sequence[str]
+    _: KW_ONLY
+    seed: int = 0
+    time_first: bool = False
+
+    def __post_init__(self) -> None:
+        at_least(0, seed=self.seed)
+        if isinstance(self.keys, str) or not callable(self.transform):
+            raise TypeError("augment takes a transform, and then a list of keys.")
+
+    def apply(self, item: dict[str, Any], context: Context) -> dict[str, Any]:
+        return changed(item, {key: partial(self._augmented, key, context) for key in self.keys}, "augment")
+
+    def _augmented(self, key: str, context: Context, pictures: Any) -> torch.Tensor:
+        if not isinstance(pictures, torch.Tensor) or pictures.ndim < 4 + self.time_first:
+            raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
+        axis, rows = channel_axis(pictures.shape), []
+        with _Seeded() as draws:
+            each = pictures.movedim(axis, -3).unbind(int(self.time_first))
+            for row, seed in zip(each, context._row_seeds(len(each)), strict=True):
+                draws.restart(seed)
+                rows.append(self.transform(row).movedim(-3, axis))
+        return torch.stack(rows, int(self.time_first))
+
+
+class _Seeded(TorchFunctionMode):
+    """Gives this thread's draws a generator of their own. Seeding the global one would race with other threads."""
+
+    def restart(self, seed: int) -> None:
+        self._seed, self._generators = seed, dict[torch.device, torch.Generator]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _DRAWS and kwargs.get("generator") is None:
+            own = next((value.device for value in args if isinstance(value, torch.Tensor)), "cpu")
+            if (device := torch.device(kwargs.get("device") or own)) not in self._generators:
+                self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+            kwargs = {**kwargs, "generator": self._generators[device]}
+        return func(*args, **kwargs)

@@ -1,0 +1,59 @@
+"""What has been seen of one key. Tallies of separate episodes can be merged."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Layout
+from episodepipes.core.pictures import channel_axis, is_picture
+from episodepipes.pipes.statistics.saved import Summary
+from episodepipes.pipes.statistics.sketch import Histogram, Sketch
+
+_MOST_CELLS = 1024  # in a matrix that is not taken for a picture of one channel, such as depth
+
+
+class Tally:
+    def __init__(self, layout: Layout) -> None:
+        shape = list(layout.shape)
+        self._axis = channel_axis(shape) if is_picture(shape) else -1
+        if is_picture(shape) or (len(shape) == 2 and math.prod(shape) > _MOST_CELLS):
+            shape = [size if len(shape) == 3 and axis - 3 == self._axis else 1 for axis, size in enumerate(shape)]
+        self.shape, self._channels = tuple(shape), math.prod(shape)
+        self.of_bytes = layout.dtype == np.uint8 and self._channels <= _MOST_CELLS
+        self._ranks = (Histogram if self.of_bytes else Sketch)(self._channels)
+        self.count = 0
+        self._mean, self._squares = np.zeros((2, self._channels))
+        self._min, self._max = np.full((2, self._channels), [[np.inf], [-np.inf]])
+
+    def add(self, steps: Array) -> None:
+        rows = np.moveaxis(steps, self._axis, -1).reshape(-1, self._channels)
+        self._ranks.add(rows)
+        if isinstance(self._ranks, Histogram):
+            self.count += len(rows)
+        else:
+            mean = rows.mean(0, np.float64)
+            self._moments(len(rows), mean, np.square(rows - mean).sum(0), rows.min(0), rows.max(0))
+
+    def merge(self, other: "Tally") -> None:
+        self._ranks.merge(other._ranks)  # type: ignore[arg-type]
+        self._moments(other.count, other._mean, other._squares, other._min, other._max)
+
+    def _moments(self, count: int, mean: Array, squares: Array, least: Array, most: Array) -> None:
+        """Chan's update, which keeps its precision where the mean is far larger than the deviation."""
+        gap, share = mean - self._mean, count / (self.count + count)
+        self._squares = self._squares + squares + gap**2 * self.count * share
+        self._mean, self.count = self._mean + gap * share, self.count + count
+        self._min, self._max = np.minimum(self._min, least), np.maximum(self._max, most)
+
+    def summary(self, shares: Sequence[float]) -> Summary:
+        mean, squares, least, most = self._mean, self._squares, self._min, self._max
+        if isinstance(self._ranks, Histogram):
+            mean, (least, most) = self._ranks.counts @ np.arange(256.0) / self.count, self._ranks.quantiles([0, 1])
+            squares = (self._ranks.counts * np.square(np.arange(256) - mean[:, None])).sum(1)
+        mean, std = np.where(least == most, least, mean), np.where(least == most, 0, np.sqrt(squares / self.count))
+        mean, std, least, most = (values.reshape(self.shape) for values in (mean, std, least, most))
+        quantiles = {
+            share: row.reshape(self.shape) for share, row in zip(shares, self._ranks.quantiles(shares), strict=True)
+        }
+        return Summary(self.count, mean, std, least, most, quantiles, self._ranks.error / self.count)

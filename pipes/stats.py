@@ -1,0 +1,74 @@
+"""One pass over episodes for their statistics."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from episodepipes.core.bases import Executor
+from episodepipes.core.episode import Episode
+from episodepipes.core.errors import DataError
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.report import SlowProgress
+from episodepipes.pipes.map import map
+from episodepipes.pipes.statistics.saved import Stats
+from episodepipes.pipes.statistics.tally import Tally
+from episodepipes.storage.blocks import scratch_reading
+from episodepipes.storage.walking import parts_of
+
+
+def stats(
+    episodes: Pipe[Episode],
+    keys: Sequence[str],
+    *,
+    quantiles: Sequence[float] = (0.01, 0.1, 0.5, 0.9, 0.99),
+    workers: int | None = None,
+    executor: Executor = "threads",
+) -> Stats:
+    """The mean, deviation, range and quantiles of each key over all steps, for each element or a picture's channel.
+
+    All are NumPy's values for the steps as one array, the same on any workers. The exception is the quantiles of a key
+    with more than 8 million numbers that are not bytes, whose `rank_error` then bounds how far off they are.
+    A NaN or an infinity is an error.
+
+    >>> import episodepipes as ep
+    >>> found = ep.stats(ep.source([ep.Episode.from_arrays({"x": [[0, 5], [4, 5]]})]), ["x"])["x"]
+    >>> found.mean, found.std, found.quantiles[0.1]
+    (array([2., 5.]), array([2., 0.]), array([0.4, 5. ]))
+    """
+    if isinstance(keys, str) or not keys:
+        raise TypeError("keys is a list of one or more names.")
+    if not all(0 <= share <= 1 for share in quantiles):
+        raise ValueError(f"Quantiles are from 0 to 1, not {list(quantiles)}.")
+    if episodes._link.traits.sharded or episodes._link.traits.endless:
+        raise TypeError("stats needs a pipe that ends and has no shard(), so that all ranks find the same.")
+    total: dict[str, Tally] = {}
+    each = episodes | map(partial(_tallied, list(keys)), workers=workers, executor=executor)
+    with each, SlowProgress("Statistics", None, "episode") as progress:
+        for location, tallies in progress.over(each):
+            for key, tally in tallies.items():
+                if (known := total.setdefault(key, tally)) is tally:
+                    continue
+                if (known.shape, known.of_bytes) != (tally.shape, tally.of_bytes):
+                    raise DataError(f'{location}: the steps of "{key}" have another shape or dtype than earlier ones.')
+                known.merge(tally)
+    if not total:
+        raise DataError("No step reached stats: the stages before it left none.")
+    return Stats({key: tally.summary([float(share) for share in quantiles]) for key, tally in total.items()})
+
+
+def _tallied(keys: list[str], episode: Episode) -> tuple[str, dict[str, Tally]]:
+    if not isinstance(episode, Episode):
+        raise TypeError(f"stats takes a pipe of episodes, not of {type(episode).__name__}.")
+    tallies = {}
+    with scratch_reading():
+        for key in keys if len(episode) else ():
+            if (column := episode[key]).dtype.kind not in "biuf" or 0 in column.step_shape:
+                raise DataError(f'{episode.location}: "{key}" is {column._layout()}, which has no statistics.')
+            tallies[key] = Tally(column._layout())
+            for first, steps in parts_of(column, len(episode)):
+                if steps.dtype.kind == "f" and not (finite := np.isfinite(steps)).all():
+                    step = first + np.argwhere(~finite)[0, 0]
+                    raise DataError(f'{episode.location}: "{key}" has {steps[~finite][0]} at step {step}.')
+                tallies[key].add(steps)
+    return episode.location, tallies

@@ -1,0 +1,15 @@
+"""A column that is made step by step from another."""
+
+from collections.abc import Hashable
+
+from episodepipes.core.column import Column, Needs
+
+
+class Mapped(Column):
+    """`token` names, in a cache, what is done to the steps."""
+
+    def __init__(self, column: Column, token: Hashable) -> None:
+        self._column, self._length, self._key = column, len(column), (token, column._key)
+
+    def _needs(self, start: int, stop: int) -> Needs:
+        return self._column._needs(start, stop)

@@ -1,0 +1,131 @@
+"""What a dataset's `meta` folder says, and which of its files that means."""
+
+import json
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from episodepipes.core.errors import DataError, PipeError, quoted
+from episodepipes.formats.stored import placeholder
+from episodepipes.formats.tables.columns import naming
+from episodepipes.formats.tables.json_table import from_json_lines
+from episodepipes.storage.file import File
+
+INFO = "meta/info.json"
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
+_FIELD = re.compile(r"\{(\w+)(?::(0?[0-9]{0,2}d))?\}")  # str.format would follow attributes, and pad to any width
+
+
+class Clip(NamedTuple):
+    path: str
+    time: float | None
+    """Of its first frame, in a file that episodes share."""
+
+
+class Listed(NamedTuple):
+    """One episode, as the metadata has it."""
+
+    index: int  # type: ignore[assignment]
+    length: int
+    tasks: list[str]
+    rows: str
+    clips: dict[str, Clip]
+
+
+class Metadata:
+    def __init__(self, root: str, files: Sequence[File]) -> None:
+        self.root, self._files = root, {file.id: file for file in files}
+        self._named: defaultdict[str, list[File]] = defaultdict(list)
+        for file in files:
+            self._named[file.name].append(file)
+        with self._reading(INFO) as file:
+            self._info = json.loads(_text(file))
+            if (version := self._info["codebase_version"]) not in _VERSIONS:
+                raise DataError(f"it is of version {version}, and those that are read are {quoted(_VERSIONS)}")
+            self.shared = version == "v3.0"
+            self.kinds: dict[str, str] = {key: feature["dtype"] for key, feature in self._info["features"].items()}
+            self.fps, self.robot = float(self._info["fps"]), self._info.get("robot_type") or ""
+            if not self.fps > 0:
+                raise DataError(f"its fps is {self.fps}")
+
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[File]:
+        if path not in self._files:
+            raise DataError(f"{self.root}: has no {path}, so it is not a whole LeRobot dataset.")
+        with naming(file := self._files[path]):
+            try:
+                yield file
+            except PipeError:
+                raise
+            except KeyError as error:
+                raise DataError(f"it lacks {error}") from error
+            except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
+                raise DataError(f"it is not as LeRobot writes it ({error})") from error
+
+    def tasks(self) -> dict[int, str]:
+        with self._reading("meta/tasks.parquet" if self.shared else "meta/tasks.jsonl") as file:
+            rows = _records(file, ("task_index", "task", "__index_level_0__"))
+            return {int(row["task_index"]): row["task" if "task" in row else "__index_level_0__"] for row in rows}
+
+    def episodes(self, cameras: Sequence[str]) -> list[Listed]:
+        pattern = r"meta/episodes/.*\.parquet" if self.shared else r"meta/episodes\.jsonl"
+        found: dict[int, Listed] = {}
+        for path in [id for id in self._files if re.fullmatch(pattern, id)] or [
+            f"meta/episodes{'/' if self.shared else '.jsonl'}"
+        ]:
+            with self._reading(path) as file:
+                for row in _records(file, ("episode_index", "length", "tasks", "data/", "videos/")):
+                    episode = self._listed(row, cameras)
+                    if found.setdefault(episode.index, episode) != episode:
+                        raise DataError(f"it lists episode {episode.index} twice")
+        return [found[index] for index in sorted(found)]
+
+    def _listed(self, row: dict[str, Any], cameras: Sequence[str]) -> Listed:
+        index, length = int(row["episode_index"]), int(row["length"])
+        if not (0 <= index < 2**32 and 0 <= length < 2**40):
+            raise DataError(f"it gives episode {index} the length {length}")
+
+        def path(template: str, group: str, **names: Any) -> str:
+            if self.shared:
+                names |= {name: row[f"{group}/{name}"] for name in ("chunk_index", "file_index")}
+            else:
+                names |= {"episode_index": index, "episode_chunk": index // self._info.get("chunks_size", 1000)}
+            return _FIELD.sub(lambda field: format(names[field[1]], field[2] or ""), self._info[template])
+
+        clips = {}
+        for key in cameras if self._info.get("video_path") else ():
+            time = row.get(f"videos/{key}/from_timestamp")
+            if time is not None or not self.shared:
+                clips[key] = Clip(path("video_path", f"videos/{key}", video_key=key), time)
+        return Listed(index, length, row.get("tasks") or [], path("data_path", "data"), clips)
+
+    def file(self, path: str, camera: str | None = None) -> File | None:
+        """Folders may depart from the template, so failing that, the one file of that name that can be meant."""
+        if path in self._files:
+            return self._files[path]
+        *folders, name = path.split("/")
+        wanted = [] if camera is None else [{camera, camera.rpartition(".")[2]}]
+        wanted += [{folder} for folder in folders if self.shared and folder.startswith("chunk-")]
+        found = [file for file in self._named.get(name, ()) if not file.id.startswith("meta/")]
+        found = [file for file in found if all(names & set(posixpath.dirname(file.id).split("/")) for names in wanted)]
+        return found[0] if len(found) == 1 else None
+
+
+def _text(file: File) -> str:
+    with file.open() as stream:
+        data = stream.read()
+    if cause := placeholder(data):
+        raise DataError(cause)
+    return data.decode("utf-8-sig")
+
+
+def _records(file: File, starts: tuple[str, ...]) -> list[dict[str, Any]]:
+    if file.name.endswith(".jsonl"):
+        return from_json_lines(_text(file)).records()
+    from episodepipes.formats.tables.parquet_table import ParquetTable  # pyarrow is slow to import
+
+    table = ParquetTable(file)
+    return table.records([name for name in table.names if name.startswith(starts)])

@@ -1,0 +1,16 @@
+"""Going through a whole column in bounded memory."""
+
+import math
+from collections.abc import Iterator
+
+from episodepipes.core.arrays import Array
+from episodepipes.core.column import Column
+
+_PART = 16 * 2**20  # bytes
+
+
+def parts_of(column: Column, length: int) -> Iterator[tuple[int, Array]]:
+    """The first `length` steps, some at a time, each part with the number of its first."""
+    some = max(_PART // max(math.prod(column.step_shape) * column.dtype.itemsize, 1), 1) if length else 1
+    for first in range(0, length, some):
+        yield first, column[first : min(first + some, length)]
