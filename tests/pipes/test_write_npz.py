@@ -237,7 +237,7 @@ def test_what_cannot_be_exported(tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     with pytest.raises(ValueError, match="needs a folder"):
         (episodes(1) | ep.write_npz()).run()
-    with pytest.raises(ValueError, match="only to a local folder"):
+    with pytest.raises(ep.StorageError, match="only a disk or S3"):
         ep.write_npz("memory://out")
 
 

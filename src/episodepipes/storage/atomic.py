@@ -1,10 +1,11 @@
 """Writing a file so that a kill, a full disk or a power cut leaves the old one or the new one."""
 
+import io
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, Any
 
 from episodepipes.core.errors import PipeError, StorageError
 from episodepipes.storage.locks import lock
@@ -13,6 +14,18 @@ from episodepipes.storage.locks import lock
 def _draft(path: str) -> str:
     """Hidden from listings, and the same each time, so that the next writer clears what a killed one left."""
     return os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.tmp")
+
+
+class _Draft(io.FileIO):
+    """It names its own failures, which a file that is being copied from would otherwise take for its own."""
+
+    def __init__(self, path: str, mode: int) -> None:
+        super().__init__(_draft(path), "xb", opener=lambda name, flags: os.open(name, flags, mode))
+        self._path = path
+
+    def write(self, data: Any, /) -> int:
+        with write_errors(self._path):
+            return super().write(data)
 
 
 @contextmanager
@@ -24,7 +37,7 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
         _remove(draft)
         old = os.stat(path) if os.path.exists(path) else None
         try:
-            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)) as stream:
+            with io.BufferedWriter(_Draft(path, 0o600 if old else 0o666)) as stream:
                 yield stream
                 stream.flush()
                 if old is not None:
