@@ -5,7 +5,7 @@ SOURCES := $(sort $(shell find src/episodepipes pipes recipes -name '*.py'))
 .PHONY: demo test integration bench install
 
 demo: install
-	$(BIN)/python -m episodepipes.cli.demo demo
+	$(BIN)/episodepipes demo
 
 test: install
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -148,8 +149,9 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         batch: Batch = dict.fromkeys(fields)
         layouts: Layouts = {}
         for name in dict.fromkeys(field.key for field in fields.values()):
-            key = Key(name, rows, task.workspace.memory, self.time_first)
+            began, key = perf_counter(), Key(name, rows, task.workspace.memory, self.time_first)
             batch.update(gather(key, {output: field for output, field in fields.items() if field.key == name}, layouts))
+            task.totals["key", name] += perf_counter() - began
         if self.mask is not None:
             real = (rows.real.T if self.time_first else rows.real) if rows.timed else rows.real[:, 0]
             batch[self.mask] = torch.from_numpy(np.ascontiguousarray(real))

@@ -46,6 +46,9 @@ class select(Map[Episode, Episode]):
         if not self.keys:
             raise ValueError("select needs at least one key.")
 
+    def _described(self) -> str:
+        return f"select({self.keys})"
+
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
         return _rekeyed(episode, {key: key for name in self.keys for key in _keys_under(episode, name)})

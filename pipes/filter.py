@@ -74,6 +74,7 @@ class SkipDamaged(Sieve):
     max_errors: int
 
     _name = "max_errors"
+    _helper = True
 
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         errors, position = [], -1

@@ -42,6 +42,12 @@ class _Found(NamedTuple):
     """Those that show the layout."""
     listing: list[File]
     max_errors: int
+    verify: bool
+
+    @property
+    def care(self) -> dict[str, Any]:
+        """The arguments of a reader of zip files."""
+        return {"max_errors": self.max_errors, "verify": self.verify}
 
     def first(self, look: Callable[[File], T], otherwise: T) -> T:
         """What the first sound file shows. Damage is left for the reader to report."""
@@ -67,9 +73,7 @@ def _minerl(found: _Found) -> Recognised:
     released = [file for file in found.files if file.name == "rendered.npz"]
     logs = _numbered(released or found.files)
     errors = found.max_errors
-    reader = (
-        read_npz(length_from="reward", max_errors=errors) if released else read_table(records="tick", max_errors=errors)
-    )
+    reader = read_npz(length_from="reward", **found.care) if released else read_table(records="tick", max_errors=errors)
     frames = join("recording.mp4", read_video("pov"), align="end", shorten=False, max_errors=errors)
     return Recognised("MineRL", source(logs) | reader | frames)
 
@@ -80,7 +84,7 @@ def _npz(found: _Found) -> Recognised:
     rows = {key: array.rows for key, array in arrays.items() if array.rows is not None}
     action = next((key for key in rows if re.match("act(ions?)?$|rewards?$", key)), None)
     final = action and {count - rows[action] for count in rows.values()} == {0, 1}
-    reader = read_npz(length_from=action if final else None, max_errors=found.max_errors)
+    reader = read_npz(length_from=action if final else None, **found.care)
     return Recognised("npz", source(found.files) | reader)
 
 
@@ -109,8 +113,8 @@ def _video(found: _Found) -> Recognised:
     return Recognised("videos", videos)
 
 
-def _plainly(name: str, reader: Callable[[int], Any]) -> Callable[[_Found], Recognised]:
-    return lambda found: Recognised(name, source(found.files) | reader(found.max_errors))
+def _plainly(name: str, reader: Callable[[_Found], Any]) -> Callable[[_Found], Recognised]:
+    return lambda found: Recognised(name, source(found.files) | reader(found))
 
 
 class _Layout(NamedTuple):
@@ -132,22 +136,29 @@ _LAYOUTS = {
     "diamond": _Layout(
         "0.pt, 1.pt, ...",
         r"/\d+\.pt$",
-        _plainly("DIAMOND", lambda errors: read_torch(meta=["info"], optional=["info"], max_errors=errors)),
+        _plainly("DIAMOND", lambda found: read_torch(meta=["info"], optional=["info"], **found.care)),
         ("torch", "hdf5", "table"),
     ),
     "npz": _Layout("*.npz", r"\.npz$", _npz, ("table",)),
-    "torch": _Layout("*.pt", r"\.pth?$", _plainly("torch", lambda errors: read_torch(max_errors=errors)), ("table",)),
+    "torch": _Layout("*.pt", r"\.pth?$", _plainly("torch", lambda found: read_torch(**found.care)), ("table",)),
     "hdf5": _Layout("*.hdf5, *.h5", r"\.(hdf5|h5)$", _hdf5, ("table",)),
     "video": _Layout("*.mp4, *.mkv, ...", r"\.(mp4|mkv|mov|webm|avi)$", _video, ("table",)),
     "table": _Layout(
         "*.csv, *.jsonl, *.parquet, ...",
         r"\.(csv|tsv|json|jsonl|ndjson|parquet|pq)$",
-        _plainly("tables", lambda errors: read_table(max_errors=errors)),
+        _plainly("tables", lambda found: read_table(max_errors=found.max_errors)),
     ),
 }
 
 
-def recognised(url: Location, layout: str | None, max_errors: int, options: Mapping[str, Any] | None) -> Recognised:
+def recognised(
+    url: Location,
+    layout: str | None,
+    max_errors: int = 0,
+    options: Mapping[str, Any] | None = None,
+    *,
+    verify: bool = False,
+) -> Recognised:
     one_of((None, *_LAYOUTS), layout=layout)
     at_least(0, max_errors=max_errors)
     store, root = resolve(url, options)
@@ -165,7 +176,7 @@ def recognised(url: Location, layout: str | None, max_errors: int, options: Mapp
     if len(names) > 1:
         kinds = " and ".join(f"{name} ({shown[name][0].id})" for name in names)
         raise DataError(f"{os.fspath(url)}: holds {kinds}; choose one as the layout, or give a folder with just one.")
-    return _LAYOUTS[names[0]].read(_Found(_numbered(shown[names[0]]), listing, max_errors))
+    return _LAYOUTS[names[0]].read(_Found(_numbered(shown[names[0]]), listing, max_errors, verify))
 
 
 def _numbered(files: list[File]) -> list[File]:

@@ -1,9 +1,11 @@
 """Files as a source."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from episodepipes.core.errors import redacted
 from episodepipes.core.link import Link, Place
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.stage import Stage
@@ -41,6 +43,9 @@ class _Listing(Stage[Any, File]):
     storage_options: Mapping[str, Any] | None = field(repr=False)
 
     _name = "list_files"
+
+    def _described(self) -> str:
+        return f"list_files({redacted(os.fspath(self.url))!r}, {self.pattern!r})"
 
     def _list(self) -> tuple[list[File], str]:
         files = find_files(self.url, self.pattern, self.sort_key, self.storage_options)

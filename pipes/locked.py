@@ -123,6 +123,7 @@ class _BusyLast(Stage[Any, Outcome]):
     owner: locked
 
     _name = "locked"
+    _helper = True
 
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         return replace(upstream.as_stream("locked"), sized=upstream.sized)

@@ -39,6 +39,7 @@ class ManyEpisodes(Expand[A, Episode]):
 
 class OneByOne(ManyEpisodes[Several]):
     _name = "episodes"
+    _helper = True
 
     def _within(self, item: Several) -> list[Episode]:
         return item.episodes

@@ -7,11 +7,13 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from itertools import pairwise
+from textwrap import indent
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from episodepipes.core.arrays import Ints
+from episodepipes.core.describe import chain_of
 from episodepipes.core.draws import draw
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.errors import DataError, at_least, one_of
@@ -108,6 +110,14 @@ class _Mix(Stage[Any, Any]):
         self._weights = None if weights is None else [Fraction(float(weight)) for weight in weights]
         self._until, self.seed = until, seed
 
+    def _sources(self) -> Sequence[Link]:
+        return self._once
+
+    def _described(self) -> str:
+        pipes = "".join(f"{indent(chain_of(link), '    ')},\n" for link in self._once)
+        weights = None if self._weights is None else [float(weight) for weight in self._weights]
+        return f"mix([\n{pipes}], {weights}, until={self._until!r}, seed={self.seed})"
+
     def _traits(self, upstream: Traits, depth: int) -> Traits:
         each = [link.traits for link in self._once]
         for number, traits in enumerate(each):
@@ -141,7 +151,7 @@ class _Mix(Stage[Any, Any]):
     def _view(self, upstream: View, place: Place) -> View:
         def opened(number: int, link: Link) -> View:
             pass_ = (place.pass_ * NESTING + number + 1) % 2**64  # or pipes with one seed would shuffle alike
-            return link.stage._open(replace(place, link=link, pass_=pass_), 0)
+            return replace(place, link=link, pass_=pass_).opened()
 
         sizes = [opened(number, link).size if link.traits.sized else None for number, link in enumerate(self._once)]
         if 0 in sizes:

@@ -48,7 +48,7 @@ class normalize(Map[Any, Any]):
     def __init__(self, stats: Stats, by: By | Mapping[str, By] = "std") -> None:
         methods = by if isinstance(by, Mapping) else dict.fromkeys(stats, by)
         self._scalings = {key: _Scaling(key, stats[key], method) for key, method in methods.items()}
-        self._stats = Stats({key: stats[key] for key in methods})
+        self.stats, self.by = Stats({key: stats[key] for key in methods}), by
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
         return super().__ror__(pipe)
@@ -64,7 +64,7 @@ class normalize(Map[Any, Any]):
         return restored
 
     def _scaling(self, key: str) -> "_Scaling":
-        _ = self._stats[key]  # says which keys there are
+        _ = self.stats[key]  # says which keys there are
         return self._scalings[key]
 
     def apply(self, item: Any, context: Context) -> Any:

@@ -52,16 +52,17 @@ class prefetch(Passthrough):
             raise RuntimeError(f'prefetch("{self._device}") needs CUDA, and torch finds no GPU; pass "cpu".')
         place.run.pool(place.link.incoming.crew)  # workers are forked from this thread, before ours exists
         send = _CudaSender(self._device) if cuda and self._device else self._send
+        meter = place.run.meter
         with closing(place.values(upstream)) as items:
 
             def fetch() -> Any:
                 item = next(items, _END)
-                return _END if item is _END else send(item)
+                return _END if item is _END else meter.timed(place.link.token, send, item)
 
             thread = ThreadPoolExecutor(1, "episodepipes-prefetch")
             try:
                 coming = deque(thread.submit(fetch) for _ in range(self.depth))
-                while (hand_over := coming.popleft().result()) is not _END:
+                while (hand_over := meter.timed(None, coming.popleft().result)) is not _END:
                     coming.append(thread.submit(fetch))
                     yield hand_over()
             finally:

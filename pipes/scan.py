@@ -98,6 +98,7 @@ class _Run(Map[Episode, Results]):
 
     constant = True
     _name = "scan"
+    _helper = True
 
     def apply(self, item: Episode, context: Context) -> Results:
         if not isinstance(item, Episode):

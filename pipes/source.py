@@ -64,6 +64,9 @@ class _Listed(Stage[Any, Any]):
             self._mark += f", {summary(self._episodes, np.empty(0, np.int64))}"
         self._items = items
 
+    def _described(self) -> str:
+        return f"source(<{len(self._items)} items>)"
+
     def _view(self, upstream: View, place: Place) -> View:
         items = self._items
         place.run.share(place.link, self._episodes)
@@ -78,6 +81,7 @@ class _Fetch(Map[int, Any]):
     """Loading an item is a job, so it happens on workers, and only for items that are delivered."""
 
     _name = "dataset"
+    _helper = True
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset

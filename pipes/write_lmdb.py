@@ -105,6 +105,7 @@ class _Encode(Map[Episode, _Encoded]):
     executor: Executor
 
     _name = "write_lmdb"
+    _helper = True
 
     def apply(self, item: Episode, context: Context) -> _Encoded:
         if not len(episode := expect_episode(item, self)):

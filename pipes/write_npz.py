@@ -148,6 +148,7 @@ class _OneEach(Sieve):
     writer: write_npz
 
     _name = "write_npz"
+    _helper = True
 
     def _recounted(self, upstream: Traits) -> Traits:
         return replace(upstream, windows=False, crew=None)  # it leaves none out, so it may follow shard

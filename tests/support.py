@@ -162,5 +162,5 @@ def count_bytes(monkeypatch):
             sizes.append(super().readinto(buffer))
             return sizes[-1]
 
-    monkeypatch.setattr("episodepipes.storage.file.open", lambda path, *_, **__: Counting(path), raising=False)
+    monkeypatch.setattr("episodepipes.storage.file._Metered", Counting)
     return sizes

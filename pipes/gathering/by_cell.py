@@ -6,6 +6,8 @@ import numpy as np
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.field import Field
+from episodepipes.core.job import count
+from episodepipes.core.meter import HITS
 from episodepipes.core.slices import Slice
 from episodepipes.formats.stored import bytes_of
 from episodepipes.formats.video.columns import FramesColumn
@@ -38,4 +40,5 @@ def by_cell(key: Key, fields: Sequence[Field]) -> list[Array] | None:
                         return None
                     target[done : done + len(frame)] = frame
                     done += len(frame)
+    count(HITS, len(rows.owners))
     return arrays

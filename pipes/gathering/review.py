@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from episodepipes.core.arrays import Layout
 from episodepipes.core.errors import DataError, DataWarning, quoted
+from episodepipes.core.meter import THRASHED
 from episodepipes.core.run import Run
 from episodepipes.pipes.gathering.key import not_per_step, unlike
 
@@ -78,6 +79,7 @@ class Review:
             self._decodes[block] += 1
             self._needless += self._decodes[block] > 2
         if self._needless >= _THRASHING:
+            self._run.meter.add({THRASHED: 1})
             warnings.warn(
                 f"The same episodes are being decoded again and again, as the {self._cache_bytes / 2**20:,.0f} MiB "
                 "cache cannot hold those in use. Raise collate(cache_bytes=), or use shuffle(lanes=K) with few "

@@ -15,8 +15,10 @@ from episodepipes.core.errors import (
 )
 from episodepipes.core.field import Field
 from episodepipes.core.pipe import Pipe
+from episodepipes.core.profile import Profile
 from episodepipes.core.report import Outcome, Report
 from episodepipes.core.stage import Stage
+from episodepipes.drawing.sheet import draw
 from episodepipes.pipes.augment import augment
 from episodepipes.pipes.batch import batch
 from episodepipes.pipes.cache import cache
@@ -75,6 +77,7 @@ __all__ = [
     "Outcome",
     "Pipe",
     "PipeError",
+    "Profile",
     "ReplayBuffer",
     "Report",
     "Segment",
@@ -92,6 +95,7 @@ __all__ = [
     "concat",
     "conform",
     "derive",
+    "draw",
     "join",
     "list_files",
     "locked",

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
+from time import perf_counter
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from episodepipes.core.arrays import Ints
 from episodepipes.core.draws import draw
 from episodepipes.core.episode import Episode, Several, numbered
 from episodepipes.core.errors import none_or_at_least
-from episodepipes.core.job import Job
+from episodepipes.core.job import Job, count
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.run import Crew
 from episodepipes.core.stage import A, B, Stage
@@ -127,10 +128,12 @@ class Map(Stage[A, B]):
 
 
 def _apply(item: Any, stage: Map[Any, Any], context: Context, paths: Mapping[Any, int]) -> Any:
+    began = perf_counter()
     try:
         result = stage.apply(item, context)
     except StopIteration as error:  # would pass for the end of the epoch
         raise RuntimeError(f"{stage._name} raised StopIteration on item {context.position}.") from error
+    count(("job", context._link), perf_counter() - began)
     return (
         numbered(result, number_of(item, paths, context.position)) if isinstance(result, Episode | Several) else result
     )

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from episodepipes.core.errors import DataError, StateError
+from episodepipes.core.meter import Meter
 
 STATE_VERSION = 1
 
@@ -17,6 +18,7 @@ class Cursor:
     yielded: bool = False
     """Whether the position came from iterating, so that a new iterator starts the next epoch."""
     waited: float = 0.0
+    meter: Meter = field(default_factory=Meter)
     skipped: dict[str, DataError] = field(default_factory=dict)
     fingerprint: tuple[int, tuple[str, ...]] | None = None
     """The last one seen, with its epoch. torchdata asks for the state after every item."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from episodepipes.core.cursor import Cursor
 from episodepipes.core.link import Link
 from episodepipes.core.memory import Memory
+from episodepipes.core.meter import BETWEEN, ITEMS, STARTING, WAITED
 from episodepipes.core.run import Run
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class Driver(Iterator[T]):
         self._cursor = cursor
         self._items = _epoch(link, cursor, memory)
         self._stopped: str | None = None
+        self._delivered: float | None = None
         self._owner = [threading.get_ident()]
         weakref.finalize(self, _abandon, self._items, self._owner, os.getpid())
 
@@ -40,7 +42,11 @@ class Driver(Iterator[T]):
         except BaseException:
             self._stopped = "raised an error"  # going on would look like the end of the epoch
             raise
-        self._cursor.waited = time.perf_counter() - began
+        last, self._delivered = self._delivered, time.perf_counter()
+        waited = self._cursor.waited = self._delivered - began
+        self._cursor.meter.add(
+            {ITEMS: 1, STARTING: waited} if last is None else {ITEMS: 1, WAITED: waited, BETWEEN: began - last}
+        )
         return item
 
     def close(self) -> None:
@@ -50,7 +56,7 @@ class Driver(Iterator[T]):
 
 def _epoch(link: Link, cursor: Cursor, memory: Memory) -> Generator[Any, None, None]:
     epoch, start = cursor.epoch, cursor.position
-    with Run(memory) as run:
+    with Run(memory, cursor.meter) as run:
         cursor.skipped = run.skipped
         view = link.open(run, epoch, start=start)
         cursor.fingerprint = epoch, view.order

@@ -1,6 +1,7 @@
 """Work that a `Map` has promised and nobody has done yet, and the place where it gets done."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from episodepipes.core.errors import WorkerError
 from episodepipes.core.memory import Memory
+from episodepipes.core.meter import Meter, Totals
 from episodepipes.core.shared_blocks import SharedBlocks
 
 T = TypeVar("T")
+METER = -1  # in place of the token of a link
 
 
 class Job(NamedTuple):
@@ -78,19 +81,25 @@ class Workspace:
         self.processes = processes  # how many workers have a workspace each; 0 in the consumer's process
         self.memory = memory
         self.shared = shared
-        self.handles = Handles()
+        self.handles, self.meter = Handles(), Meter()
         self.stopping = False
         """Set when no result is wanted any more, so that jobs give up waiting."""
 
     def perform(self, item: Any) -> tuple[Any, list[tuple[int, Any]]]:
         """An item's value, and the notes that its stages left."""
-        task = Task(self, Handles(), [])
+        task = Task(self, Handles(), [], defaultdict(float))
         token = current_task.set(task)
         try:
             return force(item), task.notes
         finally:
             current_task.reset(token)
             task.handles.close()
+            self.meter.add(task.totals)
+
+    def perform_away(self, item: Any) -> tuple[Any, list[tuple[int, Any]]]:
+        """`perform`, in another process than the consumer's, to which the meter's totals go as a note."""
+        value, notes = self.perform(item)
+        return value, [(METER, dict(self.meter.totals(clear=True))), *notes]
 
     def close(self) -> None:
         self.stopping = True
@@ -105,9 +114,16 @@ class Task(NamedTuple):
     handles: Handles
     notes: list[tuple[int, Any]]
     """(The token of a stage's link, a message to its listener.) Listeners hear them in order, whatever the workers."""
+    totals: Totals
 
 
 current_task: ContextVar[Task | None] = ContextVar("current_task", default=None)
+
+
+def count(name: Hashable, amount: float = 1) -> None:
+    """Add to the profile of the pipe whose job this thread performs."""
+    if (task := current_task.get()) is not None:
+        task.totals[name] += amount
 
 
 def check_stopping() -> None:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from episodepipes.core.draws import stage_key
@@ -76,7 +76,7 @@ class Link:
 
     def open(self, run: Run, epoch: int, start: int = 0) -> View:
         """An epoch, from the saved position `start`. Opening starts no threads, except to build an index."""
-        return self.stage._open(Place(self, run, epoch, 0, epoch), start)
+        return Place(self, run, epoch, 0, epoch).opened(start)
 
     def items(self, view: View) -> Generator[Any, None, None]:
         """The view's items, jobs left undone."""
@@ -114,8 +114,14 @@ class Place:
         assert self.link.upstream is not None
         return self.link.upstream
 
+    def opened(self, start: int = 0) -> View:
+        """The stage's view, whose time is metered."""
+        stage, timed = self.link.stage, partial(self.run.meter.timed, self.link.token)
+        view: View = timed(stage._open, self, start)
+        return replace(view, get=partial(timed, view.get))
+
     def upstream(self, start: int = 0) -> View:
-        return self.before.stage._open(replace(self, link=self.before), start) if self.link.upstream else NOTHING
+        return replace(self, link=self.before).opened(start) if self.link.upstream else NOTHING
 
     def values(self, upstream: View) -> Generator[Any, None, None]:
         return self.before.values(upstream, self.run)

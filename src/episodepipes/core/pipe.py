@@ -13,11 +13,13 @@ from torch.utils.data import get_worker_info
 
 from episodepipes.core.adapters import PipeDataset, PipeNode, Sampler
 from episodepipes.core.cursor import Cursor, check_fingerprint, parsed, saved
+from episodepipes.core.describe import chain_of
 from episodepipes.core.driver import Driver
 from episodepipes.core.errors import DataError, DataWarning, at_least
 from episodepipes.core.link import Link
 from episodepipes.core.memory import Memory
 from episodepipes.core.per_process import PerProcess
+from episodepipes.core.profile import Profile, profile_of
 from episodepipes.core.report import Report, drain
 from episodepipes.core.run import Run
 from episodepipes.core.view import View
@@ -118,6 +120,10 @@ class Pipe(Generic[T]):
         finally:
             self._stop()
 
+    def profile(self) -> Profile:
+        """Where the time of all iterations so far has gone, and what to change. Print it."""
+        return profile_of(self._link, self._cursor.meter.totals())
+
     @property
     def epoch(self) -> int:
         return self._cursor.epoch
@@ -191,6 +197,9 @@ class Pipe(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cursor": replace(self._cursor), "_driver": None}
+
+    def __str__(self) -> str:
+        return chain_of(self._link)
 
     def __repr__(self) -> str:
         return f"<Pipe {' | '.join(stage._name for stage in self._link.stages)}>"

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self
 
 from episodepipes.core.errors import DataError, DataWarning
 from episodepipes.core.executors import Borrowed
-from episodepipes.core.job import Job, Workspace
+from episodepipes.core.job import METER, Job, Workspace
 from episodepipes.core.lookahead import Scout, looked_ahead
 from episodepipes.core.memory import Memory
+from episodepipes.core.meter import Meter
 from episodepipes.core.workers import Processes, Threads
 
 
@@ -29,9 +30,10 @@ Pool = Threads | Processes | Borrowed
 class Run:
     """Owns all that one iteration starts, until `close`."""
 
-    def __init__(self, memory: Memory | None = None, *, inline: bool = False) -> None:
+    def __init__(self, memory: Memory | None = None, meter: Meter | None = None, *, inline: bool = False) -> None:
         self.workspace = Workspace(memory or Memory())
-        self.listeners: dict[int, Callable[[Any], None]] = {}
+        self.meter = self.workspace.meter = meter or self.workspace.meter
+        self.listeners: dict[int, Callable[[Any], None]] = {METER: self.meter.add}
         """By the token of a stage's link: what hears the notes of its jobs."""
         self.scouts: dict[int, Scout] = {}
         """By a stage's id: what looks at its jobs before their turn."""
@@ -68,12 +70,12 @@ class Run:
                     yield self.perform(item)
                 return
             with closing(_ahead(items, pool, live, self.interrupt)) as outcomes:
-                for outcome in outcomes:
+                while (outcome := self.meter.timed(None, next, outcomes, None)) is not None:
                     yield self._heard(*outcome)
 
     def perform(self, item: Any) -> Any:
         """One item's value, on this thread."""
-        return self._heard(*self.workspace.perform(item)) if type(item) is Job else item
+        return self._heard(*self.meter.timed(None, self.workspace.perform, item)) if type(item) is Job else item
 
     def pool(self, crew: Crew | None) -> Pool | None:
         """Start the workers, if there are to be any. They serve every pass of the run."""

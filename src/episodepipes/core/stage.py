@@ -1,10 +1,11 @@
 """Stages, and how `|` chains them."""
 
 from abc import ABC
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar, overload
 
+from episodepipes.core.describe import call_of
 from episodepipes.core.link import Link, Place, Traits
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.view import View
@@ -31,12 +32,22 @@ class Stage(ABC, Generic[A, B]):
     _paths: Mapping[Any, int] = {}
     """For a source of bare paths: each one's place, which becomes the number of its episode."""
 
+    _helper: ClassVar[bool] = False
+    """Whether it is only a part of a stage that users name."""
     _keeps_position: ClassVar[bool] = False
     """Whether a saved position means the same after the stage as before it, as with `Map`, `shard` and `batch`."""
 
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+    def _described(self) -> str:
+        """Its line in a printed pipe."""
+        return "" if self._helper else call_of(self._name, self)
+
+    def _sources(self) -> Sequence[Link]:
+        """The chains that it draws on beside its upstream."""
+        return ()
 
     def _parts(self) -> "tuple[Stage[Any, Any], ...]":
         return (self,)
@@ -100,6 +111,9 @@ class Chain(Stage[Any, Any]):
 
     def _parts(self) -> tuple[Stage[Any, Any], ...]:
         return self._stages
+
+    def _described(self) -> str:
+        return " | ".join(filter(None, (stage._described() for stage in self._stages)))
 
     def __repr__(self) -> str:
         return " | ".join(map(repr, self._stages))

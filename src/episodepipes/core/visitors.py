@@ -85,7 +85,7 @@ def perform(order: Order) -> bytes | None:
                 if not all(absent.values()):
                     return None
                 visit.objects |= {number: pickle.loads(data) for number, data in absent.items()}
-            return _pickled(visit.workspace.perform(unpack_job(order.job, visit.objects)))
+            return _pickled(visit.workspace.perform_away(unpack_job(order.job, visit.objects)))
     except Exception as error:
         return _pickled(Failure(error))
 

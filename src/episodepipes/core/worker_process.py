@@ -81,6 +81,6 @@ class Worker:
             self._busy = True
             if self._stopping:
                 raise _Stopped
-            return self._workspace.perform(job)
+            return self._workspace.perform_away(job)
         finally:
             self._busy = False

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from time import perf_counter, thread_time
 from typing import Any
 
 import cloudpickle
@@ -14,6 +15,7 @@ import torch
 
 from episodepipes.core.errors import WorkerError
 from episodepipes.core.job import Workspace
+from episodepipes.core.meter import CPU, JOBS
 from episodepipes.core.shared_blocks import SharedBlocks
 from episodepipes.core.transport import Failure, Parcel, Receiver, pack_job
 from episodepipes.core.worker_process import Worker
@@ -28,9 +30,13 @@ _DIED = (
 
 
 def default_workers() -> int:
-    """This rank's share of the CPUs at hand, up to 8."""
+    return min(8, cpu_share())
+
+
+def cpu_share() -> int:
+    """This rank's share of the CPUs at hand."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(8, cpus // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    return max(1, cpus // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 class Threads:
@@ -42,7 +48,14 @@ class Threads:
         self._executor = borrowed or ThreadPoolExecutor(count, "episodepipes")
 
     def submit(self, jobs: list[Any]) -> Future[Any]:
-        return self._executor.submit(self._workspace.perform, *jobs)
+        return self._executor.submit(self._perform, *jobs)
+
+    def _perform(self, job: Any) -> Any:
+        """Time that is not spent on a CPU is, for the most part, spent waiting for the GIL."""
+        began, used = perf_counter(), thread_time()
+        outcome = self._workspace.perform(job)
+        self._workspace.meter.add({JOBS: perf_counter() - began, CPU: thread_time() - used})
+        return outcome
 
     def outcomes(self, future: Future[Any]) -> Iterator[Any]:
         yield future.result()

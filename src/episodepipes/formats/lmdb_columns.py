@@ -9,6 +9,8 @@ from typing import Any
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
 from episodepipes.core.errors import DataError, MissingKeyError, quoted
+from episodepipes.core.job import count
+from episodepipes.core.meter import MISSES, READ
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
 from episodepipes.storage.file import File
@@ -67,6 +69,7 @@ class LmdbColumn(StepwiseColumn):
         return self._cache() is None and all(getattr(column, "_series", None) is self._series for column in columns)
 
     def _read_together(self, columns: Sequence[Any], steps: Sequence[list[int]], out: Array) -> None:
+        count(MISSES, len(columns))
         runs = zip(columns, steps, strict=True)
         self._series.decode([key for column, wanted in runs for key in column._keys(wanted)], out)
 
@@ -84,6 +87,7 @@ def fetch(file: File, keys: list[bytes]) -> list[bytes]:
     values = get_values(file, keys)
     if None in values:
         raise MissingKeyError(f'{file}: no key "{keys[values.index(None)].decode()}"; {kinds_of_key(file)}.')
+    count(READ, sum(map(len, values)))
     return values
 
 

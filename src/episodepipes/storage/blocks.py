@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
 from episodepipes.core.column import Column, copy_steps
+from episodepipes.core.job import count
+from episodepipes.core.meter import HITS, MISSES
 from episodepipes.core.per_process import PerProcess
 from episodepipes.core.shared_blocks import SharedBlocks
 from episodepipes.storage.arena import Arena, Placed
@@ -44,9 +46,11 @@ class BlockCache:
             block: B | None = self._blocks.get(key)
             if block is not None:
                 self._blocks.move_to_end(key)
+                count(HITS)
                 return block
             mine: Future[B] = Future()
             coming: Future[B] = self._coming.setdefault(key, mine)
+        count(MISSES if coming is mine else HITS)
         if coming is mine:
             try:
                 block = decode()
@@ -178,4 +182,5 @@ def cached_blocks(columns: Sequence[Column]) -> list[Placed] | None:
     blocks = reading.cache.get_all([column._key for column in columns])
     if blocks is None or set(map(type, blocks)) != {Placed} or len({id(block.rows) for block in blocks}) > 1:
         return None
+    count(HITS, len(blocks))
     return blocks

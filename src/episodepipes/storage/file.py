@@ -10,8 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import IO, Any, TypeVar, cast
 
+from episodepipes.core import job
 from episodepipes.core.column import Span
 from episodepipes.core.errors import ChangedError, PipeError, StorageError
+from episodepipes.core.meter import READ
 from episodepipes.storage.remote import index
 from episodepipes.storage.remote.chunks import Chunks
 from episodepipes.storage.remote.drivers import store_at
@@ -88,7 +90,7 @@ class File:
         store = self._remote
         with storage_errors(self.url):
             if store is None:
-                with open(self._path, "rb", buffering=0) as local:
+                with _Metered(self._path) as local:
                     yield local, self._stamped(*local_stamp(os.fstat(local.fileno())))
             elif store.distant:
                 latest = self._stamped(*store.successors.get((self._path, self.version), self._entry)[1:])
@@ -123,6 +125,16 @@ class File:
 
     def __str__(self) -> str:
         return self.url
+
+
+class _Metered(io.FileIO):
+    def read(self, size: int | None = -1, /) -> bytes:
+        job.count(READ, len(data := super().read(size)))
+        return data
+
+    def readinto(self, buffer: Any, /) -> int:
+        job.count(READ, size := super().readinto(buffer))
+        return size
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, copy_steps
+from episodepipes.core.job import count
+from episodepipes.core.meter import MISSES
 from episodepipes.storage.blocks import BlockCache, current_reading
 
 
@@ -40,6 +42,7 @@ class StepwiseColumn(Column):
 
     def read(self, steps: Ints, out: Array) -> None:
         if (cache := self._cache()) is None:
+            count(MISSES)
             self._decode_steps(steps, out)
             return
         known = cache.get(self._key, lambda: _Decoded(len(self), self._layout()))

@@ -9,8 +9,12 @@ from episodepipes.core.column import Column
 _PART = 16 * 2**20  # bytes
 
 
+def part_length(column: Column) -> int:
+    return max(_PART // max(math.prod(column.step_shape) * column.dtype.itemsize, 1), 1)
+
+
 def parts_of(column: Column, length: int) -> Iterator[tuple[int, Array]]:
     """The first `length` steps, some at a time, each part with the number of its first."""
-    some = max(_PART // max(math.prod(column.step_shape) * column.dtype.itemsize, 1), 1) if length else 1
+    some = part_length(column) if length else 1
     for first in range(0, length, some):
         yield first, column[first : min(first + some, length)]

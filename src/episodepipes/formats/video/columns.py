@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.core import job
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
+from episodepipes.core.meter import MISSES
 from episodepipes.core.shared_blocks import SharedBlocks, key_of
 from episodepipes.formats.video.index import Video, frame_times
 from episodepipes.formats.video.pool import active_pool, kept_decoder
@@ -49,6 +51,7 @@ class FramesColumn(Column):
     def read(self, steps: Ints, out: Array) -> None:
         reading = active_reading()
         if 2 * self._largest > (reading.shared or reading.cache).capacity:
+            job.count(MISSES)
             with kept_decoder(self._video, int(steps[0])) as decoder:
                 decoder.read(steps, out)
         elif reading.shared is not None:

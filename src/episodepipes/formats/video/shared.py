@@ -6,6 +6,8 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.errors import DataError
+from episodepipes.core.job import count
+from episodepipes.core.meter import HITS, MISSES
 from episodepipes.core.shared_blocks import SharedBlocks
 from episodepipes.formats.video.index import Video
 from episodepipes.formats.video.pool import kept_decoder
@@ -41,6 +43,8 @@ def read_shared(video: Video, shared: SharedBlocks, wanted: list[Wanted], *, who
                 if not done:
                     _decode(video, shared, block, block.stop if whole or begun else int(block.steps[-1]) + 1)
                     decoded.append(block)
+    count(HITS, len(wanted) - len(decoded))
+    count(MISSES, len(decoded))
     return decoded
 
 

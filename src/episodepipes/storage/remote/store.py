@@ -17,7 +17,8 @@ from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from episodepipes.core.errors import ChangedError, PipeError, StorageError, redacted
-from episodepipes.core.job import check_stopping
+from episodepipes.core.job import check_stopping, count
+from episodepipes.core.meter import DOWNLOADED
 from episodepipes.core.per_process import PerProcess
 from episodepipes.core.view import digest
 
@@ -170,6 +171,7 @@ class Store:
             parts = self._fetch(file, ranges)
         if [len(part) for part in parts] != [stop - start for start, stop in ranges]:
             raise StorageError(f"{self.url(file.path)}: the store did not give the bytes that were asked for.")
+        count(DOWNLOADED, sum(map(len, parts)))
         return parts
 
     def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:

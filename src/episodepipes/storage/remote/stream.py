@@ -3,8 +3,11 @@
 import io
 from collections.abc import Callable
 from contextvars import ContextVar
+from time import perf_counter
 from typing import Any
 
+from episodepipes.core import job
+from episodepipes.core.meter import READ, STORE
 from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, Blocks, Chunks, blocks_of
 
 _AT_ONCE = 8 * PER_CHUNK  # blocks
@@ -62,6 +65,7 @@ class RemoteStream(io.RawIOBase):
             if self._known is not None:
                 self._known[start, len(out)] = bytes(out)
         self._position += len(out)
+        job.count(READ, len(out))
         return len(out)
 
     def _fill(self, start: int, out: memoryview) -> None:
@@ -81,10 +85,12 @@ class RemoteStream(io.RawIOBase):
             self._held = {block: self._held[block] for block in blocks if block in self._held}
         self._held |= self._chunks.stored(absent)
         if absent := [block for block in absent if block not in self._held]:
+            began = perf_counter()
             if (announce := on_miss.get()) is not None:
                 on_miss.set(None)
                 announce()
             self._held |= self._chunks.fetched(self._widened(absent))
+            job.count(STORE, perf_counter() - began)
 
     def _widened(self, absent: list[int]) -> list[int]:
         """With the blocks that are likely to be wanted next."""

@@ -1,0 +1,52 @@
+"""`episodepipes bench`."""
+
+import sys
+import time
+from dataclasses import asdict
+
+import episodepipes as ep
+from episodepipes.cli.result import Result, size_text
+from episodepipes.cli.survey import Survey
+from episodepipes.core.bases import Executor
+from episodepipes.core.report import SlowProgress
+
+
+def bench(
+    url: str,
+    layout: str | None,
+    keys: list[str] | None,
+    length: int | None,
+    batch_size: int,
+    lanes: int | None,
+    workers: int | None,
+    executor: Executor,
+    seconds: float,
+) -> Result:
+    """Read shuffled windows for a while, and report the rate, the memory and the slowest stage."""
+    import resource  # which Windows lacks
+
+    if not seconds > 0:
+        raise ValueError(f"--seconds must be above 0, not {seconds}.")
+    began, survey = time.perf_counter(), Survey(url, layout)
+    if not (keys := keys or survey.batchable()):
+        raise ValueError(f"{url}: no key has one shape in all episodes, so there is nothing to batch.")
+    length = survey.window() if length is None else length
+    windows = ep.source(survey.episodes) | ep.segment(length, 1, pad="end")
+    windows |= ep.shuffle(lanes=survey.lanes(keys) if lanes is None else lanes)
+    batches = windows | ep.repeat() | ep.batch(batch_size) | ep.collate(keys, workers=workers, executor=executor)
+    opened, count = time.perf_counter(), 0
+    with batches, SlowProgress("Reading", None, "batch") as progress:
+        for _ in progress.over(batches):
+            count += batch_size
+            if (spent := time.perf_counter() - opened) >= seconds:
+                break
+    unit = 1 if sys.platform == "darwin" else 1024
+    own, worker = (unit * resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    profile, worker = batches.profile(), worker if executor == "processes" else 0
+    data = {"windows_per_second": count / spent, "steps_per_second": count * length / spent, "opening": opened - began}
+    text = (
+        f"{batches}\n\n{count / spent:,.0f} windows ({count * length / spent:,.0f} steps) a second, "
+        f"after {opened - began:.2f} s of opening\npeak memory: {size_text(own)}"
+        f"{f'; {size_text(worker)} in the largest worker, shared pages included' if worker else ''}\n{profile}"
+    )
+    return Result({**data, "peak_bytes": own, "worker_peak_bytes": worker, "profile": asdict(profile)}, text)

@@ -1,0 +1,124 @@
+"""`episodepipes check`."""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from episodepipes.cli.result import Result
+from episodepipes.core.bases import Executor
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, missing_key
+from episodepipes.core.errors import DataError, DataWarning, PipeError
+from episodepipes.core.report import SlowProgress
+from episodepipes.pipes.layouts import recognised
+from episodepipes.pipes.map import map
+from episodepipes.pipes.source import source
+from episodepipes.storage.blocks import scratch_reading
+from episodepipes.storage.walking import part_length, parts_of
+
+_MOST_SHOWN = 100
+
+
+class Finding(NamedTuple):
+    kind: str
+    location: str
+    key: str | None
+    step: int | None
+    message: str
+
+
+class _Read(NamedTuple):
+    location: str
+    forms: dict[str, str]
+    """Each key's layout in words, or "" if it cannot be read."""
+    findings: list[Finding]
+
+
+def check(url: str, layout: str | None, keys: list[str] | None, workers: int | None, executor: Executor) -> Result:
+    """Read everything, and report damage, unequal lengths, differing shapes and NaNs. It changes nothing."""
+    pipe, episodes = recognised(url, layout, sys.maxsize, verify=True).episodes, list[Episode]()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipped ", DataWarning)
+        try:
+            episodes, errors = list(pipe), pipe.skipped
+        except DataError as error:
+            errors = [error]
+    for key in keys or () if episodes else ():
+        if not any(key in episode or key in episode.meta for episode in episodes):
+            raise missing_key(episodes[0], key)
+    each = source(episodes) | map(partial(_read, keys), workers=workers, executor=executor)
+    with each, SlowProgress("Checking", len(episodes), "episode") as progress:
+        reads = list(progress.over(each))
+    findings = [Finding("unopened", str(error).partition(": ")[0], None, None, str(error)) for error in errors]
+    findings += [*(finding for read in reads for finding in read.findings), *_odd_ones(reads)]
+    steps = sum(len(episode) for episode in episodes)
+    lines = [finding.message for finding in findings[:_MOST_SHOWN]]
+    lines += [f"and {len(findings) - _MOST_SHOWN:,} more, which --json lists"] if findings[_MOST_SHOWN:] else []
+    lines += [f"{len(episodes):,} episodes and {steps:,} steps read; findings: {len(findings):,}"]
+    data = {"episodes": len(episodes), "steps": steps, "findings": [finding._asdict() for finding in findings]}
+    return Result(data, "\n".join(lines), 1 if findings else 0)
+
+
+def _read(keys: list[str] | None, episode: Episode) -> _Read:
+    read = _Read(episode.location, {}, [])
+    if not len(episode):
+        read.findings.append(Finding("empty", episode.location, None, None, f"{episode.location}: has no steps."))
+    for key, column in {**episode.columns, **episode.meta_columns}.items():
+        if keys is None or key in keys:
+            read.forms[key] = ""
+            with scratch_reading():
+                read.findings.extend(_faults(episode, key, column, read.forms))
+    return read
+
+
+def _faults(episode: Episode, key: str, column: Column, forms: dict[str, str]) -> Iterator[Finding]:
+    def finding(kind: str, step: int, text: str) -> Finding:
+        where = f'{episode.location}: "{key}"' + (f", step {step}" if key in episode else "")
+        return Finding(kind, episode.location, key, step if key in episode else None, f"{where}: {text}")
+
+    done, unsound = 0, list[Any]()
+    try:
+        for first, steps in parts_of(column, len(column)):
+            if steps.dtype.kind in "fc":
+                unsound += (first + np.flatnonzero(~np.isfinite(steps).reshape(len(steps), -1).all(1))).tolist()
+            done = first + len(steps)
+        if len(column):
+            text = column.dtype.kind in "OSU"
+            forms[key] = "not per step" if key not in episode else "text or objects" if text else str(column._layout())
+    except PipeError as error:
+        yield finding("unreadable", _first_failing(column, done), str(error).removeprefix(f"{episode.location}: "))
+    if unsound:
+        others = f", as are {len(unsound) - 1:,} more up to step {unsound[-1]}" if unsound[1:] else ""
+        yield finding("not finite", unsound[0], f"NaN or infinite{others}.")
+
+
+def _first_failing(column: Column, start: int) -> int:
+    """By halving, within the part that failed."""
+    try:
+        stop = min(start + part_length(column), len(column))
+    except PipeError:
+        return start
+    low, high = start, stop
+    while low < high:
+        try:
+            column[low : (middle := (low + high) // 2) + 1]
+            low = middle + 1
+        except PipeError:
+            high = middle
+    return start if low == stop else low
+
+
+def _odd_ones(reads: list[_Read]) -> Iterator[Finding]:
+    """The episodes in which a key is otherwise than in most."""
+    for key in dict.fromkeys(key for read in reads for key in read.forms):
+        forms = {read.location: form for read in reads if (form := read.forms.get(key, "missing"))}
+        for usual, count in Counter(forms.values()).most_common(1):
+            for location, form in forms.items():
+                if form != usual:
+                    message = f'{location}: "{key}" is {form}, but in {count:,} episodes it is {usual}.'
+                    yield Finding("differs", location, key, None, message)

@@ -1,0 +1,79 @@
+"""Look at episodic data in any layout that open_dataset knows."""
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from episodepipes.cli.bench import bench
+from episodepipes.cli.check import check
+from episodepipes.cli.demo import demo
+from episodepipes.cli.inspect import inspect
+from episodepipes.cli.view import view
+from episodepipes.core.errors import PipeError, redacted
+
+_MISTAKE, _INTERRUPTED = 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_MISTAKE, f"{self.prog}: {redacted(message)}; see {self.prog} --help\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="episodepipes", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add = {}
+    for command in (inspect, check, view, bench, demo):
+        own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        own.set_defaults(command=command)
+        own.add_argument("--json", action="store_true", help="print the result as JSON")
+        if command is not demo:
+            own.add_argument("url", metavar="URL", help="a folder, a file or an fsspec URL")
+            own.add_argument("--layout", help="which of the layouts in a folder to read, such as npz")
+        add[command.__name__] = own.add_argument
+    for name in ("check", "view", "bench"):
+        add[name]("--keys", nargs="+", metavar="KEY", help="only these keys")
+    for name in ("check", "bench"):
+        add[name]("--workers", type=int, help="by default, one for each CPU up to 8")
+        add[name]("--executor", choices=["threads", "processes"], default="threads")
+    add["view"]("-o", "--output", default="sheet.png", help=".png or .jpg; .gif or .webp to animate (sheet.png)")
+    add["view"]("--episodes", nargs="+", type=int, metavar="N", help="their places in the dataset, from 0 (0 1)")
+    add["view"]("--steps", nargs=2, type=int, metavar=("START", "STOP"), help="only these steps")
+    add["view"]("--frames", type=int, default=10, help="frames in a row (10)")
+    add["view"]("--fps", type=float, default=10, help="of an animation (10)")
+    add["bench"]("--length", type=int, help="steps in a window (16, or the median episode's if that is less)")
+    add["bench"]("--batch-size", type=int, default=32, help="(32)")
+    add["bench"]("--lanes", type=int, help="episodes in use at a time (all, if they fit the cache)")
+    add["bench"]("--seconds", type=float, default=10, help="(10)")
+    add["demo"]("folder", nargs="?", type=Path, default=Path("demo"), help="where the data and pictures go (demo)")
+    return parser
+
+
+def _say(message: object, *_: object) -> None:
+    print(f"episodepipes: {redacted(' '.join(str(message).splitlines()))}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command, as_json = options.pop("command"), options.pop("json")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _say  # type: ignore[assignment]
+            result = command(**options)
+        print(
+            json.dumps(result.data, indent=1) if as_json else result.text.encode(errors="replace").decode(), flush=True
+        )
+    except BrokenPipeError:  # as under `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _MISTAKE
+    except (PipeError, ValueError, OSError, ImportError) as error:
+        _say(error)
+        return _MISTAKE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return int(result.status)

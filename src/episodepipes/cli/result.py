@@ -1,0 +1,22 @@
+"""What a command gives."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+
+class Result(NamedTuple):
+    data: dict[str, Any]
+    """For `--json`."""
+    text: str
+    status: int = 0
+
+
+def size_text(size: float) -> str:
+    power = min(len(str(int(size))) - 1, 12) // 3
+    return f"{size / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

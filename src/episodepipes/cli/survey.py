@@ -1,0 +1,74 @@
+"""What a dataset holds, from its headers and a sample of its episodes, and a chain that suits it."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from episodepipes.core.arrays import Layout
+from episodepipes.core.episode import Episode
+from episodepipes.core.errors import DataError
+from episodepipes.core.report import SlowProgress
+from episodepipes.pipes.collate import collate
+from episodepipes.pipes.layouts import recognised
+from episodepipes.storage.blocks import scratch_reading
+
+SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening their videos
+
+
+@dataclass
+class Key:
+    per_step: bool
+    episodes: int = 0
+    rows: int = 0
+    layouts: list[Layout] = field(default_factory=list)
+    problem: str | None = None
+
+    @property
+    def size(self) -> int:
+        """Once decoded."""
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.layouts if not dtype.hasobject]
+        return self.rows * max(sizes, default=0)
+
+
+class Survey:
+    def __init__(self, url: str, layout: str | None) -> None:
+        self.layout, self.pipe = recognised(url, layout)
+        with SlowProgress("Opening", len(self.pipe), "episode") as progress:
+            self.episodes = list(progress.over(self.pipe))
+        self.lengths = sorted(map(len, self.episodes))
+        if not sum(self.lengths):
+            raise DataError(f"{url}: holds no steps.")
+        self.keys: dict[str, Key] = {}
+        every = -(-len(self.episodes) // SAMPLED)
+        for number, episode in enumerate(self.episodes):
+            self._note(episode, sampled=number % every == 0)
+
+    def _note(self, episode: Episode, sampled: bool) -> None:
+        for name, column in {**episode.columns, **episode.meta_columns}.items():
+            key = self.keys.setdefault(name, Key(name in episode))
+            key.episodes, key.rows = key.episodes + (key.per_step == (name in episode)), key.rows + len(column)
+            if len(column) and (sampled or not (key.layouts or key.problem)):
+                try:
+                    with scratch_reading():
+                        key.layouts += [] if column._layout() in key.layouts else [column._layout()]
+                except DataError as error:
+                    key.problem = key.problem or str(error)
+
+    def batchable(self) -> list[str]:
+        """The per-step keys that all episodes have, in one shape and a dtype that a batch can hold."""
+        return [
+            name
+            for name, key in self.keys.items()
+            if key.per_step and key.episodes == len(self.episodes) and len(key.layouts) == 1 and not key.problem
+            if key.layouts[0].dtype.kind in "biufcOSU" and name not in ("mask", "segment_id")
+        ]
+
+    def window(self) -> int:
+        return max(min(16, statistics.median_low(self.lengths)), 1)
+
+    def lanes(self, keys: list[str]) -> int | None:
+        """None if all fits the default cache; otherwise a power of two of episodes that takes half of it."""
+        size = sum(self.keys[key].size for key in keys if key in self.keys)
+        if size <= collate.cache_bytes:
+            return None
+        return 1 << max(collate.cache_bytes * len(self.episodes) // size // 2, 1).bit_length() - 1

@@ -1,0 +1,35 @@
+"""`episodepipes view`."""
+
+from dataclasses import replace
+
+from episodepipes.cli.result import Result
+from episodepipes.core.episode import Episode
+from episodepipes.core.slices import piece
+from episodepipes.drawing.sheet import draw
+from episodepipes.pipes.open_dataset import open_dataset
+
+
+def view(
+    url: str,
+    layout: str | None,
+    output: str,
+    episodes: list[int] | None,
+    steps: list[int] | None,
+    keys: list[str] | None,
+    frames: int,
+    fps: float,
+) -> Result:
+    """Draw frames over time, with actions and rewards plotted beneath."""
+    every = open_dataset(url, layout=layout).dataset()
+    places = episodes or list(range(min(2, len(every))))
+    if outside := [place for place in places if not 0 <= place < len(every)]:
+        raise ValueError(f"There is no episode {outside[0]}: the dataset has {len(every)}, counted from 0.")
+    chosen = [every[place] if steps is None else _cut(every[place], *steps) for place in places]
+    draw(chosen, keys, rows=max(len(chosen), 1), frames=frames).save(output, fps=fps)
+    return Result({"output": output, "episodes": [episode.id for episode in chosen]}, output)
+
+
+def _cut(episode: Episode, start: int, stop: int) -> Episode:
+    if not 0 <= start < (stop := min(stop, len(episode))):
+        raise ValueError(f"{episode.location}: --steps covers none of its {len(episode)} steps.")
+    return replace(piece(episode, start, stop - start, extra=False), id=f"{episode.id} from step {start}")

@@ -1,0 +1,74 @@
+"""Painting frames and curves."""
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.pictures import channel_axis
+from episodepipes.drawing.tracks import Track
+
+INK, FAINT, ALARM = (30, 30, 30), (130, 130, 130), (220, 40, 40)
+LINE = 16  # pixels for a line of text
+_COLOURS = [(31, 119, 180), (255, 127, 14), (44, 160, 44), (148, 103, 189), (140, 86, 75), (23, 190, 207)]
+_MOST_LINES = 24
+
+
+def write(image: Image.Image, place: tuple[int, int], text: str, colour: tuple[int, int, int] = INK) -> None:
+    ImageDraw.Draw(image).text(place, " ".join(text.split())[:300], colour, ImageFont.load_default(12))
+
+
+def hatch(image: Image.Image, left: int, right: int) -> None:
+    """The mark of padding."""
+    y, x = np.mgrid[: image.height, left:right]
+    image.paste(ALARM, (left, 0), Image.fromarray(np.where((x + y) % 10 < 2, 200, 30).astype(np.uint8)))
+
+
+def tiles(track: Track, steps: Ints, height: int) -> list[Image.Image]:
+    """These steps, scaled alike. Numbers other than bytes are taken to span [0, 1], [-1, 1], or else their range."""
+    frames = np.asarray(track.steps[steps])
+    frames = frames[..., None] if frames.ndim == 3 else np.moveaxis(frames, channel_axis(frames.shape), -1)
+    frames = (
+        frames[..., -3:]
+        if frames.shape[-1] % 3 == 0
+        else frames[..., :3]
+        if frames.shape[-1] > 3
+        else frames[..., [0] * 3]
+    )
+    if frames.dtype != np.uint8:
+        frames = np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
+        low, high = float(frames.min()), float(frames.max())
+        low, high = (0 if low >= 0 else -1, 1) if low >= -1 and high <= 1 else (low, high)
+        frames = np.round((frames - low) * 255 / (high - low or 1)).astype(np.uint8)
+    size = max(round(height * frames.shape[2] / frames.shape[1]), 1), height
+    method = Image.Resampling.NEAREST if frames.shape[1] < height else Image.Resampling.BILINEAR
+    made = [Image.fromarray(frame).resize(size, method) for frame in frames]
+    for tile in (tile for tile, real in zip(made, track.real[steps], strict=True) if not real):
+        hatch(tile, 0, tile.width)
+    return made
+
+
+def plot(track: Track, width: int, height: int) -> tuple[Image.Image, str]:
+    """A line for each element, and their range in words. Step t has the t-th of equal parts of the width."""
+    values = np.asarray(track.steps[:], np.float64).reshape(len(track.real), -1)
+    sound, count = np.isfinite(values), len(values)
+    good = values[sound & track.real[:, None]]
+    low, high = (good.min(), good.max()) if good.size else (0, 0)
+    image = Image.new("RGB", (width, height), (246, 246, 246))
+    pen, edges = ImageDraw.Draw(image), np.linspace(0, width, count + 1)
+    heights = (height - 5) * (1 - (values - low) / (high - low) if high > low else np.full_like(values, 0.5)) + 2
+    for line in range(min(values.shape[1], _MOST_LINES)):
+        for first, stop in _runs(sound[:, line] & track.real):
+            points = np.stack([edges[first:stop] + width / count / 2, heights[first:stop, line]], 1)
+            points = points if len(points) > 1 else points + np.array([[-2, 0], [2, 0]])
+            pen.line(points.ravel().tolist(), _COLOURS[line % len(_COLOURS)], 2 if values.shape[1] < 4 else 1)
+    for first, stop in _runs(~track.real):
+        hatch(image, int(edges[first]), int(np.ceil(edges[stop])))
+    for first, stop in _runs(np.count_nonzero(~sound, 1) > 0):
+        pen.rectangle((edges[first], 0, edges[stop], height), ALARM)
+    lines = f", {_MOST_LINES} of {values.shape[1]} lines" if values.shape[1] > _MOST_LINES else ""
+    return image, f"{low:.4g} to {high:.4g}{lines}{'' if sound.all() else ', NaN or infinite where solid red'}"
+
+
+def _runs(flags: Array) -> list[list[int]]:
+    runs: list[list[int]] = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return runs

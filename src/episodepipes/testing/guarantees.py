@@ -1,0 +1,172 @@
+"""Holding a stage to what every pipe promises."""
+
+import copy
+import gc
+import json
+import multiprocessing
+import os
+import pickle
+import random
+import reprlib
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+
+from episodepipes.core.link import Link
+from episodepipes.core.pipe import Pipe
+from episodepipes.core.stage import Stage
+from episodepipes.pipes.shard import shard
+from episodepipes.pipes.source import source
+from episodepipes.pipes.take import take
+from episodepipes.testing.made_up import episodes
+from episodepipes.testing.snapshots import snapshot
+
+_OF_ENDLESS = 24  # items that are looked at
+
+
+def check_stage(stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: Iterable[Any] | None = None) -> None:
+    """Raise an `AssertionError` that names each guarantee that the stage breaks on `items`, a short list or pipe.
+
+    - "repeatable": an epoch gives the same items every time, and the global generators are left alone.
+    - "workers": it gives them inline, on threads and on processes.
+    - "resume": from every position it gives the rest.
+    - "ranks": two and three ranks share them out, and get equal counts if it may follow `shard`.
+    - "leaks": no thread, process or open file is left after an epoch, or after a `break`.
+
+    The items are by default a few of `episodes`. `stage` may be a function that makes one, called for each run.
+
+    >>> import episodepipes as ep
+    >>> check_stage(ep.segment(3) | ep.shuffle() | ep.batch(2) | ep.collate())
+    """
+    trial = _Trial(stage, episodes(5, 9, 3, 7) if items is None else items)
+    broken = []
+    for name, check in _CHECKS.items():
+        try:
+            check(trial)
+        except Exception as error:
+            broken.append((f"{name}: {error if isinstance(error, _Broken) else repr(error)}", error))
+    if broken:
+        raise AssertionError(
+            "\n  ".join(["The stage breaks its guarantees:", *(text for text, _ in broken)])
+        ) from broken[0][1]
+
+
+class _Broken(Exception):
+    pass
+
+
+class _Trial:
+    def __init__(self, stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: Iterable[Any]) -> None:
+        self._stage, self.upstream = stage, items if isinstance(items, Pipe) else source(list(items))
+        self.expected = _seen(self.pipe())
+        if not self.expected:
+            raise ValueError("The stage makes nothing of these items, so there is nothing to check.")
+
+    def stage(self) -> Stage[Any, Any]:
+        return self._stage if isinstance(self._stage, Stage) else self._stage()
+
+    def pipe(self, before: Stage[Any, Any] | None = None, workers: int = 0, executor: str = "threads") -> Pipe[Any]:
+        """Built anew from its source on, so that nothing is remembered but by the stages themselves."""
+        link = None
+        for part in (*self.upstream._link.stages, *([before] if before else []), *self.stage()._parts()):
+            if hasattr(part, "workers") and (part.workers != 0 or workers):
+                part = _with_workers(part, workers, executor)
+            link = Link(part, link)
+        assert link is not None
+        return Pipe(link) | take(_OF_ENDLESS) if link.traits.endless else Pipe(link)
+
+    def compare(self, found: list[Any], what: str, first: int = 0, step: int = 1) -> None:
+        for number, (got, wanted) in enumerate(zip_longest(found, self.expected[first::step], fillvalue="nothing")):
+            if got != wanted:
+                got, wanted = _differing(got, wanted)
+                raise _Broken(
+                    f"{what}, item {first + number * step} has {reprlib.repr(got)} in place of {reprlib.repr(wanted)}"
+                )
+
+
+def _with_workers(part: Any, workers: int, executor: str) -> Any:
+    part = copy.copy(part)
+    part.workers, part.executor = workers, executor
+    return part
+
+
+def _differing(got: Any, wanted: Any) -> tuple[Any, Any]:
+    """The first entries that differ."""
+    if isinstance(got, dict) and isinstance(wanted, dict) and got.keys() == wanted.keys():
+        key = next(key for key in got if got[key] != wanted[key])
+        return {key: got[key]}, {key: wanted[key]}
+    if isinstance(got, list | tuple) and type(got) is type(wanted) and len(got) == len(wanted):
+        return _differing(*next(pair for pair in zip(got, wanted, strict=True) if pair[0] != pair[1]))
+    return got, wanted
+
+
+def _seen(pipe: Pipe[Any]) -> list[Any]:
+    with pipe:
+        return [snapshot(item) for item in pipe]
+
+
+def _generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+
+def _repeatable(trial: _Trial) -> None:
+    random.random(), np.random.rand(), torch.rand(())  # away from any state that the stage may have seeded
+    before = _generators()
+    trial.compare(_seen(trial.pipe()), "in a second run")
+    if _generators() != before:
+        raise _Broken("it draws from a global generator; use context.rng")
+    pipe = trial.pipe()
+    pipe.set_epoch(1)
+    _seen(pipe)
+    trial.compare(_seen(trial.pipe()), "after another epoch")
+
+
+def _workers(trial: _Trial) -> None:
+    for workers, executor in ((1, "threads"), (3, "threads"), (2, "processes")):
+        trial.compare(_seen(trial.pipe(None, workers, executor)), f"on {workers} {executor}")
+
+
+def _resume(trial: _Trial) -> None:
+    with trial.pipe() as pipe:
+        states = [json.dumps(pipe.state_dict()) for _ in pipe]
+    for done, state in enumerate(states, 1):
+        pipe = trial.pipe()
+        pipe.load_state_dict(json.loads(state))
+        trial.compare(_seen(pipe), f"resumed after {done}", done)
+
+
+def _ranks(trial: _Trial) -> None:
+    for world in (2, 3):
+        shares = [partial(shard, rank=rank, world_size=world) for rank in range(world)]
+        for rank, share in enumerate(shares):
+            trial.compare(_seen(trial.pipe() | share("uneven")), f"on rank {rank} of {world}", rank, world)
+        try:
+            trial.pipe(shares[0]())
+        except TypeError:  # it may not follow shard(), and says so
+            continue
+        if len(set(counts := [len(_seen(trial.pipe(share()))) for share in shares])) > 1:
+            raise _Broken(f"after shard(), {world} ranks get {counts} items, and would fall out of step")
+
+
+def _held() -> dict[str, int]:
+    files = len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else 0
+    return {"threads": threading.active_count(), "processes": len(multiprocessing.active_children()), "files": files}
+
+
+def _leaks(trial: _Trial) -> None:
+    gc.collect()
+    before = _held()
+    for workers in (0, 2):
+        _seen(trial.pipe(None, workers))
+        for _ in trial.pipe(None, workers):
+            break
+    if grown := [f"{count - before[name]} {name}" for name, count in _held().items() if count > before[name]]:
+        raise _Broken(f"four runs left {' and '.join(grown)} open")
+
+
+_CHECKS = {"repeatable": _repeatable, "workers": _workers, "resume": _resume, "ranks": _ranks, "leaks": _leaks}

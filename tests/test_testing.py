@@ -1,0 +1,194 @@
+import multiprocessing
+import re
+import shutil
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import episodepipes as ep
+from episodepipes.cli import demo_robots
+from episodepipes.testing import check_stage, episodes
+from support import write_lmdb, write_npz
+from videos import write_video
+
+
+def some():
+    return ep.source(episodes(5, 9, 3, 7))
+
+
+def windows():
+    return some() | ep.segment(3)
+
+
+def batches():
+    return windows() | ep.batch(2) | ep.collate()
+
+
+def files(folder, suffix, write):
+    for number in range(4):
+        write(folder / f"{number}{suffix}")
+    return ep.list_files(folder, f"*{suffix}")
+
+
+def tables(folder):
+    return files(folder, ".csv", lambda path: path.write_text("a\n1\n2\n3\n"))
+
+
+def written(write, folder):
+    write(folder, [2, 3, 4, 2])
+    return [folder]
+
+
+def anew(folder, make):
+    """A stage that writes gives the same outcomes only in an empty folder."""
+    return lambda: (shutil.rmtree(folder / "out", ignore_errors=True), make(folder / "out"))[1]
+
+
+SAME = ep.map(lambda item: item)
+BUILT_IN = {
+    "augment": lambda _: (ep.augment(ep.transforms.random_shift(1), ["image"]), batches()),
+    "batch": lambda _: (ep.batch(2), windows()),
+    "cache": lambda at: (ep.cache(), write_npz(at, 3, 4, 5) | ep.read_npz()),
+    "collate": lambda _: (ep.collate(), windows() | ep.batch(2)),
+    "concat": lambda _: (ep.concat() | ep.segment(4), some()),
+    "conform": lambda _: (ep.conform({"image": (6, 6, 3), "action": (4,), "x": (2,)}, optional=["x"]), some()),
+    "derive": lambda _: (ep.derive("total", np.cumsum, "reward"), some()),
+    "filter": lambda _: (ep.filter(lambda window: window.start), windows()),
+    "join": lambda at: (tables(at) and ep.join(".csv", ep.read_table()), write_npz(at, 3, 3, 3) | ep.read_npz()),
+    "list_files": lambda at: (SAME, tables(at)),
+    "locked": lambda at: (anew(at, lambda out: ep.locked(ep.read_npz() | ep.write_npz(out))), write_npz(at, 3, 4, 5)),
+    "map": lambda _: (ep.map(len), some()),
+    "mix": lambda _: (SAME, ep.mix([windows() | ep.shuffle(), some() | ep.segment(7)], [2, 1])),
+    "n_step": lambda _: (ep.n_step(2, 0.9, offset=0, terminal="done"), some()),
+    "normalize": lambda _: (ep.normalize(ep.stats(some(), ["action"])), some()),
+    "open_dataset": lambda at: (SAME, tables(at) and ep.open_dataset(at)),
+    "prefetch": lambda _: (ep.prefetch("cpu"), batches()),
+    "read_calvin": lambda at: (ep.read_calvin(["actions"]), written(demo_robots.write_calvin, at)),
+    "read_hdf5": lambda at: (
+        ep.read_hdf5(episodes="data/demo_{episode}"),
+        written(demo_robots.write_robomimic, at / "a.h5"),
+    ),
+    "read_lerobot": lambda at: (ep.read_lerobot(), written(demo_robots.write_lerobot, at)),
+    "read_lmdb": lambda at: (
+        ep.read_lmdb({"x": "{episode}/{step}"}),
+        write_lmdb(at, {f"{n // 2}/{n % 2}": n for n in range(8)}),
+    ),
+    "read_npz": lambda at: (ep.read_npz(), write_npz(at, 3, 4, 5)),
+    "read_table": lambda at: (ep.read_table(), tables(at)),
+    "read_torch": lambda at: (ep.read_torch(), files(at, ".pt", lambda path: torch.save({"x": torch.rand(3)}, path))),
+    "read_video": lambda at: (ep.read_video(), files(at, ".mp4", lambda path: write_video(path, 5))),
+    "rename": lambda _: (ep.rename({"image": "rgb"}), some()),
+    "repeat": lambda _: (ep.repeat(), windows() | ep.shuffle()),
+    "sample": lambda _: (ep.sample(3), some()),
+    "scan": lambda _: (ep.scan({"twice": lambda step: 2 * step["reward"]}), some()),
+    "segment": lambda _: (ep.segment(4, 2, pad="both"), some()),
+    "select": lambda _: (ep.select("image"), some()),
+    "shard": lambda _: (ep.shard("pad", rank=1, world_size=2), windows()),
+    "shuffle": lambda _: (ep.shuffle(lanes=2), windows()),
+    "shuffle_buffer": lambda _: (ep.shuffle_buffer(3), windows()),
+    "source": lambda _: (SAME, ep.source(dict.fromkeys(range(7)).keys())),
+    "split": lambda _: (ep.split(0.5, part="train"), episodes(*[2] * 9)),
+    "subsample": lambda _: (ep.subsample(2), some()),
+    "take": lambda _: (ep.take(1, 6), windows()),
+    "write_lmdb": lambda at: (anew(at, lambda out: ep.write_lmdb(out, {"step": "{episode}/{step}"})), some()),
+    "write_npz": lambda at: (anew(at, ep.write_npz), some()),
+}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_built_in_stage_keeps_the_guarantees(name, tmp_path):
+    check_stage(*BUILT_IN[name](tmp_path))
+
+
+def test_every_built_in_stage_is_checked():
+    not_stages = {"collect", "draw", "stats", "transforms"}
+    assert {name for name in [*ep.__all__, "map", "filter"] if name.islower()} - not_stages == BUILT_IN.keys()
+
+
+class Noisy(ep.Map):
+    def apply(self, item, context):
+        return item + np.random.rand()
+
+
+class Reseeds(ep.Map):
+    def apply(self, item, context):
+        torch.manual_seed(context.position + 1)
+        return item
+
+
+class KnowsItsProcess(ep.Map):
+    def apply(self, item, context):
+        return item, multiprocessing.parent_process() is None
+
+
+class RunningTotal(ep.Map):
+    """A new one is right from the start of an epoch, and from nowhere else."""
+
+    total = 0
+
+    def apply(self, item, context):
+        self.total += item
+        return self.total
+
+
+class DropsInSecret(ep.Stream):
+    keeps_count = True
+
+    def run(self, items, context):
+        return (item for item in items if item % 2)
+
+
+class Holds(ep.Stream):
+    def __init__(self, start):
+        self.start = start
+
+    def run(self, items, context):
+        self.start()
+        yield from items
+
+
+def broken_by(stage):
+    with pytest.raises(AssertionError) as raised:
+        check_stage(stage, range(1, 7))
+    return re.findall(r"\n  (\w+): ", str(raised.value))
+
+
+def test_each_broken_guarantee_is_caught():
+    assert "repeatable" in broken_by(Noisy())
+    assert broken_by(KnowsItsProcess()) == ["workers"]
+    assert {"resume", "ranks"} <= set(broken_by(RunningTotal)) - {"repeatable"}
+    assert "repeatable" in broken_by(RunningTotal())
+    assert broken_by(DropsInSecret()) == ["ranks"]
+    assert broken_by(Reseeds()) == ["repeatable"]
+
+
+def test_leaks_are_caught():
+    over, threads, kept = threading.Event(), [], []
+
+    def thread():
+        threads.append(threading.Thread(target=over.wait))
+        threads[-1].start()
+
+    try:
+        assert broken_by(Holds(thread)) == ["leaks"]
+        assert broken_by(Holds(lambda: kept.append(open(__file__)))) == ["leaks"]  # noqa: SIM115
+    finally:
+        over.set()
+        for thread in threads:
+            thread.join()
+        for file in kept:
+            file.close()
+
+
+def test_values_name_their_episode_and_step():
+    episode = episodes(1, 300)[1]
+    assert {key: episode[key][299].tolist() for key in episode} == {
+        "episode": 1,
+        "step": 299,
+        "reward": 1299,
+        "action": [1, 299],
+        "image": [[[1, 1, 43]] * 4] * 4,
+        "done": True,
+    }
