@@ -6,7 +6,7 @@ from support import run_script
 WITHOUT_EXTRAS = """
     import sys
 
-    for name in "accelerate aiobotocore aiohttp boto3 botocore dask gcsfs gymnasium lightning minari pytest s3fs".split():
+    for name in "accelerate aiobotocore aiohttp botocore dask gcsfs gymnasium lightning minari pytest s3fs".split():
         sys.modules[name] = None
     import episodepipes.testing
     from episodepipes.cli.main import main

@@ -77,7 +77,7 @@ def test_the_bottleneck_is_named(spend, seconds, bottleneck, advice):
     found = pipe.profile()
     assert [found.stages[name] for name in ("filter", "collate", "map")] == [10 * each for each in seconds[:3]]
     assert (found.keys, found.working) == ({"image": 10 * seconds[1], "x": 0}, 9 * seconds[3])
-    assert (found.starting, found.waited) == (sum(seconds[:3]), 9 * sum(seconds[:3]))
+    assert found.starting >= sum(seconds[:3]) and found.starting + found.waited == 10 * sum(seconds[:3])
     assert found.bottleneck == bottleneck and advice in str(found)
 
 

@@ -80,7 +80,7 @@ def of_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, ti
             row.words.append("episode {} from step {}".format(*arrays["segment_id"][number]))
         for key in shown:
             if np.ndim(values := arrays[key][number]) == 0:
-                row.words.append(values if isinstance(values, str) else f"{key} = {np.round(values, 4)}")
+                row.words.append(values if isinstance(values, str) else f"{key} = {values!s}")
             else:
                 steps = _unstacked(values) if values.ndim == 3 and _looks_like_a_picture(values.shape) else values
                 steps = steps.reshape(-1, *steps.shape[-3:]) if steps.ndim > 4 else steps
