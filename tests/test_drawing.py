@@ -74,3 +74,8 @@ def test_what_cannot_be_drawn():
         ep.draw(ep.source(episodes(3)))
     with pytest.raises(ep.DataError, match='has no "y"'):
         ep.draw({"x": torch.zeros(1, 2)}, ["y"])
+
+
+@pytest.mark.parametrize("shape", [(10, 10, 7), (10, 10, 16), (16, 8, 14)])
+def test_action_chunks_are_plotted(shape):
+    assert columns_with(ep.draw({"chunks": torch.rand(1, *shape)}), (31, 119, 180)) == (0, 1)

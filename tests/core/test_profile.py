@@ -71,13 +71,13 @@ def spend(monkeypatch):
 )
 def test_the_bottleneck_is_named(spend, seconds, bottleneck, advice):
     sieve, transform, after, loop = map(spend, seconds)
-    batches = episodes(10) | ep.segment(1) | ep.filter(sieve) | ep.batch(1)
+    batches = episodes(50) | ep.segment(1) | ep.filter(sieve) | ep.batch(1)
     pipe = batches | ep.collate(["x", ep.Field("image", transform=transform)], workers=0) | ep.map(after)
     list(map(loop, pipe))
     found = pipe.profile()
-    assert [found.stages[name] for name in ("filter", "collate", "map")] == [10 * each for each in seconds[:3]]
-    assert (found.keys, found.working) == ({"image": 10 * seconds[1], "x": 0}, 9 * seconds[3])
-    assert found.starting >= sum(seconds[:3]) and found.starting + found.waited == 10 * sum(seconds[:3])
+    assert [found.stages[name] for name in ("filter", "collate", "map")] == [50 * each for each in seconds[:3]]
+    assert (found.keys, found.working) == ({"image": 50 * seconds[1], "x": 0}, 49 * seconds[3])
+    assert found.starting >= sum(seconds[:3]) and found.starting + found.waited == 50 * sum(seconds[:3])
     assert found.bottleneck == bottleneck and advice in str(found)
 
 

@@ -88,10 +88,12 @@ def _faults(episode: Episode, key: str, column: Column, forms: dict[str, str]) -
                 unsound += (first + np.flatnonzero(~np.isfinite(steps).reshape(len(steps), -1).all(1))).tolist()
             done = first + len(steps)
         if len(column):
-            text = column.dtype.kind in "OSU"
-            forms[key] = "not per step" if key not in episode else "text or objects" if text else str(column._layout())
+            loose = column.dtype.kind in "OSU"
+            forms[key] = "not per step" if key not in episode else "text or objects" if loose else str(column._layout())
     except PipeError as error:
-        yield finding("unreadable", _first_failing(column, done), str(error).removeprefix(f"{episode.location}: "))
+        named, _, cause = str(error).partition(": ")
+        text = cause if episode.location.startswith(named) else str(error)
+        yield finding("unreadable", _first_failing(column, done), text)
     if unsound:
         others = f", as are {len(unsound) - 1:,} more up to step {unsound[-1]}" if unsound[1:] else ""
         yield finding("not finite", unsound[0], f"NaN or infinite{others}.")

@@ -17,7 +17,7 @@ from episodepipes.storage.lazy import Absent
 _LEAST_SIDE = 8
 _MOST_CURVES = 6
 _IS_MASK = re.compile(r"(^|[_/])(mask|real)($|_)")
-_FIRST, _BOOKKEEPING = re.compile("rew|return|act"), re.compile(r"index$|^timestamp$|^is_(first|last)$|_id$")
+_FIRST, _BOOKKEEPING = re.compile("rew|return|act"), re.compile(r"index$|^timestamp$|^is_(first|last)$|_id$|token")
 
 
 class Track(NamedTuple):
@@ -49,10 +49,11 @@ class Row:
 
 
 def _looks_like_a_picture(shape: Sequence[int]) -> bool:
-    sides = shape if len(shape) == 2 else shape[:2] if channel_axis(shape) == -1 else shape[1:]
-    return min(sides) >= (4 * _LEAST_SIDE if len(shape) == 2 else _LEAST_SIDE) or (
-        len(shape) == 3 and 3 in shape[::2] and sides[0] == sides[1] > 3
-    )
+    """Small ones must have the channels of one, or a window of action chunks would pass."""
+    sides = list(shape)
+    channels = sides.pop(channel_axis(shape)) if len(shape) == 3 else 2
+    usual = channels in (1, 3, 4) and min(sides) >= _LEAST_SIDE
+    return usual or min(sides) >= 4 * _LEAST_SIDE or (channels % 3 == 0 and sides[0] == sides[1] > 3)
 
 
 def of_episode(episode: Episode, keys: Sequence[str] | None) -> Row:
