@@ -18,6 +18,7 @@ NAMES = [
     "lerobot_samples",
     "cloud_npz",
     "many_ranks",
+    "profile_cost",
 ]
 
 names = sys.argv[1:] or NAMES

@@ -22,7 +22,7 @@ from episodepipes.storage.writing import target
 
 @dataclass(eq=False)
 class locked(Map[File | Location, Outcome]):
-    """Run `stage` on each file while holding the lock `<file>.lck`, and give one `Outcome` a file.
+    """Run `stage` on each file while holding the lock `<file>.lck`, and give its `status`, `file` and `error`.
 
     The file is opened inside the lock, so the stage sees what the last holder wrote. A file whose lock is taken is
     tried again after all others, and is then "busy". One on which the stage raises is "failed", and the rest go on.

@@ -36,6 +36,7 @@ def test_every_stage_has_an_example():
 def datasets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("datasets")
     write_genrl(folder / "episodes", [60] * 3)
+    write_genrl(folder / "demo/episodes", [60] * 3)
     write_gr1(folder / "calvin_lmdb", [60] * 4)
     write_diamond(folder / "csgo", [20] * 2)
     write_minerl(folder / "navigate", [40] * 2)
@@ -67,3 +68,13 @@ def test_page(page, datasets, tmp_path, monkeypatch):
 
 def test_the_readme_is_among_the_pages():
     assert ROOT / "README.md" in PAGES
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

@@ -15,8 +15,7 @@ from episodepipes.core.errors import (
 )
 from episodepipes.core.field import Field
 from episodepipes.core.pipe import Pipe
-from episodepipes.core.profile import Profile
-from episodepipes.core.report import Outcome, Report
+from episodepipes.core.report import Report
 from episodepipes.core.stage import Stage
 from episodepipes.drawing.sheet import draw
 from episodepipes.pipes.augment import augment
@@ -74,10 +73,8 @@ __all__ = [
     "Field",
     "File",
     "Map",
-    "Outcome",
     "Pipe",
     "PipeError",
-    "Profile",
     "ReplayBuffer",
     "Report",
     "Segment",

@@ -1,0 +1,71 @@
+"""The public names as a page of the manual. Run this file to write docs/api.md anew."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import episodepipes as ep
+from episodepipes import testing, transforms
+from episodepipes.core.adapters import PipeDataset
+from episodepipes.core.profile import Profile
+from episodepipes.drawing.sheet import Sheet
+from episodepipes.pipes.replay.weights import Priorities
+from episodepipes.pipes.statistics.saved import Summary
+from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
+
+PAGE = Path(__file__).parents[1] / "docs/api.md"
+HEAD = """# API
+
+These names and arguments, and the attributes that the manual shows, are public, and later releases keep them.
+`help(ep.segment)` explains a name's arguments, with an example. `tests/api.py` writes this page, and a test holds the
+code to it.
+"""
+NOT_CALLED = (ep.Context, ep.File, ep.Pipe, ep.Report, ep.Stats)
+RETURNED = (PipeDataset, Priorities, Profile, Sheet, Summary)
+
+
+def _arguments(function):
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name != "self" and name[0] != "_"
+    ]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters))).replace("<factory>", "{}")
+
+
+def _members(kind):
+    """A built-in stage's fields are its arguments, and what it has from its base is not for calling."""
+    built_in = kind.__name__.islower()
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    hidden = {*fields, *(name for base in (ep.Map, ep.Expand, ep.Stream) for name in dir(base))} if built_in else ()
+    for name in dict.fromkeys(name for name in [*fields, *vars(kind)] if name[0] != "_" and name not in hidden):
+        member = getattr(kind, name, None)
+        yield f"`{name}{_arguments(member) if callable(member) else ''}`"
+
+
+def _entry(name, value):
+    is_class = inspect.isclass(value)
+    named_only = (
+        is_class and not name.islower() and issubclass(value, (BaseException, ep.Stage, *NOT_CALLED, *RETURNED))
+    )
+    call = "" if named_only else f"`{_arguments(value)}`"
+    summary = re.split(r"(?<=\.) (?=[A-Z`])", " ".join(value.__doc__.split("\n\n")[0].split()))[0]
+    lines = [f"- **`{name}`**{call}", summary, ", ".join(_members(value)) if is_class else ""]
+    return "<br>".join(filter(None, lines)) + "\n"
+
+
+def page():
+    sections = {}
+    for module in (ep, transforms, testing, gr1, diamond, minerl, genrl, dreamer):
+        names = {*module.__all__, *(["map", "filter"] if module is ep else [])} - {"transforms"}
+        names = sorted(names, key=lambda name: (not name.islower(), name))
+        sections[f"`{module.__name__}`"] = {name: getattr(module, name) for name in names}
+    sections["What calls return, which is not imported"] = {kind.__name__: kind for kind in RETURNED}
+    return HEAD + "".join(
+        f"\n## {title}\n\n" + "".join(_entry(*pair) for pair in named.items()) for title, named in sections.items()
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
