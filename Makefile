@@ -24,8 +24,8 @@ bench: install build/peers
 # Only a peer's own process sees this folder. One that does not install is reported as absent.
 build/peers: $(wildcard benchmarks/peers/*.txt) | install
 	rm -rf $@
-	-$(BIN)/pip install --quiet --target $@ --no-deps -r benchmarks/peers/on-torch.txt
 	-$(BIN)/pip install --quiet --target $@ --no-warn-conflicts -r benchmarks/peers/others.txt
+	-$(BIN)/pip install --quiet --target $@ --no-deps -r benchmarks/peers/on-torch.txt
 
 # A strict editable install links each source file, which lets mypy and import-linter see pipes/ and recipes/
 # inside the package. It is therefore redone when the list of files changes.

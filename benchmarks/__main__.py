@@ -7,19 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = [
-    "cached_npz",
-    "billion_windows",
-    "gr1_windows",
-    "diamond_segments",
-    "minerl_transitions",
-    "minerl_memory",
-    "replay_buffer",
-    "lerobot_samples",
-    "cloud_npz",
-    "many_ranks",
-    "profile_cost",
-]
+from contest import compete
+
+CONTESTS = ["gr1_windows", "cached_npz", "lerobot_samples", "replay_buffer", "diamond_segments", "minerl_transitions"]
+NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
+NAMES += ["profile_cost"]
 
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):
@@ -33,4 +25,4 @@ else:
     print(benchmark.__doc__, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["EPISODEPIPES_CACHE"] = os.path.join(folder, ".cache")
-        benchmark.run(Path(folder))
+        compete(benchmark, Path(folder)) if names[0] in CONTESTS else benchmark.run(Path(folder))

@@ -1,15 +1,17 @@
-"""Shuffled samples of 2 frames and 16 actions from a LeRobot v3.0 dataset, cache off, beside bare PyAV."""
+"""Shuffled samples of 2 frames and 16 actions from a LeRobot v3.0 dataset, in batches of 32, with the cache off."""
 
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow.parquet as pq
 from av.video.reformatter import VideoReformatter
-from measure import rates, report
+from contest import INLINE, OURS
+from loaders import data_loader, grain_loader
+from measure import on_two_threads, rows
 
 import episodepipes as ep
 from episodepipes.cli.demo_robots import write_lerobot
@@ -17,44 +19,76 @@ from episodepipes.cli.demo_robots import write_lerobot
 SAMPLES, BATCH = 1280, 32
 
 
-def dataset(folder: Path) -> tuple[Path, str, Path]:
-    """The one that $LEROBOT names, or a made-up one; its first camera, and that camera's first video."""
-    if "LEROBOT" not in os.environ:
-        write_lerobot(folder, [400] * 5, size=256)
-    root = Path(os.environ.get("LEROBOT", folder))
-    video = min(root.glob("videos/*/*/*.mp4"))
-    return root, video.parents[1].name, video
+def write(folder: Path) -> None:
+    """$LEROBOT may name a real one, whose first camera has all episodes in one video."""
+    if "LEROBOT" in os.environ:
+        (folder / "robot").symlink_to(Path(os.environ["LEROBOT"]).absolute())
+    else:
+        write_lerobot(folder / "robot", [400] * 5, size=256)
 
 
-def ours(root: Path, camera: str, executor: str) -> int:
-    fields = {"frames": ep.Field(camera, [-1, 0], pad="edge"), "actions": ep.Field("action", range(16), pad="edge")}
-    steps = ep.source([root]) | ep.read_lerobot() | ep.segment(None) | ep.shuffle() | ep.take(SAMPLES)
-    batches = steps | ep.batch(BATCH) | ep.collate(fields, workers=2, executor=executor, cache_bytes=0)
-    return sum(len(batch["frames"]) for batch in batches)
+def first_video(folder: Path) -> tuple[str, Path]:
+    video = min(folder.glob("robot/videos/*/*/*.mp4"))
+    return video.parents[1].name, video
 
 
-def bare(video: Path) -> int:
-    """Seek, decode and convert two frames, on two threads that each keep the file open."""
-    with av.open(str(video)) as container:
-        times = sorted(packet.pts for packet in container.demux(video=0) if packet.size)
-    own = threading.local()
+class Samples:
+    """Tuned by hand: actions are held in memory, and each worker keeps the video open. Episodes' ends are ignored."""
 
-    def sample(step: int) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.video, self.own = first_video(folder)[1], threading.local()
+        self.actions = np.stack(pq.read_table(min(folder.glob("robot/data/*/*.parquet")))["action"].to_numpy())
+        with av.open(str(self.video)) as container:
+            self.times = sorted(packet.pts for packet in container.demux(video=0) if packet.size)
+
+    def frames(self, step: int):
+        own, times = self.own, self.times
         if not hasattr(own, "container"):
-            own.container, own.reformatter = av.open(str(video)), VideoReformatter()
+            own.container, own.reformatter = av.open(str(self.video)), VideoReformatter()
             own.container.streams.video[0].codec_context.thread_count = 1
-        own.container.seek(times[step - 1], stream=own.container.streams.video[0])
+        own.container.seek(times[step], stream=own.container.streams.video[0])
         for frame in own.container.decode(video=0):
-            if frame.pts >= times[step - 1]:
-                own.reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
             if frame.pts >= times[step]:
+                yield own.reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            if frame.pts >= times[step + 1]:
                 return
 
-    with ThreadPoolExecutor(2) as threads:
-        return len(list(threads.map(sample, np.random.default_rng(0).integers(1, len(times), SAMPLES).tolist())))
+    def __len__(self) -> int:
+        return len(self.times) - 1
+
+    def __getitem__(self, step: int):
+        actions = self.actions.take(step + np.arange(1, 17), 0, mode="clip")
+        return {"frames": np.stack(list(self.frames(step))), "action": actions}
 
 
-def run(folder: Path) -> None:
-    root, camera, video = dataset(folder)
-    sides = {executor: partial(ours, root, camera, executor) for executor in ("threads", "processes")}
-    report(rates({"bare PyAV": partial(bare, video), **sides}, rounds=7), "bare PyAV")
+def bare(folder: Path):
+    samples = Samples(folder)
+    steps = np.random.default_rng(0).integers(0, len(samples), (2, SAMPLES // 2)).tolist()
+    return lambda: on_two_threads(lambda n: [sum(1 for _ in samples.frames(step)) for step in steps[n]]) or SAMPLES
+
+
+def ours(folder: Path, workers: int = 2, **options):
+    frames = ep.Field(first_video(folder)[0], [-1, 0], pad="edge")
+    fields = {"frames": frames, "action": ep.Field("action", range(16), pad="edge")}
+    steps = ep.open_dataset(folder / "robot") | ep.segment(None) | ep.shuffle() | ep.take(SAMPLES)
+    return rows(steps | ep.batch(BATCH) | ep.collate(fields, workers=workers, cache_bytes=0, **options), "action")
+
+
+def lerobot_side(folder: Path):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset, LeRobotDatasetMetadata
+
+    fps = LeRobotDatasetMetadata("local/robot", folder / "robot").fps
+    offsets = {first_video(folder)[0]: [-1 / fps, 0], "action": [step / fps for step in range(16)]}
+    samples = LeRobotDataset("local/robot", folder / "robot", delta_timestamps=offsets, video_backend="torchcodec")
+    return rows(data_loader(samples, BATCH, SAMPLES // 2), "action")
+
+
+SIDES = {
+    "bare decoding": bare,
+    OURS: ours,
+    "episodepipes, processes": partial(ours, executor="processes"),
+    INLINE: partial(ours, workers=0),
+    "DataLoader, tuned": lambda at: rows(data_loader(Samples(at), BATCH, SAMPLES), "action"),
+    "Grain": lambda at: rows(grain_loader(Samples(at), BATCH, SAMPLES), "action"),
+    "LeRobot": lerobot_side,
+}

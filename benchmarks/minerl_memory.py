@@ -2,25 +2,15 @@
 
 import multiprocessing
 import os
-import re
 import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 
+import psutil
+from contest import megabytes
 from minerl_transitions import epoch
 
 from episodepipes.cli.demo_data import write_minerl
-
-
-def megabytes(pid: int) -> float:
-    """Of a process and its children, with each shared page counted once. Needs Linux."""
-    total = 0.0
-    with suppress(OSError, TypeError):  # it has ended
-        total += int(re.search(r"^Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)[1]) / 1e3
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            total += sum(megabytes(int(child)) for child in children.read_text().split())
-    return total
 
 
 def peak(folder: Path, executor: str) -> float:
@@ -30,7 +20,7 @@ def peak(folder: Path, executor: str) -> float:
     child.start()
     most = 0.0
     while child.exitcode is None:
-        most = max(most, megabytes(os.getpid()))
+        most = max(most, megabytes(psutil.Process()))
         child.join(0.2)
     if child.exitcode:
         sys.exit("The epoch failed.")
@@ -42,7 +32,7 @@ def run(folder: Path) -> None:
     for count in (10, 100):
         for number in range(count):
             shutil.copytree(folder / "one", folder / str(count) / str(number), copy_function=os.link)
-    idle = megabytes(os.getpid())
+    idle = megabytes(psutil.Process())
     print(f"  before the epoch: {idle:,.0f} MB")
     for executor in ("processes", "threads"):
         few, many = (peak(folder / str(count), executor) for count in (10, 100))

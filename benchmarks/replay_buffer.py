@@ -1,54 +1,74 @@
-"""Dreamer's buffer against a ring of arrays that stores both observations: memory, and cost at ten times the size."""
+"""50 windows of 50 steps of 3x64x64 frames, with next observations, from a buffer of 20,000 steps."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measure import rates, report
-from minerl_memory import megabytes
+import torch
+from contest import INLINE, OURS
+from replay_growth import FRAMES, fill
 
 from episodepipes.recipes import dreamer
 
-FRAMES = np.random.default_rng(0).integers(0, 256, (501, 3, 64, 64), np.uint8)
-ACTION = np.zeros(6, np.float32)
+SIZE, LENGTH, BATCH, BATCHES = 20_000, 50, 50, 100
+RNG = np.random.default_rng(0)
 
 
-def fill(buffer: dreamer.ReplayBuffer, episodes: int, stack: int = 1) -> int:
-    for _ in range(episodes):
-        for t in range(500):
-            obs, after = (FRAMES[np.maximum(np.arange(u - stack, u) + 1, 0)].reshape(-1, 64, 64) for u in (t, t + 1))
-            buffer.add(obs, ACTION, after, 0.0, t == 499)
-    return 500 * episodes
+def write(folder: Path) -> None:
+    """Each side fills its own."""
 
 
-def sample(buffer: dreamer.ReplayBuffer) -> int:
-    return sum(buffer.sample()[3].shape[1] for _ in range(20))
+def drawn() -> np.ndarray:
+    return RNG.integers(0, SIZE - LENGTH, BATCH) + np.arange(LENGTH)[:, None]
 
 
-def run(folder: Path) -> None:
-    for stack in (1, 3):
-        before = megabytes(os.getpid())
-        buffer = dreamer.ReplayBuffer(20_000, (3 * stack, 64, 64), 6, 50, 50, frame_stack=stack)
-        fill(buffer, 60, stack)  # so that the ring has turned
-        used, ring = megabytes(os.getpid()) - before, 20_000 * (2 * stack * FRAMES[0].nbytes + 36) / 1e6
-        print(f"  a stack of {stack}: {used:,.0f} MB, {used / ring:.2f} of the ring's {ring:,.0f} MB")
-        del buffer
-    buffers = {f"{size:,} steps": dreamer.ReplayBuffer(size, (3, 64, 64), 6, 50, 50) for size in (10_000, 100_000)}
-    for buffer in buffers.values():
-        fill(buffer, buffer.buffer.capacity // 500)
-    for title, work in [("adding", partial(fill, episodes=2)), ("sampling", sample)]:
-        found = rates({f"{title}, {name}": partial(work, buffer) for name, buffer in buffers.items()}, rounds=9)
-        report(found, f"{title}, 10,000 steps")
-    ring, out = np.ones((10_000, FRAMES[0].size), np.uint8), np.ones((2, 2500, FRAMES[0].size), np.uint8)
+def bare(folder: Path):
+    frames, out = FRAMES[np.arange(SIZE) % 500], np.ones((2, LENGTH, BATCH, *FRAMES.shape[1:]), np.uint8)
 
-    def bare() -> int:
+    def work() -> int:
         with ThreadPoolExecutor(2) as threads:
-            for starts in np.random.default_rng(0).integers(0, 9900, (20, 50)):
-                rows = (starts + np.arange(50)[:, None]).ravel()
-                list(threads.map(lambda ahead, rows=rows: ring.take(rows + ahead, 0, out[ahead], "clip"), (0, 1)))
-        return 1000
+            for steps in (drawn() for _ in range(BATCHES)):
+                list(threads.map(lambda ahead, steps=steps: frames.take(steps + ahead, 0, out[ahead], "clip"), (0, 1)))
+        return BATCH * BATCHES
 
-    sides = {"bare copying, 2 threads": bare, "sampling": partial(sample, buffers["10,000 steps"])}
-    report(rates(sides, rounds=9), "bare copying, 2 threads")
+    return work
+
+
+def ours(folder: Path):
+    fill(buffer := dreamer.ReplayBuffer(SIZE, FRAMES.shape[1:], 6, LENGTH, BATCH), SIZE // 500)
+    return lambda: sum(buffer.sample()[3].shape[1] for _ in range(BATCHES))
+
+
+def on_one_core(folder: Path):
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    return ours(folder)
+
+
+def arrays() -> dict[str, np.ndarray]:
+    steps = np.arange(SIZE) % 500
+    small = {"action": np.zeros((SIZE, 6), np.float32), "reward": np.zeros(SIZE, np.float32), "done": steps == 499}
+    return {"obs": FRAMES[steps], "next_obs": FRAMES[steps + 1], **small}
+
+
+def ring(folder: Path):
+    stored = arrays()
+
+    def sample(steps: np.ndarray):
+        return {key: array[steps] for key, array in stored.items()}
+
+    return lambda: sum(sample(drawn())["reward"].shape[1] for _ in range(BATCHES // 2))
+
+
+def torchrl_side(folder: Path):
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
+
+    steps = TensorDict({**arrays(), "episode": torch.arange(SIZE) // 500}, [SIZE])
+    sampler = SliceSampler(slice_len=LENGTH, traj_key="episode", cache_values=True, truncated_key=None)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(SIZE), sampler=sampler, batch_size=LENGTH * BATCH)
+    buffer.extend(steps)
+    return lambda: sum(len(buffer.sample()) // LENGTH for _ in range(BATCHES // 4))
+
+
+SIDES = {"bare copying": bare, OURS: ours, INLINE: on_one_core, "a ring of NumPy arrays": ring, "TorchRL": torchrl_side}

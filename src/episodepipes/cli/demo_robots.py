@@ -31,6 +31,9 @@ def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int
         f"{group}/{part}_index": [0] * count for group in ("data", f"videos/{camera}") for part in ("chunk", "file")
     }
     rows = {"observation.state": list(states), "action": list(actions), "episode_index": owners, "task_index": owners}
+    rows |= {"index": np.arange(len(owners)), "frame_index": (steps := np.arange(len(owners)) - firsts[owners])}
+    rows |= {"timestamp": (steps / 20).astype(np.float32)}
+    episodes |= {"dataset_from_index": firsts, "dataset_to_index": firsts + lengths}
     tables = {
         "data/chunk-000/file-000.parquet": rows,
         "meta/episodes/chunk-000/file-000.parquet": {**episodes, f"videos/{camera}/from_timestamp": firsts / 20},
@@ -41,13 +44,15 @@ def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int
         pq.write_table(pa.table(columns), folder / name)
     (video := folder / f"videos/{camera}/chunk-000/file-000.mp4").parent.mkdir(parents=True, exist_ok=True)
     write_mp4(video, frames, {"g": "2"})  # as LeRobot has it
-    features = {key: {"dtype": "int64" if "index" in key else "float32"} for key in rows}
+    features = {key: {"dtype": str(steps[0].dtype), "shape": [np.size(steps[0])]} for key, steps in rows.items()}
     info = {
         "codebase_version": "v3.0",
         "fps": 20,
         "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
         "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-        "features": {camera: {"dtype": "video"}, **features},
+        "features": {camera: {"dtype": "video", "shape": [size, size, 3]}, **features},
+        "total_episodes": count,
+        "total_frames": len(owners),
     }
     (folder / "meta/info.json").write_text(json.dumps(info))
 
