@@ -1,6 +1,7 @@
 """Shuffled 50-step windows of 40 compressed npz episodes that fit in memory, in batches of 32."""
 
-from functools import partial
+import os
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -68,13 +69,14 @@ def granular_side(folder: Path):
             for start in range(0, STEPS, LENGTH):
                 writer.append({key: steps[start : start + LENGTH] for key, steps in episode.items()})
     del episodes
-    reader = granular.DatasetReader(folder / "granular", granular.decoders)
+    opened = cache(lambda pid: granular.DatasetReader(folder / "granular", granular.decoders))
     order = np.random.default_rng(0).permutation(WINDOWS).tolist()
 
     def window(step: int):
         number, start = divmod(order[step % WINDOWS], STARTS)
         first, skip = number * runs + start // LENGTH, start % LENGTH
-        return {key: np.concatenate([a[skip:], b[:skip]]) for key, (a, b) in reader[range(first, first + 2)].items()}
+        pairs = opened(os.getpid())[range(first, first + 2)]
+        return {key: np.concatenate([a[skip:], b[:skip]]) for key, (a, b) in pairs.items()}
 
     loader = granular.Loader(window, BATCH, 4, 2, recycle_after=4, mp=multiprocessing.get_context("fork"))
     batches = iter(loader)

@@ -10,7 +10,8 @@ from episodepipes.core.episode import Episode, Several
 from episodepipes.core.errors import DataError, MissingKeyError, one_of, quoted
 from episodepipes.core.stage import Stage
 from episodepipes.formats import hdf5
-from episodepipes.formats.hdf5_columns import Dataset, Frames
+from episodepipes.formats.hdf5_columns import Dataset
+from episodepipes.formats.hdf5_frames import Frames
 from episodepipes.formats.hdf5_layouts import declared_length, episode_groups, once_an_episode, with_pictures
 from episodepipes.formats.key_templates import Template
 from episodepipes.formats.stored import Stored

@@ -20,7 +20,7 @@ __all__ = [
     "scale_pixels",
 ]
 
-_IN_CACHE = 512 * 1024  # bytes that stay in a core's cache over several passes
+_IN_CACHE = 2 * 2**20  # bytes that stay in the CPU's cache over several passes; with less, threads wait for the GIL
 
 
 def channels_first(images: Array) -> Array:

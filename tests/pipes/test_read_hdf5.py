@@ -51,6 +51,17 @@ def test_one_dataset_a_frame(tmp_path, options, first, workers):
         np.testing.assert_array_equal(batch["image"].numpy(), LARGE[batch["a"]], strict=True)
 
 
+@pytest.mark.parametrize("options", [{}, {"libver": "latest"}, {"userblock_size": 512}])
+def test_a_frame_that_is_stored_unlike_its_neighbours(tmp_path, options):
+    with h5py.File(tmp_path / "e.h5", "w", **options) as file:
+        for step in (0, 1, 3, 5, 7, 9):
+            file[f"x_{step}"] = np.full(4, step, "<i2")
+        file["x_2"], file["x_4"], file["x_6"] = np.full(4, 2, ">i2"), h5py.SoftLink("x_1"), np.full(4, 6, "i1")
+        file.create_dataset("x_8", (4,), "<i2")  # never written
+    column = opened(tmp_path / "e.h5", ep.read_hdf5({"x": "x_{step}"}))["x"]
+    assert column[:].tolist() == [[value] * 4 for value in (0, 1, 2, 3, 1, 5, 6, 7, 0, 9)]
+
+
 def test_one_group_a_frame(tmp_path):
     datasets = {f"steps/{step:03d}/{name}": value for step in range(11) for name, value in [("x", step), ("t", "go")]}
     reader = ep.read_hdf5({"x": "steps/{step:03d}/x", "text": "/steps/{step:03d}/t"})
