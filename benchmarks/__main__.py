@@ -7,9 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+import chart
 from contest import compete
 
-CONTESTS = ["gr1_windows", "cached_npz", "lerobot_samples", "replay_buffer", "diamond_segments", "minerl_transitions"]
+CONTESTS = {
+    "gr1_windows": "GR-1 windows",
+    "cached_npz": "npz windows",
+    "lerobot_samples": "LeRobot samples",
+    "replay_buffer": "Replay",
+    "diamond_segments": "DIAMOND segments",
+    "minerl_transitions": "MineRL transitions",
+}
 NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
 NAMES += ["profile_cost"]
 
@@ -19,6 +27,8 @@ if unknown := set(names) - set(NAMES):
 if len(names) > 1:
     for name in names:
         subprocess.run([sys.executable, str(Path(__file__).parent), name], check=True)
+    if CONTESTS.keys() <= set(names):
+        chart.draw(CONTESTS)
 else:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the loopback servers
     benchmark = importlib.import_module(names[0])

@@ -38,12 +38,11 @@ def megabytes(process: psutil.Process) -> float:
 
 class Side:
     def __init__(self, workload: str, label: str, folder: Path) -> None:
-        peers = {"PYTHONPATH": str(PEERS), "HF_HOME": str(folder / ".hf")} if label.startswith(_FROM_PEERS) else {}
         self.log = folder / f".{label}.log"
         with self.log.open("w") as log:
             self._child = psutil.Popen(
                 [sys.executable, __file__, workload, label, folder],
-                env={**os.environ, **peers, "HF_HUB_OFFLINE": "1"},
+                env={**os.environ, "HF_HOME": str(folder / ".hf"), "HF_HUB_OFFLINE": "1"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -113,6 +112,8 @@ def compete(workload: ModuleType, folder: Path, rounds: int = int(os.environ.get
 def _serve(workload: str, label: str, folder: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what a peer prints is no answer
+    if label.startswith(_FROM_PEERS):  # only LeRobot needs older versions of what is installed here
+        sys.path.insert(0 if label == "LeRobot" else len(sys.path), str(PEERS))
     work = importlib.import_module(workload).SIDES[label](Path(folder))
     for _ in sys.stdin:
         began = time.perf_counter()

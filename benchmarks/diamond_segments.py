@@ -22,15 +22,15 @@ def write(folder: Path) -> None:
 
 
 def scale(frame: np.ndarray, out: np.ndarray) -> None:
-    out[...] = frame
+    out[...] = np.ascontiguousarray(frame[..., ::-1].transpose(2, 0, 1))
     out /= 127.5
     out -= 1
 
 
 def bare(folder: Path):
-    """The frames are in memory, with their channels in order already."""
-    frames = np.ones((2000, 3, SIDE, SIDE), np.uint8)
-    outs = np.ones((2, BATCH, LENGTH, *frames.shape[1:]), np.float32)
+    """The full frames, from memory, in the order of their bytes in the file."""
+    frames = np.ones((2000, SIDE, SIDE, 3), np.uint8)
+    outs = np.ones((2, BATCH, LENGTH, 3, SIDE, SIDE), np.float32)
     starts = np.random.default_rng(0).integers(0, len(frames) - LENGTH, (BATCHES, BATCH))
 
     def convert(thread: int) -> None:
@@ -56,7 +56,7 @@ class Segments:
         sample = {key: steps[start : start + LENGTH].numpy() for key, steps in self.episodes[number].items()}
         full = np.empty((LENGTH, 3, SIDE, SIDE), np.float32)
         for step, out in enumerate(full, start):
-            scale(self.files[number][f"frame_{step}_x"][()][..., ::-1].transpose(2, 0, 1), out)
+            scale(self.files[number][f"frame_{step}_x"][()], out)
         return sample | {"obs": sample["obs"] / np.float32(127.5) - 1, "full_res": full}
 
 

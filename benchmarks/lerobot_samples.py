@@ -64,7 +64,14 @@ class Samples:
 def bare(folder: Path):
     samples = Samples(folder)
     steps = np.random.default_rng(0).integers(0, len(samples), (2, SAMPLES // 2)).tolist()
-    return lambda: on_two_threads(lambda n: [sum(1 for _ in samples.frames(step)) for step in steps[n]]) or SAMPLES
+    outs = np.ones((2, BATCH, 2, *next(samples.frames(0)).shape), np.uint8)
+
+    def decode(thread: int) -> None:
+        for row, step in enumerate(steps[thread]):
+            for place, frame in enumerate(samples.frames(step)):
+                outs[thread, row % BATCH, place] = frame
+
+    return lambda: on_two_threads(decode) or SAMPLES
 
 
 def ours(folder: Path, workers: int = 2, **options):

@@ -1,6 +1,7 @@
 """An epoch of MineRL's shuffled 5-step transitions from videos and JSON logs, in batches of 32, set-up included."""
 
 import json
+from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -42,7 +43,13 @@ def frames(video: Path):
 
 def bare(folder: Path):
     videos = sorted(folder.rglob("*.mp4"))
-    return lambda: on_two_processes(lambda n: [sum(1 for _ in frames(v)) for v in videos[n::2]]) or sum(LENGTHS)
+
+    def decode(worker: int) -> None:
+        for video in videos[worker::2]:
+            json.loads(video.with_name("univ.json").read_bytes())
+            deque(frames(video), 0)
+
+    return lambda: on_two_processes(decode) or sum(LENGTHS)
 
 
 class Transitions(IterableDataset):

@@ -63,11 +63,12 @@ def _places(key: Key, steps: Ints) -> tuple[Array, Ints] | None:
 
 def _take(whole: Array, places: Ints, out: Array) -> None:
     """A live pipe reads no batch ahead, so its only parallelism is within one."""
-    task, workers = current_task.get(), min(default_workers(), 4)
-    if task is None or (count := min(workers, out.nbytes // _A_THREAD)) < 2:
+    task, worth = current_task.get(), out.nbytes // _A_THREAD
+    if task is None or worth < 2 or (workers := min(default_workers(), 4)) < 2:
         whole.take(places, 0, out, "clip")
         return
     helpers = task.workspace.handles.get("copiers", partial(ThreadPoolExecutor, workers - 1, "episodepipes-copy"))
+    count = min(workers, worth)
     own, *others = zip(np.array_split(places, count), np.array_split(out, count), strict=True)
     copies = [helpers.submit(partial(whole.take, some, 0, rows, "clip")) for some, rows in others]
     whole.take(own[0], 0, own[1], "clip")

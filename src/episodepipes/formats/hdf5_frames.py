@@ -110,7 +110,7 @@ class Frames(Column):
     def _find(self, root: h5py.File, stream: IO[bytes], step: int, out: Array) -> int:
         """Where the step's elements lie. If they do not lie plainly, 0, and they are read into `out`."""
         name = self._template.key(0, self._first + step)
-        with suppress(KeyError, ValueError):  # if it is no dataset, the slow way says so
+        with suppress(KeyError, ValueError, RuntimeError):  # if it is no dataset, the slow way says so
             link, header = root.id.links.get_info(name), self._header
             if header and link.type == h5py.h5l.TYPE_HARD and (place := header.place(stream, link.u)):
                 return place
