@@ -22,7 +22,7 @@ from episodepipes.pipes.replay.feed import Feed
 from episodepipes.pipes.replay.lane import Run
 from episodepipes.pipes.replay.steps import parsed
 from episodepipes.pipes.replay.store import Store
-from episodepipes.pipes.replay.weights import Priorities, Recency
+from episodepipes.pipes.replay.weights import Priorities, Recency, SavedPriorities
 from episodepipes.storage.file import Location, resolve
 
 T = TypeVar("T")
@@ -170,17 +170,19 @@ class ReplayBuffer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the content. Open episodes stay open, until a step does not continue them."""
-        saved.check_version(state.get("version") if "episodes" in state else None, "The state")
         if self._folder is not None:
             raise ValueError("A buffer with a directory restores itself from that, and takes no state.")
-        if state["priorities"]:
-            self.priorities(state["priorities"]["alpha"])
         store = Store(self.capacity, self._dtypes)
-        saved.restore(store, map(_as_episode, state["episodes"]))
+        with saved.damage_named("The state"):
+            saved.check_version(state.get("version") if "episodes" in state else None, "The state")
+            saved.restore(store, map(_as_episode, state["episodes"]))
+            weights = SavedPriorities.of(state["priorities"], store.size) if state["priorities"] else None
+        if weights:
+            self.priorities(weights.alpha)
         with self._changed:
             self._store = store
             if self._priorities:
-                self._priorities._load(state["priorities"])
+                self._priorities._load(weights)
             self._changed.notify_all()
 
     def episodes(self) -> Pipe[Episode]:

@@ -1,18 +1,19 @@
 """A buffer's episodes outside it: in a folder, or in a state."""
 
 import heapq
+import operator
 import os
 import re
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import StateError, StorageError
+from episodepipes.core.errors import PipeError, StateError, StorageError
 from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.pipes.read_npz import read_npz
 from episodepipes.pipes.reader import REPLAY_STEP
@@ -54,13 +55,24 @@ def check_version(version: object, what: str) -> None:
         )
 
 
+@contextmanager
+def damage_named(what: str) -> Iterator[None]:
+    try:
+        yield
+    except PipeError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise StateError(f"{what} is damaged ({error!r}).") from error
+
+
 def restore(store: Store, episodes: Iterable[Episode]) -> None:
     """Add the newest steps again, in the order in which they came."""
     serials = {}
     for episode in episodes:
         check_version(episode.meta.get("replay/version"), episode.location)
-        store.begun = max(store.begun, int(episode.meta["replay/episode"]) + 1)
-        serials[episode] = episode[REPLAY_STEP][[0, -1]].tolist()
+        with damage_named(episode.location):
+            store.begun = max(store.begun, _marks(episode)[1] + 1)
+            serials[episode] = list(map(_count, episode[REPLAY_STEP][[0, -1]]))
     end = max((last for _, last in serials.values()), default=-1) + 1
     recent, steps = [], 0
     for episode in sorted(serials, key=lambda episode: -serials[episode][1]):
@@ -73,8 +85,18 @@ def restore(store: Store, episodes: Iterable[Episode]) -> None:
             store.add(step, *marks)
 
 
+def _count(value: Any) -> int:
+    if not 0 <= (count := operator.index(value)) < 2**48:
+        raise ValueError(f"{count} is no count of steps or episodes")
+    return count
+
+
+def _marks(episode: Episode) -> list[int]:
+    return [_count(episode.meta[f"replay/{name}"]) for name in ("env", "episode", "first_step")]
+
+
 def _steps(episode: Episode, first: int) -> Iterator[tuple[int, Step | None, list[int]]]:
-    marks = [int(episode.meta[f"replay/{name}"]) for name in ("env", "episode", "first_step")]
+    marks = _marks(episode)
     yield first, None, marks  # the episode is not read until its turn comes
     with scratch_reading():
         arrays = {key: episode[key][:] for key in episode}

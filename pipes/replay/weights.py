@@ -1,7 +1,7 @@
 """How likely each step of a buffer is to start a window."""
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +49,22 @@ class Recency(StepWeights):
         return np.asarray(np.exp(self._rate * (serials - serials.max())))
 
 
+class SavedPriorities(NamedTuple):
+    alpha: float
+    highest: float
+    weights: Array
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], steps: int) -> "SavedPriorities":
+        """For the newest `steps`."""
+        weights = as_array(state["weights"]).astype(np.float64)
+        found = cls(float(state["alpha"]), float(state["highest"]), weights[max(len(weights) - steps, 0) :])
+        numbers = np.append(found.weights, [found.alpha, found.highest])
+        if found.weights.shape != (steps,) or not (np.isfinite(numbers) & (numbers >= 0)).all():
+            raise ValueError("the priorities must be finite, not negative, and one for each step")
+        return found
+
+
 class Priorities(StepWeights):
     """A window is as likely as its priority to the power of `alpha`. A new one has the highest that was ever given."""
 
@@ -92,12 +108,11 @@ class Priorities(StepWeights):
         self._catch_up()
         return {"alpha": self.alpha, "highest": self._highest, "weights": torch.from_numpy(self._of(self._held()))}
 
-    def _load(self, state: dict[str, Any] | None) -> None:
+    def _load(self, saved: SavedPriorities | None) -> None:
         self._reset()
-        if state is not None:
-            held = self._held()
-            self._set(held, as_array(state["weights"])[len(state["weights"]) - len(held) :])
-            self._seen, self._highest = self._buffer._store.added, state["highest"]
+        if saved is not None:
+            self._set(self._held(), saved.weights)
+            self._seen, self._highest = self._buffer._store.added, saved.highest
 
     def _serials(self, segment_ids: Any) -> Ints:
         self._catch_up()

@@ -172,7 +172,7 @@ def test_archives_that_contradict_their_pickle(tmp_path, change, cause):
 def test_what_is_not_an_episode(tmp_path):
     loop = {}
     loop["again"] = loop
-    for value, cause in [(torch.zeros(3), "a single tensor"), ([1], "a list"), (loop, "hold themselves")]:
+    for value, cause in [(torch.zeros(3), "a single tensor"), ([1], "a list"), (loop, "holds itself")]:
         with pytest.raises(ep.DataError, match=cause):
             opened(saved(tmp_path, value), ep.read_torch())
     (tmp_path / "e.pt").write_bytes(pickle.dumps({"x": [1]}))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -26,11 +27,12 @@ def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int
     frames, states, actions = map(np.concatenate, zip(*(_episode(rng, n, size) for n in lengths), strict=True))
     owners, firsts = np.repeat(np.arange(count), lengths), np.cumsum([0, *lengths])[:-1]
     texts = [f"follow ball {number}" for number in range(count)]
-    episodes = {"episode_index": range(count), "length": lengths, "tasks": [[text] for text in texts]}
+    episodes: dict[str, Any] = {"episode_index": range(count), "length": lengths, "tasks": [[text] for text in texts]}
     episodes |= {
         f"{group}/{part}_index": [0] * count for group in ("data", f"videos/{camera}") for part in ("chunk", "file")
     }
-    rows = {"observation.state": list(states), "action": list(actions), "episode_index": owners, "task_index": owners}
+    rows: dict[str, Any] = {"observation.state": list(states), "action": list(actions)}
+    rows |= {"episode_index": owners, "task_index": owners}
     rows |= {"index": np.arange(len(owners)), "frame_index": (steps := np.arange(len(owners)) - firsts[owners])}
     rows |= {"timestamp": (steps / 20).astype(np.float32)}
     episodes |= {"dataset_from_index": firsts, "dataset_to_index": firsts + lengths}

@@ -44,7 +44,7 @@ def parsed(state: Mapping[str, Any]) -> tuple[int, int, list[str]]:
     """The epoch, position and fingerprint of a saved state."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("This is not a pipe's state: pass what state_dict() returned.")
-    if state["version"] != STATE_VERSION:
+    if type(state["version"]) is not int or state["version"] != STATE_VERSION:
         raise StateError(
             f"The state has version {state['version']!r} and this release reads version {STATE_VERSION}; "
             "upgrade episodepipes."
@@ -52,7 +52,7 @@ def parsed(state: Mapping[str, Any]) -> tuple[int, int, list[str]]:
     for name in ("epoch", "position"):
         if type(state.get(name)) is not int or not 0 <= state[name] < 2**62:
             raise StateError(f"The state is damaged: its {name} is {state.get(name)!r}.")
-    if not isinstance(state.get("fingerprint"), list | tuple):
+    if not isinstance(lines := state.get("fingerprint"), list | tuple) or not all(type(line) is str for line in lines):
         raise StateError("The state is damaged: it has no fingerprint.")
     return state["epoch"], state["position"], list(state["fingerprint"])
 

@@ -11,6 +11,7 @@ from numpy.lib import format as numpy_format
 from episodepipes.core.arrays import Array
 from episodepipes.core.errors import DataError
 from episodepipes.formats import pickles
+from episodepipes.formats.shapes import check_shape
 
 LONGEST_HEADER = 10_012  # NumPy's own limit, with the magic, version and length before it
 
@@ -57,6 +58,7 @@ def _parsed(header: bytes) -> Header:
         raise DataError(f"the npy header is damaged ({error})") from error
     if min(shape, default=0) < 0 or dtype.shape:
         raise DataError(f"the npy header is damaged: it claims {dtype} {list(shape)}")
+    check_shape(shape, math.prod(shape) if dtype.itemsize else 0)
     return Header(shape, fortran, dtype, len(header))
 
 

@@ -1,5 +1,6 @@
 """The arrays of an npz archive, as lazy columns."""
 
+import math
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -150,6 +151,7 @@ def _header(stream: IO[bytes], member: zips.Member, max_bytes: int) -> npy.Heade
     header = npy.read_header(first if (size := npy.header_size(first)) <= len(first) else member.head(stream, size))
     check_claim(max(header.data_size, member.size - size), max_bytes)
     member.check_size()
-    if not header.dtype.hasobject and header.data_size != member.size - size:
+    too_many = math.prod(header.shape) > member.size  # a pickled object takes a byte at least
+    if too_many if header.dtype.hasobject else header.data_size != member.size - size:
         raise DataError(f"its header claims {header.data_size:,} bytes, but it holds {member.size - size:,}")
     return header

@@ -41,6 +41,14 @@ def vector(data: bytes) -> Array | None:
     return None if found is None else np.frombuffer(data, found[1], found[2], found[0].end())
 
 
+def storage(data: bytes) -> Array | None:
+    """The elements of the storage inside a pickled tensor of any shape, as a view of `data`."""
+    if not data.startswith(_INNER) or (head := _KIND_AND_COUNT.match(data, len(_INNER))) is None:
+        return None
+    dtype, length, size, _ = _rest(head[1], head[4])
+    return np.frombuffer(data, dtype, length, head.end()) if len(data) == head.end() + size else None
+
+
 def stack_vectors(values: list[bytes], out: Array) -> bool:
     """Fill `out` with one tensor a row, if all have its layout."""
     sizes = list(map(len, values))

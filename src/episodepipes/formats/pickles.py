@@ -4,28 +4,31 @@ No function of NumPy or torch is ever handed to the unpickler: torch's storage l
 without restriction, and NumPy's constructors can be made to read raw bytes as pointers.
 """
 
+import inspect
 import io
 import math
 import pickle
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import wraps
+from typing import IO, Any, NoReturn
 
 import numpy as np
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.errors import DataError, PipeError
-from episodepipes.formats.pickled_vectors import STORAGES, vector
+from episodepipes.formats import pickle_limits
+from episodepipes.formats.pickled_vectors import STORAGES, storage, vector
+from episodepipes.formats.shapes import check_shape
 
 TORCH_MAGIC = 119547037146038801333356
-_MOST_ELEMENTS = 2**28  # that a tensor may have beyond those of its storage, through strides of zero
 
 
 def loads(data: bytes) -> Any:
     """The value of a pickle. Arrays may be read-only views of `data`."""
     if (plain := vector(data)) is not None:
         return plain
-    return finish(Restricted(io.BytesIO(data)))
+    return finish(Restricted(io.BytesIO(data), data))
 
 
 def finish(unpickler: "Restricted") -> Any:
@@ -39,6 +42,18 @@ def finish(unpickler: "Restricted") -> Any:
 
 
 class Restricted(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], whole: bytes | None = None, encoding: str = "ASCII") -> None:
+        """`whole` is all of the stream, if that is one pickle."""
+        super().__init__(stream, encoding=encoding)
+        self._stream, self._whole = stream, whole
+
+    def load(self) -> Any:
+        if self._whole is None:
+            pickle_limits.check(self._stream)
+        else:
+            pickle_limits.check_bytes(self._whole, self._stream)
+        return super().load()
+
     def find_class(self, module: str, name: str) -> Any:
         known = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
         if (allowed := _ALLOWED.get(f"{known}.{name}")) is None:
@@ -89,6 +104,7 @@ class LoadedArray(np.ndarray[Any, Any]):
             raise DataError("the pickle holds an array whose shape and content disagree")
         if getattr(self, "_filled", False):  # again, it would free memory that is in use
             raise DataError("the pickle fills an array twice")
+        check_shape(shape, len(data))
         super().__setstate__((version, shape, dtype.dtype, fortran, data))
         self._filled = True
 
@@ -98,6 +114,7 @@ class LoadedArray(np.ndarray[Any, Any]):
 
 def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any, axes: Any = None) -> Array:
     flat = np.frombuffer(bytes(memoryview(data)), dtype.dtype)
+    check_shape(shape, len(flat))
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
 
@@ -116,6 +133,8 @@ class _StorageReader(Restricted):
 
 def _storage(data: bytes) -> Array:
     """A storage in torch's legacy format: five pickles, the count of elements, then the elements."""
+    if (plain := storage(data)) is not None:
+        return plain
     file = io.BytesIO(data)
     magic, _, system, description, _ = (_StorageReader(file).load() for _ in range(5))
     count = int.from_bytes(file.read(8), "little")
@@ -131,8 +150,7 @@ def from_bfloat16(bits: Array) -> Array:
 
 def check_within(count: int, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
     """Refuse a tensor that a storage of `count` elements cannot hold."""
-    if math.prod(shape) > count + _MOST_ELEMENTS or min(shape, default=0) < 0:
-        raise DataError("the pickle holds a damaged tensor")
+    check_shape(shape, count)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if 0 not in shape and (min(offset, *strides, 0) < 0 or last >= count):
         raise DataError("the pickle holds a tensor that reaches outside its storage")
@@ -155,23 +173,35 @@ def resolved(values: Array, deferred: dict[str, bool]) -> Array:
     return -values if deferred.get("neg") else values
 
 
+def _of_plain_data(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Given an array, it would make an object of each element."""
+
+    @wraps(function, updated=())
+    def call(*arguments: Any) -> Any:
+        if any(isinstance(argument, np.ndarray) for argument in arguments):
+            raise DataError("the pickle takes an array apart")
+        return function(*arguments)
+
+    return call
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch.storage._load_from_bytes": _storage,
-    "torch.Size": tuple,
+    "torch.Size": _of_plain_data(tuple),
     "numpy.ndarray": _only_named,
     "numpy.dtype": _Dtype,
     "numpy._core.multiarray._reconstruct": lambda *_: LoadedArray(0),
     "numpy._core.multiarray.scalar": _scalar,
     "numpy._core.numeric._frombuffer": _from_buffer,
     "_codecs.encode": lambda text, encoding: str.encode(text, "latin-1"),
-    "collections.OrderedDict": OrderedDict,
-    "collections.Counter": Counter,
-    "collections.defaultdict": lambda factory=None: defaultdict(factory and factory.function),
+    "collections.OrderedDict": _of_plain_data(OrderedDict),
+    "collections.Counter": _of_plain_data(Counter),
+    "collections.defaultdict": lambda factory=None: defaultdict(factory and inspect.unwrap(factory.function)),
     "builtins.bytes": lambda: b"",
-    "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
+    "builtins.bytearray": _of_plain_data(lambda data=b"": bytearray(memoryview(data))),
     "builtins.long": int,
-    **{f"builtins.{plain.__name__}": plain for plain in (set, frozenset, complex, list, dict, int, float)},
+    **{f"builtins.{kind.__name__}": _of_plain_data(kind) for kind in (set, frozenset, complex, list, dict, int, float)},
 }
 _ALLOWED = {name: Sealed(function) for name, function in _FUNCTIONS.items()}

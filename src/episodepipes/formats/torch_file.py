@@ -14,7 +14,7 @@ from episodepipes.core.errors import DataError
 from episodepipes.core.job import once_a_job
 from episodepipes.formats import torch_pickle, zips
 from episodepipes.formats.pickles import from_bfloat16, resolved
-from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, extent
+from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, check_claim, extent
 from episodepipes.formats.torch_pickle import Tensor
 from episodepipes.storage.blocks import BlockColumn, FoundLayout
 from episodepipes.storage.file import File
@@ -43,10 +43,7 @@ def _entries(file: File, max_bytes: int) -> tuple[dict[str, Any], dict[str, zips
     if not isinstance(value, Mapping):
         kind = "a single tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise DataError(f"{file}: holds {kind}, where an episode is a dict of named tensors.")
-    try:
-        leaves = list(_leaves(value))
-    except RecursionError:
-        raise DataError(f"{file}: its dicts are nested too deeply, or hold themselves.") from None
+    leaves = list(_leaves(value))
     if len(entries := dict(leaves)) < len(leaves):
         raise DataError(f'{file}: two of its entries have one name, once nested keys are joined with "/".')
     return entries, members
@@ -67,6 +64,13 @@ def _values(tensor: Tensor, storage: bytearray) -> Array:
         size = tensor.dtype.itemsize
         values = np.ndarray(tensor.shape, tensor.dtype, storage, tensor.offset * size, _byte_strides(tensor))
     return resolved(from_bfloat16(values) if tensor.bfloat16 else values, tensor.deferred)
+
+
+def _claimed(value: Any) -> int:
+    """The bytes of all tensors in it, which may be views of one storage."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_claimed, value.values() if isinstance(value, dict) else value))
+    return math.prod(value.shape) * value.dtype.itemsize if isinstance(value, Tensor) else 0
 
 
 def _byte_strides(tensor: Tensor) -> tuple[int, ...]:
@@ -158,8 +162,6 @@ class _FromPickle(FoundLayout):
             return np.asarray(value) if isinstance(value, np.ndarray) else value
 
         with zips.naming(file, key), file.open() as stream:
-            try:
-                value = filled(entries[key])
-            except RecursionError:
-                raise DataError("it is nested too deeply, or holds itself") from None
+            check_claim(_claimed(entries[key]), self._stored.max_bytes)
+            value = filled(entries[key])
         return as_steps(value if self._per_step else [value])

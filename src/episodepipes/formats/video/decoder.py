@@ -73,7 +73,7 @@ class Decoder:
             if small and not video.quarter_turns and (plane := rgb.planes[0]).line_size == 3 * video.width:
                 target[done * size : (done + 1) * size] = plane  # half the cost of going through NumPy
             else:
-                out[done] = np.rot90(rgb.to_ndarray(), video.quarter_turns)
+                out[done] = np.rot90(rgb.to_ndarray(), turns) if (turns := video.quarter_turns) else rgb.to_ndarray()
             done += 1
         if done < len(out):
             raise DataError(f"the video decodes short: it lists {video.length} frames, and has no frame {first + done}")

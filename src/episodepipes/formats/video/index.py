@@ -76,6 +76,9 @@ def _unpacked(file: File, number: int, data: bytes | None) -> Video | None:
     values = np.frombuffer(data, "<i8")
     orphans, length, height, width, turns, first_time = values[:6].tolist()
     firsts, places, hints = values[6:].reshape(3, -1)
+    in_order = firsts[0] == 0 and (firsts[:-1] <= firsts[1:]).all() and firsts[-1] < length <= file.size
+    if not (in_order and 0 < height <= 2**13 and 0 < width <= 2**13):  # a larger video is opened anew
+        return None
     return Video(file, number, length, height, width, turns, first_time, firsts, places, hints, orphans)
 
 

@@ -11,12 +11,16 @@ from episodepipes.formats.video.index import Video
 
 _MEMORY = 128 * 2**20  # for the waiting decoders of one process; two may always wait
 _MOST_IDLE = 16  # that wait only in case their video is wanted again
-_WORTH_KEEPING = 32  # frames that a decoder must be past its key frame for its place to be worth another decoder
 
 
 def _cost(video: Video) -> int:
     """A guess at a decoder's memory: its tables, its index, and a dozen frames."""
     return 2 * 2**20 + 40 * video.length + 24 * video.height * video.width
+
+
+def _opening(video: Video) -> int:
+    """How many frames cost as much as opening a decoder, which reads the video's whole index."""
+    return 32 + video.length // 250
 
 
 class Pool(AbstractContextManager["Pool"]):
@@ -41,7 +45,7 @@ class Pool(AbstractContextManager["Pool"]):
 
     def put(self, decoder: Decoder, *, unfinished: bool = False) -> None:
         with self._lock:
-            self._waiting[decoder] = unfinished and decoder.past_key >= _WORTH_KEEPING
+            self._waiting[decoder] = unfinished and decoder.past_key >= _opening(decoder.video)
             self._size += _cost(decoder.video)
             if len(idle := [waiting for waiting, wanted in self._waiting.items() if not wanted]) > _MOST_IDLE:
                 self._drop(idle[0])

@@ -1,0 +1,222 @@
+"""Damaged input for the parsers written here: `python tests/fuzz.py TARGET COUNT [SEED]`.
+
+Each input must give data or a `PipeError` within the caps. Checksums are made right again, so that the damage gets
+past them. An input that fails is printed as hex, to become a test.
+"""
+
+import copy
+import faulthandler
+import io
+import json
+import os
+import pickle
+import random
+import resource
+import sys
+import tempfile
+import traceback
+import warnings
+import zipfile
+from collections import Counter, OrderedDict, defaultdict
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import episodepipes as ep
+from episodepipes.formats import npy, pickles
+from episodepipes.formats.video import index as video_index
+from episodepipes.formats.video.columns import FramesColumn
+from episodepipes.storage.blocks import scratch_reading
+from episodepipes.storage.remote import index
+from episodepipes.testing import episodes
+from videos import write_video
+
+MEMORY, SECONDS = 2**30, 20
+NUMBERS = [0, 1, -1, 255, 2**15, 2**31 - 1, 2**32 - 1, 2**40, 2**62, 2**63 - 1]
+WORDS = [
+    b"9" * 12,
+    b"-1",
+    b"0",
+    b"()",
+    b"(0, ",
+    b"'|O'",
+    b"'<U0'",
+    b"'V9'",
+    b"[('a','O')]",
+    b"True",
+    b"2",
+    b"\x85",
+    b"R",
+]
+VALUES = [None, True, "", "1", 0.5, float("nan"), [], {}, [[]], [0, 0], {"version": 1}, 10**30, *NUMBERS]
+VALUES += [torch.zeros(0), torch.tensor(-1), torch.tensor(2**40), torch.ones(2, 2), torch.full((3,), float("nan"))]
+
+
+def mutated(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        at, other, size = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1), rng.choice([1, 2, 4, 8])
+        number = (rng.choice(NUMBERS) % 256**size).to_bytes(size, "little")
+        new = rng.choice([rng.randbytes(1), number, rng.choice(WORDS), data[other : other + rng.randrange(40)], b""])
+        data[at : at + rng.choice([len(new)] * 4 + [0, size])] = new
+    return bytes(data[: rng.randrange(len(data) + 1)] if rng.random() < 0.03 else data)
+
+
+def rezipped(rng, data):
+    """Damage to the archive, or else to one member of a sound one."""
+    if rng.random() < 0.4:
+        return mutated(rng, data)
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+        chosen = rng.choice(old.namelist() + [name for name in old.namelist() if name.endswith(".pkl")] * 20)
+        for entry in old.infolist():
+            new.writestr(entry, mutated(rng, old.read(entry)) if entry.filename == chosen else old.read(entry))
+    return out.getvalue()
+
+
+def altered(rng, tree):
+    """One entry of nested dicts and lists, replaced or gone."""
+    if not (isinstance(tree, dict | list) and tree) or rng.random() < 0.05:
+        return rng.choice(VALUES)
+    tree, key = copy.copy(tree), rng.choice(list(tree) if isinstance(tree, dict) else range(len(tree)))
+    if rng.random() < 0.15:
+        del tree[key]
+    else:
+        tree[key] = altered(rng, tree[key])
+    return tree
+
+
+def saved(save, *arguments, **options):
+    save(file := io.BytesIO(), *arguments, **options)
+    return file.getvalue()
+
+
+def read_whole(reader):
+    def read(data):
+        Path("input").write_bytes(data)
+        episode = (ep.source(["input"]) | reader()).peek()
+        return [episode[key][:] for key in episode], dict(episode.meta)
+
+    return read
+
+
+ARRAYS = {"a": np.arange(3.0), "f": np.ones((3, 2), ">i2", "F"), "o": np.array([{"x": 1}, None, "é"]), "m": 7}
+TENSORS = {"a": torch.arange(6).view(2, 3).T, "b": torch.ones(3).bfloat16(), "l": [torch.ones(1)] * 3, "i": {"n": 1}}
+PLAIN = [{1, 2}, OrderedDict(a=(1.5, b"x")), Counter("ab"), defaultdict(list), bytearray(2), np.float32(1), 1j]
+
+
+def npz_files():
+    seeds = [saved(np.savez, **ARRAYS), saved(np.savez_compressed, **ARRAYS)]
+    return lambda rng: rezipped(rng, rng.choice(seeds)), read_whole(ep.read_npz)
+
+
+def npy_values():
+    seeds = [saved(np.save, array) for array in ARRAYS.values()]
+    return lambda rng: mutated(rng, rng.choice(seeds)), npy.loads
+
+
+def torch_files():
+    new, old = (saved(lambda f, z=z: torch.save(TENSORS, f, _use_new_zipfile_serialization=z)) for z in (True, False))
+    return lambda rng: rezipped(rng, new) if rng.random() < 0.7 else mutated(rng, old), read_whole(ep.read_torch)
+
+
+def pickled_values():
+    values = [*ARRAYS.values(), TENSORS, torch.arange(4.0), PLAIN]
+    seeds = [pickle.dumps(value, protocol) for value in values for protocol in (0, 2, 4, 5)]
+    return lambda rng: mutated(rng, rng.choice(seeds)), pickles.loads
+
+
+def pipe_states():
+    windows = ep.source(episodes(5, 9)) | ep.segment(2)
+    pipes = [windows | ep.shuffle(lanes=2), windows | ep.shuffle_buffer(2), ep.mix([windows] * 2) | ep.repeat()]
+    pipes = [pipe | ep.shard(rank=1, world_size=3) | ep.batch(2) for pipe in pipes]
+
+    def load(given):
+        pipes[given[0]].load_state_dict(given[1])
+        return next(iter(pipes[given[0]]), None)
+
+    states = [pipe.state_dict() for pipe in pipes]
+    return lambda rng: (number := rng.randrange(3), altered(rng, states[number])), load
+
+
+def buffer_states():
+    buffer = ep.ReplayBuffer(8)
+    buffer.priorities()
+    for step in range(6):
+        buffer.add({"obs": step, "reward": 1.0}, following={"obs": step + 1}, terminated=step == 2)
+
+    def load(state):
+        (restored := ep.ReplayBuffer(8)).load_state_dict(state)
+        return (restored | ep.sample(1, restored._priorities or "windows") | ep.batch(2) | ep.collate()).peek()
+
+    return lambda rng: altered(rng, buffer.state_dict()), load
+
+
+def statistics():
+    ep.stats(ep.source(episodes(5)), ["action"]).save("sound.json")
+    text = Path("sound.json").read_bytes()
+
+    def make(rng):
+        plain = altered(rng, json.loads(text))
+        return mutated(rng, text) if rng.random() < 0.3 else json.dumps(plain, default=torch.Tensor.tolist).encode()
+
+    return make, lambda data: (Path("input").write_bytes(data), ep.Stats.load("input"))
+
+
+def index_entries():
+    write_video(Path("a.mp4"), 30)
+    file = ep.list_files("a.mp4").peek()
+    packed = video_index._packed(video_index.open_video(file, 0))
+
+    def read(data):
+        index._unpacked(data)
+        with scratch_reading():
+            return (video := video_index._unpacked(file, 0, data)) and FramesColumn(video)[-1]
+
+    return lambda rng: mutated(rng, packed), read
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        npz_files,
+        npy_values,
+        torch_files,
+        pickled_values,
+        pipe_states,
+        buffer_states,
+        statistics,
+        index_entries,
+    )
+}
+
+
+def main(target, count, seed="0"):
+    make, parse = TARGETS[target]()
+    warnings.simplefilter("ignore")
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + MEMORY,) * 2)
+    faulthandler.enable()
+    outcomes, failures = Counter(), {}
+    for number in range(int(count)):
+        given = make(random.Random(f"{seed} {number}"))
+        faulthandler.dump_traceback_later(SECONDS, exit=True)
+        try:
+            parse(given)
+            outcomes["data"] += 1
+        except Exception as error:
+            outcomes["refused"] += 1
+            if not isinstance(error, ep.PipeError) or "MemoryError" in str(error):
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                failures.setdefault(f"{type(error).__name__} at {frame.filename}:{frame.lineno}", (error, given))
+    faulthandler.cancel_dump_traceback_later()
+    for place, (error, given) in failures.items():
+        print(f"{place}: {error}\n  {given.hex() if isinstance(given, bytes) else given}", file=sys.stderr)
+    print(json.dumps(outcomes))
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,72 @@
+"""What a release has offered goes on working. The files in saved/ were written by version 1, and never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import api
+import episodepipes as ep
+from episodepipes.testing import episodes
+
+SAVED = Path(__file__).parent / "saved/1"
+
+
+def test_the_public_names_and_signatures_are_those_of_the_manual():
+    """After an addition, run tests/api.py. Anything else that it would change breaks users' programs."""
+    assert api.page() == api.PAGE.read_text()
+
+
+def chains():
+    some = ep.source(episodes(9, 14, 7, 11))
+    windows = some | ep.segment(3, 2, pad="end")
+    return {
+        "shuffle": windows | ep.shuffle(1),
+        "lanes": windows | ep.shuffle(2, lanes=2, span=4),
+        "buffer": windows | ep.filter(lambda window: window.start) | ep.shuffle_buffer(4, 3),
+        "sample": some | ep.sample(3, "episodes", seed=4) | ep.take(12),
+        "mix": ep.mix([windows | ep.shuffle(), some | ep.segment(7)], [3, 1], seed=5),
+        "repeat": some | ep.split(0.4, part="train") | ep.segment(7) | ep.shuffle() | ep.repeat(3),
+        "batches": windows | ep.shard(rank=1, world_size=2) | ep.batch(2) | ep.shuffle(),
+    }
+
+
+def rest(pipe):
+    rows = (row for item in pipe for row in (item if isinstance(item, list) else [item]))
+    return [f"{row.episode.id}:{row.start}" for row in rows]
+
+
+@pytest.mark.parametrize("name", chains())
+def test_a_pipes_state(name):
+    saved, pipe = json.loads((SAVED / "pipe_states.json").read_text())[name], chains()[name]
+    pipe.load_state_dict(saved["state"])
+    assert rest(pipe) == saved["rest"].split() != []
+
+
+def check_buffer(buffer):
+    found = [{key: episode[key][:].tolist() for key in episode} for episode in buffer.episodes()]
+    assert [episode["obs/x"] for episode in found] == [[0, 1, 2, 3], [100, 101, 102], [10, 11]]
+    assert [episode["reward"] for episode in found] == [[0, 0.5, 1], [0, 0.5], [0]]
+    assert [episode["is_terminal"][-1] for episode in found] == [True, False, False]
+
+
+def test_a_buffers_folder(tmp_path):
+    with ep.ReplayBuffer(100, directory=shutil.copytree(SAVED / "replay", tmp_path / "replay")) as buffer:
+        check_buffer(buffer)
+
+
+def test_a_buffers_state():
+    (buffer := ep.ReplayBuffer(100)).load_state_dict(torch.load(SAVED / "replay_state.pt"))
+    check_buffer(buffer)
+    assert buffer.priorities(0.5).importance([[0, 0], [0, 1]], 1).tolist() == [1, 0.5]
+
+
+def test_statistics():
+    found = ep.Stats.load(SAVED / "stats.json")["action"]
+    values = np.concatenate([episode["action"][:] for episode in episodes(3, 5)]).astype(float)
+    wanted = values.mean(0), values.std(0), values.min(0), values.max(0), np.median(values, 0)
+    np.testing.assert_allclose([found.mean, found.std, found.min, found.max, found.quantiles[0.5]], wanted)
+    assert (found.samples, found.rank_error) == (8, 0)

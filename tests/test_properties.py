@@ -1,0 +1,89 @@
+"""Random chains, lengths, offsets, ranks and resume points, against a model made of lists."""
+
+import json
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+
+import episodepipes as ep
+from support import write_npz
+
+
+def starts_of(steps, length, stride, pad, least):
+    if steps < (least if pad else length):
+        return []
+    first = least - length if pad in ("start", "both") else 0
+    last = steps - (least if pad in ("end", "both") else length)
+    return list(range(last, first - 1, -stride))[::-1] if pad == "start" else list(range(first, last + 1, stride))
+
+
+def row_of(number, steps, start, length, offsets, edge):
+    """The values and the mask of one window, as [T][O] lists."""
+    cells = [[(t + o, 0 <= t < steps and 0 <= t + o < steps) for o in offsets] for t in range(start, start + length)]
+    values = [[1000 * number + min(max(t, 0), steps - 1) if real or edge else 0 for t, real in at] for at in cells]
+    return values, [[real for _, real in at] for at in cells]
+
+
+def reordered(rng, pipe, model):
+    """One more stage. A shuffle's order is not modelled: it must be a permutation, and is then taken as it is."""
+    kind = rng.choice(["take", "repeat", "filter", "shuffle", "buffer", "map"])
+    seeks = pipe._link.traits.indexable
+    if kind == "take":
+        start, stop = sorted([rng.randrange(len(model)), rng.randrange(len(model))])
+        return pipe | ep.take(start, stop + 1), model[start : stop + 1]
+    if kind == "repeat" and "shuffle" not in str(pipe):
+        return pipe | ep.repeat(2), model * 2
+    if kind == "filter":
+        kept = model[0][1] % 2
+        return pipe | ep.filter(lambda window: window.start % 2 == kept), [row for row in model if row[1] % 2 == kept]
+    if kind in ("shuffle", "buffer"):
+        lanes = rng.choice([None, 1, 3]) if pipe._link.traits.windows else None
+        pipe |= ep.shuffle(lanes=lanes) if kind == "shuffle" and seeks else ep.shuffle_buffer(rng.randint(1, 9))
+        order = [(window.episode.number, window.start) for window in pipe]
+        assert sorted(order) == sorted(model)
+        return pipe, order
+    return pipe | ep.map(lambda window: window), model
+
+
+@pytest.mark.filterwarnings("ignore:.*episodes are left out")
+@pytest.mark.parametrize("seed", range(200))
+def test_a_random_chain_gives_what_the_model_does(seed, tmp_path):
+    rng = random.Random(seed)
+    length, stride, pad = rng.randint(1, 6), rng.randint(1, 4), rng.choice([None, "start", "end", "both"])
+    least, lengths = rng.randint(1, length), [rng.randint(0, 14) for _ in range(rng.randint(0, 5))] + [9]
+    rng.shuffle(lengths)
+    files = write_npz(tmp_path, *lengths, save=rng.choice([np.savez, np.savez_compressed]))
+    pipe = files | ep.read_npz() | ep.segment(length, stride, pad=pad, min_steps=least)
+    model = [(n, start) for n, steps in enumerate(lengths) for start in starts_of(steps, length, stride, pad, least)]
+    for _ in range(rng.randint(0, 4)):
+        pipe, model = reordered(rng, pipe, model)
+
+    offsets, edge, state = rng.sample(range(-5, 6), rng.randint(1, 3)), rng.random() < 0.5, None
+    field = ep.Field("x", offsets, pad="edge" if edge else "zero", mask="real")
+    while model:  # each turn is a job that is stopped, and goes on with other settings
+        world, size, remainder = rng.randint(1, 4), rng.randint(1, 5), rng.choice(["pad", "drop"])
+        rounds = len(model) // world if remainder == "drop" else -(-len(model) // world)
+        count = rng.randint(0, -(-rounds // size))
+        states = set()
+        for rank in range(world):
+            share = pipe | ep.shard(remainder, rank=rank, world_size=world) | ep.batch(size)
+            with share | ep.collate([field], workers=rng.choice([0, 2])) as batches:
+                if state is not None:
+                    batches.load_state_dict(json.loads(state))
+                found = list(islice(batches, count))
+                states.add(json.dumps(batches.state_dict()))
+            wanted = (model + [None] * world)[rank::world][: min(count * size, rounds)]
+            assert [len(batch["x"]) for batch in found] == [len(wanted[n * size :][:size]) for n in range(count)]
+            rows = [
+                row for b in found for row in zip(*(b[k].tolist() for k in ("segment_id", "x", "real")), strict=True)
+            ]
+            for window, (place, *contents) in zip(wanted, rows, strict=True):
+                if window is None:
+                    assert place == [-1, -1] and not np.any(contents)
+                else:
+                    expected = row_of(window[0], lengths[window[0]], window[1], length, offsets, edge)
+                    assert (tuple(place), tuple(contents)) == (window, expected)
+        (state,) = states
+        model = model[count * size * world :]
