@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(sort $(shell find src/episodepipes pipes recipes -name '*.py'))
 
-.PHONY: demo test integration bench install
+.PHONY: demo test integration torture bench install
 
 demo: install
 	$(BIN)/episodepipes demo
@@ -17,6 +17,11 @@ test: install
 
 integration: install
 	$(BIN)/pytest -m integration
+
+# Longer checks of the tests and the parsers, which CI leaves out.
+torture: install
+	$(BIN)/python tests/mutants.py
+	$(BIN)/python tests/fuzz.py all 20000 $$$$
 
 bench: install build/peers
 	$(BIN)/python benchmarks

@@ -1,4 +1,4 @@
-"""Damaged input for the parsers written here: `python tests/fuzz.py TARGET COUNT [SEED]`.
+"""Damaged input for the parsers written here: `python tests/fuzz.py TARGET|all COUNT [SEED]`.
 
 Each input must give data or a `PipeError` within the caps. Checksums are made right again, so that the damage gets
 past them. An input that fails is printed as hex, to become a test.
@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import resource
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -217,6 +218,8 @@ def main(target, count, seed="0"):
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "all":
+        sys.exit(sum(subprocess.call([sys.executable, __file__, name, *sys.argv[2:]]) != 0 for name in TARGETS))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         sys.exit(main(*sys.argv[1:]))

@@ -124,7 +124,8 @@ def in_fork(function):
 def start_script(folder, code, *arguments, **options):
     path = Path(folder, "script.py")
     path.write_text(textwrap.dedent(code))
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    paths = filter(None, [os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *paths])}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
         [sys.executable, path, *map(str, arguments)], env=environment, cwd=folder, **pipes, **options

@@ -1,5 +1,6 @@
 """What goes wrong around a running pipe, on each layout: it ends in the right batches or in a clear error."""
 
+import ast
 import multiprocessing
 import os
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import episodepipes as ep
+import mutants
 from episodepipes.cli import demo_data, demo_robots
 from episodepipes.testing.snapshots import snapshot
 from support import in_fork, resources, start_script
@@ -88,14 +90,16 @@ def replace(path):
 
 @pytest.mark.parametrize("change", [os.remove, rewrite, replace, lambda path: os.truncate(path, 10)])
 def test_files_that_vanish_or_change_mid_epoch(dataset, tmp_path, change):
-    pipe = batches(folder := shutil.copytree(dataset[0], tmp_path / "data"), cache_bytes=0, max_errors=99)
+    pipe = batches(folder := shutil.copytree(dataset[0], tmp_path / "data"), cache_bytes=0)
     found = [snapshot(next(items := iter(pipe)))]
     for path in files(folder):
         change(path)
     try:
         for batch in items:
             found.append(snapshot(batch))
-    except ep.StorageError as error:
+    except ep.PipeError as error:
+        # CALVIN's step files are first looked at when they are read, so a change to one is taken for damage.
+        assert isinstance(error, ep.StorageError) or (folder / "lang_annotations").exists()
         assert str(folder) in str(error) and found == dataset[1][: len(found)]
     else:
         assert found == dataset[1]
@@ -114,6 +118,22 @@ def test_a_killed_worker_is_an_error_after_which_the_state_resumes(dataset):
     assert found == (dataset[1] * len(found))[: len(found)]
     pipe.close()
     assert resources()[1] == before[1]
+
+
+@pytest.mark.parametrize("written", [0, 2, 4, 1000])
+def test_a_worker_that_dies_while_it_hands_over_a_result(written):
+    def die_while_sending(connection, data):
+        os.write(connection.fileno(), (len(data).to_bytes(4) + bytes(data))[:written])
+        os._exit(1)
+
+    def work(number):
+        if number == 5:
+            multiprocessing.connection.Connection._send_bytes = die_while_sending
+        return bytes(100_000)
+
+    with pytest.raises(ep.WorkerError, match="died"):
+        list(ep.source(range(50)) | ep.map(work, workers=2, executor="processes"))
+    assert not multiprocessing.active_children()
 
 
 INTERRUPTED = """
@@ -141,3 +161,8 @@ def test_ctrl_c_leaves_a_good_state_and_no_process(tmp_path, executor):
     assert (process.returncode, errors) == (0, "") and int(out) in (0, 1)  # it may come between a batch and its count
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
+
+
+@pytest.mark.parametrize("test", mutants.MUTANTS)
+def test_each_reported_failure_has_its_test_and_a_change_that_still_applies(test):
+    assert mutants.location(test) and ast.parse(mutants.changed(*mutants.MUTANTS[test]))

@@ -17,7 +17,6 @@ def pair(folder, steps, rows, name="a"):
 
 @pytest.mark.parametrize("frames", [103, 101, 99])
 def test_unequal_lengths_need_a_rule(tmp_path, frames):
-    """Case 7 of the failures that other loaders' users report."""
     write_video(tmp_path / "a.mp4", frames)
     pair(tmp_path, 1, 100)
     videos = ep.list_files(tmp_path, "*.mp4") | ep.read_video()

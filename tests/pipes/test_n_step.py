@@ -39,7 +39,7 @@ def test_against_stepping_through_the_episode(n, offset, ended, final):
 
 @pytest.mark.parametrize("offset", [0, 1])
 def test_nothing_leaks_across_a_time_limit(offset):
-    """Case 17 of the failures that other loaders' users report: two episodes in one file."""
+    """Two episodes in one file."""
     arrays = {
         "obs": [0, 1, 2, 3, 100, 101, 102],
         "reward": [1, 1, 1, 1, 1e9, 1e9, 1e9],

@@ -179,8 +179,8 @@ def test_a_truncated_file_is_an_error_not_a_bus_error(tmp_path):
         def attempt(action):
             try:
                 action()
-            except ep.DataError as error:
-                print(error)
+            except ep.PipeError as error:
+                print(type(error).__name__, error)
         def batches():
             stages = ep.read_lmdb({"x": "x_{step}"}) | ep.segment(1) | ep.batch(1) | ep.collate(workers=0)
             return iter(ep.source(["."]) | stages)
@@ -195,7 +195,9 @@ def test_a_truncated_file_is_an_error_not_a_bus_error(tmp_path):
     )
     lines = out.splitlines()
     assert len(lines) == 7 and all("data.mdb: " in line for line in lines)
-    assert all("truncated" in line for line in lines[:-1]) and "empty" in lines[-1]
+    assert lines[0].startswith("StorageError") and "changed" in lines[0]
+    assert all(line.startswith("DataError") for line in lines[1:])
+    assert all("truncated" in line for line in lines[1:-1]) and "empty" in lines[-1]
 
 
 def test_a_database_that_is_rewritten_is_noticed(tmp_path):

@@ -86,7 +86,6 @@ def sent(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_order_gives_the_frames_of_decoding_from_the_start(made, kind):
-    """Case 5 of the failures that other loaders' users report."""
     expected = decoded(made(kind))
     assert numbers(expected) == list(range(40))
     check_any_order(made(kind), expected)
@@ -307,8 +306,16 @@ def test_waiting_decoders_are_bounded_and_closed(made, tmp_path, monkeypatch, no
     assert not live
 
 
+def test_a_long_video_gets_no_decoder_for_each_lane(tmp_path, monkeypatch):
+    """Opening one reads the whole index, so an epoch would grow with the square of the length."""
+    write_mp4(tmp_path / "long.mp4", np.zeros((25_000, 16, 16, 3), np.uint8), {"g": "100", "preset": "ultrafast"})
+    made, real = [], pool.Decoder.__init__
+    monkeypatch.setattr(pool.Decoder, "__init__", lambda self, video: (made.append(self), real(self, video))[1])
+    windows = ep.list_files(tmp_path) | ep.read_video() | ep.segment(20) | ep.shuffle(lanes=8, span=100) | ep.take(80)
+    assert len(list(windows | ep.batch(8) | ep.collate(workers=0))) == 10 and len(made) == 1
+
+
 def test_thousands_of_videos_under_a_low_limit_on_open_files(tmp_path):
-    """Case 10."""
     data = write_video(tmp_path / "tiny.mp4", 3, height=16, width=32).read_bytes()
     for number in range(2000):
         (tmp_path / f"{number}.mov").write_bytes(data)

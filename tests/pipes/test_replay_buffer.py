@@ -37,7 +37,6 @@ def held(buffer):
 
 @pytest.mark.parametrize("weights", ["windows", "episodes"])
 def test_no_window_crosses_unless_asked_and_every_start_occurs(weights):
-    """Case 16 of the failures that other loaders' users report."""
     buffer = fill(ep.ReplayBuffer(1000), 999, 999)
     batch = drawn(buffer, 990, 300, weights)
     assert set(batch["x"][:, 0].tolist()) == set(range(10_000, 10_010)) and (batch["x"].diff() == 1).all()
@@ -221,7 +220,6 @@ def test_a_state_gives_the_same_batches():
 
 
 def test_a_directory_is_restored_after_a_kill(tmp_path):
-    """Case 12."""
 
     def run():
         buffer = fill(ep.ReplayBuffer(99, directory=tmp_path, save_every=4), 6, 3)

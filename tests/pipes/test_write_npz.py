@@ -122,7 +122,6 @@ def test_reading_and_writing_overlap_with_an_encoder_that_takes_one_call_at_a_ti
     "moment", ["os.fsync", "os.chmod", "os.replace", "episodepipes.storage.atomic._sync", "encoding"]
 )
 def test_a_kill_leaves_the_old_or_the_new_and_the_next_run_finishes(tmp_path, moment):
-    """Case 12 of the failures that other loaders' users report."""
 
     def die(*_):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -180,7 +179,6 @@ def test_a_file_that_another_program_changes_meanwhile_is_left_alone(tmp_path):
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_reader_gets_the_old_episode_or_the_new_and_never_a_mixture(tmp_path, save):
-    """Case 3."""
     listed = write_npz(tmp_path, 100, side=64, save=save)
     old, unopened = (listed | ep.read_npz()).peek(), listed | ep.read_npz()
     longer = ep.read_npz() | ep.derive("x", lambda x: x + 0.5, "x") | ep.write_npz()

@@ -5,8 +5,9 @@ import os
 import pickle
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -94,6 +95,7 @@ class Processes:
             raise WorkerError(_DIED) from error
 
     def outcomes(self, future: Future[Any]) -> Iterator[Any]:
+        self._wait(future)
         try:
             parcels: deque[Parcel] = deque(future.result())
         except BrokenProcessPool as error:
@@ -106,6 +108,19 @@ class Processes:
         finally:
             for parcel in parcels:
                 self._receiver.unpack(parcel)  # frees its shared memory
+
+    def _wait(self, future: Future[Any]) -> None:
+        """If a worker dies with half a result written, the executor waits for ever for the rest. Zeros end that."""
+        while not future.done() and wait([future], 0.5).not_done:
+            workers = list(self._executor._processes.values())
+            if all(worker.is_alive() for worker in workers):
+                continue
+            for worker in workers:
+                worker.kill()
+            os.set_blocking(results := self._executor._result_queue._writer.fileno(), False)  # type: ignore[attr-defined]
+            while wait([future], 0.001).not_done:
+                with suppress(BlockingIOError):
+                    os.write(results, bytes(2**16))
 
     def _fit_bundle(self, parcels: Sequence[Parcel]) -> None:
         """A trip to a worker and back costs about a millisecond, so quick jobs with small results share one."""

@@ -117,6 +117,8 @@ def _environment(file: File) -> Iterator[lmdb.Environment]:
 def _shared(file: File, path: str) -> Iterator[lmdb.Environment]:
     with storage_errors(file.url):
         status = os.stat(path)
+    if file._remote is None and file._stamped(*local_stamp(status)) is not file:
+        raise changed(file.url)
     identity, handles = (status.st_dev, status.st_ino), _registry.handles
     with _registry.lock:
         if identity not in handles:
@@ -126,8 +128,6 @@ def _shared(file: File, path: str) -> Iterator[lmdb.Environment]:
     try:
         if status.st_size < handle.size:  # touching a mapped page past the end kills the process with a bus error
             raise DataError(f"{file}: the file is truncated: it has {status.st_size:,} bytes of {handle.size:,}.")
-        if file._remote is None and file._stamped(*local_stamp(status)) is not file:
-            raise changed(file.url)
         yield handle.environment
     finally:
         with _registry.lock:
