@@ -195,7 +195,7 @@ def test_a_truncated_file_is_an_error_not_a_bus_error(tmp_path):
     )
     lines = out.splitlines()
     assert len(lines) == 7 and all("data.mdb: " in line for line in lines)
-    assert lines[0].startswith("StorageError") and "changed" in lines[0]
+    assert lines[0].startswith("ChangedError")
     assert all(line.startswith("DataError") for line in lines[1:])
     assert all("truncated" in line for line in lines[1:-1]) and "empty" in lines[-1]
 

@@ -10,6 +10,7 @@ import pytest
 
 import episodepipes as ep
 import support
+from episodepipes.cli.demo_data import write_mp4
 from episodepipes.formats.video import columns, frames, pool
 from support import resources, run_script
 from videos import decoded, numbers, packet_places, painted, remux, write_video
