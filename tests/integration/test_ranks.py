@@ -149,7 +149,7 @@ def test_unequal_and_damaged_episodes_keep_ranks_in_step_and_an_unsharded_pipe_w
         for folder in ("sound", "damaged"):
             windows = ep.list_files(folder) | ep.read_npz(max_errors=1) | ep.segment(5) | ep.shuffle()
             found[folder] = []
-            for batch in windows | ep.shard("pad") | ep.batch(8) | ep.collate(max_errors=10):
+            for batch in windows | ep.shard("pad") | ep.batch(5) | ep.collate(max_errors=10):
                 dist.all_gather_object(rows := [None] * dist.get_world_size(), batch["segment_id"].tolist())
                 found[folder] += [row for some in rows for row in some if row[0] >= 0]
         own = windows | ep.shard(rank=0, world_size=1)
