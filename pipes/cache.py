@@ -1,6 +1,5 @@
 """Decoded steps on disk."""
 
-import math
 import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import ArrayColumn, Column, Needs, copy_steps
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.core.errors import DataError
+from episodepipes.core.errors import DataError, lists_of_names
 from episodepipes.formats import npy
 from episodepipes.formats.stored import RangeColumn, bytes_of
 from episodepipes.storage.blocks import BlockColumn, scratch_reading
@@ -41,8 +40,7 @@ class cache(Map[Episode, Episode]):
     _any_thread = True
 
     def __post_init__(self) -> None:
-        if isinstance(self.keys, str):
-            raise TypeError("keys is a list of names; put the name in a list.")
+        lists_of_names(keys=self.keys)
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
@@ -52,10 +50,10 @@ class cache(Map[Episode, Episode]):
             for name in self.keys:
                 if not keys_under(name, chosen):
                     raise missing_key(episode, name)
-        return replace(episode, columns={**episode.columns, **{key: Mapped(episode[key]) for key in chosen}})
+        return replace(episode, columns={**episode.columns, **{key: OnDisk(episode[key]) for key in chosen}})
 
 
-class Mapped(Column):
+class OnDisk(Column):
     """Each piece is an npy file. It is mapped only during a read, so no count of episodes runs out of descriptors."""
 
     def __init__(self, column: Column) -> None:
@@ -63,8 +61,8 @@ class Mapped(Column):
         self._found: Layout | None = None
         self._piece = len(column)
         if not isinstance(column, BlockColumn):
-            self._found = shape, dtype = column._layout()
-            self._piece = max(_PIECE // max(math.prod(shape) * dtype.itemsize, 1), 1)
+            self._found = column._layout()
+            self._piece = max(_PIECE // max(self._found.nbytes, 1), 1)
 
     def _path(self, first: int) -> str:
         return disk_cache().path("columns", (self._key, first, self._piece))

@@ -9,12 +9,12 @@ from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column, Needs, needs_of_whole
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.core.errors import DataError, PipeError, quoted
+from episodepipes.core.errors import DataError, PipeError, functions, quoted
 from episodepipes.storage.blocks import FoundLayout
 
 
 def _keys_under(episode: Episode, name: str) -> list[str]:
-    found = keys_under(name, [*episode.columns, *episode.meta_columns])
+    found = keys_under(name, episode._all_columns)
     if not found:
         raise missing_key(episode, name)
     return found
@@ -69,9 +69,13 @@ class rename(Map[Episode, Episode]):
     constant = True
     _any_thread = True
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.names, Mapping):
+            raise TypeError(f"rename takes a mapping from old names to new ones, not {self.names!r}.")
+
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
-        names = {key: key for key in (*episode.columns, *episode.meta_columns)}
+        names = {key: key for key in episode._all_columns}
         for old, new in self.names.items():
             names.update({key: new + key.removeprefix(old) for key in _keys_under(episode, old)})
         for new in names.values() if len(set(names.values())) < len(names) else ():
@@ -103,6 +107,7 @@ class derive(Map[Episode, Episode]):
     constant = True
 
     def __post_init__(self) -> None:
+        functions(function=self.function)
         self._token = uuid.uuid4().hex
 
     def apply(self, item: Episode, context: Context) -> Episode:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.core.arrays import Ints
-from episodepipes.core.errors import DataError
+from episodepipes.core.errors import DataError, functions
 from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
 from episodepipes.core.view import View, digest
@@ -62,6 +62,9 @@ class filter(Sieve):
     """
 
     predicate: Callable[[Any], object]
+
+    def __post_init__(self) -> None:
+        functions(predicate=self.predicate)
 
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         return ((position, item) for position, item in enumerate(items) if self.predicate(item))

@@ -67,7 +67,7 @@ class join(Opener[Episode]):
         timed = partner = self._partner(episode)
         if self.on is not None and self.on[1] in episode:  # the episode's own times stay
             partner = replace(partner, columns={k: column for k, column in partner.columns.items() if k != self.on[1]})
-        if both := {*episode.columns, *episode.meta_columns} & {*partner.columns, *partner.meta_columns}:
+        if both := episode._all_columns.keys() & partner._all_columns.keys():
             raise DataError(
                 f"{episode.location} and {partner.location} both have {quoted(sorted(both))}; "
                 "end the reader with select() or rename()."

@@ -49,12 +49,13 @@ class _Found(NamedTuple):
         """The arguments of a reader of zip files."""
         return {"max_errors": self.max_errors, "verify": self.verify}
 
-    def first(self, look: Callable[[File], T], otherwise: T) -> T:
-        """What the first sound file shows. Damage is left for the reader to report."""
+    def usual(self, look: Callable[[File], T], otherwise: T) -> T:
+        """What most of the first three sound files show. Damage is left for the reader to report."""
+        shown: list[T] = []
         for file in self.files[:16]:
             with suppress(DataError):
-                return look(file)
-        return otherwise
+                shown += [look(file)] if len(shown) < 3 else []
+        return max(shown, key=shown.count, default=otherwise)
 
 
 def _gr1(found: _Found) -> Recognised:
@@ -78,13 +79,16 @@ def _minerl(found: _Found) -> Recognised:
     return Recognised("MineRL", source(logs) | reader | frames)
 
 
-def _npz(found: _Found) -> Recognised:
-    """Observations may have a row more than the actions, and no other difference is guessed at."""
-    arrays = found.first(lambda file: read_arrays(file, lambda keys: keys, 2**62, False), dict[str, Any]())
+def _shorter_key(file: File) -> str | None:
+    arrays = read_arrays(file, lambda keys: keys, 2**62, False)
     rows = {key: array.rows for key, array in arrays.items() if array.rows is not None}
     action = next((key for key in rows if re.match("act(ions?)?$|rewards?$", key)), None)
-    final = action and {count - rows[action] for count in rows.values()} == {0, 1}
-    reader = read_npz(length_from=action if final else None, **found.care)
+    return action if action and {count - rows[action] for count in rows.values()} == {0, 1} else None
+
+
+def _npz(found: _Found) -> Recognised:
+    """Observations may have a row more than the actions, and no other difference is guessed at."""
+    reader = read_npz(length_from=found.usual(_shorter_key, None), **found.care)
     return Recognised("npz", source(found.files) | reader)
 
 
@@ -100,7 +104,7 @@ def _hdf5_kind(file: File) -> tuple[str, dict[str, Any]]:
 
 
 def _hdf5(found: _Found) -> Recognised:
-    name, arguments = found.first(_hdf5_kind, ("HDF5", dict[str, Any]()))
+    name, arguments = found.usual(_hdf5_kind, ("HDF5", dict[str, Any]()))
     return Recognised(name, source(found.files) | read_hdf5(**arguments, max_errors=found.max_errors))
 
 

@@ -16,7 +16,7 @@ from episodepipes.core.stage import Stage
 from episodepipes.core.view import View
 from episodepipes.pipes.source import source
 from episodepipes.pipes.write_npz import write_npz
-from episodepipes.storage.file import File, Location, file_at, resolve
+from episodepipes.storage.file import File, Location, file_at, place_of
 from episodepipes.storage.writing import target
 
 
@@ -30,7 +30,6 @@ class locked(Map[File | Location, Outcome]):
 
     S3 has no locks. There `<file>.lck` only spares others the work, and the second try goes ahead despite it;
     `write_npz` replaces only the version that it read, and a file on which it loses that race is done anew.
-
 
     >>> import numpy as np, episodepipes as ep
     >>> np.savez(folder / "0.npz", reward=np.ones(3))
@@ -60,7 +59,7 @@ class locked(Map[File | Location, Outcome]):
         return _Busy(item, context) if outcome.status == "busy" else outcome  # type: ignore[return-value]  # for _BusyLast
 
     def _attempt(self, item: File | Location, context: Context, last_try: bool = False) -> Outcome:
-        store, within = (item._remote, item._path) if isinstance(item, File) else resolve(item, self.storage_options)
+        store, within = place_of(item, self.storage_options)
         place, listed = target(store, within), (item.id, item.number) if isinstance(item, File) else ()
         path = place.url
         try:

@@ -9,7 +9,7 @@ from episodepipes.core.bases import Expand, Index, number_of, summary
 from episodepipes.core.episode import Episode, Several
 from episodepipes.core.link import Place
 from episodepipes.core.stage import A
-from episodepipes.storage.file import File, Location, resolve
+from episodepipes.storage.file import File, Location, place_of
 from episodepipes.storage.remote.store import Store
 
 
@@ -66,6 +66,6 @@ class FolderReader(ManyEpisodes[File | Location]):
 
     def _root(self, item: File | Location) -> tuple[Store | None, str, str]:
         """The store, the folder in it, and what the ids of its episodes start with."""
-        store, path = (item._remote, item._path) if isinstance(item, File) else resolve(item, self.storage_options)
+        store, path = place_of(item, self.storage_options)
         listed = item.id if isinstance(item, File) and item.id.endswith(f"/{self._marker}") else ""
         return store, path.removesuffix(f"/{self._marker}"), listed.removesuffix(f"/{self._marker}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from episodepipes.core.bases import Context, Executor, Map
+from episodepipes.core.errors import functions
 from episodepipes.core.stage import A, B
 
 
@@ -20,6 +21,7 @@ class map(Map[A, B]):
     constant = True
 
     def __init__(self, function: Callable[[A], B], *, workers: int | None = 0, executor: Executor = "threads") -> None:
+        functions(function=function)
         self.function, self.workers, self.executor = function, workers, executor
 
     def apply(self, item: A, context: Context) -> B:

@@ -46,6 +46,8 @@ class normalize(Map[Any, Any]):
     _any_thread = True
 
     def __init__(self, stats: Stats, by: By | Mapping[str, By] = "std") -> None:
+        if not isinstance(stats, Stats):
+            raise TypeError(f"normalize takes what stats() or Stats.load() gives, not {type(stats).__name__}.")
         methods = by if isinstance(by, Mapping) else dict.fromkeys(stats, by)
         self._scalings = {key: _Scaling(key, stats[key], method) for key, method in methods.items()}
         self.stats, self.by = Stats({key: stats[key] for key in methods}), by

@@ -7,11 +7,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError
+from episodepipes.core.errors import DataError, lists_of_names
 from episodepipes.formats import npy
 from episodepipes.formats.step_files import StepFiles, StepFilesColumn
-from episodepipes.formats.stored import held, placeholder
-from episodepipes.formats.tables.columns import naming
+from episodepipes.formats.stored import held
+from episodepipes.formats.whole import content, parsing
 from episodepipes.pipes.many_episodes import FolderReader
 from episodepipes.storage.file import File, Location, below, file_if_any
 
@@ -40,8 +40,7 @@ class read_calvin(FolderReader):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.keys, str):
-            raise TypeError("keys is a list of names; put the name in a list.")
+        lists_of_names(keys=self.keys)
         self._marker = self.annotations
 
     def _episodes(self, item: File | Location) -> list[Episode]:
@@ -71,10 +70,8 @@ class read_calvin(FolderReader):
 
 def _annotations(file: File) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """Each one's first step, length and meta. The stored end is the last step."""
-    with naming(file), file.open() as stream:
-        if cause := placeholder(data := stream.read()):
-            raise DataError(cause)
-        stored: Any = npy.loads(data)
+    with parsing(file):
+        stored: Any = npy.loads(content(file))
         try:
             language, ranges = stored[()]["language"], stored[()]["info"]["indx"]
             named = {"instruction": list(map(str, language["ann"])), "task": list(map(str, language["task"]))}

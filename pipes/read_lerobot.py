@@ -7,7 +7,7 @@ from functools import partial
 
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError, MissingKeyError, quoted
+from episodepipes.core.errors import DataError, MissingKeyError, lists_of_names, quoted
 from episodepipes.formats.lerobot.columns import DataFile, TaskText, VideoFile
 from episodepipes.formats.lerobot.metadata import INFO, Listed, Metadata
 from episodepipes.formats.stored import held
@@ -42,8 +42,7 @@ class read_lerobot(FolderReader):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.keys, str):
-            raise TypeError("keys is a list of names; put the name in a list.")
+        lists_of_names(keys=self.keys)
         self._indexes = None if self.episodes is None else set(map(int, self.episodes))
 
     def _episodes(self, item: File | Location) -> list[Episode]:

@@ -12,12 +12,13 @@ from numpy.typing import DTypeLike
 
 from episodepipes.core.column import Column
 from episodepipes.core.episode import keys_under
-from episodepipes.core.errors import DataError, MissingKeyError, at_least, one_of, quoted
-from episodepipes.formats.stored import Held, placeholder
-from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn, naming
+from episodepipes.core.errors import DataError, MissingKeyError, at_least, lists_of_names, one_of, quoted
+from episodepipes.formats.stored import Held
+from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
 from episodepipes.formats.tables.csv_table import CsvTable
 from episodepipes.formats.tables.json_table import from_json, from_json_lines
 from episodepipes.formats.tables.table import Table
+from episodepipes.formats.whole import content, parsing
 from episodepipes.pipes.reader import Contents, Reader
 from episodepipes.storage.file import File
 from episodepipes.storage.listing import natural
@@ -63,8 +64,7 @@ class read_table(Reader):
         one_of((None, *dict.fromkeys(_FORMATS.values())), format=self.format)
         one_of((None, ".", ","), decimal=self.decimal)
         at_least(0, max_bytes=self.max_bytes)
-        if isinstance(self.columns, str) or isinstance(self.header, str):
-            raise TypeError("columns and header take a list of names; put the name in a list.")
+        lists_of_names(columns=self.columns, header=self.header)
         if self.header is not None and not isinstance(self.header, Sequence):
             at_least(1, header=self.header)
         if self.delimiter is not None and len(self.delimiter) != 1:
@@ -75,7 +75,7 @@ class read_table(Reader):
         self._token = repr(self)  # all that its columns depend on beside the file
 
     def _contents(self, file: File) -> Contents:
-        with naming(file), file._headers_kept():
+        with parsing(file), file._headers_kept():
             table = self._parse(file)
             source = Source(file, self._parse, self._choices(table), self._format(file) == "parquet", self._token)
             arrays = {} if source.columnar else source.arrays(table)  # so that a bad cell shows now
@@ -102,10 +102,7 @@ class read_table(Reader):
             return ParquetTable(file)
         if file.size > self.max_bytes:
             raise DataError(f"its {file.size:,} bytes are past the limit of {self.max_bytes:,}; raise max_bytes=")
-        with file.open() as stream:
-            data = stream.read()
-        if cause := placeholder(data):
-            raise DataError(cause)
+        data = content(file)
         try:
             text = data.decode(self.encoding)
         except UnicodeError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, Several, common_length, keys_under
-from episodepipes.core.errors import DataError, MissingKeyError, at_least, quoted
+from episodepipes.core.errors import DataError, MissingKeyError, at_least, lists_of_names, quoted
 from episodepipes.core.link import Place
 from episodepipes.core.stage import A, Stage
 from episodepipes.core.view import View
@@ -104,8 +104,7 @@ class ArrayReader(Reader):
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(0, max_bytes=self.max_bytes)
-        if isinstance(self.keys, str) or isinstance(self.meta, str):
-            raise TypeError("keys and meta are lists of names; put the name in a list.")
+        lists_of_names(keys=self.keys, meta=self.meta, optional=self.optional)
 
     @abstractmethod
     def _arrays(self, file: File) -> Mapping[str, Stored]: ...

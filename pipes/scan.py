@@ -8,7 +8,7 @@ from typing import Any
 from episodepipes.core.arrays import Array, layout_of
 from episodepipes.core.bases import Context, Executor, Map
 from episodepipes.core.column import ArrayColumn, Column
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.errors import DataError, at_least, quoted
 from episodepipes.core.job import once_a_job
 from episodepipes.core.slices import piece
@@ -101,9 +101,7 @@ class _Run(Map[Episode, Results]):
     _helper = True
 
     def apply(self, item: Episode, context: Context) -> Results:
-        if not isinstance(item, Episode):
-            raise TypeError(f"scan takes episodes, not {type(item).__name__}: put it straight after a reader.")
-        return self.functions.run(item)
+        return self.functions.run(expect_episode(item, self))
 
 
 def _errors(results: Results) -> Iterator[tuple[DataError, int]]:

@@ -65,7 +65,8 @@ class _Listed(Stage[Any, Any]):
         self._items = items
 
     def _described(self) -> str:
-        return f"source(<{len(self._items)} items>)"
+        first = self._items[0] if isinstance(self._items, list) and self._items else None
+        return f"source(<{len(self._items)} items{f', from {first} on' if isinstance(first, File) else ''}>)"
 
     def _view(self, upstream: View, place: Place) -> View:
         items = self._items

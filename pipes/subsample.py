@@ -10,7 +10,7 @@ from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column, Needs, needs_of_whole
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import at_least, one_of
+from episodepipes.core.errors import at_least, lists_of_names, one_of
 from episodepipes.storage.blocks import FoundLayout
 
 _FLAGS = ["is_first", "is_last", "is_terminal", "done", "dones", "end", "trunc"]
@@ -46,8 +46,7 @@ class subsample(Map[Episode, Episode]):
     def __post_init__(self) -> None:
         at_least(1, k=self.k)
         one_of((0, 1), offset=self.offset)
-        if any(isinstance(names, str) for names in (self.sum, self.flags, self.product)):
-            raise TypeError("sum, flags and product are lists of names; put the name in a list.")
+        lists_of_names(sum=self.sum, flags=self.flags, product=self.product)
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)

@@ -1,6 +1,5 @@
 """Episodes to npz files."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import PurePosixPath
@@ -8,7 +7,6 @@ from typing import Any
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.bases import Context, Executor, Map
-from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.errors import ChangedError, DataError
 from episodepipes.core.link import Traits
@@ -19,7 +17,7 @@ from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.pipes.filter import Sieve, Skip
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.blocks import BlockColumn, scratch_reading
-from episodepipes.storage.file import Location, resolve
+from episodepipes.storage.file import Location, below, resolve
 from episodepipes.storage.writing import Target, target
 
 
@@ -71,14 +69,12 @@ class write_npz(Map[Episode, Outcome]):
             raise DataError(f'{episode.location}: its id "{episode.id}" is not a path within {self.folder}.')
         stem = name.with_suffix("") if episode.file and episode.id.endswith(episode.file.name) else name
         piece = f"-{episode.first_step}" if episode.first_step else ""
-        below = os.path.join if self._store is None else self._store.below
-        return target(self._store, below(self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz"))
+        return target(self._store, below(self._store, self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz"))
 
     def apply(self, item: Episode, context: Context) -> Outcome:
         place = self._target(item)
-        if (
-            owner := self._owners.setdefault(place.url, item.location)
-        ) != item.location:  # under locked, they come singly
+        owner = self._owners.setdefault(place.url, item.location)  # under locked, they come singly
+        if owner != item.location:
             raise DataError(f"{owner} and {item.location} would both be written to {place.url}.")
         with write_errors(place.url), scratch_reading():
             wrote = self._update(item, place) if self.folder is None else self._export(item, place)
@@ -91,7 +87,7 @@ class write_npz(Map[Episode, Outcome]):
             return False
         try:
             with place.written(new=not self.overwrite) as stream, NpzWriter(stream) as writer:
-                for key, column in _all_columns(episode).items():
+                for key, column in episode._all_columns.items():
                     if (stored := npz.stored_array(column)) is None:
                         writer.add(key, _values(episode, key), compress=self.compress)
                     else:
@@ -107,7 +103,7 @@ class write_npz(Map[Episode, Outcome]):
         assert file is not None
         if episode.length != episode._length_in_file:
             raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
-        stored = {key: npz.stored_array(column) for key, column in _all_columns(episode).items()}
+        stored = {key: npz.stored_array(column) for key, column in episode._all_columns.items()}
         changed = [key for key, array in stored.items() if not array or (array.file.url, array.key) != (file.url, key)]
         if not changed:
             return False
@@ -124,12 +120,8 @@ class write_npz(Map[Episode, Outcome]):
         return True
 
 
-def _all_columns(episode: Episode) -> dict[str, Column]:
-    return {**episode.columns, **episode.meta_columns}
-
-
 def _values(episode: Episode, key: str) -> Array:
-    column = _all_columns(episode)[key]
+    column = episode._all_columns[key]
     values: Array = column._whole() if isinstance(column, BlockColumn) else column[:]
     if values.dtype.hasobject:
         if not all(isinstance(value, str) for value in values.flat):

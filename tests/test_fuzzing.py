@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from collections import defaultdict
 from functools import reduce
 
 import numpy as np
@@ -66,6 +67,9 @@ def test_the_limits_are_above_real_use(protocol):
     frame = np.ones((64, 64, 3), np.uint8)
     steps = [{"frame": frame, "info": {"x": np.float32(step), "empty": np.empty((0, 3))}} for step in range(2000)]
     assert len(pickles.loads(pickle.dumps(steps, protocol))) == 2000
+    repeated = [list(np.zeros(100_000, bool)), [list(range(512))] * 2500, [np.zeros((480, 640, 3), "u1")] * 2000]
+    assert [len(pickles.loads(pickle.dumps(value, protocol))) for value in repeated] == [100_000, 2500, 2000]
+    assert pickles.loads(pickle.dumps(defaultdict(bool), protocol))["absent"] is False
     assert pickles.loads(pickle.dumps(deep := doubled(lambda inner: [inner]), protocol)) == deep
     assert pickles.loads(pickle.dumps(torch.zeros(1).expand(1000, 3, 64, 64), protocol)).size == 12_288_000
 

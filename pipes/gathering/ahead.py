@@ -71,7 +71,7 @@ class Planner:
 
     def _columns(self, episode: Episode) -> list[tuple[Column, Offsets]]:
         wanted = self._offsets or dict.fromkeys(episode.columns, (0,))
-        columns = {**episode.columns, **episode.meta_columns}
+        columns = episode._all_columns
         return [(columns[key], offsets) for key, offsets in wanted.items() if key in columns]
 
 

@@ -1,7 +1,5 @@
 """Gathering where each row is one run of steps, which goes straight to its place in the batch."""
 
-import math
-
 import numpy as np
 
 from episodepipes.core.arrays import Array
@@ -16,8 +14,7 @@ def suits(key: Key, field: Field) -> bool:
     rows = key.rows
     if not (key.per_step and rows.alive and isinstance(field.offsets, int)):
         return False
-    shape, dtype = key.columns[0]._layout()
-    if rows.width * math.prod(shape) * dtype.itemsize < (_LARGE_ROW if field._transforms else _SMALL_ROW):
+    if rows.width * key.columns[0]._layout().nbytes < (_LARGE_ROW if field._transforms else _SMALL_ROW):
         return False
     padded = (field.offsets or (field.pad == "edge" and not rows.full)) and not key.cells(field)[1].all()
     return bool(rows.runs) and not padded

@@ -1,6 +1,5 @@
 """Rows that are written once, in chunks that live as long as anything refers to them."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -56,7 +55,7 @@ class Tape:
 
     def __init__(self, layouts: Mapping[str, Layout], arena: Arena) -> None:
         self.layouts, self._arena = layouts, arena
-        row = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
+        row = sum(layout.nbytes for layout in layouts.values())
         size = min(max(_CHUNK_BYTES // max(row, 1), FEWEST_ROWS), 4096)
         self.stretch = Stretch(size, 0, (), {key: np.empty(0, np.int64) for key in layouts})
         self.end = 0

@@ -226,3 +226,19 @@ def test_a_stream_may_end_an_endless_pipe_so_it_promises_no_length():
     assert len(list(pipe)) == 3
     with pytest.raises(TypeError, match="no length"):
         len(pipe)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ep.read_npz(["rew"], optional="reward"), "optional is a list"),
+        (lambda: ep.rename("a"), "a mapping"),
+        (lambda: ep.derive("x", "reward", sum), "must be a function"),
+        (lambda: ep.map("x"), "must be a function"),
+        (lambda: ep.filter("x"), "must be a function"),
+        (lambda: ep.normalize({"a": 1}), "Stats.load"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(make, message):
+    with pytest.raises(TypeError, match=message):
+        make()

@@ -86,3 +86,10 @@ def test_a_state_is_refused_once_a_file_is_renamed(tmp_path):
     (tmp_path / "0.npz").rename(tmp_path / "2.npz")
     with pytest.raises(ep.StateError):
         ep.open_dataset(tmp_path).load_state_dict(state)
+
+
+def test_an_odd_first_file_does_not_set_the_rule(tmp_path):
+    for number, rows in enumerate([5, 6, 6, 6]):
+        np.savez(tmp_path / f"{number}.npz", obs=np.zeros(rows), action=np.zeros(5))
+    assert [len(episode["obs"]) for episode in ep.open_dataset(tmp_path)] == [5, 6, 6, 6]
+    assert "0.npz on>" in str(ep.open_dataset(tmp_path))

@@ -202,3 +202,9 @@ def test_wrong_names(tmp_path):
             opened(path, ep.read_hdf5(keys))
     with pytest.raises(ValueError, match="no other field"):
         ep.read_hdf5({"x": "{episode}/{step}"})
+
+
+def test_a_shorter_blob_is_not_padded(tmp_path):
+    path = written(tmp_path / "e.h5", {"x_0": np.void(b"abcde"), "x_1": np.void(b"ab")})
+    with pytest.raises(ep.DataError, match="one shape and dtype"):
+        opened(path, ep.read_hdf5({"x": "x_{step}"}))["x"][:]

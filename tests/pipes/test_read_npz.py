@@ -287,3 +287,9 @@ def test_a_file_that_changes_or_vanishes_is_an_error(tmp_path, save):
         first["image"][3]
     with pytest.raises(ep.StorageError, match=r"1\.npz: cannot be read: no such file"):
         second["image"][3]
+
+
+def test_an_array_of_no_bytes_is_not_taken_for_a_cache_that_is_too_small(tmp_path):
+    np.savez(tmp_path / "e.npz", x=np.zeros((40, 0)))
+    batches = ep.list_files(tmp_path) | ep.read_npz() | ep.segment(1) | ep.batch(1) | ep.collate()
+    assert [batch["x"].shape for batch in batches] == [(1, 1, 0)] * 40

@@ -406,7 +406,7 @@ def test_a_failed_read_is_not_taken_for_damage(made, tmp_path, monkeypatch):
             raise OSError(5, "Input/output error")
 
     with monkeypatch.context() as patch:
-        patch.setattr("episodepipes.storage.file.open", lambda path, *_, **__: Failing(path), raising=False)
+        patch.setattr("episodepipes.storage.file._Metered", Failing)
         with pytest.raises(ep.StorageError, match="Input/output error"):
             episode["image"][30]
     assert numbers(episode["image"][30]) == 30

@@ -68,7 +68,7 @@ def _read(keys: list[str] | None, episode: Episode) -> _Read:
     read = _Read(episode.location, {}, [])
     if not len(episode):
         read.findings.append(Finding("empty", episode.location, None, None, f"{episode.location}: has no steps."))
-    for key, column in {**episode.columns, **episode.meta_columns}.items():
+    for key, column in episode._all_columns.items():
         if keys is None or key in keys:
             read.forms[key] = ""
             with scratch_reading():

@@ -3,7 +3,7 @@
 import statistics
 
 from episodepipes.cli.result import Result, size_text, table
-from episodepipes.cli.survey import Key, Survey
+from episodepipes.cli.survey import SAMPLED, Key, Survey
 from episodepipes.core.errors import redacted
 
 
@@ -29,6 +29,7 @@ def inspect(url: str, layout: str | None) -> Result:
         "lengths: " + ", ".join(f"{name} {length:,}" for name, length in spread.items()),
         "",
         *table([("key", "one step", "decoded", ""), *(_row(name, key, count) for name, key in survey.keys.items())]),
+        *([f"Shapes are from about {SAMPLED} episodes; episodepipes check reads all."] if count > SAMPLED else []),
         "",
         chain,
     ]

@@ -1,6 +1,5 @@
 """What a dataset holds, from its headers and a sample of its episodes, and a chain that suits it."""
 
-import math
 import statistics
 from dataclasses import dataclass, field
 
@@ -26,7 +25,7 @@ class Key:
     @property
     def size(self) -> int:
         """Once decoded."""
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.layouts if not dtype.hasobject]
+        sizes = [layout.nbytes for layout in self.layouts if not layout.dtype.hasobject]
         return self.rows * max(sizes, default=0)
 
 
@@ -44,7 +43,7 @@ class Survey:
             self._note(episode, sampled=number % every == 0)
 
     def _note(self, episode: Episode, sampled: bool) -> None:
-        for name, column in {**episode.columns, **episode.meta_columns}.items():
+        for name, column in episode._all_columns.items():
             key = self.keys.setdefault(name, Key(name in episode))
             key.episodes, key.rows = key.episodes + (key.per_step == (name in episode)), key.rows + len(column)
             if len(column) and (sampled or not (key.layouts or key.problem)):

@@ -104,6 +104,10 @@ class Episode:
     def meta(self) -> Mapping[str, Any]:
         return Meta(self.meta_columns, self.location)
 
+    @property
+    def _all_columns(self) -> dict[str, Column]:
+        return {**self.columns, **self.meta_columns}
+
     def keys(self) -> KeysView[str]:
         """The per-step keys."""
         return self.columns.keys()
@@ -191,11 +195,9 @@ def numbered(item: T, number: int) -> T:
     return replace(item, number=number) if isinstance(item, Episode | Several) and item.number < 0 else item
 
 
-def expect_episode(item: object, stage: object) -> Episode:
+def expect_episode(item: object, stage: Any) -> Episode:
     if not isinstance(item, Episode):
-        raise TypeError(
-            f"{type(stage).__name__} takes episodes, not {type(item).__name__}: put it straight after a reader."
-        )
+        raise TypeError(f"{stage._name} takes episodes, not {type(item).__name__}: put it straight after a reader.")
     return item
 
 

@@ -93,3 +93,16 @@ def one_of(choices: Iterable[object], **arguments: object) -> None:
     for name, value in arguments.items():
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def lists_of_names(**arguments: object) -> None:
+    """Refuse a single name, which would pass for a list of its letters."""
+    for name, value in arguments.items():
+        if isinstance(value, str):
+            raise TypeError(f"{name} is a list of names; put the name in a list.")
+
+
+def functions(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not callable(value):
+            raise TypeError(f"{name} must be a function, not {value!r}.")

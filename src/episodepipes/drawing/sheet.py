@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import at_least, one_of
+from episodepipes.core.errors import at_least, lists_of_names, one_of
 from episodepipes.drawing.panels import FAINT, INK, LINE, plot, tiles, write
 from episodepipes.drawing.tracks import Row, Track, of_batch, of_episode
 from episodepipes.storage.atomic import replacing, write_errors
@@ -41,13 +41,12 @@ def draw(
     >>> ep.draw(batch).save(folder / "batch.png")
     """
     at_least(1, rows=rows, frames=frames)
-    if isinstance(keys, str):
-        raise TypeError("keys is a list of names; put the name in a list.")
+    lists_of_names(keys=keys)
     if isinstance(item, Mapping):
         return Sheet(of_batch(item, keys, rows, time_first), frames)
     listed = [item] if isinstance(item, Episode) else item
     if not isinstance(listed, Sequence) or not all(isinstance(episode, Episode) for episode in listed):
-        raise TypeError(f"draw takes a batch or episodes, not {type(item).__name__}; of a pipe, draw pipe.peek().")
+        raise TypeError(f"draw takes episodes, or a batch such as pipe.peek() gives after collate, not {item!r:.60}.")
     return Sheet([of_episode(episode, keys) for episode in listed[:rows]], frames)
 
 

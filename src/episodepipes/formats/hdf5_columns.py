@@ -45,7 +45,7 @@ class Dataset:
 
     def column(self, *, per_step: bool) -> Column:
         shape, dtype = self.whole
-        if not per_step or math.prod(shape) * dtype.itemsize <= READ_WHOLE // (64 if dtype.hasobject else 1):
+        if not per_step or self.whole.nbytes <= READ_WHOLE // (64 if dtype.hasobject else 1):
             return _Whole(self, per_step)
         return _Sliced(self) if self.offset is None else RangeColumn(self.file, self.path, self.offset, shape, dtype)
 
@@ -54,7 +54,7 @@ class Dataset:
         if not self.file._distant:
             return []
         if self.offset is not None:
-            return self.file._spans(self.offset, math.prod(self.whole.shape) * self.whole.dtype.itemsize)
+            return self.file._spans(self.offset, self.whole.nbytes)
         with reading(self.file) as root:
             return stored_at(self.file, root[self.path], start, stop)
 

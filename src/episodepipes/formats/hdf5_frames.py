@@ -125,7 +125,11 @@ class Frames(Column):
                 return int(place)
         dataset = dataset_at(self._file, root, name.decode())
         layout = layout_at(dataset, dataset.shape)
-        if layout.shape != self.step_shape or not np.can_cast(layout.dtype, self.dtype):
-            raise DataError(f'{self._file}: "{name.decode()}" is {layout}, where the first is {self._layout()}.')
+        fits = np.can_cast(layout.dtype, self.dtype, "equiv" if self.dtype.kind == "V" else "safe")  # or it is padded
+        if layout.shape != self.step_shape or not fits:
+            raise DataError(
+                f'{self._file}: "{name.decode()}" is {layout}, where the first is {self._layout()}; '
+                "save all steps with one shape and dtype."
+            )
         out[0] = values_of(dataset, ())
         return 0

@@ -12,7 +12,7 @@ from typing import IO, Any
 from episodepipes.core.errors import DataError
 
 DEEPEST = 100
-_SPARE, _MOST_GROWTH = 2**20, 4  # once all that is shared is copied, a value may have these parts, and these a byte
+_SPARE, _MOST_GROWTH = 2**24, 16  # once all that is shared is copied, a value may have these parts, and these a byte
 _PART = 256  # bytes of text or data that count as one part
 _PUTS, _GETS = {"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"}, {"GET", "BINGET", "LONG_BINGET"}
 _CHANGES = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD", "READONLY_BUFFER"}
@@ -81,7 +81,9 @@ def check(stream: IO[bytes]) -> list[int]:
     sizes: dict[int, tuple[int, int]] = {}
     most = _SPARE + _MOST_GROWTH * (end - edges[0])
     if any(_measured(node, DEEPEST, sizes)[0] > most for node in holders):
-        raise DataError(f"the pickle names the same values so often that it would have over {most:,} parts")
+        raise DataError(
+            f"the pickle names the same values so often that it would have over {most:,} parts; save arrays"
+        )
     stream.seek(edges[0])
     return [*edges, end]
 

@@ -10,7 +10,7 @@ import math
 import pickle
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import IO, Any, NoReturn
 
 import numpy as np
@@ -202,6 +202,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.bytes": lambda: b"",
     "builtins.bytearray": _of_plain_data(lambda data=b"": bytearray(memoryview(data))),
     "builtins.long": int,
+    **{f"builtins.{kind.__name__}": wraps(kind, updated=())(partial(_only_named)) for kind in (bool, str, tuple)},
     **{f"builtins.{kind.__name__}": _of_plain_data(kind) for kind in (set, frozenset, complex, list, dict, int, float)},
 }
 _ALLOWED = {name: Sealed(function) for name, function in _FUNCTIONS.items()}

@@ -111,9 +111,9 @@ class Reading:
         return steps
 
     def _decode(self, column: "BlockColumn") -> Placed | Loose:
-        if column._costly:
-            self.decoded.append(column._key)
         steps = column._decode()
+        if column._costly and steps.nbytes:
+            self.decoded.append(column._key)
         worth = self.cache.gathered and steps.nbytes <= self.cache.capacity
         placed = self.cache.arena.place(steps, self.cache.capacity) if worth else None
         if placed is not None and placed.nbytes <= self.cache.capacity:

@@ -156,6 +156,10 @@ def resolve(location: Location, storage_options: Mapping[str, Any] | None = None
     return store_at(url, storage_options or {})
 
 
+def place_of(item: File | Location, storage_options: Mapping[str, Any] | None) -> tuple[Store | None, str]:
+    return (item._remote, item._path) if isinstance(item, File) else resolve(item, storage_options)
+
+
 def local_file(path: str, id: str = "", number: int = -1) -> File:
     with storage_errors(path):
         status = os.stat(path)

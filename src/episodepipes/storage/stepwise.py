@@ -1,6 +1,5 @@
 """Columns that decode each step on its own."""
 
-import math
 import threading
 from abc import abstractmethod
 
@@ -36,9 +35,9 @@ class StepwiseColumn(Column):
         """A cache pays only if it can hold them all; otherwise it would only add a copy."""
         if (reading := current_reading.get()) is None or not reading.cache.capacity:
             return None
-        shape, dtype = self._layout()
-        fits = 0 < self._steps_in_all() * math.prod(shape) * dtype.itemsize <= reading.cache.capacity
-        return reading.cache if fits and not dtype.hasobject else None
+        layout = self._layout()
+        fits = 0 < self._steps_in_all() * layout.nbytes <= reading.cache.capacity
+        return reading.cache if fits and not layout.dtype.hasobject else None
 
     def read(self, steps: Ints, out: Array) -> None:
         if (cache := self._cache()) is None:

@@ -1,6 +1,5 @@
 """Going through a whole column in bounded memory."""
 
-import math
 from collections.abc import Iterator
 
 from episodepipes.core.arrays import Array
@@ -10,7 +9,7 @@ _PART = 16 * 2**20  # bytes
 
 
 def part_length(column: Column) -> int:
-    return max(_PART // max(math.prod(column.step_shape) * column.dtype.itemsize, 1), 1)
+    return max(_PART // max(column._layout().nbytes, 1), 1)
 
 
 def parts_of(column: Column, length: int) -> Iterator[tuple[int, Array]]:

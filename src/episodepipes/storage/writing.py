@@ -9,7 +9,7 @@ from typing import IO
 
 from episodepipes.core.errors import ChangedError, StorageError, UnsafeStoreError
 from episodepipes.storage.atomic import clear_draft, replacing
-from episodepipes.storage.file import File, is_absent, local_file
+from episodepipes.storage.file import File, file_if_any, local_file
 from episodepipes.storage.locks import lock
 from episodepipes.storage.remote.s3 import S3Store
 from episodepipes.storage.remote.store import Store
@@ -53,12 +53,7 @@ class _OnS3(Target):
         self._store, self.path, self.url = store, path, store.url(path)
 
     def exists(self) -> bool:
-        try:
-            return bool(self._store.stat(self.path))
-        except StorageError as error:
-            if is_absent(error):
-                return False
-            raise
+        return file_if_any(self._store, self.path) is not None
 
     @contextmanager
     def claimed(self, *, last_try: bool) -> Iterator[bool]:

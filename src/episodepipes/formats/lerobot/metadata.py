@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from episodepipes.core.errors import DataError, PipeError, quoted
-from episodepipes.formats.stored import placeholder
-from episodepipes.formats.tables.columns import naming
 from episodepipes.formats.tables.json_table import from_json_lines
+from episodepipes.formats.whole import content, parsing
 from episodepipes.storage.file import File
 
 INFO = "meta/info.json"
@@ -55,7 +54,7 @@ class Metadata:
     def _reading(self, path: str) -> Iterator[File]:
         if path not in self._files:
             raise DataError(f"{self.root}: has no {path}, so it is not a whole LeRobot dataset.")
-        with naming(file := self._files[path]):
+        with parsing(file := self._files[path]):
             try:
                 yield file
             except PipeError:
@@ -115,11 +114,7 @@ class Metadata:
 
 
 def _text(file: File) -> str:
-    with file.open() as stream:
-        data = stream.read()
-    if cause := placeholder(data):
-        raise DataError(cause)
-    return data.decode("utf-8-sig")
+    return content(file).decode("utf-8-sig")
 
 
 def _records(file: File, starts: tuple[str, ...]) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """A table's cells, as lazy columns. Only their layouts are kept when a file is opened."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from episodepipes.core.column import Needs
 from episodepipes.core.errors import DataError
 from episodepipes.core.job import once_a_job
 from episodepipes.formats.tables.table import Table, objects
+from episodepipes.formats.whole import parsing
 from episodepipes.storage.blocks import FoundLayout
 from episodepipes.storage.file import File
 
@@ -71,7 +71,7 @@ class Source:
     token: str
 
     def array(self, key: str) -> Array:
-        with naming(self.file):
+        with parsing(self.file):
             if self.columnar:
                 return self.choices[key].array(self.parse(self.file))
             return once_a_job(self, lambda: self.arrays(self.parse(self.file)))[key]
@@ -115,7 +115,7 @@ class RecordsColumn(FoundLayout):
 
     def _records(self) -> list[Any]:
         source = self._source
-        with naming(source.file):
+        with parsing(source.file):
             return (_just_parsed().pop(source, None) or source.parse(source.file)).records()
 
     def _decode(self) -> Array:
@@ -126,13 +126,3 @@ class RecordsColumn(FoundLayout):
 
     def _walk(self, start: int, stop: int) -> Iterator[Any]:
         return iter(self._records()[start:stop])
-
-
-@contextmanager
-def naming(file: File) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise DataError(f"{file}: its values are nested too deeply.") from None
-    except DataError as error:
-        raise type(error)(f"{file}: {error}.") from error.__cause__

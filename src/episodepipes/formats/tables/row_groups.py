@@ -9,8 +9,8 @@ import numpy as np
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.column import Column, Needs, copy_steps
 from episodepipes.core.errors import DataError, MissingKeyError, quoted
-from episodepipes.formats.tables.columns import naming
 from episodepipes.formats.tables.parquet_table import ParquetTable
+from episodepipes.formats.whole import parsing
 from episodepipes.storage.blocks import Loose, active_reading
 from episodepipes.storage.file import File
 
@@ -21,7 +21,7 @@ class RowGroups:
     """An opened file."""
 
     def __init__(self, file: File) -> None:
-        with naming(file), file._headers_kept():
+        with parsing(file), file._headers_kept():
             self.file, self.table = file, ParquetTable(file)
         self.bounds = np.cumsum([0, *self.table.group_lengths])
         self.layouts: dict[str, Layout] = {}
@@ -35,7 +35,7 @@ class RowGroups:
         return reading.kept((self.file._stamp, name, group), partial(self._decoded, name, group, reading.decoded))
 
     def _decoded(self, name: str, group: int, decoded: list[Any]) -> Loose:
-        with naming(self.file):
+        with parsing(self.file):
             values = self.table.group(group).array(name, None)
         cells = values.flat if values.dtype.hasobject else ()
         size = values.nbytes + sum(len(cell) for cell in cells if isinstance(cell, bytes | str))
@@ -45,7 +45,7 @@ class RowGroups:
 
     def runs(self, name: str) -> dict[int, range]:
         """The rows that hold each value of a column, which must lie together."""
-        with naming(self.file):
+        with parsing(self.file):
             labels = self.table.array(name, None).reshape(-1)
         firsts = [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()] if len(labels) else []
         found = {int(labels[a]): range(a, b) for a, b in zip(firsts, [*firsts[1:], len(labels)], strict=False)}

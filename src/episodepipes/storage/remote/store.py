@@ -184,11 +184,11 @@ class Store:
         if differs(file.version, info) or (info.get("size") or file.size) != file.size:
             raise changed(self.url(file.path))
 
-    def _gathered(self, request: Callable[[Any], Awaitable[T]], items: Sequence[Any], at_once: int = 32) -> list[T]:
+    def _gathered(self, request: Callable[[Any], Awaitable[T]], items: Sequence[Any]) -> list[T]:
         """The requests' results, from an asynchronous driver's own loop. Stopping the pipe cancels them."""
 
         async def gather() -> list[T]:
-            turns = asyncio.Semaphore(at_once)
+            turns = asyncio.Semaphore(32)
 
             async def one(item: Any) -> T:
                 async with turns:
