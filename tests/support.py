@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import pickle
+import socket
+import stat
 import subprocess
 import sys
 import textwrap
@@ -103,8 +105,19 @@ def check_resumes(make, epoch=1):
 
 
 def resources():
-    """Threads, child processes and open descriptors."""
-    return threading.active_count(), len(multiprocessing.active_children()), len(os.listdir("/dev/fd"))
+    """Threads, child processes and open descriptors, but for connections, which stores' drivers close when idle."""
+    descriptors = [number for number in map(int, os.listdir("/dev/fd")) if not _is_connection(number)]
+    return threading.active_count(), len(multiprocessing.active_children()), len(descriptors)
+
+
+def _is_connection(descriptor):
+    try:
+        if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            return False
+        with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
+            return duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) != socket.AF_UNIX
+    except OSError:  # it was closed meanwhile
+        return True
 
 
 def in_fork(function):

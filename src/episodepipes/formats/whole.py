@@ -1,0 +1,27 @@
+"""Files that are read and parsed in one go."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from episodepipes.core.errors import DataError
+from episodepipes.formats.stored import placeholder
+from episodepipes.storage.file import File
+
+
+def content(file: File) -> bytes:
+    with file.open() as stream:
+        data = stream.read()
+    if cause := placeholder(data):
+        raise DataError(cause)
+    return data
+
+
+@contextmanager
+def parsing(file: File) -> Iterator[None]:
+    """Puts the file before the message of a `DataError`."""
+    try:
+        yield
+    except RecursionError:
+        raise DataError(f"{file}: its values are nested too deeply.") from None
+    except DataError as error:
+        raise type(error)(f"{file}: {error}.") from error.__cause__
