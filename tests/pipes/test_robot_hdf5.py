@@ -8,7 +8,7 @@ from minari.data_collector import EpisodeBuffer
 import episodepipes as ep
 from episodepipes.cli.demo_robots import write_robomimic
 from robots import write_aloha
-from support import check_resumes, opened, plain
+from support import check_resumes, opened, plain, run_script
 
 DEMOS = "data/demo_{episode}"
 
@@ -124,3 +124,27 @@ def test_from_a_store(tmp_path, cloud):
     rest = ep.segment(8) | ep.batch(3) | ep.collate()
     remote = ep.open_dataset(cloud.publish(tmp_path), storage_options=cloud.options)
     assert plain(remote | rest) == plain(ep.open_dataset(tmp_path) | rest)
+
+
+def test_garbage_from_h5py_does_not_stop_a_download(tmp_path, http):
+    """Freeing an h5py object takes the lock that h5py holds while it waits for the thread that downloads."""
+    with h5py.File(tmp_path / "e.h5", "w") as file:
+        file.create_dataset("x", data=np.ones((50, 100_000), np.uint8), chunks=(1, 100_000))
+    code = """
+        import faulthandler, gc, sys, h5py, episodepipes as ep
+        from episodepipes.storage.watched import Watched
+        from fsspec.asyn import get_loop
+
+        def read(self, count, real=Watched.read):
+            garbage = [h5py.h5s.create_simple((1,))]
+            garbage.append(garbage)
+            del garbage
+            get_loop().call_soon_threadsafe(lambda: [[] for _ in range(10_000)])  # sets the collector off
+            return real(self, count)
+
+        faulthandler.dump_traceback_later(40, exit=True)
+        episode = (ep.source([sys.argv[1]]) | ep.read_hdf5()).peek()
+        Watched.read = read
+        print(episode["x"][:].sum(), gc.isenabled())
+    """
+    assert run_script(tmp_path, code, f"{http.publish(tmp_path)}/e.h5")[0].split() == ["5000000", "True"]

@@ -1,7 +1,7 @@
 """Opening an HDF5 file, and what is in it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import h5py
@@ -11,6 +11,7 @@ from episodepipes.core.arrays import Layout
 from episodepipes.core.errors import CodecError, DataError, PipeError
 from episodepipes.core.job import current_task
 from episodepipes.formats.stored import Held, Stored, placeholder
+from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.file import File
 from episodepipes.storage.watched import Watched
 
@@ -30,7 +31,8 @@ def opened(file: File) -> Iterator[h5py.File]:
 @contextmanager
 def _translated(file: File, stream: Watched) -> Iterator[None]:
     try:
-        yield
+        with collector_paused() if file._distant else nullcontext():
+            yield
     except (PipeError, MemoryError):
         raise
     except Exception as error:  # h5py reports damage as an OSError, KeyError, RuntimeError, ValueError or TypeError
