@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import uuid
 from typing import NamedTuple
 from urllib.parse import quote
@@ -12,6 +13,8 @@ import episodepipes as ep
 import servers
 
 os.environ.update(servers.OFFLINE)
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
