@@ -1,8 +1,10 @@
 import copy
 import itertools
 import pickle
+import weakref
 
 import pytest
+import torch
 
 import episodepipes as ep
 from support import episodes, plain, write_npz
@@ -242,3 +244,14 @@ def test_a_stream_may_end_an_endless_pipe_so_it_promises_no_length():
 def test_an_argument_of_the_wrong_kind_is_named(make, message):
     with pytest.raises(TypeError, match=message):
         make()
+
+
+def test_an_iterator_lets_go_of_an_item_before_it_makes_the_next(no_gc):
+    made = weakref.WeakSet()
+
+    def make(_):
+        item = torch.tensor(len(made))
+        made.add(item)
+        return item
+
+    assert list(map(int, ep.source(range(4)) | ep.map(make, workers=0))) == [0, 0, 0, 0]

@@ -1,5 +1,6 @@
 """The iterator over one epoch."""
 
+import itertools
 import os
 import threading
 import time
@@ -62,9 +63,11 @@ def _epoch(link: Link, cursor: Cursor, memory: Memory) -> Generator[Any, None, N
         cursor.fingerprint = epoch, view.order
         values = link.values(view, run)
         try:
-            for count, value in enumerate(values, 1):
-                cursor.position, cursor.yielded = view.reached(count), True
+            counts = itertools.count(1)  # enumerate would hold on to the last item
+            for value in values:
+                cursor.position, cursor.yielded = view.reached(next(counts)), True
                 yield value
+                del value  # if the consumer is done with it, its memory serves the next
         finally:
             run.interrupt()
             values.close()
