@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from episodepipes.core.link import Place
 from episodepipes.core.per_process import PerProcess
 from episodepipes.core.view import View
 from episodepipes.pipes.gathering.ahead import Planner
-from episodepipes.pipes.gathering.key import Key
 from episodepipes.pipes.gathering.review import Layouts, Report, Review, other_keys
 from episodepipes.pipes.gathering.rows import Rows
 from episodepipes.pipes.gathering.tensors import gather
@@ -148,10 +146,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         fields = self._named(_common_keys(rows.episodes)) if self._fields is None else self._fields
         batch: Batch = dict.fromkeys(fields)
         layouts: Layouts = {}
-        for name in dict.fromkeys(field.key for field in fields.values()):
-            began, key = perf_counter(), Key(name, rows, task.workspace.memory, self.time_first)
-            batch.update(gather(key, {output: field for output, field in fields.items() if field.key == name}, layouts))
-            task.totals["key", name] += perf_counter() - began
+        batch.update(gather(rows, fields, self.time_first, layouts, task))
         if self.mask is not None:
             real = (rows.real.T if self.time_first else rows.real) if rows.timed else rows.real[:, 0]
             batch[self.mask] = torch.from_numpy(np.ascontiguousarray(real))

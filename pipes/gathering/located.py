@@ -1,20 +1,15 @@
-"""Gathering for columns whose steps are all rows of one array in memory: one copy, on threads if it is large."""
+"""Gathering for columns whose steps are all rows of one array in memory: one copy, which waits if it is large."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
 from episodepipes.core.field import Field
-from episodepipes.core.job import current_task
-from episodepipes.core.workers import default_workers
-from episodepipes.pipes.gathering.key import Key, blank
-
-_A_THREAD = 4 * 2**20  # bytes that are worth waking one
+from episodepipes.pipes.gathering.copies import PIECE, Copy
+from episodepipes.pipes.gathering.key import Key
 
 
 class Located(Column):
@@ -24,7 +19,7 @@ class Located(Column):
 
 
 def located(key: Key, fields: Sequence[Field]) -> list[Array] | None:
-    """Each field's array, or None if any needs more than a copy."""
+    """Each field's array, or None if any needs more than a copy. Large ones are left to `key.rows.copies` to fill."""
     lead = key.columns[0]
     if not isinstance(lead, Located) or not key.rows.alive:
         return None
@@ -43,9 +38,12 @@ def located(key: Key, fields: Sequence[Field]) -> list[Array] | None:
         if key.time_first:
             steps, places = steps.swapaxes(0, 1), places.swapaxes(0, 1)
         arrays.append(out := key.allocate(field, np.empty((0, *lead.step_shape), lead.dtype)))
-        _take(whole, places.ravel(), out.reshape(places.size, *whole.shape[1:]))
-        if (zeros := steps < 0).any():
-            out[zeros] = blank(out.dtype)
+        zeros = np.repeat(steps.ravel() < 0, places.size // steps.size) if steps.min(initial=0) < 0 else None
+        copy = Copy(key.name, whole, places.ravel(), out.reshape(places.size, *whole.shape[1:]), zeros)
+        if out.nbytes > PIECE:
+            key.rows.copies.append(copy)
+        else:
+            copy.make()
     return arrays
 
 
@@ -59,18 +57,3 @@ def _places(key: Key, steps: Ints) -> tuple[Array, Ints] | None:
     if any(pair is None or pair[0] is not found[0][0] for pair in found):
         return None
     return found[0][0], np.concatenate([places for _, places in found])
-
-
-def _take(whole: Array, places: Ints, out: Array) -> None:
-    """A live pipe reads no batch ahead, so its only parallelism is within one."""
-    task, worth = current_task.get(), out.nbytes // _A_THREAD
-    if task is None or worth < 2 or (workers := min(default_workers(), 4)) < 2:
-        whole.take(places, 0, out, "clip")
-        return
-    helpers = task.workspace.handles.get("copiers", partial(ThreadPoolExecutor, workers - 1, "episodepipes-copy"))
-    count = min(workers, worth)
-    own, *others = zip(np.array_split(places, count), np.array_split(out, count), strict=True)
-    copies = [helpers.submit(partial(whole.take, some, 0, rows, "clip")) for some, rows in others]
-    whole.take(own[0], 0, own[1], "clip")
-    for copy in copies:
-        copy.result()

@@ -9,6 +9,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.episode import Episode, Segment
+from episodepipes.pipes.gathering.copies import Copy
 
 
 class Rows:
@@ -34,6 +35,8 @@ class Rows:
         """Whether no cell is padding."""
         self.shared: dict[Hashable, Any] = {}
         """What one key has worked out that others can use."""
+        self.copies: list[Copy] = []
+        """Those that are still to be made, once all keys are gathered."""
 
     @cached_property
     def numbering(self) -> tuple[Ints, Ints]:

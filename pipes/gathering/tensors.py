@@ -1,6 +1,7 @@
 """From gathered arrays to the values of a batch."""
 
 from collections.abc import Iterator, Mapping
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,36 @@ import torch
 from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.errors import DataError
 from episodepipes.core.field import Field
+from episodepipes.core.job import Task
 from episodepipes.pipes.gathering.by_cell import by_cell
 from episodepipes.pipes.gathering.by_row import by_row, suits
 from episodepipes.pipes.gathering.cached import from_cache
+from episodepipes.pipes.gathering.copies import make_together
 from episodepipes.pipes.gathering.key import Key
 from episodepipes.pipes.gathering.located import located
 from episodepipes.pipes.gathering.review import Layouts
+from episodepipes.pipes.gathering.rows import Rows
 from episodepipes.pipes.gathering.staged import staged
 
 
-def gather(key: Key, fields: Mapping[str, Field], layouts: Layouts) -> Iterator[tuple[str, Any]]:
-    """The batch's entries for all fields of one key, masks included. Records each field's layout."""
-    for (name, field), values in zip(fields.items(), _arrays(key, list(fields.values())), strict=True):
+def gather(
+    rows: Rows, fields: Mapping[str, Field], time_first: bool, layouts: Layouts, task: Task
+) -> Iterator[tuple[str, Any]]:
+    """The batch's entries for all fields, masks included. Records each field's layout."""
+    gathered = []
+    for name in dict.fromkeys(field.key for field in fields.values()):
+        began, key = perf_counter(), Key(name, rows, task.workspace.memory, time_first)
+        own = {output: field for output, field in fields.items() if field.key == name}
+        gathered.append((key, own, _arrays(key, list(own.values()))))
+        task.totals["key", name] += perf_counter() - began
+    if rows.copies:
+        make_together(rows.copies, task)
+    for key, own, arrays in gathered:
+        yield from _entries(key, own, arrays, layouts)
+
+
+def _entries(key: Key, fields: Mapping[str, Field], arrays: list[Array], layouts: Layouts) -> Iterator[tuple[str, Any]]:
+    for (name, field), values in zip(fields.items(), arrays, strict=True):
         layouts[name] = Layout(values.shape[3:], values.dtype), key.per_step
         if field.stack and values.ndim > 3:
             values = values.reshape(*values.shape[:2], values.shape[2] * values.shape[3], *values.shape[4:])

@@ -103,7 +103,7 @@ class Lane:
             if key not in self.layouts:
                 raise missing_key(Episode(location, length, columns), key)
             observed = key in self.observations.layouts
-            if np.min(offsets) < -_HISTORY or np.max(offsets) > observed:
+            if name in shifted and (np.min(offsets) < -_HISTORY or np.max(offsets) > observed):
                 raise DataError(
                     f'concat can shift "{key}" of a buffer from -{_HISTORY} to {int(observed)}, not by {offsets}; '
                     "a next value must be given to add() as following=."

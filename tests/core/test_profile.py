@@ -51,7 +51,7 @@ def test_downloads_are_counted(tmp_path, http):
 def spend(monkeypatch):
     """Moves a clock that nothing else moves, so that the figures are exact."""
     now = [0.0]
-    for module in ("core.meter", "core.bases", "core.driver.time", "pipes.collate"):
+    for module in ("core.meter", "core.bases", "core.driver.time", "pipes.gathering.tensors"):
         monkeypatch.setattr(f"episodepipes.{module}.perf_counter", lambda: now[0])
 
     def spending(seconds):

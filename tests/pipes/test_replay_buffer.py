@@ -292,3 +292,17 @@ def test_a_folder_of_other_files_or_of_a_later_version_is_refused(tmp_path):
             ep.ReplayBuffer(9, directory=tmp_path)
     gc.collect()
     assert os.listdir(tmp_path) == ["0.npz"]
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+def test_large_batches_are_whole_with_their_padding_stacks_and_dtypes(time_first):
+    buffer, frames = ep.ReplayBuffer(100), np.random.default_rng(0).random((41, 3, 1001), np.float32)
+    for step in range(40):
+        buffer.add({"x": frames[step], "y": -frames[step]}, following={"x": frames[step + 1]})
+    fields = {"x": "x", "stack": ep.Field("x", [-2, 1], stack=True), "y": ep.Field("y", dtype=torch.bfloat16)}
+    batch = (buffer | ep.sample(30) | ep.batch(23) | ep.collate(fields, time_first=time_first)).peek()
+    steps = batch["segment_id"][:, 1:] + torch.arange(30)
+    steps, frames = steps.T if time_first else steps, torch.from_numpy(frames)
+    earlier = frames[steps - 2] * (steps >= 2)[:, :, None, None]
+    assert (steps < 2).any() and torch.equal(batch["stack"], torch.cat([earlier, frames[steps + 1]], 2))
+    assert torch.equal(batch["x"], frames[steps]) and torch.equal(batch["y"], -frames[steps].bfloat16())
