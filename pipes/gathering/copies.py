@@ -4,7 +4,7 @@ A live pipe reads no batch ahead, so its only parallelism is within one. Keys su
 most of their rows in common, so the copies advance side by side, and the later ones find those in the CPU's cache.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
@@ -38,18 +38,20 @@ class Copy(NamedTuple):
 def make_together(copies: Sequence[Copy], task: Task) -> None:
     began, sizes = perf_counter(), [copy.out.nbytes for copy in copies]
     turns, workers = -(-max(sizes) // PIECE), min(default_workers(), _MOST_THREADS)
+    left = iter(range(turns))  # each thread takes the next
 
-    def work(left: Iterator[int]) -> None:
+    def work() -> None:
         for turn in left:
             for copy in copies:
                 copy.make(turn, turns)
 
-    left, helping = iter(range(turns)), []
+    helping = []
     for _ in range(min(workers, sum(sizes) // _A_THREAD) - 1):
         helpers = task.workspace.handles.get("copiers", partial(ThreadPoolExecutor, workers - 1, "episodepipes-copy"))
-        helping.append(helpers.submit(work, left))
-    work(left)
+        helping.append(helpers.submit(work))
+    work()
     for helper in helping:
         helper.result()
+    seconds_a_byte = (perf_counter() - began) / sum(sizes)
     for copy, size in zip(copies, sizes, strict=True):
-        task.totals["key", copy.key] += (perf_counter() - began) * size / sum(sizes)
+        task.totals["key", copy.key] += seconds_a_byte * size

@@ -35,7 +35,9 @@ def gather(
     if rows.copies:
         make_together(rows.copies, task)
     for key, own, arrays in gathered:
+        began = perf_counter()
         yield from _entries(key, own, arrays, layouts)
+        task.totals["key", key.name] += perf_counter() - began
 
 
 def _entries(key: Key, fields: Mapping[str, Field], arrays: list[Array], layouts: Layouts) -> Iterator[tuple[str, Any]]:

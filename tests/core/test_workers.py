@@ -228,8 +228,7 @@ def alive(pid):
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill"])
 def test_workers_end_with_their_parent(tmp_path, ending):
     code = """
-        import multiprocessing, signal, time, episodepipes as ep
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import multiprocessing, time, episodepipes as ep
         pipe = ep.source([0.01]) | ep.repeat() | ep.map(time.sleep, workers=2, executor="processes") | ep.prefetch()
         for count, _ in enumerate(pipe):
             if count == 9:
