@@ -11,6 +11,8 @@ import subprocess
 import sys
 import textwrap
 import threading
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import lmdb
@@ -104,20 +106,23 @@ def check_resumes(make, epoch=1):
         assert plain(resumed) == following
 
 
-def resources():
-    """Threads, child processes and open descriptors, but for connections, which stores' drivers close when idle."""
-    descriptors = [number for number in map(int, os.listdir("/dev/fd")) if not _is_connection(number)]
-    return threading.active_count(), len(multiprocessing.active_children()), len(descriptors)
+def resources(kinds=("thread", "process", "file")):
+    """What is held, each by its identity, so that `resources() <= before` says that nothing new is, whatever ended.
+
+    Connections are left out, as stores' drivers keep them until they are idle.
+    """
+    held = [("thread", thread) for thread in threading.enumerate()]
+    held += [("process", child.pid) for child in multiprocessing.active_children()]
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # it was closed meanwhile
+            if not stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode) or _is_local(descriptor):
+                held.append(("file", status.st_dev, status.st_ino))
+    return Counter(one for one in held if one[0] in kinds)
 
 
-def _is_connection(descriptor):
-    try:
-        if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            return False
-        with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
-            return duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) != socket.AF_UNIX
-    except OSError:  # it was closed meanwhile
-        return True
+def _is_local(descriptor):
+    with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
+        return duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_UNIX
 
 
 def in_fork(function):

@@ -117,7 +117,7 @@ def test_a_killed_worker_is_an_error_after_which_the_state_resumes(dataset):
     assert snapshot(next(iter(pipe))) == dataset[1][len(found) % len(dataset[1])]
     assert found == (dataset[1] * len(found))[: len(found)]
     pipe.close()
-    assert resources()[1] == before[1]
+    assert resources(["process"]) <= before
 
 
 @pytest.mark.parametrize("written", [0, 2, 4, 1000])

@@ -1,7 +1,9 @@
 import multiprocessing
+import os
 import re
 import shutil
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -180,6 +182,12 @@ def test_leaks_are_caught():
             thread.join()
         for file in kept:
             file.close()
+
+
+def test_a_leak_is_not_hidden_by_something_else_that_ends():
+    with ExitStack() as stack:
+        others = [stack.enter_context(open(os.devnull)) for _ in range(300)]
+        assert broken_by(Holds(lambda: (others.pop().close(), stack.enter_context(open(__file__))))) == ["leaks"]
 
 
 def test_values_name_their_episode_and_step():

@@ -155,11 +155,11 @@ def test_looking_ahead_moves_no_state_and_leaves_nothing_running(http, tmp_path,
         for files in (ep.list_files(tmp_path), http.files(http.publish(tmp_path)))
     )
     distant.peek()
-    threads = resources()[:2]
+    before = resources()
     for _ in range(2):
         assert_same(itertools.islice(distant, 3), itertools.islice(local, 3))
         assert distant.state_dict() == local.state_dict()
-    assert resources()[:2] == threads
+    assert resources(["thread", "process"]) <= before
 
 
 def test_a_long_first_start_shows_progress(http, tmp_path, monkeypatch, capsys):

@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import threading
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+import time
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,7 +13,6 @@ import torch
 
 import episodepipes as ep
 from episodepipes.core import visitors
-from episodepipes.core.per_process import PerProcess
 from support import Broken, check_resumes, episodes, plain, write_npz
 
 
@@ -22,17 +23,23 @@ def executor(request):
         yield made
 
 
-class Forgetful(Executor):
-    """Runs each job at once, and from the `lost`-th on as if on a new machine."""
+@pytest.fixture
+def new_worker():
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("fork")))
 
-    def __init__(self, monkeypatch, lost):
-        self.sizes, self.lost, self.patch = [], lost, monkeypatch
+
+class Replaced(Executor):
+    """Gives the jobs to one worker, and from the `lost`-th on to a new one."""
+
+    def __init__(self, new_worker, lost):
+        self.sizes, self.lost, self.new_worker = [], lost, new_worker
 
     def submit(self, function, order):
         if len(self.sizes) in (0, self.lost):
-            self.patch.setattr(visitors, "_host", PerProcess(visitors._Host))
+            self.worker = self.new_worker()
         self.sizes.append(sum(map(len, order.objects.values())))
-        (future := Future()).set_result(function(order))
+        (future := self.worker.submit(function, order)).result()
         return future
 
 
@@ -59,28 +66,37 @@ def test_an_error_keeps_its_kind_and_cause(executor):
     assert type(raised.value.__cause__) is OSError
 
 
-def test_a_broken_executor_is_an_error():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, pytest.raises(ep.WorkerError):
-        list(ep.source(range(9)) | ep.map(lambda _: os._exit(1), executor=pool))
+def test_a_broken_executor_is_an_error(new_worker):
+    with pytest.raises(ep.WorkerError):
+        list(ep.source(range(9)) | ep.map(lambda _: os._exit(1), executor=new_worker()))
 
 
-def test_a_worker_keeps_its_cache_between_jobs(tmp_path):
+def test_a_worker_keeps_its_cache_between_jobs(tmp_path, new_worker):
     def counted(x):
         with open(tmp_path / "calls", "a") as file:
             file.write(".")
         return x
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        derived = episodes(20) | ep.derive("y", counted, "x") | ep.segment(2) | ep.batch(1)
-        assert len(list(derived | ep.collate(["y"], executor=pool))) == 10
+    derived = episodes(20) | ep.derive("y", counted, "x") | ep.segment(2) | ep.batch(1)
+    assert len(list(derived | ep.collate(["y"], executor=new_worker()))) == 10
     assert (tmp_path / "calls").read_text() == "."
 
 
-def test_a_large_object_is_sent_only_at_first_and_to_a_worker_that_lacks_it(monkeypatch):
-    table, pool = np.arange(200_000), Forgetful(monkeypatch, lost=6)
+def test_a_large_object_is_sent_only_at_first_and_to_a_worker_that_lacks_it(new_worker):
+    table, pool = np.arange(200_000), Replaced(new_worker, lost=6)
     assert list(ep.source(range(12)) | ep.map(lambda n: table[n], executor=pool, workers=1)) == list(range(12))
     large = [size > 10**6 for size in pool.sizes]
     assert large[:7] == [True, True] + [False] * 5 and 3 <= sum(large) <= 4
+
+
+def test_an_idle_worker_lets_go_of_the_pipe(new_worker, monkeypatch):
+    monkeypatch.setattr(visitors, "_IDLE", 0.2)
+    worker = new_worker()
+    idle = worker.submit(threading.active_count).result()
+    assert min(ep.source(range(3)) | ep.map(lambda _: threading.active_count(), executor=worker)) > idle
+    for _ in range(1000):
+        time.sleep(0.01 * (worker.submit(threading.active_count).result() > idle))
+    assert worker.submit(threading.active_count).result() == idle
 
 
 def test_anything_else_is_refused():

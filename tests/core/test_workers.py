@@ -138,7 +138,7 @@ def test_a_failing_process_raises_and_leaves_nothing(function, error, message, n
     before = resources()
     with pytest.raises(error, match=message):
         list(ep.source(range(20)) | ep.map(function, **PROCESSES))
-    assert resources() == before
+    assert resources() <= before
 
 
 def test_an_upstream_error_waits_for_the_items_before_it(workers):
@@ -161,7 +161,7 @@ def test_a_hundred_breaks_leave_nothing_behind(workers, tmp_path, no_gc):
         for _ in pipe | ep.repeat():
             break
         del _
-        assert resources() == before
+        assert resources() <= before
 
 
 def test_close_and_exceptions_release_everything(workers, no_gc):
@@ -170,13 +170,13 @@ def test_close_and_exceptions_release_everything(workers, no_gc):
     with pipe:
         items = iter(pipe)
         next(items)
-        assert resources() != before
-    assert resources() == before
+        assert resources() - before
+    assert resources() <= before
     with pytest.raises(ZeroDivisionError):
         for _ in pipe:
             del _
             raise ZeroDivisionError
-    assert resources() == before
+    assert resources() <= before
 
 
 def test_an_iterator_collected_on_its_own_worker_does_not_deadlock(no_gc):
@@ -188,17 +188,17 @@ def test_an_iterator_collected_on_its_own_worker_does_not_deadlock(no_gc):
         | ep.map(lambda n: n == 3 and dropped.wait() and gc.collect(), workers=2)
         | ep.prefetch(depth=4)
     )
-    before = threading.active_count()
+    before = resources(["thread"])
     cycle = [iter(pipe)]
     cycle.append(cycle)
     next(cycle[0])
     del cycle
     dropped.set()
     for _ in range(1000):
-        if threading.active_count() == before:
+        if resources(["thread"]) <= before:
             break
         time.sleep(0.01)
-    assert threading.active_count() == before
+    assert resources(["thread"]) <= before
 
 
 def test_exit_with_live_iterators_is_clean(tmp_path):
@@ -305,4 +305,4 @@ def test_global_generators_differ_between_items_and_epochs_but_not_worker_counts
 def test_closing_interrupts_the_jobs_of_processes(after, no_gc):
     before = resources()
     assert next(iter(ep.source([0, *[3600] * 5]) | ep.map(time.sleep, **PROCESSES) | after)) is None
-    assert resources() == before
+    assert resources() <= before

@@ -25,7 +25,7 @@ def test_a_later_pipe_reads_nothing_from_the_files(tmp_path, monkeypatch, worker
     assert shuffled(files | reader() | ep.cache(), **workers) == expected
     opened = ep.source(list(files | reader() | ep.cache()))
     read, before = count_bytes(monkeypatch), resources()
-    assert shuffled(opened) == expected and not read and resources() == before
+    assert shuffled(opened) == expected and not read and resources() <= before
 
 
 def test_each_step_is_decoded_once():

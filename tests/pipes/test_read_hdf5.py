@@ -128,12 +128,12 @@ def test_beside_the_users_own_handle_through_fsspec_and_a_pickle(tmp_path, no_gc
     path = written(tmp_path / "e.h5", frames(4))
     fsspec.filesystem("memory").pipe_file(url := f"memory://{tmp_path.name}/e.h5", path.read_bytes())
     with h5py.File(path) as own:
-        before = resources(), len(h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE))
+        before, handles = resources(), len(h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE))
         for place in (path, url):
             episode = pickle.loads(pickle.dumps(opened(place, ep.read_hdf5({"x": "frame_{step}_x"}))))
             [batch] = ep.source([[episode]]) | ep.collate()
             np.testing.assert_array_equal(batch["x"][0, 3], own["frame_3_x"])
-        assert (resources(), len(h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE))) == before
+        assert resources() <= before and len(h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)) == handles
 
 
 @pytest.mark.parametrize(

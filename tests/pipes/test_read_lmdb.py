@@ -157,8 +157,8 @@ def test_many_databases_do_not_use_up_descriptors(tmp_path):
     for number in range(150):
         write_lmdb(tmp_path / str(number), {"x_0": number})
     batches = ep.list_files(tmp_path, "*/data.mdb") | ep.read_lmdb(STEPS) | ep.batch(1) | ep.collate(workers=0)
-    before = resources()[2]
-    found = [(int(batch["x"]), resources()[2] - before) for batch in batches]
+    before = resources()
+    found = [(int(batch["x"]), (resources(["file"]) - before).total()) for batch in batches]
     assert [value for value, _ in found] == list(range(150)) and found[-1][1] == found[70][1] <= 64
 
 

@@ -274,7 +274,7 @@ def test_two_forked_children_read_different_members_at_once(tmp_path, save):
 def test_an_episode_holds_no_handles_and_pickles_small(tmp_path):
     before = resources()
     episode = (write_npz(tmp_path, 300, side=32) | ep.read_npz()).peek()
-    assert episode["image"][:].shape == (300, 32, 32, 3) and resources() == before
+    assert episode["image"][:].shape == (300, 32, 32, 3) and resources() <= before
     assert len(data := pickle.dumps(episode)) < 3000 and pickle.loads(data)["x"][5] == 5
 
 

@@ -303,7 +303,7 @@ def test_waiting_decoders_are_bounded_and_closed(made, tmp_path, monkeypatch, no
         shutil.copy(made("h264"), tmp_path / f"{number}.mp4")
     before = resources()
     for _ in ep.list_files(tmp_path) | ep.read_video() | ep.segment(20) | ep.batch(1) | ep.collate(workers=0):
-        assert 0 < len(live) <= 3 and resources() == before
+        assert 0 < len(live) <= 3 and resources() <= before
     assert not live
 
 

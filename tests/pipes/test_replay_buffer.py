@@ -151,7 +151,7 @@ def test_one_thread_adds_while_another_samples_large_batches(no_gc):
     for batch in batches:
         assert (batch["x"].diff(dim=0) == 1).all() and (batch["image"] == batch["x"][..., None, None]).all()
     adder.join()
-    assert resources() == before
+    assert resources() <= before
 
 
 def shares(batch):

@@ -9,7 +9,9 @@ import pickle
 import random
 import reprlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -153,9 +155,15 @@ def _ranks(trial: _Trial) -> None:
             raise _Broken(f"after shard(), {world} ranks get {counts} items, and would fall out of step")
 
 
-def _held() -> dict[str, int]:
-    files = len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else 0
-    return {"threads": threading.active_count(), "processes": len(multiprocessing.active_children()), "files": files}
+def _held() -> dict[str, Counter[object]]:
+    """Each by its identity, or one that ends meanwhile, whoever's it is, would hide one that is left."""
+    files: Counter[object] = Counter()
+    for number in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        with suppress(OSError):  # the listing's own
+            status = os.fstat(int(number))
+            files[status.st_dev, status.st_ino] += 1
+    processes = (child.pid for child in multiprocessing.active_children())
+    return {"threads": Counter(threading.enumerate()), "processes": Counter(processes), "files": files}
 
 
 def _leaks(trial: _Trial) -> None:
@@ -165,7 +173,7 @@ def _leaks(trial: _Trial) -> None:
         _seen(trial.pipe(None, workers))
         for _ in trial.pipe(None, workers):
             break
-    if grown := [f"{count - before[name]} {name}" for name, count in _held().items() if count > before[name]]:
+    if grown := [f"{new.total()} {name}" for name, held in _held().items() if (new := held - before[name])]:
         raise _Broken(f"four runs left {' and '.join(grown)} open")
 
 
