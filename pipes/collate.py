@@ -18,13 +18,12 @@ from episodepipes.core.job import Task, current_task
 from episodepipes.core.link import Place
 from episodepipes.core.per_process import PerProcess
 from episodepipes.core.view import View
-from episodepipes.pipes.gathering.ahead import Planner
+from episodepipes.pipes.gathering.ahead import Planner, planned_on_miss
 from episodepipes.pipes.gathering.review import Layouts, Report, Review, other_keys
 from episodepipes.pipes.gathering.rows import Rows
 from episodepipes.pipes.gathering.tensors import gather
 from episodepipes.storage.blocks import BlockCache, Reading, current_reading
 from episodepipes.storage.remote.store import any_distant
-from episodepipes.storage.remote.stream import on_miss
 
 Batch = dict[str, Any]
 
@@ -105,12 +104,10 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         cache.capacity = (self.cache_bytes - (shared.size if shared else 0)) // max(task.workspace.processes, 1)
         reading = Reading(cache, shared if shared and shared.capacity else None, context._scattered)
         token = current_reading.set(reading)
-        # No scout has seen a batch on another machine, in a DataLoader, or after a Map of windows.
-        waiting = on_miss.set(lambda: Planner(self._fields, task.workspace).request(segments))
         try:
-            rows, batch, layouts, failures = self._surviving(segments, task)
+            with planned_on_miss(self._fields, segments, task.workspace):
+                rows, batch, layouts, failures = self._surviving(segments, task)
         finally:
-            on_miss.reset(waiting)
             current_reading.reset(token)
         location = rows.episodes[0].location if rows.alive else None
         pid = os.getpid()

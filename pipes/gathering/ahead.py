@@ -1,7 +1,8 @@
 """Which bytes of distant files the coming batches will read."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from episodepipes.core.field import Field
 from episodepipes.core.job import Job, Workspace
 from episodepipes.core.lookahead import Lead
 from episodepipes.storage.fetcher import Fetcher
+from episodepipes.storage.remote.stream import on_miss
 
 _MOST_ROWS = 8192
 _MOST_BYTES = 512 * 2**20
@@ -73,6 +75,20 @@ class Planner:
         wanted = self._offsets or dict.fromkeys(episode.columns, (0,))
         columns = episode._all_columns
         return [(columns[key], offsets) for key, offsets in wanted.items() if key in columns]
+
+
+@contextmanager
+def planned_on_miss(fields: Mapping[str, Field] | None, rows: Sequence[Any], workspace: Workspace) -> Iterator[None]:
+    """No scout has seen a batch on another machine, in a DataLoader, or after a Map of windows."""
+    plans: list[Future[Any]] = []
+    token = on_miss.set(lambda: plans.append(Fetcher.of(workspace).plan(Planner(fields, workspace).request, rows)))
+    try:
+        yield
+    finally:
+        on_miss.reset(token)
+        for plan in plans:
+            if not plan.cancel():
+                plan.result()  # or it could hold h5py's lock during a later fork
 
 
 @lru_cache(maxsize=256)

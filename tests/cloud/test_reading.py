@@ -148,6 +148,27 @@ def test_a_batch_that_nobody_saw_coming_fetches_its_rows_side_by_side(http, tmp_
     assert http.proxy.most_at_once > 4
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("rows", [1, 12], ids=["one file", "several"])
+def test_a_download_in_the_middle_of_a_read_does_not_disturb_it(http, tmp_path, kind, rows):
+    reader = written(tmp_path, kind)
+    local, distant = (
+        files | reader() | ep.segment(20) | ep.shuffle() | ep.batch(rows) | ep.collate(workers=0)
+        for files in (ep.list_files(tmp_path), http.files(http.publish(tmp_path)))
+    )
+    assert_same(distant.dataset(), local)
+
+
+def test_a_download_in_the_middle_of_matching_times_does_not_wait_for_itself(http, tmp_path, cache_folder):
+    np.savez(tmp_path / "0.a.npz", t=np.arange(STEPS))
+    np.savez(tmp_path / "0.b.npz", t=np.arange(STEPS), image=noise(0))
+    joining = ep.join("0.b.npz", ep.read_npz(), align="nearest", on=("t", "t"), tolerance=0)
+    episodes = ep.source(list(http.files(http.publish(tmp_path), "*.a.npz") | ep.read_npz() | joining))
+    shutil.rmtree(cache_folder / "1/blocks")
+    batches = (episodes | ep.segment(5) | ep.batch(2) | ep.collate(["image"])).dataset()
+    assert np.array_equal(batches[0]["image"].flatten(0, 1), noise(0)[:10])
+
+
 def test_looking_ahead_moves_no_state_and_leaves_nothing_running(http, tmp_path, workers):
     reader = written(tmp_path, "npz")
     local, distant = (

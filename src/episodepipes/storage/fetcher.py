@@ -24,6 +24,7 @@ class Fetcher(AbstractContextManager["Fetcher"]):
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._lock = workspace, threading.Lock()
         self._threads = ThreadPoolExecutor(AT_ONCE, "episodepipes-fetch")
+        self._planning = ThreadPoolExecutor(1, "episodepipes-plan")  # a plan may wait for the threads above
         self._queued: dict[_Chunk, int] = {}  # the blocks of each chunk, as bits
         self._asked: dict[_Chunk, int] = {}
         self._asked_bytes = 0
@@ -41,6 +42,10 @@ class Fetcher(AbstractContextManager["Fetcher"]):
     def submit(self, function: Callable[[Any], Any], item: Any) -> Future[Any]:
         """Any work that waits on a store. The result is that of `Workspace.perform`."""
         return self._threads.submit(self._workspace.perform, Job(function, item))
+
+    def plan(self, function: Callable[[Any], Any], item: Any) -> Future[Any]:
+        """`submit`, for work that requests downloads, and may wait for some of them."""
+        return self._planning.submit(self._workspace.perform, Job(function, item))
 
     def request(self, spans: Iterable[Span], *, waiting: bool = False) -> int:
         """Start on those that were not asked for lately, and give their size. Those of one chunk are merged."""
@@ -87,6 +92,7 @@ class Fetcher(AbstractContextManager["Fetcher"]):
             self._failures += 1  # with a full disk, going on would download everything twice
 
     def __exit__(self, *_: object) -> None:
+        self._planning.shutdown(cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
 
 

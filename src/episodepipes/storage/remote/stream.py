@@ -14,7 +14,10 @@ _AT_ONCE = 8 * PER_CHUNK  # blocks
 _SMALL = 4  # blocks in a file that is fetched whole, as that costs less than a second request
 
 on_miss: ContextVar[Callable[[], object] | None] = ContextVar("on_miss", default=None)
-"""Called before the first download on this thread, by whoever knows what else will be wanted."""
+"""Called before the first download on this thread, by whoever knows what else will be wanted.
+
+It must not read or wait: this thread is in the middle of a read, perhaps inside a C library or a block's decoding.
+"""
 
 Reads = dict[tuple[int, int], bytes]
 
