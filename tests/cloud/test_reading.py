@@ -1,8 +1,10 @@
 """Every reader and recipe gives from a store what it gives from a disk, and downloads only what it must."""
 
+import gc
 import itertools
 import pickle
 import shutil
+import weakref
 
 import h5py
 import numpy as np
@@ -181,6 +183,20 @@ def test_looking_ahead_moves_no_state_and_leaves_nothing_running(http, tmp_path,
         assert_same(itertools.islice(distant, 3), itertools.islice(local, 3))
         assert distant.state_dict() == local.state_dict()
     assert resources(["thread", "process"]) <= before
+
+
+def test_a_forked_child_leaves_its_parents_connections_alone(cloud, tmp_path):
+    written(tmp_path, "npz")
+    url = cloud.publish(tmp_path)
+
+    def requests_of_a_listing():
+        cloud.proxy.set()
+        assert len(cloud.files(url)) == 3
+        return len(cloud.proxy.set())
+
+    usual, driver = requests_of_a_listing(), weakref.ref(cloud.files(url).peek()._remote.filesystem)
+    survived = in_fork(lambda: (gc.collect(), driver() is not None)[1])
+    assert requests_of_a_listing() == usual and survived
 
 
 def test_a_long_first_start_shows_progress(http, tmp_path, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """A file system that is not the local one."""
 
 import asyncio
+import os
 import posixpath
 import uuid
 import weakref
@@ -220,6 +221,18 @@ class Store:
 
 def _connect(url: str, options: dict[str, Any]) -> Any:
     return fsspec.core.url_to_fs(url, **options)[0]
+
+
+def _hold_drivers() -> None:
+    """fsspec forgets its drivers in a forked child. Freed there, they would close their connections, which takes
+    those off the event queue that both processes share, and the parent's next request would wait until it times out.
+    """
+    _held_at_fork.append([list(driver._cache.values()) for driver in list(fsspec.registry.values())])
+
+
+_held_at_fork: list[object] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_hold_drivers, after_in_parent=_held_at_fork.pop)
 
 
 def _entry(info: Mapping[str, Any]) -> Entry:
