@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 import episodepipes as ep
+from episodepipes.storage.lmdb_handles import get_values, transaction
 from support import in_fork, plain, resources, run_script, write_lmdb
 
 OWNERS = [0] * 12 + [1] + [2] * 3
@@ -147,6 +148,30 @@ def test_forking_while_other_threads_read(tmp_path):
         thread.start()
     try:
         assert [in_fork(lambda: int(episode["x"][9][0])) for _ in range(40)] == [9] * 40
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+
+
+def test_reads_that_always_overlap_do_not_keep_a_fork_waiting(tmp_path):
+    flat(tmp_path)
+    file, begun, turn, stop = ep.list_files(tmp_path, "data.mdb").peek(), [], threading.Condition(), threading.Event()
+
+    def read():
+        while not stop.is_set():
+            with transaction(file), turn:
+                begun.append(mine := object())
+                turn.notify_all()
+                turn.wait_for(lambda mine=mine: begun[-1] is not mine, 0.5)  # until the other has begun its next
+
+    threads = [threading.Thread(target=read) for _ in range(2)]
+    with turn:
+        for thread in threads:
+            thread.start()
+        turn.wait_for(lambda: len(begun) > 1)
+    try:
+        assert in_fork(lambda: get_values(file, [b"last"])) == [pickle.dumps(15)]
     finally:
         stop.set()
         for thread in threads:

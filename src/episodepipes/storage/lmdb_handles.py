@@ -31,29 +31,40 @@ class _Registry:
 
     A forked child may not use its parent's environments, and cannot open its own until they are closed. Closing
     waits for calls into lmdb that are under way, which in the child never end. So every call is made `with` the
-    registry, and a fork waits until there is none.
+    registry, and a fork waits until there is none. Meanwhile no other thread begins one, or it could wait for ever.
     """
 
     def __init__(self) -> None:
         self.handles: dict[tuple[int, int], _Handle] = {}
         self.lock = threading.RLock()
         self._idle = threading.Condition(self.lock)
-        self._calls = 0
+        self._calls: list[int] = []  # the thread of each
+        self._forks: list[int] = []
 
     def __enter__(self) -> None:
+        thread = threading.get_ident()
         with self.lock:
-            self._calls += 1
+            while self._forks and thread not in self._calls and thread not in self._forks:
+                self._idle.wait()
+            self._calls.append(thread)
 
     def __exit__(self, *_: object) -> None:
         with self.lock:
-            self._calls -= 1
+            self._calls.remove(threading.get_ident())
             self._idle.notify_all()
 
     def before_fork(self) -> None:
         self.lock.acquire()
+        self._forks.append(threading.get_ident())
         self._idle.wait_for(lambda: not self._calls)
 
+    def in_parent(self) -> None:
+        self._forks.remove(threading.get_ident())
+        self._idle.notify_all()
+        self.lock.release()
+
     def in_child(self) -> None:
+        self._forks.clear()
         while self.handles:
             self.handles.popitem()[1].environment.close()
         self.lock.release()
@@ -62,7 +73,7 @@ class _Registry:
 _registry = _Registry()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_registry.before_fork, after_in_parent=_registry.lock.release, after_in_child=_registry.in_child
+        before=_registry.before_fork, after_in_parent=_registry.in_parent, after_in_child=_registry.in_child
     )
 
 
