@@ -263,10 +263,13 @@ def test_two_forked_children_read_different_members_at_once(tmp_path, save):
         assert all(np.array_equal(episode[key][step], wanted[key][step]) for step in range(300))
 
     children = [context.Process(target=read, args=(key,)) for key in wanted]
-    for child in children:
-        child.start()
-    for child in children:
-        child.join()
+    with episode.file.open() as stream:
+        stream.seek(1)
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        assert stream.tell() == 1  # a shared position shows here even if the children happened to take turns
     assert [child.exitcode for child in children] == [0, 0]
     assert in_fork(lambda: episode["x"][7]) == episode["x"][7] == 7
 
