@@ -11,6 +11,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -123,6 +124,15 @@ def resources(kinds=("thread", "process", "file")):
 def _is_local(descriptor):
     with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
         return duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_UNIX
+
+
+def eventually(condition, tries=1000):
+    """Whether it comes true, when asked every 10 ms."""
+    for _ in range(tries):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return condition()
 
 
 def in_fork(function):

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import threading
-import time
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,7 +12,7 @@ import torch
 
 import episodepipes as ep
 from episodepipes.core import visitors
-from support import Broken, check_resumes, episodes, plain, write_npz
+from support import Broken, check_resumes, episodes, eventually, plain, write_npz
 
 
 @pytest.fixture(params=["threads", "processes"])
@@ -94,9 +93,7 @@ def test_an_idle_worker_lets_go_of_the_pipe(new_worker, monkeypatch):
     worker = new_worker()
     idle = worker.submit(threading.active_count).result()
     assert min(ep.source(range(3)) | ep.map(lambda _: threading.active_count(), executor=worker)) > idle
-    for _ in range(1000):
-        time.sleep(0.01 * (worker.submit(threading.active_count).result() > idle))
-    assert worker.submit(threading.active_count).result() == idle
+    assert eventually(lambda: worker.submit(threading.active_count).result() == idle)
 
 
 def test_anything_else_is_refused():

@@ -14,7 +14,7 @@ import episodepipes as ep
 from episodepipes.cli.demo_data import write_gr1
 from episodepipes.core.memory import Memory
 from episodepipes.recipes import gr1
-from support import Broken, arrays, episodes, plain, resources, run_script, start_script
+from support import Broken, arrays, episodes, eventually, plain, resources, run_script, start_script
 
 PROCESSES = {"workers": 2, "executor": "processes"}
 
@@ -194,11 +194,7 @@ def test_an_iterator_collected_on_its_own_worker_does_not_deadlock(no_gc):
     next(cycle[0])
     del cycle
     dropped.set()
-    for _ in range(1000):
-        if resources(["thread"]) <= before:
-            break
-        time.sleep(0.01)
-    assert resources(["thread"]) <= before
+    assert eventually(lambda: resources(["thread"]) <= before)
 
 
 def test_exit_with_live_iterators_is_clean(tmp_path):
@@ -239,9 +235,7 @@ def test_workers_end_with_their_parent(tmp_path, ending):
         os.killpg(process.pid, signal.SIGINT) if ending == "ctrl-c" else process.kill()
         errors = process.communicate(timeout=60)[1]  # the workers hold its pipes, so this waits for them
     assert len(pids) == 2 and errors.count("KeyboardInterrupt") == (ending == "ctrl-c")
-    for _ in range(500):
-        time.sleep(0.01 * any(map(alive, pids)))
-    assert not any(map(alive, pids))
+    assert eventually(lambda: not any(map(alive, pids)), tries=500)
 
 
 def test_too_little_shared_memory_says_how_much_is_needed(tmp_path):

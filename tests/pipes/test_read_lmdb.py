@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import threading
+from contextlib import contextmanager
 
 import lmdb
 import numpy as np
@@ -135,47 +136,45 @@ def test_two_pipes_one_through_a_link_then_a_fork_then_a_spawn(tmp_path):
     assert run_script(tmp_path, code)[0] == "[9 9 9]\n"
 
 
-def test_forking_while_other_threads_read(tmp_path):
-    episode = (flat(tmp_path) | ep.read_lmdb(STEPS)).peek()
+@contextmanager
+def repeated_on_two_threads(read):
     stop = threading.Event()
 
-    def read():
+    def repeat():
         while not stop.is_set():
-            episode["x"][:]
+            read()
 
-    threads = [threading.Thread(target=read) for _ in range(2)]
+    threads = [threading.Thread(target=repeat) for _ in range(2)]
     for thread in threads:
         thread.start()
     try:
-        assert [in_fork(lambda: int(episode["x"][9][0])) for _ in range(40)] == [9] * 40
+        yield
     finally:
         stop.set()
         for thread in threads:
             thread.join()
+
+
+def test_forking_while_other_threads_read(tmp_path):
+    episode = (flat(tmp_path) | ep.read_lmdb(STEPS)).peek()
+    with repeated_on_two_threads(lambda: episode["x"][:]):
+        assert [in_fork(lambda: int(episode["x"][9][0])) for _ in range(40)] == [9] * 40
 
 
 def test_reads_that_always_overlap_do_not_keep_a_fork_waiting(tmp_path):
     flat(tmp_path)
-    file, begun, turn, stop = ep.list_files(tmp_path, "data.mdb").peek(), [], threading.Condition(), threading.Event()
+    file, begun, turn = ep.list_files(tmp_path, "data.mdb").peek(), [], threading.Condition()
 
     def read():
-        while not stop.is_set():
-            with transaction(file), turn:
-                begun.append(mine := object())
-                turn.notify_all()
-                turn.wait_for(lambda mine=mine: begun[-1] is not mine, 0.5)  # until the other has begun its next
+        with transaction(file), turn:
+            begun.append(mine := object())
+            turn.notify_all()
+            turn.wait_for(lambda: begun[-1] is not mine, 0.5)  # until the other has begun its next
 
-    threads = [threading.Thread(target=read) for _ in range(2)]
-    with turn:
-        for thread in threads:
-            thread.start()
-        turn.wait_for(lambda: len(begun) > 1)
-    try:
+    with repeated_on_two_threads(read):
+        with turn:
+            turn.wait_for(lambda: len(begun) > 1)
         assert in_fork(lambda: get_values(file, [b"last"])) == [pickle.dumps(15)]
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
 
 
 def test_many_databases_do_not_use_up_descriptors(tmp_path):
