@@ -32,7 +32,7 @@ class batch(Stage[Any, list[Any]]):
     _: KW_ONLY
     drop_last: bool = False
 
-    _keeps_position = True
+    _keeps_position_ = True
 
     def __post_init__(self) -> None:
         at_least(1, size=self.size)
@@ -40,10 +40,10 @@ class batch(Stage[Any, list[Any]]):
     def __ror__(self, pipe: Pipe[T]) -> Pipe[list[T]]:
         return super().__ror__(pipe)
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         return replace(upstream, catalogue=False, windows=False, weight=upstream.weight * self.size)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         size, total = int(self.size), upstream.size
         least = size if self.drop_last else 1
 

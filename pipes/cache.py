@@ -37,7 +37,7 @@ class cache(Map[Episode, Episode]):
     keys: Sequence[str] | None = None
 
     constant = True
-    _any_thread = True
+    _any_thread_ = True
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
@@ -57,23 +57,23 @@ class OnDisk(Column):
     """Each piece is an npy file. It is mapped only during a read, so no count of episodes runs out of descriptors."""
 
     def __init__(self, column: Column) -> None:
-        self._column, self._length, self._key = column, len(column), column._key
+        self._column, self._length_, self._key_ = column, len(column), column._key_
         self._found: Layout | None = None
         self._piece = len(column)
         if not isinstance(column, BlockColumn):
-            self._found = column._layout()
+            self._found = column._layout_()
             self._piece = max(_PIECE // max(self._found.nbytes, 1), 1)
 
     def _path(self, first: int) -> str:
-        return disk_cache().path("columns", (self._key, first, self._piece))
+        return disk_cache().path("columns", (self._key_, first, self._piece))
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         """From a stored piece if there is one, as some columns must be decoded to show it."""
         if self._found is None and (entry := disk_cache().open(self._path(0))) is not None:
             with entry:
                 header = _header(entry.read(npy.LONGEST_HEADER))
             self._found = header and Layout(header.shape[1:], header.dtype)
-        self._found = self._found or self._column._layout()
+        self._found = self._found or self._column._layout_()
         return self._found
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -82,23 +82,23 @@ class OnDisk(Column):
             for first in range(start - start % self._piece, stop, self._piece)
         )
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         spans = []
         for first, end in self._pieces(start, stop):
             if (entry := disk_cache().open(self._path(first))) is None:
-                spans += self._column._needs(first, end)[0]
+                spans += self._column._needs_(first, end)[0]
             else:
                 entry.close()
         return spans, self._piece >= len(self)
 
     def read(self, steps: Ints, out: Array) -> None:
         if out.dtype.hasobject or not out.nbytes:
-            return self._column.read(steps, out)
+            return self._column._fill_(steps, out)
         for first, stop in self._pieces(int(steps[0]), int(steps[-1]) + 1):
             begin, end = steps.searchsorted([first, stop]).tolist()
             some, rows = steps[begin:end], out[begin:end]
             if begin < end and not self._copied(first, stop, some, rows) and not self._made(first, stop, some, rows):
-                self._column.read(some, rows)
+                self._column._fill_(some, rows)
 
     def _copied(self, first: int, stop: int, steps: Ints, out: Array) -> bool:
         if (entry := disk_cache().open(self._path(first))) is None:

@@ -86,14 +86,14 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             )
         return dict(zip(names, made, strict=True))
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         run = place.run
         if place.link.token not in run.listeners:
             review = run.listeners[place.link.token] = Review(run, self.max_errors, self.cache_bytes)
             run.at_end.append(review.at_end)
         if any_distant() and id(self) not in run.scouts:
             run.scouts[id(self)] = Planner(self._fields, run.workspace)
-        return super()._view(upstream, place)
+        return super()._view_(upstream, place)
 
     def apply(self, item: Sequence[Segment | Episode], context: Context) -> Batch:
         task, segments = current_task.get(), _segments(item)

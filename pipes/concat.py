@@ -39,19 +39,19 @@ class concat(Stage[Episode, Episode]):
             if isinstance(pair, str) or len(pair) != 2 or np.asarray(pair[1]).dtype.kind != "i" or np.max(pair[1]) > 1:
                 raise ValueError(f'shifted["{name}"] must be a key, and an offset or a list of offsets of at most 1.')
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        self._need_index(upstream)
-        traits = self._recounted(upstream)
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        self._need_index_(upstream)
+        traits = self._recounted_(upstream)
         if upstream.live is not None and upstream.live[0] == depth - 1 == 1:
             return replace(traits, live=(depth, upstream.live[1]._replace(shifted=self.shifted)))
         return traits
 
-    def _open(self, place: Place, start: int) -> View:
+    def _open_(self, place: Place, start: int) -> View:
         if (live := place.link.traits.live) is not None and live[0] == place.link.depth:
             return NOTHING.listing("concat of a ReplayBuffer", live[1].episodes()).resumed(start)
-        return super()._open(place, start)
+        return super()._open_(place, start)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         whole, mark = place.once(lambda: self._joined([expect_episode(item, self) for item in place.values(upstream)]))
         return upstream.listing(mark, [whole])
 
@@ -73,7 +73,7 @@ class concat(Stage[Episode, Episode]):
 
 
 def stacked_layout(column: Column, offsets: Offsets) -> Layout:
-    shape, dtype = column._layout()
+    shape, dtype = column._layout_()
     if not np.ndim(offsets):
         return Layout(shape, dtype)
     return Layout((np.size(offsets) * (shape[0] if shape else 1), *shape[1:]), dtype)
@@ -82,15 +82,15 @@ def stacked_layout(column: Column, offsets: Offsets) -> Layout:
 class Joined(Column):
     def __init__(self, episodes: list[Episode], bounds: Ints, key: str, offsets: Offsets) -> None:
         self._episodes, self._bounds, self._name, self._offsets = episodes, bounds, key, offsets
-        self._length = int(bounds[-1])
+        self._length_ = int(bounds[-1])
         for episode in episodes:
             if len(episode[key]) < len(episode) + np.max(offsets):
                 raise DataError(f'{episode.location}: "{key}" has no final row, so its last step has no next value.')
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         return stacked_layout(self._episodes[0][self._name], self._offsets)
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         first, last = self._bounds.searchsorted([start, stop - 1], "right").tolist()
         spans = []
         for episode, base in zip(
@@ -98,7 +98,7 @@ class Joined(Column):
         ):
             column = episode[self._name]
             begin, end = start - base + int(np.min(self._offsets)), stop - base + int(np.max(self._offsets))
-            spans += column._needs(max(begin, 0), min(max(end, 1), len(column)))[0]
+            spans += column._needs_(max(begin, 0), min(max(end, 1), len(column)))[0]
         return spans, False
 
     def read(self, steps: Ints, out: Array) -> None:
@@ -108,14 +108,14 @@ class Joined(Column):
             column, own = self._episodes[owner][self._name], steps[begin:end] - self._bounds[owner]
             if stacked_layout(column, self._offsets) != (out.shape[1:], out.dtype) and out.dtype.kind not in "SU":
                 raise DataError(
-                    f'{self._episodes[owner].location}: a step of "{self._name}" is {column._layout()}, but in '
-                    f"{model.location} it is {model[self._name]._layout()}; make them alike with derive()."
+                    f'{self._episodes[owner].location}: a step of "{self._name}" is {column._layout_()}, but in '
+                    f"{model.location} it is {model[self._name]._layout_()}; make them alike with derive()."
                 )
             if not np.ndim(self._offsets) and not self._offsets and column.dtype == out.dtype:
-                column.read(own, out[begin:end])
+                column._fill_(own, out[begin:end])
             else:
                 rows = np.maximum(np.add.outer(own, self._offsets), 0).ravel()
-                out[begin:end] = column._take(rows).reshape(out[begin:end].shape)
+                out[begin:end] = column._take_(rows).reshape(out[begin:end].shape)
 
 
 class Firsts(Column):
@@ -128,4 +128,4 @@ class Firsts(Column):
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = self._bounds[self._bounds.searchsorted(steps)] == steps
         if self._stored is not None:
-            out |= self._stored._take(steps).reshape(-1).astype(bool)
+            out |= self._stored._take_(steps).reshape(-1).astype(bool)

@@ -42,7 +42,7 @@ class conform(Map[Episode, Episode]):
     dtypes: Mapping[str, DTypeLike] = field(default_factory=dict)
 
     constant = True
-    _any_thread = True
+    _any_thread_ = True
 
     def __post_init__(self) -> None:
         one_of(("stretch", "pad"), fit=self.fit)
@@ -97,23 +97,23 @@ def _upright(shape: tuple[int, ...]) -> tuple[int, ...]:
 class _Fitted(Mapped):
     def __init__(self, column: Column, target: _Target, label: str) -> None:
         super().__init__(column, repr(target))
-        self._target, self._label, self._known_layout = target, label, target.layout
+        self._target, self._label, self._known_layout_ = target, label, target.layout
 
     def place(self) -> tuple[slice, ...]:
-        (own, dtype), (wanted, wanted_dtype) = self._column._layout(), self._layout()
+        (own, dtype), (wanted, wanted_dtype) = self._column._layout_(), self._layout_()
         if is_picture(wanted):
             fits = is_picture(own) and _upright(own)[0] == _upright(wanted)[0]
         else:
             fits = not own or (len(own) == len(wanted) and all(map(int.__le__, own, wanted)))
         if not fits or not np.can_cast(dtype, wanted_dtype, "same_kind" if wanted_dtype.kind == "f" else "safe"):
             raise DataError(
-                f"{self._label} is {self._column._layout()}, which {self._layout()} cannot hold; "
+                f"{self._label} is {self._column._layout_()}, which {self._layout_()} cannot hold; "
                 f"give conform another {'dtype' if fits else 'shape'} for it."
             )
         return self._target.place(own)
 
     def read(self, steps: Ints, out: Array) -> None:
-        place, values = self.place(), self._column._take(steps)
+        place, values = self.place(), self._column._take_(steps)
         if self._target.proportional or not is_picture(self.step_shape):
             out[...] = 0
         if is_picture(self.step_shape):
@@ -127,7 +127,7 @@ class _Fitted(Mapped):
 class _Mask(Column):
     def __init__(self, fitted: _Fitted, target: _Target) -> None:
         super().__init__(len(fitted), *target.mask)
-        self._fitted, self._key = fitted, ("mask", fitted._key)
+        self._fitted, self._key_ = fitted, ("mask", fitted._key_)
 
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = False
@@ -137,7 +137,7 @@ class _Mask(Column):
 class _Zeros(Column):
     def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
         super().__init__(length, step_shape, dtype)
-        self._key = "zeros", self.shape, self.dtype.str
+        self._key_ = "zeros", self.shape, self.dtype.str
 
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = 0

@@ -39,14 +39,14 @@ class select(Map[Episode, Episode]):
     """
 
     constant = True
-    _any_thread = True
+    _any_thread_ = True
 
     def __init__(self, *keys: str | Sequence[str]) -> None:
         self.keys = [name for key in keys for name in ([key] if isinstance(key, str) else key)]
         if not self.keys:
             raise ValueError("select needs at least one key.")
 
-    def _described(self) -> str:
+    def _described_(self) -> str:
         return f"select({self.keys})"
 
     def apply(self, item: Episode, context: Context) -> Episode:
@@ -67,7 +67,7 @@ class rename(Map[Episode, Episode]):
     names: Mapping[str, str]
 
     constant = True
-    _any_thread = True
+    _any_thread_ = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.names, Mapping):
@@ -128,11 +128,11 @@ class DerivedColumn(FoundLayout):
         self, episode: Episode, name: str, function: Callable[..., Any], inputs: list[str], token: str
     ) -> None:
         self._episode, self._label, self._function, self._inputs = episode, name, function, inputs
-        self._length = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
+        self._length_ = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
         self._sources = [(episode.columns if key in episode else episode.meta_columns)[key] for key in inputs]
-        self._key = token, self._length, *(column._key for column in self._sources)  # the same in every epoch
+        self._key_ = token, self._length_, *(column._key_ for column in self._sources)  # the same in every epoch
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return needs_of_whole(*self._sources)
 
     def _decode(self) -> Array:
@@ -144,7 +144,7 @@ class DerivedColumn(FoundLayout):
             raise
         except Exception as error:
             raise DataError(f"{where} raised {error!r}.") from error
-        if result.shape[:1] != (self._length,):
-            raise DataError(f"{where} gave shape {list(result.shape)}, where {self._length} rows are needed.")
+        if result.shape[:1] != (self._length_,):
+            raise DataError(f"{where} gave shape {list(result.shape)}, where {self._length_} rows are needed.")
         # A view would keep all of its base alive, uncounted by the cache.
         return result if result.flags.owndata and result.flags.c_contiguous else result.copy()

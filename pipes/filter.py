@@ -24,13 +24,13 @@ class Sieve(Passthrough):
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         """The items that stay, with their positions. `skip` reports one that goes because it is damaged."""
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        traits = self._recounted(upstream)
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        traits = self._recounted_(upstream)
         if upstream.indexable and upstream.catalogue:
             return replace(traits, crew=upstream.crew)
-        return traits.as_stream(self._name)
+        return traits.as_stream(self._name_)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         def stream() -> Generator[Any, None, None]:
             with closing(place.values(upstream)) as items:
                 yield from (item for _, item in self._kept(items, place.run.skip))
@@ -39,10 +39,10 @@ class Sieve(Passthrough):
             errors: list[DataError] = []
             with closing(place.values(upstream)) as items:
                 kept = np.array([position for position, _ in self._kept(items, errors.append)], np.int64)
-            return kept, f"{self._name} keeping {len(kept)}, {digest(kept)}", errors
+            return kept, f"{self._name_} keeping {len(kept)}, {digest(kept)}", errors
 
         if not place.link.traits.indexable:
-            return upstream.streamed(self._name, stream())
+            return upstream.streamed(self._name_, stream())
         kept, mark, errors = place.once(index)
         for error in errors:
             place.run.skip(error)
@@ -76,8 +76,8 @@ class SkipDamaged(Sieve):
 
     max_errors: int
 
-    _name = "max_errors"
-    _helper = True
+    _name_ = "max_errors"
+    _helper_ = True
 
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         errors, position = [], -1

@@ -133,7 +133,7 @@ class NearestRows(BlockColumn):
     def __init__(self, episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> None:
         self._episode, self._partner, self._on, self._tolerance = episode, partner, on, tolerance
         super().__init__(len(episode), (), np.int64)
-        self._key = "nearest", episode[on[0]]._key, partner[on[1]]._key, len(episode), len(partner)
+        self._key_ = "nearest", episode[on[0]]._key_, partner[on[1]]._key_, len(episode), len(partner)
         self._decode()  # so that a gap shows now
 
     def _decode(self) -> Array:
@@ -159,7 +159,7 @@ class NearestRows(BlockColumn):
 def _times(episode: Episode, key: str) -> Array:
     times: Array = episode[key][: len(episode)]
     if times.dtype.kind not in "iuf" or times.size != len(times):
-        raise DataError(f'{episode.location}: "{key}" is {episode[key]._layout()}, where times are one number a step.')
+        raise DataError(f'{episode.location}: "{key}" is {episode[key]._layout_()}, where times are one number a step.')
     return times.reshape(-1).astype(np.float64 if times.dtype.kind == "f" else np.int64)
 
 
@@ -167,17 +167,17 @@ class Picked(Column):
     """Another column's rows, as `rows` picks them."""
 
     def __init__(self, column: Column, rows: NearestRows) -> None:
-        self._column, self._rows, self._length = column, rows, len(rows)
-        self._key = column._key, rows._key
+        self._column, self._rows, self._length_ = column, rows, len(rows)
+        self._key_ = column._key_, rows._key_
 
-    def _layout(self) -> Layout:
-        return self._column._layout()
+    def _layout_(self) -> Layout:
+        return self._column._layout_()
 
-    def _needs(self, start: int, stop: int) -> Needs:
-        if self._column._needs(0, 1)[1]:
+    def _needs_(self, start: int, stop: int) -> Needs:
+        if self._column._needs_(0, 1)[1]:
             return needs_of_whole(self._column)
         rows = self._rows._whole()[start:stop]
-        return self._column._needs(int(rows.min()), int(rows.max()) + 1)
+        return self._column._needs_(int(rows.min()), int(rows.max()) + 1)
 
     def read(self, steps: Ints, out: Array) -> None:
-        out[...] = self._column._take(self._rows._whole()[steps])
+        out[...] = self._column._take_(self._rows._whole()[steps])

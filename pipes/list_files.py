@@ -42,15 +42,15 @@ class _Listing(Stage[Any, File]):
     sort_key: Callable[[str], Any]
     storage_options: Mapping[str, Any] | None = field(repr=False)
 
-    _name = "list_files"
+    _name_ = "list_files"
 
-    def _described(self) -> str:
+    def _described_(self) -> str:
         return f"list_files({redacted(os.fspath(self.url))!r}, {self.pattern!r})"
 
     def _list(self) -> tuple[list[File], str]:
         files = find_files(self.url, self.pattern, self.sort_key, self.storage_options)
         return files, f"list_files of {len(files)} files, {digest(file.id for file in files)}"
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         files, mark = place.once(self._list)
         return upstream.listing(mark, files)

@@ -51,7 +51,7 @@ class locked(Map[File | Location, Outcome]):
             raise TypeError(f"locked takes a stage, such as read_npz() | ... | write_npz(), not {self.stage!r}.")
         self.workers = 0 if (self.workers, self.executor) == (1, "threads") else self.workers  # one needs no thread
 
-    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
         return self, _BusyLast(self)
 
     def apply(self, item: File | Location, context: Context) -> Outcome:
@@ -89,7 +89,7 @@ class locked(Map[File | Location, Outcome]):
         return None
 
     def _through(self, file: File, context: Context) -> list[Any]:
-        parts = self.stage._parts()
+        parts = self.stage._parts_()
         if not all(isinstance(part, Map) and (part.constant or isinstance(part, write_npz)) for part in parts):
             return list(iter(source([file]) | self.stage))  # without asking its length
         item: Any = file
@@ -121,13 +121,13 @@ class _BusyLast(Stage[Any, Outcome]):
 
     owner: locked
 
-    _name = "locked"
-    _helper = True
+    _name_ = "locked"
+    _helper_ = True
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         return replace(upstream.as_stream("locked"), sized=upstream.sized)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         def outcomes() -> Generator[Outcome, None, None]:
             waiting = []
             with closing(place.values(upstream)) as results:
@@ -139,4 +139,4 @@ class _BusyLast(Stage[Any, Outcome]):
             again = (Job(_last_try, busy, (self.owner,)) for busy in waiting)
             yield from place.run.deliver(again, place.link.incoming.crew, live=True, blocking=True)
 
-        return replace(upstream.streamed(self._name, outcomes()), size=upstream.size)
+        return replace(upstream.streamed(self._name_, outcomes()), size=upstream.size)

@@ -25,21 +25,21 @@ class ManyEpisodes(Expand[A, Episode]):
     def pick(self, item: A, k: int) -> Episode:
         return self._within(item)[k]
 
-    def _index(self, items: list[Any]) -> Index:
-        index = super()._index(items)
+    def _index_(self, items: list[Any]) -> Index:
+        index = super()._index_(items)
         episodes = [episode for item in items for episode in self._within(item)]
-        return index._replace(mark=f"{self._name} of {summary(episodes, index.bounds)}")
+        return index._replace(mark=f"{self._name_} of {summary(episodes, index.bounds)}")
 
-    def _part(self, item: Any, position: int, k: int, place: Place) -> Episode:
+    def _part_(self, item: Any, position: int, k: int, place: Place) -> Episode:
         episode = self.pick(item, k)
-        number = number_of(item, place.link.stages[0]._paths, position) * 2**32
+        number = number_of(item, place.link.stages[0]._paths_, position) * 2**32
         number += k if episode.number < 0 else episode.number
         return episode if number == episode.number else replace(episode, number=number)
 
 
 class OneByOne(ManyEpisodes[Several]):
-    _name = "episodes"
-    _helper = True
+    _name_ = "episodes"
+    _helper_ = True
 
     def _within(self, item: Several) -> list[Episode]:
         return item.episodes

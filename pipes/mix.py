@@ -102,7 +102,7 @@ class _Schedule:
 
 
 class _Mix(Stage[Any, Any]):
-    _name = "mix"
+    _name_ = "mix"
 
     def __init__(self, pipes: list[Pipe[Any]], weights: Sequence[float] | None, until: Until, seed: int) -> None:
         self._once = [pipe._link for pipe in pipes]
@@ -110,15 +110,15 @@ class _Mix(Stage[Any, Any]):
         self._weights = None if weights is None else [Fraction(float(weight)) for weight in weights]
         self._until, self.seed = until, seed
 
-    def _sources(self) -> Sequence[Link]:
+    def _sources_(self) -> Sequence[Link]:
         return self._once
 
-    def _described(self) -> str:
+    def _described_(self) -> str:
         pipes = "".join(f"{indent(chain_of(link), '    ')},\n" for link in self._once)
         weights = None if self._weights is None else [float(weight) for weight in self._weights]
         return f"mix([\n{pipes}], {weights}, until={self._until!r}, seed={self.seed})"
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         each = [link.traits for link in self._once]
         for number, traits in enumerate(each):
             if not traits.sized and self._weights is None:
@@ -148,7 +148,7 @@ class _Mix(Stage[Any, Any]):
             crew=None if live else next(filter(None, (traits.crew for traits in each)), None),
         )
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         def opened(number: int, link: Link) -> View:
             pass_ = (place.pass_ * NESTING + number + 1) % 2**64  # or pipes with one seed would shuffle alike
             return replace(place, link=link, pass_=pass_).opened()

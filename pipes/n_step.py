@@ -108,10 +108,10 @@ class Returns(FoundLayout):
 
     def __init__(self, rewards: Column, n: int, gamma: float, label: str) -> None:
         self._label = label
-        self._rewards, self._n, self._gamma, self._length = rewards, n, gamma, len(rewards)
-        self._key = "return", rewards._key, n, gamma
+        self._rewards, self._n, self._gamma, self._length_ = rewards, n, gamma, len(rewards)
+        self._key_ = "return", rewards._key_, n, gamma
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return needs_of_whole(self._rewards)
 
     def _decode(self) -> Array:
@@ -131,7 +131,7 @@ class Discounts(Column):
         self._n, self._gamma, self.ended = n, float(gamma), ended
 
     def read(self, steps: Ints, out: Array) -> None:
-        left = self._length - steps
+        left = self._length_ - steps
         out[...] = self._gamma ** np.minimum(left, self._n)
         if self.ended:
             out[left <= self._n] = 0
@@ -143,4 +143,4 @@ class Dones(Column):
         self._n = n
 
     def read(self, steps: Ints, out: Array) -> None:
-        out[...] = steps >= self._length - self._n
+        out[...] = steps >= self._length_ - self._n

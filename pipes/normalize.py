@@ -43,7 +43,7 @@ class normalize(Map[Any, Any]):
     """
 
     constant = True
-    _any_thread = True
+    _any_thread_ = True
 
     def __init__(self, stats: Stats, by: By | Mapping[str, By] = "std") -> None:
         if not isinstance(stats, Stats):
@@ -125,8 +125,8 @@ class _Scaled(Mapped):
         super().__init__(column, scaling.token)
         self._scaling = scaling
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         return Layout(self._column.step_shape, np.dtype(np.float32))
 
     def read(self, steps: Ints, out: Array) -> None:
-        out[...] = self._scaling.forward(self._column._take(steps))
+        out[...] = self._scaling.forward(self._column._take_(steps))

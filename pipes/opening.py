@@ -21,7 +21,7 @@ class Scout:
     def __call__(self, chain: list[Job]) -> Lead | None:
         if not _is_distant(chain[0].item):
             return None
-        own = list(takewhile(lambda job: job.arguments and getattr(job.arguments[0], "_any_thread", False), chain))
+        own = list(takewhile(lambda job: job.arguments and getattr(job.arguments[0], "_any_thread_", False), chain))
         future = Fetcher.of(self._workspace).submit(force, own[-1])
         progress = self._workspace.handles.get(self._name, lambda: SlowProgress("Opening", self._total, "file"))
 

@@ -23,11 +23,11 @@ class Cutter(Stage[A, Episode]):
     def _pieces(self, items: Iterator[A], skip: Skip) -> Iterator[Episode]:
         """`skip` reports steps that are left out."""
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        traits = self._recounted(upstream)
-        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._name)
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        traits = self._recounted_(upstream)
+        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._name_)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         def pieces(skip: Skip) -> Generator[Any, None, None]:
             with closing(place.values(upstream)) as items:
                 yield from self._pieces(items, skip)
@@ -36,10 +36,10 @@ class Cutter(Stage[A, Episode]):
             errors: list[DataError] = []
             episodes = list(pieces(errors.append))
             starts = np.array([episode.first_step for episode in episodes], np.int64)
-            return episodes, f"{self._name} giving {summary(episodes, starts)}", errors
+            return episodes, f"{self._name_} giving {summary(episodes, starts)}", errors
 
         if not place.link.traits.indexable:
-            return upstream.streamed(self._name, pieces(place.run.skip))
+            return upstream.streamed(self._name_, pieces(place.run.skip))
         episodes, mark, errors = place.once(index)
         for error in errors:
             place.run.skip(error)

@@ -33,16 +33,16 @@ class prefetch(Passthrough):
     device: torch.device | str | int | None = None
     depth: int = 2
 
-    _keeps_position = True
+    _keeps_position_ = True
 
     def __post_init__(self) -> None:
         at_least(1, depth=self.depth)
         self._device = None if self.device is None else torch.device(self.device)
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         return replace(upstream, forward_only=upstream.forward_only or "prefetch", windows=False, crew=None)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         items = self._ahead(upstream, place)
         return replace(upstream, get=Forward(items).get, close=items.close, groups=None)
 

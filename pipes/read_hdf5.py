@@ -66,8 +66,8 @@ class read_hdf5(ArrayReader):
         ):
             raise ValueError('episodes is a path whose last part has {episode} in it, such as "data/demo_{episode}".')
 
-    def _parts(self) -> tuple[Stage[Any, Any], ...]:
-        return super()._parts() if self.episodes is None else (*super()._parts(), OneByOne())
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
+        return super()._parts_() if self.episodes is None else (*super()._parts_(), OneByOne())
 
     def _contents(self, file: File) -> Contents:
         with file._headers_kept():

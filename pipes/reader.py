@@ -32,7 +32,7 @@ class Opener(Map[A, Episode]):
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     constant = True
-    _any_thread = True
+    _any_thread_ = True
 
     def __post_init__(self) -> None:
         at_least(0, max_errors=self.max_errors)
@@ -40,12 +40,12 @@ class Opener(Map[A, Episode]):
     @abstractmethod
     def _episode(self, item: A) -> Any: ...
 
-    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
         return (self, SkipDamaged(self.max_errors)) if self.max_errors else (self,)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         place.run.scouts[id(self)] = Scout(place, upstream.size)
-        return super()._view(upstream, place)
+        return super()._view_(upstream, place)
 
     def apply(self, item: A, context: Context) -> Episode:
         try:

@@ -32,7 +32,7 @@ class repeat(Passthrough):
     def __post_init__(self) -> None:
         none_or_at_least(1, count=self.count)
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         if upstream.endless:
             raise TypeError("This pipe is endless already, so repeat would never start a second pass.")
         if not (upstream.sized and upstream.steady):
@@ -40,7 +40,7 @@ class repeat(Passthrough):
         endless = self.count is None
         return replace(upstream, endless=endless, sized=upstream.sized and not endless, windows=False)
 
-    def _open(self, place: Place, start: int) -> View:
+    def _open_(self, place: Place, start: int) -> View:
         def open_pass(number: int, start: int = 0) -> View:
             pass_ = (place.pass_ * NESTING + number) % 2**64
             return replace(place, pass_=pass_, turn=place.turn * (self.count or 1) + number).upstream(start)

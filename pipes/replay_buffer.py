@@ -214,13 +214,13 @@ def _as_episode(tensors: Mapping[str, Any]) -> Episode:
 
 
 class _Live(Stage[Any, Episode]):
-    _name = "ReplayBuffer"
+    _name_ = "ReplayBuffer"
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         return replace(upstream, fixed=False, steady=False, blocking=True, live=(depth, self._feed))
 
-    def _view(self, upstream: View, place: Place) -> View:
-        return upstream.listing(self._name, self._feed.episodes())
+    def _view_(self, upstream: View, place: Place) -> View:
+        return upstream.listing(self._name_, self._feed.episodes())

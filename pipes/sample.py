@@ -55,8 +55,8 @@ class sample(Stage[Episode, Segment]):
             one_of(("windows", "steps", "episodes"), weights=self.weights)
         self._windows = segment(self.length, 1, pad=self.pad, min_steps=self.min_steps, margin=self.margin)
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        self._need_index(upstream)
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        self._need_index_(upstream)
         if upstream.live is not None and upstream.live[0] != depth - 1:
             raise TypeError("sample must follow a ReplayBuffer, or its concat, directly; a Field can do the rest.")
         if isinstance(self.weights, StepWeights):
@@ -104,10 +104,10 @@ class sample(Stage[Episode, Segment]):
         lengths = np.array([len(episode) for episode in episodes], np.int64)
         cumulative = self._cumulative(lengths, counts := self._windows._counts(lengths))
         weights = digest((cumulative * 2**32).round().astype(np.int64))
-        mark = f"sample(seed={self.seed}, weights={weights}) from {self._windows._mark()} of {summary(items, counts)}"
+        mark = f"sample(seed={self.seed}, weights={weights}) from {self._windows._mark_()} of {summary(items, counts)}"
         return episodes, lengths, cumulative, mark
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         episodes, lengths, cumulative, mark = place.once(lambda: self._index(list(place.values(upstream))))
         place.run.share(place.link, episodes)
 
@@ -119,9 +119,9 @@ class sample(Stage[Episode, Segment]):
 
         return upstream.renumbered(mark, get, None)
 
-    def _open(self, place: Place, start: int) -> View:
+    def _open_(self, place: Place, start: int) -> View:
         if place.link.traits.live is None:
-            return super()._open(place, start)
+            return super()._open_(place, start)
         feed: Feed = place.link.traits.live[1]
 
         def get(positions: Ints) -> list[Segment]:
@@ -131,7 +131,7 @@ class sample(Stage[Episode, Segment]):
             weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.buffer)
             return feed.by_step(windows, weights, len(keys), np.random.default_rng(keys[:1]))
 
-        mark = f"sample(seed={self.seed}) from {self._windows._mark()} of a ReplayBuffer"
+        mark = f"sample(seed={self.seed}) from {self._windows._mark_()} of a ReplayBuffer"
         return NOTHING.renumbered(mark, get, None).resumed(start)
 
 

@@ -62,7 +62,7 @@ class scan(Cutter[Any]):
             raise ValueError(f"final and optional are lists of functions' names, and {quoted(unknown)} is not one.")
         self._functions = Functions(dict(self.functions), self.records, self.final, self.optional)
 
-    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
         return _Run(self._functions, self.workers, self.executor), self
 
     def _pieces(self, items: Iterator[Results], skip: Skip) -> Iterator[Episode]:
@@ -97,8 +97,8 @@ class _Run(Map[Episode, Results]):
     executor: Executor
 
     constant = True
-    _name = "scan"
-    _helper = True
+    _name_ = "scan"
+    _helper_ = True
 
     def apply(self, item: Episode, context: Context) -> Results:
         return self.functions.run(expect_episode(item, self))
@@ -148,7 +148,7 @@ class _Again:
 class _Remade(BlockColumn):
     def __init__(self, again: _Again, name: str, array: Array) -> None:
         super().__init__(len(array), array.shape[1:], array.dtype)
-        self._again, self._name, self._key = again, name, f"{again.token}\0{name}"
+        self._again, self._name, self._key_ = again, name, f"{again.token}\0{name}"
 
     def _decode(self) -> Array:
         return once_a_job(self._again, self._again.arrays)[self._name]

@@ -77,24 +77,24 @@ class segment(Expand[Episode, Segment]):
             first += (item.length - self._slack - first) % self._stride
         return Segment(item, first + k * self._stride, self.length)
 
-    def _mark(self) -> str:
+    def _mark_(self) -> str:
         before, after = self.margin
         options = f"pad={self.pad!r}, min_steps={self.min_steps}, margin=({before}, {after})"
         return f"segment({self.length}, stride={self._stride}, {options})"
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        traits = super()._traits(upstream, depth)
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        traits = super()._traits_(upstream, depth)
         return replace(traits, catalogue=False, windows=traits.indexable)
 
-    def _index(self, items: list[Any]) -> Index:
-        return super()._index(list(checked_lengths(iter(items), self._shortest, self)))
+    def _index_(self, items: list[Any]) -> Index:
+        return super()._index_(list(checked_lengths(iter(items), self._shortest, self)))
 
-    def _indexed(self, upstream: View, place: Place, index: Index) -> View:
-        return replace(super()._indexed(upstream, place, index), groups=Groups(index.bounds, self._stride))
+    def _indexed_(self, upstream: View, place: Place, index: Index) -> View:
+        return replace(super()._indexed_(upstream, place, index), groups=Groups(index.bounds, self._stride))
 
-    def _parts_of(self, items: Generator[Any, None, None], place: Place) -> Generator[Any, None, None]:
+    def _parts_of_(self, items: Generator[Any, None, None], place: Place) -> Generator[Any, None, None]:
         with closing(items):
-            yield from super()._parts_of(checked_lengths(items, self._shortest, self), place)
+            yield from super()._parts_of_(checked_lengths(items, self._shortest, self), place)
 
 
 def checked_lengths(items: Iterator[Any], shortest: int, stage: object) -> Generator[Episode, None, None]:

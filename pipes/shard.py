@@ -33,7 +33,7 @@ class shard(Passthrough):
     rank: int | None = None
     world_size: int | None = None
 
-    _keeps_position = True
+    _keeps_position_ = True
 
     def __post_init__(self) -> None:
         one_of(("drop", "pad", "uneven"), remainder=self.remainder)
@@ -44,7 +44,7 @@ class shard(Passthrough):
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
             raise ValueError(f"rank must be below world_size={self.world_size}, not {self.rank}.")
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         if upstream.sharded and self.rank is None:
             raise TypeError("This pipe is sharded already (recipes shard themselves); again, it would lose data.")
         if self.remainder == "pad" and upstream.catalogue:
@@ -62,7 +62,7 @@ class shard(Passthrough):
             return distributed.get_rank(), distributed.get_world_size()
         return 0, 1
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         rank, world = self._resolved()
         total = upstream.size
         least = {"drop": world, "pad": 1, "uneven": rank + 1}[self.remainder]  # items that a last round must have

@@ -41,14 +41,14 @@ class shuffle(Passthrough):
         if self.span is not None and self.lanes is None:
             raise ValueError("span only has a meaning with lanes; give both.")
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        self._need_index(upstream, ", or use shuffle_buffer")
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        self._need_index_(upstream, ", or use shuffle_buffer")
         if self.lanes is not None and not upstream.windows:
             raise TypeError("shuffle(lanes=) orders the windows of episodes: put it after segment, and before shard.")
         scattered = upstream.scattered or (self.lanes is None and not upstream.catalogue)
         return replace(upstream, fixed=False, windows=False, scattered=scattered)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         size, key = upstream.size, place.key
         assert size is not None
         mark = f"shuffle(seed={self.seed}, lanes={self.lanes}, span={self.span})"
@@ -107,7 +107,7 @@ class shuffle_buffer(Stream[Any, Any], Passthrough):
         at_least(1, size=self.size)
         at_least(0, seed=self.seed)
 
-    def _mark(self) -> str:
+    def _mark_(self) -> str:
         return f"shuffle_buffer({self.size}, seed={self.seed})"
 
     def run(self, items: Iterator[Any], context: Context) -> Iterator[Any]:

@@ -49,14 +49,14 @@ def source(items: Iterable[T] | Dataset[T]) -> Pipe[T]:
 
 
 class _Listed(Stage[Any, Any]):
-    _name = "source"
+    _name_ = "source"
 
     def __init__(self, items: Sequence[Any]) -> None:
         self._mark = f"source of {len(items)} items"
         self._episodes: list[Episode] = []
         if isinstance(items, list | tuple):  # a copy, since an index built on it is kept
             items = [numbered(item, number) for number, item in enumerate(items)]
-            self._paths = {item: number for number, item in enumerate(items) if isinstance(item, str | PurePath)}
+            self._paths_ = {item: number for number, item in enumerate(items) if isinstance(item, str | PurePath)}
             self._episodes = [item for item in items if isinstance(item, Episode)]
             if files := [item.id for item in items if isinstance(item, File)]:
                 self._mark += f", {digest(files)}"
@@ -64,11 +64,11 @@ class _Listed(Stage[Any, Any]):
             self._mark += f", {summary(self._episodes, np.empty(0, np.int64))}"
         self._items = items
 
-    def _described(self) -> str:
+    def _described_(self) -> str:
         first = self._items[0] if isinstance(self._items, list) and self._items else None
         return f"source(<{len(self._items)} items{f', from {first} on' if isinstance(first, File) else ''}>)"
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         items = self._items
         place.run.share(place.link, self._episodes)
 
@@ -81,8 +81,8 @@ class _Listed(Stage[Any, Any]):
 class _Fetch(Map[int, Any]):
     """Loading an item is a job, so it happens on workers, and only for items that are delivered."""
 
-    _name = "dataset"
-    _helper = True
+    _name_ = "dataset"
+    _helper_ = True
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -92,17 +92,17 @@ class _Fetch(Map[int, Any]):
 
 
 class _Streamed(Stage[Any, Any]):
-    _name = "source"
+    _name_ = "source"
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._items = items
         self._passes = 0
         self._node_states: list[Any] = []
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         return replace(upstream.as_stream("a source that is an iterable"), catalogue=False, blocking=True)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         return upstream.streamed("source of a stream", self._pass(place))
 
     def _pass(self, place: Place) -> Generator[Any, None, None]:

@@ -42,10 +42,10 @@ class split(Sieve):
         names = sorted(shares)  # or the order in which they are written would move episodes
         self._ends = dict(zip(names, accumulate(shares[name] for name in names), strict=True)) | {names[-1]: 2.0}
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         if upstream.sharded or upstream.endless:
             raise TypeError("split must see every episode once, to tell that a part is empty; move it earlier.")
-        return super()._traits(upstream, depth)
+        return super()._traits_(upstream, depth)
 
     def _part(self, item: object) -> str:
         if not isinstance(item, Episode | File):

@@ -64,8 +64,8 @@ def _tallied(keys: list[str], episode: Episode) -> tuple[str, dict[str, Tally]]:
     with scratch_reading():
         for key in keys if len(episode) else ():
             if (column := episode[key]).dtype.kind not in "biuf" or 0 in column.step_shape:
-                raise DataError(f'{episode.location}: "{key}" is {column._layout()}, which has no statistics.')
-            tallies[key] = Tally(column._layout())
+                raise DataError(f'{episode.location}: "{key}" is {column._layout_()}, which has no statistics.')
+            tallies[key] = Tally(column._layout_())
             for first, steps in parts_of(column, len(episode)):
                 if steps.dtype.kind == "f" and not (finite := np.isfinite(steps)).all():
                     step = first + np.argwhere(~finite)[0, 0]

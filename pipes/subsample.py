@@ -67,31 +67,31 @@ class Strided(Column):
     """Every `k`-th row, and none past `last`."""
 
     def __init__(self, column: Column, k: int, length: int, last: int) -> None:
-        self._column, self._k, self._length, self._last = column, k, length, last
-        self._key = "strided", column._key, k, length, last
+        self._column, self._k, self._length_, self._last = column, k, length, last
+        self._key_ = "strided", column._key_, k, length, last
 
-    def _layout(self) -> Layout:
-        return self._column._layout()
+    def _layout_(self) -> Layout:
+        return self._column._layout_()
 
-    def _needs(self, start: int, stop: int) -> Needs:
-        return self._column._needs(min(start * self._k, self._last), min((stop - 1) * self._k, self._last) + 1)
+    def _needs_(self, start: int, stop: int) -> Needs:
+        return self._column._needs_(min(start * self._k, self._last), min((stop - 1) * self._k, self._last) + 1)
 
     def read(self, steps: Ints, out: Array) -> None:
-        self._column.read(np.minimum(steps * self._k, self._last), out)
+        self._column._fill_(np.minimum(steps * self._k, self._last), out)
 
 
 class Merged(FoundLayout):
     _costly = False
 
     def __init__(self, column: Column, steps: int, length: int, stage: subsample, merge: np.ufunc) -> None:
-        self._column, self._steps, self._length, self._stage, self._merge = column, steps, length, stage, merge
-        self._key = merge.__name__, column._key, steps, stage.k, stage.offset
+        self._column, self._steps, self._length_, self._stage, self._merge = column, steps, length, stage, merge
+        self._key_ = merge.__name__, column._key_, steps, stage.k, stage.offset
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return needs_of_whole(self._column)
 
     def _decode(self) -> Array:
         values, k = self._column[: self._steps], self._stage.k
-        starts = np.maximum(np.arange(self._length) * k - (k - 1) * self._stage.offset, 0)
+        starts = np.maximum(np.arange(self._length_) * k - (k - 1) * self._stage.offset, 0)
         merged: Array = self._merge.reduceat(values, starts) if len(values) else values
         return merged

@@ -33,15 +33,15 @@ class take(Passthrough):
         none_or_at_least(self.start, stop=stop)
         self.stop = None if stop is None else int(stop)
 
-    def _described(self) -> str:
+    def _described_(self) -> str:
         return f"take({self.start}, {self.stop})" if self.start else f"take({self.stop})"
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         if upstream.endless and self.stop is not None:
             return replace(upstream, endless=False, sized=True, steady=True)
         return upstream
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         start, mark = self.start, f"take({self.start}, {self.stop})"
 
         def stream() -> Generator[Any, None, None]:

@@ -63,13 +63,13 @@ class write_lmdb(Stream[Episode, Outcome]):
         if len({template.text for template in self._keys.templates.values()}) < len(self.keys):
             raise ValueError("Two keys have one template, so one would replace the other.")
 
-    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
         return _Encode(self._keys, self.workers, self.executor), self
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         if upstream.sharded or upstream.endless:
             raise TypeError("write_lmdb writes one database of all episodes, so its pipe must be whole, and end.")
-        return replace(super()._traits(upstream, depth), catalogue=False)
+        return replace(super()._traits_(upstream, depth), catalogue=False)
 
     def run(self, items: Iterator[Any], context: Context) -> Iterator[Outcome]:
         path, keys, steps = os.path.join(self._folder, "data.mdb"), self._keys, 0
@@ -104,8 +104,8 @@ class _Encode(Map[Episode, _Encoded]):
     workers: int | None
     executor: Executor
 
-    _name = "write_lmdb"
-    _helper = True
+    _name_ = "write_lmdb"
+    _helper_ = True
 
     def apply(self, item: Episode, context: Context) -> _Encoded:
         if not len(episode := expect_episode(item, self)):

@@ -55,7 +55,7 @@ class write_npz(Map[Episode, Outcome]):
         self._owners: dict[str, str] = {}
         target(self._store, self._folder)
 
-    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
         return (self,) if self.folder is None else (_OneEach(self), self)
 
     def _target(self, item: Episode) -> Target:
@@ -139,10 +139,10 @@ class _OneEach(Sieve):
 
     writer: write_npz
 
-    _name = "write_npz"
-    _helper = True
+    _name_ = "write_npz"
+    _helper_ = True
 
-    def _recounted(self, upstream: Traits) -> Traits:
+    def _recounted_(self, upstream: Traits) -> Traits:
         return replace(upstream, windows=False, crew=None)  # it leaves none out, so it may follow shard
 
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:

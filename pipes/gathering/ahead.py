@@ -66,7 +66,7 @@ class Planner:
             last = len(column) - 1
             for low, high in _stretches(offsets, len(real)):
                 start, end = min(max(real.start + low, 0), last), min(max(real.stop - 1 + high, 0), last)
-                spans, complete = column._needs(start, end + 1)
+                spans, complete = column._needs_(start, end + 1)
                 yield from spans
             still_open += [] if complete else [(column, offsets)]
         self._open[episode] = still_open

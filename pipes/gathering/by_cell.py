@@ -23,7 +23,7 @@ def by_cell(key: Key, fields: Sequence[Field]) -> list[Array] | None:
     videos: list[tuple[FramesColumn, int]] = []
     for column in key.columns:
         whole, start = (column._column, column._start) if isinstance(column, Slice) else (column, 0)
-        if not isinstance(whole, FramesColumn) or whole._layout() != key.columns[0]._layout():
+        if not isinstance(whole, FramesColumn) or whole._layout_() != key.columns[0]._layout_():
             return None
         videos.append((whole, start))
     if (shared := active_reading().shared) is None or any(f._transforms or f._numpy_dtype is not None for f in fields):

@@ -14,7 +14,7 @@ def suits(key: Key, field: Field) -> bool:
     rows = key.rows
     if not (key.per_step and rows.alive and isinstance(field.offsets, int)):
         return False
-    if rows.width * key.columns[0]._layout().nbytes < (_LARGE_ROW if field._transforms else _SMALL_ROW):
+    if rows.width * key.columns[0]._layout_().nbytes < (_LARGE_ROW if field._transforms else _SMALL_ROW):
         return False
     padded = (field.offsets or (field.pad == "edge" and not rows.full)) and not key.cells(field)[1].all()
     return bool(rows.runs) and not padded
@@ -33,7 +33,7 @@ def by_row(key: Key, field: Field) -> Array:
         if first == stop:
             continue
         known_owner, known_row, known_start, known_stop = owner, row, start, stop
-        steps, layout = np.arange(first + offset, stop + offset), key.columns[owner]._layout()
+        steps, layout = np.arange(first + offset, stop + offset), key.columns[owner]._layout_()
         if plain and model >= 0 and layout == (out.shape[2:], out.dtype):
             key.read(owner, steps, out[row, first - start : stop - start])
             continue

@@ -41,7 +41,7 @@ class Key:
         return not_per_step(self.name, once.location, steps.location)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return self._memory.empty(shape, dtype, self.columns[0]._skew if dtype.itemsize == 1 else 0)
+        return self._memory.empty(shape, dtype, self.columns[0]._skew_ if dtype.itemsize == 1 else 0)
 
     def reach(self, field: Field) -> Hashable:
         """All that a field's cells depend on."""
@@ -75,7 +75,7 @@ class Key:
 
     def read(self, owner: int, steps: Ints, out: Array) -> None:
         try:
-            self.columns[owner].read(steps, out)
+            self.columns[owner]._fill_(steps, out)
         except Exception as error:
             where = f'{self.rows.episodes[owner].location}: "{self.name}", steps {steps[0]} to {steps[-1]}'
             if isinstance(error, PipeError | MemoryError):

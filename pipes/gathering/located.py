@@ -27,7 +27,7 @@ def located(key: Key, fields: Sequence[Field]) -> list[Array] | None:
         field._transforms or (field._numpy_dtype is not None and field._numpy_dtype != lead.dtype) for field in fields
     ):
         return None
-    if not all(isinstance(column, Located) and column._layout() == lead._layout() for column in key.columns):
+    if not all(isinstance(column, Located) and column._layout_() == lead._layout_() for column in key.columns):
         return None
     arrays = []
     for field in fields:

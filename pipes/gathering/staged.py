@@ -45,21 +45,21 @@ def _plan(key: Key, fields: Sequence[Field]) -> Plan:
 def _pieces(key: Key, plan: Plan) -> Iterator[tuple[int, Array]]:
     """The wanted steps in one array for each stretch of episodes with one layout, with the first of those episodes."""
     columns = [key.columns[read[0]] for read in plan.reads]
-    if len(columns) > 1 and (lead := columns[0])._reads_with(columns):
+    if len(columns) > 1 and (lead := columns[0])._reads_with_(columns):
         together = key.empty((plan.size, *lead.step_shape), lead.dtype)
-        lead._read_together(columns, [steps.tolist() for _, steps, _, _ in plan.reads], together)
+        lead._read_together_(columns, [steps.tolist() for _, steps, _, _ in plan.reads], together)
         yield plan.reads[0][0], together
         return
     piece, known, first, start = None, None, 0, 0
     for column, (owner, steps, begin, end) in zip(columns, plan.reads, strict=True):
-        if (layout := column._layout()) != known or piece is None:
+        if (layout := column._layout_()) != known or piece is None:
             if piece is not None:
                 yield first, piece[: begin - start].copy()  # which lets go of the unused rest
             piece = key.empty((plan.size - begin, *layout.shape), layout.dtype)
             known, first, start = layout_of(piece), owner, begin
         key.read(owner, steps, piece[begin - start : end - start])
     if piece is None:  # all is padding; a blank step shows what the transforms make
-        shape, dtype = key.columns[0]._layout()
+        shape, dtype = key.columns[0]._layout_()
         piece = np.full((1, *shape), blank(dtype), dtype)
     yield first, piece
 

@@ -18,7 +18,7 @@ class TapeColumn(Located):
 
     def __init__(self, stretch: Stretch, key: str, layout: Layout, start: int, length: int) -> None:
         self._stretch, self._name, self._start = stretch, key, start
-        self._length, self._known_layout = length, layout
+        self._length_, self._known_layout_ = length, layout
 
     def _rows(self, steps: Ints) -> Ints:
         return steps + self._start
@@ -71,4 +71,4 @@ class LastSteps(Column):
     def read(self, steps: Ints, out: Array) -> None:
         inner = steps < len(self) - 1
         out[...] = self._ended
-        out[inner] = self._firsts._take(steps[inner] + 1)
+        out[inner] = self._firsts._take_(steps[inner] + 1)

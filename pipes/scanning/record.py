@@ -20,7 +20,7 @@ class _Walker:
     def at(self, step: int) -> Any:
         try:
             if self._steps is None:
-                self._steps, self._next = self.column._walk(step, len(self.column)), step
+                self._steps, self._next = self.column._walk_(step, len(self.column)), step
             if step < self._next:
                 return self.column[step]
             value = next(islice(self._steps, step - self._next, None))

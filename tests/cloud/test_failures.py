@@ -127,7 +127,7 @@ def all_that_shows(pipe, cache_folder, fail):
     with pytest.raises(ep.StorageError) as raised:
         fail(episode)
     links = [raised.value, raised.value.__cause__]
-    stages = [repr(stage) for stage in pipe._link.stages if stage._name != "source"]
+    stages = [repr(stage) for stage in pipe._link.stages if stage._name_ != "source"]
     cached = [os.fsencode(path) + (path.read_bytes() if path.is_file() else b"") for path in cache_folder.rglob("*")]
     shown = [pipe, stages, episode, episode.location, episode.file, episode.id, json.dumps(pipe.state_dict()), cached]
     return repr([*shown, *links, traceback.format_exception(raised.value)])

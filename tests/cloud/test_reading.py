@@ -109,7 +109,7 @@ def test_what_a_column_says_it_needs_is_all_that_it_reads(http, tmp_path, kind, 
     reader = written(tmp_path, kind, 1)
     episode = (http.files(http.publish(tmp_path)) | reader() | ep.subsample(2, offset=0, sum=[])).peek()
     column = episode[next(iter(episode))]
-    spans = column._needs(10, 20)[0]
+    spans = column._needs_(10, 20)[0]
     for file, start, stop in spans:
         file._chunks().fetched(blocks_of(start, min(stop, file.size)))
     http.proxy.set()

@@ -89,7 +89,9 @@ def _faults(episode: Episode, key: str, column: Column, forms: dict[str, str]) -
             done = first + len(steps)
         if len(column):
             loose = column.dtype.kind in "OSU"
-            forms[key] = "not per step" if key not in episode else "text or objects" if loose else str(column._layout())
+            forms[key] = (
+                "not per step" if key not in episode else "text or objects" if loose else str(column._layout_())
+            )
     except PipeError as error:
         named, _, cause = str(error).partition(": ")
         text = cause if episode.location.startswith(named) else str(error)

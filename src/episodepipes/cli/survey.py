@@ -49,7 +49,7 @@ class Survey:
             if len(column) and (sampled or not (key.layouts or key.problem)):
                 try:
                     with scratch_reading():
-                        key.layouts += [] if column._layout() in key.layouts else [column._layout()]
+                        key.layouts += [] if column._layout_() in key.layouts else [column._layout_()]
                 except DataError as error:
                     key.problem = key.problem or str(error)
 

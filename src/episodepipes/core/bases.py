@@ -78,14 +78,14 @@ class Map(Stage[A, B]):
     executor: Executor = "threads"
     constant: ClassVar[bool] = False
 
-    _keeps_position = True
-    _any_thread: ClassVar[bool] = False
+    _keeps_position_ = True
+    _any_thread_: ClassVar[bool] = False
     """Whether `apply` may run before its turn, on many threads, while distant files are opened."""
 
     @abstractmethod
     def apply(self, item: A, context: Context) -> B: ...
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         none_or_at_least(0, workers=self.workers)
         if not (borrowed := isinstance(self.executor, futures.Executor)) and self.executor not in (
             "threads",
@@ -100,7 +100,7 @@ class Map(Stage[A, B]):
             if upstream.live and not (
                 self.executor == "threads" or isinstance(self.executor, futures.ThreadPoolExecutor)
             ):
-                raise TypeError(f'{self._name} cannot read a ReplayBuffer from other processes; use "threads".')
+                raise TypeError(f'{self._name_} cannot read a ReplayBuffer from other processes; use "threads".')
             if crew is None:
                 crew = Crew(0, workers, self.executor)
             elif (self.workers, self.executor) not in (
@@ -110,13 +110,13 @@ class Map(Stage[A, B]):
                 crew[1:],
             ):
                 raise TypeError(
-                    f"{self._name} asks for workers of its own, but would run on the {crew.workers} {crew.executor} of "
+                    f"{self._name_} asks for workers of its own, but would run on the {crew.workers} {crew.executor} of "
                     "the stage before it; leave its workers out, or put prefetch() between the two."
                 )
         return replace(upstream, fixed=upstream.fixed and self.constant, crew=crew)
 
-    def _view(self, upstream: View, place: Place) -> View:
-        paths = place.link.stages[0]._paths
+    def _view_(self, upstream: View, place: Place) -> View:
+        paths = place.link.stages[0]._paths_
         place.run.share(place.link, [self, paths])
 
         def get(positions: Ints) -> list[Job]:
@@ -132,7 +132,7 @@ def _apply(item: Any, stage: Map[Any, Any], context: Context, paths: Mapping[Any
     try:
         result = stage.apply(item, context)
     except StopIteration as error:  # would pass for the end of the epoch
-        raise RuntimeError(f"{stage._name} raised StopIteration on item {context.position}.") from error
+        raise RuntimeError(f"{stage._name_} raised StopIteration on item {context.position}.") from error
     count(("job", context._link), perf_counter() - began)
     return (
         numbered(result, number_of(item, paths, context.position)) if isinstance(result, Episode | Several) else result
@@ -176,45 +176,45 @@ class Expand(Stage[A, B]):
     @abstractmethod
     def pick(self, item: A, k: int) -> B: ...
 
-    def _mark(self) -> str:
-        return self._name
+    def _mark_(self) -> str:
+        return self._name_
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        traits = replace(self._recounted(upstream), weight=1)
-        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._name)
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        traits = replace(self._recounted_(upstream), weight=1)
+        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._name_)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         if not place.link.traits.indexable:
-            return upstream.streamed(self._mark(), self._parts_of(place.values(upstream), place))
-        return self._indexed(upstream, place, place.once(lambda: self._index(list(place.values(upstream)))))
+            return upstream.streamed(self._mark_(), self._parts_of_(place.values(upstream), place))
+        return self._indexed_(upstream, place, place.once(lambda: self._index_(list(place.values(upstream)))))
 
-    def _index(self, items: list[Any]) -> Index:
+    def _index_(self, items: list[Any]) -> Index:
         counts = np.array([self.count(item) for item in items], np.int64)
         if (counts < 0).any():
-            raise ValueError(f"{self._name}.count gave {counts.min()}.")
-        return Index(items, np.concatenate([[0], counts.cumsum()]), f"{self._mark()} of {summary(items, counts)}")
+            raise ValueError(f"{self._name_}.count gave {counts.min()}.")
+        return Index(items, np.concatenate([[0], counts.cumsum()]), f"{self._mark_()} of {summary(items, counts)}")
 
-    def _indexed(self, upstream: View, place: Place, index: Index) -> View:
+    def _indexed_(self, upstream: View, place: Place, index: Index) -> View:
         items, bounds, mark = index
         place.run.share(place.link, items)
 
         def get(positions: Ints) -> list[Any]:
             owners = bounds.searchsorted(positions, "right") - 1
             pairs = zip(owners.tolist(), (positions - bounds[owners]).tolist(), strict=True)
-            return [self._part(items[owner], owner, k, place) for owner, k in pairs]
+            return [self._part_(items[owner], owner, k, place) for owner, k in pairs]
 
         return upstream.renumbered(mark, get, int(bounds[-1]))
 
-    def _parts_of(self, items: Generator[Any, None, None], place: Place) -> Generator[Any, None, None]:
+    def _parts_of_(self, items: Generator[Any, None, None], place: Place) -> Generator[Any, None, None]:
         with closing(items):
             for position, item in enumerate(items):
                 for k in range(self.count(item)):
-                    yield self._part(item, position, k, place)
+                    yield self._part_(item, position, k, place)
 
-    def _part(self, item: Any, position: int, k: int, place: Place) -> Any:
+    def _part_(self, item: Any, position: int, k: int, place: Place) -> Any:
         part = self.pick(item, k)
         if isinstance(part, Episode):
-            return numbered(part, number_of(item, place.link.stages[0]._paths, position) * 2**32 + k)
+            return numbered(part, number_of(item, place.link.stages[0]._paths_, position) * 2**32 + k)
         return part
 
 
@@ -247,15 +247,15 @@ class Stream(Stage[A, B]):
     @abstractmethod
     def run(self, items: Iterator[A], context: Context) -> Iterable[B]: ...
 
-    def _mark(self) -> str:
-        return f"{self._name}(seed={self.seed})"
+    def _mark_(self) -> str:
+        return f"{self._name_}(seed={self.seed})"
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
-        return (upstream if self.keeps_count else self._recounted(upstream)).as_stream(self._name)
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        return (upstream if self.keeps_count else self._recounted_(upstream)).as_stream(self._name_)
 
-    def _view(self, upstream: View, place: Place) -> View:
+    def _view_(self, upstream: View, place: Place) -> View:
         def generate() -> Generator[Any, None, None]:
             with closing(place.values(upstream)) as items:
                 yield from self.run(items, Context._at(place, upstream.rank))
 
-        return upstream.streamed(self._mark(), generate())
+        return upstream.streamed(self._mark_(), generate())

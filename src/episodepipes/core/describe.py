@@ -12,7 +12,7 @@ _LONGEST = 60  # characters of one plain value
 
 
 def chain_of(link: Link) -> str:
-    return "\n| ".join(filter(None, (stage._described() for stage in link.stages)))
+    return "\n| ".join(filter(None, (stage._described_() for stage in link.stages)))
 
 
 def call_of(name: str, instance: object) -> str:
@@ -34,8 +34,8 @@ def _shown(value: Any) -> str:
         return _shown(value.func)
     if hasattr(value, "__name__"):
         return str(value.__name__)
-    if hasattr(value, "_described"):
-        return str(value._described())
+    if hasattr(value, "_described_"):
+        return str(value._described_())
     if is_dataclass(value):
         return call_of(type(value).__name__, value)
     if type(value) is dict:

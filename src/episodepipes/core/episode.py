@@ -197,7 +197,7 @@ def numbered(item: T, number: int) -> T:
 
 def expect_episode(item: object, stage: Any) -> Episode:
     if not isinstance(item, Episode):
-        raise TypeError(f"{stage._name} takes episodes, not {type(item).__name__}: put it straight after a reader.")
+        raise TypeError(f"{stage._name_} takes episodes, not {type(item).__name__}: put it straight after a reader.")
     return item
 
 

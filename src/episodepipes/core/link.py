@@ -69,7 +69,7 @@ class Link:
         self.token = secrets.randbits(62)
         """Tells links apart, in any process; the pipes of a `mix` have equal depths."""
         self.incoming: Traits = upstream.traits if upstream else Traits()
-        self.traits: Traits = stage._traits(self.incoming, self.depth)
+        self.traits: Traits = stage._traits_(self.incoming, self.depth)
         if self.traits.crew is not None and not self.traits.crew.link:
             self.traits = replace(self.traits, crew=self.traits.crew._replace(link=self.token))
         self.memo: list[Any] = []
@@ -106,8 +106,8 @@ class Place:
     def key(self) -> int:
         """The key of the stage's draws."""
         stage = self.link.stage
-        occurrence = sum(earlier._name == stage._name for earlier in self.link.stages[:-1])
-        return stage_key(stage.seed, stage._name, occurrence, self.epoch, self.pass_)
+        occurrence = sum(earlier._name_ == stage._name_ for earlier in self.link.stages[:-1])
+        return stage_key(stage.seed, stage._name_, occurrence, self.epoch, self.pass_)
 
     @property
     def before(self) -> Link:
@@ -117,7 +117,7 @@ class Place:
     def opened(self, start: int = 0) -> View:
         """The stage's view, whose time is metered."""
         stage, timed = self.link.stage, partial(self.run.meter.timed, self.link.token)
-        view: View = timed(stage._open, self, start)
+        view: View = timed(stage._open_, self, start)
         return replace(view, get=partial(timed, view.get))
 
     def upstream(self, start: int = 0) -> View:

@@ -9,7 +9,7 @@ class Mapped(Column):
     """`token` names, in a cache, what is done to the steps."""
 
     def __init__(self, column: Column, token: Hashable) -> None:
-        self._column, self._length, self._key = column, len(column), (token, column._key)
+        self._column, self._length_, self._key_ = column, len(column), (token, column._key_)
 
-    def _needs(self, start: int, stop: int) -> Needs:
-        return self._column._needs(start, stop)
+    def _needs_(self, start: int, stop: int) -> Needs:
+        return self._column._needs_(start, stop)

@@ -86,9 +86,9 @@ class Pipe(Generic[T]):
     if not TYPE_CHECKING:  # the types of a chain flow through Stage.__ror__
 
         def __or__(self, other):
-            if hasattr(type(other), "_parts"):
+            if hasattr(type(other), "_parts_"):
                 return NotImplemented
-            hint = f"call it, as in {other.__name__}()" if hasattr(other, "_parts") else "a function goes in map()"
+            hint = f"call it, as in {other.__name__}()" if hasattr(other, "_parts_") else "a function goes in map()"
             raise TypeError(f"Only a stage can follow a pipe, not {other!r}; {hint}.")
 
     def __bool__(self) -> bool:
@@ -202,4 +202,4 @@ class Pipe(Generic[T]):
         return chain_of(self._link)
 
     def __repr__(self) -> str:
-        return f"<Pipe {' | '.join(stage._name for stage in self._link.stages)}>"
+        return f"<Pipe {' | '.join(stage._name_ for stage in self._link.stages)}>"

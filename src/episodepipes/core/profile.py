@@ -50,7 +50,7 @@ class Profile:
 def profile_of(last: Link, totals: Totals) -> Profile:
     links: dict[str, Link] = {}
     for link in _links(last):
-        name = link.stage._name
+        name = link.stage._name_
         links[next(n for n in (name, *(f"{name} #{n + 2}" for n in range(len(links)))) if n not in links)] = link
     keys = {name[1]: seconds for name, seconds in totals.items() if isinstance(name, tuple) and name[0] == "key"}
     bottleneck, advice = _diagnosis(links, keys, totals)
@@ -71,7 +71,7 @@ def profile_of(last: Link, totals: Totals) -> Profile:
 
 
 def _links(link: Link) -> Iterator[Link]:
-    for earlier in (*link.stage._sources(), *filter(None, [link.upstream])):
+    for earlier in (*link.stage._sources_(), *filter(None, [link.upstream])):
         yield from _links(earlier)
     yield link
 
@@ -90,7 +90,7 @@ def _diagnosis(links: dict[str, Link], keys: dict[str, float], totals: Totals) -
         return totals[token] + totals["job", token] / (crew.workers if crew else 1)
 
     link = links[name := max(links, key=delay)]
-    if link.stage._name != "collate" or not keys:
+    if link.stage._name_ != "collate" or not keys:
         return name, _advice(link, None, totals)
     key = max(keys, key=keys.__getitem__)
     return f'{name}, mostly "{key}"', _advice(link, key, totals)

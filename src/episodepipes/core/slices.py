@@ -18,20 +18,20 @@ class Slice(Column):
             column = column._column
         self._column: Column = column
         self._start: int = start
-        self._length, self._skew = length, column._skew
-        self._key = column._key, start, length
+        self._length_, self._skew_ = length, column._skew_
+        self._key_ = column._key_, start, length
 
-    def _layout(self) -> Layout:
-        return self._column._layout()
+    def _layout_(self) -> Layout:
+        return self._column._layout_()
 
     def read(self, steps: Ints, out: Array) -> None:
-        self._column.read(steps + self._start, out)
+        self._column._fill_(steps + self._start, out)
 
-    def _needs(self, start: int, stop: int) -> Needs:
-        return self._column._needs(self._start + start, self._start + stop)
+    def _needs_(self, start: int, stop: int) -> Needs:
+        return self._column._needs_(self._start + start, self._start + stop)
 
-    def _walk(self, start: int, stop: int) -> Iterator[Any]:
-        return self._column._walk(self._start + start, self._start + stop)
+    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
+        return self._column._walk_(self._start + start, self._start + stop)
 
 
 def sliced(episode: Episode, start: int, length: int, *, extra: bool) -> Episode:

@@ -19,7 +19,8 @@ T = TypeVar("T")
 class Stage(ABC, Generic[A, B]):
     """Turns a pipe of A into a pipe of B: `pipe | stage` is a new pipe, and `stage | stage` is a stage.
 
-    To write one, subclass `Map`, `Expand` or `Stream`. A stage's random draws depend on its `seed`.
+    To write one, subclass `Map`, `Expand` or `Stream`. A stage's random draws depend on its `seed`. The library's own
+    attributes are named `_like_this_`, so a subclass may use any ordinary private name.
 
     >>> import episodepipes as ep
     >>> evens_in_pairs = ep.filter(lambda n: n % 2 == 0) | ep.batch(2)
@@ -29,55 +30,55 @@ class Stage(ABC, Generic[A, B]):
 
     seed: int = 0
 
-    _paths: Mapping[Any, int] = {}
+    _paths_: Mapping[Any, int] = {}
     """For a source of bare paths: each one's place, which becomes the number of its episode."""
 
-    _helper: ClassVar[bool] = False
+    _helper_: ClassVar[bool] = False
     """Whether it is only a part of a stage that users name."""
-    _keeps_position: ClassVar[bool] = False
+    _keeps_position_: ClassVar[bool] = False
     """Whether a saved position means the same after the stage as before it, as with `Map`, `shard` and `batch`."""
 
     @property
-    def _name(self) -> str:
+    def _name_(self) -> str:
         return type(self).__name__
 
-    def _described(self) -> str:
+    def _described_(self) -> str:
         """Its line in a printed pipe."""
-        return "" if self._helper else call_of(self._name, self)
+        return "" if self._helper_ else call_of(self._name_, self)
 
-    def _sources(self) -> Sequence[Link]:
+    def _sources_(self) -> Sequence[Link]:
         """The chains that it draws on beside its upstream."""
         return ()
 
-    def _parts(self) -> "tuple[Stage[Any, Any], ...]":
+    def _parts_(self) -> "tuple[Stage[Any, Any], ...]":
         return (self,)
 
-    def _traits(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
         """What the stage makes of a pipe. Raises if it cannot follow that pipe."""
         return upstream
 
-    def _open(self, place: Place, start: int) -> View:
-        if self._keeps_position:
-            return self._view(place.upstream(start), place)
-        return self._view(place.upstream(), place).resumed(start)
+    def _open_(self, place: Place, start: int) -> View:
+        if self._keeps_position_:
+            return self._view_(place.upstream(start), place)
+        return self._view_(place.upstream(), place).resumed(start)
 
-    def _view(self, upstream: View, place: Place) -> View:
-        raise NotImplementedError(f"{self._name} must subclass Map, Expand or Stream.")
+    def _view_(self, upstream: View, place: Place) -> View:
+        raise NotImplementedError(f"{self._name_} must subclass Map, Expand or Stream.")
 
-    def _need_index(self, upstream: Traits, otherwise: str = "") -> None:
+    def _need_index_(self, upstream: Traits, otherwise: str = "") -> None:
         if upstream.endless:
-            raise TypeError(f"{self._name} needs a pipe that ends; move it earlier, or add take().")
+            raise TypeError(f"{self._name_} needs a pipe that ends; move it earlier, or add take().")
         if not upstream.indexable:
             raise TypeError(
-                f"{self._name} needs a pipe that can seek, and after {upstream.forward_only} this one only reads "
-                f"forwards; move {self._name} earlier{otherwise}."
+                f"{self._name_} needs a pipe that can seek, and after {upstream.forward_only} this one only reads "
+                f"forwards; move {self._name_} earlier{otherwise}."
             )
 
-    def _recounted(self, upstream: Traits) -> Traits:
+    def _recounted_(self, upstream: Traits) -> Traits:
         """The traits after a stage whose count of items depends on what they are."""
         if upstream.balanced:
             raise TypeError(
-                f"{self._name} changes the number of items, so after shard() the ranks would fall out of step; "
+                f"{self._name_} changes the number of items, so after shard() the ranks would fall out of step; "
                 'move it before shard(), or pass remainder="uneven".'
             )
         return replace(upstream, endless=False, steady=upstream.fixed, windows=False, crew=None)
@@ -86,7 +87,7 @@ class Stage(ABC, Generic[A, B]):
         if not isinstance(pipe, Pipe):
             raise TypeError(f"A chain starts with a pipe, not {type(pipe).__name__}: use source() or list_files().")
         link = pipe._link
-        for part in self._parts():
+        for part in self._parts_():
             link = Link(part, link)
         return Pipe(link)
 
@@ -95,7 +96,7 @@ class Stage(ABC, Generic[A, B]):
     @overload
     def __or__(self, other: "Stage[B, C]") -> "Stage[A, C]": ...
     def __or__(self, other: "Stage[Any, Any]") -> "Stage[A, Any]":
-        return Chain(*self._parts(), *other._parts()) if isinstance(other, Stage) else NotImplemented
+        return Chain(*self._parts_(), *other._parts_()) if isinstance(other, Stage) else NotImplemented
 
 
 class Passthrough(Stage[Any, Any]):
@@ -109,11 +110,11 @@ class Chain(Stage[Any, Any]):
     def __init__(self, *parts: Stage[Any, Any]) -> None:
         self._stages = parts
 
-    def _parts(self) -> tuple[Stage[Any, Any], ...]:
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
         return self._stages
 
-    def _described(self) -> str:
-        return " | ".join(filter(None, (stage._described() for stage in self._stages)))
+    def _described_(self) -> str:
+        return " | ".join(filter(None, (stage._described_() for stage in self._stages)))
 
     def __repr__(self) -> str:
         return " | ".join(map(repr, self._stages))

@@ -80,9 +80,9 @@ class _Whole(BlockColumn):
         shape = dataset.whole.shape if per_step else (1, *dataset.whole.shape)
         super().__init__(shape[0], shape[1:], dataset.whole.dtype)
         self._dataset = dataset
-        self._key = f"{dataset.file._stamp}\0{dataset.path}\0{per_step}"
+        self._key_ = f"{dataset.file._stamp}\0{dataset.path}\0{per_step}"
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return self._dataset.spans(0, self._dataset.rows or 1), True
 
     def _decode(self) -> Array:
@@ -96,7 +96,7 @@ class _Sliced(Column):
         shape, dtype = dataset.whole
         super().__init__(shape[0], shape[1:], dtype)
         self._dataset = dataset
-        self._key = f"{dataset.file._stamp}\0{dataset.path}"
+        self._key_ = f"{dataset.file._stamp}\0{dataset.path}"
 
     def read(self, steps: Ints, out: Array) -> None:
         size, cache = self._dataset.block or 1, active_reading().cache
@@ -106,10 +106,10 @@ class _Sliced(Column):
             return
         for first in np.unique(steps // size * size).tolist():
             begin, end = steps.searchsorted([first, first + size])
-            block = cache.get((self._key, first), partial(self._block, first, min(first + size, len(self))))
+            block = cache.get((self._key_, first), partial(self._block, first, min(first + size, len(self))))
             copy_steps(block, steps[begin:end] - first, out[begin:end])
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return self._dataset.spans(start, stop), not self._dataset.file._distant
 
     def _block(self, first: int, stop: int) -> Array:

@@ -49,12 +49,12 @@ class Frames(Column):
 
     def __init__(self, file: File, root: h5py.File, template: Template, max_bytes: int) -> None:
         self._file, self._template = file, template
-        self._first, self._length = self._span(root)
+        self._first, self._length_ = self._span(root)
         first = dataset_at(file, root, template.key(0, self._first).decode())
         with naming(file, template.text):
             check_claim(first.nbytes, max_bytes)
-        self._known_layout = layout_at(first, first.shape)
-        self._key = f"{file._stamp}\0{template.text}"
+        self._known_layout_ = layout_at(first, first.shape)
+        self._key_ = f"{file._stamp}\0{template.text}"
         self._header: _Header | None = None
 
     def _span(self, root: h5py.File) -> tuple[int, int]:
@@ -75,7 +75,7 @@ class Frames(Column):
 
     @property
     def rows(self) -> int:
-        return self._length
+        return self._length_
 
     def column(self, *, per_step: bool) -> Column:
         if not per_step:
@@ -83,7 +83,7 @@ class Frames(Column):
         return self
 
     def read(self, steps: Ints, out: Array) -> None:
-        places = active_reading().cache.get(self._key, lambda: np.zeros(len(self), np.int64))  # 0 if not known
+        places = active_reading().cache.get(self._key_, lambda: np.zeros(len(self), np.int64))  # 0 if not known
         unknown = np.flatnonzero(places[steps] == 0).tolist()
         if unknown:
             with reading(self._file) as root, self._file.open() as stream:
@@ -94,7 +94,7 @@ class Frames(Column):
                 if place:
                     fill(stream, place, bytes_of(out[row : row + 1]))
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         if not self._file._distant:
             return [], True
         names = self._template.keys(0, range(self._first + start, self._first + stop))
@@ -128,7 +128,7 @@ class Frames(Column):
         fits = np.can_cast(layout.dtype, self.dtype, "equiv" if self.dtype.kind == "V" else "safe")  # or it is padded
         if layout.shape != self.step_shape or not fits:
             raise DataError(
-                f'{self._file}: "{name.decode()}" is {layout}, where the first is {self._layout()}; '
+                f'{self._file}: "{name.decode()}" is {layout}, where the first is {self._layout_()}; '
                 "save all steps with one shape and dtype."
             )
         out[0] = values_of(dataset, ())

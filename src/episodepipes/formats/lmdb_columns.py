@@ -53,10 +53,10 @@ class Series:
 
 class LmdbColumn(StepwiseColumn):
     def __init__(self, series: Series, episode: Label, first: int, length: int) -> None:
-        self._series, self._episode, self._first, self._length = series, episode, first, length
-        self._skew, self._key = series.codec.skew, (series.token, episode, first, length)
+        self._series, self._episode, self._first, self._length_ = series, episode, first, length
+        self._skew_, self._key_ = series.codec.skew, (series.token, episode, first, length)
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         return self._series.layout
 
     def _steps_in_all(self) -> int:
@@ -65,10 +65,10 @@ class LmdbColumn(StepwiseColumn):
     def _keys(self, steps: list[int]) -> list[bytes]:
         return self._series.template.keys(self._episode, [self._first + step for step in steps])
 
-    def _reads_with(self, columns: Sequence[Column]) -> bool:
+    def _reads_with_(self, columns: Sequence[Column]) -> bool:
         return self._cache() is None and all(getattr(column, "_series", None) is self._series for column in columns)
 
-    def _read_together(self, columns: Sequence[Any], steps: Sequence[list[int]], out: Array) -> None:
+    def _read_together_(self, columns: Sequence[Any], steps: Sequence[list[int]], out: Array) -> None:
         count(MISSES, len(columns))
         runs = zip(columns, steps, strict=True)
         self._series.decode([key for column, wanted in runs for key in column._keys(wanted)], out)
@@ -76,7 +76,7 @@ class LmdbColumn(StepwiseColumn):
     def _decode_steps(self, steps: Ints, out: Array) -> None:
         self._series.decode(self._keys(steps.tolist()), out)
 
-    def _step(self, step: int) -> Any:
+    def _step_(self, step: int) -> Any:
         """One step in its own shape, which need not be that of the others."""
         series = self._series
         key = series.template.key(self._episode, self._first + step)

@@ -69,9 +69,9 @@ class _Whole(BlockColumn):
         shape = array.header.shape if per_step else (1, *array.header.shape)
         super().__init__(shape[0], shape[1:], array.header.native)
         self._array = array
-        self._key = f"{array.file._stamp}\0{array.member.offset}\0{array.member.crc}\0{per_step}"
+        self._key_ = f"{array.file._stamp}\0{array.member.offset}\0{array.member.crc}\0{per_step}"
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return self._array.file._spans(self._array.member.offset, self._array.member.stored_size), True
 
     def _decode(self) -> Array:

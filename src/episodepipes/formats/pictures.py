@@ -30,17 +30,17 @@ class Pictures(Column):
     """Decodes the rows of another column. With `swapped`, red and blue change places."""
 
     def __init__(self, rows: Column, label: str, *, swapped: bool = False) -> None:
-        self._rows, self._label, self._swapped, self._length = rows, label, swapped, len(rows)
-        self._key = "pictures", rows._key, swapped
+        self._rows, self._label, self._swapped, self._length_ = rows, label, swapped, len(rows)
+        self._key_ = "pictures", rows._key_, swapped
         self._found: Layout | None = None
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         if self._found is None:
             self._found = layout_of(self._decoded(self._rows[0], 0)[None])
         return self._found
 
-    def _needs(self, start: int, stop: int) -> Needs:
-        return self._rows._needs(start, stop)
+    def _needs_(self, start: int, stop: int) -> Needs:
+        return self._rows._needs_(start, stop)
 
     def _decoded(self, data: Any, step: int, out: Array | None = None) -> Array:
         try:
@@ -51,9 +51,9 @@ class Pictures(Column):
             raise DataError(f"{self._label}, step {step}: {error}.") from error.__cause__
 
     def read(self, steps: Ints, out: Array) -> None:
-        for step, data, target in zip(steps.tolist(), self._rows._take(steps), out, strict=True):
+        for step, data, target in zip(steps.tolist(), self._rows._take_(steps), out, strict=True):
             picture = self._decoded(data, step, None if self._swapped or out.dtype != np.uint8 else target)
-            if (layout := layout_of(picture[None])) != self._layout():
-                raise DataError(f"{self._label}, step {step}: it is {layout}, where the first is {self._layout()}.")
+            if (layout := layout_of(picture[None])) != self._layout_():
+                raise DataError(f"{self._label}, step {step}: it is {layout}, where the first is {self._layout_()}.")
             if picture is not target:
                 target[...] = picture[..., ::-1] if self._swapped else picture

@@ -49,7 +49,7 @@ class StepFiles:
         return read_arrays(file := self._file(step), choose, _LARGEST_STEP, verify=True)
 
     def spans(self, key: str, step: int) -> list[Span]:
-        return self._opened(step)[key].column(per_step=False)._needs(0, 1)[0]
+        return self._opened(step)[key].column(per_step=False)._needs_(0, 1)[0]
 
     def read(self, key: str, step: int, out: Array) -> None:
         arrays = once_a_job((self, step), partial(self._opened, step))
@@ -65,12 +65,12 @@ class StepFilesColumn(StepwiseColumn):
     def __init__(self, files: StepFiles, name: str, first: int, length: int, total: int) -> None:
         super().__init__(length, *files.layouts[name])
         self._files, self._name, self._first, self._total = files, name, first, total
-        self._key = files.token, name, first, length
+        self._key_ = files.token, name, first, length
 
     def _steps_in_all(self) -> int:
         return self._total
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         for step in range(self._first + start, self._first + stop) if self._files.distant else ():
             fetch_later(partial(self._files.spans, self._name, step), once=(self._files, self._name, step))
         return [], not self._files.distant

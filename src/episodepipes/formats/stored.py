@@ -63,7 +63,7 @@ class RangeColumn(Column):
         super().__init__(shape[0], shape[1:], dtype)
         self._file, self._name, self._offset = file, name, offset
         self._strides = None if strides == c_strides(shape, dtype.itemsize) else strides
-        self._key = file._stamp, offset, shape, dtype.str, strides
+        self._key_ = file._stamp, offset, shape, dtype.str, strides
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
@@ -82,7 +82,7 @@ class RangeColumn(Column):
             if len(steps) == len(self):
                 self._check(stream, offset, out)
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         shape, size = (stop - start, *self.step_shape), self.dtype.itemsize
         strides = self._strides or c_strides(shape, size)
         spans = self._file._spans(self._offset + start * strides[0], extent(shape, strides, size))

@@ -115,9 +115,9 @@ class _Whole(BlockColumn):
         shape = stored.tensor.shape if per_step else (1, *stored.tensor.shape)
         super().__init__(shape[0], shape[1:], np.float32 if stored.tensor.bfloat16 else stored.tensor.dtype)
         self._stored, self._costly = stored, stored.member.size > READ_WHOLE
-        self._key = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
+        self._key_ = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return self._stored.file._spans(self._stored.member.offset, self._stored.member.stored_size), True
 
     def _decode(self) -> Array:
@@ -142,8 +142,8 @@ class _Pickled:
 class _FromPickle(FoundLayout):
     def __init__(self, stored: _Pickled, per_step: bool) -> None:
         self._stored, self._per_step = stored, per_step
-        self._length = stored.rows or 0 if per_step else 1
-        self._key = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
+        self._length_ = stored.rows or 0 if per_step else 1
+        self._key_ = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
 
     def _decode(self) -> Array:
         file, key = self._stored.file, self._stored.key

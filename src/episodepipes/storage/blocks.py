@@ -102,7 +102,7 @@ class Reading:
     _block: Any = None
 
     def block(self, column: "BlockColumn") -> Array:
-        return self.kept(column._key, partial(self._decode, column))
+        return self.kept(column._key_, partial(self._decode, column))
 
     def kept(self, key: Hashable, decode: Callable[[], Placed | Loose]) -> Array:
         if key != self._key:
@@ -113,7 +113,7 @@ class Reading:
     def _decode(self, column: "BlockColumn") -> Placed | Loose:
         steps = column._decode()
         if column._costly and steps.nbytes:
-            self.decoded.append(column._key)
+            self.decoded.append(column._key_)
         worth = self.cache.gathered and steps.nbytes <= self.cache.capacity
         placed = self.cache.arena.place(steps, self.cache.capacity) if worth else None
         if placed is not None and placed.nbytes <= self.cache.capacity:
@@ -159,7 +159,7 @@ class BlockColumn(Column):
     def read(self, steps: Ints, out: Array) -> None:
         copy_steps(self._whole(), steps, out)
 
-    def _walk(self, start: int, stop: int) -> Iterator[Any]:
+    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
         yield from self[start:stop]
 
 
@@ -168,7 +168,7 @@ class FoundLayout(BlockColumn):
 
     _found: Layout | None = None
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         if self._found is None:
             self._found = layout_of(self._whole())
         return self._found
@@ -179,7 +179,7 @@ def cached_blocks(columns: Sequence[Column]) -> list[Placed] | None:
     reading = current_reading.get()
     if reading is None or not all(issubclass(kind, BlockColumn) for kind in set(map(type, columns))):
         return None
-    blocks = reading.cache.get_all([column._key for column in columns])
+    blocks = reading.cache.get_all([column._key_ for column in columns])
     if blocks is None or set(map(type, blocks)) != {Placed} or len({id(block.rows) for block in blocks}) > 1:
         return None
     count(HITS, len(blocks))

@@ -103,6 +103,6 @@ def fetch_now(spans: Iterable[Span]) -> None:
 
 
 def fetch_later(find: Callable[[], Iterable[Span]], once: Hashable) -> None:
-    """For `Column._needs`, which must not wait on a file that is not open yet."""
+    """For `Column._needs_`, which must not wait on a file that is not open yet."""
     if (task := current_task.get()) is not None:
         Fetcher.of(task.workspace).request_found(find, once)

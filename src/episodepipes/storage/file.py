@@ -63,7 +63,7 @@ class File:
         return Chunks(self._remote, self._entry, self._stamp)
 
     def _spans(self, start: int, size: int) -> list[Span]:
-        """For `Column._needs`."""
+        """For `Column._needs_`."""
         return [(self, start, start + size)] if self._distant else []
 
     def _headers_kept(self) -> AbstractContextManager[None]:

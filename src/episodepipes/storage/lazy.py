@@ -38,8 +38,8 @@ class LazyColumn(Column):
     """The column that `make(name)` gives on first use, from `file`."""
 
     def __init__(self, file: File, name: str, length: int, make: Callable[[str], Column], part: object) -> None:
-        self._file, self._name, self._length, self._make = file, name, length, make
-        self._key = file._stamp, name, part, length
+        self._file, self._name, self._length_, self._make = file, name, length, make
+        self._key_ = file._stamp, name, part, length
         self._made: Column | None = None
 
     def _column(self) -> Column:
@@ -47,15 +47,15 @@ class LazyColumn(Column):
             self._made = self._make(self._name)
         return self._made
 
-    def _layout(self) -> Layout:
-        return self._column()._layout()
+    def _layout_(self) -> Layout:
+        return self._column()._layout_()
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         if not self._file._distant:
             return [], True
         if self._made is not None:
-            return self._made._needs(start, stop)
-        fetch_later(lambda: self._column()._needs(start, stop)[0], (self._key, start, stop))
+            return self._made._needs_(start, stop)
+        fetch_later(lambda: self._column()._needs_(start, stop)[0], (self._key_, start, stop))
         return [], False
 
     def read(self, steps: Ints, out: Array) -> None:
@@ -69,9 +69,9 @@ class Absent(Column):
     """A key that is declared and has no data, which is an error only for whoever wants it."""
 
     def __init__(self, length: int, message: str) -> None:
-        self._length, self.message = length, message
+        self._length_, self.message = length, message
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         raise DataError(self.message)
 
     def read(self, steps: Ints, out: Array) -> None:

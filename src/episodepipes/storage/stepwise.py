@@ -35,7 +35,7 @@ class StepwiseColumn(Column):
         """A cache pays only if it can hold them all; otherwise it would only add a copy."""
         if (reading := current_reading.get()) is None or not reading.cache.capacity:
             return None
-        layout = self._layout()
+        layout = self._layout_()
         fits = 0 < self._steps_in_all() * layout.nbytes <= reading.cache.capacity
         return reading.cache if fits and not layout.dtype.hasobject else None
 
@@ -44,7 +44,7 @@ class StepwiseColumn(Column):
             count(MISSES)
             self._decode_steps(steps, out)
             return
-        known = cache.get(self._key, lambda: _Decoded(len(self), self._layout()))
+        known = cache.get(self._key_, lambda: _Decoded(len(self), self._layout_()))
         with known.lock:
             if len(new := steps[~known.filled[steps]]):
                 self._decode_steps(new, out[: len(new)])

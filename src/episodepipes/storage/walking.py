@@ -9,7 +9,7 @@ _PART = 16 * 2**20  # bytes
 
 
 def part_length(column: Column) -> int:
-    return max(_PART // max(column._layout().nbytes, 1), 1)
+    return max(_PART // max(column._layout_().nbytes, 1), 1)
 
 
 def parts_of(column: Column, length: int) -> Iterator[tuple[int, Array]]:

@@ -75,7 +75,7 @@ class _Trial:
     def pipe(self, before: Stage[Any, Any] | None = None, workers: int = 0, executor: str = "threads") -> Pipe[Any]:
         """Built anew from its source on, so that nothing is remembered but by the stages themselves."""
         link = None
-        for part in (*self.upstream._link.stages, *([before] if before else []), *self.stage()._parts()):
+        for part in (*self.upstream._link.stages, *([before] if before else []), *self.stage()._parts_()):
             if hasattr(part, "workers") and (part.workers != 0 or workers):
                 part = _with_workers(part, workers, executor)
             link = Link(part, link)

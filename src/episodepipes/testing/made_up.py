@@ -95,9 +95,9 @@ class _Noted(Mapped):
         super().__init__(column, id(reads))
         self._names, self._reads = names, reads
 
-    def _layout(self) -> Layout:
-        return self._column._layout()
+    def _layout_(self) -> Layout:
+        return self._column._layout_()
 
     def read(self, steps: Ints, out: Array) -> None:
         self._reads += [(*self._names, step) for step in steps.tolist()]
-        self._column.read(steps, out)
+        self._column._fill_(steps, out)

@@ -80,11 +80,11 @@ class TaskText(Column):
         super().__init__(len(indexes), (), object)
         self._indexes, self._tasks, self._root = indexes, tasks, root
 
-    def _needs(self, start: int, stop: int) -> Needs:
-        return self._indexes._needs(start, stop)
+    def _needs_(self, start: int, stop: int) -> Needs:
+        return self._indexes._needs_(start, stop)
 
     def read(self, steps: Ints, out: Array) -> None:
-        indexes = self._indexes._take(steps).reshape(-1).tolist()
+        indexes = self._indexes._take_(steps).reshape(-1).tolist()
         if unknown := set(indexes) - self._tasks.keys():
             raise DataError(
                 f'{self._root}: task_index {min(unknown)} is not in the table of tasks; leave "task" out of keys=.'

@@ -82,11 +82,11 @@ class Source:
 
 class TableColumn(FoundLayout):
     def __init__(self, source: Source, key: str, length: int, values: Array | None) -> None:
-        self._source, self._name, self._length = source, key, length
+        self._source, self._name, self._length_ = source, key, length
         self._found = None if values is None else layout_of(values)
-        self._key = f"{source.token}\0{source.file._stamp}\0{key}"
+        self._key_ = f"{source.token}\0{source.file._stamp}\0{key}"
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         source, names = self._source, self._source.choices[self._name].names
         if not (source.columnar and source.file._distant):
             return source.file._spans(0, source.file.size), True
@@ -106,11 +106,11 @@ def _just_parsed() -> dict[Source, Table]:
 
 class RecordsColumn(FoundLayout):
     def __init__(self, source: Source, table: Table) -> None:
-        self._source, self._length, self._found = source, table.length, Layout((), np.dtype(object))
-        self._key = f"{source.token}\0{source.file._stamp}"
+        self._source, self._length_, self._found = source, table.length, Layout((), np.dtype(object))
+        self._key_ = f"{source.token}\0{source.file._stamp}"
         _just_parsed()[source] = table  # a stage that walks the records next need not parse them again
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return self._source.file._spans(0, self._source.file.size), True
 
     def _records(self) -> list[Any]:
@@ -124,5 +124,5 @@ class RecordsColumn(FoundLayout):
     def _objects_size(self) -> int:
         return _PARSED * self._source.file.size
 
-    def _walk(self, start: int, stop: int) -> Iterator[Any]:
+    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
         return iter(self._records()[start:stop])

@@ -60,20 +60,20 @@ class Rows(Column):
             raise MissingKeyError(
                 f'{source.file}: no column "{name}"; leave it out of keys=. It has {quoted(source.table.names)}.'
             )
-        self._source, self._name, self._start, self._length = source, name, rows.start, len(rows)
-        self._key = source.file._stamp, name, rows.start, len(rows)
+        self._source, self._name, self._start, self._length_ = source, name, rows.start, len(rows)
+        self._key_ = source.file._stamp, name, rows.start, len(rows)
 
-    def _layout(self) -> Layout:
+    def _layout_(self) -> Layout:
         source = self._source
         if self._name not in source.layouts:
             group = min(source.groups(self._start, self._start + 1)[0], len(source.bounds) - 2)
             source.layouts[self._name] = layout_of(source.values(self._name, group))
         return source.layouts[self._name]
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         source, groups = self._source, self._source.groups(self._start + start, self._start + stop)
         spans = [span for group in groups for span in source.table.group(group).spans([self._name])]
-        return spans, groups == source.groups(self._start, self._start + self._length)
+        return spans, groups == source.groups(self._start, self._start + self._length_)
 
     def _parts(self, rows: Ints) -> Iterator[tuple[int, int, int]]:
         groups = self._source.groups(int(rows[0]), int(rows[-1]) + 1)

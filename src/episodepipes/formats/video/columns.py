@@ -40,7 +40,7 @@ class FramesColumn(Column):
     def __init__(self, video: Video) -> None:
         super().__init__(video.length, video.shape, np.uint8)
         self._video = video
-        self._key = f"{video.file._stamp}\0{video.stream}"
+        self._key_ = f"{video.file._stamp}\0{video.stream}"
         self._frame_bytes = math.prod(video.shape)
         most = max(_LARGEST_BLOCK // self._frame_bytes, 1)
         groups = np.append(video.firsts, video.length)
@@ -55,17 +55,17 @@ class FramesColumn(Column):
             with kept_decoder(self._video, int(steps[0])) as decoder:
                 decoder.read(steps, out)
         elif reading.shared is not None:
-            wanted = [Wanted(key_of(self._key, part[0]), *part) for part in self._by_block(steps, out)]
+            wanted = [Wanted(key_of(self._key_, part[0]), *part) for part in self._by_block(steps, out)]
             for block in read_shared(self._video, reading.shared, wanted, whole=not reading.scattered):
                 self._count(reading, block.first, block.stop)
         else:
             for first, stop, some, rows in self._by_block(steps, out):
-                own = reading.cache.get((self._key, first), partial(self._new_block, reading, first, stop))
+                own = reading.cache.get((self._key_, first), partial(self._new_block, reading, first, stop))
                 if own.filled <= (last := int(some[-1]) - first):
                     self._fill(own, last + 1)
                 own.frames.take(some - first, 0, rows, "clip")
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         video = self._video
         first, last = video.firsts.searchsorted([start, stop - 1], "right").tolist()
         begin = int(video.places[first - 1])
@@ -77,7 +77,7 @@ class FramesColumn(Column):
         """Its bytes, if they are there."""
         bounds = self._bounds.data  # whose items are plain ints
         first = bounds[bisect_right(bounds, step) - 1]
-        block, start = shared.find(key_of(self._key, first)), (step - first) * self._frame_bytes
+        block, start = shared.find(key_of(self._key_, first)), (step - first) * self._frame_bytes
         return None if block is None or start >= len(block) else block[start : start + self._frame_bytes]
 
     def _by_block(self, steps: Ints, out: Array) -> Iterator[tuple[int, int, Ints, Array]]:
@@ -91,7 +91,7 @@ class FramesColumn(Column):
 
     def _count(self, reading: Reading, first: int, stop: int) -> None:
         if stop - first >= _COSTLY:
-            reading.decoded.append((self._key, first))
+            reading.decoded.append((self._key_, first))
 
     def _new_block(self, reading: Reading, first: int, stop: int) -> _Block:
         self._count(reading, first, stop)
@@ -116,7 +116,7 @@ class FramesColumn(Column):
                     block.filled = len(block.frames)
             pool.put(decoder, unfinished=block.filled < len(block.frames))
 
-    def _walk(self, start: int, stop: int) -> Iterator[Any]:
+    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
         some = max(2**20 // self._frame_bytes, 1)
         for first in range(start, stop, some):
             yield from self[first : min(first + some, stop)]
@@ -126,9 +126,9 @@ class TimesColumn(BlockColumn):
     def __init__(self, video: Video) -> None:
         super().__init__(video.length, (), np.float64)
         self._video = video
-        self._key = f"{video.file._stamp}\0{video.stream}\0times"
+        self._key_ = f"{video.file._stamp}\0{video.stream}\0times"
 
-    def _needs(self, start: int, stop: int) -> Needs:
+    def _needs_(self, start: int, stop: int) -> Needs:
         return self._video.file._spans(0, self._video.file.size), True
 
     def _decode(self) -> Array:
