@@ -1,18 +1,20 @@
 """Random changes to the pictures of a batch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from episodepipes.core.bases import Context, Map
-from episodepipes.core.errors import at_least
+from episodepipes.core.errors import at_least, one_of, quoted
 from episodepipes.core.pictures import channel_axis
 from episodepipes.pipes.entries import changed
 
+_MOST_CHANNELS = 12  # of four stacked frames
 _DRAWS = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "multinomial", "poisson"),
     *("normal", "bernoulli", "normal_", "bernoulli_", "uniform_", "random_", "exponential_", "log_normal_"),
@@ -29,6 +31,8 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
     a resume, also at another batch or world size, and torch's own generator is left alone. It runs where the batch is:
     on `collate`'s workers, or after `prefetch` on the device. Set `time_first` if `collate` has it.
 
+    `channels` says where they are, if the shape leaves that in doubt. Frames that have no such axis count as "first".
+
     >>> import episodepipes as ep
     >>> from torchvision.transforms import v2
     >>> frames = torch.arange(2.0).expand(50, 4, 1, 2, 2)  # 50 rows of 4 steps
@@ -42,25 +46,44 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
     _: KW_ONLY
     seed: int = 0
     time_first: bool = False
+    channels: Literal["first", "last"] | None = None
 
     def __post_init__(self) -> None:
         at_least(0, seed=self.seed)
+        one_of((None, "first", "last"), channels=self.channels)
         if isinstance(self.keys, str) or not callable(self.transform):
             raise TypeError("augment takes a transform, and then a list of keys.")
 
     def apply(self, item: dict[str, Any], context: Context) -> dict[str, Any]:
-        return changed(item, {key: partial(self._augmented, key, context) for key in self.keys}, "augment")
+        return changed(item, {key: partial(self._augmented, key, item, context) for key in self.keys}, "augment")
 
-    def _augmented(self, key: str, context: Context, pictures: Any) -> torch.Tensor:
+    def _augmented(self, key: str, batch: dict[str, Any], context: Context, pictures: Any) -> torch.Tensor:
         if not isinstance(pictures, torch.Tensor) or pictures.ndim < 4 + self.time_first:
             raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
-        axis, rows = channel_axis(pictures.shape), []
-        with _Seeded() as draws:
+        axis, rows = self._channel_axis(key, pictures.shape, batch.get("mask")), []
+        # Draws are made on the CPU whatever the default device, so that they are the same everywhere.
+        on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with on_cpu, _Seeded() as draws:
             each = pictures.movedim(axis, -3).unbind(int(self.time_first))
             for row, seed in zip(each, context._row_seeds(len(each)), strict=True):
                 draws.restart(seed)
                 rows.append(self.transform(row).movedim(-3, axis))
         return torch.stack(rows, int(self.time_first))
+
+    def _channel_axis(self, key: str, shape: torch.Size, mask: Any) -> int:
+        """Long windows of frames with no channel axis, `[B, T, H, W]`, look like pictures with W channels."""
+        if self.channels is not None:
+            return -3 if self.channels == "first" else -1
+        if channel_axis(shape) == -3 or shape[-1] <= 4:
+            return channel_axis(shape)
+        if len(shape) == 4 and isinstance(mask, torch.Tensor) and mask.shape == shape[:2]:
+            return -3
+        if shape[-1] > _MOST_CHANNELS and (shape[-3] != shape[-2] or (len(shape) == 4 and mask is None)):
+            raise ValueError(
+                f"augment cannot tell whether {quoted([key])}, of shape {list(shape)}, ends in channels or in its "
+                'width; pass channels="last", or "first" if it ends in height and width.'
+            )
+        return -1
 
 
 class _Seeded(TorchFunctionMode):

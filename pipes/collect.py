@@ -70,7 +70,9 @@ def _named(value: Any) -> Any:
 def _collect(
     env: Any, policy: Callable[[Any], Any], buffer: ReplayBuffer, repeat: int, seed: int | None
 ) -> Iterator[list[float]]:
-    mode = env.metadata.get("autoreset_mode", "NextStep")
+    # Before Gymnasium 1.4, all vectors of one kind of environment share their metadata, so the last one made sets it.
+    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    mode = mode or env.metadata.get("autoreset_mode", "NextStep")
     mode, count = getattr(mode, "value", mode), env.num_envs
     observations = env.reset(seed=seed)[0]
     for number in range(count):

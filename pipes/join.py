@@ -105,7 +105,7 @@ class join(Opener[Episode]):
         if isinstance(path, File) or "://" in os.fspath(path) or os.path.isabs(path):
             return as_file(path, self.storage_options)
         if episode.file is None:
-            raise ValueError(f"{episode.location} did not come from a file, so its partner needs a whole path.")
+            raise ValueError(f"{episode.location!r} did not come from a file, so its partner needs a whole path.")
         return episode.file._sibling(os.fspath(path))
 
     def _aligned(self, episode: Episode, partner: Episode) -> tuple[Episode, Episode]:

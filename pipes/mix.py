@@ -1,6 +1,7 @@
 """Several pipes as one."""
 
 import math
+import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,15 +15,15 @@ import numpy as np
 
 from episodepipes.core.arrays import Ints
 from episodepipes.core.describe import chain_of
-from episodepipes.core.draws import draw
+from episodepipes.core.draws import GOLDEN, draw
 from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.errors import DataError, at_least, one_of
+from episodepipes.core.errors import DataError, DataWarning, at_least, one_of
 from episodepipes.core.job import later
 from episodepipes.core.link import Link, Place, Traits
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.stage import Stage
 from episodepipes.core.view import View
-from episodepipes.pipes.repeat import NESTING, repeat
+from episodepipes.pipes.repeat import inner_pass, repeat
 
 T = TypeVar("T")
 Until = Literal["all", "first", "never"]
@@ -60,16 +61,24 @@ class _Schedule:
     so that no rank, which takes every W-th position, falls in with a pattern.
     """
 
-    def __init__(self, shares: Sequence[Fraction], key: int) -> None:
+    def __init__(self, shares: Sequence[Fraction], key: int, phases: Sequence[Fraction] | None) -> None:
+        """Counts are rounded down, after adding each pipe's phase, in [0, 1), if there are any."""
         self._key = key
-        self._ratios = [(share / sum(shares[n:])).as_integer_ratio() for n, share in enumerate(shares)]
+        # A pipe's count is its part of what the earlier ones leave. With phases, the smallest come first, as the
+        # rounding of a large pipe would swamp them.
+        order = sorted(range(len(shares)), key=shares.__getitem__) if phases else range(len(shares))
+        self._parts, left = [], sum(shares)
+        for number in order:
+            above, below = (shares[number] / left).as_integer_ratio()
+            self._parts.append((number, above, int(phases[number] * below) if phases else 0, below))
+            left -= shares[number]
 
     def given(self, total: int) -> list[int]:
         """Each pipe's count among so many items. None of the counts ever falls as the total rises."""
-        counts = []
-        for above, below in self._ratios:
-            counts.append(total * above // below)
-            total -= counts[-1]
+        counts = [0] * len(self._parts)
+        for number, above, phase, below in self._parts:
+            counts[number] = (total * above + phase) // below
+            total -= counts[number]
         return counts
 
     def total_until(self, sizes: Sequence[int | None], until: Until) -> int | None:
@@ -144,22 +153,29 @@ class _Mix(Stage[Any, Any]):
             sharded=each[0].sharded,
             balanced=each[0].balanced,
             blocking=any(traits.blocking for traits in each),
+            bare_cuda=any(traits.bare_cuda for traits in each),
             live=live and (-1, live[1]),
             crew=None if live else next(filter(None, (traits.crew for traits in each)), None),
         )
 
     def _view_(self, upstream: View, place: Place) -> View:
-        def opened(number: int, link: Link) -> View:
-            pass_ = (place.pass_ * NESTING + number + 1) % 2**64  # or pipes with one seed would shuffle alike
-            return replace(place, link=link, pass_=pass_).opened()
-
-        sizes = [opened(number, link).size if link.traits.sized else None for number, link in enumerate(self._once)]
+        # Each pipe has a pass of its own, or those with one seed would shuffle alike.
+        own = [replace(place, pass_=inner_pass(place.pass_, number + 1)) for number in range(len(self._once))]
+        sizes = [_first_size(link, at) for link, at in zip(self._once, own, strict=True)]
         if 0 in sizes:
             raise DataError(f"Pipe {sizes.index(0)} of mix is empty.")
-        views = [opened(number, link) for number, link in enumerate(self._again)]
+        views = [replace(at, link=link).opened() for link, at in zip(self._again, own, strict=True)]
         shares = self._weights or [Fraction(size or 0) for size in sizes]
-        schedule = _Schedule(shares, place.key)
+        phases = _phases(shares, place)
+        schedule = _Schedule(shares, place.key, phases)
         total = schedule.total_until(sizes, self._until)
+        if total is not None and 0 in (counts := schedule.given(total)):
+            warnings.warn(
+                f"Pipe {counts.index(0)} of mix never comes: its weight earns it no item in an epoch of {total}. "
+                'Raise its weight, or pass until="never" and end the epoch with take().',
+                DataWarning,
+                stacklevel=1,
+            )
 
         def get(positions: Ints) -> list[Any]:
             owners, places = schedule.at(positions, total)
@@ -177,7 +193,29 @@ class _Mix(Stage[Any, Any]):
         marks = [f"pipe {n}: {mark}" for n, view in enumerate(views) for mark in (*view.order, *view.grouping)]
         shown = ", ".join(f"{float(share / sum(shares)):.9g}" for share in shares)
         whole = replace(upstream, order=tuple(marks), rank=views[0].rank, world_size=views[0].world_size, close=close)
-        return whole.renumbered(f"mix([{shown}], until={self._until!r}, seed={self.seed})", get, total)
+        mark = f"mix([{shown}], until={self._until!r}, seed={self.seed})"
+        return whole.renumbered(f"{mark}, rounded anew" if phases else mark, get, total)
+
+
+def _first_size(link: Link, place: Place) -> int | None:
+    """Of the pass that `repeat` gives first. Release 0.1 measured another, whose size may differ."""
+    if not link.traits.sized:
+        return None
+    return (
+        replace(place, link=link, pass_=place.pass_ if place.run.legacy else inner_pass(place.pass_, 0)).opened().size
+    )
+
+
+def _phases(shares: Sequence[Fraction], place: Place) -> list[Fraction] | None:
+    """For an endless mix with a pipe that earns less than an item a round, which rounding alike would starve.
+
+    From one epoch to the next they advance by the golden ratio, which spreads them evenly. The first has none.
+    """
+    tiny = min(shares) * _ROUND < sum(shares)
+    if not (tiny and place.link.traits.endless) or place.run.legacy or (place.epoch, place.pass_) == (0, 0):
+        return None
+    starts = draw(replace(place, epoch=0).key ^ 1, np.arange(len(shares))).tolist()
+    return [Fraction((start + place.epoch * GOLDEN) % 2**64, 2**64) for start in starts]
 
 
 def _tagged(number: int, item: Any) -> Any:

@@ -12,13 +12,11 @@ from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError, one_of
 from episodepipes.core.mapped import Mapped
-from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.core.pipe import Pipe
-from episodepipes.core.view import digest
 from episodepipes.pipes.entries import changed
-from episodepipes.pipes.statistics.saved import Stats, Summary
+from episodepipes.pipes.statistics.saved import Stats
+from episodepipes.pipes.statistics.scaling import Scaling
 
 T = TypeVar("T")
 Values = TypeVar("Values", Array, torch.Tensor)
@@ -30,7 +28,8 @@ class normalize(Map[Any, Any]):
 
     `by` is "std" for mean 0 and deviation 1, "range" to take the least and greatest value to -1 and 1, or "quantiles"
     to take the outermost two there. It applies to every key of `stats`, or is a mapping from some of them.
-    A constant channel becomes 0, and one that is constant only between its quantiles is scaled by its range.
+    A constant channel becomes 0, and one that is constant only between its quantiles is scaled by its range. One that
+    only jitters between them, so that its extremes land beyond 100, is warned of.
 
     Put it before `segment`, so that padding stays 0 and each source of a `mix` has its own. After `prefetch` it runs on
     the device. `forward` and `inverse` serve a deployed policy.
@@ -49,8 +48,10 @@ class normalize(Map[Any, Any]):
         if not isinstance(stats, Stats):
             raise TypeError(f"normalize takes what stats() or Stats.load() gives, not {type(stats).__name__}.")
         methods = by if isinstance(by, Mapping) else dict.fromkeys(stats, by)
-        self._scalings = {key: _Scaling(key, stats[key], method) for key, method in methods.items()}
-        self.stats, self.by = Stats({key: stats[key] for key in methods}), by
+        self._scalings = {
+            key: Scaling(key, stats[key], stats._precision(key), method) for key, method in methods.items()
+        }
+        self.stats, self.by = Stats({key: stats[key] for key in methods}, stats._precisions), by
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
         return super().__ror__(pipe)
@@ -61,11 +62,11 @@ class normalize(Map[Any, Any]):
         return scaled
 
     def inverse(self, key: str, values: Values) -> Values:
-        """Back to the dataset's units."""
+        """Back to the dataset's units, in float64 if float32 is too coarse for the key, as for Unix times."""
         restored: Values = self._scaling(key).inverse(values)
         return restored
 
-    def _scaling(self, key: str) -> "_Scaling":
+    def _scaling(self, key: str) -> Scaling:
         _ = self.stats[key]  # says which keys there are
         return self._scalings[key]
 
@@ -76,52 +77,8 @@ class normalize(Map[Any, Any]):
         return replace(item, columns={**item.columns, **scaled})
 
 
-class _Scaling:
-    def __init__(self, key: str, summary: Summary, by: str) -> None:
-        one_of(("std", "range", "quantiles"), by=by)
-        if by == "quantiles" and len(summary.quantiles) < 2:
-            raise ValueError(f'by="quantiles" needs two quantiles of "{key}", and its statistics have fewer.')
-        low, high = summary.min, summary.max
-        if by == "quantiles":
-            inner = summary.quantiles[min(summary.quantiles)], summary.quantiles[max(summary.quantiles)]
-            low, high = np.where(inner[0] < inner[1], inner, (low, high))
-        centre, spread = (summary.mean, summary.std) if by == "std" else ((low + high) / 2, (high - low) / 2)
-        rounding = np.finfo(np.float32).eps * np.abs(centre)  # a spread below this is noise, and must not be magnified
-        self._key, self._terms = key, np.stack([centre, np.where(spread > rounding, spread, 1)])
-        self.token = digest(self._terms.view(np.int64))
-
-    def _like(self, values: Any) -> tuple[Any, Any]:
-        """The centre and spread, on the values' device and with a picture's channels where they have them."""
-        terms, shape = self._terms, tuple(values.shape)
-        if is_picture(terms.shape[1:]) and len(shape) >= 3:
-            terms = terms.reshape((2, 1, 1, -1) if channel_axis(shape) == -1 else (2, -1, 1, 1))
-        own, pictures = terms.shape[1:], terms.ndim > 2
-        ends = shape[max(len(shape) - len(own), 0) :]
-        if len(ends) < len(own) or any(a != b and not (pictures and a == 1) for a, b in zip(own, ends, strict=True)):
-            raise DataError(f'"{self._key}" has shape {list(shape)}, but its statistics are for steps of {list(own)}.')
-        if isinstance(values, torch.Tensor):
-            dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
-            centre, spread = torch.tensor(terms, dtype=dtype, device=values.device)
-        else:
-            centre, spread = terms.astype(np.result_type(values.dtype, np.float32))
-        return centre, spread
-
-    def forward(self, values: Any) -> Any:
-        centre, spread = self._like(values := _numbers(values))
-        scaled = (values - centre) / spread
-        return scaled.float() if isinstance(scaled, torch.Tensor) else scaled.astype(np.float32, copy=False)
-
-    def inverse(self, values: Any) -> Any:
-        centre, spread = self._like(values := _numbers(values))
-        return values * spread + centre
-
-
-def _numbers(values: Any) -> Any:
-    return values if isinstance(values, torch.Tensor) else np.asarray(values)
-
-
 class _Scaled(Mapped):
-    def __init__(self, column: Column, scaling: _Scaling) -> None:
+    def __init__(self, column: Column, scaling: Scaling) -> None:
         super().__init__(column, scaling.token)
         self._scaling = scaling
 

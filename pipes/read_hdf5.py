@@ -1,13 +1,14 @@
 """Episodes from HDF5 files."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-import h5py
-
 from episodepipes.core.episode import Episode, Several
 from episodepipes.core.errors import DataError, MissingKeyError, one_of, quoted
+from episodepipes.core.libraries import h5py
 from episodepipes.core.stage import Stage
 from episodepipes.formats import hdf5
 from episodepipes.formats.hdf5_columns import Dataset

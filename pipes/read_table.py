@@ -1,6 +1,7 @@
 """Episodes from logs."""
 
 import codecs
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
@@ -12,11 +13,12 @@ from numpy.typing import DTypeLike
 
 from episodepipes.core.column import Column
 from episodepipes.core.episode import keys_under
-from episodepipes.core.errors import DataError, MissingKeyError, at_least, lists_of_names, one_of, quoted
+from episodepipes.core.errors import DataError, DataWarning, MissingKeyError, at_least, lists_of_names, one_of, quoted
 from episodepipes.formats.stored import Held
 from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
 from episodepipes.formats.tables.csv_table import CsvTable
 from episodepipes.formats.tables.json_table import from_json, from_json_lines
+from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.formats.tables.table import Table
 from episodepipes.formats.whole import content, parsing
 from episodepipes.pipes.reader import Contents, Reader
@@ -81,6 +83,9 @@ class read_table(Reader):
             arrays = {} if source.columnar else source.arrays(table)  # so that a bad cell shows now
             if self.records in source.choices:
                 raise DataError(f'records="{self.records}" is also the name of a column')
+            doubt = table.doubt(self.missing is not None)
+        if doubt:
+            warnings.warn(f"{file}: {doubt}.", DataWarning, stacklevel=1)
         columns: dict[str, Column] = {
             key: TableColumn(source, key, table.length, arrays.get(key)) for key in source.choices
         }
@@ -97,8 +102,6 @@ class read_table(Reader):
     def _parse(self, file: File) -> Table:
         format = self._format(file)
         if format == "parquet":
-            from episodepipes.formats.tables.parquet_table import ParquetTable  # pyarrow is slow to import
-
             return ParquetTable(file)
         if file.size > self.max_bytes:
             raise DataError(f"its {file.size:,} bytes are past the limit of {self.max_bytes:,}; raise max_bytes=")

@@ -14,8 +14,12 @@ from episodepipes.core.link import Place, Traits
 from episodepipes.core.stage import Passthrough
 from episodepipes.core.view import View
 
-NESTING = 2**32 + 15  # keeps apart the passes of a repeat within a repeat
 _EMPTY = "repeat() would never yield: the pipe before it is empty."
+
+
+def inner_pass(outer: int, number: int) -> int:
+    """Keeps apart the passes of a repeat within a repeat."""
+    return (outer * (2**32 + 15) + number) % 2**64
 
 
 @dataclass(eq=False)
@@ -42,7 +46,7 @@ class repeat(Passthrough):
 
     def _open_(self, place: Place, start: int) -> View:
         def open_pass(number: int, start: int = 0) -> View:
-            pass_ = (place.pass_ * NESTING + number) % 2**64
+            pass_ = inner_pass(place.pass_, number)
             return replace(place, pass_=pass_, turn=place.turn * (self.count or 1) + number).upstream(start)
 
         def stream() -> Generator[Any, None, None]:

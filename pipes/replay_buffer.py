@@ -1,6 +1,7 @@
 """Episodes that are still being collected."""
 
 import threading
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeVar, overload
@@ -11,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from episodepipes.core.arrays import as_array
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import at_least
+from episodepipes.core.errors import DataWarning, at_least
 from episodepipes.core.link import Link, Place, Traits
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.stage import Passthrough, Stage
@@ -67,6 +68,7 @@ class ReplayBuffer:
         self._saving = threading.Lock()
         self._unsaved: dict[tuple[int, int], tuple[Episode, dict[str, int]]] = {}
         self._priorities: Priorities | None = None
+        self._warned = False
         self._folder: saved.Folder | None = None
         if directory is not None:
             self._open(directory)
@@ -111,6 +113,15 @@ class ReplayBuffer:
             self._note(self._store.add(checked, int(env)), self._save_every)
             self._changed.notify_all()
         self._save()
+        if self._store.drifted is not None and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f'Episodes are being cut short: a step\'s "{self._store.drifted}" is not the following= value of the '
+                "step before. Pass the very same values both times, and normalise after sampling, not before adding. "
+                "Where an episode does end, pass terminated= or truncated=.",
+                DataWarning,
+                stacklevel=2,
+            )
 
     def end_episode(self, env: int = 0) -> None:
         """Close the environment's open episode, if it has one, as truncated."""

@@ -16,6 +16,7 @@ from torchdata.nodes import BaseNode
 from episodepipes.core.arrays import Ints
 from episodepipes.core.bases import Context, Map, summary
 from episodepipes.core.episode import Episode, numbered
+from episodepipes.core.errors import printable
 from episodepipes.core.link import Link, Place, Traits
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.stage import Stage
@@ -66,7 +67,8 @@ class _Listed(Stage[Any, Any]):
 
     def _described_(self) -> str:
         first = self._items[0] if isinstance(self._items, list) and self._items else None
-        return f"source(<{len(self._items)} items{f', from {first} on' if isinstance(first, File) else ''}>)"
+        start = f", from {printable(first.url)} on" if isinstance(first, File) else ""
+        return f"source(<{len(self._items)} items{start}>)"
 
     def _view_(self, upstream: View, place: Place) -> View:
         items = self._items

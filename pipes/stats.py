@@ -1,18 +1,19 @@
 """One pass over episodes for their statistics."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
 
 from episodepipes.core.bases import Executor
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError
+from episodepipes.core.errors import DataError, DataWarning, lists_of_names, quoted
 from episodepipes.core.pipe import Pipe
 from episodepipes.core.report import SlowProgress
 from episodepipes.pipes.map import map
 from episodepipes.pipes.statistics.saved import Stats
-from episodepipes.pipes.statistics.tally import Tally
+from episodepipes.pipes.statistics.tally import Tally, looks_like_a_picture
 from episodepipes.storage.blocks import scratch_reading
 from episodepipes.storage.walking import parts_of
 
@@ -22,6 +23,7 @@ def stats(
     keys: Sequence[str],
     *,
     quantiles: Sequence[float] = (0.01, 0.1, 0.5, 0.9, 0.99),
+    pictures: Collection[str] | None = None,
     workers: int | None = None,
     executor: Executor = "threads",
 ) -> Stats:
@@ -31,6 +33,9 @@ def stats(
     with more than 8 million numbers that are not bytes, whose `rank_error` then bounds how far off they are.
     A NaN or an infinity is an error.
 
+    `pictures` names the keys that are pictures. By default those are the ones whose steps have three axes, or two with
+    over 1,024 cells, and that guess is warned of unless they hold bytes.
+
     >>> import episodepipes as ep
     >>> found = ep.stats(ep.source([ep.Episode.from_arrays({"x": [[0, 5], [4, 5]]})]), ["x"])["x"]
     >>> found.mean, found.std, found.quantiles[0.1]
@@ -38,12 +43,15 @@ def stats(
     """
     if isinstance(keys, str) or not keys:
         raise TypeError("keys is a list of one or more names.")
+    lists_of_names(pictures=pictures)
+    if unknown := [key for key in pictures or () if key not in keys]:
+        raise ValueError(f"pictures names {quoted(unknown)}, which is not among the keys.")
     if not all(0 <= share <= 1 for share in quantiles):
         raise ValueError(f"Quantiles are from 0 to 1, not {list(quantiles)}.")
     if episodes._link.traits.sharded or episodes._link.traits.endless:
         raise TypeError("stats needs a pipe that ends and has no shard(), so that all ranks find the same.")
     total: dict[str, Tally] = {}
-    each = episodes | map(partial(_tallied, list(keys)), workers=workers, executor=executor)
+    each = episodes | map(partial(_tallied, list(keys), pictures), workers=workers, executor=executor)
     with each, SlowProgress("Statistics", None, "episode") as progress:
         for location, tallies in progress.over(each):
             for key, tally in tallies.items():
@@ -54,10 +62,19 @@ def stats(
                 known.merge(tally)
     if not total:
         raise DataError("No step reached stats: the stages before it left none.")
-    return Stats({key: tally.summary([float(share) for share in quantiles]) for key, tally in total.items()})
+    for key, tally in total.items():
+        if pictures is None and tally.picture and tally.layout.dtype != np.uint8:
+            warnings.warn(
+                f'"{key}" is {tally.layout}, and is taken for a picture, with statistics of shape {list(tally.shape)}. '
+                "Name it in pictures= if it is one; pictures=[] gives each element its own.",
+                DataWarning,
+                stacklevel=2,
+            )
+    summaries = {key: tally.summary([float(share) for share in quantiles]) for key, tally in total.items()}
+    return Stats(summaries, {key: "float32" if tally.single else "float64" for key, tally in total.items()})
 
 
-def _tallied(keys: list[str], episode: Episode) -> tuple[str, dict[str, Tally]]:
+def _tallied(keys: list[str], pictures: Collection[str] | None, episode: Episode) -> tuple[str, dict[str, Tally]]:
     if not isinstance(episode, Episode):
         raise TypeError(f"stats takes a pipe of episodes, not of {type(episode).__name__}.")
     tallies = {}
@@ -65,7 +82,10 @@ def _tallied(keys: list[str], episode: Episode) -> tuple[str, dict[str, Tally]]:
         for key in keys if len(episode) else ():
             if (column := episode[key]).dtype.kind not in "biuf" or 0 in column.step_shape:
                 raise DataError(f'{episode.location}: "{key}" is {column._layout_()}, which has no statistics.')
-            tallies[key] = Tally(column._layout_())
+            picture = looks_like_a_picture(column.step_shape) if pictures is None else key in pictures
+            if picture and len(column.step_shape) not in (2, 3):
+                raise DataError(f'{episode.location}: "{key}" is {column._layout_()}, but a picture has 2 or 3 axes.')
+            tallies[key] = Tally(column._layout_(), picture)
             for first, steps in parts_of(column, len(episode)):
                 if steps.dtype.kind == "f" and not (finite := np.isfinite(steps)).all():
                     step = first + np.argwhere(~finite)[0, 0]

@@ -1,5 +1,6 @@
 """Action repeat for stored episodes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
@@ -11,21 +12,29 @@ from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column, Needs, needs_of_whole
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.errors import at_least, lists_of_names, one_of
+from episodepipes.formats.stored import held
 from episodepipes.storage.blocks import FoundLayout
 
 _FLAGS = ["is_first", "is_last", "is_terminal", "done", "dones", "end", "trunc"]
 _FLAGS += ["terminal", "terminals", "timeout", "timeouts", "terminated", "truncated", "terminations", "truncations"]
+_NESTED_FLAG = re.compile(r"(.*[./])?(is_(first|last|terminal|success)|dones?|success|terminal|terminated|truncated)")
+"""Such as LeRobot's "next.done" and TorchRL's "next/terminated"."""
+_REWARDS = "reward", "rewards", "rew", "next.reward", "next/reward"
 
 
 @dataclass(eq=False)
 class subsample(Map[Episode, Episode]):
     """Keep every `k`-th step, as if each action had been repeated `k` times. The last step may stand for fewer.
 
-    - `sum` names the keys that are added up over the steps that one stands for, such as the reward.
+    - `sum` names the keys that are added up over the steps that one stands for; by default "reward",
+      "rewards", "rew" or "next.reward", if there is one.
     - `product` names those that are multiplied; by default "discount", if there is one.
-    - `flags` names those that are true if any of theirs is; by default the usual names, such as "done" and "is_last".
+    - `flags` names those that are true if any of theirs is; by default the usual names, such as "done", "is_last"
+      and "next.success".
     - `offset` is as for `n_step`. With 0, a step stands for itself and those after it, and a final row stays. With 1,
       it stands for itself and those before it, and the first and last rows stay.
+
+    An "fps" in the episode's meta is divided by `k`.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"obs": range(5), "reward": [1] * 5, "done": [0, 0, 0, 0, 1]})
@@ -37,7 +46,7 @@ class subsample(Map[Episode, Episode]):
     k: int
     _: KW_ONLY
     offset: Literal[0, 1]
-    sum: Sequence[str] = ("reward",)
+    sum: Sequence[str] | None = None
     flags: Sequence[str] | None = None
     product: Sequence[str] | None = None
 
@@ -56,11 +65,20 @@ class subsample(Map[Episode, Episode]):
         for key, column in episode.columns.items():
             final = not self.offset and len(column) > steps
             columns[key] = Strided(column, self.k, length + final, steps - 1 + final)
-        flags = [key for key in _FLAGS if key in episode] if self.flags is None else self.flags
+        sums = [key for key in _REWARDS if key in episode] if self.sum is None else self.sum
+        flags = [key for key in episode if _is_flag(episode, key)] if self.flags is None else self.flags
         product = [key for key in ("discount",) if key in episode] if self.product is None else self.product
-        for keys, merge in ((self.sum, np.add), (flags, np.maximum), (product, np.multiply)):
+        for keys, merge in ((sums, np.add), (flags, np.maximum), (product, np.multiply)):
             columns |= {key: Merged(episode[key], steps, length, self, merge) for key in keys}
-        return replace(episode, length=length, columns=columns)
+        meta = dict(episode.meta_columns)
+        if "fps" in meta and meta["fps"].dtype.kind in "iuf":
+            meta["fps"] = held(episode.meta["fps"] / self.k)
+        return replace(episode, length=length, columns=columns, meta_columns=meta)
+
+
+def _is_flag(episode: Episode, key: str) -> bool:
+    """A nested key with a final row is part of the observation, and keeps that row."""
+    return key in _FLAGS or (bool(_NESTED_FLAG.fullmatch(key)) and len(episode[key]) == len(episode))
 
 
 class Strided(Column):

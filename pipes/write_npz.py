@@ -29,7 +29,7 @@ class write_npz(Map[Episode, Outcome]):
     Arrays that come unchanged from an npz file are copied without being decompressed.
 
     - In its own file, an episode's new and changed keys are written, and every other member stays, read or not.
-      One with no change is "skipped".
+      One with no change is "skipped". A file of any other format is refused, and left as it is.
     - In `folder`, its name is its id with the suffix ".npz". One that is there already is "skipped", unless
       `overwrite` is set.
     - `compress` deflates the new arrays that gain by it.
@@ -62,7 +62,7 @@ class write_npz(Map[Episode, Outcome]):
         episode = expect_episode(item, self)
         if self.folder is None:
             if episode.file is None:
-                raise ValueError(f"{episode.location} is not from a file, so write_npz needs a folder.")
+                raise ValueError(f"{episode.location!r} is not from a file, so write_npz needs a folder.")
             return target(episode.file._remote, episode.file._path)
         name = PurePosixPath(episode.id.replace("\\", "/") or str(episode.number))
         if name.is_absolute() or ".." in name.parts or not name.name:
@@ -101,10 +101,12 @@ class write_npz(Map[Episode, Outcome]):
     def _update(self, episode: Episode, place: Target) -> bool:
         file = episode.file
         assert file is not None
-        if episode.length != episode._length_in_file:
-            raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
         stored = {key: npz.stored_array(column) for key, column in episode._all_columns.items()}
         changed = [key for key, array in stored.items() if not array or (array.file.url, array.key) != (file.url, key)]
+        if len(changed) == len(stored) and not npz.is_npz(file):
+            raise DataError(f"{file}: is not an npz file, so it cannot be written back; give write_npz a folder.")
+        if episode.length != episode._length_in_file:
+            raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
         if not changed:
             return False
         arrays = {f"{key}.npy": (key, _values(episode, key)) for key in changed}  # before any draft lies about

@@ -89,9 +89,9 @@ def _collate(episode: ep.Episode, **options: Any) -> ep.collate:
 def make_segment(episode: ep.Episode, start: int, stop: int, *, should_pad: bool = True) -> Batch:
     """Steps `[start, stop)` of one of `episodes`, as one row of a batch. What lies outside it is padding."""
     if not max(start, 0) < min(stop, len(episode)):
-        raise ValueError(f"{episode.location}: [{start}, {stop}) covers none of its {len(episode)} steps.")
+        raise ValueError(f"{episode.location!r}: [{start}, {stop}) covers none of its {len(episode)} steps.")
     if not should_pad and (start < 0 or stop > len(episode)):
-        raise ValueError(f"{episode.location}: [{start}, {stop}) reaches outside its {len(episode)} steps.")
+        raise ValueError(f"{episode.location!r}: [{start}, {stop}) reaches outside its {len(episode)} steps.")
     batch = (ep.source([[ep.Segment(episode, start, stop - start)]]) | _collate(episode, cache_bytes=0)).peek()
     return {key: rows[0] for key, rows in batch.items()}
 

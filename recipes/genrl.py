@@ -1,10 +1,12 @@
 """GenRL's training sequences and its embedding job, on its folders of npz episodes."""
 
 import math
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -70,6 +72,14 @@ class _OneAtATime:
         return _OneAtATime, (self._encoder,)
 
 
+def _safe_for_cuda(executor: Any, workers: int) -> AbstractContextManager[Any]:
+    """A forked process cannot use CUDA once its parent has, so then they are spawned, on the caller's GPU."""
+    if executor != "processes" or not workers or not torch.cuda.is_initialized():
+        return nullcontext(executor)
+    spawn = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(workers, spawn, torch.cuda.set_device, (torch.cuda.current_device(),))
+
+
 def add_embeddings(
     url: str | os.PathLike[str],
     encoder: Callable[[NDArray[Any]], Any],
@@ -96,4 +106,5 @@ def add_embeddings(
         | ep.write_npz()
     )
     files = ep.list_files(url, "**/*.npz", storage_options=storage_options)
-    return (files | ep.locked(embed, workers=workers, executor=executor)).run(progress=progress)
+    with _safe_for_cuda(executor, workers) as safe:
+        return (files | ep.locked(embed, workers=workers, executor=safe)).run(progress=progress)

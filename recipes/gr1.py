@@ -49,7 +49,10 @@ def _as_original(batch: dict[str, Any], contiguous: bool) -> dict[str, Any]:
 def _with_text(functions: Mapping[str, OfText], episode: ep.Episode) -> ep.Episode:
     """CLIP gives a batch of one for a single text."""
     text = episode.meta["instruction"]
-    made = {key: torch.as_tensor(function(text)).squeeze(0).numpy(force=True) for key, function in functions.items()}
+    made = {
+        key: torch.as_tensor(function(text), device="cpu").squeeze(0).numpy(force=True)
+        for key, function in functions.items()
+    }
     meta = ep.Episode.from_arrays({"": []}, meta={"inst": text, **made}).meta_columns
     return replace(episode, meta_columns=meta)
 

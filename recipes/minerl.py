@@ -80,7 +80,7 @@ def _check_shift(episodes: ep.Pipe[ep.Episode], shift: bool) -> None:
     for episode in episodes | ep.take(0, min(len(episodes), _CHECKED)):
         released = "tick" not in episode
         if shift and released:
-            raise ValueError(f"{episode.location}: a released recording is shifted already; leave shift out.")
+            raise ValueError(f"{episode.location!r}: a released recording is shifted already; leave shift out.")
         if not shift and not released and episode["reward"][-1]:
             message = f"{episode.location}: its last tick has a reward, which no transition holds; pass shift=True."
             return warnings.warn(message, ep.DataWarning, stacklevel=3)

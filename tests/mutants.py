@@ -30,7 +30,7 @@ MUTANTS = {
     "any_order_gives_the_frames_of_decoding_from_the_start": (
         "formats/video/decoder.py", "int(video.firsts[group]) + len(dropped)", "int(video.firsts[group])",
     ),
-    "fifty_episodes_in_one_video": ("formats/lerobot/columns.py", "np.arange(-1, 1)", "np.arange(0, 1)"),
+    "fifty_episodes_in_one_video": ("formats/lerobot/cameras.py", "]]) - self._near)", "]]))"),
     "unequal_lengths_need_a_rule": ("pipes/join.py", 'if self.align == "exact" and len', "if False and len"),
     "a_reader_that_always_fails_is_an_error_not_an_empty_epoch": (
         "pipes/filter.py", "if errors and len(errors) == position + 1:", "if False:",
@@ -43,7 +43,9 @@ MUTANTS = {
         "formats/video/pool.py", "        self._size -= _cost(decoder.video)\n        decoder.close()",
         "        self._size -= _cost(decoder.video)\n        vars(self).setdefault('kept', []).append(decoder)",
     ),
-    "too_little_shared_memory_says_how_much_is_needed": ("core/memory.py", "except RuntimeError", "except KeyError"),
+    "too_little_shared_memory_says_how_much_is_needed": (
+        "core/memory.py", "except (RuntimeError, OSError)", "except KeyError",
+    ),
     "a_kill_leaves_the_old_or_the_new_and_the_next_run_finishes": (
         "storage/atomic.py", "        _remove(draft)\n        old =", "        old =",
     ),

@@ -7,7 +7,6 @@ import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import simplejpeg
 from PIL import Image
 
 from videos import painted, write_video
@@ -16,9 +15,13 @@ CAMERA = "observation.images.top"
 TASKS = ["pick the café cup", "put it down"]
 
 
-def _png(frame):
-    Image.fromarray(frame).save(file := io.BytesIO(), "PNG")
-    return {"bytes": file.getvalue(), "path": None}
+def _encoded(frame, format, **options):
+    Image.fromarray(frame).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def picture_cell(frame, format="PNG"):
+    return {"bytes": _encoded(frame, format), "path": None}
 
 
 def _rows(number, length, first, pictures):
@@ -30,7 +33,7 @@ def _rows(number, length, first, pictures):
         "index": first + np.arange(length),
         "task_index": (np.arange(length) >= 2).astype(np.int64),
     }
-    return pa.table(rows | ({CAMERA: list(map(_png, painted(length, first=first)))} if pictures else {}))
+    return pa.table(rows | ({CAMERA: list(map(picture_cell, painted(length, first=first)))} if pictures else {}))
 
 
 def _save(path, table, **options):
@@ -88,7 +91,7 @@ def write_aloha(path, frames, *, compress):
         file["action"] = file["observations/qpos"] = np.arange(14.0 * len(frames), dtype=np.float32).reshape(-1, 14)
         rows = frames
         if compress:
-            jpegs = [simplejpeg.encode_jpeg(frame, 95, "BGR") for frame in frames]
+            jpegs = [_encoded(frame[..., ::-1], "JPEG", quality=95, subsampling=0) for frame in frames]
             rows = np.array([list(jpeg.ljust(max(map(len, jpegs)), b"\0")) for jpeg in jpegs], np.uint8)
             file["compress_len"] = np.float32([list(map(len, jpegs))] * 2)
         for camera in ("high", "wrist"):

@@ -79,7 +79,7 @@ def decoded(path):
     """By PyAV alone, from the start."""
     with av.open(str(path)) as container:
         container.streams.video[0].codec_context.thread_count = 1
-        return np.stack([frame.to_ndarray(format="rgb24", threads=1) for frame in container.decode(video=0)])
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
 def packet_places(path):

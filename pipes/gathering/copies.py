@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import NamedTuple
 
 from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.cpus import default_workers
 from episodepipes.core.job import Task
-from episodepipes.core.workers import default_workers
 
 PIECE = 2 * 2**20  # bytes of one copy in one turn
 _A_THREAD = 4 * 2**20  # bytes that are worth waking one

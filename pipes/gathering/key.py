@@ -7,7 +7,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
 from episodepipes.core.episode import missing_key
-from episodepipes.core.errors import DataError, PipeError, StorageError
+from episodepipes.core.errors import DataError, PipeError, StorageError, printable, quoted
 from episodepipes.core.field import Field
 from episodepipes.core.memory import Memory
 from episodepipes.pipes.gathering.rows import Rows
@@ -79,7 +79,7 @@ class Key:
         except Exception as error:
             where = f'{self.rows.episodes[owner].location}: "{self.name}", steps {steps[0]} to {steps[-1]}'
             if isinstance(error, PipeError | MemoryError):
-                error.add_note(f"while reading {where}")
+                error.add_note(printable(f"while reading {where}"))
                 raise
             raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
 
@@ -100,10 +100,12 @@ class Key:
             try:
                 values = np.asarray(transform(read_only(values)))
             except Exception as error:
-                error.add_note(f'while transforming "{self.name}" of {self.rows.episodes[owner].location}')
+                error.add_note(printable(f'while transforming "{self.name}" of {self.rows.episodes[owner].location}'))
                 raise
             if values.shape[:1] != (count,):
-                raise ValueError(f'A transform of "{self.name}" made shape {list(values.shape)} of {count} steps.')
+                raise ValueError(
+                    f"A transform of {quoted([self.name])} made shape {list(values.shape)} of {count} steps."
+                )
         return values
 
     def allocate(self, field: Field, values: Array) -> Array:

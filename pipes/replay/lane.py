@@ -22,6 +22,7 @@ LANES = 2**48
 """Added to an environment's number, the number of the one episode that `concat` makes of its steps."""
 
 _HISTORY = FEWEST_ROWS  # rows kept from before the oldest step, for its frame stack
+_MOST_CUTS = 5
 _FLAG, _NUMBER = Layout((), np.dtype(bool)), Layout((), np.dtype(np.int64))
 
 
@@ -72,11 +73,25 @@ class Lane:
         """The position of its first step that is still in the buffer."""
         self.run: Run | None = None
         """The episode that is open."""
+        self._cut_at_once = 0
 
     def continues(self, values: Mapping[str, Array]) -> bool:
         """Whether a step starts from the observation that the last one led to."""
         tape = self.observations
         return all(values[key].tobytes() == tape.at(key, tape.end - 1).tobytes() for key in tape.layouts)
+
+    def drifted(self, values: Mapping[str, Array]) -> str | None:
+        """For a step that does not continue the open episode: the key at fault, unless it looks like a reset.
+
+        A reset is seldom within a hundredth of where the last episode ended, or after a single step many times running.
+        """
+        assert self.run is not None
+        tape = self.observations
+        led_to = {key: tape.at(key, tape.end - 1) for key in tape.layouts}
+        differing = [key for key in led_to if values[key].tobytes() != led_to[key].tobytes()]
+        self._cut_at_once = self._cut_at_once + 1 if self.run.stop - self.run.origin == 1 else 0
+        near = all(_near(values[key], led_to[key]) for key in differing)
+        return differing[0] if near or self._cut_at_once >= _MOST_CUTS else None
 
     def make_room(self) -> None:
         self.steps.make_room(1)
@@ -114,3 +129,8 @@ class Lane:
                 columns[name] = AcrossEpisodes(column, steps, observed, offsets, stacked_layout(column, offsets))
         columns["is_last"] = LastSteps(columns["is_first"], self.run is None)
         return Episode(location, length, columns, number=LANES + self.env, first_step=self.oldest)
+
+
+def _near(one: Array, other: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return one.dtype.kind in "fc" and bool(np.abs(one - other).max() <= np.abs(other).max() / 100)

@@ -8,8 +8,10 @@ import numpy as np
 from episodepipes.core.arrays import Array, Layout, as_array
 from episodepipes.core.episode import flattened
 from episodepipes.core.errors import DataError, quoted
+from episodepipes.formats.npz_writer import check_key
 
 FLAGS = "is_first", "is_last", "is_terminal"
+_SAVED_KEYS = {f"replay/{name}" for name in ("step", "version", "episode", "env", "first_step")}
 
 
 class Step(NamedTuple):
@@ -29,18 +31,33 @@ class Schema(NamedTuple):
 
 def parsed(step: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any) -> Step:
     try:
-        values = {key: as_array(value) for key, value in flattened(step)}
+        values = _arrays(step)
         first, last, terminal = (bool(values.pop(flag, False)) for flag in FLAGS)
         terminal, last = terminal or bool(terminated), last or bool(truncated)
-        after = {key: as_array(value) for key, value in flattened(following or {})}
+        after = _arrays(following or {})
+    except DataError:
+        raise
     except (ValueError, AttributeError) as error:
         raise DataError(f"A step is a dict of arrays, and each flag is one true or false ({error}).") from error
     return Step(values, after, first, last or terminal, terminal)
 
 
+def _arrays(tree: Mapping[str, Any]) -> dict[str, Array]:
+    arrays = {}
+    for key, value in flattened(tree):
+        if key in arrays:
+            raise DataError(f'Two keys of the step are named "{key}", once nested keys are joined with "/".')
+        arrays[key] = as_array(value)
+    return arrays
+
+
 def schema_of(step: Step, dtypes: Mapping[str, Any]) -> Schema:
     if not step.values:
         raise DataError("A step needs at least one key beside its flags.")
+    if taken := [key for key in step.values if key in _SAVED_KEYS]:
+        raise DataError(f"A saved buffer uses {quoted(taken)} itself; rename that key of the step.")
+    for key in step.values:
+        check_key(key)
     if unknown := [key for key in (*step.following, *dtypes) if key not in step.values]:
         raise DataError(f"following= or dtypes= names {quoted(unknown)}, but the step has {quoted(step.values)}.")
     layouts = {key: Layout(value.shape, np.dtype(dtypes.get(key, value.dtype))) for key, value in step.values.items()}

@@ -21,6 +21,8 @@ class Store:
         self.runs: dict[int, Run] = {}
         """By number, oldest first."""
         self.added = self.size = self.begun = 0
+        self.drifted: str | None = None
+        """A key whose `following` value seems to end episodes by mistake."""
         self._schema: Schema | None = None
         self._arena = Arena()
         self._slots = np.zeros((capacity, 2), np.int64)  # episode, and step in it
@@ -34,7 +36,10 @@ class Store:
         self._schema, self.lanes[env] = schema, lane  # nothing fails from here on
 
         restored = number is not None
-        cut = lane.run and (step.first or not lane.continues(step.values) or (restored and lane.run.number != number))
+        jumped = lane.run is not None and not step.first and not lane.continues(step.values)
+        if jumped and not restored:
+            self.drifted = self.drifted or lane.drifted(step.values)
+        cut = lane.run and (step.first or jumped or (restored and lane.run.number != number))
         changed = self.end(env) if cut else []
         if lane.run is None:
             number = self.begun if number is None else number

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError, MissingKeyError, StorageError, quoted
+from episodepipes.core.errors import DataError, MissingKeyError, StorageError, one_of, quoted
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.file import Location, as_file, resolve
 
@@ -32,8 +32,18 @@ class Summary(NamedTuple):
 class Stats(Mapping[str, Summary]):
     """What `stats` gives: for each key its `samples`, `mean`, `std`, `min`, `max`, `quantiles` and `rank_error`."""
 
-    def __init__(self, summaries: Mapping[str, Summary]) -> None:
-        self._summaries = dict(summaries)
+    _precisions: Mapping[str, str] = {}
+
+    def __init__(self, summaries: Mapping[str, Summary], _precisions: Mapping[str, str] | None = None) -> None:
+        self._summaries, self._precisions = dict(summaries), dict(_precisions or {})
+
+    def _precision(self, key: str) -> str:
+        """The float that holds the key's values. If that was not noted, its extremes tell, as they are among them."""
+        if key in self._precisions:
+            return self._precisions[key]
+        extremes = np.stack([self[key].min, self[key].max])
+        with np.errstate(over="ignore"):
+            return "float32" if (extremes.astype(np.float32) == extremes).all() else "float64"
 
     def __getitem__(self, key: str) -> Summary:
         if key not in self._summaries:
@@ -54,7 +64,8 @@ class Stats(Mapping[str, Summary]):
         store, local = resolve(path)
         if store is not None:
             raise StorageError(f"{path}: statistics are saved to a disk; upload the file afterwards.")
-        plain = {"version": VERSION, "keys": {key: summary._asdict() for key, summary in self.items()}}
+        keys = {key: summary._asdict() | {"precision": self._precision(key)} for key, summary in self.items()}
+        plain = {"version": VERSION, "keys": keys}
         with write_errors(local):
             os.makedirs(os.path.dirname(local), exist_ok=True)
             with replacing(local) as file:
@@ -66,7 +77,9 @@ class Stats(Mapping[str, Summary]):
             data = stream.read()
         try:
             if (version := (plain := json.loads(data))["version"]) == VERSION:
-                return cls({key: _parsed(entry) for key, entry in plain["keys"].items()})
+                entries = plain["keys"].items()
+                precisions = {key: entry["precision"] for key, entry in entries if "precision" in entry}
+                return cls({key: _parsed(entry) for key, entry in entries}, precisions)
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             raise DataError(f"{file}: is not what Stats.save writes, or is damaged ({error!r}).") from error
         raise DataError(f"{file}: has version {version!r}, and this release reads {VERSION}; upgrade episodepipes.")
@@ -77,4 +90,5 @@ def _parsed(entry: Mapping[str, Any]) -> Summary:
     quantiles = {float(share): np.array(values, np.float64) for share, values in entry["quantiles"].items()}
     if not all(array.shape == mean.shape and np.isfinite(array).all() for array in (*arrays, *quantiles.values())):
         raise ValueError("a key's arrays must be finite and of one shape")
+    one_of(("float32", "float64"), precision=entry.get("precision", "float32"))
     return Summary(int(entry["samples"]), mean, std, least, most, quantiles, float(entry["rank_error"]))

@@ -13,11 +13,19 @@ from episodepipes.pipes.statistics.sketch import Histogram, Sketch
 _MOST_CELLS = 1024  # in a matrix that is not taken for a picture of one channel, such as depth
 
 
+def looks_like_a_picture(shape: Sequence[int]) -> bool:
+    return is_picture(shape) or (len(shape) == 2 and math.prod(shape) > _MOST_CELLS)
+
+
 class Tally:
-    def __init__(self, layout: Layout) -> None:
-        shape = list(layout.shape)
-        self._axis = channel_axis(shape) if is_picture(shape) else -1
-        if is_picture(shape) or (len(shape) == 2 and math.prod(shape) > _MOST_CELLS):
+    """For each element of a step, or for each channel of a `picture`."""
+
+    def __init__(self, layout: Layout, picture: bool) -> None:
+        shape, self.picture, self.layout = list(layout.shape), picture, layout
+        self.single = layout.dtype.kind == "f" and layout.dtype.itemsize <= 4
+        """Whether any steps had no more than float32's precision."""
+        self._axis = channel_axis(shape) if picture and len(shape) == 3 else -1
+        if picture:
             shape = [size if len(shape) == 3 and axis - 3 == self._axis else 1 for axis, size in enumerate(shape)]
         self.shape, self._channels = tuple(shape), math.prod(shape)
         self.of_bytes = layout.dtype == np.uint8 and self._channels <= _MOST_CELLS
@@ -37,6 +45,7 @@ class Tally:
 
     def merge(self, other: "Tally") -> None:
         self._ranks.merge(other._ranks)  # type: ignore[arg-type]
+        self.single |= other.single
         self._moments(other.count, other._mean, other._squares, other._min, other._max)
 
     def _moments(self, count: int, mean: Array, squares: Array, least: Array, most: Array) -> None:

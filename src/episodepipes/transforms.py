@@ -77,7 +77,7 @@ class scale_pixels:
 
 @dataclass(frozen=True)
 class resize:
-    """`[N, C, H, W]` to `[N, C, height, width]`, antialiased, in the same dtype.
+    """`[N, C, H, W]` to `[N, C, height, width]`, antialiased, in the same dtype and clamped to its range.
 
     >>> resize(2, 3)(np.zeros((1, 3, 8, 8), np.uint8)).shape
     (1, 3, 2, 3)
@@ -95,10 +95,19 @@ class resize:
     def _of(self, images: Array) -> Array:
         from torchvision.transforms import v2  # takes seconds to import
 
-        tensor = torch.from_numpy(images.copy("K"))  # torch has no read-only tensors
+        # torchvision takes whole numbers other than bytes through float32, and casts them back without clamping.
+        whole = images.dtype.kind in "iu" and images.dtype != np.uint8
+        working = np.result_type(images.dtype, np.float32) if whole else images.dtype
+        tensor = torch.from_numpy(images.astype(working, "K"))  # a copy, as torch has no read-only tensors
         mode = v2.InterpolationMode(self.interpolation)
         resized: Array = v2.functional.resize(tensor, [self.height, self.width], mode).numpy()
-        return resized
+        return _rounded(resized, images.dtype) if whole else resized
+
+
+def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:
+    limits = np.iinfo(dtype)
+    most = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)  # which float64 rounds up
+    return values.round().clip(float(limits.min), float(most)).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -145,7 +154,9 @@ class random_shift:
         at_least(0, pad=self.pad)
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        for axis, shift in zip((-2, -1), torch.randint(-self.pad, self.pad + 1, (2,)).tolist(), strict=True):
+        for axis, shift in zip(
+            (-2, -1), torch.randint(-self.pad, self.pad + 1, (2,), device="cpu").tolist(), strict=True
+        ):
             size = images.shape[axis]
             if lost := min(abs(shift), size - 1):
                 kept = images.narrow(axis, lost if shift > 0 else 0, size - lost)

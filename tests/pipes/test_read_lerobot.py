@@ -106,8 +106,10 @@ def test_data_that_is_shorter_than_the_metadata_says(tmp_path):
     assert numbers(first[CAMERA][:]) == first["index"][:].tolist()
     with pytest.raises(ep.DataError, match="has 8 rows of episode 1, where the metadata lists 9"):
         second["action"][0]
+    with pytest.raises(ep.DataError, match=r"of episode 2: row 2 is at 0\.1000 s, and no frame"):
+        third[CAMERA][2]
     with pytest.raises(ep.DataError, match="has 2 frames of episode 2"):
-        third[CAMERA][0]
+        read(tmp_path, episodes=[2], timestamps=False).peek()[CAMERA][0]
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import lmdb
 import numpy as np
 import pytest
-import simplejpeg
 import torch
 from PIL import Image
 
 import episodepipes as ep
+from episodepipes.formats import codecs
 from episodepipes.storage.lmdb_handles import get_values, transaction
 from support import in_fork, plain, resources, run_script, write_lmdb
 
@@ -106,8 +106,8 @@ def test_images_of_different_sizes_read_alone_but_not_together(tmp_path, size):
 def test_one_image_and_a_hundred_actions_decode_one_image(tmp_path, monkeypatch, cache_bytes):
     values = {f"{key}_{step}": value for step in range(100) for key, value in [("x", jpeg(picture(step))), ("a", step)]}
     read = ep.read_lmdb({**STEPS, "action": "a_{step}"}, codecs={"x": "jpeg"})
-    decode, calls = simplejpeg.decode_jpeg, []
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *given, **named: calls.append(1) or decode(*given, **named))
+    decode, calls = codecs.decode_jpeg, []
+    monkeypatch.setattr(codecs, "decode_jpeg", lambda *given, **named: calls.append(1) or decode(*given, **named))
     stage = ep.collate(["x", ep.Field("action", range(100))], cache_bytes=cache_bytes)
     pipe = write_lmdb(tmp_path, values) | read | ep.segment(None) | ep.take(1) | ep.batch(1) | stage
     assert plain(pipe.peek()["action"]) == [list(range(100))] and len(calls) == 1

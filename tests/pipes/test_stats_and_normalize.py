@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -52,7 +53,8 @@ def test_the_values_are_numpys(workers):
 )
 def test_any_steps_and_pictures_by_channel(shape, dtype, axis):
     parts = [rng.integers(0, 2 if dtype == "bool" else 250, (n, *shape)).astype(dtype) for n in (7, 12)]
-    found = ep.stats(of(*parts), ["x"])
+    with pytest.warns(ep.DataWarning, match="taken for a picture") if axis and dtype != "uint8" else nullcontext():
+        found = ep.stats(of(*parts), ["x"])
     check(found["x"], np.concatenate(parts), axis)
     assert ep.normalize(found).forward("x", parts[0]).shape == parts[0].shape
 

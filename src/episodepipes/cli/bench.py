@@ -49,4 +49,6 @@ def bench(
         f"after {opened - began:.2f} s of opening\npeak memory: {size_text(own)}"
         f"{f'; {size_text(worker)} in the largest worker, shared pages included' if worker else ''}\n{profile}"
     )
-    return Result({**data, "peak_bytes": own, "worker_peak_bytes": worker, "profile": asdict(profile)}, text)
+    return Result(
+        {**data, "peak_bytes": own, "worker_peak_bytes": worker, "profile": asdict(profile)}, text.split("\n")
+    )

@@ -61,7 +61,7 @@ def check(url: str, layout: str | None, keys: list[str] | None, workers: int | N
     lines += [f"and {len(findings) - _MOST_SHOWN:,} more, which --json lists"] if findings[_MOST_SHOWN:] else []
     lines += [f"{len(episodes):,} episodes and {steps:,} steps read; findings: {len(findings):,}"]
     data = {"episodes": len(episodes), "steps": steps, "findings": [finding._asdict() for finding in findings]}
-    return Result(data, "\n".join(lines), 1 if findings else 0)
+    return Result(data, lines, 1 if findings else 0)
 
 
 def _read(keys: list[str] | None, episode: Episode) -> _Read:

@@ -25,17 +25,47 @@ def _run(name: str, batches: ep.Pipe[Batch], picture: Path) -> dict[str, Any]:
     return {"windows": count, "per_second": rate, "picture": str(picture), "entries": entries}
 
 
-def _replayed(folder: Path) -> ep.Pipe[Batch]:
+def _dreamer(folder: Path) -> ep.Pipe[Batch]:
+    write_genrl(folder, [141] * 2)
     replay = dreamer.ReplayBuffer(1000, (3, 64, 64), 2, seq_len=10, batch_size=10)
-    for episode in ep.list_files(folder, "*.npz") | ep.read_npz() | ep.take(2):
+    for episode in ep.list_files(folder, "*.npz") | ep.read_npz():
         frames, actions = episode["observation"][:], episode["action"][:]
         for t in range(1, len(episode)):
             replay.add(frames[t - 1], actions[t], frames[t], 0.0, False)
-    return replay.batches
+    return replay.batches | ep.take(50)
 
 
 def _yaw(tick: dict[str, Any]) -> Any:
     return tick["custom_action"]["cameraYaw"]
+
+
+def _gr1(folder: Path) -> ep.Pipe[Batch]:
+    write_gr1(folder, [34, 16, 65, 12] * 3)
+    return gr1.windows(folder, batch_size=19)
+
+
+def _genrl(folder: Path) -> ep.Pipe[Batch]:
+    write_genrl(folder, [141] * 8)
+    return genrl.sequences(folder, batch_size=48, length=10) | ep.take(200)
+
+
+def _diamond(folder: Path) -> ep.Pipe[Batch]:
+    write_diamond(folder, [40] * 4)
+    return diamond.sample(folder / "low_res", batch_size=16, seq_length=10, full_res=folder / "full_res") | ep.take(9)
+
+
+def _minerl(folder: Path) -> ep.Pipe[Batch]:
+    write_minerl(folder, [200] * 4)
+    return minerl.sequences(folder, batch_size=8, max_sequence_len=10, actionables={"yaw": _yaw})
+
+
+_RECIPES = {
+    "gr1.windows": _gr1,
+    "genrl.sequences": _genrl,
+    "diamond.sample": _diamond,
+    "minerl.sequences": _minerl,
+    "dreamer.ReplayBuffer": _dreamer,
+}
 
 
 def demo(folder: Path) -> Result:
@@ -43,27 +73,20 @@ def demo(folder: Path) -> Result:
     folder.mkdir(parents=True, exist_ok=True)
     if not (kept := folder / "episodes").exists():  # to try the other commands on
         write_genrl(kept, [141] * 8)
+    runs, not_run = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
-        calvin, buffer, csgo, navigate = (Path(scratch, name) for name in ("calvin", "buffer", "csgo", "navigate"))
-        write_gr1(calvin, [34, 16, 65, 12] * 3)
-        write_genrl(buffer, [141] * 8)
-        write_diamond(csgo, [40] * 4)
-        write_minerl(navigate, [200] * 4)
-        recipes = {
-            "gr1.windows": gr1.windows(calvin, batch_size=19),
-            "genrl.sequences": genrl.sequences(buffer, batch_size=48, length=10) | ep.take(200),
-            "diamond.sample": diamond.sample(csgo / "low_res", batch_size=16, seq_length=10, full_res=csgo / "full_res")
-            | ep.take(9),
-            "minerl.sequences": minerl.sequences(
-                navigate, batch_size=8, max_sequence_len=10, actionables={"yaw": _yaw}
-            ),
-            "dreamer.ReplayBuffer": _replayed(buffer) | ep.take(50),
-        }
-        runs = {name: _run(name, pipe, folder / f"{name.partition('.')[0]}.png") for name, pipe in recipes.items()}
-        report = genrl.add_embeddings(buffer, ep.transforms.causal_windows(lambda clips: clips[:, -1, :, 0, 0]))
+        for name, made_up in _RECIPES.items():
+            short = name.partition(".")[0]
+            try:
+                runs[name] = _run(name, made_up(Path(scratch, short)), folder / f"{short}.png")
+            except ep.CodecError as error:
+                not_run[name] = str(error)
+        encoder = ep.transforms.causal_windows(lambda clips: clips[:, -1, :, 0, 0])
+        report = genrl.add_embeddings(Path(scratch, "genrl"), encoder)
     lines = []
     for name, run in runs.items():
         lines.append(f"{name}: {run['windows']:,} windows, {run['per_second']:,.0f} a second; see {run['picture']}")
         lines += table(("", key, dtype, str(shape)) for key, (dtype, shape) in run["entries"].items())
+    lines += [f"{name}: not run. {cause}" for name, cause in not_run.items()]
     lines += [f"genrl.add_embeddings: {report}", f"Now try: episodepipes inspect {shlex.quote(str(kept))}"]
-    return Result({"recipes": runs, "embedded": len(report.written), "episodes": str(kept)}, "\n".join(lines))
+    return Result({"recipes": runs, "not_run": not_run, "embedded": len(report.written), "episodes": str(kept)}, lines)

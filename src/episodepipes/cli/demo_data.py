@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import av
-import h5py
-import lmdb
 import numpy as np
-import simplejpeg
 import torch
 
 from episodepipes.core.arrays import Array
+from episodepipes.core.libraries import av, h5py, lmdb
+from episodepipes.formats.jpeg import encode_jpeg
 
 
 def wander(rng: np.random.Generator, steps: int) -> Array:
@@ -67,7 +65,7 @@ def write_gr1(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
         for t in range(length):
             values |= {f"cur_episode_{step}": episode, f"done_{step}": t == length - 1}
             for name, frames in cameras.items():
-                jpeg = simplejpeg.encode_jpeg(frames[t], quality=75, colorsubsampling="420")
+                jpeg = encode_jpeg(frames[t])
                 values[f"{name}_{step}"] = torch.frombuffer(bytearray(jpeg), dtype=torch.uint8)
             for name, width in {"abs_action": 7, "rel_action": 7, "robot_obs": 15, "scene_obs": 24}.items():
                 gripper = rng.choice([-1.0, 1.0])

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from episodepipes.cli.demo_data import frames_along, wander, write_mp4
 from episodepipes.core.arrays import Array
+from episodepipes.core.libraries import h5py, pa, pq
 
 
 def _episode(rng: np.random.Generator, length: int, size: int) -> tuple[Array, Array, Array]:
@@ -20,9 +20,6 @@ def _episode(rng: np.random.Generator, length: int, size: int) -> tuple[Array, A
 
 def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int = 64) -> None:
     """v3.0, with all episodes in one Parquet file and one video."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     rng, camera, count = np.random.default_rng(seed), "observation.images.top", len(lengths)
     frames, states, actions = map(np.concatenate, zip(*(_episode(rng, n, size) for n in lengths), strict=True))
     owners, firsts = np.repeat(np.arange(count), lengths), np.cumsum([0, *lengths])[:-1]

@@ -31,9 +31,9 @@ def inspect(url: str, layout: str | None) -> Result:
         *table([("key", "one step", "decoded", ""), *(_row(name, key, count) for name, key in survey.keys.items())]),
         *([f"Shapes are from about {SAMPLED} episodes; episodepipes check reads all."] if count > SAMPLED else []),
         "",
-        chain,
+        *chain.split("\n"),
     ]
-    return Result(data | {"chain": chain}, "\n".join(lines))
+    return Result(data | {"chain": chain}, lines)
 
 
 def _row(name: str, key: Key, count: int) -> tuple[str, ...]:

@@ -14,14 +14,14 @@ from episodepipes.cli.check import check
 from episodepipes.cli.demo import demo
 from episodepipes.cli.inspect import inspect
 from episodepipes.cli.view import view
-from episodepipes.core.errors import PipeError, redacted
+from episodepipes.core.errors import PipeError, printable, redacted
 
 _MISTAKE, _INTERRUPTED = 2, 130
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(_MISTAKE, f"{self.prog}: {redacted(message)}; see {self.prog} --help\n")
+        self.exit(_MISTAKE, f"{self.prog}: {printable(redacted(message))}; see {self.prog} --help\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _say(message: object, *_: object) -> None:
-    print(f"episodepipes: {redacted(' '.join(str(message).splitlines()))}", file=sys.stderr)
+    print(f"episodepipes: {printable(redacted(str(message)))}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -65,9 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _say  # type: ignore[assignment]
             result = command(**options)
-        print(
-            json.dumps(result.data, indent=1) if as_json else result.text.encode(errors="replace").decode(), flush=True
-        )
+        print(json.dumps(result.data, indent=1) if as_json else "\n".join(map(printable, result.lines)), flush=True)
     except BrokenPipeError:  # as under `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _MISTAKE

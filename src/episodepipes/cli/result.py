@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from episodepipes.core.errors import printable
+
 
 class Result(NamedTuple):
     data: dict[str, Any]
     """For `--json`."""
-    text: str
+    lines: list[str]
     status: int = 0
 
 
@@ -17,6 +19,6 @@ def size_text(size: float) -> str:
 
 
 def table(rows: Iterable[Sequence[str]]) -> list[str]:
-    rows = list(rows)
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

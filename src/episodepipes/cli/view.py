@@ -26,7 +26,7 @@ def view(
         raise ValueError(f"There is no episode {outside[0]}: the dataset has {len(every)}, counted from 0.")
     chosen = [every[place] if steps is None else _cut(every[place], *steps) for place in places]
     draw(chosen, keys, rows=max(len(chosen), 1), frames=frames).save(output, fps=fps)
-    return Result({"output": output, "episodes": [episode.id for episode in chosen]}, output)
+    return Result({"output": output, "episodes": [episode.id for episode in chosen]}, [output])
 
 
 def _cut(episode: Episode, start: int, stop: int) -> Episode:

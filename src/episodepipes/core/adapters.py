@@ -1,8 +1,10 @@
 """A pipe in the forms that torchdata, DataLoader and trainers take."""
 
 import operator
+import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -10,8 +12,8 @@ import torch
 from torch.utils.data import Dataset
 from torchdata.nodes import BaseNode
 
-from episodepipes.core.cursor import Cursor
-from episodepipes.core.errors import at_least
+from episodepipes.core.cursor import Cursor, check_arguments, differences, parsed, saved
+from episodepipes.core.errors import DataWarning, Lines, StateError, at_least
 from episodepipes.core.link import Link
 from episodepipes.core.per_process import PerProcess
 from episodepipes.core.run import Run
@@ -30,12 +32,15 @@ class PipeNode(BaseNode, Generic[T]):  # type: ignore[misc]
         super().__init__()
         self._pipe = pipe
         self._items: Iterator[T] = iter(())
+        # torchdata's Prefetcher resets its source on a thread of its own, where the current device is the first.
+        self._gpu = pipe._current_gpu() if torch.cuda.is_initialized() else None
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
         super().reset(initial_state)
         if initial_state is not None:
             self._pipe.load_state_dict(initial_state)
-        self._items = iter(self._pipe)
+        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+            self._items = iter(self._pipe)
 
     def next(self) -> T:
         return next(self._items)
@@ -49,17 +54,42 @@ class PipeDataset(Dataset[T]):
 
     def __init__(self, link: Link, epoch: int) -> None:
         self._link = link
-        self._epoch = torch.tensor(epoch).share_memory_()  # so that set_epoch reaches persistent workers
+        # The epoch, and whether it was asked for and is not yet begun. Shared, so as to reach persistent workers.
+        self._shared = torch.tensor([epoch, False], device="cpu").share_memory_()
         self._opened: PerProcess[dict[int, tuple[Run, View]]] = PerProcess(dict)
         self._open()  # workers inherit the index, and bad input is reported here
 
     def set_epoch(self, epoch: int) -> None:
         """Give this epoch's order and draws from now on."""
         at_least(0, epoch=epoch)
-        self._epoch.fill_(epoch)
+        self._shared.numpy()[:] = epoch, True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, which `StatefulDataLoader` saves beside its own position."""
+        return saved(int(self._shared[0]), 0, self._open()[1].order, self._link.arguments)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on in the saved epoch, unless `set_epoch` has just asked for the one after it.
+
+        `StatefulDataLoader` calls this only as its loop starts, so after the `set_epoch` that follows a finished epoch.
+        """
+        epoch, _, fingerprint = parsed(state)
+        check_arguments(state, self._link.arguments)
+        if self._shared.tolist() == [epoch + 1, True]:
+            return
+        size = self._open()[1].size
+        self._shared[0] = epoch
+        view = self._open()[1]
+        if view.size != size:
+            raise StateError(
+                f"Epoch {epoch} has {view.size} items, but the loader has counted on {size}; call "
+                f"dataset.set_epoch({epoch}) before iterating it."
+            )
+        if lines := differences(fingerprint, view.order):
+            warnings.warn(Lines.of("The state was saved from other data or another order:", *lines), DataWarning, 2)
 
     def _open(self) -> tuple[Run, View]:
-        epoch, opened = int(self._epoch), self._opened.get()
+        epoch, opened = int(self._shared[0]), self._opened.get()
         if epoch not in opened:
             while opened:
                 opened.popitem()[1][0].close()
@@ -79,6 +109,7 @@ class PipeDataset(Dataset[T]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[T]:
         run, view = self._open()
+        self._shared[1] = False
         valid = range(2**62 if view.size is None else view.size)
         positions = np.array([valid[operator.index(index)] for index in indices], np.int64)
         return [run.perform(item) for item in view.get(positions)]

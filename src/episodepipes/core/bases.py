@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Ints
+from episodepipes.core.cpus import default_workers
 from episodepipes.core.draws import draw
 from episodepipes.core.episode import Episode, Several, numbered
 from episodepipes.core.errors import none_or_at_least
@@ -21,7 +22,6 @@ from episodepipes.core.link import Place, Traits
 from episodepipes.core.run import Crew
 from episodepipes.core.stage import A, B, Stage
 from episodepipes.core.view import View, digest
-from episodepipes.core.workers import default_workers
 
 Executor = Literal["threads", "processes"] | futures.Executor
 
@@ -102,16 +102,16 @@ class Map(Stage[A, B]):
             ):
                 raise TypeError(f'{self._name_} cannot read a ReplayBuffer from other processes; use "threads".')
             if crew is None:
-                crew = Crew(0, workers, self.executor)
+                crew = Crew(0, self.workers or None, self.executor)
             elif (self.workers, self.executor) not in (
                 (None, "threads"),
                 (None, crew.executor),
                 (0, crew.executor),
-                crew[1:],
+                (crew.workers, crew.executor),
             ):
                 raise TypeError(
-                    f"{self._name_} asks for workers of its own, but would run on the {crew.workers} {crew.executor} of "
-                    "the stage before it; leave its workers out, or put prefetch() between the two."
+                    f"{self._name_} asks for workers of its own, but would run on the {crew.workers} {crew.executor} "
+                    "of the stage before it; leave its workers out, or put prefetch() between the two."
                 )
         return replace(upstream, fixed=upstream.fixed and self.constant, crew=crew)
 

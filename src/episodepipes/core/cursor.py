@@ -1,11 +1,12 @@
 """Where a pipe is, and the saved form of that."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
-from episodepipes.core.errors import DataError, StateError
+from episodepipes.core.errors import DataError, DataWarning, Lines, StateError
 from episodepipes.core.meter import Meter
 
 STATE_VERSION = 1
@@ -22,6 +23,8 @@ class Cursor:
     skipped: dict[str, DataError] = field(default_factory=dict)
     fingerprint: tuple[int, tuple[str, ...]] | None = None
     """The last one seen, with its epoch. torchdata asks for the state after every item."""
+    legacy_epoch: int | None = None
+    """An epoch that was resumed from a state of release 0.1, and is to end in the order that that release gave it."""
 
     def upcoming(self) -> tuple[int, int]:
         """The epoch and position at which a new iterator would start."""
@@ -31,13 +34,9 @@ class Cursor:
         self.epoch, self.position, self.yielded = epoch, position, False
 
 
-def saved(cursor: Cursor, fingerprint: tuple[str, ...]) -> dict[str, Any]:
-    return {
-        "version": STATE_VERSION,
-        "fingerprint": list(fingerprint),
-        "epoch": cursor.epoch,
-        "position": cursor.position,
-    }
+def saved(epoch: int, position: int, fingerprint: tuple[str, ...], arguments: Mapping[str, str]) -> dict[str, Any]:
+    state = {"version": STATE_VERSION, "fingerprint": list(fingerprint), "epoch": epoch, "position": position}
+    return state | {"arguments": dict(arguments)} if arguments else state
 
 
 def parsed(state: Mapping[str, Any]) -> tuple[int, int, list[str]]:
@@ -54,13 +53,33 @@ def parsed(state: Mapping[str, Any]) -> tuple[int, int, list[str]]:
             raise StateError(f"The state is damaged: its {name} is {state.get(name)!r}.")
     if not isinstance(lines := state.get("fingerprint"), list | tuple) or not all(type(line) is str for line in lines):
         raise StateError("The state is damaged: it has no fingerprint.")
+    if not isinstance(state.get("arguments", {}), Mapping):
+        raise StateError("The state is damaged: its arguments are not a mapping.")
     return state["epoch"], state["position"], list(state["fingerprint"])
 
 
-def check_fingerprint(theirs: list[str], ours: tuple[str, ...]) -> None:
+def differences(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
+    """Between two fingerprints, as lines of a message."""
     pairs = zip_longest(theirs, ours, fillvalue="nothing")
-    if differences := [f"\n  saved: {old}\n  now:   {new}" for old, new in pairs if old != new]:
-        raise StateError(
-            f"The state was saved from other data or another order:{''.join(differences)}\n"
-            'To go on from the start of its epoch instead, call set_epoch(state["epoch"]).'
+    return [line for old, new in pairs if old != new for line in (f"  saved: {old}", f"  now:   {new}")]
+
+
+def other_order(theirs: Sequence[str], ours: Sequence[str]) -> StateError:
+    cure = 'To go on from the start of its epoch instead, call set_epoch(state["epoch"]).'
+    return StateError(
+        Lines.of("The state was saved from other data or another order:", *differences(theirs, ours), cure)
+    )
+
+
+def check_arguments(state: Mapping[str, Any], ours: Mapping[str, str]) -> None:
+    """Only a warning, since nothing tells whether an argument of the user's decides the order."""
+    theirs = state.get("arguments", {})
+    if changed := [
+        f"{name} was {old}, and is {ours[name]}" for name, old in theirs.items() if ours.get(name, old) != old
+    ]:
+        warnings.warn(
+            f"The state was saved with other arguments ({'; '.join(changed)}). If they decide which items come, "
+            'some will be repeated or lost; to start its epoch anew, call set_epoch(state["epoch"]) instead.',
+            DataWarning,
+            stacklevel=3,
         )

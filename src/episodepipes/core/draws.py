@@ -11,7 +11,8 @@ from episodepipes.core.arrays import Ints
 Bits = NDArray[np.uint64]
 
 _ROUNDS = 8
-_GOLDEN, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
+_GOLDEN, _FIRST, _SECOND = map(np.uint64, (GOLDEN, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _11, _27, _30, _31 = map(np.uint64, (11, 27, 30, 31))
 
 

@@ -20,9 +20,9 @@ T = TypeVar("T")
 class Driver(Iterator[T]):
     """Delivers an epoch and moves the cursor as the consumer receives items. Dropping it stops its workers."""
 
-    def __init__(self, link: Link, cursor: Cursor, memory: Memory) -> None:
+    def __init__(self, link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> None:
         self._cursor = cursor
-        self._items = _epoch(link, cursor, memory)
+        self._items = _epoch(link, cursor, memory, gpu)
         self._stopped: str | None = None
         self._delivered: float | None = None
         self._owner = [threading.get_ident()]
@@ -55,9 +55,9 @@ class Driver(Iterator[T]):
         self._items.close()
 
 
-def _epoch(link: Link, cursor: Cursor, memory: Memory) -> Generator[Any, None, None]:
+def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> Generator[Any, None, None]:
     epoch, start = cursor.epoch, cursor.position
-    with Run(memory, cursor.meter) as run:
+    with Run(memory, cursor.meter, legacy=epoch == cursor.legacy_epoch, gpu=gpu) as run:
         cursor.skipped = run.skipped
         view = link.open(run, epoch, start=start)
         cursor.fingerprint = epoch, view.order

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 # "container@account" in an Azure URL, and "?" in an S3 key, are names.
 _CREDENTIALS = re.compile(r"""(https?://)[^/\s]*@|(://)[^/\s:]*:[^/\s]*@""")
 _QUERY = re.compile(r"""(https?://[^\s?]*)\?[^\s"']*[^\s"':,;.)]""")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def redacted(text: str) -> str:
@@ -14,8 +15,21 @@ def redacted(text: str) -> str:
     return _QUERY.sub(r"\1", _CREDENTIALS.sub(r"\1\2", text)) if "://" in text else text
 
 
+def printable(text: str) -> str:
+    """With escapes in place of all that a terminal would obey: controls, line breaks and changes of direction."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class Lines(str):
+    """A message of several lines. In any other, a line break can only have come from the data, and is escaped."""
+
+    @classmethod
+    def of(cls, *lines: str) -> "Lines":
+        return cls("\n".join(printable(redacted(line)) for line in lines))
+
+
 def _shown(arguments: Iterable[object]) -> list[object]:
-    return [redacted(argument) if isinstance(argument, str) else argument for argument in arguments]
+    return [printable(redacted(argument)) if type(argument) is str else argument for argument in arguments]
 
 
 class PipeError(Exception):
@@ -71,7 +85,7 @@ def quoted(names: Iterable[object], limit: int = 30) -> str:
     """Names as a message shows them."""
     names = list(names)
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(f'"{name}"' for name in names[:limit]) + more or "none"
+    return ", ".join(f'"{printable(str(name))}"' for name in names[:limit]) + more or "none"
 
 
 def none_or_at_least(least: int, **arguments: int | None) -> None:

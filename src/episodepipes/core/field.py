@@ -67,5 +67,6 @@ class Field:
     def _numpy_dtype(self) -> np.dtype[Any] | None:
         """NumPy has no bfloat16, so that is gathered as float32 and cast at the end."""
         if isinstance(self.dtype, torch.dtype):
-            return torch.empty(0, dtype=torch.float32 if self.dtype == torch.bfloat16 else self.dtype).numpy().dtype
+            dtype = torch.float32 if self.dtype == torch.bfloat16 else self.dtype
+            return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
         return None if self.dtype is None else np.dtype(self.dtype)

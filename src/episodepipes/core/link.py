@@ -1,7 +1,8 @@
 """A stage in its place in a chain."""
 
 import secrets
-from collections.abc import Callable, Generator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -43,6 +44,8 @@ class Traits:
     """All ranks have equally many items, and must go on doing so."""
     blocking: bool = False
     """The source is the user's iterable or a buffer, whose next item may be long in coming."""
+    bare_cuda: bool = False
+    """Some stage copies to "cuda", with no index."""
     live: tuple[int, Any] | None = None
     """If the source is a buffer: the last stage's place up to which `sample` can draw from it, and the means to."""
     crew: Crew | None = None
@@ -73,6 +76,26 @@ class Link:
         if self.traits.crew is not None and not self.traits.crew.link:
             self.traits = replace(self.traits, crew=self.traits.crew._replace(link=self.token))
         self.memo: list[Any] = []
+
+    def named(self) -> "dict[str, Link]":
+        """This link and all that it draws on, sources first. Stages of one name are told apart by a number."""
+        links: dict[str, Link] = {}
+        seen: Counter[str] = Counter()
+        for link in self._walked():
+            seen[name := link.stage._name_] += 1
+            links[name if seen[name] == 1 else f"{name} #{seen[name]}"] = link
+        return links
+
+    def _walked(self) -> "Iterator[Link]":
+        for earlier in (*self.stage._sources_(), *filter(None, [self.upstream])):
+            yield from earlier._walked()
+        yield self
+
+    @cached_property
+    def arguments(self) -> dict[str, str]:
+        """Those of the user's own stages, as in {"Chunks: size": "20"}."""
+        stages = ((name, link.stage._arguments_) for name, link in self.named().items())
+        return {f"{stage}: {name}": text for stage, arguments in stages for name, text in arguments.items()}
 
     def open(self, run: Run, epoch: int, start: int = 0) -> View:
         """An epoch, from the saved position `start`. Opening starts no threads, except to build an index."""

@@ -1,7 +1,9 @@
 """Reused memory for batches, since fresh pages cost as much as the copy that fills them."""
 
+import errno
 import math
 import os
+import shutil
 import threading
 import weakref
 
@@ -14,6 +16,7 @@ from episodepipes.core.errors import StorageError
 SMALLEST = 128 * 1024  # below this, malloc reuses memory by itself and a pipe is as fast as shared memory
 HEADER = 64
 MAKER, CONSUMER = 0, 1  # bytes of the header: whether that side still has a view of the slab
+_SHARED = "/dev/shm"
 _MOST_PRIVATE = 256  # slabs; a consumer that keeps more batches than this gets ordinary memory
 
 
@@ -28,6 +31,12 @@ def lease(slab: Array, holder: int) -> Array:
 def _release(slab: Array, holder: int, pid: int) -> None:
     if os.getpid() == pid:  # a forked child's copy of a batch must not free the parent's
         slab[holder] = 0
+
+
+def _check_room(size: int) -> None:
+    """Before 2.10, torch takes shared memory that is not there, and the first write to it ends in a bus error."""
+    if torch.__version__ < "2.10" and os.path.isdir(_SHARED) and shutil.disk_usage(_SHARED).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), _SHARED)
 
 
 class Memory:
@@ -62,8 +71,9 @@ class Memory:
         size = HEADER + -(-size // step) * step
         if self._shared:
             try:
-                self.tensors.append(torch.empty(size, dtype=torch.uint8).share_memory_())
-            except RuntimeError as error:
+                _check_room(size)
+                self.tensors.append(torch.empty(size, dtype=torch.uint8, device="cpu").share_memory_())
+            except (RuntimeError, OSError) as error:
                 held = sum(map(len, self.slabs))
                 raise StorageError(
                     f"A worker process needs {size / 2**20:.1f} MiB of shared memory for a batch, on top of the "

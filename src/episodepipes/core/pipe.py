@@ -8,11 +8,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
+import torch
 import torch.distributed as distributed
 from torch.utils.data import get_worker_info
 
 from episodepipes.core.adapters import PipeDataset, PipeNode, Sampler
-from episodepipes.core.cursor import Cursor, check_fingerprint, parsed, saved
+from episodepipes.core.cursor import Cursor, check_arguments, other_order, parsed, saved
 from episodepipes.core.describe import chain_of
 from episodepipes.core.driver import Driver
 from episodepipes.core.errors import DataError, DataWarning, at_least
@@ -56,9 +57,13 @@ class Pipe(Generic[T]):
         self._check_sharded(sys._getframe(1).f_globals.get("__name__", ""))
         self._stop()
         self._cursor.move(*self._cursor.upcoming())
-        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get())
+        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._current_gpu())
         self._driver = weakref.ref(driver)
         return driver
+
+    def _current_gpu(self) -> int | None:
+        """Each thread has a current device of its own, and only this one's is sure to be the rank's."""
+        return torch.cuda.current_device() if self._link.traits.bare_cuda and torch.cuda.is_available() else None
 
     def _check_sharded(self, caller: str) -> None:
         """The library's own walks over files and episodes are meant to be whole, and each rank has its own buffer."""
@@ -100,7 +105,7 @@ class Pipe(Generic[T]):
     def peek(self) -> T:
         """The item that a new iterator would give first. Moves nothing."""
         epoch, start = self._cursor.upcoming()
-        with Run(inline=True) as run:
+        with Run(inline=True, legacy=epoch == self._cursor.legacy_epoch, gpu=self._current_gpu()) as run:
             view = self._link.open(run, epoch, start=start)
             with closing(self._link.values(view, run)) as values:
                 for value in values:
@@ -143,6 +148,10 @@ class Pipe(Generic[T]):
         """Where Lightning looks for `set_epoch`."""
         return Sampler(self._cursor)
 
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning asks this of any loader that has a `sampler`."""
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch. A position that was loaded for the same epoch is kept."""
         at_least(0, epoch=epoch)
@@ -155,15 +164,20 @@ class Pipe(Generic[T]):
         cursor = self._cursor
         if cursor.fingerprint is None or cursor.fingerprint[0] != cursor.epoch:
             cursor.fingerprint = cursor.epoch, self._look(cursor.epoch).order
-        return saved(cursor, cursor.fingerprint[1])
+        return saved(cursor.epoch, cursor.position, cursor.fingerprint[1], self._link.arguments)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`. One saved from other data or another order is refused."""
         epoch, position, fingerprint = parsed(state)
-        check_fingerprint(fingerprint, self._look(epoch).order)
-        self._look(epoch, position)  # refuses a position past the end
+        order = self._opened(epoch, 0, legacy=False).order
+        legacy = tuple(fingerprint) != order
+        if legacy and tuple(fingerprint) != self._opened(epoch, 0, legacy=True).order:
+            raise other_order(fingerprint, order)
+        self._opened(epoch, position, legacy=legacy)  # refuses a position past the end
+        check_arguments(state, self._link.arguments)
         self._stop()
         self._cursor.move(epoch, position)
+        self._cursor.legacy_epoch, self._cursor.fingerprint = epoch if legacy else None, None
 
     def node(self) -> PipeNode[T]:
         """This pipe as a `torchdata.nodes.BaseNode`, for their `Loader` and nodes. It moves this pipe's cursor."""
@@ -185,8 +199,11 @@ class Pipe(Generic[T]):
             driver.close()
         self._driver = None
 
-    def _look(self, epoch: int, start: int = 0) -> View:
-        with Run() as run:
+    def _look(self, epoch: int) -> View:
+        return self._opened(epoch, 0, legacy=epoch == self._cursor.legacy_epoch)
+
+    def _opened(self, epoch: int, start: int, *, legacy: bool) -> View:
+        with Run(legacy=legacy) as run:
             return self._link.open(run, epoch, start=start)
 
     def __enter__(self) -> Self:

@@ -1,12 +1,12 @@
 """Where a pipe's time goes, and what to change."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from episodepipes.core import meter
+from episodepipes.core.cpus import cpu_share
+from episodepipes.core.errors import printable
 from episodepipes.core.link import Link
 from episodepipes.core.meter import Totals
-from episodepipes.core.workers import cpu_share
 
 _NEGLIGIBLE = 0.05  # of the consumer's time
 
@@ -39,19 +39,17 @@ class Profile:
             f"{self.bytes_read / 1e6:,.1f} MB read, {self.bytes_downloaded / 1e6:,.1f} MB downloaded; "
             f"cache: {self.cache_hits:,} hits, {self.cache_misses:,} misses",
         ]
-        width = max(map(len, [*self.stages, *self.keys]))
-        for title, rows in (("stage", self.stages), ("key", self.keys)):
+        keys = {printable(key): seconds for key, seconds in self.keys.items()}
+        width = max(map(len, [*self.stages, *keys]))
+        for title, rows in (("stage", self.stages), ("key", keys)):
             total = sum(rows.values()) or 1
             lines += [f"{title:<{width + 2}}  seconds  share"] if rows else []
             lines += [f"  {name:<{width}} {seconds:8.3f} {seconds / total:6.0%}" for name, seconds in rows.items()]
-        return "\n".join([*lines, f"bottleneck: {self.bottleneck}. {self.advice}"])
+        return "\n".join([*lines, printable(f"bottleneck: {self.bottleneck}. {self.advice}")])
 
 
 def profile_of(last: Link, totals: Totals) -> Profile:
-    links: dict[str, Link] = {}
-    for link in _links(last):
-        name = link.stage._name_
-        links[next(n for n in (name, *(f"{name} #{n + 2}" for n in range(len(links)))) if n not in links)] = link
+    links = last.named()
     keys = {name[1]: seconds for name, seconds in totals.items() if isinstance(name, tuple) and name[0] == "key"}
     bottleneck, advice = _diagnosis(links, keys, totals)
     return Profile(
@@ -68,12 +66,6 @@ def profile_of(last: Link, totals: Totals) -> Profile:
         bottleneck=bottleneck,
         advice=advice,
     )
-
-
-def _links(link: Link) -> Iterator[Link]:
-    for earlier in (*link.stage._sources_(), *filter(None, [link.upstream])):
-        yield from _links(earlier)
-    yield link
 
 
 def _diagnosis(links: dict[str, Link], keys: dict[str, float], totals: Totals) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from episodepipes.core.errors import DataWarning
+from episodepipes.core.errors import DataWarning, Lines, printable
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Report:
         return ", ".join(f"{len(getattr(self, name))} {name}" for name in ("written", "skipped", "busy", "failed"))
 
     def __str__(self) -> str:
-        return "\n".join([self._counts(), *(f"{file}: busy" for file in self.busy), *map(str, self.errors.values())])
+        return Lines.of(self._counts(), *(f"{file}: busy" for file in self.busy), *map(str, self.errors.values()))
 
 
 def drain(items: Iterable[Any], total: int | None, progress: bool | None) -> Report:
@@ -53,7 +53,7 @@ def drain(items: Iterable[Any], total: int | None, progress: bool | None) -> Rep
                 bar.set_postfix_str(report._counts() if isinstance(item, Outcome) else "", refresh=False)
                 bar.update()
     if report.busy or report.failed:
-        warnings.warn(f"The job is not finished: {report}", DataWarning, stacklevel=3)
+        warnings.warn(Lines(f"The job is not finished: {report}"), DataWarning, stacklevel=3)
     return report
 
 
@@ -67,7 +67,7 @@ class SlowProgress(AbstractContextManager["SlowProgress"]):
     patience = 3.0  # seconds
 
     def __init__(self, title: str, total: int | None, unit: str) -> None:
-        self._options = {"desc": title, "total": total, "unit": unit, "unit_scale": unit == "B"}
+        self._options = {"desc": printable(title), "total": total, "unit": unit, "unit_scale": unit == "B"}
         self._waited, self._done = 0.0, 0
         self._bar: Any = None
 

@@ -7,6 +7,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self
 
+from episodepipes.core.cpus import default_workers
 from episodepipes.core.errors import DataError, DataWarning
 from episodepipes.core.executors import Borrowed
 from episodepipes.core.job import METER, Job, Workspace
@@ -20,8 +21,13 @@ class Crew(NamedTuple):
     """The workers that a stage asks for."""
 
     link: int  # the token of the stage's link, which the link fills in
-    workers: int
+    asked: int | None
     executor: str | Executor
+
+    @property
+    def workers(self) -> int:
+        """The default is not fixed when the pipe is built, as a trainer may start the other ranks after that."""
+        return self.asked or default_workers()
 
 
 Pool = Threads | Processes | Borrowed
@@ -30,7 +36,15 @@ Pool = Threads | Processes | Borrowed
 class Run:
     """Owns all that one iteration starts, until `close`."""
 
-    def __init__(self, memory: Memory | None = None, meter: Meter | None = None, *, inline: bool = False) -> None:
+    def __init__(
+        self,
+        memory: Memory | None = None,
+        meter: Meter | None = None,
+        *,
+        inline: bool = False,
+        legacy: bool = False,
+        gpu: int | None = None,
+    ) -> None:
         self.workspace = Workspace(memory or Memory())
         self.meter = self.workspace.meter = meter or self.workspace.meter
         self.listeners: dict[int, Callable[[Any], None]] = {METER: self.meter.add}
@@ -40,6 +54,10 @@ class Run:
         self.at_end: list[Callable[[], None]] = []
         """Checks to make when the epoch is exhausted."""
         self.skipped: dict[str, DataError] = {}
+        self.legacy = legacy
+        """Whether a `mix` is to give the order of release 0.1, for the sake of a state that was saved by it."""
+        self.gpu = gpu
+        """The consumer's current device, which a bare "cuda" means on whatever thread."""
         self._inline = inline
         self._known: dict[Any, Iterable[Any]] = {}
         self._pools: dict[Crew, Pool] = {}

@@ -3,8 +3,9 @@
 from abc import ABC
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, TypeVar, overload
+from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
+from episodepipes.core.arguments import arguments_of
 from episodepipes.core.describe import call_of
 from episodepipes.core.link import Link, Place, Traits
 from episodepipes.core.pipe import Pipe
@@ -37,6 +38,17 @@ class Stage(ABC, Generic[A, B]):
     """Whether it is only a part of a stage that users name."""
     _keeps_position_: ClassVar[bool] = False
     """Whether a saved position means the same after the stage as before it, as with `Map`, `shard` and `batch`."""
+
+    _arguments_: Mapping[str, str] = {}
+    """For a stage of the user's: what it was made with, which a saved state notes."""
+
+    def __new__(cls, *positional: Any, **named: Any) -> Self:
+        if (positional or named) and cls.__init__ is object.__init__:
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        stage = super().__new__(cls)
+        if not cls.__module__.startswith("episodepipes."):
+            vars(stage)["_arguments_"] = arguments_of(cls, positional, named)
+        return stage
 
     @property
     def _name_(self) -> str:

@@ -3,11 +3,13 @@
 import multiprocessing
 import os
 import pickle
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from multiprocessing.context import BaseContext
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -30,14 +32,14 @@ _DIED = (
 )
 
 
-def default_workers() -> int:
-    return min(8, cpu_share())
+def _context() -> BaseContext:
+    """multiprocessing's own, but for Linux from Python 3.14 on, where that is a fork server.
 
-
-def cpu_share() -> int:
-    """This rank's share of the CPUs at hand."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cpus // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    Each epoch would then wait for every worker to import torch and unpickle the index, so forking stays the default.
+    """
+    context = multiprocessing.get_context()
+    by_default = sys.version_info >= (3, 14) and sys.platform == "linux" and context.get_start_method() == "forkserver"
+    return multiprocessing.get_context("fork") if by_default else context
 
 
 class Threads:
@@ -70,10 +72,7 @@ class Threads:
 
 
 class Processes:
-    """Started by multiprocessing's default method, as a DataLoader's are.
-
-    Each worker gets the `known` objects (stages, episodes) once, at its start, so a job is a few numbers.
-    """
+    """Each worker gets the `known` objects (stages, episodes) once, at its start, so a job is a few numbers."""
 
     def __init__(self, count: int, known: list[Any]) -> None:
         self.count = count
@@ -85,7 +84,7 @@ class Processes:
         self._stop_signal, self._stop = multiprocessing.Pipe(duplex=False)
         self._shared = SharedBlocks.create()
         arguments = self._known, count, torch.initial_seed(), self._stop_signal, self._shared
-        self._executor = ProcessPoolExecutor(count, initializer=_start, initargs=arguments)
+        self._executor = ProcessPoolExecutor(count, _context(), initializer=_start, initargs=arguments)
         self.submit([])  # fork now, on the caller's thread, before any other is started
 
     def submit(self, jobs: list[Any]) -> Future[Any]:
@@ -134,11 +133,27 @@ class Processes:
 
     def close(self) -> None:
         self._receiver = Receiver()  # unmapped here first, the slabs are freed by the workers, side by side
-        self._executor.shutdown(cancel_futures=True)
+        self._shut_down()
         self._stop.close()
         self._stop_signal.close()
         if self._shared is not None:
             self._shared.close()
+
+    def _shut_down(self) -> None:
+        """A worker that dies idle may hold the lock of the queue on which the others wait to be told to end."""
+        executor: Any = self._executor
+        workers, manager, results = (
+            list(executor._processes.values()),
+            executor._executor_manager_thread,
+            executor._result_queue,
+        )
+        executor.shutdown(wait=False, cancel_futures=True)
+        while manager.is_alive():
+            manager.join(0.5)
+            if any(worker.exitcode for worker in workers):
+                for worker in workers:
+                    worker.kill()
+        results.close()
 
 
 def _raised(outcome: Any) -> Any:

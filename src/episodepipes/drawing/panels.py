@@ -1,9 +1,11 @@
 """Painting frames and curves."""
 
+from __future__ import annotations
+
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
 from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.libraries import Image, ImageDraw, ImageFont
 from episodepipes.core.pictures import channel_axis
 from episodepipes.drawing.tracks import Track
 

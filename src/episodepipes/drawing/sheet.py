@@ -1,5 +1,7 @@
 """Laying out rows as one picture, or as an animation."""
 
+from __future__ import annotations
+
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode
 from episodepipes.core.errors import at_least, lists_of_names, one_of
+from episodepipes.core.libraries import Image, ImageDraw
 from episodepipes.drawing.panels import FAINT, INK, LINE, plot, tiles, write
 from episodepipes.drawing.tracks import Row, Track, of_batch, of_episode
 from episodepipes.storage.atomic import replacing, write_errors
@@ -29,7 +31,7 @@ def draw(
     rows: int = 3,
     frames: int = 10,
     time_first: bool = False,
-) -> "Sheet":
+) -> Sheet:
     """A picture of a batch's first `rows`, or of episodes: `frames` frames over time, with all else plotted beneath.
 
     Padding is hatched in red, going by entries named "mask", "<key>_mask" or "real_<key>". Without `keys` it shows

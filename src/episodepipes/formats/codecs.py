@@ -30,7 +30,7 @@ def _to_pickle(value: Any) -> bytes:
 
 
 def _to_tensor(value: Any) -> bytes:
-    return _to_pickle(torch.tensor(np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value))
+    return _to_pickle(torch.tensor(np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value, device="cpu"))
 
 
 def _to_npy(value: Any) -> bytes:

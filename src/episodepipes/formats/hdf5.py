@@ -1,15 +1,17 @@
 """Opening an HDF5 file, and what is in it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import h5py
 import numpy as np
 
 from episodepipes.core.arrays import Layout
 from episodepipes.core.errors import CodecError, DataError, PipeError
 from episodepipes.core.job import current_task
+from episodepipes.core.libraries import h5py
 from episodepipes.formats.stored import Held, Stored, placeholder
 from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.file import File

@@ -1,16 +1,18 @@
 """The datasets of an HDF5 file, as lazy columns."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
 
-import h5py
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs, Span, copy_steps
+from episodepipes.core.libraries import h5py
 from episodepipes.formats.hdf5 import dataset_at, layout_at, place_of, reading, values_of
 from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, check_claim, runs
 from episodepipes.formats.zips import naming

@@ -1,14 +1,16 @@
 """An HDF5 file with one dataset for each step, as a lazy column."""
 
+from __future__ import annotations
+
 from contextlib import suppress
 from typing import IO, NamedTuple
 
-import h5py
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
+from episodepipes.core.libraries import h5py
 from episodepipes.formats.hdf5 import dataset_at, layout_at, reading, values_of
 from episodepipes.formats.hdf5_columns import stored_at
 from episodepipes.formats.key_templates import Template
@@ -30,7 +32,7 @@ class _Header(NamedTuple):
     after: bytes
 
     @classmethod
-    def of(cls, dataset: h5py.h5d.DatasetID, stream: IO[bytes]) -> "_Header | None":
+    def of(cls, dataset: h5py.h5d.DatasetID, stream: IO[bytes]) -> _Header | None:
         info = h5py.h5o.get_info(dataset)
         stream.seek(info.addr)
         parts = stream.read(min(info.hdr.space.total, 4096)).split(dataset.get_offset().to_bytes(8, "little"))

@@ -1,15 +1,17 @@
 """The conventions of robomimic, ALOHA and Minari within HDF5."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import h5py
 import numpy as np
 
 from episodepipes.core.column import Column
 from episodepipes.core.errors import DataError, MissingKeyError, quoted
+from episodepipes.core.libraries import h5py
 from episodepipes.formats.hdf5_columns import Dataset
 from episodepipes.formats.pictures import JPEG_START, Pictures
 from episodepipes.formats.stored import Stored
@@ -65,10 +67,15 @@ def once_an_episode(episodes: list[Mapping[str, Stored]], lengths: list[int | No
 
 
 def with_pictures(stored: Stored, root: h5py.File, order: str | None) -> Stored:
-    """A dataset whose rows are JPEGs as those pictures. ALOHA has OpenCV encode RGB, which takes it for BGR."""
+    """A dataset whose rows are JPEGs as those pictures.
+
+    ALOHA has OpenCV encode RGB, which takes it for BGR. Minari stores one channel just where it declares `[H, W]`.
+    """
     if order is None or not isinstance(stored, Dataset) or not stored.rows or not _starts_as_jpeg(stored, root):
         return stored
-    return _JpegRows(stored, order == "bgr" or (order == "auto" and ("compress" in root.attrs or UNTIMED[0] in root)))
+    aloha = "compress" in root.attrs or UNTIMED[0] in root
+    minari = "total_steps" in root[stored.path.partition("/")[0]].attrs
+    return _JpegRows(stored, order == "bgr" or (order == "auto" and aloha), () if minari else (3,))
 
 
 def _starts_as_jpeg(stored: Dataset, root: h5py.File) -> bool:
@@ -89,6 +96,7 @@ def _starts_as_jpeg(stored: Dataset, root: h5py.File) -> bool:
 class _JpegRows:
     dataset: Dataset
     swapped: bool
+    grey: tuple[int, ...]
 
     @property
     def rows(self) -> int | None:
@@ -96,4 +104,4 @@ class _JpegRows:
 
     def column(self, *, per_step: bool) -> Column:
         rows, label = self.dataset.column(per_step=per_step), f'{self.dataset.file}: "{self.dataset.path}"'
-        return Pictures(rows, label, swapped=self.swapped) if per_step else rows
+        return Pictures(rows, label, swapped=self.swapped, grey=self.grey) if per_step else rows

@@ -1,41 +1,76 @@
-"""JPEG images, as `[H, W, 3]` uint8 RGB."""
+"""JPEG images, as `[H, W, 3]` uint8 RGB.
 
+simplejpeg is the faster, but has no wheel for the newest Python. Pillow gives the same pixels where it is absent.
+"""
+
+import io
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import simplejpeg
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.errors import DataError
+from episodepipes.core.libraries import Image, simplejpeg
 
 # libjpeg-turbo writes rows that start on a 32-byte boundary past the CPU's cache, and waits for each one.
 # Decoding to an odd address avoids that, and measured 8% faster.
 SKEW = 1
+_WITH_PILLOW = find_spec("simplejpeg") is None
+_BAD_INPUT = ValueError, TypeError, OSError
 
 
 def jpeg_shape(data: Any) -> tuple[int, int, int]:
     """The decoded shape, from the header alone."""
+    return (*_header(data)[:2], 3)
+
+
+def is_grey(data: Any) -> bool:
+    """Whether it stores one channel, which decoding repeats."""
+    return _header(data)[2]
+
+
+def _header(data: Any) -> tuple[int, int, bool]:
     try:
-        height, width, *_ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, TypeError) as error:
+        if _WITH_PILLOW:
+            image = _opened(data)
+            return image.height, image.width, image.mode == "L"
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except _BAD_INPUT as error:
         raise DataError(f"not a JPEG ({error})") from error
-    return height, width, 3
+    return height, width, colours == "Gray"
+
+
+def _opened(data: Any) -> Any:
+    try:
+        return Image.open(io.BytesIO(data), formats=["JPEG"])
+    except Image.DecompressionBombError as error:
+        raise ValueError(error) from error
 
 
 def decode_jpeg(data: Any, out: Array | None = None) -> Array:
-    """The image. If it has the shape of `out`, it is decoded straight into that, which is returned."""
+    """The image. If it has the shape of `out`, it is decoded into that, which is returned."""
     try:
-        image: Array = simplejpeg.decode_jpeg(data, buffer=out)
-    except (ValueError, TypeError) as error:
+        image: Array = (
+            np.array(_opened(data).convert("RGB")) if _WITH_PILLOW else simplejpeg.decode_jpeg(data, buffer=out)
+        )
+    except _BAD_INPUT as error:
         if jpeg_shape(data) and out is not None:  # it may only be too large
             return decode_jpeg(data)
         raise DataError(f"the JPEG is damaged ({error})") from error
-    return out if out is not None and image.shape == out.shape else image
+    if out is None or image.shape != out.shape:
+        return image
+    if _WITH_PILLOW:
+        out[...] = image
+    return out
 
 
 def encode_jpeg(image: Array) -> bytes:
     """With torchvision's and Pillow's defaults."""
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
         raise ValueError(f"a JPEG is made from uint8 [H, W, 3], not {image.dtype} {list(image.shape)}")
+    if _WITH_PILLOW:
+        Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=75)
+        return file.getvalue()
     data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(image), 75, colorsubsampling="420", fastdct=False)
     return data

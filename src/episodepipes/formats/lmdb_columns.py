@@ -8,7 +8,7 @@ from typing import Any
 
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
-from episodepipes.core.errors import DataError, MissingKeyError, quoted
+from episodepipes.core.errors import CodecError, DataError, MissingKeyError, PipeError, quoted
 from episodepipes.core.job import count
 from episodepipes.core.meter import MISSES, READ
 from episodepipes.formats.codecs import Codec
@@ -98,7 +98,9 @@ def decoded(file: File, key: bytes, data: bytes, codec: Codec) -> Any:
         raise undecodable(file, key, error) from error
 
 
-def undecodable(file: File, key: bytes, error: Exception) -> DataError:
+def undecodable(file: File, key: bytes, error: Exception) -> PipeError:
+    if isinstance(error, CodecError):  # which is no damage, and so must not be skipped
+        return CodecError(f"{file}: {error}")
     cause = str(error) if isinstance(error, DataError) else f"its codec raised {error!r}"
     return DataError(f'{file}: "{key.decode()}": {cause}.')
 

@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO
 
-import deflate
-
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
+from episodepipes.core.libraries import deflate
 from episodepipes.formats import npy, zips
 from episodepipes.formats.stored import READ_WHOLE, RangeColumn, bytes_of, check_claim, placeholder
 from episodepipes.storage.blocks import BlockColumn
 from episodepipes.storage.file import File
 from episodepipes.storage.remote.store import changed
+
+NOT_ARRAYS = "__MACOSX/"  # where a Mac's archiver puts files of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +122,13 @@ def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int
     return arrays
 
 
+def is_npz(file: File) -> bool:
+    """A torch file is a zip archive too, but holds no npy array."""
+    with suppress(DataError), file._open_latest() as (stream, _):
+        return bool(_entries(file, stream))
+    return False
+
+
 def all_entries(file: File, stream: IO[bytes]) -> list[zipfile.ZipInfo]:
     return zips.directory(file, stream, _diagnosis)
 
@@ -128,7 +136,7 @@ def all_entries(file: File, stream: IO[bytes]) -> list[zipfile.ZipInfo]:
 def _entries(file: File, stream: IO[bytes]) -> dict[str, zipfile.ZipInfo]:
     arrays = {}
     for entry in all_entries(file, stream):
-        if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/"):
+        if entry.filename.endswith(".npy") and not entry.filename.startswith(NOT_ARRAYS):
             arrays[entry.filename.removesuffix(".npy")] = entry
         else:
             with zips.naming(file, entry.filename):

@@ -6,12 +6,13 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
-import deflate
 import numpy as np
 
 from episodepipes.core.arrays import Array
+from episodepipes.core.errors import DataError
+from episodepipes.core.libraries import deflate
 from episodepipes.formats import zips
-from episodepipes.formats.npz import NpzArray
+from episodepipes.formats.npz import NOT_ARRAYS, NpzArray
 
 _PIECE = 2**20
 _SAMPLE = 32 * 1024
@@ -61,7 +62,17 @@ class NpzWriter:
         self._archive.fp = None  # or it would write its directory when collected
 
 
+def check_key(key: str) -> None:
+    """Refuse a key that would not come back from an npz file as it is."""
+    name = f"{key}.npy"
+    encoded = name.encode(errors="replace")
+    kept = zipfile.ZipInfo(name).filename == name == encoded.decode()  # zipfile cuts a name at a zero byte
+    if not kept or len(encoded) >= 2**16 or name.startswith(NOT_ARRAYS):
+        raise DataError(f'An npz file cannot hold a key named "{key[:200]}"; rename it.')
+
+
 def _entry(key: str, member: zips.Member) -> zipfile.ZipInfo:
+    check_key(key)
     entry = zipfile.ZipInfo(f"{key}.npy")
     entry.file_size, entry.compress_size, entry.CRC = member.size, member.stored_size, member.crc or 0
     entry.compress_type = zipfile.ZIP_DEFLATED if member.compressed else zipfile.ZIP_STORED

@@ -4,12 +4,12 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
-from episodepipes.formats.jpeg import decode_jpeg
+from episodepipes.core.libraries import Image
+from episodepipes.formats.jpeg import decode_jpeg, is_grey
 
 JPEG_START = b"\xff\xd8\xff"
 
@@ -27,11 +27,14 @@ def decode_picture(data: Any, out: Array | None = None) -> Array:
 
 
 class Pictures(Column):
-    """Decodes the rows of another column. With `swapped`, red and blue change places."""
+    """Decodes the rows of another column. With `swapped`, red and blue change places.
 
-    def __init__(self, rows: Column, label: str, *, swapped: bool = False) -> None:
+    `grey` is what follows height and width in the shape of a JPEG that stores one channel.
+    """
+
+    def __init__(self, rows: Column, label: str, *, swapped: bool = False, grey: tuple[int, ...] = (3,)) -> None:
         self._rows, self._label, self._swapped, self._length_ = rows, label, swapped, len(rows)
-        self._key_ = "pictures", rows._key_, swapped
+        self._grey, self._key_ = grey, ("pictures", rows._key_, swapped, grey)
         self._found: Layout | None = None
 
     def _layout_(self) -> Layout:
@@ -46,6 +49,9 @@ class Pictures(Column):
         try:
             if data is None:
                 raise DataError("the picture is not stored in the file")
+            if self._grey != (3,) and bytes(data[:3]) == JPEG_START and is_grey(data):
+                picture = decode_jpeg(data)[..., 0]
+                return picture.reshape(picture.shape + self._grey)
             return decode_picture(data, out)
         except DataError as error:
             raise DataError(f"{self._label}, step {step}: {error}.") from error.__cause__
@@ -56,4 +62,4 @@ class Pictures(Column):
             if (layout := layout_of(picture[None])) != self._layout_():
                 raise DataError(f"{self._label}, step {step}: it is {layout}, where the first is {self._layout_()}.")
             if picture is not target:
-                target[...] = picture[..., ::-1] if self._swapped else picture
+                target[...] = picture[..., ::-1] if self._swapped and picture.ndim == 3 else picture

@@ -12,7 +12,7 @@ from episodepipes.core.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.job import once_a_job
 from episodepipes.formats.npz import NpzArray, read_arrays
 from episodepipes.storage.fetcher import fetch_later
-from episodepipes.storage.file import File, file_at
+from episodepipes.storage.file import File, file_at, local_stamp
 from episodepipes.storage.remote.store import Store
 from episodepipes.storage.stepwise import StepwiseColumn
 
@@ -29,7 +29,8 @@ class StepFiles:
         self.distant = store is not None and store.distant
         arrays = self._opened(model)
         self.layouts = {key: Layout(array.header.shape, array.header.native) for key, array in arrays.items()}
-        self.token = next(iter(arrays.values())).file._stamp
+        # A folder's own version changes whenever a file in it is renamed, replaced or removed.
+        self.token = next(iter(arrays.values())).file._stamp, local_stamp(os.stat(folder)) if store is None else None
 
     def _file(self, step: int) -> File:
         if self._store is None:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
-import deflate
 import numpy as np
 
 from episodepipes.core.arrays import Array, as_steps
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
 from episodepipes.core.job import once_a_job
+from episodepipes.core.libraries import deflate
 from episodepipes.formats import torch_pickle, zips
 from episodepipes.formats.pickles import from_bfloat16, resolved
 from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, check_claim, extent

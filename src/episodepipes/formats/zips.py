@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
-import deflate
-
 from episodepipes.core.errors import DataError
+from episodepipes.core.libraries import deflate
 from episodepipes.storage.file import File, read_into
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field

@@ -91,7 +91,7 @@ class File:
         with storage_errors(self.url):
             if store is None:
                 with _Metered(self._path) as local:
-                    yield local, self._stamped(*local_stamp(os.fstat(local.fileno())))
+                    yield local, self._as_of(os.fstat(local.fileno()))
             elif store.distant:
                 latest = self._stamped(*store.successors.get((self._path, self.version), self._entry)[1:])
                 stream = RemoteStream(latest._chunks(), latest.size, index.kept_headers(latest._stamp))
@@ -115,12 +115,23 @@ class File:
             self._remote.successors[self._path, self.version] = self._remote.latest(self._entry)
         return read()
 
+    def _as_of(self, status: os.stat_result) -> "File":
+        """This local file if `status` is still its own, and otherwise its successor.
+
+        A rename changes both the inode and the change time. Either alone does not end a run: chmod and a new hard link
+        change only the time, and FUSE mounts renumber their inodes.
+        """
+        size, version = local_stamp(status)
+        then, now = self.version.split(), version.split()
+        same = size == self.size and then[0] == now[0] and (then[1:2] == now[1:2] or then[2:] in (now[2:], []))
+        return self if same else replace(self, size=size, version=version)
+
     def _stamped(self, size: int, version: str) -> "File":
         return self if (size, version) == (self.size, self.version) else replace(self, size=size, version=version)
 
     def __fspath__(self) -> str:
         if self._remote is not None:
-            raise TypeError(f"{self.url} is not a local file; use its open().")
+            raise TypeError(f"{self.url!r} is not a local file; use its open().")
         return self._path
 
     def __str__(self) -> str:
@@ -212,4 +223,5 @@ def read_into(stream: IO[bytes], offset: int, out: memoryview) -> bool:
 
 
 def local_stamp(status: os.stat_result) -> tuple[int, str]:
-    return status.st_size, str(status.st_mtime_ns)
+    """Files from one archive often share their size and time of modification, and a rename keeps both."""
+    return status.st_size, f"{status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"

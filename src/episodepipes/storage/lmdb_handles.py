@@ -1,5 +1,7 @@
 """One LMDB environment for each database in a process, open only while something reads it."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Iterator
@@ -7,11 +9,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import lmdb
-
 from episodepipes.core.errors import DataError, StorageError
 from episodepipes.core.job import Workspace, current_task
-from episodepipes.storage.file import File, local_stamp, storage_errors
+from episodepipes.core.libraries import lmdb
+from episodepipes.storage.file import File, storage_errors
 from episodepipes.storage.remote.store import changed
 from episodepipes.storage.whole_files import local_copy
 
@@ -128,7 +129,7 @@ def _environment(file: File) -> Iterator[lmdb.Environment]:
 def _shared(file: File, path: str) -> Iterator[lmdb.Environment]:
     with storage_errors(file.url):
         status = os.stat(path)
-    if file._remote is None and file._stamped(*local_stamp(status)) is not file:
+    if file._remote is None and file._as_of(status) is not file:
         raise changed(file.url)
     identity, handles = (status.st_dev, status.st_ino), _registry.handles
     with _registry.lock:

@@ -1,13 +1,14 @@
 """A new LMDB, which takes its place only when it is whole."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-import lmdb
-
 from episodepipes.core.errors import DataError, StorageError
+from episodepipes.core.libraries import lmdb
 from episodepipes.storage.atomic import replacing, write_errors
 
 Pairs = Sequence[tuple[bytes, bytes]]

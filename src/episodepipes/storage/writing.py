@@ -9,7 +9,7 @@ from typing import IO
 
 from episodepipes.core.errors import ChangedError, StorageError, UnsafeStoreError
 from episodepipes.storage.atomic import clear_draft, replacing
-from episodepipes.storage.file import File, file_if_any, local_file
+from episodepipes.storage.file import File, file_if_any
 from episodepipes.storage.locks import lock
 from episodepipes.storage.remote.s3 import S3Store
 from episodepipes.storage.remote.store import Store
@@ -36,7 +36,7 @@ class Target:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         with replacing(self.path) as stream:
             yield stream
-            if over is not None and local_file(self.path)._stamp != over._stamp:
+            if over is not None and over._as_of(os.stat(self.path)) is not over:
                 raise ChangedError(
                     f"{self.url}: it changed after it was opened, so it was left as it is; see locked()."
                 )

@@ -117,7 +117,11 @@ def _generators() -> bytes:
 
 
 def _repeatable(trial: _Trial) -> None:
-    random.random(), np.random.rand(), torch.rand(())  # away from any state that the stage may have seeded
+    (
+        random.random(),
+        np.random.rand(),
+        torch.rand((), device="cpu"),
+    )  # away from any state that the stage may have seeded
     before = _generators()
     trial.compare(_seen(trial.pipe()), "in a second run")
     if _generators() != before:

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from episodepipes.core.errors import DataError, PipeError, quoted
+from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.tables.json_table import from_json_lines
+from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.formats.whole import content, parsing
 from episodepipes.storage.file import File
 
@@ -41,11 +43,12 @@ class Metadata:
         for file in files:
             self._named[file.name].append(file)
         with self._reading(INFO) as file:
-            self._info = json.loads(_text(file))
+            self._info, self.stamp = json.loads(_text(file)), file._stamp
             if (version := self._info["codebase_version"]) not in _VERSIONS:
                 raise DataError(f"it is of version {version}, and those that are read are {quoted(_VERSIONS)}")
             self.shared = version == "v3.0"
-            self.kinds: dict[str, str] = {key: feature["dtype"] for key, feature in self._info["features"].items()}
+            self.features = {key: Feature.declared(entry) for key, entry in self._info["features"].items()}
+            self.videos = [key for key, feature in self.features.items() if feature.kind == "video"]
             self.fps, self.robot = float(self._info["fps"]), self._info.get("robot_type") or ""
             if not self.fps > 0:
                 raise DataError(f"its fps is {self.fps}")
@@ -120,7 +123,5 @@ def _text(file: File) -> str:
 def _records(file: File, starts: tuple[str, ...]) -> list[dict[str, Any]]:
     if file.name.endswith(".jsonl"):
         return from_json_lines(_text(file)).records()
-    from episodepipes.formats.tables.parquet_table import ParquetTable  # pyarrow is slow to import
-
     table = ParquetTable(file)
     return table.records([name for name in table.names if name.startswith(starts)])

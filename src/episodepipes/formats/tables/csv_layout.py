@@ -24,6 +24,8 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     """Stripped, and without the empty ones at the end."""
+    width: int
+    """With them."""
 
 
 def uncommented(text: str, header: object) -> list[str]:
@@ -52,7 +54,7 @@ def rows(lines: list[str], delimiter: str) -> Iterator[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells or lines[line - 1].strip() == '""':  # which is how one column says that a value is missing
-                yield Row(line, cells)
+                yield Row(line, cells, len(raw))
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"line {line} is not well-formed CSV ({error}); look for a stray quote") from error

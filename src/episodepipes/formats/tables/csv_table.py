@@ -41,15 +41,30 @@ class CsvTable(Table):
         self._delimiter = delimiter or find_delimiter(lines)
         self._given_decimal = decimal
         names, self._rows = split_header(list(rows(lines, self._delimiter)), header)
-        self._places = {}
+        self._header, self._places = names, {}
         for place, name in enumerate(names):
             if name or any(self._raw(place)):
                 self._places[name or ("index" if place == 0 else f"column_{place + 1}")] = place
         self._repeated = {name for name, count in Counter(names).items() if count > 1}
         self.names, self.length = list(self._places), len(self._rows)
 
+    def doubt(self, gaps_allowed: bool) -> str | None:
+        """A row that is too short may lack any of its values, not just the last. Only remarks are left off so."""
+        short = [row for row in self._rows if row.width < len(self._header)]
+        if not short:
+            return None
+        if len(short) < len(self._rows):
+            last = self._raw(len(self._header) - 1)
+            if gaps_allowed or any(isinstance(self._value(cell), str) for cell in last):
+                return None
+        return (
+            f"line {short[0].line} has {short[0].width} values, but the header names {len(self._header)} columns "
+            f"({len(short)} of {len(self._rows)} rows are short), so values may stand under the wrong names; "
+            "correct the header, or end each row with its empty cells"
+        )
+
     def _raw(self, place: int) -> list[str]:
-        return [cells[place] if place < len(cells) else "" for _, cells in self._rows]
+        return [cells[place] if place < len(cells) else "" for _, cells, _ in self._rows]
 
     def _column(self, name: str) -> list[str]:
         if name in self._repeated:
@@ -113,7 +128,7 @@ class CsvTable(Table):
         if self._given_decimal:
             return self._given_decimal
         doubt, comma = None, False
-        for line, cells in self._rows:
+        for line, cells, _ in self._rows:
             for cell in cells:
                 if not (marks := _marks(cell)):
                     continue

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import Span
 from episodepipes.core.errors import CodecError, DataError, PipeError
+from episodepipes.core.libraries import pa, pq
 from episodepipes.formats.tables.table import Table, objects
 from episodepipes.storage.file import File
 from episodepipes.storage.watched import Watched
@@ -107,6 +106,8 @@ class ParquetTable(Table):
 def _plain(column: Any) -> Any:
     """Times as whole numbers, which Python's own would round, and tensors as nested lists."""
     column = column.combine_chunks()
+    if (stored := _stored(column.type)) != column.type:
+        column = column.cast(stored)
     if pa.types.is_temporal(column.type):
         return column.view(pa.int64() if column.type.bit_width == 64 else pa.int32())
     if isinstance(column.type, pa.FixedShapeTensorType) and len(column) and not column.null_count:
@@ -117,9 +118,21 @@ def _plain(column: Any) -> Any:
     return column
 
 
+def _stored(kind: Any) -> Any:
+    """The type as it is read while no library, such as `datasets`, has registered extension types of its own."""
+    if isinstance(kind, pa.ExtensionType):
+        return _stored(kind.storage_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_stored(field.type)) for field in kind])
+    if not _is_list(kind):
+        return kind
+    items = kind.value_field.with_type(_stored(kind.value_type))
+    return pa.large_list(items) if pa.types.is_large_list(kind) else pa.list_(items, getattr(kind, "list_size", -1))
+
+
 def _paths(field: Any) -> Iterator[tuple[str, ...]]:
-    if pa.types.is_struct(field.type):
-        yield from ((field.name, *path) for inner in field.type for path in _paths(inner))
+    if pa.types.is_struct(kind := _stored(field.type)):
+        yield from ((field.name, *path) for inner in kind for path in _paths(inner))
     else:
         yield (field.name,)
 

@@ -36,6 +36,10 @@ class Table(ABC):
         """Where these columns lie in a distant file, if they can be read without the others."""
         return []
 
+    def doubt(self, gaps_allowed: bool) -> str | None:
+        """What may have been misread, if anything."""
+        return None
+
     def text(self, name: str) -> Array:
         return objects(["" if cell is None else str(cell) for cell in self.cells(name)])
 

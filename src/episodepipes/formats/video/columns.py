@@ -16,9 +16,10 @@ from episodepipes.core.column import Column, Needs
 from episodepipes.core.errors import DataError
 from episodepipes.core.meter import MISSES
 from episodepipes.core.shared_blocks import SharedBlocks, key_of
-from episodepipes.formats.video.index import Video, frame_times
+from episodepipes.formats.video.index import Video
 from episodepipes.formats.video.pool import active_pool, kept_decoder
 from episodepipes.formats.video.shared import Wanted, read_shared
+from episodepipes.formats.video.times import frame_times
 from episodepipes.storage.blocks import BlockColumn, Reading, active_reading
 
 _LARGEST_BLOCK = 64 * 2**20  # a group of large frames is cached in parts, as the whole could fill the cache
@@ -38,10 +39,10 @@ class _Block:
 
 class FramesColumn(Column):
     def __init__(self, video: Video) -> None:
-        super().__init__(video.length, video.shape, np.uint8)
+        super().__init__(video.length, *video.layout)
         self._video = video
-        self._key_ = f"{video.file._stamp}\0{video.stream}"
-        self._frame_bytes = math.prod(video.shape)
+        self._key_ = f"{video.file._stamp}\0{video.stream}\0{video.pixels}"
+        self._frame_bytes = video.layout.nbytes
         most = max(_LARGEST_BLOCK // self._frame_bytes, 1)
         groups = np.append(video.firsts, video.length)
         long = np.flatnonzero(np.diff(groups) > most)
@@ -98,7 +99,7 @@ class FramesColumn(Column):
         shape, cache = (stop - first, *self.step_shape), reading.cache
         # The arena's huge pages cost far less to touch than the heap's small ones.
         room = cache.arena.room(shape, self.dtype, cache.capacity) if math.prod(shape) >= _HUGE else None
-        return _Block(first, np.empty(shape, np.uint8) if room is None else room.steps)
+        return _Block(first, np.empty(shape, self.dtype) if room is None else room.steps)
 
     def _fill(self, block: _Block, count: int) -> None:
         with block.lock:

@@ -1,24 +1,25 @@
-"""Any steps of one video, as upright RGB."""
+"""Any steps of one video, upright."""
+
+from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
-import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.errors import DataError
+from episodepipes.core.libraries import av
 from episodepipes.core.per_process import PerProcess
 from episodepipes.formats.stored import bytes_of, runs
+from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start
 from episodepipes.formats.video.index import Video
-
-_RGB: Any = av.VideoFormat("rgb24")
 
 # PyAV drops and retakes the GIL about ten times a frame. Below this many pixels that costs two threads more than the
 # second one gains, so they take turns.
@@ -35,7 +36,10 @@ class Decoder:
         """The step that comes next."""
         self._demuxer = Demuxer(video.file, video.stream)
         self._frames: Iterator[av.VideoFrame] = iter(())
-        self._reformatter = VideoReformatter()
+        reformatter: Any = av.video.reformatter.VideoReformatter()
+        self._reformat = partial(
+            reformatter.reformat, format=av.VideoFormat(video.pixels), **versions.reformat_options()
+        )
 
     def leads_to(self, step: int) -> bool:
         """Whether going on from here is as quick as starting at the step's key frame."""
@@ -63,17 +67,19 @@ class Decoder:
     def _read_run(self, first: int, out: Array, small: bool) -> None:
         if not self.leads_to(first):
             self._seek(first)
-        video, reformat = self.video, self._reformatter.reformat
+        video, reformat = self.video, self._reformat
         size, target, done = out[0].nbytes, bytes_of(out), 0
+        line_size = size // video.height
         for frame in islice(self._frames, first - self.step, first - self.step + len(out)):
             if frame.height != video.height or frame.width != video.width:
                 was = f"{video.width}x{video.height}"
                 raise DataError(f"frame {first + done} is {frame.width}x{frame.height}, but the video starts as {was}")
-            rgb = reformat(frame, format=_RGB, threads=1)
-            if small and not video.quarter_turns and (plane := rgb.planes[0]).line_size == 3 * video.width:
+            picture = reformat(frame)
+            if small and not video.quarter_turns and (plane := picture.planes[0]).line_size == line_size:
                 target[done * size : (done + 1) * size] = plane  # half the cost of going through NumPy
             else:
-                out[done] = np.rot90(rgb.to_ndarray(), turns) if (turns := video.quarter_turns) else rgb.to_ndarray()
+                pixels = np.atleast_3d(picture.to_ndarray())
+                out[done] = np.rot90(pixels, video.quarter_turns) if video.quarter_turns else pixels
             done += 1
         if done < len(out):
             raise DataError(f"the video decodes short: it lists {video.length} frames, and has no frame {first + done}")

@@ -5,16 +5,15 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-import av
-
 from episodepipes.core.errors import CodecError, DataError
+from episodepipes.core.libraries import av
 from episodepipes.formats.stored import placeholder
+from episodepipes.formats.video import versions
 from episodepipes.storage.file import File
 from episodepipes.storage.watched import Watched
 
 # Other formats include playlists, which would make FFmpeg open whatever files and URLs they name.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
-_NO_DECODER = av.error.DecoderNotFoundError, av.error.PatchWelcomeError, NotImplementedError
 
 Packet = Any
 
@@ -35,7 +34,7 @@ class Demuxer:
             with self.source.attached():
                 try:
                     yield
-                except _NO_DECODER as error:
+                except (av.error.DecoderNotFoundError, av.error.PatchWelcomeError, NotImplementedError) as error:
                     raise self._no_codec() from error
                 except av.FFmpegError as error:  # some are OSErrors, which would pass for a failure of storage
                     if isinstance(error, MemoryError):
@@ -51,7 +50,7 @@ class Demuxer:
         self.close()
         self.source.seek(0)
         try:
-            self._container = av.open(self.source, "r", container_options=_OPTIONS, metadata_errors="replace")
+            self._container = av.open(self.source, "r", container_options=_OPTIONS, **versions.open_options())
         except av.FFmpegError as error:
             self.source.seek(0)
             other = f"not an MP4, MOV, Matroska, WebM or AVI video, or damaged ({error.strerror})"
@@ -65,7 +64,7 @@ class Demuxer:
             raise self._no_codec()
         for other_stream in self._container.streams:
             if other_stream is not self.stream:
-                other_stream.discard = av.stream.Discard.all
+                versions.pass_over(other_stream)
         self.stream.codec_context.thread_count = 1  # the workers are the parallelism
         # Left to itself, a decoder paints over damage. H.264's marks such frames, and if told to stop instead,
         # it also stops at the sound key frames of open groups.

@@ -1,12 +1,13 @@
 """Packets to frames, with none lost unnoticed. Decoders drop what they cannot use, and later frames would shift."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-import av
-
 from episodepipes.core.errors import DataError
+from episodepipes.core.libraries import av
 from episodepipes.formats.video.demuxer import Packet
 
 _MOST_REORDERED = 64  # four times what H.264 and HEVC allow

@@ -3,19 +3,21 @@
 import warnings
 from dataclasses import dataclass
 from itertools import dropwhile
+from typing import Literal
 
-import av
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.arrays import Ints, Layout
 from episodepipes.core.errors import DataError, DataWarning
+from episodepipes.core.libraries import av
+from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start, time_of
 from episodepipes.formats.video.structure import check_whole
 from episodepipes.storage.file import File
 from episodepipes.storage.remote import index
 
-_KEY, _DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
+KEY, DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
 
 Entry = tuple[int, int, int, int]
 """A packet's time of decoding, place in the file, flags and size."""
@@ -45,10 +47,15 @@ class Video:
     """For each group, a time to seek to."""
     orphans: int
     """Frames before the first key frame, which are not steps."""
+    pixels: Literal["rgb24", "gray12le"] = "rgb24"
+    """What its frames are converted to."""
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        return (self.width, self.height, 3) if self.quarter_turns % 2 else (self.height, self.width, 3)
+    def layout(self) -> Layout:
+        sides = (self.width, self.height) if self.quarter_turns % 2 else (self.height, self.width)
+        if self.pixels == "rgb24":
+            return Layout((*sides, 3), np.dtype(np.uint8))
+        return Layout((*sides, 1), np.dtype(np.uint16))
 
 
 def open_video(file: File, number: int) -> Video:
@@ -83,16 +90,16 @@ def _unpacked(file: File, number: int, data: bytes | None) -> Video | None:
 
 
 def _opened(file: File, number: int) -> Video:
-    """From an MP4's header and first frame. Other formats list no packets, and are read through once, undecoded."""
+    """From an MP4's header and first frame. Where no packets are listed, the file is read through once, undecoded."""
     demuxer = Demuxer(file, number)
     with demuxer.attached():
         listed = check_whole(demuxer.source)
         demuxer.open()
-        entries = [(entry.timestamp, entry.pos, entry.flags, entry.size) for entry in demuxer.stream.index_entries]
-        entries = [entry for entry in entries if entry[3]]
+        header = versions.header_entries(demuxer.stream)
+        entries = [(entry.timestamp, entry.pos, entry.flags, entry.size) for entry in header or () if entry.size]
         if (end := max((place + size for _, place, _, size in entries), default=0)) > file.size:
             raise DataError(f"the file is cut short: it has {file.size:,} of at least {end:,} bytes")
-        if not listed:
+        if not listed or header is None:
             entries = _read_through(demuxer, entries)
         video = _indexed(demuxer, number, np.array(entries, np.int64).reshape(-1, 4))
     demuxer.close()
@@ -100,10 +107,10 @@ def _opened(file: File, number: int) -> Video:
 
 
 def _read_through(demuxer: Demuxer, promised: list[Entry]) -> list[Entry]:
-    keys = {place for _, place, flags, _ in promised if flags & _KEY}  # a damaged key frame does not look like one
+    keys = {place for _, place, flags, _ in promised if flags & KEY}  # a damaged key frame does not look like one
     entries = []
     for packet in demuxer.packets():
-        flags = _KEY * (packet.is_keyframe or packet.pos in keys) + _DISCARD * packet.is_discard
+        flags = KEY * (packet.is_keyframe or packet.pos in keys) + DISCARD * packet.is_discard
         entries.append((time_of(packet) if packet.dts is None else packet.dts, packet.pos, flags, packet.size))
     if len(entries) < len(promised):
         raise DataError(f"the video is damaged: {len(entries)} of the {len(promised)} frames that it lists are there")
@@ -112,10 +119,10 @@ def _read_through(demuxer: Demuxer, promised: list[Entry]) -> list[Entry]:
 
 
 def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
-    if not (entries[:, 2] & _KEY).any():
+    if not (entries[:, 2] & KEY).any():
         raise DataError("the video has no key frame" if len(entries) else "the video has no frames")
-    opening = np.argmax(entries[:, 2] & _KEY)
-    orphans = int(np.count_nonzero(entries[:opening, 2] & _DISCARD == 0))
+    opening = np.argmax(entries[:, 2] & KEY)
+    orphans = int(np.count_nonzero(entries[:opening, 2] & DISCARD == 0))
     times, places, flags, _ = entries[opening:].T
     packets = dropwhile(lambda packet: packet.pos != places[0], demuxer.packets())
     key, first, dropped, _ = start(demuxer.stream.codec_context, packets, opening=True)
@@ -123,8 +130,8 @@ def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
     if max(dropped, default=key.pts - 1) >= key.pts or first.is_corrupt:
         raise DataError("the video is damaged: its first frames do not decode")
 
-    shown = flags & _DISCARD == 0
-    keys = np.flatnonzero(flags & _KEY)
+    shown = flags & DISCARD == 0
+    keys = np.flatnonzero(flags & KEY)
     firsts = np.maximum((shown.cumsum() - shown)[keys] - len(dropped), 0)
     hints = times[np.append(keys[1:], len(times)) - 1]
     # An edit list can name a packet twice, and then its place does not tell which is meant.
@@ -133,32 +140,3 @@ def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
     length, turns = int(shown.sum()) - len(dropped), round(first.rotation / 90) % 4
     groups = firsts[usable], places[keys[usable]], hints[usable]
     return Video(demuxer.source.file, number, length, first.height, first.width, turns, first.pts, *groups, orphans)
-
-
-def frame_times(video: Video) -> Array:
-    """When each step is shown, in seconds. Reads the whole file, undecoded."""
-    demuxer = Demuxer(video.file, video.stream)
-    with demuxer.attached():
-        demuxer.open()
-        packets = dropwhile(lambda packet: packet.pos != video.places[0], demuxer.packets())
-        times = np.sort([time_of(packet) for packet in packets if not packet.is_discard])
-        if len(times) < video.length:
-            raise DataError(f"the video decodes short: {len(times)} of its {video.length} frames are there")
-        unit = demuxer.stream.time_base
-    demuxer.close()
-    seconds: Array = times[len(times) - video.length :].astype(np.float64) * unit.numerator / unit.denominator
-    return seconds
-
-
-def listed_times(video: Video) -> Array:
-    """`frame_times`, from the header alone where that lists every frame.
-
-    It lists times of decoding, which run a constant ahead of those of showing, at least at the starts of groups.
-    """
-    demuxer = Demuxer(video.file, video.stream)
-    with demuxer.attached():
-        demuxer.open()
-        times = np.array([e.timestamp for e in demuxer.stream.index_entries if e.size and not e.flags & _DISCARD])
-        unit = float(demuxer.stream.time_base)
-    demuxer.close()
-    return (times - times[0] + video.first_time) * unit if len(times) == video.length else frame_times(video)

@@ -51,14 +51,14 @@ def read_shared(video: Video, shared: SharedBlocks, wanted: list[Wanted], *, who
 def _copied(shared: SharedBlocks, block: Wanted) -> bool:
     if (data := shared.find(block.key)) is None:
         return False
-    frames = np.frombuffer(data, np.uint8).reshape(-1, *block.out.shape[1:])
+    frames = np.frombuffer(data, block.out.dtype).reshape(-1, *block.out.shape[1:])
     if enough := bool(block.steps[-1] - block.first < len(frames)):
         frames.take(block.steps - block.first, 0, block.out, "clip")
     return enough
 
 
 def _decode(video: Video, shared: SharedBlocks, block: Wanted, stop: int) -> None:
-    frames = np.empty((stop - block.first, *video.shape), np.uint8)
+    frames = np.empty((stop - block.first, *video.layout.shape), video.layout.dtype)
     with kept_decoder(video, block.first) as decoder:
         try:
             decoder.read(np.arange(block.first, stop), frames)

@@ -13,8 +13,7 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import IO
 
-import deflate
-
+from episodepipes.core.libraries import deflate
 from episodepipes.storage.disk_cache import disk_cache, open_for_update
 from episodepipes.storage.remote.store import Entry, Store
 

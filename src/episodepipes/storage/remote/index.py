@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import deflate
-
+from episodepipes.core.libraries import deflate
 from episodepipes.storage.disk_cache import disk_cache
 from episodepipes.storage.remote.stream import Reads
 

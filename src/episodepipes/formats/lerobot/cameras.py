@@ -1,0 +1,100 @@
+"""The frame of each row, in a video that other episodes may share and that is opened on first use."""
+
+from bisect import bisect_right
+from dataclasses import replace
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import Column, Needs
+from episodepipes.core.errors import DataError
+from episodepipes.core.slices import Slice
+from episodepipes.formats.lerobot.columns import DataFile
+from episodepipes.formats.lerobot.depth import DepthCodes, FromCodes
+from episodepipes.formats.lerobot.metadata import Listed
+from episodepipes.formats.video.columns import FramesColumn
+from episodepipes.formats.video.index import open_video
+from episodepipes.formats.video.times import listed_times
+from episodepipes.storage.file import File
+from episodepipes.storage.lazy import Lazy
+
+_MOST_LAG = 2  # frames: recorders stamp a row as its step ends, and B-frames delay a video's start by up to two
+
+
+class VideoFile:
+    def __init__(self, file: File, fps: float, depth: DepthCodes | None) -> None:
+        self.file, self._fps, self._depth, self._opened = file, fps, depth, Lazy(self._open)
+        self._near = 0.5 / fps
+        self.starts: list[float] = []
+        """When its episodes start, if they share it. All are added before it is opened."""
+
+    def _open(self) -> tuple[Column, Array, list[float]]:
+        """The frames, when each is shown, and the bounds between the episodes."""
+        video = open_video(self.file, 0)
+        frames: Column = FramesColumn(video if self._depth is None else replace(video, pixels="gray12le"))
+        frames = frames if self._depth is None else FromCodes(frames, self._depth)
+        return frames, listed_times(video), [*sorted(self.starts), np.inf]
+
+    def column(self, episode: Listed, data: DataFile | None, name: str) -> Column:
+        """Each row's frame, by the timestamps in `data`. Without that, row i has the episode's frame i."""
+        frames, shown, bounds = self._opened()
+        start = episode.clips[name].time or 0.0
+        first, stop = shown.searchsorted(np.array([start, bounds[bisect_right(bounds, start)]]) - self._near).tolist()
+        own = shown[first:stop] - start
+        if data is None:
+            if len(own) < episode.length:
+                raise DataError(
+                    f"{self.file}: has {len(own)} frames of episode {episode.index}, which has {episode.length} "
+                    f'steps; leave it out of episodes=, or "{name}" out of keys=.'
+                )
+            return Slice(frames, first, episode.length)
+        times = self._times(episode, data)
+        places = self._nearest(own, times)
+        if len(places) and places[0] >= 0 and (np.diff(places) == 1).all():  # as is usual, and needs no array
+            return Slice(frames, first + int(places[0]), episode.length)
+        label = f'{self.file}: "{name}" of episode {episode.index}'
+        return _AtTimes(frames, np.where(places < 0, -1, first + places), times, label)
+
+    def _times(self, episode: Listed, data: DataFile) -> Array:
+        if not data.has("timestamp"):
+            return np.arange(episode.length) / self._fps
+        times: Array = data.column(episode.index, episode.length, "timestamp")[:]
+        if times.dtype.kind not in "iuf" or times.size != len(times):
+            raise DataError(f'{data.file}: "timestamp" is not one number a row; pass timestamps=False.')
+        return times.reshape(-1).astype(np.float64)
+
+    def _nearest(self, shown: Array, times: Array) -> Ints:
+        """For each time, the place of the frame that is shown within half a step of it, or -1."""
+        if not len(shown):
+            return np.full(len(times), -1)
+        if len(shown) == len(times):  # with a frame for each row, a small constant lag is the clocks', and no shift
+            lags = times - shown
+            if np.ptp(lags) < self._near and abs(lags[0]) < _MOST_LAG / self._fps + self._near:
+                return np.arange(len(times))
+        places = ((shown[1:] + shown[:-1]) / 2).searchsorted(times)
+        return np.where(np.abs(shown[places] - times) < self._near, places, -1)
+
+
+class _AtTimes(Column):
+    """The frames at `places`. A row at -1 has none, which is an error only for whoever wants that row."""
+
+    def __init__(self, frames: Column, places: Ints, times: Array, label: str) -> None:
+        self._frames, self._places, self._times, self._label = frames, places, times, label
+        self._length_ = len(places)
+
+    def _layout_(self) -> Layout:
+        return self._frames._layout_()
+
+    def _needs_(self, start: int, stop: int) -> Needs:
+        places = self._places[start:stop]
+        places = places[places >= 0]
+        return self._frames._needs_(int(places.min()), int(places.max()) + 1) if len(places) else ([], False)
+
+    def read(self, steps: Ints, out: Array) -> None:
+        if len(lacking := steps[self._places[steps] < 0]):
+            raise DataError(
+                f"{self._label}: row {lacking[0]} is at {self._times[lacking[0]]:.4f} s, and no frame of the episode "
+                "is near that time. Leave the episode out of episodes=, or mask such rows with collate(max_errors=). "
+                "If row i belongs to frame i whatever its time, pass timestamps=False."
+            )
+        out[...] = self._frames._take_(self._places[steps])
