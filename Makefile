@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(sort $(shell find src/episodepipes pipes recipes -name '*.py'))
 
-.PHONY: demo test integration torture bench install
+.PHONY: demo test integration environments newest torture bench install
 
 demo: install
 	$(BIN)/episodepipes demo
@@ -17,6 +17,16 @@ test: install
 
 integration: install
 	$(BIN)/pytest -m integration
+
+# The tests with the oldest versions that are supported, with the newest, and beside LeRobot. It needs micromamba.
+environments:
+	environments/test oldest
+	environments/test newest
+	environments/test lerobot
+
+# What a new user gets.
+newest:
+	environments/test newest tests/cli/test_demo.py tests/pipes/test_read_video.py tests/pipes/test_read_lerobot.py
 
 # Longer checks of the tests and the parsers, which CI leaves out.
 torture: install

@@ -84,6 +84,12 @@ def write_lerobot(folder, lengths, version="v3.0", *, pictures=False, fps=20, **
     return folder
 
 
+def edit_info(folder, change):
+    path = folder / "meta/info.json"
+    change(info := json.loads(path.read_text()))
+    path.write_text(json.dumps(info))
+
+
 def write_aloha(path, frames, *, compress):
     """As ACT records it: OpenCV takes the RGB frames for BGR, and rows are padded to the longest."""
     with h5py.File(path, "w") as file:

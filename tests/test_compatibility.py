@@ -1,7 +1,9 @@
 """What a release has offered goes on working. The files in saved/ were written by version 1, and never change."""
 
 import json
+import pickle
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,14 @@ def test_the_public_names_and_signatures_are_those_of_the_manual():
     assert api.page() == api.PAGE.read_text()
 
 
+class Every(ep.Stream):
+    def __init__(self, step):
+        self.step = step
+
+    def run(self, items, context):
+        return islice(items, 0, None, self.step)
+
+
 def chains():
     some = ep.source(episodes(9, 14, 7, 11))
     windows = some | ep.segment(3, 2, pad="end")
@@ -30,6 +40,10 @@ def chains():
         "sample": some | ep.sample(3, "episodes", seed=4) | ep.take(12),
         "mix": ep.mix([windows | ep.shuffle(), some | ep.segment(7)], [3, 1], seed=5),
         "repeat": some | ep.split(0.4, part="train") | ep.segment(7) | ep.shuffle() | ep.repeat(3),
+        "mix of tiny weights": ep.mix([windows, *[some | ep.segment(7)] * 3], [900, 1, 2, 3], until="never")
+        | ep.take(250, 290),
+        "mix of varying length": ep.mix([some | ep.shuffle() | ep.take(2) | ep.segment(1), windows]),
+        "own stage": windows | ep.shuffle() | Every(2),
         "batches": windows | ep.shard(rank=1, world_size=2) | ep.batch(2) | ep.shuffle(),
     }
 
@@ -41,7 +55,8 @@ def rest(pipe):
 
 @pytest.mark.parametrize("name", chains())
 def test_a_pipes_state(name):
-    saved, pipe = json.loads((SAVED / "pipe_states.json").read_text())[name], chains()[name]
+    states = {name: one for path in SAVED.glob("*_states.json") for name, one in json.loads(path.read_text()).items()}
+    saved, pipe = states[name], chains()[name]
     pipe.load_state_dict(saved["state"])
     assert rest(pipe) == saved["rest"].split() != []
 
@@ -70,3 +85,9 @@ def test_statistics():
     wanted = values.mean(0), values.std(0), values.min(0), values.max(0), np.median(values, 0)
     np.testing.assert_allclose([found.mean, found.std, found.min, found.max, found.quantiles[0.5]], wanted)
     assert (found.samples, found.rank_error) == (8, 0)
+
+
+def test_a_pickled_segment():
+    segment = pickle.loads((SAVED / "segment.pickle").read_bytes())
+    batch = (ep.source([segment]) | ep.batch(1) | ep.collate(["x", "goal"])).peek()
+    assert (segment.episode.id, batch["x"].tolist(), batch["goal"].tolist()) == ("run", [[20, 30]], [7])

@@ -44,3 +44,12 @@ def test_resize():
     np.testing.assert_array_equal(transforms.resize(3, 4, "nearest")(first), first[..., ::2, ::2], strict=True)
     with pytest.raises(ValueError, match="put channels_first before it"):
         transforms.resize(3, 4)(IMAGES)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"])
+def test_bicubic_overshoot_is_clamped(dtype):
+    limits = np.iinfo(dtype)
+    edge = np.array([limits.min] * 4 + [limits.max] * 4, dtype) * np.ones((1, 1, 8, 1), dtype)
+    row = transforms.resize(8, 21, "bicubic")(edge)[0, 0, 0]
+    middle = (limits.min + limits.max) / 2
+    assert row.dtype == dtype and (row[:10] < middle).all() and (row[11:] > middle).all() and row[7] == limits.min

@@ -147,3 +147,14 @@ def test_as_a_module_and_on_a_url(tmp_path, http):
     write_npz(tmp_path, 4)
     command = [sys.executable, "-m", "episodepipes", "inspect", http.publish(tmp_path), "--json"]
     assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["steps"] == 4
+
+
+@pytest.mark.parametrize("command", ["inspect", "check", "bench"])
+@pytest.mark.parametrize("damaged", [False, True])
+def test_control_characters_in_keys_and_names_are_shown_as_text(run, tmp_path, command, damaged):
+    odd = "a\nb\x1b[8m\u202e"
+    np.savez(tmp_path / f"{odd}.npz", **{odd: np.r_[np.zeros(39), np.nan]})
+    if damaged:
+        (tmp_path / f"{odd}2.npz").write_bytes(b"PK")
+    _, *shown = run(command, tmp_path, *["--seconds", "0.1"] * (command == "bench"))
+    assert r"a\nb\x1b[8m\u202e" in "".join(shown) and all(line.isprintable() for line in "".join(shown).split("\n"))

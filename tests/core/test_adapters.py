@@ -90,3 +90,25 @@ def test_a_pipe_inside_a_dataloader_names_the_adapter():
         list(DataLoader(Wrapper(), num_workers=1))
     with pytest.raises(TypeError, match=r"pipe\.dataset\(\)"):
         list(DataLoader(batches()))
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_stateful_dataloader_resumes_in_the_saved_epoch(options):
+    loader, resumed = (StatefulDataLoader(batches().dataset(), batch_size=None, **options) for _ in range(2))
+    loader.dataset.set_epoch(1)
+    list(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert plain(list(resumed)) == two_epochs()[1][2:]
+    resumed.dataset.set_epoch(0)
+    assert plain(list(resumed)) == two_epochs()[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_dataloader_saved_after_an_epoch_goes_on_with_the_next(workers):
+    loader, resumed = (StatefulDataLoader(batches().dataset(), batch_size=None, num_workers=workers) for _ in range(2))
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    resumed.dataset.set_epoch(1)
+    assert plain(list(resumed)) == two_epochs()[1]

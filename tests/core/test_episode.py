@@ -61,3 +61,9 @@ def test_a_segment_reads_its_real_steps():
     episode = ep.Episode.from_arrays({"x": [0, 1, 2, 3], "a": [0] * 3}, length_from="a")
     windows = [(-1, 3), (1, 5), (-9, 2), (1, None), (0, 2, True)]
     assert [ep.Segment(episode, *window)["x"].tolist() for window in windows] == [[0, 1], [1, 2], [], [1], []]
+
+
+def test_an_error_shows_control_characters_as_text():
+    with pytest.raises(KeyError) as caught:
+        ep.Episode.from_arrays({"a\x1b[2J": [1]}, id="b\nc")["d\r"]
+    assert str(caught.value).isprintable() and r"a\x1b[2J" in str(caught.value)

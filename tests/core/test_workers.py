@@ -4,6 +4,7 @@ import random
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -300,3 +301,37 @@ def test_closing_interrupts_the_jobs_of_processes(after, no_gc):
     before = resources()
     assert next(iter(ep.source([0, *[3600] * 5]) | ep.map(time.sleep, **PROCESSES) | after)) is None
     assert resources() <= before
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_worker_that_is_killed_as_the_epoch_ends_does_not_hang_the_loop(victim):
+    """One of the two holds the lock of the queue on which both wait."""
+    before, seen = resources(["process"]), []
+    with suppress(ep.WorkerError):
+        for item in ep.source(range(6)) | ep.map(abs, **PROCESSES):
+            seen.append(item)
+            if item == 5:
+                time.sleep(0.3)
+                os.kill(sorted(pid for _, pid in resources(["process"]) - before)[victim], signal.SIGKILL)
+    assert seen == list(range(6)) and resources(["process"]) <= before
+
+
+def test_torchs_default_device_changes_nothing(tmp_path):
+    code = """
+        import torch, episodepipes as ep
+        from support import episodes, plain
+
+        def batches():
+            windows = episodes(40, side=64) | ep.segment(8) | ep.batch(2)
+            for executor in ("threads", "processes"):
+                fields = ["image", ep.Field("x", dtype=torch.bfloat16)]
+                pipe = windows | ep.collate(fields, workers=2, executor=executor)
+                pipe |= ep.augment(ep.transforms.random_shift(3), ["image"])
+                yield plain([pipe.dataset()[0], *pipe])
+
+        if __name__ == "__main__":
+            usual = list(batches())
+            torch.set_default_device("meta")
+            print(list(batches()) == usual)
+    """
+    assert run_script(tmp_path, code)[0].strip() == "True"

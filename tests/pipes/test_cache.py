@@ -1,3 +1,6 @@
+import os
+import time
+
 import numpy as np
 import pytest
 
@@ -69,3 +72,29 @@ def test_text_passes_through_and_a_wrong_key_is_an_error(tmp_path):
     assert (episodes | ep.cache()).peek()["word"][0] == "up"
     with pytest.raises(ep.DataError, match='no key "y"'):
         (episodes | ep.cache(["y"])).peek()
+
+
+def test_a_file_that_takes_the_name_size_and_time_of_another_is_not_served_its_steps(tmp_path):
+    for value in (0, 1):
+        np.savez(tmp_path / f"{value}.npz", x=np.full(3, value))
+        os.utime(tmp_path / f"{value}.npz", (1.7e9, 1.7e9))
+
+    def first():
+        return (ep.list_files(tmp_path) | ep.read_npz() | ep.cache()).peek()["x"][0]
+
+    assert first() == 0
+    zeros = (tmp_path / "0.npz").read_bytes()
+    os.replace(tmp_path / "1.npz", tmp_path / "0.npz")
+    assert first() == 1
+    time.sleep(0.02)  # a tick of the file system's clock
+    (tmp_path / "0.npz").write_bytes(zeros)  # as `cp -p` does, in the same inode
+    os.utime(tmp_path / "0.npz", (1.7e9, 1.7e9))
+    assert first() == 0
+
+
+def test_chmod_or_a_new_link_does_not_end_a_run(tmp_path):
+    episode = (write_npz(tmp_path, 3) | ep.read_npz()).peek()
+    time.sleep(0.02)
+    (tmp_path / "0.npz").chmod(0o400)
+    os.link(tmp_path / "0.npz", tmp_path / "backup")
+    assert episode["x"][:].tolist() == [0, 1, 2]

@@ -57,3 +57,15 @@ def test_tuples_and_discrete_actions(vector):
     buffer = ep.ReplayBuffer(99)
     list(islice(ep.collect(env, lambda _: env.action_space.sample(), buffer, seed=0), 10))
     assert len(buffer) >= 10 and {"observation/0", "observation/2", "action"} <= buffer.episodes().peek().keys()
+
+
+def test_the_mode_of_resetting_is_the_environments_own():
+    """Before Gymnasium 1.4, the vector that was made last wrote its mode into the metadata of all."""
+    env = SyncVectorEnv([partial(Counting, 2)], autoreset_mode=AutoresetMode.SAME_STEP)
+    env.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    buffer = ep.ReplayBuffer(99)
+    list(islice(ep.collect(env, lambda observation: observation["x"], buffer), 5))
+    assert [episode["observation/x"][:, 0].tolist() for episode in buffer.episodes()][:2] == [
+        [0, 1, 2],
+        [100, 101, 102],
+    ]

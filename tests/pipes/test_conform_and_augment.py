@@ -126,3 +126,17 @@ def test_on_the_batchs_device():
     stage = ep.augment(random_shift(2), ["x"])
     on_gpu = (pipe | ep.prefetch("cuda") | stage).peek()["x"]
     assert on_gpu.is_cuda and torch.equal(on_gpu.cpu(), (pipe | stage).peek()["x"])
+
+
+@pytest.mark.parametrize("steps", [16, 48, 64, 80])
+def test_frames_with_no_channel_axis_keep_their_steps(steps):
+    batches = robot(steps, depth=(48, 64)) | ep.segment(steps) | ep.batch(1) | ep.collate()
+    assert (batches | ep.augment(v2.RandomCrop(32), ["depth"])).peek()["depth"].shape == (1, steps, 32, 32)
+
+
+def test_an_axis_that_may_be_channels_or_width_must_be_named():
+    batches = ep.source([{"x": torch.zeros(1, 64, 48, 40)}])
+    with pytest.raises(ValueError, match='channels="last"'):
+        (batches | ep.augment(v2.RandomCrop(32), ["x"])).peek()
+    for channels, shape in [("first", (1, 64, 32, 32)), ("last", (1, 32, 32, 40))]:
+        assert (batches | ep.augment(v2.RandomCrop(32), ["x"], channels=channels)).peek()["x"].shape == shape

@@ -123,3 +123,32 @@ def test_what_cannot_work_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             list(ep.mix(pipes, weights))
+
+
+def test_every_item_comes_once_when_a_pipes_length_changes_from_pass_to_pass():
+    lengths = 2, 4, 8, 16, 32, 64
+    mixed = ep.mix([episodes(*lengths) | ep.shuffle() | ep.take(2) | ep.segment(1), episodes(9) | ep.segment(1)])
+    sizes = set()
+    for pipe in [mixed] * 6 + [mixed | ep.repeat(1), ep.mix([mixed])]:
+        rows = sorted((row.episode.number, row.start) for row in pipe if len(row.episode) != 9)
+        chosen = sorted({number for number, _ in rows})
+        assert len(chosen) == 2 and rows == [(number, step) for number in chosen for step in range(lengths[number])]
+        sizes.add(len(rows))
+    assert len(sizes) > 2
+
+
+@pytest.mark.parametrize("large", [0, 10, 20])
+def test_tiny_weights_get_their_share_over_the_epochs(large):
+    weights = [0.98 if n == large else 0.001 for n in range(21)]
+    mixed = ep.mix([numbers(n, 5) for n in range(21)], weights, until="never") | ep.take(512)
+    counts = Counter(owner for _ in range(100) for owner, _ in mixed)
+    assert counts.total() == 51_200 and all(35 < counts[n] < 68 for n in range(21) if n != large)
+
+
+def test_tiny_weights_resume():
+    check_resumes(lambda: ep.mix([numbers(0, 3), numbers(1, 3)], [999, 1], until="never") | ep.take(6))
+
+
+def test_a_pipe_that_never_comes_in_a_finite_mix_warns():
+    with pytest.warns(ep.DataWarning, match="Pipe 0 of mix never comes"):
+        assert len(ep.mix([numbers(0, 5), numbers(1, 5)], [1, 999], until="first")) == 5

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import episodepipes as ep
+from episodepipes.core import devices
 from support import episodes
 
 Pair = namedtuple("Pair", "left right")
@@ -116,6 +117,23 @@ def test_the_order_of_stream_calls(cuda_calls, after):
     ]
 
 
+def test_a_bare_cuda_is_the_consumers_device_also_behind_another_thread(cuda_calls):
+    list(ep.source([torch.tensor(1)]) | ep.prefetch("cuda") | ep.prefetch())
+    assert [call[4] for call in cuda_calls if call[2] == "copy"] == ["cuda:3"]
+
+
+@pytest.mark.parametrize("size", [2, 2**16])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32])
+def test_expanded_and_turned_tensors_are_pinned_whole(monkeypatch, size, dtype):
+    """`pin_memory` copies into a tensor of the same strides, which fails where those overlap."""
+    empty_like = torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda tensor, pin_memory: empty_like(tensor))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: t.new_empty_strided(t.shape, t.stride()).copy_(t))
+    row = (torch.arange(size) % 7).to(dtype)
+    for tensor in (row.expand(3, size), row.repeat(3, 1).T):
+        assert torch.equal(devices._pinned(tensor), tensor)
+
+
 def filled(count, size):
     return ep.source(range(1, count + 1)) | ep.map(lambda n: {"deep": [torch.full((size,), n, dtype=torch.uint8)]})
 
@@ -152,3 +170,16 @@ def test_batches_on_the_gpu_equal_those_on_the_cpu(workers):
     on_gpu = list(batches | ep.prefetch("cuda"))
     assert all(tensor.is_cuda for batch in on_gpu for tensor in batch.values())
     torch.testing.assert_close(on_gpu, list(batches), check_device=False, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_tensor_that_is_made_on_the_gpu_is_waited_for(device):
+    def slowly(value):
+        tensor = torch.zeros(2**20, device="cuda")
+        torch.cuda._sleep(200_000_000)
+        return tensor.fill_(value)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        least = [tensor.min() for tensor in ep.source(range(1, 9)) | ep.map(slowly) | ep.prefetch(device)]
+        assert torch.stack(least).tolist() == list(range(1, 9))

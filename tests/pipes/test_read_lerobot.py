@@ -1,4 +1,3 @@
-import json
 import pickle
 import shutil
 
@@ -7,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import episodepipes as ep
-from robots import CAMERA, TASKS, write_lerobot
+from robots import CAMERA, TASKS, edit_info, write_lerobot
 from support import check_resumes, plain
 from videos import numbers, painted, write_video
 
@@ -19,12 +18,6 @@ kinds = pytest.mark.parametrize(
 
 def read(folder, **options):
     return ep.source([folder]) | ep.read_lerobot(**options)
-
-
-def edit_info(folder, change):
-    path = folder / "meta/info.json"
-    change(info := json.loads(path.read_text()))
-    path.write_text(json.dumps(info))
 
 
 @kinds

@@ -261,3 +261,44 @@ def test_parquet_gaps_and_damage(tmp_path, workers):
         path.write_bytes(damaged)
         with pytest.raises(ep.DataError, match=r"a\.parquet: .*damaged"):
             opened(path, ep.read_table(missing=0))["x"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("t,x,y,z\n0,1,2\n1,3,4\n", "line 2 has 3 values.*2 of 2"), ("t,x,y\n0,1,2\n1,3\n", "line 3 has 2 values")],
+)
+def test_rows_that_are_shorter_than_the_header_are_named(tmp_path, text, message):
+    with pytest.warns(ep.DataWarning, match=message):
+        table(tmp_path, "a.csv", text, ["t", "x"])
+
+
+class Matrix(pa.ExtensionType):
+    """Like the Array2D that Hugging Face's `datasets` registers when it is imported."""
+
+    def __init__(self):
+        super().__init__(pa.list_(pa.list_(pa.float32())), "tests.Matrix")
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage, serialized):
+        return cls()
+
+
+@pytest.fixture
+def registered_matrix():
+    pa.register_extension_type(Matrix())
+    yield
+    pa.unregister_extension_type("tests.Matrix")
+
+
+@pytest.mark.usefixtures("registered_matrix")
+def test_a_registered_extension_type_changes_no_tensor(tmp_path):
+    values = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+    plain = pa.ExtensionArray.from_storage(Matrix(), pa.array(values.tolist(), Matrix().storage_type))
+    nested = {"in": pa.StructArray.from_arrays([plain], ["struct"]), "list": pa.ListArray.from_arrays(range(5), plain)}
+    pq.write_table(pa.table({"plain": plain, **nested}), tmp_path / "a.parquet")
+    episode = opened(tmp_path / "a.parquet", ep.read_table())
+    for key, expected in {"plain": values, "in/struct": values, "list": values[:, None]}.items():
+        np.testing.assert_array_equal(episode[key][:], expected, strict=True)

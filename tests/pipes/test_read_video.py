@@ -429,3 +429,10 @@ def test_a_change_of_size_is_an_error(tmp_path):
 
     with pytest.raises(ep.DataError, match="frame 2 is 64x48, but the video starts as 32x48"):
         opened(remux(small, tmp_path / "both.avi", then_large))["image"][:]
+
+
+def test_a_title_that_is_not_utf8(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 5)
+    before, after = path.read_bytes().split(b"VideoHandler")
+    path.write_bytes((before + b"Vid\xe9oHandler" + after).replace(b"Lavf", b"L\xe0vf"))
+    assert numbers(support.opened(path, ep.read_video())["image"][:]) == [0, 1, 2, 3, 4]

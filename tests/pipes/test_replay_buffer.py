@@ -306,3 +306,23 @@ def test_large_batches_are_whole_with_their_padding_stacks_and_dtypes(time_first
     earlier = frames[steps - 2] * (steps >= 2)[:, :, None, None]
     assert (steps < 2).any() and torch.equal(batch["stack"], torch.cat([earlier, frames[steps + 1]], 2))
     assert torch.equal(batch["x"], frames[steps]) and torch.equal(batch["y"], -frames[steps].bfloat16())
+
+
+@pytest.mark.parametrize(
+    "step", [{"replay/step": 1}, {"replay": {"env": 1}}, {"a/b": 1, "a": {"b": 2}}, {"a\0b": 1}], ids=repr
+)
+def test_keys_that_a_folder_cannot_keep_are_refused_at_add(step):
+    buffer = ep.ReplayBuffer(9)
+    with pytest.raises(ep.DataError, match=r"replay/|a/b|x00"):
+        buffer.add(step)
+    buffer.add({"x": 1})
+    assert len(buffer) == 1
+
+
+@pytest.mark.parametrize("led_to", [lambda t: np.float32(t + 1.0001), lambda t: np.float32(-t)], ids=["near", "far"])
+def test_a_following_that_drifts_warns_once(led_to):
+    buffer = ep.ReplayBuffer(99)
+    with pytest.warns(ep.DataWarning, match='"x" is not the following= value') as said:
+        for t in range(1, 20):
+            buffer.add({"x": np.float32(t)}, following={"x": led_to(t)})
+    assert len(said) == 1

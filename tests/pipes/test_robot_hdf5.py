@@ -148,3 +148,16 @@ def test_garbage_from_h5py_does_not_stop_a_download(tmp_path, http):
         print(episode["x"][:].sum(), gc.isenabled())
     """
     assert run_script(tmp_path, code, f"{http.publish(tmp_path)}/e.h5")[0].split() == ["5000000", "True"]
+
+
+def test_minaris_grey_pictures_have_their_declared_shape(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    frames, flags = np.random.default_rng(0).integers(0, 255, (4, 40, 40), np.uint8), np.zeros(3, bool)
+    steps = EpisodeBuffer(
+        observations=frames, actions=np.zeros(3, int), rewards=np.zeros(3), terminations=flags, truncations=flags
+    )
+    space, actions = gymnasium.spaces.Box(0, 255, (40, 40), np.uint8), gymnasium.spaces.Discrete(2)
+    with pytest.warns(UserWarning):
+        theirs = minari.create_dataset_from_buffers("grey-v0", [steps], observation_space=space, action_space=actions)
+    ours = ep.open_dataset(tmp_path / "grey-v0").peek()["observations"][:]
+    np.testing.assert_array_equal(ours, theirs[0].observations, strict=True)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import episodepipes as ep
@@ -38,3 +39,29 @@ def test_what_cannot_be_split_is_refused():
     for shares, part in [(0, "train"), ({"a": 0.5, "b": 0.6}, "a"), (0.1, "val")]:
         with pytest.raises(ValueError, match="must be"):
             ep.split(shares, part=part)
+
+
+def pieces(*ids):
+    arrays = {"reward": np.ones(1000), "done": np.arange(1000) % 10 == 9}
+    flat = ep.source([ep.Episode.from_arrays(arrays, id=id) for id in ids])
+    return flat | ep.n_step(1, 0.99, offset=0, terminal="done")
+
+
+def test_the_pieces_of_one_file_are_split():
+    train, valid = ({e.first_step for e in pieces("flat") | ep.split(0.2, part=part)} for part in ("train", "valid"))
+    assert 10 < len(valid) < 30 and sorted([*train, *valid]) == list(range(0, 1000, 10))
+
+
+def test_the_pieces_of_several_files_stay_together_with_a_warning():
+    episodes = pieces(*"abcdef")
+    with pytest.warns(ep.DataWarning, match="600 episodes have only 6 ids.*pieces=True"):
+        together = plain(episodes | ep.split(0.5, part="train"))
+    assert len(together) == 100 * len(set(together))
+    assert plain(episodes | ep.split(0.5, part="train", pieces=False)) == together
+    assert set(plain(episodes | ep.split(0.5, part="train", pieces=True))) == set("abcdef")
+
+
+def test_episodes_that_nothing_tells_apart_warn():
+    same = ep.source([ep.Episode.from_arrays({"x": [n]}, id="run") for n in range(9)])
+    with pytest.warns(ep.DataWarning, match="an id of its own"):
+        assert len(same | ep.split(0.001, part="train")) == 9

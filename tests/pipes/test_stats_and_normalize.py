@@ -137,3 +137,41 @@ def test_pictures_may_be_turned_and_vectors_must_fit():
     )
     with pytest.raises(ep.DataError, match=r"shape \[4, 5\], but its statistics are for steps of \[1\]"):
         ep.normalize(ep.stats(of([[1], [2]]), ["x"])).inverse("x", np.zeros((4, 5)))
+
+
+@pytest.mark.parametrize("shape", [(50, 32), (4, 5, 3)])
+def test_an_argument_says_which_keys_are_pictures(shape):
+    chunks = rng.normal(size=(9, *shape))
+    check((found := ep.stats(of(chunks), ["x"], pictures=[]))["x"], chunks)
+    np.testing.assert_allclose(ep.normalize(found).forward("x", chunks).std(0), 1, 1e-5)
+    check(ep.stats(of(chunks), ["x"], pictures=["x"])["x"], chunks, (0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [1.7e9 + np.arange(20) / 30, 1_700_000_000 + np.arange(20), np.int32(2**30 + np.arange(20)), np.arange(20) < 5],
+    ids=["float64", "int64", "int32", "bool"],
+)
+def test_a_key_is_scaled_at_its_own_precision_on_episodes_and_batches(values, tmp_path):
+    ep.stats(of(values), ["x"]).save(tmp_path / "stats.json")
+    stage = ep.normalize(ep.Stats.load(tmp_path / "stats.json"))
+    scaled = (of(values) | stage).peek()["x"][:]
+    np.testing.assert_allclose(scaled, (values - values.mean()) / values.std(), atol=1e-5)
+    batch = (of(values) | ep.segment(None) | ep.batch(20) | ep.collate() | stage).peek()
+    np.testing.assert_array_equal(batch["x"], scaled, strict=True)
+    np.testing.assert_allclose(stage.inverse("x", batch["x"]), values, rtol=0, atol=1e-4)
+
+
+def test_an_idle_channel_that_jitters_warns():
+    action = np.float32([*1e-9 * rng.normal(size=995), 1, 1, 1, 1, 1])
+    with pytest.warns(ep.DataWarning, match='Element 0 of "x" hardly moves.*by="range"'):
+        ep.normalize(ep.stats(of(action), ["x"]), "quantiles")
+
+
+def test_the_statistics_are_copied_to_a_device_once(monkeypatch):
+    stage, values = ep.normalize(ep.stats(of(np.float32([1, 3])), ["x"])), torch.ones(4)
+    with torch.inference_mode():
+        stage.forward("x", values)
+    monkeypatch.delattr(torch, "tensor")
+    stage.forward("x", values.requires_grad_()).sum().backward()
+    assert values.grad.tolist() == [1] * 4

@@ -6,8 +6,10 @@ import signal
 import threading
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
+import torch
 
 import episodepipes as ep
 from episodepipes.formats import zips
@@ -245,3 +247,20 @@ def test_run(capsys):
     assert seen == [0, 1, 2] and "3/3" in capsys.readouterr().err
     with pytest.raises(TypeError, match="endless"):
         (ep.source([1]) | ep.repeat()).run()
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.h5", "a.csv", "torch.npz"])
+def test_a_file_of_another_format_is_never_written_back(tmp_path, name):
+    path, reader = tmp_path / name, ep.read_torch()
+    if name == "a.csv":
+        path.write_text("x\n1\n2\n")
+        reader = ep.read_table()
+    elif name == "a.h5":
+        with h5py.File(path, "w") as file:
+            file["x"], reader = [1, 2], ep.read_hdf5()
+    else:
+        torch.save({"x": torch.tensor([1, 2])}, path)
+    before = path.read_bytes()
+    with pytest.raises(ep.DataError, match=r"not an npz file.*give write_npz a folder"):
+        list(ep.source([path]) | reader | ep.derive("y", np.negative, "x") | ep.write_npz())
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]

@@ -7,7 +7,7 @@ import torch
 
 from episodepipes.cli.demo_data import write_genrl
 from episodepipes.recipes import genrl
-from support import arrays
+from support import arrays, run_script
 
 
 def test_rows_are_the_stored_steps_of_every_key(tmp_path, workers):
@@ -58,3 +58,24 @@ def test_add_embeddings_fills_what_is_absent_or_a_placeholder(tmp_path, placehol
             return len(report.written), found["clip_video"][-1].tolist()
 
     assert [run(1), run(2), run(3, overwrite=True)] == [(1, [8, 8]), (0, [8, 8]), (1, [24, 24])]
+
+
+def test_once_cuda_has_started_the_embedding_job_does_not_fork(tmp_path):
+    write_genrl(tmp_path / "episodes", [9, 9])
+    code = """
+        import multiprocessing, os, numpy as np, torch
+        from episodepipes.recipes import genrl
+
+        def choose(device):
+            os.environ["CHOSEN"] = str(device)
+
+        def encoder(frames):
+            spawned = type(multiprocessing.current_process()).__name__ == "SpawnProcess"
+            return np.tile([int(os.environ["CHOSEN"]), spawned], (len(frames), 1))
+
+        if __name__ == "__main__":
+            vars(torch.cuda).update(is_initialized=lambda: True, current_device=lambda: 3, set_device=choose)
+            genrl.add_embeddings("episodes", encoder, workers=1, executor="processes")
+    """
+    run_script(tmp_path, code)
+    assert [np.load(path)["clip_video"].tolist() for path in tmp_path.rglob("*.npz")] == [[[3, 1]] * 9] * 2
