@@ -52,10 +52,11 @@ def test_a_dataset_follows_the_pipes_epochs_under_a_dataloader(options):
     assert (first, plain(list(loader))) == two_epochs()
 
 
-def test_a_dataloader_can_do_the_batching(tmp_path):
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_dataloader_can_do_the_batching(tmp_path, method):
     windows = write_npz(tmp_path, 4, 4) | ep.read_npz() | ep.segment(2)
     items = windows | ep.map(lambda window: window.episode["x"][window.start : window.start + 2])
-    assert plain(list(DataLoader(items.dataset(), 3, num_workers=1))) == [
+    assert plain(list(DataLoader(items.dataset(), 3, num_workers=1, multiprocessing_context=method))) == [
         [[0, 1], [2, 3], [1000, 1001]],
         [[1002, 1003]],
     ]
@@ -87,7 +88,7 @@ def test_a_pipe_inside_a_dataloader_names_the_adapter():
             return iter(batches())
 
     with pytest.raises(RuntimeError, match=r"pipe\.dataset\(\)"):
-        list(DataLoader(Wrapper(), num_workers=1))
+        list(DataLoader(Wrapper(), num_workers=1, multiprocessing_context="fork"))
     with pytest.raises(TypeError, match=r"pipe\.dataset\(\)"):
         list(DataLoader(batches()))
 

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import time
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from episodepipes.core.shared_blocks import SharedBlocks, key_of
 from support import in_fork
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs a file in memory")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a file in memory")
 
 
 @pytest.fixture

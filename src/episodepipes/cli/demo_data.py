@@ -102,8 +102,7 @@ def write_diamond(folder: Path, lengths: Sequence[int], seed: int = 0, full_size
 
 def write_mp4(path: Path, frames: Array, options: dict[str, str] | None = None) -> None:
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("h264", 20, options)
-        stream.height, stream.width = frames.shape[1:3]
+        stream = container.add_stream("h264", 20, options, height=frames.shape[1], width=frames.shape[2])
         for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
             container.mux(stream.encode(frame))
 

@@ -1,12 +1,14 @@
 """A pipe in the forms that torchdata, DataLoader and trainers take."""
 
 import operator
+import pickle
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import Dataset
@@ -87,6 +89,13 @@ class PipeDataset(Dataset[T]):
             )
         if lines := differences(fingerprint, view.order):
             warnings.warn(Lines.of("The state was saved from other data or another order:", *lines), DataWarning, 2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """From Python 3.14 on, a DataLoader pickles its dataset for its workers, and a chain may hold lambdas."""
+        return {**vars(self), "_link": cloudpickle.dumps(self._link)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _link=pickle.loads(state["_link"]))
 
     def _open(self) -> tuple[Run, View]:
         epoch, opened = int(self._shared[0]), self._opened.get()

@@ -8,9 +8,11 @@ The locks are the kernel's, on bytes of that file, and so die with their process
 key has a byte that is held while its block is being decoded.
 """
 
+import ctypes
 import hashlib
 import mmap
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,6 +24,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array
 
+_CLOSE_ON_EXEC = 1
 _UNIT = 4096  # what a block takes at least, which bounds the log
 _ENTRY = np.dtype([("key", "V16"), ("place", "i8"), ("size", "i8")])
 
@@ -42,7 +45,10 @@ class SharedBlocks:
 
     @classmethod
     def create(cls) -> "SharedBlocks | None":
-        return cls(os.memfd_create("episodepipes")) if hasattr(os, "memfd_create") else None
+        """Through the C library, since conda's Pythons lack `os.memfd_create`."""
+        create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+        descriptor = -1 if create is None else create(b"episodepipes", _CLOSE_ON_EXEC)
+        return None if descriptor < 0 else cls(descriptor)
 
     def reserve(self, capacity: int) -> None:
         """Only what is written takes up memory. The capacity stays 0 under a limit on files or address space."""

@@ -21,7 +21,7 @@ _MOST_KEPT = 64  # databases that stay open between jobs; each takes a descripto
 
 @dataclass
 class _Handle:
-    environment: lmdb.Environment
+    environment: Any  # Python 3.15 would import lmdb to look its type up
     size: int
     """The bytes that its pages take up."""
     users: int = 0

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.asyn import reset_lock
 from fsspec.implementations.memory import MemoryFileSystem
 
 from episodepipes.core.errors import ChangedError, PipeError, StorageError, redacted
@@ -233,6 +234,7 @@ def _hold_drivers() -> None:
 _held_at_fork: list[object] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_hold_drivers, after_in_parent=_held_at_fork.pop)
+    os.register_at_fork(after_in_child=reset_lock)  # or fsspec 2025.3 would wait on the parent's loop
 
 
 def _entry(info: Mapping[str, Any]) -> Entry:
