@@ -1,5 +1,6 @@
 """Videos whose frames show their own number, as a row of black and white bars."""
 
+import struct
 from fractions import Fraction
 
 import av
@@ -55,14 +56,22 @@ def write_video(
         stream.codec_context.thread_count = 1
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
         for step, image in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(image)
             frame.pts = step if times is None else int(times[step])
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if rotation:
+        _turn(path, rotation)
     return path
+
+
+def _turn(path, degrees):
+    """Sets the matrix in an MP4's track header, which older PyAV cannot."""
+    data = bytearray(path.read_bytes())
+    cos, sin = (round(function(np.radians(degrees))) << 16 for function in (np.cos, np.sin))
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, cos, -sin, 0, sin, cos)
+    path.write_bytes(data)
 
 
 def remux(path, target, change):

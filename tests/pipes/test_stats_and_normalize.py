@@ -24,9 +24,9 @@ def check(summary, whole, axis=0):
     options = {"axis": axis, "keepdims": axis != 0}
     for name in ("mean", "std", "min", "max"):
         expected = getattr(whole.astype(np.float64), name)(**options)
-        np.testing.assert_allclose(
-            getattr(summary, name), expected if axis == 0 else expected[0], 1e-9, 1e-12, strict=True
-        )
+        expected, found = expected if axis == 0 else expected[0], getattr(summary, name)
+        np.testing.assert_allclose(found, expected, 1e-9, 1e-12)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     for share, values in summary.quantiles.items():
         np.testing.assert_allclose(
             values.ravel(), np.quantile(whole.astype(np.float64), share, **options).ravel(), 1e-12

@@ -87,6 +87,16 @@ class Demuxer:
             if packet.size:
                 yield packet
 
+    def first_key(self) -> int:
+        """The place of the first packet that the file's index calls a key frame, or -1. Starts anew."""
+        try:
+            self._container.seek(-(2**40), stream=self.stream, backward=False)
+            return next((packet.pos for packet in self.packets()), -1)
+        except av.FFmpegError:
+            return -1
+        finally:
+            self.open()
+
     def packets_from(self, place: int, time: int | None) -> Iterator[Packet]:
         """The packets from the one at byte `place`. `time` is only a hint, as formats differ on where a seek lands.
 

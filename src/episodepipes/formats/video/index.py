@@ -107,13 +107,19 @@ def _opened(file: File, number: int) -> Video:
 
 
 def _read_through(demuxer: Demuxer, promised: list[Entry]) -> list[Entry]:
-    keys = {place for _, place, flags, _ in promised if flags & KEY}  # a damaged key frame does not look like one
+    # A damaged key frame does not look like one, and if it is the first, its group would pass for a cut-off start.
+    keys = {place for _, place, flags, _ in promised if flags & KEY} or {demuxer.first_key()}
     entries = []
     for packet in demuxer.packets():
         flags = KEY * (packet.is_keyframe or packet.pos in keys) + DISCARD * packet.is_discard
         entries.append((time_of(packet) if packet.dts is None else packet.dts, packet.pos, flags, packet.size))
     if len(entries) < len(promised):
         raise DataError(f"the video is damaged: {len(entries)} of the {len(promised)} frames that it lists are there")
+    if not promised and entries and demuxer.stream.container.format.name == "avi":
+        # Its header counts ticks, of which a frame may take several. A lost frame moves all later ones forward.
+        times = [time for time, *_ in entries]
+        if times[-1] + max(np.diff(times), default=demuxer.stream.frames) < demuxer.stream.frames:
+            raise DataError("the video is damaged: it ends before its header says it does")
     demuxer.open()
     return entries
 
