@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 from torch.overrides import TorchFunctionMode
 
-from episodepipes.core.bases import Context, Map
-from episodepipes.core.errors import at_least, one_of, quoted
+from episodepipes.base.errors import at_least, one_of, quoted
+from episodepipes.chain.bases import Context, Map
 from episodepipes.core.pictures import channel_axis
 from episodepipes.pipes.entries import changed
 
@@ -65,7 +65,7 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
         with on_cpu, _Seeded() as draws:
             each = pictures.movedim(axis, -3).unbind(int(self.time_first))
-            for row, seed in zip(each, context._row_seeds(len(each)), strict=True):
+            for row, seed in zip(each, context._row_seeds_(len(each)), strict=True):
                 draws.restart(seed)
                 rows.append(self.transform(row).movedim(-3, axis))
         return torch.stack(rows, int(self.time_first))

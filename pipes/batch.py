@@ -1,18 +1,19 @@
 """Grouping items."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import islice
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
+from episodepipes.base.errors import at_least
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.errors import at_least
-from episodepipes.core.job import together
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.stage import Stage
-from episodepipes.core.view import View
+from episodepipes.core.windows import Windows
+from episodepipes.runtime.job import together
 
 T = TypeVar("T")
 
@@ -49,12 +50,12 @@ class batch(Stage[Any, list[Any]]):
 
         def get(positions: Ints) -> list[Any]:
             wanted = (positions[:, None] * size + np.arange(min(size, total or size))).ravel()
-            counts = [size] * len(positions)
-            if total is not None:
-                counts, wanted = np.minimum(size, total - positions * size).tolist(), wanted[wanted < total]
-            items = iter(upstream.get(wanted))
-            batches = (list(islice(items, count)) for count in counts)
-            return [together(rows) for rows in batches if len(rows) >= least]
+            items = upstream.get(wanted if total is None else wanted[wanted < total])
+            counts = np.full(len(positions), size) if total is None else np.minimum(size, total - positions * size)
+            batches = (items[start:stop] for start, stop in pairwise([0, *counts.cumsum().tolist()]))
+            if isinstance(items, Windows) and place.unseen:
+                return [rows for rows in batches if len(rows) >= least]
+            return [together(list(rows)) for rows in batches if len(rows) >= least]
 
         return replace(
             upstream,

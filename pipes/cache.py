@@ -7,14 +7,15 @@ from typing import IO
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, lists_of_names
+from episodepipes.chain.bases import Context, Map
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import ArrayColumn, Column, Needs, copy_steps
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.core.errors import DataError, lists_of_names
 from episodepipes.formats import npy
 from episodepipes.formats.stored import RangeColumn, bytes_of
-from episodepipes.storage.blocks import BlockColumn, scratch_reading
+from episodepipes.reading.encoded import EncodedColumn
+from episodepipes.reading.fetch import scratch_reading
 from episodepipes.storage.disk_cache import disk_cache
 
 _PIECE = 32 * 2**20  # bytes of a column that can be decoded in parts
@@ -60,7 +61,8 @@ class OnDisk(Column):
         self._column, self._length_, self._key_ = column, len(column), column._key_
         self._found: Layout | None = None
         self._piece = len(column)
-        if not isinstance(column, BlockColumn):
+        self._stable_ = column._stable_
+        if not (isinstance(column, EncodedColumn) and column.unit == "block" and column._blocks_ is None):
             self._found = column._layout_()
             self._piece = max(_PIECE // max(self._found.nbytes, 1), 1)
 
@@ -83,13 +85,13 @@ class OnDisk(Column):
         )
 
     def _needs_(self, start: int, stop: int) -> Needs:
-        spans = []
+        downloads = []
         for first, end in self._pieces(start, stop):
             if (entry := disk_cache().open(self._path(first))) is None:
-                spans += self._column._needs_(first, end)[0]
+                downloads += self._column._needs_(first, end)[0]
             else:
                 entry.close()
-        return spans, self._piece >= len(self)
+        return downloads, self._piece >= len(self)
 
     def read(self, steps: Ints, out: Array) -> None:
         if out.dtype.hasobject or not out.nbytes:

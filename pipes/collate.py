@@ -2,30 +2,43 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import takewhile
+from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
 
-from episodepipes.core.bases import Context, Executor, Map
+from episodepipes.base.errors import DataError, at_least, quoted
+from episodepipes.base.per_process import PerProcess
+from episodepipes.base.session import Session, Workspace, count
+from episodepipes.chain.bases import Context, Executor, Map
+from episodepipes.chain.link import Place
+from episodepipes.chain.view import View
+from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.errors import DataError, at_least, quoted
 from episodepipes.core.field import Field
-from episodepipes.core.job import Task, current_task
-from episodepipes.core.link import Place
-from episodepipes.core.per_process import PerProcess
-from episodepipes.core.view import View
-from episodepipes.pipes.gathering.ahead import Planner, planned_on_miss
-from episodepipes.pipes.gathering.review import Layouts, Report, Review, other_keys
-from episodepipes.pipes.gathering.rows import Rows
-from episodepipes.pipes.gathering.tensors import gather
-from episodepipes.storage.blocks import BlockCache, Reading, current_reading
-from episodepipes.storage.remote.store import any_distant
+from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Windows
+from episodepipes.reading.ahead import ReadAhead, planned_on_miss
+from episodepipes.reading.batches import Fields, Kept, Layouts, TableKeys, entries, squeezed, tensors
+from episodepipes.reading.fetch import Reading
+from episodepipes.reading.key import Request
+from episodepipes.reading.plan import ReadPlan
+from episodepipes.reading.review import Findings, Review
+from episodepipes.runtime.job import Job, Merger, later
+from episodepipes.runtime.lookahead import Upcoming
+from episodepipes.storage.remote.store import any_remote
 
 Batch = dict[str, Any]
+_Read = tuple[ReadPlan, dict[str, list[Any]], Layouts]
+"""A plan, each entry's value in each of its batches, and the layouts of their steps."""
+
+_MOST_MERGED, _MERGED_BYTES, _MERGED_SECONDS = 64, 2 * 2**20, 0.005  # of the batches that are made as one
+_PACE = 8  # so that taking one batch does not download a thousand
 
 
 @dataclass(eq=False)
@@ -40,7 +53,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.
     - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline, and None goes by the CPUs at hand.
       `executor` may also be any `concurrent.futures.Executor`, such as a Dask cluster's.
-    - `cache_bytes` bounds the decoded blocks that are kept. Processes share video frames, and split the rest.
+    - `cache_bytes` bounds the decoded blocks that are kept. Processes share three quarters, and split the rest.
     - Up to `max_errors` rows an epoch may fail on damaged data. They are masked, warned of and in `pipe.skipped`.
 
     >>> import episodepipes as ep
@@ -64,12 +77,15 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
 
     def __post_init__(self) -> None:
         at_least(0, cache_bytes=self.cache_bytes, max_errors=self.max_errors)
-        self._fields = None if self.fields is None else self._named(self.fields)
-        self._masks = self.mask is not None or any(field.mask for field in (self._fields or {}).values())
+        self._fields = None if self.fields is None else Fields(self._named(self.fields))
+        named = self._fields.named.values() if self._fields else ()
+        self._masks = self.mask is not None or any(field.mask for field in named)
         if self.max_errors and not self._masks:
             raise ValueError("max_errors masks failed rows, so the batch needs a mask.")
-        self._sent: Layouts | None = None  # set only in a worker process's own copy
-        self._cache = PerProcess(partial(BlockCache, self.cache_bytes))
+        self._release_()
+
+    def _release_(self) -> None:
+        self._kept = PerProcess(partial(Kept, self.cache_bytes))
 
     def _named(self, fields: Sequence[str | Field] | Mapping[str, str | Field]) -> dict[str, Field]:
         listed = fields.values() if isinstance(fields, Mapping) else fields
@@ -86,74 +102,125 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             )
         return dict(zip(names, made, strict=True))
 
+    def _hides_(self, unseen: bool = True) -> bool:
+        return type(self).apply is collate.apply
+
     def _view_(self, upstream: View, place: Place) -> View:
-        run = place.run
+        run, home, lists = place.run, upstream.table, upstream.get
         if place.link.token not in run.listeners:
-            review = run.listeners[place.link.token] = Review(run, self.max_errors, self.cache_bytes)
+            review = run.listeners[place.link.token] = Review(run.skip, run.meter, self.max_errors, self.cache_bytes)
             run.at_end.append(review.at_end)
-        if any_distant() and id(self) not in run.scouts:
-            run.scouts[id(self)] = Planner(self._fields, run.workspace)
-        return super()._view_(upstream, place)
+        if any_remote() and id(self) not in run.lookaheads:
+            run.lookaheads[id(self)] = partial(_download_ahead, ReadAhead(self._fields, run.workspace), run.workspace)
 
-    def apply(self, item: Sequence[Segment | Episode], context: Context) -> Batch:
-        task, segments = current_task.get(), _segments(item)
-        assert task is not None
-        cache, shared = self._cache.get(), task.workspace.shared
-        if shared is not None:
-            shared.reserve(self.cache_bytes * 7 // 8)
-        cache.capacity = (self.cache_bytes - (shared.size if shared else 0)) // max(task.workspace.processes, 1)
-        reading = Reading(cache, shared if shared and shared.capacity else None, context._scattered)
-        token = current_reading.set(reading)
-        try:
-            with planned_on_miss(self._fields, segments, task.workspace):
-                rows, batch, layouts, failures = self._surviving(segments, task)
-        finally:
-            current_reading.reset(token)
-        location = rows.episodes[0].location if rows.alive else None
-        pid = os.getpid()
-        if task.workspace.processes and location is not None:  # sending them again would cost as much as a small batch
-            if layouts == self._sent:
-                location, layouts = None, {}
-            else:
-                self._sent = layouts
-        report = Report(location, layouts, failures, context._pass, [(pid, block) for block in reading.decoded])
-        task.notes.append((context._link, report))
-        return _nested(batch) if self.nested else batch
+        def get(positions: Ints) -> list[Any]:
+            return [item if type(item) is Windows else later(partial(_over, home), item) for item in lists(positions)]
 
-    def _surviving(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, Layouts, list[DataError]]:
-        """The batch. If it fails and that is allowed, the batch with those rows masked that fail on their own."""
+        if home is not None and self._hides_():
+            upstream = replace(upstream, get=get)
+        return replace(super()._view_(upstream, place), table=None)
+
+    def apply(self, item: Sequence[Segment | Episode] | Windows, context: Context) -> Batch:
+        return self._batches(_windows(item), 1, type(item) is Windows, context)[0]
+
+    def _merger_(self) -> Merger | None:
+        return self if self._hides_() else None
+
+    def _room_(self) -> int:
+        return self._kept.get().room
+
+    def _merged_(self, jobs: list[Any]) -> list[Batch]:
+        began, (first, (_, context, _)) = perf_counter(), jobs[0][1:3]
+
+        def fits(job: Any) -> bool:
+            own = type(job) is Job and job.merger is self and type(first) is Windows
+            return own and first.like(job.item) and len(job.item) == len(first)
+
+        parts = [job.item for job in takewhile(fits, jobs)]
+        batches = (
+            self._batches(Windows.joined(parts), len(parts), True, context) if parts else [self.apply(first, context)]
+        )
+        count(("job", context._where_[0]), perf_counter() - began)
+        return batches
+
+    def _batches(self, windows: Windows, batches: int, recurs: bool, context: Context) -> list[Batch]:
+        """Several are made as one, and cut apart. `recurs` says whether later ones will have the same table."""
+        (link, pass_, scattered), kept, began = context._where_, self._kept.get(), perf_counter()
+        with Session.current() as session:
+            workspace = session._workspace_
+            assert workspace is not None
+            keys, reading = kept.keys(windows.table, recurs), kept.reading(workspace, scattered)
+            read = partial(self._read, keys, reading, session)
+            with reading.active(), planned_on_miss(self._fields, windows, workspace):
+                (plan, entries, layouts), failures = self._surviving(read, windows, batches)
+            location = plan.episode(plan.lead).location if plan.live.any() else None
+            decoded: list[Hashable] = [(os.getpid(), block) for block in reading.decoded]
+            session._notes_.append((link, Findings(location, layouts, failures, pass_, decoded)))
+        # Reading ahead must not show: a user's column or transform is called for one batch at a time.
+        unnoticed = (
+            recurs and keys.stable(in_memory=self.workers != 0) and not (self._fields and self._fields.transforms)
+        )
+        size = len(windows) * plan.width * (17 + sum(layout.nbytes for layout, _ in layouts.values()))
+        share = max(size / _MERGED_BYTES, (perf_counter() - began) / _MERGED_SECONDS) / batches
+        kept.room = max(int(1 / max(share, 1 / _MOST_MERGED)), 1) if unnoticed and not failures else 1
+        made = [dict(zip(entries, values, strict=True)) for values in zip(*entries.values(), strict=True)]
+        made = made or [{} for _ in range(batches)]
+        return list(map(_nested, made)) if self.nested else made
+
+    def _surviving(
+        self, read: Callable[[ReadPlan], _Read], windows: Windows, batches: int
+    ) -> tuple[_Read, list[DataError]]:
+        """If a batch fails and that is allowed, it is read with those rows masked that fail on their own."""
         try:
-            return *self._read(segments, task), []
+            return read(ReadPlan(windows, batches, self.time_first)), []
         except DataError:
-            if not self.max_errors:
+            if not self.max_errors or batches > 1:
                 raise
-        failures = []
-        for row, segment in enumerate(segments):
+        masked, failures = np.zeros(len(windows), bool) if windows.masked is None else windows.masked.copy(), []
+        for row in np.flatnonzero(~masked).tolist():
             try:
-                self._read([segment], task)
+                read(ReadPlan(windows[row : row + 1]))
             except DataError as error:
                 failures.append(error)
-                segments[row] = replace(segment, masked=True)
-        return *self._read(segments, task), failures
+                masked[row] = True
+        return read(ReadPlan(replace(windows, masked=masked), 1, self.time_first)), failures
 
-    def _read(self, segments: list[Segment], task: Task) -> tuple[Rows, Batch, Layouts]:
-        rows = Rows(segments)
-        if not self._masks and not rows.live.all():
+    def _read(self, keys: TableKeys, reading: Reading, session: Session, plan: ReadPlan) -> _Read:
+        if not self._masks and not plan.live.all():
             raise ValueError('shard("pad") adds masked rows, so the batch needs a mask.')
-        fields = self._named(_common_keys(rows.episodes)) if self._fields is None else self._fields
-        batch: Batch = dict.fromkeys(fields)
+        if (fields := self._fields) is None:
+            self._named(list((fields := keys.common(plan)).named))  # refuses a key that is named like the mask
+        found: dict[str, Any] = dict.fromkeys(fields.named)
         layouts: Layouts = {}
-        batch.update(gather(rows, fields, self.time_first, layouts, task))
+        found.update(entries(fields, keys, Request(plan, reading, session), layouts))
         if self.mask is not None:
-            real = (rows.real.T if self.time_first else rows.real) if rows.timed else rows.real[:, 0]
-            batch[self.mask] = torch.from_numpy(np.ascontiguousarray(real))
+            found[self.mask] = tensors(squeezed(plan, plan.mask()))
         if self.segment_id is not None:
-            batch[self.segment_id] = torch.from_numpy(rows.ids())
-        if self.source is not None and (sources := rows.sources()) is not None:
-            if self.source in batch:
+            found[self.segment_id] = tensors(plan.ids())
+        if self.source is not None and (sources := plan.sources()) is not None:
+            if self.source in found:
                 raise ValueError(f'The batch would have two entries named "{self.source}"; rename one with source=.')
-            batch[self.source] = torch.from_numpy(sources)
-        return rows, batch, layouts
+            found[self.source] = tensors(sources)
+        return plan, found, layouts
+
+
+def _download_ahead(ahead: ReadAhead, workspace: Workspace, chain: list[Job]) -> Upcoming:
+    load = 1.0
+    with suppress(TypeError, ValueError), Session(workspace):  # what is no batch is reported in its turn
+        load = ahead.load(_windows(chain[0].item))
+    return Upcoming(lambda: chain[-1], load, _PACE)
+
+
+def _windows(item: object) -> Windows:
+    return item if type(item) is Windows else Windows.of(_segments(item))
+
+
+def _over(home: EpisodeTable | None, item: Any) -> Any:
+    """A list of segments as windows over that table, if its episodes are from there."""
+    with suppress(TypeError, ValueError):
+        if (windows := Windows.of(_segments(item), home)).table is home:
+            return windows
+    return item
 
 
 def _segments(item: object) -> list[Segment]:
@@ -167,14 +234,6 @@ def _segments(item: object) -> list[Segment]:
                 "for items that are loaded already, use map(torch.utils.data.default_collate)."
             )
     return segments
-
-
-def _common_keys(episodes: list[Episode]) -> list[str]:
-    first = episodes[0]
-    for episode in episodes:
-        if episode.keys() != first.keys():
-            raise other_keys(episode.location, list(episode), first.location, list(first))
-    return list(first)
 
 
 def _nested(batch: Batch) -> Batch:

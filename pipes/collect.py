@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import at_least
 from episodepipes.core.arrays import as_array
-from episodepipes.core.errors import at_least
 from episodepipes.pipes.replay_buffer import ReplayBuffer
 
 

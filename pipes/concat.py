@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, quoted
+from episodepipes.chain.bases import summary
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.bases import summary
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import DataError, quoted
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Stage
-from episodepipes.core.view import NOTHING, View
 
 Offsets = int | Sequence[int]
 
@@ -82,7 +82,7 @@ def stacked_layout(column: Column, offsets: Offsets) -> Layout:
 class Joined(Column):
     def __init__(self, episodes: list[Episode], bounds: Ints, key: str, offsets: Offsets) -> None:
         self._episodes, self._bounds, self._name, self._offsets = episodes, bounds, key, offsets
-        self._length_ = int(bounds[-1])
+        self._length_, self._stable_ = int(bounds[-1]), all(episode[key]._stable_ for episode in episodes)
         for episode in episodes:
             if len(episode[key]) < len(episode) + np.max(offsets):
                 raise DataError(f'{episode.location}: "{key}" has no final row, so its last step has no next value.')
@@ -90,16 +90,22 @@ class Joined(Column):
     def _layout_(self) -> Layout:
         return stacked_layout(self._episodes[0][self._name], self._offsets)
 
+    def _block_of_(self, step: int) -> range:
+        owner = int(self._bounds.searchsorted(step, "right")) - 1
+        first, stop = self._bounds[owner : owner + 2].tolist()
+        block = self._episodes[owner][self._name]._block_of_(step - first)
+        return range(first + block.start, min(first + block.stop, stop))
+
     def _needs_(self, start: int, stop: int) -> Needs:
         first, last = self._bounds.searchsorted([start, stop - 1], "right").tolist()
-        spans = []
+        downloads = []
         for episode, base in zip(
             self._episodes[first - 1 : last], self._bounds[first - 1 : last].tolist(), strict=True
         ):
             column = episode[self._name]
             begin, end = start - base + int(np.min(self._offsets)), stop - base + int(np.max(self._offsets))
-            spans += column._needs_(max(begin, 0), min(max(end, 1), len(column)))[0]
-        return spans, False
+            downloads += column._needs_(max(begin, 0), min(max(end, 1), len(column)))[0]
+        return downloads, False
 
     def read(self, steps: Ints, out: Array) -> None:
         owners, model = self._bounds.searchsorted(steps, "right") - 1, self._episodes[0]
@@ -123,7 +129,10 @@ class Firsts(Column):
 
     def __init__(self, bounds: Ints, stored: Column | None) -> None:
         super().__init__(int(bounds[-1]), (), bool)
-        self._bounds, self._stored = bounds, stored
+        self._bounds, self._stored, self._stable_ = bounds, stored, stored is None or stored._stable_
+
+    def _block_of_(self, step: int) -> range:
+        return super()._block_of_(step) if self._stored is None else self._stored._block_of_(step)
 
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = self._bounds[self._bounds.searchsorted(steps)] == steps

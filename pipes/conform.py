@@ -7,14 +7,14 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from episodepipes.base.errors import DataError, at_least, one_of, quoted
+from episodepipes.chain.bases import Context, Map
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import DataError, at_least, one_of, quoted
 from episodepipes.core.mapped import Mapped
 from episodepipes.core.pictures import channel_axis, is_picture
-from episodepipes.storage.lazy import Absent
+from episodepipes.formats.lerobot.columns import Absent
 from episodepipes.transforms import resize
 
 
@@ -119,7 +119,7 @@ class _Fitted(Mapped):
         if is_picture(self.step_shape):
             values, out = (np.moveaxis(array, channel_axis(array.shape), 1) for array in (values, out))
             inside = out[:, :, *place]
-            inside[...] = values if values.shape == inside.shape else resize(*inside.shape[2:])._of(values)
+            inside[...] = values if values.shape == inside.shape else resize(*inside.shape[2:])._of_(values)
         else:
             out[:, *place] = values.reshape(out[:, *place].shape)
 
@@ -127,7 +127,7 @@ class _Fitted(Mapped):
 class _Mask(Column):
     def __init__(self, fitted: _Fitted, target: _Target) -> None:
         super().__init__(len(fitted), *target.mask)
-        self._fitted, self._key_ = fitted, ("mask", fitted._key_)
+        self._fitted, self._key_, self._stable_ = fitted, ("mask", fitted._key_), True
 
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = False
@@ -137,7 +137,7 @@ class _Mask(Column):
 class _Zeros(Column):
     def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
         super().__init__(length, step_shape, dtype)
-        self._key_ = "zeros", self.shape, self.dtype.str
+        self._key_, self._stable_ = ("zeros", self.shape, self.dtype.str), True
 
     def read(self, steps: Ints, out: Array) -> None:
         out[...] = 0

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from episodepipes.base.errors import quoted
 from episodepipes.core.episode import flattened
-from episodepipes.core.errors import quoted
 
 
 def changed(batch: object, changes: Mapping[str, Callable[[Any], Any]], stage: str) -> dict[str, Any]:

@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from episodepipes.core.arrays import Array, as_array
-from episodepipes.core.bases import Context, Map
-from episodepipes.core.column import Column, Needs, needs_of_whole
+from episodepipes.base.errors import DataError, PipeError, functions, quoted
+from episodepipes.base.session import Session
+from episodepipes.chain.bases import Context, Map
+from episodepipes.core.arrays import Array, Ints, as_array
+from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.core.errors import DataError, PipeError, functions, quoted
-from episodepipes.storage.blocks import FoundLayout
+from episodepipes.reading.encoded import FromColumns
 
 
 def _keys_under(episode: Episode, name: str) -> list[str]:
-    found = keys_under(name, episode._all_columns)
+    found = keys_under(name, episode._all_columns_)
     if not found:
         raise missing_key(episode, name)
     return found
@@ -75,7 +76,7 @@ class rename(Map[Episode, Episode]):
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
-        names = {key: key for key in episode._all_columns}
+        names = {key: key for key in episode._all_columns_}
         for old, new in self.names.items():
             names.update({key: new + key.removeprefix(old) for key in _keys_under(episode, old)})
         for new in names.values() if len(set(names.values())) < len(names) else ():
@@ -123,19 +124,16 @@ class derive(Map[Episode, Episode]):
         return replace(episode, columns={**episode.columns, self.key: column}, meta_columns=meta)
 
 
-class DerivedColumn(FoundLayout):
+class DerivedColumn(FromColumns):
     def __init__(
         self, episode: Episode, name: str, function: Callable[..., Any], inputs: list[str], token: str
     ) -> None:
         self._episode, self._label, self._function, self._inputs = episode, name, function, inputs
-        self._length_ = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
         self._sources = [(episode.columns if key in episode else episode.meta_columns)[key] for key in inputs]
-        self._key_ = token, self._length_, *(column._key_ for column in self._sources)  # the same in every epoch
+        length = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
+        super().__init__(length, identity=(token, length, self._sources))  # the same in every epoch
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return needs_of_whole(*self._sources)
-
-    def _decode(self) -> Array:
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         episode, where = self._episode, f'{self._episode.location}: deriving "{self._label}"'
         inputs = [episode[key][:] if key in episode else episode.meta[key] for key in self._inputs]
         try:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, functions
+from episodepipes.base.names import digest
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.errors import DataError, functions
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Passthrough
-from episodepipes.core.view import View, digest
 
 Skip = Callable[[DataError], None]
 
@@ -27,7 +28,7 @@ class Sieve(Passthrough):
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         traits = self._recounted_(upstream)
         if upstream.indexable and upstream.catalogue:
-            return replace(traits, crew=upstream.crew)
+            return replace(traits, workers=upstream.workers)
         return traits.as_stream(self._name_)
 
     def _view_(self, upstream: View, place: Place) -> View:

@@ -8,15 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, StorageError, one_of, quoted
+from episodepipes.base.session import Session
+from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs, needs_of_whole
+from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import DataError, StorageError, one_of, quoted
 from episodepipes.core.slices import row_count, sliced
-from episodepipes.core.stage import Stage
-from episodepipes.pipes.reader import Opener
+from episodepipes.pipes.opening import Opener
 from episodepipes.pipes.source import source
-from episodepipes.storage.blocks import BlockColumn
+from episodepipes.reading.encoded import FromColumns
 from episodepipes.storage.file import File, Location, as_file, is_absent
 
 
@@ -67,7 +68,7 @@ class join(Opener[Episode]):
         timed = partner = self._partner(episode)
         if self.on is not None and self.on[1] in episode:  # the episode's own times stay
             partner = replace(partner, columns={k: column for k, column in partner.columns.items() if k != self.on[1]})
-        if both := episode._all_columns.keys() & partner._all_columns.keys():
+        if both := episode._all_columns_.keys() & partner._all_columns_.keys():
             raise DataError(
                 f"{episode.location} and {partner.location} both have {quoted(sorted(both))}; "
                 "end the reader with select() or rename()."
@@ -106,7 +107,7 @@ class join(Opener[Episode]):
             return as_file(path, self.storage_options)
         if episode.file is None:
             raise ValueError(f"{episode.location!r} did not come from a file, so its partner needs a whole path.")
-        return episode.file._sibling(os.fspath(path))
+        return episode.file.sibling(os.fspath(path))
 
     def _aligned(self, episode: Episode, partner: Episode) -> tuple[Episode, Episode]:
         """Both at one length. A final observation counts as a row, so n actions end with n + 1 frames."""
@@ -127,16 +128,19 @@ class join(Opener[Episode]):
         return sliced(episode, start, length, extra=True), sliced(partner, their_start, length, extra=True)
 
 
-class NearestRows(BlockColumn):
+class NearestRows(FromColumns):
     """For each step of an episode, the partner's row that is nearest in time; of two, the earlier."""
 
     def __init__(self, episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> None:
         self._episode, self._partner, self._on, self._tolerance = episode, partner, on, tolerance
-        super().__init__(len(episode), (), np.int64)
-        self._key_ = "nearest", episode[on[0]]._key_, partner[on[1]]._key_, len(episode), len(partner)
-        self._decode()  # so that a gap shows now
+        self._sources = [episode[on[0]], partner[on[1]]]
+        super().__init__(len(episode), (), np.int64, identity=(self._sources, len(episode), len(partner)))
+        self._matched()  # so that a gap shows now
 
-    def _decode(self) -> Array:
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        return self._matched()
+
+    def _matched(self) -> Array:
         episode, partner = self._episode, self._partner
         times, theirs = _times(episode, self._on[0]), _times(partner, self._on[1])
         if not len(theirs):
@@ -168,16 +172,16 @@ class Picked(Column):
 
     def __init__(self, column: Column, rows: NearestRows) -> None:
         self._column, self._rows, self._length_ = column, rows, len(rows)
-        self._key_ = column._key_, rows._key_
+        self._key_, self._stable_ = (column._key_, rows._key_), column._stable_
 
     def _layout_(self) -> Layout:
         return self._column._layout_()
 
     def _needs_(self, start: int, stop: int) -> Needs:
         if self._column._needs_(0, 1)[1]:
-            return needs_of_whole(self._column)
-        rows = self._rows._whole()[start:stop]
+            return self._column._needs_(0, len(self._column))
+        rows = self._rows[start:stop]
         return self._column._needs_(int(rows.min()), int(rows.max()) + 1)
 
     def read(self, steps: Ints, out: Array) -> None:
-        out[...] = self._column._take_(self._rows._whole()[steps])
+        out[...] = self._column._take_(self._rows[steps])

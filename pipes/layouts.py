@@ -8,16 +8,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from episodepipes.base.errors import DataError, at_least, one_of, quoted
+from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError, at_least, one_of, quoted
-from episodepipes.core.pipe import Pipe
 from episodepipes.formats import hdf5
 from episodepipes.formats.lerobot.metadata import INFO
 from episodepipes.formats.lmdb_columns import kinds_of_key
+from episodepipes.formats.lmdb_handles import get_values
 from episodepipes.formats.npz import read_arrays
+from episodepipes.formats.step_files import ANNOTATIONS, SPLITS
 from episodepipes.pipes.join import join
 from episodepipes.pipes.list_files import list_files
-from episodepipes.pipes.read_calvin import ANNOTATIONS, SPLITS, read_calvin
+from episodepipes.pipes.read import read
+from episodepipes.pipes.read_calvin import read_calvin
 from episodepipes.pipes.read_hdf5 import read_hdf5
 from episodepipes.pipes.read_lerobot import read_lerobot
 from episodepipes.pipes.read_lmdb import read_lmdb
@@ -26,8 +29,9 @@ from episodepipes.pipes.read_table import read_table
 from episodepipes.pipes.read_torch import read_torch
 from episodepipes.pipes.read_video import read_video
 from episodepipes.pipes.source import source
-from episodepipes.storage.file import File, Location, below, file_if_any, resolve
-from episodepipes.storage.lmdb_handles import get_values
+from episodepipes.reading.format import Format
+from episodepipes.storage.file import File, Location
+from episodepipes.storage.listing import Folder
 
 T = TypeVar("T")
 
@@ -157,17 +161,19 @@ _LAYOUTS = {
 
 def recognised(
     url: Location,
-    layout: str | None,
+    layout: str | Format | None,
     max_errors: int = 0,
     options: Mapping[str, Any] | None = None,
     *,
     verify: bool = False,
 ) -> Recognised:
-    one_of((None, *_LAYOUTS), layout=layout)
     at_least(0, max_errors=max_errors)
-    store, root = resolve(url, options)
+    if isinstance(layout, Format):
+        return _own(url, layout, max_errors, options)
+    one_of((None, *_LAYOUTS), layout=layout)
+    root = Folder.at(url, options)
     for folder in ("", *SPLITS) if layout in (None, "calvin") else ():  # which is too large to list
-        if file_if_any(store, below(store, root, posixpath.join(folder, ANNOTATIONS))):
+        if root.find(posixpath.join(folder, ANNOTATIONS)):
             return Recognised("CALVIN", source([url]) | read_calvin(storage_options=options))
     listing = list(list_files(url, storage_options=options))
     sought = _LAYOUTS if layout is None else {layout: _LAYOUTS[layout]}
@@ -181,6 +187,14 @@ def recognised(
         kinds = " and ".join(f"{name} ({shown[name][0].id})" for name in names)
         raise DataError(f"{os.fspath(url)}: holds {kinds}; choose one as the layout, or give a folder with just one.")
     return _LAYOUTS[names[0]].read(_Found(_numbered(shown[names[0]]), listing, max_errors, verify))
+
+
+def _own(url: Location, format: Format, max_errors: int, options: Mapping[str, Any] | None) -> Recognised:
+    name, listing = type(format).__name__, list(list_files(url, storage_options=options))
+    if not (files := list(format.recognise(listing))):
+        holds = quoted((file.id for file in listing), 5)
+        raise DataError(f"{os.fspath(url)}: {name} recognises none of its files. It holds {holds}.")
+    return Recognised(name, source(_numbered(files)) | read(format, max_errors=max_errors))
 
 
 def _numbered(files: list[File]) -> list[File]:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from episodepipes.core.errors import redacted
-from episodepipes.core.link import Link, Place
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.stage import Stage
-from episodepipes.core.view import View, digest
+from episodepipes.base.errors import redacted
+from episodepipes.base.names import digest, natural
+from episodepipes.chain.link import Link, Place
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
 from episodepipes.storage.file import File, Location
-from episodepipes.storage.listing import find_files, natural
+from episodepipes.storage.listing import find_files
 
 
 def list_files(

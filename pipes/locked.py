@@ -7,15 +7,15 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from episodepipes.core.bases import Context, Executor, Map
-from episodepipes.core.errors import ChangedError, DataError, PipeError, StorageError, UnsafeStoreError
-from episodepipes.core.job import Job
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.report import Outcome
-from episodepipes.core.stage import Stage
-from episodepipes.core.view import View
+from episodepipes.base.errors import ChangedError, DataError, PipeError, StorageError, UnsafeStoreError
+from episodepipes.chain.bases import Context, Executor, Map
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.report import Outcome
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
 from episodepipes.pipes.source import source
 from episodepipes.pipes.write_npz import write_npz
+from episodepipes.runtime.job import Job
 from episodepipes.storage.file import File, Location, file_at, place_of
 from episodepipes.storage.writing import target
 
@@ -55,10 +55,10 @@ class locked(Map[File | Location, Outcome]):
         return self, _BusyLast(self)
 
     def apply(self, item: File | Location, context: Context) -> Outcome:
-        outcome = self._attempt(item, context)
+        outcome = self._attempt_(item, context)
         return _Busy(item, context) if outcome.status == "busy" else outcome  # type: ignore[return-value]  # for _BusyLast
 
-    def _attempt(self, item: File | Location, context: Context, last_try: bool = False) -> Outcome:
+    def _attempt_(self, item: File | Location, context: Context, last_try: bool = False) -> Outcome:
         store, within = place_of(item, self.storage_options)
         place, listed = target(store, within), (item.id, item.number) if isinstance(item, File) else ()
         path = place.url
@@ -84,7 +84,7 @@ class locked(Map[File | Location, Outcome]):
             try:
                 return self._through(file := latest(), context)
             except ChangedError:
-                if file._remote is None:
+                if file._place_[0] is None:
                     raise
         return None
 
@@ -112,7 +112,7 @@ class _Busy(NamedTuple):
 
 
 def _last_try(busy: _Busy, stage: locked) -> Outcome:
-    return stage._attempt(*busy, last_try=True)
+    return stage._attempt_(*busy, last_try=True)
 
 
 @dataclass(eq=False)
@@ -137,6 +137,6 @@ class _BusyLast(Stage[Any, Outcome]):
                     else:
                         yield result
             again = (Job(_last_try, busy, (self.owner,)) for busy in waiting)
-            yield from place.run.deliver(again, place.link.incoming.crew, live=True, blocking=True)
+            yield from place.run.deliver(again, place.link.incoming.workers, live=True, blocking=True)
 
         return replace(upstream.streamed(self._name_, outcomes()), size=upstream.size)

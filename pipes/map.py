@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from episodepipes.core.bases import Context, Executor, Map
-from episodepipes.core.errors import functions
-from episodepipes.core.stage import A, B
+from episodepipes.base.errors import functions
+from episodepipes.chain.bases import Context, Executor, Map
+from episodepipes.chain.stage import A, B
 
 
 class map(Map[A, B]):

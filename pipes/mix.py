@@ -7,23 +7,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from itertools import pairwise
 from textwrap import indent
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, DataWarning, at_least, one_of
+from episodepipes.chain.describe import chain_of
+from episodepipes.chain.draws import GOLDEN, draw
+from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.describe import chain_of
-from episodepipes.core.draws import GOLDEN, draw
 from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.errors import DataError, DataWarning, at_least, one_of
-from episodepipes.core.job import later
-from episodepipes.core.link import Link, Place, Traits
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.stage import Stage
-from episodepipes.core.view import View
-from episodepipes.pipes.repeat import inner_pass, repeat
+from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Items, Windows
+from episodepipes.pipes.repeat import grouped, inner_pass, repeat
+from episodepipes.runtime.job import later
 
 T = TypeVar("T")
 Until = Literal["all", "first", "never"]
@@ -87,26 +88,25 @@ class _Schedule:
             return None
 
         def ended(total: int) -> bool:
+            given = self.given(total + (until == "first"))
             if until == "first":
-                return any(self.given(total + 1)[number] > size for number, size in finite)
-            return all(self.given(total)[number] >= size for number, size in finite)
+                return any(given[number] > size for number, size in finite)
+            return all(given[number] >= size for number, size in finite)
 
         return bisect_left(range(2**62), True, key=ended)
 
     def at(self, positions: Ints, total: int | None) -> tuple[Ints, Ints]:
         owners, places = np.empty_like(positions), np.empty_like(positions)
-        order = np.argsort(positions, kind="stable")
-        rounds, firsts = np.unique(positions[order] // _ROUND, return_index=True)
-        for start, (first, last) in zip((rounds * _ROUND).tolist(), pairwise([*firsts, len(order)]), strict=True):
+        for number, chosen in grouped(positions // _ROUND):
+            start = number * _ROUND
             stop = start + _ROUND if total is None else min(start + _ROUND, total)
             before = np.array(self.given(start))
-            listed = np.repeat(np.arange(len(before)), self.given(stop) - before)
-            turns = listed[np.argsort(draw(self._key, np.arange(start, stop)))]
-            chosen = order[first:last]
+            counts = self.given(stop) - before
+            turns = np.repeat(np.arange(len(before)), counts)[np.argsort(draw(self._key, np.arange(start, stop)))]
+            ranks = np.argsort(np.argsort(turns, kind="stable"))  # of each turn, once they are listed pipe by pipe
             within = positions[chosen] - start
             owners[chosen] = own = turns[within]
-            earlier = (turns == own[:, None]) & (np.arange(stop - start) < within[:, None])
-            places[chosen] = before[own] + earlier.sum(1)
+            places[chosen] = (before - (counts.cumsum() - counts))[own] + ranks[within]
         return owners, places
 
 
@@ -114,7 +114,7 @@ class _Mix(Stage[Any, Any]):
     _name_ = "mix"
 
     def __init__(self, pipes: list[Pipe[Any]], weights: Sequence[float] | None, until: Until, seed: int) -> None:
-        self._once = [pipe._link for pipe in pipes]
+        self._once = [pipe._link_ for pipe in pipes]
         self._again = [link if link.traits.endless else Link(repeat(), link) for link in self._once]
         self._weights = None if weights is None else [Fraction(float(weight)) for weight in weights]
         self._until, self.seed = until, seed
@@ -155,7 +155,7 @@ class _Mix(Stage[Any, Any]):
             blocking=any(traits.blocking for traits in each),
             bare_cuda=any(traits.bare_cuda for traits in each),
             live=live and (-1, live[1]),
-            crew=None if live else next(filter(None, (traits.crew for traits in each)), None),
+            workers=None if live else next(filter(None, (traits.workers for traits in each)), None),
         )
 
     def _view_(self, upstream: View, place: Place) -> View:
@@ -177,24 +177,43 @@ class _Mix(Stage[Any, Any]):
                 stacklevel=1,
             )
 
-        def get(positions: Ints) -> list[Any]:
+        table = self._joined([view.table for view in views], place)
+        offsets = np.cumsum([0, *(len(view.table or ()) for view in views)]).tolist()
+
+        def tagged(number: int, items: Any) -> Any:
+            if isinstance(items, Windows):
+                items = replace(items, source=np.full(len(items), number))
+                joins = table is not None and items.table is views[number].table
+                return replace(items, table=table, episode=items.episode + offsets[number]) if joins else items
+            tag = partial(_tagged, number)
+            return [tagged(number, item) if isinstance(item, Windows) else later(tag, item) for item in items]
+
+        def get(positions: Ints) -> Items:
             owners, places = schedule.at(positions, total)
-            items: list[Any] = [None] * len(positions)
-            for number in np.unique(owners).tolist():
-                chosen, tag = np.flatnonzero(owners == number), partial(_tagged, number)
-                for index, item in zip(chosen.tolist(), views[number].get(places[chosen]), strict=True):
-                    items[index] = later(tag, item)
-            return items
+            return Windows.interleaved([(at, tagged(n, views[n].get(places[at]))) for n, at in grouped(owners)])
 
         def close() -> None:
             for view in views:
                 view.close()
 
         marks = [f"pipe {n}: {mark}" for n, view in enumerate(views) for mark in (*view.order, *view.grouping)]
-        shown = ", ".join(f"{float(share / sum(shares)):.9g}" for share in shares)
-        whole = replace(upstream, order=tuple(marks), rank=views[0].rank, world_size=views[0].world_size, close=close)
+        all_shares, first = sum(shares), views[0]
+        shown = ", ".join(f"{float(share / all_shares):.9g}" for share in shares)
+        whole = replace(
+            upstream, order=tuple(marks), rank=first.rank, world_size=first.world_size, table=table, close=close
+        )
         mark = f"mix([{shown}], until={self._until!r}, seed={self.seed})"
         return whole.renumbered(f"{mark}, rounded anew" if phases else mark, get, total)
+
+    def _joined(self, tables: list[Any], place: Place) -> EpisodeTable | None:
+        """One table for the windows of all pipes, which is the same as long as theirs are."""
+        if None in tables:
+            return None
+        if not place.link.memo or place.link.memo[0] != tables:
+            place.link.memo[:] = tables, EpisodeTable._joined_(tables)
+        place.run.share(place.link, place.link.memo[1:])
+        joined: EpisodeTable = place.link.memo[1]
+        return joined
 
 
 def _first_size(link: Link, place: Place) -> int | None:

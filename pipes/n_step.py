@@ -7,14 +7,15 @@ from typing import Literal
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, at_least, one_of, quoted
+from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column, Needs, needs_of_whole
+from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.core.errors import DataError, at_least, one_of, quoted
 from episodepipes.core.slices import Slice, piece
 from episodepipes.pipes.filter import Skip
 from episodepipes.pipes.pieces import Cutter
-from episodepipes.storage.blocks import FoundLayout
+from episodepipes.reading.encoded import FromColumns
 
 
 @dataclass(eq=False)
@@ -103,18 +104,14 @@ def _flags(episode: Episode, key: str | None) -> Array:
     return flags.reshape(-1).astype(bool)
 
 
-class Returns(FoundLayout):
-    _costly = False
+class Returns(FromColumns):
+    cheap_below = np.inf
 
     def __init__(self, rewards: Column, n: int, gamma: float, label: str) -> None:
-        self._label = label
-        self._rewards, self._n, self._gamma, self._length_ = rewards, n, gamma, len(rewards)
-        self._key_ = "return", rewards._key_, n, gamma
+        super().__init__(len(rewards), identity=(rewards, n, float(gamma)))
+        self._rewards, self._n, self._gamma, self._label, self._sources = rewards, n, gamma, label, [rewards]
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return needs_of_whole(self._rewards)
-
-    def _decode(self) -> Array:
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         if self._rewards.dtype.kind not in "biuf":
             raise DataError(f"{self._label} holds {self._rewards.dtype}, where rewards are numbers.")
         rewards = self._rewards[:].astype(np.float64)
@@ -126,6 +123,8 @@ class Returns(FoundLayout):
 
 
 class Discounts(Column):
+    _stable_ = True
+
     def __init__(self, length: int, n: int, gamma: float, ended: bool) -> None:
         super().__init__(length, (), np.float32)
         self._n, self._gamma, self.ended = n, float(gamma), ended
@@ -138,6 +137,8 @@ class Discounts(Column):
 
 
 class Dones(Column):
+    _stable_ = True
+
     def __init__(self, length: int, n: int) -> None:
         super().__init__(length, (), bool)
         self._n = n

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 
+from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.pipe import Pipe
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
 from episodepipes.core.mapped import Mapped
-from episodepipes.core.pipe import Pipe
 from episodepipes.pipes.entries import changed
 from episodepipes.pipes.statistics.saved import Stats
 from episodepipes.pipes.statistics.scaling import Scaling
@@ -49,9 +49,12 @@ class normalize(Map[Any, Any]):
             raise TypeError(f"normalize takes what stats() or Stats.load() gives, not {type(stats).__name__}.")
         methods = by if isinstance(by, Mapping) else dict.fromkeys(stats, by)
         self._scalings = {
-            key: Scaling(key, stats[key], stats._precision(key), method) for key, method in methods.items()
+            key: Scaling(key, stats[key], stats._precision_(key), method) for key, method in methods.items()
         }
-        self.stats, self.by = Stats({key: stats[key] for key in methods}, stats._precisions), by
+        self.stats, self.by = (
+            Stats({key: stats[key] for key in methods}, {key: stats._precision_(key) for key in methods}),
+            by,
+        )
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
         return super().__ror__(pipe)

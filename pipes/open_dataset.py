@@ -3,20 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
+from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
-from episodepipes.core.pipe import Pipe
 from episodepipes.pipes.layouts import recognised
+from episodepipes.reading.format import Format
 from episodepipes.storage.file import Location
 
 
 def open_dataset(
-    url: Location, *, layout: str | None = None, max_errors: int = 0, storage_options: Mapping[str, Any] | None = None
+    url: Location,
+    *,
+    layout: str | Format | None = None,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Pipe[Episode]:
     """The episodes of a folder, file or fsspec URL, with their keys as stored, in whichever layout it has.
 
     The layouts are "lerobot", "calvin", "gr1", "minerl", "diamond", "npz", "torch", "hdf5" (robomimic, ALOHA, Minari or
     plain), "video" (with a table beside each, if there is one) and "table". A folder with more than one is an error
-    unless `layout` picks one. Up to `max_errors` damaged files are skipped, where each file is opened on its own.
+    unless `layout` picks one. `layout` may also be a `Format` of your own.
+    Up to `max_errors` damaged files are skipped, where each file is opened on its own.
 
     >>> import episodepipes as ep
     >>> from episodepipes.cli.demo_robots import write_robomimic

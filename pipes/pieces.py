@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.bases import summary
+from episodepipes.base.errors import DataError
+from episodepipes.chain.bases import summary
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import A, Stage
+from episodepipes.chain.view import View
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import A, Stage
-from episodepipes.core.view import View
 from episodepipes.pipes.filter import Skip
 
 

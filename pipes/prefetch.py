@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from episodepipes.core.devices import Sender
-from episodepipes.core.errors import at_least
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Passthrough
-from episodepipes.core.view import Forward, View
+from episodepipes.base.errors import at_least
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.view import Forward, View
+from episodepipes.runtime.devices import DeviceCopier
 
 _END = object()
 
@@ -42,7 +42,7 @@ class prefetch(Passthrough):
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         forward_only = upstream.forward_only or "prefetch"
         bare_cuda = upstream.bare_cuda or self._device == torch.device("cuda")
-        return replace(upstream, forward_only=forward_only, windows=False, bare_cuda=bare_cuda, crew=None)
+        return replace(upstream, forward_only=forward_only, windows=False, bare_cuda=bare_cuda, workers=None)
 
     def _view_(self, upstream: View, place: Place) -> View:
         items = self._ahead(upstream, place)
@@ -52,9 +52,9 @@ class prefetch(Passthrough):
         cuda = self._device is not None and self._device.type == "cuda"
         if cuda and not torch.cuda.is_available():
             raise RuntimeError(f'prefetch("{self._device}") needs CUDA, and torch finds no GPU; pass "cpu".')
-        place.run.pool(place.link.incoming.crew)  # workers are forked from this thread, before ours exists
+        place.run.pool(place.link.incoming.workers)  # workers are forked from this thread, before ours exists
         bare = self._device == torch.device("cuda")
-        send = Sender(torch.device("cuda", place.run.gpu or 0) if bare else self._device)
+        send = DeviceCopier(torch.device("cuda", place.run.gpu or 0) if bare else self._device)
         meter = place.run.meter
         with closing(place.values(upstream)) as items:
 

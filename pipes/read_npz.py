@@ -1,17 +1,13 @@
 """Episodes from npz files."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
-from episodepipes.formats.npz import read_arrays
-from episodepipes.formats.stored import Stored
-from episodepipes.pipes.reader import ArrayReader
-from episodepipes.storage.file import File
+from episodepipes.formats.npz import Npz
+from episodepipes.pipes.read import Reader
 
 
-@dataclass(eq=False, kw_only=True)
-class read_npz(ArrayReader):
+@dataclass(eq=False)
+class read_npz(Reader, Npz):
     """Open each npz file as a lazy episode. Only headers are read, once; arrays are read when asked for.
 
     - Arrays with a first axis are columns and must be equally long. Scalars, and the keys in `meta`, are meta.
@@ -30,8 +26,3 @@ class read_npz(ArrayReader):
     >>> episode.id, episode["reward"][1:3], int(episode.meta["seed"])
     ('0.npz', array([1, 2]), 7)
     """
-
-    verify: bool = False
-
-    def _arrays(self, file: File) -> Mapping[str, Stored]:
-        return read_arrays(file, partial(self._chosen, file), self.max_bytes, self.verify)

@@ -1,36 +1,13 @@
 """Episodes from logs."""
 
-import codecs
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from fnmatch import fnmatchcase
-from pathlib import PurePath
-from typing import Any, Literal
+from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from episodepipes.core.column import Column
-from episodepipes.core.episode import keys_under
-from episodepipes.core.errors import DataError, DataWarning, MissingKeyError, at_least, lists_of_names, one_of, quoted
-from episodepipes.formats.stored import Held
-from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
-from episodepipes.formats.tables.csv_table import CsvTable
-from episodepipes.formats.tables.json_table import from_json, from_json_lines
-from episodepipes.formats.tables.parquet_table import ParquetTable
-from episodepipes.formats.tables.table import Table
-from episodepipes.formats.whole import content, parsing
-from episodepipes.pipes.reader import Contents, Reader
-from episodepipes.storage.file import File
-from episodepipes.storage.listing import natural
-
-_FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-_FORMATS |= {".parquet": "parquet", ".pq": "parquet"}
+from episodepipes.formats.tables.format import Tables
+from episodepipes.pipes.read import Reader
 
 
 @dataclass(eq=False)
-class read_table(Reader):
+class read_table(Reader, Tables):
     """Open each CSV, JSON, JSON lines or Parquet file as an episode of one step a row.
 
     - `columns` lists the columns to read; by default all, or none if `records` is given. As a mapping it renames
@@ -48,99 +25,3 @@ class read_table(Reader):
     >>> episode["action"][:].tolist(), episode["reward"][:].tolist()
     ([[1.5, 2.0], [3.0, 4.0]], [0.0, 1.0])
     """
-
-    columns: Sequence[str] | Mapping[str, str | Sequence[str]] | None = None
-    _: KW_ONLY
-    records: str | None = None
-    dtypes: Mapping[str, DTypeLike] = field(default_factory=dict)
-    missing: float | None = None
-    format: Literal["csv", "json", "jsonl", "parquet"] | None = None
-    delimiter: str | None = None
-    decimal: Literal[".", ","] | None = None
-    header: int | Sequence[str] | None = None
-    encoding: str = "utf-8-sig"
-    max_bytes: int = 2 * 2**30
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        one_of((None, *dict.fromkeys(_FORMATS.values())), format=self.format)
-        one_of((None, ".", ","), decimal=self.decimal)
-        at_least(0, max_bytes=self.max_bytes)
-        lists_of_names(columns=self.columns, header=self.header)
-        if self.header is not None and not isinstance(self.header, Sequence):
-            at_least(1, header=self.header)
-        if self.delimiter is not None and len(self.delimiter) != 1:
-            raise ValueError(f"delimiter must be one character, not {self.delimiter!r}.")
-        codecs.lookup(self.encoding)
-        self._dtypes = {key: np.dtype(dtype) for key, dtype in self.dtypes.items()}
-        self._vectors: dict[str, Any] = {}
-        self._token = repr(self)  # all that its columns depend on beside the file
-
-    def _contents(self, file: File) -> Contents:
-        with parsing(file), file._headers_kept():
-            table = self._parse(file)
-            source = Source(file, self._parse, self._choices(table), self._format(file) == "parquet", self._token)
-            arrays = {} if source.columnar else source.arrays(table)  # so that a bad cell shows now
-            if self.records in source.choices:
-                raise DataError(f'records="{self.records}" is also the name of a column')
-            doubt = table.doubt(self.missing is not None)
-        if doubt:
-            warnings.warn(f"{file}: {doubt}.", DataWarning, stacklevel=1)
-        columns: dict[str, Column] = {
-            key: TableColumn(source, key, table.length, arrays.get(key)) for key in source.choices
-        }
-        if self.records is not None:
-            columns[self.records] = RecordsColumn(source, table)
-        meta = {key: Held(value).column(per_step=False) for key, value in table.meta.items() if key not in columns}
-        return table.length, columns, meta
-
-    def _format(self, file: File) -> str:
-        if (format := self.format or _FORMATS.get(PurePath(file.name).suffix.lower())) is None:
-            raise DataError(f"its suffix is none of {quoted(_FORMATS)}; pass format=")
-        return format
-
-    def _parse(self, file: File) -> Table:
-        format = self._format(file)
-        if format == "parquet":
-            return ParquetTable(file)
-        if file.size > self.max_bytes:
-            raise DataError(f"its {file.size:,} bytes are past the limit of {self.max_bytes:,}; raise max_bytes=")
-        data = content(file)
-        try:
-            text = data.decode(self.encoding)
-        except UnicodeError as error:
-            raise DataError(f"it is not {self.encoding} text ({error}); pass encoding=, or save it as UTF-8") from error
-        if "\0" in text:
-            raise DataError(f"it holds zero bytes, so it is damaged or not {self.encoding} text; pass encoding=")
-        if format == "csv":
-            return CsvTable(text, self.delimiter, self.decimal, self.header)
-        return from_json(text) if format == "json" else from_json_lines(text)
-
-    def _choices(self, table: Table) -> dict[str, Choice]:
-        sources: dict[str, Any]
-        if isinstance(self.columns, Mapping):
-            sources = {key: _vector(table, asked) for key, asked in self.columns.items()}
-            for key, names in sources.items():
-                if (first := self._vectors.setdefault(key, names)) != names:
-                    raise DataError(f'"{key}" would be made of {names}, but in another file it is of {first}')
-        elif self.columns is None:
-            sources = {} if self.records else {name: name for name in table.names}
-        else:
-            sources = {name: name for asked in self.columns for name in _matching(table, asked)}
-        if unknown := [key for key in self._dtypes if key not in sources]:
-            raise MissingKeyError(f"dtypes names {quoted(unknown)}, but the keys are {quoted(sources)}")
-        return {key: Choice(names, self._dtypes.get(key), self.missing) for key, names in sources.items()}
-
-
-def _matching(table: Table, asked: str) -> list[str]:
-    """The column of that name, or else those in the group of that name or that fit it as a pattern, in file order."""
-    found = keys_under(asked, table.names) or [name for name in table.names if fnmatchcase(name, asked)]
-    if not found:
-        raise MissingKeyError(f'no column "{asked}"; it has {quoted(table.names)}')
-    return found
-
-
-def _vector(table: Table, asked: str | Sequence[str]) -> str | tuple[str, ...]:
-    if isinstance(asked, str):
-        return asked if asked in table.names else tuple(sorted(_matching(table, asked), key=natural))
-    return tuple(name for part in asked for name in sorted(_matching(table, part), key=natural))

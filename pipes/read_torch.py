@@ -1,17 +1,13 @@
 """Episodes from `torch.save`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
-from episodepipes.formats.stored import Stored
-from episodepipes.formats.torch_file import read_entries
-from episodepipes.pipes.reader import ArrayReader
-from episodepipes.storage.file import File
+from episodepipes.formats.torch_file import TorchFile
+from episodepipes.pipes.read import Reader
 
 
-@dataclass(eq=False, kw_only=True)
-class read_torch(ArrayReader):
+@dataclass(eq=False)
+class read_torch(Reader, TorchFile):
     """Open each dict from `torch.save` as a lazy episode. A window of a large tensor costs only its own bytes.
 
     None of the file's code is run, and tensors saved on any device come as NumPy arrays. Tensors, arrays and lists
@@ -23,8 +19,3 @@ class read_torch(ArrayReader):
     >>> episode["rew"][1:3], episode.meta["info/game"]
     (array([1, 2]), 'Pong')
     """
-
-    verify: bool = False
-
-    def _arrays(self, file: File) -> Mapping[str, Stored]:
-        return read_entries(file, partial(self._chosen, file), self.max_bytes, self.verify)

@@ -1,17 +1,13 @@
 """Episodes from videos."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
-from episodepipes.core.column import Column
-from episodepipes.core.errors import at_least
-from episodepipes.formats.video.columns import FramesColumn, TimesColumn
-from episodepipes.formats.video.index import open_video
-from episodepipes.pipes.reader import Contents, Reader
-from episodepipes.storage.file import File
+from episodepipes.formats.video.columns import Videos
+from episodepipes.pipes.read import Reader
 
 
 @dataclass(eq=False)
-class read_video(Reader):
+class read_video(Reader, Videos):
     """Open each video as a lazy episode whose `key` holds its frames, as upright `[H, W, 3]` uint8 RGB.
 
     Any step, read in any order, is the frame that decoding from the start gives. A batch decodes each group of frames
@@ -30,21 +26,3 @@ class read_video(Reader):
     >>> episode["image"][1:3].shape, episode["time"][1:3]
     ((2, 16, 32, 3), array([0.1, 0.2]))
     """
-
-    key: str = "image"
-    _: KW_ONLY
-    times: str | None = None
-    stream: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        at_least(0, stream=self.stream)
-        if self.times == self.key:
-            raise ValueError(f'The frames and their times cannot both be named "{self.key}".')
-
-    def _contents(self, file: File) -> Contents:
-        video = open_video(file, self.stream)
-        columns: dict[str, Column] = {self.key: FramesColumn(video)}
-        if self.times is not None:
-            columns[self.times] = TimesColumn(video)
-        return video.length, columns, {}

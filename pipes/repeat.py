@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, StateError, none_or_at_least
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.errors import DataError, StateError, none_or_at_least
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Passthrough
-from episodepipes.core.view import View
+from episodepipes.core.windows import Items, Windows
 
 _EMPTY = "repeat() would never yield: the pipe before it is empty."
 
@@ -20,6 +21,13 @@ _EMPTY = "repeat() would never yield: the pipe before it is empty."
 def inner_pass(outer: int, number: int) -> int:
     """Keeps apart the passes of a repeat within a repeat."""
     return (outer * (2**32 + 15) + number) % 2**64
+
+
+def grouped(numbers: Ints) -> list[tuple[int, Ints]]:
+    """Each distinct number, with the places at which it stands."""
+    order = np.argsort(numbers, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+    return [(int(numbers[places[0]]), places) for places in groups if len(places)]
 
 
 @dataclass(eq=False)
@@ -33,6 +41,8 @@ class repeat(Passthrough):
 
     count: int | None = None
 
+    _moves_only_ = True
+
     def __post_init__(self) -> None:
         none_or_at_least(1, count=self.count)
 
@@ -40,7 +50,7 @@ class repeat(Passthrough):
         if upstream.endless:
             raise TypeError("This pipe is endless already, so repeat would never start a second pass.")
         if not (upstream.sized and upstream.steady):
-            upstream = replace(upstream.as_stream("repeat over passes of unknown length"), crew=upstream.crew)
+            upstream = replace(upstream.as_stream("repeat over passes of unknown length"), workers=upstream.workers)
         endless = self.count is None
         return replace(upstream, endless=endless, sized=upstream.sized and not endless, windows=False)
 
@@ -101,18 +111,16 @@ class _Passes:
         early = positions < self._rest_size
         return np.where(early, self._first, self._first + 1 + later), np.where(early, positions, within)
 
-    def _get(self, positions: Ints) -> list[Any]:
+    def _get(self, positions: Ints) -> Items:
         numbers, within = self._split(positions)
-        items: list[Any] = [None] * len(positions)
-        for number in np.unique(numbers).tolist():
-            if number not in self._views:
-                if len(self._views) >= self._keep:
-                    self._views.pop(next(iter(self._views))).close()
-                self._views[number] = self._rest if number == self._first else self._open_pass(number)
-            chosen = np.flatnonzero(numbers == number)
-            for index, item in zip(chosen.tolist(), self._views[number].get(within[chosen]), strict=True):
-                items[index] = item
-        return items
+        return Windows.interleaved([(chosen, self._view(n).get(within[chosen])) for n, chosen in grouped(numbers)])
+
+    def _view(self, number: int) -> View:
+        if number not in self._views:
+            if len(self._views) >= self._keep:
+                self._views.pop(next(iter(self._views))).close()
+            self._views[number] = self._rest if number == self._first else self._open_pass(number)
+        return self._views[number]
 
     def _origin(self, positions: Ints) -> Ints:
         numbers, within = self._split(positions)

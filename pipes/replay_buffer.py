@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+from episodepipes.base.errors import DataWarning, at_least
+from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import Passthrough, Stage
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import as_array
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataWarning, at_least
-from episodepipes.core.link import Link, Place, Traits
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.stage import Passthrough, Stage
-from episodepipes.core.view import View
-from episodepipes.pipes.reader import REPLAY_STEP
+from episodepipes.formats.stored import REPLAY_STEP
 from episodepipes.pipes.replay import saved
 from episodepipes.pipes.replay.feed import Feed
 from episodepipes.pipes.replay.lane import Run
@@ -63,8 +63,8 @@ class ReplayBuffer:
             raise ValueError(f"min_steps={min_steps} is more than the capacity of {capacity}.")
         self.capacity, self.min_steps, self.wait = int(capacity), min_steps, wait
         self._dtypes, self._save_every = dict(dtypes or {}), save_every
-        self._store = Store(self.capacity, self._dtypes)
-        self._changed = threading.Condition()
+        self._store_ = Store(self.capacity, self._dtypes)
+        self._changed_ = threading.Condition()
         self._saving = threading.Lock()
         self._unsaved: dict[tuple[int, int], tuple[Episode, dict[str, int]]] = {}
         self._priorities: Priorities | None = None
@@ -80,9 +80,9 @@ class ReplayBuffer:
         folder = saved.Folder(path)
         try:
             found = folder.episodes()
-            saved.restore(self._store, found)
-            for env in self._store.lanes:
-                self._store.end(env)
+            saved.restore(self._store_, found)
+            for env in self._store_.lanes:
+                self._store_.end(env)
             for episode in saved.left_open(found):
                 folder.write(episode, episode.meta)
         except BaseException:
@@ -107,16 +107,16 @@ class ReplayBuffer:
         """
         at_least(0, env=env)
         checked = parsed(step, following, terminated, truncated)
-        with self._changed:
-            if self._folder is not None and (oldest := self._store.leaving()) and oldest.open:
+        with self._changed_:
+            if self._folder is not None and (oldest := self._store_.leaving()) and oldest.open:
                 self._note([oldest] if oldest.saved <= oldest.start else [], 0)  # while its unsaved steps are all here
-            self._note(self._store.add(checked, int(env)), self._save_every)
-            self._changed.notify_all()
+            self._note(self._store_.add(checked, int(env)), self._save_every)
+            self._changed_.notify_all()
         self._save()
-        if self._store.drifted is not None and not self._warned:
+        if self._store_.drifted is not None and not self._warned:
             self._warned = True
             warnings.warn(
-                f'Episodes are being cut short: a step\'s "{self._store.drifted}" is not the following= value of the '
+                f'Episodes are being cut short: a step\'s "{self._store_.drifted}" is not the following= value of the '
                 "step before. Pass the very same values both times, and normalise after sampling, not before adding. "
                 "Where an episode does end, pass terminated= or truncated=.",
                 DataWarning,
@@ -125,8 +125,8 @@ class ReplayBuffer:
 
     def end_episode(self, env: int = 0) -> None:
         """Close the environment's open episode, if it has one, as truncated."""
-        with self._changed:
-            self._note(self._store.end(env), 0)
+        with self._changed_:
+            self._note(self._store_.end(env), 0)
         self._save()
 
     def _note(self, runs: list[Run], every: int) -> None:
@@ -145,14 +145,14 @@ class ReplayBuffer:
         with self._saving:
             for name, snapshot in list(self._unsaved.items()):
                 self._folder.write(*snapshot)
-                with self._changed:
+                with self._changed_:
                     if self._unsaved[name] is snapshot:
                         del self._unsaved[name]
 
     def close(self) -> None:
         """Save the open episodes, and let go of the directory. What is added afterwards is only in memory."""
-        with self._changed:
-            self._note([lane.run for lane in self._store.lanes.values() if lane.run], 0)
+        with self._changed_:
+            self._note([lane.run for lane in self._store_.lanes.values() if lane.run], 0)
         self._save()
         if self._folder is not None:
             self._folder.close()
@@ -164,7 +164,7 @@ class ReplayBuffer:
 
     def priorities(self, alpha: float = 0.6) -> Priorities:
         """Weights for one `sample` stage, with `update(segment_id, priorities)` and `importance(segment_id, beta)`."""
-        with self._changed:
+        with self._changed_:
             self._priorities = self._priorities or Priorities(self, alpha)
         if self._priorities.alpha != alpha:
             raise ValueError(f"This buffer has priorities already, with alpha={self._priorities.alpha}.")
@@ -172,10 +172,10 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of every step, and the priorities, as plain data and tensors."""
-        with self._changed:
-            store, weights = self._store, self._priorities
+        with self._changed_:
+            store, weights = self._store_, self._priorities
             snapshots = [saved.snapshot(run, run.start) for run in store.runs.values() if run.start < run.stop]
-            state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights._state()}
+            state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights._state_()}
         episodes = (saved.arrays_of(*snapshot) for snapshot in snapshots)
         return state | {"episodes": [{key: torch.from_numpy(array) for key, array in e.items()} for e in episodes]}
 
@@ -190,11 +190,11 @@ class ReplayBuffer:
             weights = SavedPriorities.of(state["priorities"], store.size) if state["priorities"] else None
         if weights:
             self.priorities(weights.alpha)
-        with self._changed:
-            self._store = store
+        with self._changed_:
+            self._store_ = store
             if self._priorities:
-                self._priorities._load(weights)
-            self._changed.notify_all()
+                self._priorities._load_(weights)
+            self._changed_.notify_all()
 
     def episodes(self) -> Pipe[Episode]:
         """A pipe of the episodes that are there when an epoch starts, oldest first. `buffer | stage` starts from it."""
@@ -209,7 +209,7 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """In steps."""
-        return self._store.size
+        return self._store_.size
 
     def __enter__(self) -> Self:
         return self

@@ -7,17 +7,20 @@ from typing import Any, Literal
 
 import numpy as np
 
+from episodepipes.base.errors import at_least, one_of
+from episodepipes.base.names import digest
+from episodepipes.chain.bases import summary
+from episodepipes.chain.draws import Bits, below, draw, fraction
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.bases import summary
-from episodepipes.core.draws import Bits, below, draw, fraction
 from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.errors import at_least, one_of
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Stage
-from episodepipes.core.view import NOTHING, View, digest
+from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Windows
 from episodepipes.pipes.replay.feed import Feed
 from episodepipes.pipes.replay.weights import StepWeights
-from episodepipes.pipes.segment import Pad, checked_lengths, segment
+from episodepipes.pipes.segment import Pad, segment
 
 Weights = Literal["windows", "steps", "episodes"] | Sequence[float] | Array | Callable[[Ints], Any] | StepWeights
 Start = Callable[[Ints, Callable[[int | Ints], Ints]], Ints]
@@ -60,20 +63,20 @@ class sample(Stage[Episode, Segment]):
         if upstream.live is not None and upstream.live[0] != depth - 1:
             raise TypeError("sample must follow a ReplayBuffer, or its concat, directly; a Field can do the rest.")
         if isinstance(self.weights, StepWeights):
-            if upstream.live is None or upstream.live[1].buffer is not self.weights._buffer:
+            if upstream.live is None or upstream.live[1].buffer is not self.weights._buffer_:
                 raise TypeError("These weights belong to a ReplayBuffer that is not this pipe's source.")
             if not self._by_step():
                 raise TypeError('A buffer\'s weights choose the start, so start= and pad="start" cannot go with them.')
         # As a stream, a live pipe is asked for one batch at a time.
         forward_only = "a ReplayBuffer" if upstream.live else None
-        endless = replace(upstream, sized=False, endless=True, fixed=False, crew=None, forward_only=forward_only)
+        endless = replace(upstream, sized=False, endless=True, fixed=False, workers=None, forward_only=forward_only)
         return replace(endless, catalogue=False, windows=False, scattered=True)
 
     def _by_step(self) -> bool:
         stepwise = isinstance(self.weights, StepWeights) or (
             isinstance(self.weights, str) and self.weights == "windows"
         )
-        return stepwise and self.start is None and self._windows._first >= 0
+        return stepwise and self.start is None and self._windows._first_ >= 0
 
     def _cumulative(self, lengths: Ints, counts: Ints) -> Array:
         if isinstance(self.weights, str):
@@ -93,31 +96,28 @@ class sample(Stage[Episode, Segment]):
         draws = (draw(keys, np.array([turn])) for turn in itertools.count())
         chosen = cumulative.searchsorted(fraction(next(draws)), "right")
         if self.start is None:
-            return chosen, self._windows._first + below(next(draws), self._windows._counts(lengths[chosen]))
+            return chosen, self._windows._first_ + below(next(draws), self._windows._counts_(lengths[chosen]))
         starts = np.asarray(self.start(lengths[chosen], lambda limit: below(next(draws), _positive(limit))))
         if starts.shape != chosen.shape or starts.dtype.kind not in "iu":
             raise ValueError("start must give one whole number for each length that it is given.")
-        return chosen, starts
+        return chosen, starts.astype(np.int64)
 
-    def _index(self, items: list[Any]) -> tuple[list[Episode], Ints, Array, str]:
-        episodes = list(checked_lengths(iter(items), self._windows._shortest, self))
-        lengths = np.array([len(episode) for episode in episodes], np.int64)
-        cumulative = self._cumulative(lengths, counts := self._windows._counts(lengths))
+    def _index(self, table: EpisodeTable) -> tuple[EpisodeTable, Array, str]:
+        counts = self._windows._counts_(self._windows._checked_(table, self).lengths)
+        cumulative = self._cumulative(table.lengths, counts)
         weights = digest((cumulative * 2**32).round().astype(np.int64))
-        mark = f"sample(seed={self.seed}, weights={weights}) from {self._windows._mark_()} of {summary(items, counts)}"
-        return episodes, lengths, cumulative, mark
+        mark = f"sample(seed={self.seed}, weights={weights}) from {self._windows._mark_()} of {summary(table, counts)}"
+        return table, cumulative, mark
 
     def _view_(self, upstream: View, place: Place) -> View:
-        episodes, lengths, cumulative, mark = place.once(lambda: self._index(list(place.values(upstream))))
-        place.run.share(place.link, episodes)
+        table, cumulative, mark = place.once(lambda: self._index(place.episodes(upstream)))
+        place.run.share(place.link, [table])
 
-        def get(positions: Ints) -> list[Segment]:
+        def get(positions: Ints) -> Windows:
             keys = draw(place.key, positions * upstream.world_size + upstream.rank)
-            chosen, starts = self._drawn(keys, lengths, cumulative)
-            pairs = zip(chosen.tolist(), starts.tolist(), strict=True)
-            return [Segment(episodes[number], start, self.length) for number, start in pairs]
+            return Windows(table, *self._drawn(keys, table.lengths, cumulative), self.length)
 
-        return upstream.renumbered(mark, get, None)
+        return replace(upstream.renumbered(mark, get, None), table=table)
 
     def _open_(self, place: Place, start: int) -> View:
         if place.link.traits.live is None:
@@ -127,7 +127,9 @@ class sample(Stage[Episode, Segment]):
         def get(positions: Ints) -> list[Segment]:
             keys, windows = draw(place.key, positions), self._windows
             if not self._by_step():
-                return feed.by_episode(windows, lambda n: self._drawn(keys, n, self._cumulative(n, windows._counts(n))))
+                return feed.by_episode(
+                    windows, lambda n: self._drawn(keys, n, self._cumulative(n, windows._counts_(n)))
+                )
             weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.buffer)
             return feed.by_step(windows, weights, len(keys), np.random.default_rng(keys[:1]))
 

@@ -5,18 +5,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from episodepipes.core.arrays import Array, layout_of
-from episodepipes.core.bases import Context, Executor, Map
-from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.base.errors import DataError, at_least, quoted
+from episodepipes.base.session import Session
+from episodepipes.chain.bases import Context, Executor, Map
+from episodepipes.chain.stage import Stage
+from episodepipes.core.arrays import Array, Ints, layout_of
+from episodepipes.core.column import Column, ConstantColumn
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import DataError, at_least, quoted
-from episodepipes.core.job import once_a_job
 from episodepipes.core.slices import piece
-from episodepipes.core.stage import Stage
 from episodepipes.pipes.filter import Skip
 from episodepipes.pipes.pieces import Cutter
 from episodepipes.pipes.scanning.results import Functions, Results
-from episodepipes.storage.blocks import BlockColumn
+from episodepipes.reading.encoded import EncodedColumn
 
 
 @dataclass(eq=False)
@@ -84,7 +84,7 @@ class scan(Cutter[Any]):
     def _extended(self, results: Results, *, keep: bool) -> Episode:
         episode, again = results.episode, _Again(self._functions, results)
         added: dict[str, Column] = {
-            key: ArrayColumn(array) if keep else _Remade(again, key, array) for key, array in results.arrays.items()
+            key: ConstantColumn(array) if keep else _Remade(again, key, array) for key, array in results.arrays.items()
         }
         meta = {key: column for key, column in episode.meta_columns.items() if key not in added}
         return replace(episode, columns={**episode.columns, **added}, meta_columns=meta)
@@ -145,10 +145,10 @@ class _Again:
         return results.arrays
 
 
-class _Remade(BlockColumn):
+class _Remade(EncodedColumn):
     def __init__(self, again: _Again, name: str, array: Array) -> None:
-        super().__init__(len(array), array.shape[1:], array.dtype)
-        self._again, self._name, self._key_ = again, name, f"{again.token}\0{name}"
+        super().__init__(len(array), array.shape[1:], array.dtype, identity=(again.token, name))
+        self._again, self._name = again, name
 
-    def _decode(self) -> Array:
-        return once_a_job(self._again, self._again.arrays)[self._name]
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        return session.once(self._again, self._again.arrays)[self._name]

@@ -1,18 +1,21 @@
 """Every window of each episode."""
 
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from episodepipes.core.bases import Expand, Index
+from episodepipes.base.errors import DataError, DataWarning, at_least, none_or_at_least, one_of
+from episodepipes.chain.bases import Expand, located
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.view import Groups, View
+from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, Segment, expect_episode
-from episodepipes.core.errors import DataError, DataWarning, at_least, none_or_at_least, one_of
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.view import Groups, View
+from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Items, Windows
 
 Pad = Literal["start", "end", "both"] | None
 
@@ -60,22 +63,24 @@ class segment(Expand[Episode, Segment]):
         if (before and at_start) or (after and at_end):
             raise ValueError(f"pad={self.pad!r} and margin={self.margin} ask for opposite things at the same end.")
         overhang = self._steps - self.min_steps
-        self._first = int(before - overhang * at_start)  # the least start
-        self._slack = int(self._steps + after - overhang * at_end)  # the episode's length less the greatest start
-        self._shortest = int(before + after + (self.min_steps if self.pad else self._steps))
+        self._first_ = int(before - overhang * at_start)  # the least start
+        self._slack_ = int(self._steps + after - overhang * at_end)  # the episode's length less the greatest start
+        self._shortest_ = int(before + after + (self.min_steps if self.pad else self._steps))
 
     def count(self, item: Episode) -> int:
-        return int(self._counts(len(expect_episode(item, self))))
-
-    def _counts(self, steps: Any) -> Any:
-        """For one length, or an array of them."""
-        return ((steps - self._slack - self._first) // self._stride + 1) * (steps >= self._shortest)
+        return int(self._counts_(len(expect_episode(item, self))))
 
     def pick(self, item: Episode, k: int) -> Segment:
-        first = self._first
-        if self.pad == "start":  # the last window ends with the episode, so that no step is unused
-            first += (item.length - self._slack - first) % self._stride
-        return Segment(item, first + k * self._stride, self.length)
+        return Segment(item, self._starts_(item.length, k), self.length)
+
+    def _counts_(self, steps: Any) -> Any:
+        """For one length, or an array of them."""
+        return ((steps - self._slack_ - self._first_) // self._stride + 1) * (steps >= self._shortest_)
+
+    def _starts_(self, steps: Any, k: Any) -> Any:
+        """With `pad="start"` the last window ends with the episode, so that no step is unused."""
+        skipped = (steps - self._slack_ - self._first_) % self._stride if self.pad == "start" else 0
+        return self._first_ + skipped + k * self._stride
 
     def _mark_(self) -> str:
         before, after = self.margin
@@ -86,30 +91,49 @@ class segment(Expand[Episode, Segment]):
         traits = super()._traits_(upstream, depth)
         return replace(traits, catalogue=False, windows=traits.indexable)
 
-    def _index_(self, items: list[Any]) -> Index:
-        return super()._index_(list(checked_lengths(iter(items), self._shortest, self)))
+    def _view_(self, upstream: View, place: Place) -> View:
+        if not place.link.traits.indexable:
+            return super()._view_(upstream, place)
+        table, bounds, mark = place.once(lambda: self._index_(self._checked_(place.episodes(upstream), self)))
+        assert isinstance(table, EpisodeTable)
+        place.run.share(place.link, [table])
 
-    def _indexed_(self, upstream: View, place: Place, index: Index) -> View:
-        return replace(super()._indexed_(upstream, place, index), groups=Groups(index.bounds, self._stride))
+        def get(positions: Ints) -> Items:
+            owners, parts = located(bounds, positions)
+            if type(self).pick is not segment.pick:
+                return [self.pick(table[owner], k) for owner, k in zip(owners.tolist(), parts.tolist(), strict=True)]
+            return Windows(table, owners, self._starts_(table.lengths[owners], parts), self.length)
+
+        return replace(
+            upstream.renumbered(mark, get, int(bounds[-1])), groups=Groups(bounds, self._stride), table=table
+        )
+
+    def _counts_of_(self, items: Any) -> Ints:
+        return self._counts_(items.lengths) if type(self).count is segment.count else super()._counts_of_(items)
 
     def _parts_of_(self, items: Generator[Any, None, None], place: Place) -> Generator[Any, None, None]:
+        total, short, longest = 0, 0, None
         with closing(items):
-            yield from super()._parts_of_(checked_lengths(items, self._shortest, self), place)
+            for item in items:
+                total += 1
+                if len(episode := expect_episode(item, self)) < self._shortest_:
+                    short, longest = short + 1, episode if longest is None else max(longest, episode, key=len)
+                yield from (self.pick(episode, k) for k in range(self.count(episode)))
+        self._report(total, short, longest, self)
 
+    def _checked_(self, table: EpisodeTable, stage: object) -> EpisodeTable:
+        short = np.flatnonzero(table.lengths < self._shortest_)
+        longest = table[int(short[table.lengths[short].argmax()])] if len(short) else None
+        self._report(len(table), len(short), longest, stage)
+        return table
 
-def checked_lengths(items: Iterator[Any], shortest: int, stage: object) -> Generator[Episode, None, None]:
-    """The episodes as they are. At their end, reports those with fewer than `shortest` steps."""
-    total, short, longest = 0, 0, None
-    for item in items:
-        total += 1
-        if len(episode := expect_episode(item, stage)) < shortest:
-            short += 1
-            longest = episode if longest is None else max(longest, episode, key=len)
-        yield episode
-    if total == 0:
-        raise DataError(f"No episode reached {type(stage).__name__}: the stages before it left none.")
-    if longest is not None:
-        found = f"shorter than the {shortest} steps that a window needs; the longest, {longest.location}, has "
+    def _report(self, total: int, short: int, longest: Episode | None, stage: object) -> None:
+        """Of the episodes that are too short for a window."""
+        if total == 0:
+            raise DataError(f"No episode reached {type(stage).__name__}: the stages before it left none.")
+        if longest is None:
+            return
+        found = f"shorter than the {self._shortest_} steps that a window needs; the longest, {longest.location}, has "
         cure = f"{len(longest)}. Use a shorter window, or pass pad="
         if short == total:
             raise DataError(f"Every episode is {found}{cure}.")

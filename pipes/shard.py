@@ -6,13 +6,14 @@ from typing import Any, Literal
 import numpy as np
 import torch.distributed as distributed
 
+from episodepipes.base.errors import none_or_at_least, one_of
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Segment
-from episodepipes.core.errors import none_or_at_least, one_of
-from episodepipes.core.job import later
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Passthrough
-from episodepipes.core.view import View
+from episodepipes.core.windows import Items, Windows
+from episodepipes.runtime.job import later
 
 
 @dataclass(eq=False)
@@ -34,6 +35,8 @@ class shard(Passthrough):
     world_size: int | None = None
 
     _keeps_position_ = True
+
+    _moves_only_ = True
 
     def __post_init__(self) -> None:
         one_of(("drop", "pad", "uneven"), remainder=self.remainder)
@@ -69,16 +72,16 @@ class shard(Passthrough):
 
         whose = f", rank={rank}" if self.remainder == "uneven" else ""
 
-        def seek(positions: Ints) -> list[Any]:
+        def seek(positions: Ints) -> Items:
             wanted = positions * world + rank
-            if total is None:
+            if total is None or (wanted < total).all():
                 return upstream.get(wanted)
             items = upstream.get(np.minimum(wanted, total - 1))
             return [later(_filler, item) if over else item for item, over in zip(items, wanted >= total, strict=True)]
 
-        def stream(positions: Ints) -> list[Any]:
+        def stream(positions: Ints) -> Items:
             """Reads whole rounds, so that all ranks find the end of the stream together."""
-            rounds = (upstream.get(np.arange(start, start + world)) for start in (positions * world).tolist())
+            rounds = (list(upstream.get(np.arange(start, start + world))) for start in (positions * world).tolist())
             return [row[rank] if rank < len(row) else later(_filler, row[-1]) for row in rounds if len(row) >= least]
 
         return replace(
@@ -97,6 +100,8 @@ class shard(Passthrough):
 def _filler(item: Any) -> Any:
     if isinstance(item, Segment):
         return replace(item, masked=True)
+    if isinstance(item, Windows):
+        return replace(item, masked=np.ones(len(item), bool))
     if isinstance(item, list):
         return [_filler(row) for row in item]
     raise TypeError(f'shard("pad") can mask segments, not {type(item).__name__}; put it before collate.')

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import at_least, none_or_at_least
+from episodepipes.chain.bases import Context, Stream
+from episodepipes.chain.draws import below, draw, permute
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.view import Groups, View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.bases import Context, Stream
-from episodepipes.core.draws import below, draw, permute
-from episodepipes.core.errors import at_least, none_or_at_least
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Passthrough
-from episodepipes.core.view import Groups, View
 
 
 @dataclass(eq=False)
@@ -34,6 +34,8 @@ class shuffle(Passthrough):
     _: KW_ONLY
     lanes: int | None = None
     span: int | None = None
+
+    _moves_only_ = True
 
     def __post_init__(self) -> None:
         at_least(0, seed=self.seed)
@@ -111,7 +113,7 @@ class shuffle_buffer(Stream[Any, Any], Passthrough):
         return f"shuffle_buffer({self.size}, seed={self.seed})"
 
     def run(self, items: Iterator[Any], context: Context) -> Iterator[Any]:
-        key = int(draw(context._key, np.array([context.position]))[0])
+        key = int(draw(context._draws_, np.array([context.position]))[0])
         waiting: list[Any] = []
         slots = self._slots(key)
         for item in items:

@@ -13,14 +13,15 @@ from torch.utils.data import Dataset, IterableDataset, IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 from torchdata.nodes import BaseNode
 
+from episodepipes.base.errors import printable
+from episodepipes.base.names import digest
+from episodepipes.chain.bases import Context, Map, summary
+from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.bases import Context, Map, summary
 from episodepipes.core.episode import Episode, numbered
-from episodepipes.core.errors import printable
-from episodepipes.core.link import Link, Place, Traits
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.stage import Stage
-from episodepipes.core.view import View, digest
 from episodepipes.storage.file import File
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ def source(items: Iterable[T] | Dataset[T]) -> Pipe[T]:
     [0, 1, 2]
     """
     if isinstance(items, Pipe):
-        return Pipe(items._link)
+        return Pipe(items._link_)
     if isinstance(items, str | bytes | os.PathLike | Mapping | Episode | set | frozenset):
         raise TypeError(f"source takes items in a fixed order, not one {type(items).__name__}; put it in a list.")
     if isinstance(items, Sequence):

@@ -9,9 +9,9 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
+from episodepipes.base.errors import DataError, DataWarning, at_least, one_of
+from episodepipes.chain.link import Traits
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError, DataWarning, at_least, one_of
-from episodepipes.core.link import Traits
 from episodepipes.pipes.filter import Sieve, Skip
 from episodepipes.storage.file import File
 

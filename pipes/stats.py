@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from episodepipes.core.bases import Executor
+from episodepipes.base.errors import DataError, DataWarning, lists_of_names, quoted
+from episodepipes.base.progress import SlowProgress
+from episodepipes.chain.bases import Executor
+from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError, DataWarning, lists_of_names, quoted
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.report import SlowProgress
+from episodepipes.core.walking import parts_of
 from episodepipes.pipes.map import map
 from episodepipes.pipes.statistics.saved import Stats
 from episodepipes.pipes.statistics.tally import Tally, looks_like_a_picture
-from episodepipes.storage.blocks import scratch_reading
-from episodepipes.storage.walking import parts_of
+from episodepipes.reading.fetch import scratch_reading
 
 
 def stats(
@@ -48,7 +48,7 @@ def stats(
         raise ValueError(f"pictures names {quoted(unknown)}, which is not among the keys.")
     if not all(0 <= share <= 1 for share in quantiles):
         raise ValueError(f"Quantiles are from 0 to 1, not {list(quantiles)}.")
-    if episodes._link.traits.sharded or episodes._link.traits.endless:
+    if episodes._link_.traits.sharded or episodes._link_.traits.endless:
         raise TypeError("stats needs a pipe that ends and has no shard(), so that all ranks find the same.")
     total: dict[str, Tally] = {}
     each = episodes | map(partial(_tallied, list(keys), pictures), workers=workers, executor=executor)

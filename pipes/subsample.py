@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
+from episodepipes.base.errors import at_least, lists_of_names, one_of
+from episodepipes.base.session import Session
+from episodepipes.chain.bases import Context, Map
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.bases import Context, Map
-from episodepipes.core.column import Column, Needs, needs_of_whole
+from episodepipes.core.column import Column, Needs, held
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import at_least, lists_of_names, one_of
-from episodepipes.formats.stored import held
-from episodepipes.storage.blocks import FoundLayout
+from episodepipes.reading.encoded import FromColumns
 
 _FLAGS = ["is_first", "is_last", "is_terminal", "done", "dones", "end", "trunc"]
 _FLAGS += ["terminal", "terminals", "timeout", "timeouts", "terminated", "truncated", "terminations", "truncations"]
@@ -86,7 +86,7 @@ class Strided(Column):
 
     def __init__(self, column: Column, k: int, length: int, last: int) -> None:
         self._column, self._k, self._length_, self._last = column, k, length, last
-        self._key_ = "strided", column._key_, k, length, last
+        self._key_, self._stable_ = ("strided", column._key_, k, length, last), column._stable_
 
     def _layout_(self) -> Layout:
         return self._column._layout_()
@@ -98,17 +98,14 @@ class Strided(Column):
         self._column._fill_(np.minimum(steps * self._k, self._last), out)
 
 
-class Merged(FoundLayout):
-    _costly = False
+class Merged(FromColumns):
+    cheap_below = np.inf
 
     def __init__(self, column: Column, steps: int, length: int, stage: subsample, merge: np.ufunc) -> None:
-        self._column, self._steps, self._length_, self._stage, self._merge = column, steps, length, stage, merge
-        self._key_ = merge.__name__, column._key_, steps, stage.k, stage.offset
+        super().__init__(length, identity=(merge.__name__, column, steps, stage.k, stage.offset))
+        self._column, self._steps, self._stage, self._merge, self._sources = column, steps, stage, merge, [column]
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return needs_of_whole(self._column)
-
-    def _decode(self) -> Array:
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         values, k = self._column[: self._steps], self._stage.k
         starts = np.maximum(np.arange(self._length_) * k - (k - 1) * self._stage.offset, 0)
         merged: Array = self._merge.reduceat(values, starts) if len(values) else values

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.errors import none_or_at_least
-from episodepipes.core.link import Place, Traits
-from episodepipes.core.stage import Passthrough
-from episodepipes.core.view import Groups, View
+from episodepipes.base.errors import none_or_at_least
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.view import Groups, View
 
 
 class take(Passthrough):
@@ -23,6 +23,8 @@ class take(Passthrough):
     >>> list(ep.source(range(9)) | ep.take(2)), list(ep.source(range(9)) | ep.take(7, None))
     ([0, 1], [7, 8])
     """
+
+    _moves_only_ = True
 
     def __init__(self, *bounds: int | None) -> None:
         if len(bounds) not in (1, 2):

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from episodepipes.core.bases import Context, Executor, Map, Stream
+from episodepipes.base.errors import DataError, PipeError, StorageError
+from episodepipes.base.progress import SlowProgress
+from episodepipes.chain.bases import Context, Executor, Map, Stream
+from episodepipes.chain.link import Traits
+from episodepipes.chain.report import Outcome
+from episodepipes.chain.stage import Stage
 from episodepipes.core.episode import Episode, expect_episode, missing_key
-from episodepipes.core.errors import DataError, PipeError, StorageError
-from episodepipes.core.link import Traits
-from episodepipes.core.report import Outcome, SlowProgress
-from episodepipes.core.stage import Stage
 from episodepipes.formats.codecs import CodecSpec
-from episodepipes.formats.lmdb_keys import Keys
-from episodepipes.storage.blocks import scratch_reading
+from episodepipes.formats.lmdb_format import Keys
+from episodepipes.reading.fetch import scratch_reading
 from episodepipes.storage.file import Location, resolve
 from episodepipes.storage.lmdb_writer import new_database
 

@@ -5,18 +5,18 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from episodepipes.base.errors import ChangedError, DataError
+from episodepipes.chain.bases import Context, Executor, Map
+from episodepipes.chain.link import Traits
+from episodepipes.chain.report import Outcome
+from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array
-from episodepipes.core.bases import Context, Executor, Map
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import ChangedError, DataError
-from episodepipes.core.link import Traits
-from episodepipes.core.report import Outcome
-from episodepipes.core.stage import Stage
 from episodepipes.formats import npz, zips
 from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.pipes.filter import Sieve, Skip
+from episodepipes.reading.fetch import scratch_reading
 from episodepipes.storage.atomic import write_errors
-from episodepipes.storage.blocks import BlockColumn, scratch_reading
 from episodepipes.storage.file import Location, below, resolve
 from episodepipes.storage.writing import Target, target
 
@@ -58,12 +58,12 @@ class write_npz(Map[Episode, Outcome]):
     def _parts_(self) -> tuple[Stage[Any, Any], ...]:
         return (self,) if self.folder is None else (_OneEach(self), self)
 
-    def _target(self, item: Episode) -> Target:
+    def _target_(self, item: Episode) -> Target:
         episode = expect_episode(item, self)
         if self.folder is None:
             if episode.file is None:
                 raise ValueError(f"{episode.location!r} is not from a file, so write_npz needs a folder.")
-            return target(episode.file._remote, episode.file._path)
+            return target(*episode.file._place_)
         name = PurePosixPath(episode.id.replace("\\", "/") or str(episode.number))
         if name.is_absolute() or ".." in name.parts or not name.name:
             raise DataError(f'{episode.location}: its id "{episode.id}" is not a path within {self.folder}.')
@@ -72,7 +72,7 @@ class write_npz(Map[Episode, Outcome]):
         return target(self._store, below(self._store, self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz"))
 
     def apply(self, item: Episode, context: Context) -> Outcome:
-        place = self._target(item)
+        place = self._target_(item)
         owner = self._owners.setdefault(place.url, item.location)  # under locked, they come singly
         if owner != item.location:
             raise DataError(f"{owner} and {item.location} would both be written to {place.url}.")
@@ -87,7 +87,7 @@ class write_npz(Map[Episode, Outcome]):
             return False
         try:
             with place.written(new=not self.overwrite) as stream, NpzWriter(stream) as writer:
-                for key, column in episode._all_columns.items():
+                for key, column in episode._all_columns_.items():
                     if (stored := npz.stored_array(column)) is None:
                         writer.add(key, _values(episode, key), compress=self.compress)
                     else:
@@ -101,16 +101,16 @@ class write_npz(Map[Episode, Outcome]):
     def _update(self, episode: Episode, place: Target) -> bool:
         file = episode.file
         assert file is not None
-        stored = {key: npz.stored_array(column) for key, column in episode._all_columns.items()}
+        stored = {key: npz.stored_array(column) for key, column in episode._all_columns_.items()}
         changed = [key for key, array in stored.items() if not array or (array.file.url, array.key) != (file.url, key)]
         if len(changed) == len(stored) and not npz.is_npz(file):
             raise DataError(f"{file}: is not an npz file, so it cannot be written back; give write_npz a folder.")
-        if episode.length != episode._length_in_file:
+        if episode.length != episode._length_in_file:  # noqa: SLF001  # a released argument
             raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
         if not changed:
             return False
         arrays = {f"{key}.npy": (key, _values(episode, key)) for key in changed}  # before any draft lies about
-        with place.written(over=file) as stream, NpzWriter(stream) as writer, file._open_latest() as (source, _):
+        with place.written(over=file) as stream, NpzWriter(stream) as writer, file.open_latest() as (source, _):
             for entry in npz.all_entries(file, source):
                 if entry.filename in arrays:
                     writer.add(*arrays.pop(entry.filename), compress=self.compress)
@@ -123,8 +123,8 @@ class write_npz(Map[Episode, Outcome]):
 
 
 def _values(episode: Episode, key: str) -> Array:
-    column = episode._all_columns[key]
-    values: Array = column._whole() if isinstance(column, BlockColumn) else column[:]
+    column = episode._all_columns_[key]
+    values: Array = column[:]
     if values.dtype.hasobject:
         if not all(isinstance(value, str) for value in values.flat):
             raise DataError(
@@ -145,12 +145,12 @@ class _OneEach(Sieve):
     _helper_ = True
 
     def _recounted_(self, upstream: Traits) -> Traits:
-        return replace(upstream, windows=False, crew=None)  # it leaves none out, so it may follow shard
+        return replace(upstream, windows=False, workers=None)  # it leaves none out, so it may follow shard
 
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         owners: dict[str, str] = {}
         for position, episode in enumerate(items):
-            if (path := self.writer._target(episode).url) in owners:
+            if (path := self.writer._target_(episode).url) in owners:
                 raise DataError(f"{owners[path]} and {episode.location} would both be written to {path}.")
             owners[path] = episode.location
             yield position, episode

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 import episodepipes as ep
-from episodepipes import testing, transforms
-from episodepipes.core.adapters import PipeDataset
-from episodepipes.core.profile import Profile
+from episodepipes import extending, testing, transforms
+from episodepipes.chain.adapters import PipeDataset
+from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
 from episodepipes.pipes.replay.weights import Priorities
 from episodepipes.pipes.statistics.saved import Summary
@@ -45,6 +45,8 @@ def _members(kind):
 
 
 def _entry(name, value):
+    if not hasattr(value, "__code__") and not inspect.isclass(value):
+        return f"- **`{name}`**<br>A type, for annotations.\n"
     is_class = inspect.isclass(value)
     named_only = (
         is_class and not name.islower() and issubclass(value, (BaseException, ep.Stage, *NOT_CALLED, *RETURNED))
@@ -57,8 +59,9 @@ def _entry(name, value):
 
 def page():
     sections = {}
-    for module in (ep, transforms, testing, gr1, diamond, minerl, genrl, dreamer):
+    for module in (ep, transforms, extending, testing, gr1, diamond, minerl, genrl, dreamer):
         names = {*module.__all__, *(["map", "filter"] if module is ep else [])} - {"transforms"}
+        names -= {*ep.__all__} if module is extending else set()
         names = sorted(names, key=lambda name: (not name.islower(), name))
         sections[f"`{module.__name__}`"] = {name: getattr(module, name) for name in names}
     sections["What calls return, which is not imported"] = {kind.__name__: kind for kind in RETURNED}

@@ -15,7 +15,7 @@ import episodepipes
 PACKAGE, TESTS = Path(episodepipes.__file__).parent, Path(__file__).parent
 MUTANTS = {
     "two_pipes_one_through_a_link_then_a_fork_then_a_spawn": (
-        "storage/lmdb_handles.py", "(status.st_dev, status.st_ino),", "path,",
+        "formats/lmdb_handles.py", "(status.st_dev, status.st_ino),", "path,",
     ),
     "two_forked_children_read_different_members_at_once": (
         "storage/file.py", "with _Metered(self._path) as local:",
@@ -36,33 +36,34 @@ MUTANTS = {
         "pipes/filter.py", "if errors and len(errors) == position + 1:", "if False:",
     ),
     "one_image_and_a_hundred_actions_decode_one_image": (
-        "storage/stepwise.py", "        with known.lock:\n",
-        "        self._decode_steps(np.arange(len(self)), known.steps)\n        with known.lock:\n",
+        "formats/lmdb_columns.py", "blocks=1 if series.codec.costly else 64", "blocks=64",
     ),
     "thousands_of_videos_under_a_low_limit_on_open_files": (
         "formats/video/pool.py", "        self._size -= _cost(decoder.video)\n        decoder.close()",
         "        self._size -= _cost(decoder.video)\n        vars(self).setdefault('kept', []).append(decoder)",
     ),
     "too_little_shared_memory_says_how_much_is_needed": (
-        "core/memory.py", "except (RuntimeError, OSError)", "except KeyError",
+        "base/memory.py", "except (RuntimeError, OSError)", "except KeyError",
     ),
     "a_kill_leaves_the_old_or_the_new_and_the_next_run_finishes": (
         "storage/atomic.py", "        _remove(draft)\n        old =", "        old =",
     ),
     "unequal_and_damaged_episodes_keep_ranks_in_step": ("pipes/shard.py", '"pad": 1,', '"pad": rank + 1,'),
     "a_chain_of_resumes_gives_the_uninterrupted_sequence": (
-        "core/view.py", "self.reached(count + start),", "self.reached(count),",
+        "chain/view.py", "self.reached(count + start),", "self.reached(count),",
     ),
     "a_hundred_breaks_leave_nothing_behind": (
-        "core/driver.py", "            items.close()\n    else:", "            _inherited.append(items)\n    else:",
+        "chain/driver.py", "            items.close()\n    else:", "            _inherited.append(items)\n    else:",
     ),
     "no_window_crosses_unless_asked_and_every_start_occurs": (
         "pipes/replay/feed.py", "start <= span.length - windows._slack", "start < span.length - windows._slack",
     ),
     "nothing_leaks_across_a_time_limit": ("pipes/n_step.py", " | truncated[: rows - 1])", ")"),
-    "one_chosen_episode_keeps_its_number_and_its_ends": ("pipes/read_lerobot.py", "number=index", "number=0"),
+    "one_chosen_episode_keeps_its_number_and_its_ends": (
+        "formats/lerobot/format.py", "[listed.index for listed in chosen]", "range(len(chosen))",
+    ),
     "the_values_are_numpys": ("pipes/statistics/sketch.py", "(high - low) * (ranks % 1)", "0"),
-    "a_bucket_that_the_parent_listed_is_read_in_a_fork": ("core/per_process.py", "pid = os.getpid()", "pid = 0"),
+    "a_bucket_that_the_parent_listed_is_read_in_a_fork": ("base/per_process.py", "pid = os.getpid()", "pid = 0"),
     "two_robots_of_which_one_lacks_a_camera": ("pipes/conform.py", "out[...] = False", "out[...] = True"),
 }  # fmt: skip
 

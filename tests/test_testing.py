@@ -48,6 +48,11 @@ def anew(folder, make):
     return lambda: (shutil.rmtree(folder / "out", ignore_errors=True), make(folder / "out"))[1]
 
 
+class Sizes(ep.Format):
+    def open(self, file):
+        return ep.Episode.from_arrays({"size": [file.size]})
+
+
 SAME = ep.map(lambda item: item)
 BUILT_IN = {
     "augment": lambda _: (ep.augment(ep.transforms.random_shift(1), ["image"]), batches()),
@@ -67,6 +72,7 @@ BUILT_IN = {
     "normalize": lambda _: (ep.normalize(ep.stats(some(), ["action"])), some()),
     "open_dataset": lambda at: (SAME, tables(at) and ep.open_dataset(at)),
     "prefetch": lambda _: (ep.prefetch("cpu"), batches()),
+    "read": lambda at: (ep.read(Sizes()), tables(at)),
     "read_calvin": lambda at: (ep.read_calvin(["actions"]), written(demo_robots.write_calvin, at)),
     "read_hdf5": lambda at: (
         ep.read_hdf5(episodes="data/demo_{episode}"),

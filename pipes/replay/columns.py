@@ -6,8 +6,8 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
-from episodepipes.pipes.gathering.located import Located
 from episodepipes.pipes.replay.tape import Stretch
+from episodepipes.reading.copies import Located
 
 ROW, AGE, SERIAL = "\0row", "\0age", "\0serial"
 """Kept with each step: its observation's row, its place in its episode, and its place among all of the buffer's."""
@@ -17,17 +17,17 @@ class TapeColumn(Located):
     """`length` rows of one key, from `start`."""
 
     def __init__(self, stretch: Stretch, key: str, layout: Layout, start: int, length: int) -> None:
-        self._stretch, self._name, self._start = stretch, key, start
+        self.stretch, self.name, self.start = stretch, key, start
         self._length_, self._known_layout_ = length, layout
 
     def _rows(self, steps: Ints) -> Ints:
-        return steps + self._start
+        return steps + self.start
 
-    def _locate(self, steps: Ints) -> tuple[Array, Ints] | None:
-        return self._stretch.locate(self._name, self._rows(steps))
+    def locate(self, steps: Ints) -> tuple[Array, Ints] | None:
+        return self.stretch.locate(self.name, self._rows(steps))
 
     def read(self, steps: Ints, out: Array) -> None:
-        self._stretch.take(self._name, self._rows(steps), out)
+        self.stretch.take(self.name, self._rows(steps), out)
 
 
 class AcrossEpisodes(TapeColumn):
@@ -36,18 +36,18 @@ class AcrossEpisodes(TapeColumn):
     def __init__(
         self, column: TapeColumn, steps: Stretch, observed: bool, offsets: int | Sequence[int], stacked: Layout
     ) -> None:
-        super().__init__(column._stretch, column._name, stacked, column._start, len(column))
+        super().__init__(column.stretch, column.name, stacked, column.start, len(column))
         self._steps, self._observed, self._offsets, self._one = steps, observed, np.array(offsets), column.step_shape
 
     def _rows(self, steps: Ints) -> Ints:
-        steps = (steps + self._start).reshape(steps.shape + (1,) * self._offsets.ndim)
+        steps = (steps + self.start).reshape(steps.shape + (1,) * self._offsets.ndim)
         rows = self._steps.numbers(ROW, steps) if self._observed else steps
         least = -self._steps.numbers(AGE, steps) if self._offsets.min() < 0 else 0
         return np.asarray(rows + np.maximum(self._offsets, least))
 
     def read(self, steps: Ints, out: Array) -> None:
         rows = self._rows(steps)
-        self._stretch.take(self._name, rows, out.reshape(*rows.shape, *self._one))
+        self.stretch.take(self.name, rows, out.reshape(*rows.shape, *self._one))
 
 
 class LastStep(Column):

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, missing_key
-from episodepipes.core.errors import DataError
 from episodepipes.pipes.concat import Offsets, stacked_layout
+from episodepipes.pipes.replay.arena import Arena
 from episodepipes.pipes.replay.columns import AGE, ROW, SERIAL, AcrossEpisodes, LastStep, LastSteps, TapeColumn
 from episodepipes.pipes.replay.tape import FEWEST_ROWS, Tape
-from episodepipes.storage.arena import Arena
 
 LANES = 2**48
 """Added to an environment's number, the number of the one episode that `concat` makes of its steps."""
@@ -64,11 +64,18 @@ class Run:
 
 
 class Lane:
-    def __init__(self, env: int, layouts: Mapping[str, Layout], observed: Mapping[str, object], arena: Arena) -> None:
+    def __init__(
+        self,
+        env: int,
+        layouts: Mapping[str, Layout],
+        observed: Mapping[str, object],
+        arenas: dict[str, Arena],
+        capacity: int,
+    ) -> None:
         self.env, self.layouts = env, {**layouts, "is_first": _FLAG, "is_terminal": _FLAG}
         plain = {key: layout for key, layout in self.layouts.items() if key not in observed}
-        self.steps = Tape({**plain, ROW: _NUMBER, AGE: _NUMBER, SERIAL: _NUMBER}, arena)
-        self.observations = Tape({key: layouts[key] for key in observed}, arena)
+        self.steps = Tape({**plain, ROW: _NUMBER, AGE: _NUMBER, SERIAL: _NUMBER}, arenas, capacity)
+        self.observations = Tape({key: layouts[key] for key in observed}, arenas, capacity)
         self.oldest = 0
         """The position of its first step that is still in the buffer."""
         self.run: Run | None = None

@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import PipeError, StateError, StorageError
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import PipeError, StateError, StorageError
 from episodepipes.formats.npz_writer import NpzWriter
+from episodepipes.formats.stored import REPLAY_STEP
 from episodepipes.pipes.read_npz import read_npz
-from episodepipes.pipes.reader import REPLAY_STEP
 from episodepipes.pipes.replay.columns import LastStep
 from episodepipes.pipes.replay.lane import Run
 from episodepipes.pipes.replay.steps import Step, parsed
 from episodepipes.pipes.replay.store import Store
 from episodepipes.pipes.source import source
+from episodepipes.reading.fetch import scratch_reading
 from episodepipes.storage.atomic import clear_draft, replacing, write_errors
-from episodepipes.storage.blocks import scratch_reading
 from episodepipes.storage.locks import lock
 
 VERSION = 1

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, Layout, as_array
 from episodepipes.core.episode import flattened
-from episodepipes.core.errors import DataError, quoted
 from episodepipes.formats.npz_writer import check_key
 
 FLAGS = "is_first", "is_last", "is_terminal"

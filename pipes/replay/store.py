@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from episodepipes.core.arrays import Ints
+from episodepipes.pipes.replay.arena import Arena
 from episodepipes.pipes.replay.columns import SERIAL
 from episodepipes.pipes.replay.lane import LANES, Lane, Run
 from episodepipes.pipes.replay.steps import Schema, Step, conformed, schema_of
-from episodepipes.storage.arena import Arena
 
 
 class Store:
@@ -24,14 +24,14 @@ class Store:
         self.drifted: str | None = None
         """A key whose `following` value seems to end episodes by mistake."""
         self._schema: Schema | None = None
-        self._arena = Arena()
+        self._arenas: dict[str, Arena] = {}
         self._slots = np.zeros((capacity, 2), np.int64)  # episode, and step in it
 
     def add(self, step: Step, env: int, number: int | None = None, origin: int = 0) -> list[Run]:
         """Gives the episodes that changed. `number` and `origin` are for an episode that is being restored."""
         schema = self._schema or schema_of(step, self._dtypes)
         step = conformed(step, schema)
-        lane = self.lanes.get(env) or Lane(env, schema.layouts, schema.observed, self._arena)
+        lane = self.lanes.get(env) or Lane(env, schema.layouts, schema.observed, self._arenas, self.capacity)
         lane.make_room()
         self._schema, self.lanes[env] = schema, lane  # nothing fails from here on
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.storage.arena import Arena, Placed
+from episodepipes.pipes.replay.arena import Arena, Placed
 
 _CHUNK_BYTES = 2 * 2**20
 FEWEST_ROWS = 16  # in a chunk
-_ADDRESS_SPACE = 2**38  # the arena takes four times this; once it is used up, gathering is slower for one turnover
 
 
 class Stretch(NamedTuple):
@@ -53,26 +52,22 @@ class Stretch(NamedTuple):
 class Tape:
     """Rows are numbered from its beginning, whatever has been let go since."""
 
-    def __init__(self, layouts: Mapping[str, Layout], arena: Arena) -> None:
-        self.layouts, self._arena = layouts, arena
+    def __init__(self, layouts: Mapping[str, Layout], arenas: dict[str, Arena], capacity: int) -> None:
+        """All environments share the `arenas`."""
+        self.layouts = layouts
         row = sum(layout.nbytes for layout in layouts.values())
         size = min(max(_CHUNK_BYTES // max(row, 1), FEWEST_ROWS), 4096)
         self.stretch = Stretch(size, 0, (), {key: np.empty(0, np.int64) for key in layouts})
+        self._arenas = {key: arenas.setdefault(key, Arena(one, size, capacity)) for key, one in layouts.items()}
         self.end = 0
 
     def make_room(self, rows: int) -> None:
         """All that can fail in writing, so that it fails before anything has changed."""
         size, base, chunks, firsts = self.stretch
         if self.end + rows > (base + len(chunks)) * size:
-            chunk = {key: self._block((size, *shape), dtype) for key, (shape, dtype) in self.layouts.items()}
+            chunk = {key: arena.chunk() for key, arena in self._arenas.items()}
             firsts = {key: np.append(firsts[key], chunk[key].first) for key in chunk}
             self.stretch = Stretch(size, base, (*chunks, chunk), firsts)
-
-    def _block(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Placed:
-        if (placed := self._arena.room(shape, dtype, _ADDRESS_SPACE)) is not None:
-            return placed
-        steps = np.empty(shape, dtype)
-        return Placed(steps, steps, 0, steps.nbytes)
 
     def append(self, values: Mapping[str, object]) -> None:
         chunk, within = divmod(self.end, self.stretch.size)

@@ -16,20 +16,20 @@ class StepWeights:
     """All steps alike. Its methods are called under the buffer's lock."""
 
     def __init__(self, buffer: "ReplayBuffer") -> None:
-        self._buffer = buffer
+        self._buffer_ = buffer
 
-    def _draw(self, fractions: Array) -> Ints:
+    def _draw_(self, fractions: Array) -> Ints:
         """Serials, from numbers that are uniform in [0, 1)."""
-        store = self._buffer._store
+        store = self._buffer_._store_
         return np.asarray(store.added - 1 - (fractions * store.size).astype(np.int64))
 
-    def _of(self, serials: Ints) -> Array:
+    def _of_(self, serials: Ints) -> Array:
         return np.ones(len(serials))
 
-    def _never(self, serials: Ints) -> None:
+    def _never_(self, serials: Ints) -> None:
         """These steps will never start a window."""
 
-    def _serve(self, windows: Hashable) -> None:
+    def _serve_(self, windows: Hashable) -> None:
         """Says which steps start one."""
 
 
@@ -40,12 +40,12 @@ class Recency(StepWeights):
         super().__init__(buffer)
         self._rate = np.log(2) / half_life
 
-    def _draw(self, fractions: Array) -> Ints:
-        store = self._buffer._store
+    def _draw_(self, fractions: Array) -> Ints:
+        store = self._buffer_._store_
         ages = -np.log1p(fractions * np.expm1(-self._rate * store.size)) / self._rate
         return np.asarray(store.added - 1 - np.minimum(ages.astype(np.int64), store.size - 1))
 
-    def _of(self, serials: Ints) -> Array:
+    def _of_(self, serials: Ints) -> Array:
         return np.asarray(np.exp(self._rate * (serials - serials.max())))
 
 
@@ -86,7 +86,7 @@ class Priorities(StepWeights):
         values = as_array(priorities).astype(np.float64).reshape(-1)
         if len(values) != len(segment_ids) or not (np.isfinite(values) & (values >= 0)).all():
             raise ValueError(f"priorities must be {len(segment_ids)} finite numbers, one a row, and none negative.")
-        with self._buffer._changed:
+        with self._buffer_._changed_:
             serials = self._serials(segment_ids)
             weights = np.maximum(values[serials >= 0], 1e-6) ** self.alpha  # at 0, a window would never come again
             self._set(serials[serials >= 0], weights)
@@ -94,47 +94,47 @@ class Priorities(StepWeights):
 
     def importance(self, segment_ids: Any, beta: float) -> torch.Tensor:
         """Weights for the losses, which undo the bias at `beta=1`. They are at most 1, and 0 for a row now gone."""
-        with self._buffer._changed:
+        with self._buffer_._changed_:
             serials = self._serials(segment_ids)
             here, weights = serials >= 0, np.zeros(len(serials))
-            weights[here] = np.maximum(self._of(serials[here]), 1e-300) ** -beta
+            weights[here] = np.maximum(self._of_(serials[here]), 1e-300) ** -beta
         return torch.from_numpy(weights / (weights.max(initial=0) or 1)).float()
 
     def _held(self) -> Ints:
-        store = self._buffer._store
+        store = self._buffer_._store_
         return np.arange(store.added - store.size, store.added)
 
-    def _state(self) -> dict[str, Any]:
+    def _state_(self) -> dict[str, Any]:
         self._catch_up()
-        return {"alpha": self.alpha, "highest": self._highest, "weights": torch.from_numpy(self._of(self._held()))}
+        return {"alpha": self.alpha, "highest": self._highest, "weights": torch.from_numpy(self._of_(self._held()))}
 
-    def _load(self, saved: SavedPriorities | None) -> None:
+    def _load_(self, saved: SavedPriorities | None) -> None:
         self._reset()
         if saved is not None:
             self._set(self._held(), saved.weights)
-            self._seen, self._highest = self._buffer._store.added, saved.highest
+            self._seen, self._highest = self._buffer_._store_.added, saved.highest
 
     def _serials(self, segment_ids: Any) -> Ints:
         self._catch_up()
-        found = (self._buffer._store.serial(*row) for row in as_array(segment_ids).tolist())
+        found = (self._buffer_._store_.serial(*row) for row in as_array(segment_ids).tolist())
         return np.array([-1 if serial is None else serial for serial in found], np.int64)
 
     def _catch_up(self) -> None:
         """Adding a step costs nothing here until the next batch."""
-        store = self._buffer._store
+        store = self._buffer_._store_
         self._set(np.arange(max(self._seen, store.added - store.size), store.added), self._highest)
         self._seen = store.added
 
     def _set(self, serials: Ints, weights: Array | float) -> None:
-        nodes = serials % self._buffer.capacity + self._leaves
+        nodes = serials % self._buffer_.capacity + self._leaves
         self._tree[nodes] = weights
         while len(nodes) and nodes[0] > 1:
             nodes = nodes // 2
             self._tree[nodes] = self._tree[2 * nodes] + self._tree[2 * nodes + 1]
 
-    def _draw(self, fractions: Array) -> Ints:
+    def _draw_(self, fractions: Array) -> Ints:
         self._catch_up()
-        store, tree = self._buffer._store, self._tree
+        store, tree = self._buffer_._store_, self._tree
         if not tree[1]:
             return np.empty(0, np.int64)
         nodes, left = np.ones(len(fractions), np.int64), fractions * tree[1]
@@ -144,13 +144,13 @@ class Priorities(StepWeights):
             left, nodes = left - tree[nodes] * right, nodes + right
         return np.asarray(store.added - 1 - (store.added - 1 - (nodes - self._leaves)) % store.capacity)
 
-    def _of(self, serials: Ints) -> Array:
-        return self._tree[serials % self._buffer.capacity + self._leaves]
+    def _of_(self, serials: Ints) -> Array:
+        return self._tree[serials % self._buffer_.capacity + self._leaves]
 
-    def _never(self, serials: Ints) -> None:
+    def _never_(self, serials: Ints) -> None:
         self._set(serials, 0.0)  # no update ever reaches them, so they would come to outweigh all others
 
-    def _serve(self, windows: Hashable) -> None:
+    def _serve_(self, windows: Hashable) -> None:
         if self._windows not in (None, windows):
             raise ValueError("A buffer's priorities serve one kind of window, and have been used for another.")
         self._windows = windows

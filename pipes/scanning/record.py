@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from itertools import islice, repeat
 from typing import Any
 
+from episodepipes.base.errors import DataError, PipeError
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError, PipeError
 
 
 class _Walker:

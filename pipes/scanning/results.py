@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, as_steps
 from episodepipes.core.episode import Episode, flattened
-from episodepipes.core.errors import DataError, quoted
 from episodepipes.core.slices import row_count
 from episodepipes.pipes.scanning.record import records
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, MissingKeyError, StorageError, one_of, quoted
 from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError, MissingKeyError, StorageError, one_of, quoted
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.file import Location, as_file, resolve
 
@@ -37,7 +37,7 @@ class Stats(Mapping[str, Summary]):
     def __init__(self, summaries: Mapping[str, Summary], _precisions: Mapping[str, str] | None = None) -> None:
         self._summaries, self._precisions = dict(summaries), dict(_precisions or {})
 
-    def _precision(self, key: str) -> str:
+    def _precision_(self, key: str) -> str:
         """The float that holds the key's values. If that was not noted, its extremes tell, as they are among them."""
         if key in self._precisions:
             return self._precisions[key]
@@ -64,7 +64,7 @@ class Stats(Mapping[str, Summary]):
         store, local = resolve(path)
         if store is not None:
             raise StorageError(f"{path}: statistics are saved to a disk; upload the file afterwards.")
-        keys = {key: summary._asdict() | {"precision": self._precision(key)} for key, summary in self.items()}
+        keys = {key: summary._asdict() | {"precision": self._precision_(key)} for key, summary in self.items()}
         plain = {"version": VERSION, "keys": keys}
         with write_errors(local):
             os.makedirs(os.path.dirname(local), exist_ok=True)

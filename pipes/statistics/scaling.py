@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from episodepipes.base.errors import DataError, DataWarning, one_of, quoted
+from episodepipes.base.names import digest
+from episodepipes.base.per_process import PerProcess
 from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError, DataWarning, one_of, quoted
-from episodepipes.core.per_process import PerProcess
 from episodepipes.core.pictures import channel_axis
-from episodepipes.core.view import digest
 from episodepipes.pipes.statistics.saved import Summary
 
 _FARTHEST = 100  # that an extreme may be scaled to without a warning

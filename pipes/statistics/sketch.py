@@ -16,32 +16,32 @@ class Sketch:
 
     def __init__(self, channels: int) -> None:
         self._capacity = max(_VALUES // max(channels, 1), _LEAST_ROWS)
-        self._levels: list[list[Array]] = []
+        self.levels: list[list[Array]] = []
         self._rows: list[int] = []
         self._halvings = self.error = 0
 
     def add(self, rows: Array, level: int = 0) -> None:
-        while level >= len(self._levels):
-            self._levels.append([])
+        while level >= len(self.levels):
+            self.levels.append([])
             self._rows.append(0)
-        self._levels[level].append(rows)
+        self.levels[level].append(rows)
         self._rows[level] += len(rows)
         if self._rows[level] > self._capacity:
-            rows = np.sort(np.concatenate(self._levels[level]), 0)
+            rows = np.sort(np.concatenate(self.levels[level]), 0)
             odd = len(rows) % 2
-            self._levels[level], self._rows[level] = [rows[:odd].copy()], odd
+            self.levels[level], self._rows[level] = [rows[:odd].copy()], odd
             self._halvings += 1
             self.error += 2**level
             self.add(rows[odd + self._halvings % 2 :: 2].copy(), level + 1)
 
     def merge(self, other: "Sketch") -> None:
         self.error += other.error
-        for level, parts in enumerate(other._levels):
+        for level, parts in enumerate(other.levels):
             for rows in parts:
                 self.add(rows, level)
 
     def quantiles(self, shares: Sequence[float]) -> Array:
-        parts = [(rows, 2**level) for level, parts in enumerate(self._levels) for rows in parts]
+        parts = [(rows, 2**level) for level, parts in enumerate(self.levels) for rows in parts]
         values = np.concatenate([rows for rows, _ in parts])
         weights = np.concatenate([np.full(len(rows), weight) for rows, weight in parts])
         orders = ((channel, channel.argsort()) for channel in values.T)

@@ -29,40 +29,40 @@ class Tally:
             shape = [size if len(shape) == 3 and axis - 3 == self._axis else 1 for axis, size in enumerate(shape)]
         self.shape, self._channels = tuple(shape), math.prod(shape)
         self.of_bytes = layout.dtype == np.uint8 and self._channels <= _MOST_CELLS
-        self._ranks = (Histogram if self.of_bytes else Sketch)(self._channels)
+        self.ranks = (Histogram if self.of_bytes else Sketch)(self._channels)
         self.count = 0
-        self._mean, self._squares = np.zeros((2, self._channels))
-        self._min, self._max = np.full((2, self._channels), [[np.inf], [-np.inf]])
+        self.mean, self.squares = np.zeros((2, self._channels))
+        self.min, self.max = np.full((2, self._channels), [[np.inf], [-np.inf]])
 
     def add(self, steps: Array) -> None:
         rows = np.moveaxis(steps, self._axis, -1).reshape(-1, self._channels)
-        self._ranks.add(rows)
-        if isinstance(self._ranks, Histogram):
+        self.ranks.add(rows)
+        if isinstance(self.ranks, Histogram):
             self.count += len(rows)
         else:
             mean = rows.mean(0, np.float64)
             self._moments(len(rows), mean, np.square(rows - mean).sum(0), rows.min(0), rows.max(0))
 
     def merge(self, other: "Tally") -> None:
-        self._ranks.merge(other._ranks)  # type: ignore[arg-type]
+        self.ranks.merge(other.ranks)  # type: ignore[arg-type]
         self.single |= other.single
-        self._moments(other.count, other._mean, other._squares, other._min, other._max)
+        self._moments(other.count, other.mean, other.squares, other.min, other.max)
 
     def _moments(self, count: int, mean: Array, squares: Array, least: Array, most: Array) -> None:
         """Chan's update, which keeps its precision where the mean is far larger than the deviation."""
-        gap, share = mean - self._mean, count / (self.count + count)
-        self._squares = self._squares + squares + gap**2 * self.count * share
-        self._mean, self.count = self._mean + gap * share, self.count + count
-        self._min, self._max = np.minimum(self._min, least), np.maximum(self._max, most)
+        gap, share = mean - self.mean, count / (self.count + count)
+        self.squares = self.squares + squares + gap**2 * self.count * share
+        self.mean, self.count = self.mean + gap * share, self.count + count
+        self.min, self.max = np.minimum(self.min, least), np.maximum(self.max, most)
 
     def summary(self, shares: Sequence[float]) -> Summary:
-        mean, squares, least, most = self._mean, self._squares, self._min, self._max
-        if isinstance(self._ranks, Histogram):
-            mean, (least, most) = self._ranks.counts @ np.arange(256.0) / self.count, self._ranks.quantiles([0, 1])
-            squares = (self._ranks.counts * np.square(np.arange(256) - mean[:, None])).sum(1)
+        mean, squares, least, most = self.mean, self.squares, self.min, self.max
+        if isinstance(self.ranks, Histogram):
+            mean, (least, most) = self.ranks.counts @ np.arange(256.0) / self.count, self.ranks.quantiles([0, 1])
+            squares = (self.ranks.counts * np.square(np.arange(256) - mean[:, None])).sum(1)
         mean, std = np.where(least == most, least, mean), np.where(least == most, 0, np.sqrt(squares / self.count))
         mean, std, least, most = (values.reshape(self.shape) for values in (mean, std, least, most))
         quantiles = {
-            share: row.reshape(self.shape) for share, row in zip(shares, self._ranks.quantiles(shares), strict=True)
+            share: row.reshape(self.shape) for share, row in zip(shares, self.ranks.quantiles(shares), strict=True)
         }
-        return Summary(self.count, mean, std, least, most, quantiles, self._ranks.error / self.count)
+        return Summary(self.count, mean, std, least, most, quantiles, self.ranks.error / self.count)

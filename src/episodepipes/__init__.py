@@ -1,10 +1,7 @@
 """Composable PyTorch data pipes for episodic data."""
 
 from episodepipes import transforms
-from episodepipes.core.bases import Context, Expand, Map, Stream
-from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.errors import (
+from episodepipes.base.errors import (
     CodecError,
     DataError,
     DataWarning,
@@ -13,10 +10,13 @@ from episodepipes.core.errors import (
     StorageError,
     WorkerError,
 )
+from episodepipes.chain.bases import Context, Expand, Map, Stream
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.report import Report
+from episodepipes.chain.stage import Stage
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.field import Field
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.report import Report
-from episodepipes.core.stage import Stage
 from episodepipes.drawing.sheet import draw
 from episodepipes.pipes.augment import augment
 from episodepipes.pipes.batch import batch
@@ -36,6 +36,7 @@ from episodepipes.pipes.n_step import n_step
 from episodepipes.pipes.normalize import normalize
 from episodepipes.pipes.open_dataset import open_dataset
 from episodepipes.pipes.prefetch import prefetch
+from episodepipes.pipes.read import read
 from episodepipes.pipes.read_calvin import read_calvin
 from episodepipes.pipes.read_hdf5 import read_hdf5
 from episodepipes.pipes.read_lerobot import read_lerobot
@@ -59,6 +60,8 @@ from episodepipes.pipes.subsample import subsample
 from episodepipes.pipes.take import take
 from episodepipes.pipes.write_lmdb import write_lmdb
 from episodepipes.pipes.write_npz import write_npz
+from episodepipes.reading.encoded import EncodedColumn
+from episodepipes.reading.format import Format
 from episodepipes.storage.file import File
 
 # `map` and `filter` are public too, but a star import of them would hide the built-ins.
@@ -68,10 +71,12 @@ __all__ = [
     "Context",
     "DataError",
     "DataWarning",
+    "EncodedColumn",
     "Episode",
     "Expand",
     "Field",
     "File",
+    "Format",
     "Map",
     "Pipe",
     "PipeError",
@@ -101,6 +106,7 @@ __all__ = [
     "normalize",
     "open_dataset",
     "prefetch",
+    "read",
     "read_calvin",
     "read_hdf5",
     "read_lerobot",

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from episodepipes.base.errors import at_least
 from episodepipes.core.arrays import Array, as_array
-from episodepipes.core.errors import at_least
 
 __all__ = [
     "causal_windows",
@@ -59,10 +59,10 @@ class scale_pixels:
         if images.dtype != np.uint8:
             raise TypeError(f"scale_pixels takes uint8, not {images.dtype}.")
         scaled = np.empty(images.shape, np.float32)
-        self._into(images, scaled)
+        self._into_(images, scaled)
         return scaled
 
-    def _into(self, images: Array, out: Array) -> None:
+    def _into_(self, images: Array, out: Array) -> None:
         some = max(_IN_CACHE // max(out[:1].nbytes, 1), 1)
         for first in range(0, len(out), some):
             part = out[first : first + some]
@@ -90,9 +90,9 @@ class resize:
     def __call__(self, images: Array) -> Array:
         if images.ndim != 4 or images.shape[3] <= 4 < images.shape[1]:
             raise ValueError(f"resize takes [N, C, H, W], not {list(images.shape)}; put channels_first before it.")
-        return self._of(images)
+        return self._of_(images)
 
-    def _of(self, images: Array) -> Array:
+    def _of_(self, images: Array) -> Array:
         from torchvision.transforms import v2  # takes seconds to import
 
         # torchvision takes whole numbers other than bytes through float32, and casts them back without clamping.

@@ -42,7 +42,7 @@ def test_a_lasting_fault_is_never_taken_for_damage_that_may_be_skipped(cloud, tm
 
 
 def test_a_server_that_goes_away_ends_the_epoch_with_its_url_and_a_state_that_resumes(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr("episodepipes.pipes.gathering.ahead._MOST_ROWS", 2)
+    monkeypatch.setattr("episodepipes.reading.ahead._MOST_ROWS", 2)
     monkeypatch.setattr("episodepipes.storage.remote.http._ATTEMPTS", 2)
     write(tmp_path, 12)
 
@@ -158,4 +158,4 @@ def test_http_credentials_never_show(http, tmp_path, cache_folder, place):
 def test_urls_that_differ_only_in_what_is_hidden_are_cached_apart(http, tmp_path):
     write(tmp_path)
     files = [ep.list_files(f"{http.publish(tmp_path)}/0.npz?id={number}").peek() for number in (1, 2)]
-    assert files[0].url == files[1].url and files[0]._stamp != files[1]._stamp
+    assert files[0].url == files[1].url and files[0].identity != files[1].identity

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.core import visitors
+from episodepipes.runtime import visitors
 from support import Broken, check_resumes, episodes, eventually, plain, write_npz
 
 

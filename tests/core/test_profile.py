@@ -29,13 +29,14 @@ def test_print_shows_the_chain_and_no_secret():
 
 def test_bytes_and_hits_are_counted_on_any_workers(tmp_path, workers):
     files = write_npz(tmp_path, 40, side=100, save=np.savez)
-    pipe = files | ep.read_npz() | ep.segment(4) | ep.batch(1) | ep.collate(**workers)
+    fields = [ep.Field("x", transform=abs), "image"]  # of which the cache holds only the first
+    pipe = files | ep.read_npz() | ep.segment(4) | ep.batch(1) | ep.collate(fields, cache_bytes=2**20, **workers)
     assert len(pipe) == 10 and pipe.profile().bottleneck == "unknown"
     for epochs in (1, 2):
         list(pipe)
         found = pipe.profile()
-        assert found.items == found.cache_hits + found.cache_misses == 10 * epochs
-        assert 0 < found.bytes_read - epochs * 40 * 30_000 < 4096 and 1 <= found.cache_misses <= 2 * epochs
+        assert found.items == 10 * epochs and 8 * epochs <= found.cache_hits <= 10 * epochs
+        assert 0 < found.bytes_read - epochs * 40 * 30_000 < 4096 and 10 * epochs < found.cache_misses <= 12 * epochs
     assert list(found.stages) == ["list_files", "read_npz", "segment", "batch", "collate"]
     assert found.keys.keys() == {"x", "image"} and 0 < sum(found.keys.values()) < found.stages["collate"]
 
@@ -51,7 +52,7 @@ def test_downloads_are_counted(tmp_path, http):
 def spend(monkeypatch):
     """Moves a clock that nothing else moves, so that the figures are exact."""
     now = [0.0]
-    for module in ("core.meter", "core.bases", "core.driver.time", "pipes.gathering.tensors"):
+    for module in ("base.meter", "chain.bases", "chain.driver.time", "reading.batches"):
         monkeypatch.setattr(f"episodepipes.{module}.perf_counter", lambda: now[0])
 
     def spending(seconds):

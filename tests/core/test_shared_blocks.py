@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from episodepipes.core.shared_blocks import SharedBlocks, key_of
+from episodepipes.reading.shared import SharedBlocks, file_in_memory, key_of
 from support import in_fork
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a file in memory")
@@ -14,10 +14,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a file in
 
 @pytest.fixture
 def shared():
-    blocks = SharedBlocks.create()
-    blocks.reserve(10 * 4096)
-    yield blocks
-    blocks.close()
+    yield SharedBlocks(descriptor := file_in_memory(), 10 * 4096)
+    os.close(descriptor)
 
 
 def test_a_block_is_whole_or_gone_whoever_wrote_it(shared):
@@ -29,11 +27,13 @@ def test_a_block_is_whole_or_gone_whoever_wrote_it(shared):
 
         in_fork(put) if number % 9 == 0 else put()
         if number % 20 < 15:  # and in between, this process falls behind
-            with shared.reading():
-                found = {n: block for n in range(number + 1) if (block := shared.find(key_of(str(n)))) is not None}
-                assert {number, max(number - 1, 0)} <= found.keys()
-                assert all(list(block) == [n] * sizes[n] for n, block in found.items())
-                assert sum(map(len, found.values())) <= shared.size <= 10 * 4096
+            found = {}
+            for n in range(number + 1):
+                with shared.found(key_of(str(n))) as block:
+                    found |= {} if block is None else {n: list(block)}
+            assert {number, max(number - 1, 0)} <= found.keys()
+            assert all(block == [n] * sizes[n] for n, block in found.items())
+            assert sum(map(len, found.values())) <= shared.size <= 10 * 4096
 
 
 def test_a_claim_excludes_others_and_dies_with_its_process(shared):

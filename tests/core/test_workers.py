@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import episodepipes as ep
+from episodepipes.base.memory import Memory
 from episodepipes.cli.demo_data import write_gr1
-from episodepipes.core.memory import Memory
 from episodepipes.recipes import gr1
 from support import Broken, arrays, episodes, eventually, plain, resources, run_script, start_script
 

@@ -21,7 +21,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 OBSERVED = """
     import json, os, runpy, signal, sys
     import torch.distributed as dist
-    from episodepipes.core.driver import Driver
+    from episodepipes.chain.driver import Driver
 
     log, fatal, *sys.argv = sys.argv[1:]
     deliver, count = Driver.__next__, 0

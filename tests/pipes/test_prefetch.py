@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.core import devices
+from episodepipes.runtime import devices
 from support import episodes
 
 Pair = namedtuple("Pair", "left right")

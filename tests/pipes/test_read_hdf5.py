@@ -164,7 +164,7 @@ def test_damage_is_named(tmp_path):
     column = opened(path, ep.read_hdf5())["x"]
     with pytest.raises(ep.DataError, match=r"e\.h5: .*damaged"):
         column[5]
-    np.testing.assert_array_equal(column[6], LARGE[6])
+    np.testing.assert_array_equal(column[-1], LARGE[-1])
     for size, cause in [(path.stat().st_size // 2, "cut short"), (0, "empty")]:
         os.truncate(path, size)
         with pytest.raises(ep.DataError, match=rf"e\.h5: .*{cause}"):

@@ -12,7 +12,7 @@ from PIL import Image
 
 import episodepipes as ep
 from episodepipes.formats import codecs
-from episodepipes.storage.lmdb_handles import get_values, transaction
+from episodepipes.formats.lmdb_handles import get_values, transaction
 from support import in_fork, plain, resources, run_script, write_lmdb
 
 OWNERS = [0] * 12 + [1] + [2] * 3
@@ -206,8 +206,8 @@ def test_a_truncated_file_is_an_error_not_a_bus_error(tmp_path):
             except ep.PipeError as error:
                 print(type(error).__name__, error)
         def batches():
-            stages = ep.read_lmdb({"x": "x_{step}"}) | ep.segment(1) | ep.batch(1) | ep.collate(workers=0)
-            return iter(ep.source(["."]) | stages)
+            stages = ep.read_lmdb({"x": "x_{step}"}) | ep.segment(1) | ep.batch(1)
+            return iter(ep.source(["."]) | stages | ep.collate(workers=0, cache_bytes=0))
         started = batches()
         next(started)
         os.truncate("data.mdb", 200_000)

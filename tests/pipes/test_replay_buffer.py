@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.storage.arena import Arena
+from episodepipes.pipes.replay.arena import Arena
 from support import contents, plain, resources
 
 FIELDS = {"x": "x", "next": ep.Field("x", 1), "a": "a", "first": "is_first", "end": "is_terminal"}
@@ -51,7 +51,7 @@ def test_no_window_crosses_unless_asked_and_every_start_occurs(weights):
 def test_several_environments_against_a_list(monkeypatch, seed, arena):
     monkeypatch.setattr("episodepipes.pipes.replay.tape._CHUNK_BYTES", 1)
     if not arena:
-        monkeypatch.setattr(Arena, "room", lambda *_: None)
+        monkeypatch.setattr(Arena, "_renewed", lambda *_: False)
     rng, buffer, steps, current = np.random.default_rng(seed), ep.ReplayBuffer(90), [], [0, 10_000, 20_000]
     for count in range(1, 401):
         env = int(rng.choice(3, p=[0.7, 0.25, 0.05]))
@@ -131,7 +131,7 @@ def test_a_batch_sees_the_latest_steps_and_the_same_adds_give_the_same_batches()
 
 def test_a_reference_keeps_its_rows_and_nothing_else_does(no_gc):
     buffer = fill(ep.ReplayBuffer(100), 50)
-    window, chunk = (buffer | ep.sample(50)).peek(), buffer._store.lanes[0].steps.stretch.chunks[0]["a"].steps
+    window, chunk = (buffer | ep.sample(50)).peek(), buffer._store_.lanes[0].steps.stretch.chunks[0]["a"].steps
     chunk = weakref.ref(chunk)
     fill(buffer, 9000, first=1)
     assert window["x"].tolist() == list(range(50)) and window["a"][-1] == -49

@@ -5,10 +5,10 @@ import time
 from dataclasses import asdict
 
 import episodepipes as ep
+from episodepipes.base.progress import SlowProgress
+from episodepipes.chain.bases import Executor
 from episodepipes.cli.result import Result, size_text
 from episodepipes.cli.survey import Survey
-from episodepipes.core.bases import Executor
-from episodepipes.core.report import SlowProgress
 
 
 def bench(

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, DataWarning, PipeError
+from episodepipes.base.progress import SlowProgress
+from episodepipes.chain.bases import Executor
 from episodepipes.cli.result import Result
-from episodepipes.core.bases import Executor
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, missing_key
-from episodepipes.core.errors import DataError, DataWarning, PipeError
-from episodepipes.core.report import SlowProgress
+from episodepipes.core.walking import part_length, parts_of
 from episodepipes.pipes.layouts import recognised
 from episodepipes.pipes.map import map
 from episodepipes.pipes.source import source
-from episodepipes.storage.blocks import scratch_reading
-from episodepipes.storage.walking import part_length, parts_of
+from episodepipes.reading.fetch import scratch_reading
 
 _MOST_SHOWN = 100
 
@@ -68,7 +68,7 @@ def _read(keys: list[str] | None, episode: Episode) -> _Read:
     read = _Read(episode.location, {}, [])
     if not len(episode):
         read.findings.append(Finding("empty", episode.location, None, None, f"{episode.location}: has no steps."))
-    for key, column in episode._all_columns.items():
+    for key, column in episode._all_columns_.items():
         if keys is None or key in keys:
             read.forms[key] = ""
             with scratch_reading():

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from episodepipes.core.arrays import Array
-from episodepipes.core.libraries import av, h5py, lmdb
 from episodepipes.formats.jpeg import encode_jpeg
+from episodepipes.libraries import av, h5py, lmdb
 
 
 def wander(rng: np.random.Generator, steps: int) -> Array:

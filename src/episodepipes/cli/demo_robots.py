@@ -9,7 +9,7 @@ import numpy as np
 
 from episodepipes.cli.demo_data import frames_along, wander, write_mp4
 from episodepipes.core.arrays import Array
-from episodepipes.core.libraries import h5py, pa, pq
+from episodepipes.libraries import h5py, pa, pq
 
 
 def _episode(rng: np.random.Generator, length: int, size: int) -> tuple[Array, Array, Array]:

@@ -2,9 +2,9 @@
 
 import statistics
 
+from episodepipes.base.errors import redacted
 from episodepipes.cli.result import Result, size_text, table
 from episodepipes.cli.survey import SAMPLED, Key, Survey
-from episodepipes.core.errors import redacted
 
 
 def inspect(url: str, layout: str | None) -> Result:

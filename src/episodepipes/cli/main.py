@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from episodepipes.base.errors import PipeError, printable, redacted
 from episodepipes.cli.bench import bench
 from episodepipes.cli.check import check
 from episodepipes.cli.demo import demo
 from episodepipes.cli.inspect import inspect
 from episodepipes.cli.view import view
-from episodepipes.core.errors import PipeError, printable, redacted
 
 _MISTAKE, _INTERRUPTED = 2, 130
 

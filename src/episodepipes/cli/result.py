@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from episodepipes.core.errors import printable
+from episodepipes.base.errors import printable
 
 
 class Result(NamedTuple):

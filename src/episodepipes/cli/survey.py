@@ -3,13 +3,13 @@
 import statistics
 from dataclasses import dataclass, field
 
+from episodepipes.base.errors import DataError
+from episodepipes.base.progress import SlowProgress
 from episodepipes.core.arrays import Layout
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import DataError
-from episodepipes.core.report import SlowProgress
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.layouts import recognised
-from episodepipes.storage.blocks import scratch_reading
+from episodepipes.reading.fetch import scratch_reading
 
 SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening their videos
 
@@ -43,7 +43,7 @@ class Survey:
             self._note(episode, sampled=number % every == 0)
 
     def _note(self, episode: Episode, sampled: bool) -> None:
-        for name, column in episode._all_columns.items():
+        for name, column in episode._all_columns_.items():
             key = self.keys.setdefault(name, Key(name in episode))
             key.episodes, key.rows = key.episodes + (key.per_step == (name in episode)), key.rows + len(column)
             if len(column) and (sampled or not (key.layouts or key.problem)):

@@ -1,1 +1,1 @@
-"""The nouns, and the machinery that runs a chain of stages."""
+"""The nouns: episodes, columns, windows and fields."""

@@ -4,27 +4,27 @@ import copy
 import operator
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.checked_read import read_checked
+from episodepipes.base.errors import PipeError
+from episodepipes.core.arrays import Array, Ints, Layout, as_array, as_step
+from episodepipes.storage.downloads import Download
 
-if TYPE_CHECKING:
-    from episodepipes.storage.file import File
+SMALL_STEP = 4096  # bytes
+_PAGE = 2**16  # bytes that cost about as little to read as one small step does
+_UNWRITTEN = b"\x9e\x37\x79\xb9\x7f\x4a\x7c\x15"  # arbitrary, so no data is likely to start with it
 
-Span = tuple["File", int, int]
-"""Some bytes of a distant file: their start and stop."""
-Needs = tuple[list[Span], bool]
-"""The spans that some steps need, and whether no other steps need any more."""
+Needs = tuple[list[Download], bool]
+"""What to download for some steps, and whether no other steps need any more."""
 
 
 class Column(ABC):
-    """One key over time: a length, a step shape and dtype, and `read`. This is the whole contract for a new format.
+    """One key over time: a length, a step shape and dtype, and `read`. For data in files, see `EncodedColumn`.
 
     Indexing reads, and gives a NumPy array of the caller's own. A column holds locations, never handles,
     and `read` may be called from several threads at once. The library's own attributes are named `_like_this_`, so a
@@ -37,8 +37,8 @@ class Column(ABC):
     array([ 4,  9, 16])
     """
 
-    _skew_ = 0
-    """How many bytes off alignment `read` would like a large `out` of bytes to be."""
+    _stable_ = False
+    """Whether its steps never change and may be read unasked, so that they can be kept."""
 
     _built_in_: ClassVar[bool]
 
@@ -59,7 +59,7 @@ class Column(ABC):
         if self._built_in_:
             self.read(steps, out)
         else:
-            read_checked(self.read, steps, out, f"{type(self).__name__}.read")
+            read_checked(partial(self.read, steps, out), out, f"{type(self).__name__}.read")
 
     @cached_property
     def _key_(self) -> Hashable:
@@ -74,13 +74,22 @@ class Column(ABC):
         """What to download before these steps, which are at least one, are read. It is only a hint."""
         return [], True
 
-    def _reads_with_(self, columns: Sequence["Column"]) -> bool:
-        """Whether `_read_together_` can read these columns, for less than reading each would cost."""
+    def _in_one_block_(self, start: int, stop: int) -> bool:
+        """Whether downloading for any of these steps is known to serve all of them."""
         return False
 
-    def _read_together_(self, columns: Sequence[Any], steps: Sequence[list[int]], out: Array) -> None:
-        """`read` for each column and its steps, one after another in `out`."""
-        raise NotImplementedError
+    def _layout_near_(self, step: int) -> Layout:
+        """`_layout_`, for which a column of many episodes reads no other than this step's."""
+        return self._layout_()
+
+    def _base_(self) -> tuple["Column", int]:
+        """The column that holds its steps, which may span many episodes, and its first row there."""
+        return self, 0
+
+    def _block_of_(self, step: int) -> range:
+        """The steps that are best read along with this one."""
+        size = page_length(self._layout_())
+        return range(first := step - step % size, min(first + size, self._length_))
 
     @property
     def step_shape(self) -> tuple[int, ...]:
@@ -104,28 +113,26 @@ class Column(ABC):
         if isinstance(time, slice):
             return self._take_(np.arange(*time.indices(self._length_)))[:, *rest]
         if np.ndim(time) == 0:
-            step = self._step_(range(self._length_)[operator.index(time)])
+            step = self._take_(np.array([range(self._length_)[operator.index(time)]]))[0]
             return step[*rest] if rest else step
-        steps = np.arange(self._length_)[time]
-        return self._take_(steps.ravel())[np.arange(steps.size).reshape(steps.shape), *rest]
-
-    def _step_(self, step: int) -> Any:
-        return self._take_(np.array([step]))[0]
+        steps = _steps_of(np.asarray(time), self._length_)
+        values = self._take_(steps.ravel())
+        return values if steps.ndim == 1 and not rest else values[np.arange(steps.size).reshape(steps.shape), *rest]
 
     def _take_(self, steps: Ints) -> Array:
-        distinct, back = np.unique(steps, return_inverse=True)
+        distinct, back = (steps, None) if (steps[1:] > steps[:-1]).all() else np.unique(steps, return_inverse=True)
         shape, dtype = self._layout_()
         out = np.empty((len(distinct), *shape), dtype)
         if len(distinct):
             self._fill_(distinct, out)
-        return out if np.array_equal(distinct, steps) else out[back]
+        return out if back is None else out[back]
 
     def __iter__(self) -> Iterator[Any]:
         return self._walk_(0, self._length_)
 
     def _walk_(self, start: int, stop: int) -> Iterator[Any]:
         """These steps one by one, in whichever way costs least."""
-        return map(self._step_, range(start, stop))
+        return map(self.__getitem__, range(start, stop))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
@@ -133,7 +140,7 @@ class Column(ABC):
     def __setstate__(self, state: Any) -> None:
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         if attributes and "_length_" not in attributes:  # pickled by release 0.1
-            renamed = {"_length", "_known_layout", *(("_key", "_skew") if self._built_in_ else ())}
+            renamed = {"_length", "_known_layout", *(["_key"] if self._built_in_ else ())}
             attributes |= {f"{name}_": attributes[name] for name in renamed & attributes.keys()}
         vars(self).update(attributes or {})
         for name, value in slots.items():
@@ -143,9 +150,44 @@ class Column(ABC):
         return f"<{type(self).__name__} of {self._length_} steps>"
 
 
-def needs_of_whole(*columns: Column) -> Needs:
-    """`_needs_`, for a column that is made from all of these."""
-    return [span for column in columns if len(column) for span in column._needs_(0, len(column))[0]], True
+def _steps_of(index: Array, length: int) -> Ints:
+    if index.dtype == bool and index.shape == (length,):
+        return np.flatnonzero(index)
+    if index.size and index.dtype.kind not in "iu":
+        raise IndexError(f"A column takes whole numbers or a mask of its {length} steps, not {index.dtype}.")
+    if len(outside := index[(index >= length) | (index < -length)]):
+        raise IndexError(f"Step {outside[0]} is out of bounds for a column of {length} steps.")
+    return index.astype(np.int64) % max(length, 1)
+
+
+def page_length(layout: Layout) -> int:
+    return _PAGE // max(layout.nbytes, 1) if layout.nbytes <= SMALL_STEP else 1
+
+
+def read_checked(read: Callable[[], object], out: Array, name: str) -> None:
+    """Call a user's function, which may write the steps into `out` or return them, and must not do neither."""
+    start = None
+    if out.nbytes >= len(_UNWRITTEN) and not out.dtype.hasobject:
+        start = out.reshape(-1).view(np.uint8).data[: len(_UNWRITTEN)]
+        start[:] = _UNWRITTEN
+    returned = read()
+    if start is not None and start != _UNWRITTEN:
+        return
+    if returned is not None and not isinstance(returned, int):  # which may be a count of bytes
+        rows = as_array(returned)
+        if not np.may_share_memory(rows, out):
+            return _use(rows, out, name)
+    if start is not None:
+        raise PipeError(f"{name} left `out` unwritten. Assign to its elements, as in `out[...] = rows`.")
+
+
+def _use(rows: Array, out: Array, name: str) -> None:
+    if rows.shape != out.shape or not np.can_cast(rows.dtype, out.dtype, "same_kind"):
+        raise PipeError(
+            f"{name} returned {rows.dtype} {list(rows.shape)}, where {out.dtype} {list(out.shape)} was asked for. "
+            "Write the steps into `out`, and return nothing."
+        )
+    out[...] = rows
 
 
 class ArrayColumn(Column):
@@ -157,6 +199,17 @@ class ArrayColumn(Column):
 
     def read(self, steps: Ints, out: Array) -> None:
         copy_steps(self._array, steps, out)
+
+
+class ConstantColumn(ArrayColumn):
+    """An array that nobody else holds."""
+
+    _stable_ = True
+
+
+def held(value: Any) -> Column:
+    """A value in memory, as a column of one step, for an episode's meta."""
+    return ConstantColumn(np.array(as_step(value)[None]))
 
 
 def copy_steps(whole: Array, steps: Ints, out: Array) -> None:

@@ -1,17 +1,15 @@
 """An episode, and a reference to some of its steps."""
 
-from collections.abc import Iterable, Iterator, KeysView, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.arrays import as_step
 from episodepipes.core.column import ArrayColumn, Column
-from episodepipes.core.errors import DataError, MissingKeyError, quoted
-
-if TYPE_CHECKING:
-    from episodepipes.storage.file import File
+from episodepipes.storage.file import File
 
 T = TypeVar("T")
 
@@ -41,6 +39,31 @@ class Meta(Mapping[str, Any]):
         return f"<meta {quoted(self)}>"
 
 
+class LazyColumns(Mapping[str, Column]):
+    """An episode's columns, each made by `make(key)` when it is first asked for. Their lengths are not checked."""
+
+    def __init__(self, keys: Collection[str], make: Callable[[str], Column]) -> None:
+        self._keys, self._make = keys, make
+        self._made: dict[str, Column] = {}
+
+    def __getitem__(self, key: str) -> Column:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._made[key] if key in self._made else self._made.setdefault(key, self._make(key))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # `make` may hold the index of a whole dataset
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Episode:
     """Named lazy columns of one length, and `meta` for what is not per step.
@@ -63,7 +86,7 @@ class Episode:
     meta_columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)
     location: str = field(default="", kw_only=True)
     number: int = field(default=-1, kw_only=True)
-    file: "File | None" = field(default=None, kw_only=True)
+    file: File | None = field(default=None, kw_only=True)
     first_step: int = field(default=0, kw_only=True)
     source: int = field(default=-1, kw_only=True)
     _length_in_file: int = field(default=-1, kw_only=True)
@@ -71,10 +94,11 @@ class Episode:
     def __post_init__(self) -> None:
         if not self.location:
             object.__setattr__(self, "location", self.id or "episode")
-        for key, column in self.columns.items():
-            if len(column) - self.length not in (0, 1):
-                raise DataError(f'{self.location}: "{key}" has {len(column)} steps but the episode has {self.length}.')
-        if both := self.columns.keys() & self.meta_columns.keys():
+        if type(self.columns) is not LazyColumns:
+            for key, column in self.columns.items():
+                if (rows := len(column)) - self.length not in (0, 1):
+                    raise DataError(f'{self.location}: "{key}" has {rows} steps but the episode has {self.length}.')
+        if both := [key for key in self.meta_columns if key in self.columns]:
             raise DataError(f"{self.location}: {quoted(sorted(both))} cannot be both per step and meta.")
 
     @classmethod
@@ -105,7 +129,7 @@ class Episode:
         return Meta(self.meta_columns, self.location)
 
     @property
-    def _all_columns(self) -> dict[str, Column]:
+    def _all_columns_(self) -> dict[str, Column]:
         return {**self.columns, **self.meta_columns}
 
     def keys(self) -> KeysView[str]:
@@ -146,15 +170,10 @@ class Segment:
     masked: bool = False
     source: int = -1
 
-    def _real(self) -> range:
-        """The steps of the episode that it covers."""
-        stop = min(self.start + (1 if self.length is None else self.length), self.episode.length)
-        return range(0) if self.masked else range(max(self.start, 0), max(stop, 0))
-
     def __getitem__(self, key: str) -> Any:
         """Read the segment's real steps of one column, without padding."""
-        real = self._real()
-        return self.episode[key][real.start : real.stop]
+        stop = min(self.start + (1 if self.length is None else self.length), self.episode.length)
+        return self.episode[key][max(self.start, 0) : 0 if self.masked else max(stop, 0)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (self.episode, self.start, self.length, self.masked, self.source)  # the default is far slower
@@ -164,7 +183,7 @@ class Segment:
 class Several:
     """The episodes of one file, on their way from a reader to the stage that gives them out singly."""
 
-    episodes: list[Episode]
+    episodes: Sequence[Episode]
     number: int = -1
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+from episodepipes.base.errors import one_of
 from episodepipes.core.arrays import Array
-from episodepipes.core.errors import one_of
 
 Transform = Callable[[Array], Any]
 
@@ -55,16 +55,21 @@ class Field:
             raise ValueError(f'Field "{self.key}" has no offsets; give at least one.')
         if self.stack and isinstance(self.offsets, int):
             raise ValueError(f'Field "{self.key}": stack=True needs a sequence of offsets.')
-        if not all(map(callable, self._transforms)):
+        if not all(map(callable, self._transforms_)):
             raise TypeError(f'Field "{self.key}": transform must be a function or a sequence of functions.')
-        _ = self._numpy_dtype
+        _ = self._numpy_dtype_
 
     @cached_property
-    def _transforms(self) -> tuple[Transform, ...]:
+    def _transforms_(self) -> tuple[Transform, ...]:
         return tuple(self.transform) if isinstance(self.transform, Sequence) else (self.transform,)
 
     @cached_property
-    def _numpy_dtype(self) -> np.dtype[Any] | None:
+    def _offsets_(self) -> list[int]:
+        """In order."""
+        return sorted(np.atleast_1d(self.offsets).tolist())
+
+    @cached_property
+    def _numpy_dtype_(self) -> np.dtype[Any] | None:
         """NumPy has no bfloat16, so that is gathered as float32 and cast at the end."""
         if isinstance(self.dtype, torch.dtype):
             dtype = torch.float32 if self.dtype == torch.bfloat16 else self.dtype

@@ -10,6 +10,10 @@ class Mapped(Column):
 
     def __init__(self, column: Column, token: Hashable) -> None:
         self._column, self._length_, self._key_ = column, len(column), (token, column._key_)
+        self._stable_ = column._stable_
 
     def _needs_(self, start: int, stop: int) -> Needs:
         return self._column._needs_(start, stop)
+
+    def _block_of_(self, step: int) -> range:
+        return self._column._block_of_(step)

@@ -4,31 +4,43 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode
 
 
 class Slice(Column):
-    """`length` rows of another column, from `start`."""
+    """`length` rows of another column, from `start`: an episode's part of a column that spans many."""
 
     def __init__(self, column: Column, start: int, length: int) -> None:
-        if isinstance(column, Slice):
-            start += column._start
-            column = column._column
-        self._column: Column = column
-        self._start: int = start
-        self._length_, self._skew_ = length, column._skew_
+        self._column, self._start = column, start
+        self._length_, self._stable_ = length, column._stable_
         self._key_ = column._key_, start, length
 
     def _layout_(self) -> Layout:
-        return self._column._layout_()
+        return self._column._layout_near_(self._start)
+
+    def _base_(self) -> tuple[Column, int]:
+        base, start = self._column._base_()
+        return base, start + self._start
+
+    def _block_of_(self, step: int) -> range:
+        block = self._column._block_of_(self._start + step)
+        return range(max(block.start - self._start, 0), min(block.stop - self._start, self._length_))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):  # of which some formats give each step in its own shape
+            return self._column[self._start + range(self._length_)[index]]
+        return super().__getitem__(index)
 
     def read(self, steps: Ints, out: Array) -> None:
         self._column._fill_(steps + self._start, out)
 
     def _needs_(self, start: int, stop: int) -> Needs:
-        return self._column._needs_(self._start + start, self._start + stop)
+        downloads, complete = self._column._needs_(self._start + start, self._start + stop)
+        return downloads, complete or self._column._in_one_block_(self._start, self._start + self._length_)
 
     def _walk_(self, start: int, stop: int) -> Iterator[Any]:
         return self._column._walk_(self._start + start, self._start + stop)

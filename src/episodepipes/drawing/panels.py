@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.libraries import Image, ImageDraw, ImageFont
 from episodepipes.core.pictures import channel_axis
 from episodepipes.drawing.tracks import Track
+from episodepipes.libraries import Image, ImageDraw, ImageFont
 
 INK, FAINT, ALARM = (30, 30, 30), (130, 130, 130), (220, 40, 40)
 LINE = 16  # pixels for a line of text

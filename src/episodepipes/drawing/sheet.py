@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import at_least, lists_of_names, one_of
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode
-from episodepipes.core.errors import at_least, lists_of_names, one_of
-from episodepipes.core.libraries import Image, ImageDraw
 from episodepipes.drawing.panels import FAINT, INK, LINE, plot, tiles, write
 from episodepipes.drawing.tracks import Row, Track, of_batch, of_episode
+from episodepipes.libraries import Image, ImageDraw
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.file import Location
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from episodepipes.base.errors import MissingKeyError, quoted
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.episode import Episode, flattened
-from episodepipes.core.errors import MissingKeyError, quoted
 from episodepipes.core.pictures import channel_axis
-from episodepipes.storage.lazy import Absent
+from episodepipes.formats.lerobot.columns import Absent
 
 _LEAST_SIDE = 8
 _MOST_CURVES = 6

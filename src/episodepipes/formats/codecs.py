@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from episodepipes.core.arrays import Array, Layout, as_step
-from episodepipes.core.errors import DataError, one_of
+from episodepipes.extending import Array, DataError, Layout, as_step, one_of
 from episodepipes.formats import npy, pickles
-from episodepipes.formats.jpeg import SKEW, decode_jpeg, encode_jpeg, jpeg_shape
+from episodepipes.formats.jpeg import decode_jpeg, encode_jpeg, jpeg_shape
 from episodepipes.formats.pickled_vectors import stack_vectors, vector
 
 CodecStep = str | Callable[[Any], Any]
@@ -69,7 +68,8 @@ class Codec:
         self._image = steps[-1:] == ["jpeg"]
         if self._image:
             self._steps.pop()
-        self.skew = SKEW if self._image else 0
+        self.costly = self._image or any(map(callable, steps))
+        """Whether a value may be too slow to decode unasked."""
 
     def encode(self, value: Any) -> bytes:
         """Through the steps from last to first."""

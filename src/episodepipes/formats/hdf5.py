@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Layout
-from episodepipes.core.errors import CodecError, DataError, PipeError
-from episodepipes.core.job import current_task
-from episodepipes.core.libraries import h5py
-from episodepipes.formats.stored import Held, Stored, placeholder
-from episodepipes.storage.collector import collector_paused
-from episodepipes.storage.file import File
-from episodepipes.storage.watched import Watched
+from episodepipes.extending import (
+    CodecError,
+    DataError,
+    File,
+    Layout,
+    PipeError,
+    Session,
+    collector_paused,
+)
+from episodepipes.formats.stored import placeholder
+from episodepipes.formats.watched import Watched
+from episodepipes.libraries import h5py
 
 _DEEPEST = 64
 
@@ -25,7 +29,7 @@ def opened(file: File) -> Iterator[h5py.File]:
     """Through a Python file, so that HDF5 takes no lock, and shares nothing with the user's own handles."""
     stream = Watched(file)
     with stream.attached(), _translated(file, stream):
-        stream.read(1)  # h5py reads under a lock that all threads share, so wait for a distant file before that
+        stream.read(1)  # h5py reads under a lock that all threads share, so wait for a remote file before that
         with h5py.File(stream, "r") as root:
             yield root
 
@@ -33,7 +37,7 @@ def opened(file: File) -> Iterator[h5py.File]:
 @contextmanager
 def _translated(file: File, stream: Watched) -> Iterator[None]:
     try:
-        with collector_paused() if file._distant else nullcontext():
+        with collector_paused() if file.remote else nullcontext():
             yield
     except (PipeError, MemoryError):
         raise
@@ -46,8 +50,7 @@ def _translated(file: File, stream: Watched) -> Iterator[None]:
 @contextmanager
 def reading(file: File) -> Iterator[h5py.File]:
     """The open file, which a job keeps while it reads from it: opening costs as much as reading several frames."""
-    task = current_task.get()
-    with opened(file) if task is None else task.handles.get("hdf5", _Latest).use(file) as root:
+    with Session.current() as session, session.hold("hdf5", _Latest).use(file) as root:
         yield root
 
 
@@ -88,18 +91,6 @@ def paths(group: h5py.Group, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from paths(group[name], f"{prefix}{name}/")
         else:
             yield prefix + name, None
-
-
-def attributes_above(root: h5py.File, path: str) -> dict[str, Stored]:
-    """Those of the groups that hold `path`, of which the nearest prevails."""
-    parts = path.split("/")
-    owners = [root["/" + "/".join(parts[:depth])] for depth in range(len(parts))]
-    return {name: attribute(owner, name) for owner in owners for name in owner.attrs}
-
-
-def attribute(owner: h5py.Group, name: str) -> Stored:
-    value = owner.attrs[name]
-    return Held(None if isinstance(value, h5py.Empty) else bytes(value) if isinstance(value, bytes) else value)
 
 
 def dataset_at(file: File, root: h5py.File, path: str) -> h5py.Dataset:

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs, Span, copy_steps
-from episodepipes.core.libraries import h5py
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    EncodedColumn,
+    File,
+    Ints,
+    Layout,
+    Session,
+    as_step,
+)
 from episodepipes.formats.hdf5 import dataset_at, layout_at, place_of, reading, values_of
 from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, check_claim, runs
 from episodepipes.formats.zips import naming
-from episodepipes.storage.blocks import BlockColumn, active_reading
-from episodepipes.storage.file import File
+from episodepipes.libraries import h5py
+
+_LEAST_READ = 2**16  # bytes
+_LONGEST_HELD = 256  # characters
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,16 +38,20 @@ class Dataset:
     whole: Layout
     offset: int | None
     block: int | None
-    """The rows that are decompressed together."""
+    """The rows that are read together."""
 
     @classmethod
     def at(cls, file: File, root: h5py.File, path: str, max_bytes: int) -> Stored:
         dataset = dataset_at(file, root, path)
         if dataset.shape is None:
             return Held(None)
+        step = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
         block = dataset.chunks[0] if dataset.chunks and dataset.id.get_create_plist().get_nfilters() else None
         with naming(file, path):
-            check_claim(math.prod(dataset.shape[1:]) * dataset.dtype.itemsize * (block or 1), max_bytes)
+            check_claim(step * (block or 1), max_bytes)
+        if step < _LEAST_READ and not dataset.dtype.hasobject:  # h5py is too slow to be asked for less
+            block = block or (dataset.chunks[0] if dataset.chunks and step * dataset.chunks[0] <= 2**24 else 1)
+            block *= -(-_LEAST_READ // max(step * block, 1))
         return cls(file, path, layout_at(dataset, dataset.shape), place_of(dataset), block)
 
     @property
@@ -51,68 +64,95 @@ class Dataset:
             return _Whole(self, per_step)
         return _Sliced(self) if self.offset is None else RangeColumn(self.file, self.path, self.offset, shape, dtype)
 
-    def spans(self, start: int, stop: int) -> list[Span]:
-        """Where these rows lie, in a distant file."""
-        if not self.file._distant:
+    def byte_ranges(self, start: int, stop: int) -> ByteRanges:
+        """Where these rows lie, in a remote file."""
+        if not self.file.remote:
             return []
         if self.offset is not None:
-            return self.file._spans(self.offset, self.whole.nbytes)
+            return [(self.file, self.offset, self.offset + self.whole.nbytes)]
         with reading(self.file) as root:
             return stored_at(self.file, root[self.path], start, stop)
 
-    def read(self, rows: Any, out: Array) -> Array:
+    def read(self, rows: Any, out: Array) -> None:
         with reading(self.file) as root:
             out[...] = values_of(root[self.path], rows)
-        return out
 
 
-def stored_at(file: File, dataset: h5py.Dataset, start: int, stop: int) -> list[Span]:
+def stored_at(file: File, dataset: h5py.Dataset, start: int, stop: int) -> list[tuple[File, int, int]]:
     if dataset.chunks is None:
-        return file._spans(dataset.id.get_offset() or 0, dataset.id.get_storage_size())
+        return [(file, offset := dataset.id.get_offset() or 0, offset + dataset.id.get_storage_size())]
     rows, *rest = dataset.chunks
     across = (range(0, size, part) for size, part in zip(dataset.shape[1:], rest, strict=True))
     chunks = map(dataset.id.get_chunk_info_by_coord, product(range(start - start % rows, stop, rows), *across))
-    return [span for chunk in chunks if chunk.size for span in file._spans(chunk.byte_offset, chunk.size)]
+    return [(file, chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks if chunk.size]
 
 
-class _Whole(BlockColumn):
-    _costly = False
+class _Whole(EncodedColumn):
+    cheap_below = math.inf
 
     def __init__(self, dataset: Dataset, per_step: bool) -> None:
         shape = dataset.whole.shape if per_step else (1, *dataset.whole.shape)
-        super().__init__(shape[0], shape[1:], dataset.whole.dtype)
+        super().__init__(shape[0], shape[1:], dataset.whole.dtype, identity=(dataset.file, dataset.path, per_step))
         self._dataset = dataset
-        self._key_ = f"{dataset.file._stamp}\0{dataset.path}\0{per_step}"
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._dataset.spans(0, self._dataset.rows or 1), True
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return self._dataset.byte_ranges(0, self._dataset.rows or 1)
 
-    def _decode(self) -> Array:
-        return self._dataset.read((), np.empty(*self._dataset.whole)).reshape(self.shape)
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        self._dataset.read((), out.reshape(self._dataset.whole.shape))
 
 
-class _Sliced(Column):
-    """Read through HDF5. A compressed chunk that spans steps is cached, since each of them costs all of it."""
+class _Sliced(EncodedColumn):
+    """Read through HDF5: by the chunk, unless each step is large and stored on its own."""
+
+    unit = "step"
+    cheap_below = 2**20
 
     def __init__(self, dataset: Dataset) -> None:
-        shape, dtype = dataset.whole
-        super().__init__(shape[0], shape[1:], dtype)
+        (shape, dtype), size = dataset.whole, dataset.block or 1
+        identity = dataset.file, dataset.path
+        super().__init__(shape[0], shape[1:], dtype, identity=identity, blocks=size, unit="block" if size > 1 else None)
         self._dataset = dataset
-        self._key_ = f"{dataset.file._stamp}\0{dataset.path}"
 
-    def read(self, steps: Ints, out: Array) -> None:
-        size, cache = self._dataset.block or 1, active_reading().cache
-        if size == 1 or size * out[:1].nbytes > cache.capacity:
-            for first, rows in runs(steps, out):
-                self._dataset.read(slice(first, first + len(rows)), rows)
-            return
-        for first in np.unique(steps // size * size).tolist():
-            begin, end = steps.searchsorted([first, first + size])
-            block = cache.get((self._key_, first), partial(self._block, first, min(first + size, len(self))))
-            copy_steps(block, steps[begin:end] - first, out[begin:end])
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return self._dataset.byte_ranges(int(rows[0]), int(rows[-1]) + 1)
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._dataset.spans(start, stop), not self._dataset.file._distant
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        for first, run in runs(rows, out):
+            self._dataset.read(slice(first, first + len(run)), run)
 
-    def _block(self, first: int, stop: int) -> Array:
-        return self._dataset.read(slice(first, stop), np.empty((stop - first, *self.step_shape), self.dtype))
+
+class Attribute(EncodedColumn):
+    """A large one, such as the description of its scene that robomimic gives each episode."""
+
+    rows = None
+    cheap_below = math.inf
+
+    def __init__(self, file: File, owner: str, name: str) -> None:
+        super().__init__(1, identity=(file, owner, name))
+        self._file, self.owner, self.name = file, owner, name
+
+    def column(self, *, per_step: bool) -> Column:
+        return self
+
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        with reading(self._file) as root:
+            return as_step(_value_of(root[self.owner], self.name))[None]
+
+
+def attribute(file: File, owner: h5py.Group, name: str) -> Stored:
+    value = _value_of(owner, name)
+    small = len(value) <= _LONGEST_HELD if isinstance(value, str) else isinstance(value, np.number | np.bool_ | None)
+    return Held(value) if small else Attribute(file, owner.name, name)
+
+
+def attributes_above(file: File, root: h5py.File, path: str) -> dict[str, Stored]:
+    """Those of the groups that hold `path`, of which the nearest prevails."""
+    parts = path.split("/")
+    owners = [root["/" + "/".join(parts[:depth])] for depth in range(len(parts))]
+    return {name: attribute(file, owner, name) for owner in owners for name in owner.attrs}
+
+
+def _value_of(owner: h5py.Group, name: str) -> Any:
+    value = owner.attrs[name]
+    return None if isinstance(value, h5py.Empty) else bytes(value) if isinstance(value, bytes) else value

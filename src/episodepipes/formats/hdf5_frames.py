@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cached_property
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column, Needs
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import h5py
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    File,
+    Ints,
+    Session,
+    download,
+    layout_of,
+)
 from episodepipes.formats.hdf5 import dataset_at, layout_at, reading, values_of
 from episodepipes.formats.hdf5_columns import stored_at
 from episodepipes.formats.key_templates import Template
 from episodepipes.formats.stored import bytes_of, check_claim
 from episodepipes.formats.zips import fill, naming
-from episodepipes.storage.blocks import active_reading
-from episodepipes.storage.fetcher import fetch_now
-from episodepipes.storage.file import File
+from episodepipes.libraries import h5py
 
 
 class _Header(NamedTuple):
@@ -46,17 +53,18 @@ class _Header(NamedTuple):
         return max(int.from_bytes(data[start : start + 8], "little", signed=True), 0) if alike else 0
 
 
-class Frames(Column):
+class Frames(EncodedColumn):
     """One dataset for each step. HDF5 only finds them, as it would read under a lock that all threads share."""
+
+    unit = "step"
 
     def __init__(self, file: File, root: h5py.File, template: Template, max_bytes: int) -> None:
         self._file, self._template = file, template
-        self._first, self._length_ = self._span(root)
+        self._first, length = self._span(root)
         first = dataset_at(file, root, template.key(0, self._first).decode())
         with naming(file, template.text):
             check_claim(first.nbytes, max_bytes)
-        self._known_layout_ = layout_at(first, first.shape)
-        self._key_ = f"{file._stamp}\0{template.text}"
+        super().__init__(length, *layout_at(first, first.shape), identity=(file, template.text), blocks=1)
         self._header: _Header | None = None
 
     def _span(self, root: h5py.File) -> tuple[int, int]:
@@ -77,37 +85,39 @@ class Frames(Column):
 
     @property
     def rows(self) -> int:
-        return self._length_
+        return len(self)
 
     def column(self, *, per_step: bool) -> Column:
         if not per_step:
             raise DataError(f'{self._file}: "{self._template.text}" has {len(self)} steps, unlike the episode.')
         return self
 
-    def read(self, steps: Ints, out: Array) -> None:
-        places = active_reading().cache.get(self._key_, lambda: np.zeros(len(self), np.int64))  # 0 if not known
-        unknown = np.flatnonzero(places[steps] == 0).tolist()
-        if unknown:
+    @cached_property
+    def _places(self) -> Ints:
+        """Where each step's elements lie, or 0 if that is not known."""
+        return np.zeros(len(self), np.int64)
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        places = self._places
+        if unknown := np.flatnonzero(places[rows] == 0).tolist():
             with reading(self._file) as root, self._file.open() as stream:
                 for row in unknown:
-                    places[steps[row]] = self._find(root, stream, int(steps[row]), out[row : row + 1])
+                    places[rows[row]] = self._find(root, stream, int(rows[row]), out[row : row + 1])
         with naming(self._file, self._template.text), self._file.open() as stream:
-            for row, place in enumerate(places[steps].tolist()):
+            for row, place in enumerate(places[rows].tolist()):
                 if place:
                     fill(stream, place, bytes_of(out[row : row + 1]))
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        if not self._file._distant:
-            return [], True
-        names = self._template.keys(0, range(self._first + start, self._first + stop))
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        if not self._file.remote:
+            return []
+        names = self._template.keys(0, (rows + self._first).tolist())
         with reading(self._file) as root:
             headers = [root.id.links.get_info(name).u for name in names]
-        fetch_now((self._file, header, header + 1024) for header in headers)  # or HDF5 would ask for each in turn
+        download((self._file, header, header + 1024) for header in headers)  # or HDF5 would ask for each in turn
         with reading(self._file) as root:
             datasets = [root[name] for name in names]
-            return [
-                span for one in datasets for span in stored_at(self._file, one, 0, len(one) if one.ndim else 1)
-            ], False
+            return [part for one in datasets for part in stored_at(self._file, one, 0, len(one) if one.ndim else 1)]
 
     def _find(self, root: h5py.File, stream: IO[bytes], step: int, out: Array) -> int:
         """Where the step's elements lie. If they do not lie plainly, 0, and they are read into `out`."""
@@ -130,7 +140,7 @@ class Frames(Column):
         fits = np.can_cast(layout.dtype, self.dtype, "equiv" if self.dtype.kind == "V" else "safe")  # or it is padded
         if layout.shape != self.step_shape or not fits:
             raise DataError(
-                f'{self._file}: "{name.decode()}" is {layout}, where the first is {self._layout_()}; '
+                f'{self._file}: "{name.decode()}" is {layout}, where the first is {layout_of(out)}; '
                 "save all steps with one shape and dtype."
             )
         out[0] = values_of(dataset, ())

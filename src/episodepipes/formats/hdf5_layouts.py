@@ -9,14 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.column import Column
-from episodepipes.core.errors import DataError, MissingKeyError, quoted
-from episodepipes.core.libraries import h5py
+from episodepipes.extending import (
+    Column,
+    DataError,
+    File,
+    MissingKeyError,
+    natural,
+    quoted,
+)
 from episodepipes.formats.hdf5_columns import Dataset
 from episodepipes.formats.pictures import JPEG_START, Pictures
 from episodepipes.formats.stored import Stored
-from episodepipes.storage.file import File
-from episodepipes.storage.listing import natural
+from episodepipes.libraries import h5py
 
 _LENGTHS = ("num_samples", "total_steps")  # robomimic's and Minari's
 _SMALLEST_JPEG = 100  # bytes
@@ -75,7 +79,7 @@ def with_pictures(stored: Stored, root: h5py.File, order: str | None) -> Stored:
         return stored
     aloha = "compress" in root.attrs or UNTIMED[0] in root
     minari = "total_steps" in root[stored.path.partition("/")[0]].attrs
-    return _JpegRows(stored, order == "bgr" or (order == "auto" and aloha), () if minari else (3,))
+    return JpegRows(stored, order == "bgr" or (order == "auto" and aloha), () if minari else (3,))
 
 
 def _starts_as_jpeg(stored: Dataset, root: h5py.File) -> bool:
@@ -93,7 +97,7 @@ def _starts_as_jpeg(stored: Dataset, root: h5py.File) -> bool:
 
 
 @dataclass(frozen=True)
-class _JpegRows:
+class JpegRows:
     dataset: Dataset
     swapped: bool
     grey: tuple[int, ...]

@@ -9,13 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import Image, simplejpeg
+from episodepipes.extending import Array, DataError
+from episodepipes.libraries import Image, simplejpeg
 
-# libjpeg-turbo writes rows that start on a 32-byte boundary past the CPU's cache, and waits for each one.
-# Decoding to an odd address avoids that, and measured 8% faster.
-SKEW = 1
 _WITH_PILLOW = find_spec("simplejpeg") is None
 _BAD_INPUT = ValueError, TypeError, OSError
 

@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Iterable
 
-from episodepipes.core.errors import quoted
+from episodepipes.extending import quoted
 
 Label = int | str
 """What stands for {episode}."""

@@ -1,21 +1,28 @@
 """The values of an LMDB, one key a step, as lazy columns."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column
-from episodepipes.core.errors import CodecError, DataError, MissingKeyError, PipeError, quoted
-from episodepipes.core.job import count
-from episodepipes.core.meter import MISSES, READ
+import numpy as np
+
+from episodepipes.extending import (
+    Array,
+    CodecError,
+    DataError,
+    EncodedColumn,
+    File,
+    Ints,
+    Layout,
+    MissingKeyError,
+    PipeError,
+    Session,
+    quoted,
+)
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
-from episodepipes.storage.file import File
-from episodepipes.storage.lmdb_handles import get_values, transaction
-from episodepipes.storage.stepwise import StepwiseColumn
+from episodepipes.formats.lmdb_handles import get_values, transaction
 
 
 @dataclass(eq=False)
@@ -26,11 +33,10 @@ class Series:
     template: Template
     codec: Codec
     first: bytes
-    count: int
 
     @cached_property
     def token(self) -> str:
-        return f"{self.file._stamp}\0{self.template.text}\0{self.codec.token}"
+        return f"{self.file.identity}\0{self.template.text}\0{self.codec.token}"
 
     @cached_property
     def layout(self) -> Layout:
@@ -51,35 +57,27 @@ class Series:
                 raise undecodable(self.file, keys[row], error) from error
 
 
-class LmdbColumn(StepwiseColumn):
-    def __init__(self, series: Series, episode: Label, first: int, length: int) -> None:
-        self._series, self._episode, self._first, self._length_ = series, episode, first, length
-        self._skew_, self._key_ = series.codec.skew, (series.token, episode, first, length)
+class LmdbColumn(EncodedColumn):
+    unit = "step"
 
-    def _layout_(self) -> Layout:
+    def __init__(self, series: Series, episode: Label, first: int, length: int) -> None:
+        super().__init__(
+            length, identity=(series.token, episode, first, length), blocks=1 if series.codec.costly else 64
+        )
+        self._series, self._episode, self._first = series, episode, first
+
+    def layout(self) -> Layout:
         return self._series.layout
 
-    def _steps_in_all(self) -> int:
-        return self._series.count
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        self._series.decode(self._series.template.keys(self._episode, (rows + self._first).tolist()), out)
 
-    def _keys(self, steps: list[int]) -> list[bytes]:
-        return self._series.template.keys(self._episode, [self._first + step for step in steps])
-
-    def _reads_with_(self, columns: Sequence[Column]) -> bool:
-        return self._cache() is None and all(getattr(column, "_series", None) is self._series for column in columns)
-
-    def _read_together_(self, columns: Sequence[Any], steps: Sequence[list[int]], out: Array) -> None:
-        count(MISSES, len(columns))
-        runs = zip(columns, steps, strict=True)
-        self._series.decode([key for column, wanted in runs for key in column._keys(wanted)], out)
-
-    def _decode_steps(self, steps: Ints, out: Array) -> None:
-        self._series.decode(self._keys(steps.tolist()), out)
-
-    def _step_(self, step: int) -> Any:
-        """One step in its own shape, which need not be that of the others."""
+    def __getitem__(self, index: Any) -> Any:
+        """One step comes in its own shape, which need not be that of the others."""
+        if not isinstance(index, int | np.integer):
+            return super().__getitem__(index)
         series = self._series
-        key = series.template.key(self._episode, self._first + step)
+        key = series.template.key(self._episode, self._first + range(len(self))[index])
         return decoded(series.file, key, fetch(series.file, [key])[0], series.codec)
 
 
@@ -87,7 +85,6 @@ def fetch(file: File, keys: list[bytes]) -> list[bytes]:
     values = get_values(file, keys)
     if None in values:
         raise MissingKeyError(f'{file}: no key "{keys[values.index(None)].decode()}"; {kinds_of_key(file)}.')
-    count(READ, sum(map(len, values)))
     return values
 
 

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, permutations
 from typing import Any, NamedTuple
 
-from episodepipes.core.errors import DataError, MissingKeyError
+from episodepipes.extending import DataError, File, MissingKeyError, natural
 from episodepipes.formats.codecs import Codec
 from episodepipes.formats.key_templates import Label, Template
 from episodepipes.formats.lmdb_columns import decoded, fetch, kinds_of_key
-from episodepipes.storage.file import File
-from episodepipes.storage.listing import natural
-from episodepipes.storage.lmdb_handles import get_values, transaction
+from episodepipes.formats.lmdb_handles import get_values, transaction
 
 _CHUNK = 2**14
 

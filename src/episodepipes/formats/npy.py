@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as numpy_format
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError
+from episodepipes.extending import Array, DataError
 from episodepipes.formats import pickles
 from episodepipes.formats.shapes import check_shape
 

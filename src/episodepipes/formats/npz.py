@@ -8,17 +8,36 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO
 
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column, Needs
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import deflate
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    ChangedError,
+    Column,
+    DataError,
+    EncodedColumn,
+    Episode,
+    File,
+    Ints,
+    Session,
+)
 from episodepipes.formats import npy, zips
+from episodepipes.formats.named_arrays import NamedArrays
 from episodepipes.formats.stored import READ_WHOLE, RangeColumn, bytes_of, check_claim, placeholder
-from episodepipes.storage.blocks import BlockColumn
-from episodepipes.storage.file import File
-from episodepipes.storage.remote.store import changed
+from episodepipes.libraries import deflate
 
 NOT_ARRAYS = "__MACOSX/"  # where a Mac's archiver puts files of its own
+
+
+@dataclass(eq=False, kw_only=True)
+class Npz(NamedArrays):
+    verify: bool = False
+
+    suffixes = (".npz",)
+
+    def open(self, file: File) -> Episode:
+        with file.headers_kept():
+            arrays = read_arrays(file, partial(self._chosen, file), self.max_bytes, self.verify)
+        return self._sorted(file.url, arrays)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +57,7 @@ class NpzArray:
         """The file, and the array's place in it. A file that was replaced serves if this array is the same in it,
         so adding a column disturbs no reader, and none gets a mixture of two episodes.
         """
-        with self.file._open_latest() as (stream, latest):
+        with self.file.open_latest() as (stream, latest):
             member = self.member if latest is self.file else self._moved(stream)
             with zips.naming(self.file, self.key):
                 yield stream, member
@@ -48,10 +67,14 @@ class NpzArray:
             member = zips.member(stream, _entries(self.file, stream)[self.key], "np.savez")
             if replace(member, offset=0) == replace(self.member, offset=0):
                 return member
-        raise changed(self.file.url)
+        raise ChangedError(f"{self.file}: the file changed after it was listed; build the pipe again.")
+
+    @property
+    def byte_range(self) -> tuple[File, int, int]:
+        return self.file, self.member.offset, self.member.offset + self.member.stored_size
 
     def values(self) -> Array:
-        return self.file._following(self._loaded)
+        return self.file.following(self._loaded)
 
     def _loaded(self) -> Array:
         with self.opened() as (stream, member):
@@ -65,17 +88,17 @@ class NpzArray:
         return _Whole(self, per_step)
 
 
-class _Whole(BlockColumn):
+class _Whole(EncodedColumn):
     def __init__(self, array: NpzArray, per_step: bool) -> None:
-        shape = array.header.shape if per_step else (1, *array.header.shape)
-        super().__init__(shape[0], shape[1:], array.header.native)
+        shape, member = array.header.shape if per_step else (1, *array.header.shape), array.member
+        identity = array.file, member.offset, member.crc, per_step
+        super().__init__(shape[0], shape[1:], array.header.native, identity=identity)
         self._array = array
-        self._key_ = f"{array.file._stamp}\0{array.member.offset}\0{array.member.crc}\0{per_step}"
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._array.file._spans(self._array.member.offset, self._array.member.stored_size), True
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [self._array.byte_range]
 
-    def _decode(self) -> Array:
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array:
         return self._array.values().reshape(self.shape)
 
 
@@ -85,8 +108,8 @@ class _InRanges(RangeColumn):
         super().__init__(array.file, array.key, array.member.offset + header.size, header.shape, header.dtype)
         self._array = array
 
-    def read(self, steps: Ints, out: Array) -> None:
-        self._file._following(partial(super().read, steps, out))
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        self._file.following(partial(super().decode, block, rows, out, session))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
@@ -101,18 +124,18 @@ class _InRanges(RangeColumn):
 
 def stored_array(column: Column) -> NpzArray | None:
     """The array of an npz file that the column is, if any."""
-    return column._array if isinstance(column, _Whole | _InRanges) else None
+    return column._array if isinstance(column, _Whole | _InRanges) else None  # noqa: SLF001  # its name is in pickles
 
 
 def read_arrays(
     file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool
 ) -> dict[str, NpzArray]:
     """The arrays that `choose` picks from the keys of all, from their headers alone."""
-    return file._following(partial(_arrays, file, choose, max_bytes, verify))
+    return file.following(partial(_arrays, file, choose, max_bytes, verify))
 
 
 def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool) -> dict[str, NpzArray]:
-    with file._open_latest() as (stream, file):
+    with file.open_latest() as (stream, file):
         entries = _entries(file, stream)
         arrays = {}
         for key in choose(list(entries)):
@@ -124,7 +147,7 @@ def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int
 
 def is_npz(file: File) -> bool:
     """A torch file is a zip archive too, but holds no npy array."""
-    with suppress(DataError), file._open_latest() as (stream, _):
+    with suppress(DataError), file.open_latest() as (stream, _):
         return bool(_entries(file, stream))
     return False
 

@@ -8,11 +8,10 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import deflate
+from episodepipes.extending import Array, DataError
 from episodepipes.formats import zips
 from episodepipes.formats.npz import NOT_ARRAYS, NpzArray
+from episodepipes.libraries import deflate
 
 _PIECE = 2**20
 _SAMPLE = 32 * 1024

@@ -9,7 +9,7 @@ import pickletools
 from types import SimpleNamespace
 from typing import IO, Any
 
-from episodepipes.core.errors import DataError
+from episodepipes.extending import DataError
 
 DEEPEST = 100
 _SPARE, _MOST_GROWTH = 2**24, 16  # once all that is shared is copied, a value may have these parts, and these a byte

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
+from episodepipes.extending import Array
 
 STORAGES = {
     "Bool": "?", "Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8", "BFloat16": "<u2",

@@ -15,8 +15,7 @@ from typing import IO, Any, NoReturn
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError, PipeError
+from episodepipes.extending import Array, DataError, PipeError
 from episodepipes.formats import pickle_limits
 from episodepipes.formats.pickled_vectors import STORAGES, storage, vector
 from episodepipes.formats.shapes import check_shape

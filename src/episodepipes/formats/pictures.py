@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, Layout, layout_of
-from episodepipes.core.column import Column, Needs
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import Image
+from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session, layout_of
 from episodepipes.formats.jpeg import decode_jpeg, is_grey
+from episodepipes.libraries import Image
 
 JPEG_START = b"\xff\xd8\xff"
 
@@ -26,24 +24,23 @@ def decode_picture(data: Any, out: Array | None = None) -> Array:
         raise DataError(f"not a JPEG, PNG, TIFF or WebP picture, or damaged ({error})") from error
 
 
-class Pictures(Column):
+class Pictures(EncodedColumn):
     """Decodes the rows of another column. With `swapped`, red and blue change places.
 
     `grey` is what follows height and width in the shape of a JPEG that stores one channel.
     """
 
+    unit = "step"
+
     def __init__(self, rows: Column, label: str, *, swapped: bool = False, grey: tuple[int, ...] = (3,)) -> None:
-        self._rows, self._label, self._swapped, self._length_ = rows, label, swapped, len(rows)
-        self._grey, self._key_ = grey, ("pictures", rows._key_, swapped, grey)
-        self._found: Layout | None = None
+        super().__init__(len(rows), identity=(rows, swapped, grey), blocks=1)
+        self._rows, self._label, self._swapped, self._grey = rows, label, swapped, grey
 
-    def _layout_(self) -> Layout:
-        if self._found is None:
-            self._found = layout_of(self._decoded(self._rows[0], 0)[None])
-        return self._found
+    def layout(self) -> Layout:
+        return layout_of(self._decoded(self._rows[0], 0)[None])
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._rows._needs_(start, stop)
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [(self._rows, rows[0], rows[-1] + 1)]
 
     def _decoded(self, data: Any, step: int, out: Array | None = None) -> Array:
         try:
@@ -56,10 +53,10 @@ class Pictures(Column):
         except DataError as error:
             raise DataError(f"{self._label}, step {step}: {error}.") from error.__cause__
 
-    def read(self, steps: Ints, out: Array) -> None:
-        for step, data, target in zip(steps.tolist(), self._rows._take_(steps), out, strict=True):
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        for step, data, target in zip(rows.tolist(), self._rows[rows], out, strict=True):
             picture = self._decoded(data, step, None if self._swapped or out.dtype != np.uint8 else target)
-            if (layout := layout_of(picture[None])) != self._layout_():
-                raise DataError(f"{self._label}, step {step}: it is {layout}, where the first is {self._layout_()}.")
+            if (layout := layout_of(picture[None])) != layout_of(out):
+                raise DataError(f"{self._label}, step {step}: it is {layout}, where the first is {layout_of(out)}.")
             if picture is not target:
                 target[...] = picture[..., ::-1] if self._swapped and picture.ndim == 3 else picture

@@ -2,7 +2,7 @@
 
 import math
 
-from episodepipes.core.errors import DataError
+from episodepipes.extending import DataError
 
 _MOST_UNSTORED = 2**26
 

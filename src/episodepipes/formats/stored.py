@@ -8,13 +8,14 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, as_step
-from episodepipes.core.column import ArrayColumn, Column, Needs
-from episodepipes.core.errors import DataError
+from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session, held
 from episodepipes.formats.zips import fill, naming
-from episodepipes.storage.file import File
 
 READ_WHOLE = 256 * 1024  # an uncompressed array up to this size is read whole, which lets a checksum be checked
+
+
+REPLAY_STEP = "replay/step"
+"""In a file from a `ReplayBuffer`, the column that gives the length."""
 
 
 class Stored(Protocol):
@@ -28,28 +29,25 @@ class Stored(Protocol):
         """The array as a column: of its rows, or of one step that is the whole array."""
 
 
-def held(value: Any) -> Column:
-    """A value in memory, as meta."""
-    return ArrayColumn(as_step(value)[None])
-
-
 class Held:
     """A small value with no time axis, which was read with the headers."""
 
     rows = None
 
     def __init__(self, value: Any) -> None:
-        self._column = held(value)
+        self.value = value
 
     def column(self, *, per_step: bool) -> Column:
-        return self._column
+        return held(self.value)
 
 
-class RangeColumn(Column):
+class RangeColumn(EncodedColumn):
     """An uncompressed array at a known place in its file, of which only the wanted rows are read.
 
     That costs what mapping the file would, serves remote files too, and cannot end in a bus error.
     """
+
+    unit = "step"
 
     def __init__(
         self,
@@ -60,33 +58,31 @@ class RangeColumn(Column):
         dtype: np.dtype[Any],
         strides: tuple[int, ...] | None = None,
     ) -> None:
-        super().__init__(shape[0], shape[1:], dtype)
+        super().__init__(shape[0], shape[1:], dtype, identity=(file, offset, shape, dtype.str, strides))
         self._file, self._name, self._offset = file, name, offset
         self._strides = None if strides == c_strides(shape, dtype.itemsize) else strides
-        self._key_ = file._stamp, offset, shape, dtype.str, strides
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
         with naming(self._file, self._name), self._file.open() as stream:
             yield stream, self._offset
 
-    def read(self, steps: Ints, out: Array) -> None:
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
         with self._opened() as (stream, offset):
-            for first, rows in runs(steps, out):
+            for first, run in runs(rows, out):
                 if self._strides is None:
-                    fill(stream, offset + first * rows[:1].nbytes, bytes_of(rows))
+                    fill(stream, offset + first * run[:1].nbytes, bytes_of(run))
                 else:
-                    data = np.empty(extent(rows.shape, self._strides, rows.itemsize), np.uint8)
+                    data = np.empty(extent(run.shape, self._strides, run.itemsize), np.uint8)
                     fill(stream, offset + first * self._strides[0], data.data)
-                    rows[...] = np.ndarray(rows.shape, rows.dtype, data, 0, self._strides)
-            if len(steps) == len(self):
+                    run[...] = np.ndarray(run.shape, run.dtype, data, 0, self._strides)
+            if len(rows) == len(self):
                 self._check(stream, offset, out)
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        shape, size = (stop - start, *self.step_shape), self.dtype.itemsize
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        shape, size = (len(rows), *self.step_shape), self.dtype.itemsize
         strides = self._strides or c_strides(shape, size)
-        spans = self._file._spans(self._offset + start * strides[0], extent(shape, strides, size))
-        return spans, not spans
+        return [(self._file, start := self._offset + rows[0] * strides[0], start + extent(shape, strides, size))]
 
     def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
         """For a format with checksums."""

@@ -3,24 +3,44 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, as_steps
-from episodepipes.core.column import Column, Needs
-from episodepipes.core.errors import DataError
-from episodepipes.core.job import once_a_job
-from episodepipes.core.libraries import deflate
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    Episode,
+    File,
+    Ints,
+    Session,
+    as_steps,
+)
 from episodepipes.formats import torch_pickle, zips
+from episodepipes.formats.named_arrays import NamedArrays
 from episodepipes.formats.pickles import from_bfloat16, resolved
 from episodepipes.formats.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, check_claim, extent
 from episodepipes.formats.torch_pickle import Tensor
-from episodepipes.storage.blocks import BlockColumn, FoundLayout
-from episodepipes.storage.file import File
+from episodepipes.libraries import deflate
 
 
-def read_entries(
+@dataclass(eq=False, kw_only=True)
+class TorchFile(NamedArrays):
+    verify: bool = False
+
+    suffixes = (".pt", ".pth")
+
+    def open(self, file: File) -> Episode:
+        with file.headers_kept():
+            entries = _stored_entries(file, partial(self._chosen, file), self.max_bytes, self.verify)
+        return self._sorted(file.url, entries)
+
+
+def _stored_entries(
     file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool
 ) -> dict[str, Stored]:
     """The entries that `choose` picks from the keys of all. No tensor is read."""
@@ -110,17 +130,20 @@ class _InRanges(RangeColumn):
             self._member.check(deflate.crc32(bytes_of(whole)))
 
 
-class _Whole(BlockColumn):
+class _Whole(EncodedColumn):
+    cheap_below = READ_WHOLE
+
     def __init__(self, stored: _StoredTensor, per_step: bool) -> None:
         shape = stored.tensor.shape if per_step else (1, *stored.tensor.shape)
-        super().__init__(shape[0], shape[1:], np.float32 if stored.tensor.bfloat16 else stored.tensor.dtype)
-        self._stored, self._costly = stored, stored.member.size > READ_WHOLE
-        self._key_ = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
+        dtype = np.float32 if stored.tensor.bfloat16 else stored.tensor.dtype
+        super().__init__(shape[0], shape[1:], dtype, identity=(stored.file, stored.key, per_step))
+        self._stored = stored
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._stored.file._spans(self._stored.member.offset, self._stored.member.stored_size), True
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        member = self._stored.member
+        return [(self._stored.file, member.offset, member.offset + member.stored_size)]
 
-    def _decode(self) -> Array:
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array:
         stored = self._stored
         with zips.naming(stored.file, stored.key), stored.file.open() as stream:
             return np.array(_values(stored.tensor, stored.member.whole(stream)), order="C").reshape(self.shape)
@@ -139,15 +162,14 @@ class _Pickled:
         return _FromPickle(self, per_step)
 
 
-class _FromPickle(FoundLayout):
+class _FromPickle(EncodedColumn):
     def __init__(self, stored: _Pickled, per_step: bool) -> None:
+        super().__init__(stored.rows or 0 if per_step else 1, identity=(stored.file, stored.key, per_step))
         self._stored, self._per_step = stored, per_step
-        self._length_ = stored.rows or 0 if per_step else 1
-        self._key_ = f"{stored.file._stamp}\0{stored.key}\0{per_step}"
 
-    def _decode(self) -> Array:
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         file, key = self._stored.file, self._stored.key
-        entries, members = once_a_job(("torch", file), lambda: _entries(file, self._stored.max_bytes))
+        entries, members = session.once(("torch", file), lambda: _entries(file, self._stored.max_bytes))
         storages: dict[str, bytearray] = {}
 
         def filled(value: Any) -> Any:

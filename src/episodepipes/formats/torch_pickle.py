@@ -9,12 +9,11 @@ from typing import IO, Any, NoReturn
 import numpy as np
 import torch
 
-from episodepipes.core.errors import DataError
+from episodepipes.extending import DataError, File
 from episodepipes.formats import zips
 from episodepipes.formats.pickled_vectors import STORAGES
 from episodepipes.formats.pickles import TORCH_MAGIC, Restricted, Sealed, check_within, finish
 from episodepipes.formats.stored import check_claim, placeholder
-from episodepipes.storage.file import File
 
 _KINDS = {f"{kind}Storage": code for kind, code in STORAGES.items()}
 _KINDS |= {"UntypedStorage": "u1", "uint16": "<u2", "uint32": "<u4", "uint64": "<u8"}

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from episodepipes.core.errors import DataError
+from episodepipes.extending import DataError, File
 from episodepipes.formats.stored import placeholder
-from episodepipes.storage.file import File
 
 
 def content(file: File) -> bytes:

@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import deflate
-from episodepipes.storage.file import File, read_into
+from episodepipes.extending import DataError, File
+from episodepipes.libraries import deflate
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # flags
@@ -85,7 +84,10 @@ def data_offset(stream: IO[bytes], entry: zipfile.ZipInfo) -> int:
 
 
 def fill(stream: IO[bytes], offset: int, out: memoryview) -> None:
-    if not read_into(stream, offset, out):
+    stream.seek(offset)
+    while len(out) and (count := stream.readinto(out)):  # type: ignore[attr-defined]
+        out = out[count:]
+    if len(out):
         raise DataError("the file ends in the middle of it")
 
 

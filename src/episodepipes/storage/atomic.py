@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from episodepipes.core.errors import PipeError, StorageError
+from episodepipes.base.errors import PipeError, StorageError
 from episodepipes.storage.locks import lock
 
 

@@ -19,7 +19,7 @@ from typing import IO, Literal
 
 import platformdirs
 
-from episodepipes.core.errors import DataWarning, PipeError
+from episodepipes.base.errors import DataWarning, PipeError
 from episodepipes.storage.locks import lock, remove_unpinned
 
 FOLDER, BYTES = "EPISODEPIPES_CACHE", "EPISODEPIPES_CACHE_BYTES"

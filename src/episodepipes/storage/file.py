@@ -10,10 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import IO, Any, TypeVar, cast
 
-from episodepipes.core import job
-from episodepipes.core.column import Span
-from episodepipes.core.errors import ChangedError, PipeError, StorageError
-from episodepipes.core.meter import READ
+from episodepipes.base.errors import ChangedError, PipeError, StorageError
+from episodepipes.base.meter import READ
+from episodepipes.base.session import count
 from episodepipes.storage.remote import index
 from episodepipes.storage.remote.chunks import Chunks
 from episodepipes.storage.remote.drivers import store_at
@@ -45,56 +44,65 @@ class File:
         return os.path.basename(self._path) if self._remote is None else self._remote.name(self._path)
 
     @cached_property
-    def _stamp(self) -> str:
+    def identity(self) -> str:
         """Names this version of the file in a cache."""
         where = self.url if self._remote is None else f"{self.url}\0{self._remote.identity(self._path)}"
         return f"{where}\0{self.size}\0{self.version}"
 
     @property
-    def _distant(self) -> bool:
-        return self._remote is not None and self._remote.distant
+    def remote(self) -> bool:
+        """Whether it is downloaded, through the disk cache."""
+        return self._remote is not None and self._remote.remote
 
     @property
-    def _entry(self) -> Entry:
+    def _place_(self) -> tuple[Store | None, str]:
+        return self._remote, self._path
+
+    @property
+    def _entry_(self) -> Entry:
         return Entry(self._path, self.size, self.version)
 
-    def _chunks(self) -> Chunks:
+    def _chunks_(self) -> Chunks:
         assert self._remote is not None
-        return Chunks(self._remote, self._entry, self._stamp)
+        return Chunks(self._remote, self._entry_, self.identity)
 
-    def _spans(self, start: int, size: int) -> list[Span]:
-        """For `Column._needs_`."""
-        return [(self, start, start + size)] if self._distant else []
-
-    def _headers_kept(self) -> AbstractContextManager[None]:
-        """Around opening it as an episode, which then needs no download the next time."""
-        return index.headers_kept(self._stamp) if self._distant else nullcontext()
-
-    def _sibling(self, path: str) -> "File":
+    def sibling(self, path: str) -> "File":
         """The file at a path from this one's folder, on the same file system."""
         if self._remote is None:
             return local_file(os.path.join(os.path.dirname(self._path), path))
         return file_at(self._remote, self._remote.below(posixpath.dirname(self._path), path))
 
+    def headers_kept(self) -> AbstractContextManager[None]:
+        """What this thread reads of a remote file meanwhile is kept on disk, and needs no download the next time."""
+        return index.headers_kept(self.identity) if self.remote else nullcontext()
+
+    def remember(self, name: str, data: bytes) -> None:
+        """Keep on disk up to 8 MiB of what was costly to find out about this version of the file."""
+        index.keep(self.identity, name, data)
+
+    def recall(self, name: str) -> bytes | None:
+        """What `remember` was given, if it is still there."""
+        return index.recall(self.identity, name)
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The file's bytes. A file that is no longer the one that was listed is refused."""
-        with self._open_latest() as (stream, latest):
+        with self.open_latest() as (stream, latest):
             if latest is not self:
                 raise changed(self.url)
             yield stream
 
     @contextmanager
-    def _open_latest(self) -> Iterator[tuple[IO[bytes], "File"]]:
-        """The bytes that are there now, and this file or its successor. A distant one's is found by `_following`."""
+    def open_latest(self) -> Iterator[tuple[IO[bytes], "File"]]:
+        """The bytes that are there now, and this file or its successor. A remote one's is found by `following`."""
         store = self._remote
         with storage_errors(self.url):
             if store is None:
                 with _Metered(self._path) as local:
-                    yield local, self._as_of(os.fstat(local.fileno()))
-            elif store.distant:
-                latest = self._stamped(*store.successors.get((self._path, self.version), self._entry)[1:])
-                stream = RemoteStream(latest._chunks(), latest.size, index.kept_headers(latest._stamp))
+                    yield local, self._as_of_(os.fstat(local.fileno()))
+            elif store.remote:
+                latest = self._stamped(*store.successors.get((self._path, self.version), self._entry_)[1:])
+                stream = RemoteStream(latest._chunks_(), latest.size, index.kept_headers(latest.identity))
                 try:
                     yield cast(IO[bytes], stream), latest
                 finally:
@@ -103,19 +111,19 @@ class File:
                         raise failure from failure.__cause__
             else:
                 with store.filesystem.open(self._path, "rb") as member:
-                    yield member, self._stamped(*store.latest(self._entry)[1:])
+                    yield member, self._stamped(*store.latest(self._entry_)[1:])
 
-    def _following(self, read: Callable[[], T]) -> T:
-        """`read()`, which uses `_open_latest`, and once more if a download shows that the file was replaced."""
+    def following(self, read: Callable[[], T]) -> T:
+        """`read()`, which uses `open_latest`, and once more if a download shows that the file was replaced."""
         try:
             return read()
         except ChangedError:
-            if self._remote is None or not self._distant:
+            if self._remote is None or not self.remote:
                 raise
-            self._remote.successors[self._path, self.version] = self._remote.latest(self._entry)
+            self._remote.successors[self._path, self.version] = self._remote.latest(self._entry_)
         return read()
 
-    def _as_of(self, status: os.stat_result) -> "File":
+    def _as_of_(self, status: os.stat_result) -> "File":
         """This local file if `status` is still its own, and otherwise its successor.
 
         A rename changes both the inode and the change time. Either alone does not end a run: chmod and a new hard link
@@ -140,11 +148,11 @@ class File:
 
 class _Metered(io.FileIO):
     def read(self, size: int | None = -1, /) -> bytes:
-        job.count(READ, len(data := super().read(size)))
+        count(READ, len(data := super().read(size)))
         return data
 
     def readinto(self, buffer: Any, /) -> int:
-        job.count(READ, size := super().readinto(buffer))
+        count(READ, size := super().readinto(buffer))
         return size
 
 
@@ -167,8 +175,8 @@ def resolve(location: Location, storage_options: Mapping[str, Any] | None = None
     return store_at(url, storage_options or {})
 
 
-def place_of(item: File | Location, storage_options: Mapping[str, Any] | None) -> tuple[Store | None, str]:
-    return (item._remote, item._path) if isinstance(item, File) else resolve(item, storage_options)
+def place_of(item: File | Location, storage_options: Mapping[str, Any] | None = None) -> tuple[Store | None, str]:
+    return item._place_ if isinstance(item, File) else resolve(item, storage_options)
 
 
 def local_file(path: str, id: str = "", number: int = -1) -> File:
@@ -212,14 +220,6 @@ def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = N
 
 def is_absent(error: BaseException) -> bool:
     return isinstance(error.__cause__, FileNotFoundError)
-
-
-def read_into(stream: IO[bytes], offset: int, out: memoryview) -> bool:
-    """Fill `out` from `offset`. False if the file ends first."""
-    stream.seek(offset, io.SEEK_SET)
-    while len(out) and (count := stream.readinto(out)):  # type: ignore[attr-defined]
-        out = out[count:]
-    return not len(out)
 
 
 def local_stamp(status: os.stat_result) -> tuple[int, str]:

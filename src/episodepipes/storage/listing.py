@@ -1,20 +1,81 @@
-"""The files below a folder that match a pattern."""
+"""Folders, and the files below one that match a pattern."""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from fsspec.utils import glob_translate
 
-from episodepipes.core.errors import StorageError, quoted
-from episodepipes.storage.file import File, Location, local_file, remote_file, resolve, storage_errors
+from episodepipes.base.errors import StorageError, quoted
+from episodepipes.base.names import natural
+from episodepipes.storage.file import (
+    File,
+    Location,
+    below,
+    file_at,
+    file_if_any,
+    local_file,
+    local_stamp,
+    place_of,
+    remote_file,
+    resolve,
+    storage_errors,
+)
 from episodepipes.storage.remote.store import Store
 
 
-def natural(text: str) -> tuple[list[str | int], str]:
-    """A sort key by which "2.npz" comes before "10.npz"."""
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", text))], text
+@dataclass(frozen=True)
+class Folder:
+    """A folder anywhere that fsspec reaches. It is not listed until `files` is called.
+
+    `id` is its path below the listed folder, if it was found through one of its files.
+    """
+
+    _path: str
+    _store: Store | None = field(default=None, repr=False)
+    id: str = ""
+
+    @classmethod
+    def at(cls, item: File | Location, storage_options: Mapping[str, Any] | None = None, marker: str = "") -> "Folder":
+        """`item` is the folder, or the file at the path `marker` within it."""
+        store, path = place_of(item, storage_options)
+        listed = item.id if isinstance(item, File) and item.id.endswith(f"/{marker}") else ""
+        return cls(path.removesuffix(f"/{marker}"), store, listed.removesuffix(f"/{marker}"))
+
+    @property
+    def url(self) -> str:
+        return self._path if self._store is None else self._store.url(self._path)
+
+    @property
+    def remote(self) -> bool:
+        return self._store is not None and self._store.remote
+
+    @property
+    def version(self) -> str:
+        """That of a local folder changes whenever a file in it is renamed, replaced or removed. Others have none."""
+        return local_stamp(os.stat(self._path))[1] if self._store is None else ""
+
+    def folder(self, path: str) -> "Folder":
+        return Folder(below(self._store, self._path, path), self._store)
+
+    def file(self, path: str) -> File:
+        """As it is now."""
+        return file_at(self._store, below(self._store, self._path, path))
+
+    def find(self, path: str) -> File | None:
+        """`file`, or None if there is none."""
+        return file_if_any(self._store, below(self._store, self._path, path))
+
+    def files(self) -> list[File]:
+        """All below it that are not hidden, in no order."""
+        with storage_errors(self.url):
+            found = dict(_local(self._path, None)) if self._store is None else self._store.walk(self._path, None)
+        return _files(self._store, found, list(filter(_matcher("**/*"), found)))
+
+    def __str__(self) -> str:
+        return self.url
 
 
 def find_files(
@@ -35,13 +96,6 @@ def find_files(
         deeper = "" if depth is None else f'; "**/{pattern}" would also search subfolders'
         raise StorageError(f'{os.fspath(url)}: no file matches "{pattern}"; {holds}{deeper}.')
     return _files(remote, found, ids)
-
-
-def files_below(store: Store | None, root: str) -> list[File]:
-    """All that are not hidden, in no order."""
-    with storage_errors(root if store is None else store.url(root)):
-        found = dict(_local(root, None)) if store is None else store.walk(root, None)
-    return _files(store, found, list(filter(_matcher("**/*"), found)))
 
 
 def _files(remote: Store | None, found: Mapping[str, Any], ids: list[str]) -> list[File]:

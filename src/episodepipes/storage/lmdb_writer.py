@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from episodepipes.core.errors import DataError, StorageError
-from episodepipes.core.libraries import lmdb
+from episodepipes.base.errors import DataError, StorageError
+from episodepipes.libraries import lmdb
 from episodepipes.storage.atomic import replacing, write_errors
 
 Pairs = Sequence[tuple[bytes, bytes]]

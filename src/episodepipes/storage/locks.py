@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from episodepipes.core.job import check_stopping
+from episodepipes.base.session import check_stopping
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01  # seconds
 

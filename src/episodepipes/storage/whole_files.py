@@ -1,4 +1,4 @@
-"""Local copies of distant files, for a library that needs a path."""
+"""Local copies of remote files, for a library that needs a path."""
 
 import os
 from collections.abc import Iterator
@@ -6,20 +6,27 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO
 
-from episodepipes.core.errors import PipeError, StorageError
-from episodepipes.core.report import SlowProgress
+from episodepipes.base.errors import PipeError, StorageError
+from episodepipes.base.progress import SlowProgress
 from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
-from episodepipes.storage.file import File
+from episodepipes.storage.file import File, place_of, storage_errors
 from episodepipes.storage.locks import pin
+from episodepipes.storage.remote.store import Store, changed
 
 _PART, _AT_ONCE = 8 * 2**20, 8
 
 
 @contextmanager
 def local_copy(file: File) -> Iterator[str]:
-    """The path of the whole file in the disk cache, from which it is not evicted meanwhile. One process downloads."""
+    """A path to the whole file: its own, or one in the disk cache, which is not evicted meanwhile."""
+    if (store := place_of(file)[0]) is None:
+        with storage_errors(file.url):
+            if file._as_of_(os.stat(file)) is not file:
+                raise changed(file.url)
+        yield os.fspath(file)
+        return
     cache = disk_cache()
-    path = cache.path("files", file._stamp)
+    path = cache.path("files", file.identity)
     while True:
         if (entry := cache.open(path)) is not None:
             with entry:
@@ -30,7 +37,7 @@ def local_copy(file: File) -> Iterator[str]:
         try:
             with cache.writing(path):
                 if not os.path.exists(path) or os.path.getsize(path) != file.size:
-                    cache.store(path, file.size, partial(_download, file))
+                    cache.store(path, file.size, partial(_download, store, file))
         except PipeError:
             raise
         except OSError as error:
@@ -46,11 +53,10 @@ def _is_whole(entry: IO[bytes], path: str, size: int) -> bool:
     return status.st_size == size and os.path.exists(path) and os.path.samestat(status, os.stat(path))
 
 
-def _download(file: File, copy: IO[bytes]) -> None:
-    assert file._remote is not None
+def _download(store: Store, file: File, copy: IO[bytes]) -> None:
     parts = [(start, min(start + _PART, file.size)) for start in range(0, file.size, _PART)]
     with SlowProgress(f"Downloading {file.name}", file.size, "B") as progress:
         for first in range(0, len(parts), _AT_ONCE):
             with progress.waiting():
-                found = file._remote.fetch(file._entry, parts[first : first + _AT_ONCE])
+                found = store.fetch(file._entry_, parts[first : first + _AT_ONCE])
             progress.advance(sum(map(copy.write, found)))

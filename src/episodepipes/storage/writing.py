@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from episodepipes.core.errors import ChangedError, StorageError, UnsafeStoreError
+from episodepipes.base.errors import ChangedError, StorageError, UnsafeStoreError
 from episodepipes.storage.atomic import clear_draft, replacing
 from episodepipes.storage.file import File, file_if_any
 from episodepipes.storage.locks import lock
@@ -36,7 +36,7 @@ class Target:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         with replacing(self.path) as stream:
             yield stream
-            if over is not None and over._as_of(os.stat(self.path)) is not over:
+            if over is not None and over._as_of_(os.stat(self.path)) is not over:
                 raise ChangedError(
                     f"{self.url}: it changed after it was opened, so it was left as it is; see locked()."
                 )

@@ -1,5 +1,6 @@
 """Holding a stage to what every pipe promises."""
 
+from episodepipes.testing.checks import Broken, hold_to, nothing_left_open
 import copy
 import gc
 import json
@@ -19,9 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from episodepipes.core.link import Link
-from episodepipes.core.pipe import Pipe
-from episodepipes.core.stage import Stage
+from episodepipes.chain.link import Link
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import Stage
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.source import source
 from episodepipes.pipes.take import take
@@ -46,20 +47,7 @@ def check_stage(stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: I
     >>> check_stage(ep.segment(3) | ep.shuffle() | ep.batch(2) | ep.collate())
     """
     trial = _Trial(stage, episodes(5, 9, 3, 7) if items is None else items)
-    broken = []
-    for name, check in _CHECKS.items():
-        try:
-            check(trial)
-        except Exception as error:
-            broken.append((f"{name}: {error if isinstance(error, _Broken) else repr(error)}", error))
-    if broken:
-        raise AssertionError(
-            "\n  ".join(["The stage breaks its guarantees:", *(text for text, _ in broken)])
-        ) from broken[0][1]
-
-
-class _Broken(Exception):
-    pass
+    hold_to(_CHECKS, trial, "The stage breaks its guarantees:")
 
 
 class _Trial:
@@ -75,7 +63,7 @@ class _Trial:
     def pipe(self, before: Stage[Any, Any] | None = None, workers: int = 0, executor: str = "threads") -> Pipe[Any]:
         """Built anew from its source on, so that nothing is remembered but by the stages themselves."""
         link = None
-        for part in (*self.upstream._link.stages, *([before] if before else []), *self.stage()._parts_()):
+        for part in (*self.upstream._link_.stages, *([before] if before else []), *self.stage()._parts_()):
             if hasattr(part, "workers") and (part.workers != 0 or workers):
                 part = _with_workers(part, workers, executor)
             link = Link(part, link)
@@ -86,7 +74,7 @@ class _Trial:
         for number, (got, wanted) in enumerate(zip_longest(found, self.expected[first::step], fillvalue="nothing")):
             if got != wanted:
                 got, wanted = _differing(got, wanted)
-                raise _Broken(
+                raise Broken(
                     f"{what}, item {first + number * step} has {reprlib.repr(got)} in place of {reprlib.repr(wanted)}"
                 )
 
@@ -125,7 +113,7 @@ def _repeatable(trial: _Trial) -> None:
     before = _generators()
     trial.compare(_seen(trial.pipe()), "in a second run")
     if _generators() != before:
-        raise _Broken("it draws from a global generator; use context.rng")
+        raise Broken("it draws from a global generator; use context.rng")
     pipe = trial.pipe()
     pipe.set_epoch(1)
     _seen(pipe)
@@ -156,29 +144,15 @@ def _ranks(trial: _Trial) -> None:
         except TypeError:  # it may not follow shard(), and says so
             continue
         if len(set(counts := [len(_seen(trial.pipe(share()))) for share in shares])) > 1:
-            raise _Broken(f"after shard(), {world} ranks get {counts} items, and would fall out of step")
-
-
-def _held() -> dict[str, Counter[object]]:
-    """Each by its identity, or one that ends meanwhile, whoever's it is, would hide one that is left."""
-    files: Counter[object] = Counter()
-    for number in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
-        with suppress(OSError):  # the listing's own
-            status = os.fstat(int(number))
-            files[status.st_dev, status.st_ino] += 1
-    processes = (child.pid for child in multiprocessing.active_children())
-    return {"threads": Counter(threading.enumerate()), "processes": Counter(processes), "files": files}
+            raise Broken(f"after shard(), {world} ranks get {counts} items, and would fall out of step")
 
 
 def _leaks(trial: _Trial) -> None:
-    gc.collect()
-    before = _held()
-    for workers in (0, 2):
-        _seen(trial.pipe(None, workers))
-        for _ in trial.pipe(None, workers):
-            break
-    if grown := [f"{new.total()} {name}" for name, held in _held().items() if (new := held - before[name])]:
-        raise _Broken(f"four runs left {' and '.join(grown)} open")
+    with nothing_left_open("four runs"):
+        for workers in (0, 2):
+            _seen(trial.pipe(None, workers))
+            for _ in trial.pipe(None, workers):
+                break
 
 
 _CHECKS = {"repeatable": _repeatable, "workers": _workers, "resume": _resume, "ranks": _ranks, "leaks": _leaks}

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from episodepipes.base.errors import at_least
+from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.bases import Context, Map
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.errors import at_least
 from episodepipes.core.mapped import Mapped
-from episodepipes.core.stage import Stage
 from episodepipes.pipes.source import source
 
 A = TypeVar("A")
@@ -58,7 +58,7 @@ def run_stage(stage: Stage[A, B], items: Iterable[A], *, epoch: int = 0) -> list
     [[0, 1], [2, 3]]
     """
     with source(list(items)) | stage as pipe:
-        if pipe._link.traits.endless:
+        if pipe._link_.traits.endless:
             raise TypeError("This stage is endless; give stage | take(n).")
         pipe.set_epoch(epoch)
         return list(pipe)
@@ -93,7 +93,7 @@ class ReadCounter(Map[Episode, Episode]):
 class _Noted(Mapped):
     def __init__(self, column: Column, names: tuple[str, str], reads: list[Any]) -> None:
         super().__init__(column, id(reads))
-        self._names, self._reads = names, reads
+        self._names, self._reads, self._stable_ = names, reads, False
 
     def _layout_(self) -> Layout:
         return self._column._layout_()

@@ -5,18 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs
-from episodepipes.core.errors import DataError
-from episodepipes.core.slices import Slice
-from episodepipes.formats.lerobot.columns import DataFile
-from episodepipes.formats.lerobot.depth import DepthCodes, FromCodes
+from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session, Slice
+from episodepipes.formats.lerobot.columns import DataFile, Lazy
+from episodepipes.formats.lerobot.depth import DepthCodes, Millimetres
 from episodepipes.formats.lerobot.metadata import Listed
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.formats.video.index import open_video
 from episodepipes.formats.video.times import listed_times
-from episodepipes.storage.file import File
-from episodepipes.storage.lazy import Lazy
 
 _MOST_LAG = 2  # frames: recorders stamp a row as its step ends, and B-frames delay a video's start by up to two
 
@@ -32,7 +27,7 @@ class VideoFile:
         """The frames, when each is shown, and the bounds between the episodes."""
         video = open_video(self.file, 0)
         frames: Column = FramesColumn(video if self._depth is None else replace(video, pixels="gray12le"))
-        frames = frames if self._depth is None else FromCodes(frames, self._depth)
+        frames = frames if self._depth is None else Millimetres(frames, self._depth)
         return frames, listed_times(video), [*sorted(self.starts), np.inf]
 
     def column(self, episode: Listed, data: DataFile | None, name: str) -> Column:
@@ -75,26 +70,24 @@ class VideoFile:
         return np.where(np.abs(shown[places] - times) < self._near, places, -1)
 
 
-class _AtTimes(Column):
+class _AtTimes(EncodedColumn):
     """The frames at `places`. A row at -1 has none, which is an error only for whoever wants that row."""
 
+    unit = "step"
+
     def __init__(self, frames: Column, places: Ints, times: Array, label: str) -> None:
+        super().__init__(len(places), frames.step_shape, frames.dtype, identity=(frames, places.tobytes()), blocks=1)
         self._frames, self._places, self._times, self._label = frames, places, times, label
-        self._length_ = len(places)
 
-    def _layout_(self) -> Layout:
-        return self._frames._layout_()
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        places = self._places[rows]
+        return [(self._frames, places[places >= 0].min(), places.max() + 1)] if places.max() >= 0 else []
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        places = self._places[start:stop]
-        places = places[places >= 0]
-        return self._frames._needs_(int(places.min()), int(places.max()) + 1) if len(places) else ([], False)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        if len(lacking := steps[self._places[steps] < 0]):
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        if len(lacking := rows[self._places[rows] < 0]):
             raise DataError(
                 f"{self._label}: row {lacking[0]} is at {self._times[lacking[0]]:.4f} s, and no frame of the episode "
                 "is near that time. Leave the episode out of episodes=, or mask such rows with collate(max_errors=). "
                 "If row i belongs to frame i whatever its time, pass timestamps=False."
             )
-        out[...] = self._frames._take_(self._places[steps])
+        out[...] = self._frames[self._places[rows]]

@@ -1,16 +1,47 @@
 """An episode's rows, in a Parquet file that other episodes may share and that is opened on first use."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column, Needs
-from episodepipes.core.errors import DataError
-from episodepipes.formats.lerobot.depth import FromMetres
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    File,
+    Ints,
+    PerProcess,
+    Session,
+    Slice,
+)
+from episodepipes.formats.lerobot.depth import Millimetres
 from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.pictures import Pictures
-from episodepipes.formats.tables.row_groups import RowGroups, Rows
-from episodepipes.storage.file import File
-from episodepipes.storage.lazy import Lazy
+from episodepipes.formats.tables.row_groups import RowGroups
+
+T = TypeVar("T")
+
+
+class Lazy(Generic[T]):
+    """`make()`, called once however many threads ask. It is not pickled along."""
+
+    __slots__ = "_lock", "_make", "value"
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._lock = make, PerProcess(threading.Lock)
+        self.value: T | None = None
+
+    def __call__(self) -> T:
+        if self.value is None:
+            with self._lock.get():
+                if self.value is None:
+                    self.value = self._make()
+        return self.value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lazy, (self._make,)
 
 
 class DataFile:
@@ -37,24 +68,38 @@ class DataFile:
             )
         feature = self._features.get(name)
         if feature is None or feature.kind != "image":
-            return Rows(source, name, rows)
+            return Slice(source.column(name), rows.start, length)
         label = f'{self.file}: "{name}" of episode {index}'
-        pictures = Pictures(Rows(source, f"{name}/bytes", rows), label, grey=(1,) if feature.one_channel else (3,))
-        return FromMetres(pictures) if feature.in_metres else pictures
+        stored = Slice(source.column(f"{name}/bytes"), rows.start, length)
+        pictures = Pictures(stored, label, grey=(1,) if feature.one_channel else (3,))
+        return Millimetres(pictures, None) if feature.in_metres else pictures
 
 
-class TaskText(Column):
+class TaskText(EncodedColumn):
+    unit = "step"
+
     def __init__(self, indexes: Column, tasks: Mapping[int, str], root: str) -> None:
-        super().__init__(len(indexes), (), object)
+        super().__init__(len(indexes), (), object, identity=(indexes, root))
         self._indexes, self._tasks, self._root = indexes, tasks, root
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._indexes._needs_(start, stop)
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [(self._indexes, rows[0], rows[-1] + 1)]
 
-    def read(self, steps: Ints, out: Array) -> None:
-        indexes = self._indexes._take_(steps).reshape(-1).tolist()
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        indexes = self._indexes[rows].reshape(-1).tolist()
         if unknown := set(indexes) - self._tasks.keys():
             raise DataError(
                 f'{self._root}: task_index {min(unknown)} is not in the table of tasks; leave "task" out of keys=.'
             )
         out[:] = [self._tasks[index] for index in indexes]
+
+
+class Absent(EncodedColumn):
+    """A key that is declared and has no data, which is an error only for whoever wants it."""
+
+    def __init__(self, length: int, message: str) -> None:
+        super().__init__(length, identity=message)
+        self.message = message
+
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> None:
+        raise DataError(self.message)

@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column
-from episodepipes.core.errors import DataError
-from episodepipes.core.mapped import Mapped
+from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session
 
 _LAST_CODE = 2**12 - 1
 
@@ -49,24 +46,23 @@ def _millimetres(codes: DepthCodes) -> Array:
     return (metres.clamp(codes.depth_min, codes.depth_max) * 1000).round().clamp(0, 2**16 - 1).numpy()
 
 
-class FromCodes(Mapped):
-    def __init__(self, frames: Column, codes: DepthCodes) -> None:
-        super().__init__(frames, codes)
-        self._codes = codes
+class Millimetres(EncodedColumn):
+    """From a video of these `codes`, or without any from pictures in metres."""
 
-    def _layout_(self) -> Layout:
-        return Layout(self._column.step_shape, np.dtype(np.float32))
+    unit = "step"
 
-    def read(self, steps: Ints, out: Array) -> None:
-        _millimetres(self._codes).take(self._column._take_(steps), 0, out, "clip")
+    def __init__(self, stored: Column, codes: DepthCodes | None) -> None:
+        super().__init__(len(stored), identity=(stored, codes), blocks=1)
+        self._stored, self._codes = stored, codes
 
+    def layout(self) -> Layout:
+        return Layout(self._stored.step_shape, np.dtype(np.float32))
 
-class FromMetres(Mapped):
-    def __init__(self, pictures: Column) -> None:
-        super().__init__(pictures, "millimetres")
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [(self._stored, rows[0], rows[-1] + 1)]
 
-    def _layout_(self) -> Layout:
-        return Layout(self._column.step_shape, np.dtype(np.float32))
-
-    def read(self, steps: Ints, out: Array) -> None:
-        np.multiply(self._column._take_(steps), np.float32(1000), out=out)
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        if self._codes is None:
+            np.multiply(self._stored[rows], np.float32(1000), out=out)
+        else:
+            _millimetres(self._codes).take(self._stored[rows], 0, out, "clip")

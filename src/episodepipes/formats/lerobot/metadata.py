@@ -3,17 +3,17 @@
 import json
 import posixpath
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from episodepipes.core.errors import DataError, PipeError, quoted
+from episodepipes.extending import DataError, File, PipeError, quoted
 from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.tables.json_table import from_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.formats.whole import content, parsing
-from episodepipes.storage.file import File
 
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -43,7 +43,7 @@ class Metadata:
         for file in files:
             self._named[file.name].append(file)
         with self._reading(INFO) as file:
-            self._info, self.stamp = json.loads(_text(file)), file._stamp
+            self._info, self.stamp = json.loads(_text(file)), file.identity
             if (version := self._info["codebase_version"]) not in _VERSIONS:
                 raise DataError(f"it is of version {version}, and those that are read are {quoted(_VERSIONS)}")
             self.shared = version == "v3.0"
@@ -95,7 +95,7 @@ class Metadata:
                 names |= {name: row[f"{group}/{name}"] for name in ("chunk_index", "file_index")}
             else:
                 names |= {"episode_index": index, "episode_chunk": index // self._info.get("chunks_size", 1000)}
-            return _FIELD.sub(lambda field: format(names[field[1]], field[2] or ""), self._info[template])
+            return sys.intern(_FIELD.sub(lambda field: format(names[field[1]], field[2] or ""), self._info[template]))
 
         clips = {}
         for key in cameras if self._info.get("video_path") else ():
@@ -120,8 +120,8 @@ def _text(file: File) -> str:
     return content(file).decode("utf-8-sig")
 
 
-def _records(file: File, starts: tuple[str, ...]) -> list[dict[str, Any]]:
+def _records(file: File, starts: tuple[str, ...]) -> Iterable[dict[str, Any]]:
     if file.name.endswith(".jsonl"):
         return from_json_lines(_text(file)).records()
     table = ParquetTable(file)
-    return table.records([name for name in table.names if name.startswith(starts)])
+    return table.each_record([name for name in table.names if name.startswith(starts)])

@@ -6,16 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Layout, layout_of
-from episodepipes.core.column import Needs
-from episodepipes.core.errors import DataError
-from episodepipes.core.job import once_a_job
+from episodepipes.extending import Array, ByteRanges, DataError, EncodedColumn, File, Ints, Session, layout_of
 from episodepipes.formats.tables.table import Table, objects
 from episodepipes.formats.whole import parsing
-from episodepipes.storage.blocks import FoundLayout
-from episodepipes.storage.file import File
-
-_PARSED = 8  # about how much larger Python's objects are than their text
 
 
 @dataclass(frozen=True)
@@ -70,59 +63,53 @@ class Source:
     """Whether one column can be read without the others."""
     token: str
 
-    def array(self, key: str) -> Array:
+    def array(self, key: str, session: Session) -> Array:
         with parsing(self.file):
             if self.columnar:
                 return self.choices[key].array(self.parse(self.file))
-            return once_a_job(self, lambda: self.arrays(self.parse(self.file)))[key]
+            return session.once(self, lambda: self.arrays(self.parse(self.file)))[key]
 
     def arrays(self, table: Table) -> dict[str, Array]:
         return {key: choice.array(table) for key, choice in self.choices.items()}
 
 
-class TableColumn(FoundLayout):
+class TableColumn(EncodedColumn):
     def __init__(self, source: Source, key: str, length: int, values: Array | None) -> None:
-        self._source, self._name, self._length_ = source, key, length
-        self._found = None if values is None else layout_of(values)
-        self._key_ = f"{source.token}\0{source.file._stamp}\0{key}"
+        shape, dtype = (None, None) if values is None else layout_of(values)
+        super().__init__(length, shape, dtype, identity=(source.token, source.file, key))
+        self._source, self._name = source, key
 
-    def _needs_(self, start: int, stop: int) -> Needs:
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         source, names = self._source, self._source.choices[self._name].names
-        if not (source.columnar and source.file._distant):
-            return source.file._spans(0, source.file.size), True
-        table = once_a_job(("table", source), lambda: source.parse(source.file))
-        return table.spans([names] if isinstance(names, str) else names), True
+        if not (source.columnar and source.file.remote):
+            return [(source.file, 0, source.file.size)]
+        with Session.current() as session:
+            table = session.once(("table", source), lambda: source.parse(source.file))
+        return table.byte_ranges([names] if isinstance(names, str) else names)
 
-    def _decode(self) -> Array:
-        return self._source.array(self._name)
-
-    def _objects_size(self) -> int:
-        return self._source.file.size
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        return self._source.array(self._name, session)
 
 
 def _just_parsed() -> dict[Source, Table]:
-    return once_a_job("tables", dict)
+    with Session.current() as session:
+        return session.once("tables", dict)
 
 
-class RecordsColumn(FoundLayout):
+class RecordsColumn(EncodedColumn):
     def __init__(self, source: Source, table: Table) -> None:
-        self._source, self._length_, self._found = source, table.length, Layout((), np.dtype(object))
-        self._key_ = f"{source.token}\0{source.file._stamp}"
+        super().__init__(table.length, (), object, identity=(source.token, source.file))
+        self._source = source
         _just_parsed()[source] = table  # a stage that walks the records next need not parse them again
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._source.file._spans(0, self._source.file.size), True
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [(self._source.file, 0, self._source.file.size)]
 
-    def _records(self) -> list[Any]:
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        return objects(list(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Freshly parsed, which costs less than copies of cached ones."""
         source = self._source
         with parsing(source.file):
-            return (_just_parsed().pop(source, None) or source.parse(source.file)).records()
-
-    def _decode(self) -> Array:
-        return objects(self._records())
-
-    def _objects_size(self) -> int:
-        return _PARSED * self._source.file.size
-
-    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
-        return iter(self._records()[start:stop])
+            return iter((_just_parsed().pop(source, None) or source.parse(source.file)).records())

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from episodepipes.core.errors import DataError, quoted
+from episodepipes.extending import DataError, quoted
 
 WORDS: dict[str, Any] = {"true": True, "false": False, **dict.fromkeys(["", "na", "n/a", "#n/a", "null"])}
 WORDS |= {sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError
+from episodepipes.extending import Array, DataError
 from episodepipes.formats.tables.csv_layout import WORDS, find_delimiter, rows, split_header, uncommented
 from episodepipes.formats.tables.table import EXACT, Table, objects
 

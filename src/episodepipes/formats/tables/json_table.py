@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from episodepipes.core.episode import flattened
-from episodepipes.core.errors import DataError, quoted
+from episodepipes.extending import DataError, flattened, quoted
 from episodepipes.formats.tables.table import Table
 
 

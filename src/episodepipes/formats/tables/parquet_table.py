@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.column import Span
-from episodepipes.core.errors import CodecError, DataError, PipeError
-from episodepipes.core.libraries import pa, pq
+from episodepipes.extending import Array, ByteRanges, CodecError, DataError, File, PipeError
 from episodepipes.formats.tables.table import Table, objects
-from episodepipes.storage.file import File
-from episodepipes.storage.watched import Watched
+from episodepipes.formats.watched import Watched
+from episodepipes.libraries import pa, pq
 
 
 class ParquetTable(Table):
@@ -21,8 +18,8 @@ class ParquetTable(Table):
         self._file, self._footer = file, None
         with self._opened() as parquet:
             footer = parquet.metadata
-            self.length, self._groups = footer.num_rows, range(footer.num_row_groups)
-            self.group_lengths: list[int] = [footer.row_group(number).num_rows for number in self._groups]
+            self.length, self.groups = footer.num_rows, range(footer.num_row_groups)
+            self.group_lengths: list[int] = [footer.row_group(number).num_rows for number in self.groups]
             self._footer = footer if footer.num_row_groups > 1 else None  # parsing it could cost more than a group
             self._paths = {"/".join(path): path for field in parquet.schema_arrow for path in _paths(field)}
         self.names = list(self._paths)
@@ -30,7 +27,7 @@ class ParquetTable(Table):
     def group(self, number: int) -> "ParquetTable":
         """The table of one row group."""
         part = copy.copy(self)
-        part._groups, part.length = range(number, number + 1), self.group_lengths[number]
+        part.groups, part.length = range(number, number + 1), self.group_lengths[number]
         return part
 
     @contextmanager
@@ -50,7 +47,7 @@ class ParquetTable(Table):
 
     def _read(self, columns: list[str] | None) -> Any:
         with self._opened() as parquet:
-            table = parquet.read_row_groups(list(self._groups), columns, use_threads=False)
+            table = parquet.read_row_groups(list(self.groups), columns, use_threads=False)
             table.validate(full=True)
         if table.num_rows != self.length:
             raise DataError(f"it is damaged: {table.num_rows} of its {self.length} rows are there")
@@ -63,15 +60,15 @@ class ParquetTable(Table):
             values = values.flatten()[values.type.get_field_index(part)]
         return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
 
-    def spans(self, names: Sequence[str]) -> list[Span]:
-        tops, spans = tuple(f"{self._paths[name][0]}." for name in names), []
+    def byte_ranges(self, names: Sequence[str]) -> ByteRanges:
+        tops, ranges = tuple(f"{self._paths[name][0]}." for name in names), []
         with self._opened() as parquet:
-            for group in map(parquet.metadata.row_group, self._groups):
+            for group in map(parquet.metadata.row_group, self.groups):
                 for part in map(group.column, range(group.num_columns)):
                     if f"{part.path_in_schema}.".startswith(tops):
                         start = part.dictionary_page_offset or part.data_page_offset
-                        spans += self._file._spans(start, part.total_compressed_size)
-        return spans
+                        ranges.append((self._file, start, start + part.total_compressed_size))
+        return ranges
 
     def where(self, row: int) -> str:
         return f"row {row}"
@@ -80,9 +77,12 @@ class ParquetTable(Table):
         cells: list[Any] = self._column(name).to_pylist()
         return cells
 
-    def records(self, names: list[str] | None = None) -> list[Any]:
-        records: list[Any] = self._read(names).to_pylist()
-        return records
+    def records(self) -> list[Any]:
+        return list(self.each_record(None))
+
+    def each_record(self, names: list[str] | None) -> Iterator[Any]:
+        for part in self._read(names).to_batches(4096):
+            yield from part.to_pylist()
 
     def array(self, name: str, missing: float | None) -> Array:
         column = self._column(name)

@@ -1,47 +1,38 @@
 """Some rows of a Parquet file, of which only the row groups that are wanted are read."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
-
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, Layout, layout_of
-from episodepipes.core.column import Column, Needs, copy_steps
-from episodepipes.core.errors import DataError, MissingKeyError, quoted
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    File,
+    Ints,
+    MissingKeyError,
+    Session,
+    layout_of,
+    quoted,
+)
 from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.formats.whole import parsing
-from episodepipes.storage.blocks import Loose, active_reading
-from episodepipes.storage.file import File
-
-_COSTLY = 2**20  # bytes of a row group's column, from which decoding it again and again is worth a warning
 
 
 class RowGroups:
     """An opened file."""
 
     def __init__(self, file: File) -> None:
-        with parsing(file), file._headers_kept():
+        with parsing(file), file.headers_kept():
             self.file, self.table = file, ParquetTable(file)
-        self.bounds = np.cumsum([0, *self.table.group_lengths])
-        self.layouts: dict[str, Layout] = {}
+        self._columns: dict[str, Column] = {}
 
-    def groups(self, start: int, stop: int) -> range:
-        first, last = self.bounds.searchsorted([start, stop - 1], "right").tolist()
-        return range(first - 1, last)
-
-    def values(self, name: str, group: int) -> Array:
-        reading = active_reading()
-        return reading.kept((self.file._stamp, name, group), partial(self._decoded, name, group, reading.decoded))
-
-    def _decoded(self, name: str, group: int, decoded: list[Any]) -> Loose:
-        with parsing(self.file):
-            values = self.table.group(group).array(name, None)
-        cells = values.flat if values.dtype.hasobject else ()
-        size = values.nbytes + sum(len(cell) for cell in cells if isinstance(cell, bytes | str))
-        if size >= _COSTLY:
-            decoded.append((self.file._stamp, name, group))
-        return Loose(values, size)
+    def column(self, name: str) -> Column:
+        if name not in self.table.names:
+            raise MissingKeyError(
+                f'{self.file}: no column "{name}"; leave it out of keys=. It has {quoted(self.table.names)}.'
+            )
+        return self._columns.get(name) or self._columns.setdefault(name, _ByGroup(self.file, self.table, name))
 
     def runs(self, name: str) -> dict[int, range]:
         """The rows that hold each value of a column, which must lie together."""
@@ -54,37 +45,19 @@ class RowGroups:
         return found
 
 
-class Rows(Column):
-    def __init__(self, source: RowGroups, name: str, rows: range) -> None:
-        if name not in source.table.names:
-            raise MissingKeyError(
-                f'{source.file}: no column "{name}"; leave it out of keys=. It has {quoted(source.table.names)}.'
-            )
-        self._source, self._name, self._start, self._length_ = source, name, rows.start, len(rows)
-        self._key_ = source.file._stamp, name, rows.start, len(rows)
+class _ByGroup(EncodedColumn):
+    cheap_below = 2**20
 
-    def _layout_(self) -> Layout:
-        source = self._source
-        if self._name not in source.layouts:
-            group = min(source.groups(self._start, self._start + 1)[0], len(source.bounds) - 2)
-            source.layouts[self._name] = layout_of(source.values(self._name, group))
-        return source.layouts[self._name]
+    def __init__(self, file: File, table: ParquetTable, name: str) -> None:
+        super().__init__(table.length, identity=(file, name), blocks=np.cumsum([0, *table.group_lengths[:-1]]))
+        self._file, self._table, self._name = file, table, name
 
-    def _needs_(self, start: int, stop: int) -> Needs:
-        source, groups = self._source, self._source.groups(self._start + start, self._start + stop)
-        spans = [span for group in groups for span in source.table.group(group).spans([self._name])]
-        return spans, groups == source.groups(self._start, self._start + self._length_)
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return self._table.group(block).byte_ranges([self._name]) if self._file.remote else []
 
-    def _parts(self, rows: Ints) -> Iterator[tuple[int, int, int]]:
-        groups = self._source.groups(int(rows[0]), int(rows[-1]) + 1)
-        cuts = rows.searchsorted(self._source.bounds[groups.start : groups.stop + 1]).tolist()
-        return (part for part in zip(groups, cuts, cuts[1:], strict=False) if part[1] < part[2])
-
-    def read(self, steps: Ints, out: Array) -> None:
-        source, rows = self._source, steps + self._start
-        for group, begin, end in self._parts(rows):
-            if (layout := layout_of(values := source.values(self._name, group))) != layout_of(out):
-                raise DataError(
-                    f'{source.file}: "{self._name}" is {layout} in some rows and {layout_of(out)} in others.'
-                )
-            copy_steps(values, rows[begin:end] - source.bounds[group], out[begin:end])
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        with parsing(self._file):
+            values = self._table.group(block).array(self._name, None)
+            if out is not None and layout_of(values) != layout_of(out):
+                raise DataError(f'"{self._name}" is {layout_of(values)} in some rows and {layout_of(out)} in others')
+        return values

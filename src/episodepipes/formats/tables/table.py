@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.column import Span
-from episodepipes.core.errors import DataError
+from episodepipes.extending import Array, ByteRanges, DataError
 
 EXACT = 2**53  # float64 holds every whole number below this
 
@@ -32,8 +30,8 @@ class Table(ABC):
     def where(self, row: int) -> str:
         """A row, as its author would find it."""
 
-    def spans(self, names: Sequence[str]) -> list[Span]:
-        """Where these columns lie in a distant file, if they can be read without the others."""
+    def byte_ranges(self, names: Sequence[str]) -> ByteRanges:
+        """Where these columns lie in a remote file, if they can be read without the others."""
         return []
 
     def doubt(self, gaps_allowed: bool) -> str | None:

@@ -11,15 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import av
-from episodepipes.core.per_process import PerProcess
+from episodepipes.extending import (
+    Array,
+    DataError,
+    Ints,
+    PerProcess,
+)
 from episodepipes.formats.stored import bytes_of, runs
 from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start
 from episodepipes.formats.video.index import Video
+from episodepipes.libraries import av
 
 # PyAV drops and retakes the GIL about ten times a frame. Below this many pixels that costs two threads more than the
 # second one gains, so they take turns.

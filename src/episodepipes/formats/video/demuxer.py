@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-from episodepipes.core.errors import CodecError, DataError
-from episodepipes.core.libraries import av
+from episodepipes.extending import CodecError, DataError, File
 from episodepipes.formats.stored import placeholder
 from episodepipes.formats.video import versions
-from episodepipes.storage.file import File
-from episodepipes.storage.watched import Watched
+from episodepipes.formats.watched import Watched
+from episodepipes.libraries import av
 
 # Other formats include playlists, which would make FFmpeg open whatever files and URLs they name.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from episodepipes.core.errors import DataError
-from episodepipes.core.libraries import av
+from episodepipes.extending import (
+    DataError,
+)
 from episodepipes.formats.video.demuxer import Packet
+from episodepipes.libraries import av
 
 _MOST_REORDERED = 64  # four times what H.264 and HEVC allow
 

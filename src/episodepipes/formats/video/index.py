@@ -7,15 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from episodepipes.core.arrays import Ints, Layout
-from episodepipes.core.errors import DataError, DataWarning
-from episodepipes.core.libraries import av
+from episodepipes.extending import DataError, DataWarning, File, Ints, Layout
 from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start, time_of
 from episodepipes.formats.video.structure import check_whole
-from episodepipes.storage.file import File
-from episodepipes.storage.remote import index
+from episodepipes.libraries import av
 
 KEY, DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
 
@@ -59,13 +56,13 @@ class Video:
 
 
 def open_video(file: File, number: int) -> Video:
-    """A distant video is opened once, and from then on known from the index on disk."""
+    """A remote video is opened once, and from then on known from the index on disk."""
     name = f"video {number}, PyAV {av.__version__}"
-    video = _unpacked(file, number, index.recall(file._stamp, name)) if file._distant else None
+    video = _unpacked(file, number, file.recall(name)) if file.remote else None
     if video is None:
         video = _opened(file, number)
-        if file._distant:
-            index.keep(file._stamp, name, _packed(video))
+        if file.remote:
+            file.remember(name, _packed(video))
     if video.orphans:
         message = f"{file}: {video.orphans} frames come before its first key frame, and cannot be decoded."
         warnings.warn(message, DataWarning, stacklevel=1)

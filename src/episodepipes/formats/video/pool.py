@@ -1,11 +1,9 @@
 """Decoders that wait where they stopped. Opening one costs as much as decoding dozens of small frames."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 
-from episodepipes.core.job import current_task
-from episodepipes.core.per_process import PerProcess
+from episodepipes.extending import PerProcess, Session
 from episodepipes.formats.video.decoder import Decoder
 from episodepipes.formats.video.index import Video
 
@@ -66,32 +64,5 @@ class Pool(AbstractContextManager["Pool"]):
 _casual = PerProcess(Pool)  # serves columns that are indexed outside a pipe
 
 
-def active_pool() -> Pool:
-    task = current_task.get()
-    return _casual.get() if task is None else task.workspace.handles.get("decoders", Pool)
-
-
-class _Kept(AbstractContextManager["_Kept"]):
-    """The decoder that a job used last, which no other thread may move between two rows of its batch."""
-
-    def __init__(self) -> None:
-        self._pool = active_pool()
-        self._decoder: Decoder | None = None
-
-    def decoder(self, video: Video, step: int) -> Decoder:
-        if self._decoder is None or self._decoder.video is not video or not self._decoder.leads_to(step):
-            self.__exit__()
-            self._decoder = self._pool.take(video, step)
-        return self._decoder
-
-    def __exit__(self, *_: object) -> None:
-        if self._decoder is not None:
-            self._pool.put(self._decoder)
-        self._decoder = None
-
-
-@contextmanager
-def kept_decoder(video: Video, step: int) -> Iterator[Decoder]:
-    task = current_task.get()
-    with _Kept() if task is None else nullcontext(task.handles.get("decoder", _Kept)) as kept:
-        yield kept.decoder(video, step)
+def pool_of(session: Session) -> Pool:
+    return session.keep("decoders", Pool) if session.in_pipe else _casual.get()

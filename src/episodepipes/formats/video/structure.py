@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Iterator
 
-from episodepipes.core.errors import DataError
-from episodepipes.storage.watched import Watched
+from episodepipes.extending import DataError
+from episodepipes.formats.watched import Watched
 
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
 # What a Matroska segment and its clusters may hold. A live recording leaves their sizes open, so both come as one run.

@@ -5,8 +5,7 @@ from itertools import dropwhile
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
-from episodepipes.core.errors import DataError
+from episodepipes.extending import Array, DataError
 from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer, Packet
 from episodepipes.formats.video.frames import time_of

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from episodepipes.core.libraries import av
+from episodepipes.libraries import av
 
 
 @cache

@@ -1,4 +1,4 @@
-"""A distant file in the disk cache. It is fetched in blocks, and kept and evicted in chunks of 64 blocks:
+"""A remote file in the disk cache. It is fetched in blocks, and kept and evicted in chunks of 64 blocks:
 
     a chunk's entry:   (place, checksum) for each block, 0 if absent | the blocks, in the order in which they came
 
@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import IO
 
-from episodepipes.core.libraries import deflate
+from episodepipes.libraries import deflate
 from episodepipes.storage.disk_cache import disk_cache, open_for_update
 from episodepipes.storage.remote.store import Entry, Store
 

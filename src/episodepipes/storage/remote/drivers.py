@@ -5,7 +5,7 @@ from typing import Any
 
 import fsspec
 
-from episodepipes.core.errors import StorageError
+from episodepipes.base.errors import StorageError
 from episodepipes.storage.remote.http import HttpStore
 from episodepipes.storage.remote.s3 import S3Store
 from episodepipes.storage.remote.store import Store
@@ -19,10 +19,11 @@ def store_at(url: str, options: Mapping[str, Any]) -> tuple[Store | None, str]:
     """The store, or None for the local disk, and the path within it."""
     protocol = url.partition("://")[0]
     driver = _driver(url, protocol.partition("::")[0])
+    path_of = driver._strip_protocol  # noqa: SLF001  # a part of fsspec's interface, despite its name
     if "local" in driver.protocol:
-        return None, driver._strip_protocol(url)
+        return None, path_of(url)
     store = _STORES.get(protocol, Store)(url, options)
-    return store, fsspec.core.url_to_fs(url, **options)[1] if "::" in url else driver._strip_protocol(url)
+    return store, fsspec.core.url_to_fs(url, **options)[1] if "::" in url else path_of(url)
 
 
 def _driver(url: str, protocol: str) -> Any:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from episodepipes.core.errors import StorageError
+from episodepipes.base.errors import StorageError
 from episodepipes.storage.remote.store import Entry, Range, Store, changed, version_in
 
 T = TypeVar("T")
@@ -76,7 +76,8 @@ class HttpStore(Store):
 
     async def _links(self, folder: str) -> set[str]:
         """Those to the folder's own files and folders. A page also links to its parent, and to ways of sorting it."""
-        links = await self._retried(partial(self.filesystem._ls, folder, detail=False))
+        ls = self.filesystem._ls  # noqa: SLF001  # fsspec names its public coroutines so
+        links = await self._retried(partial(ls, folder, detail=False))
         names = (urljoin(folder, link).removeprefix(folder) for link in links if not {"?", "#"} & set(link))
         return {folder + name for name in names if name and "/" not in name.removesuffix("/")}
 
@@ -110,7 +111,7 @@ class HttpStore(Store):
         return (await filesystem.set_session()).request(method, filesystem.encode_url(url), **options)
 
     def _accepted(self, answer: Any, url: str) -> Any:
-        self.filesystem._raise_not_found_for_status(answer, url)
+        self.filesystem._raise_not_found_for_status(answer, url)  # noqa: SLF001  # a subclass's own errors
         return answer
 
     async def _retried(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:

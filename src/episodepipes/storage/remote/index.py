@@ -1,11 +1,11 @@
-"""What opening a distant file found, kept on disk under its size and version so that it is found only once."""
+"""What opening a remote file found, kept on disk under its size and version so that it is found only once."""
 
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from episodepipes.core.libraries import deflate
+from episodepipes.libraries import deflate
 from episodepipes.storage.disk_cache import disk_cache
 from episodepipes.storage.remote.stream import Reads
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from episodepipes.core.errors import ChangedError, StorageError, UnsafeStoreError
+from episodepipes.base.errors import ChangedError, StorageError, UnsafeStoreError
 from episodepipes.storage.remote.store import Entry, Range, Store, changed
 
 LARGEST_WRITE = 5 * 2**30 - 1  # that one request can hold; s3fs drops the condition of an upload in parts
@@ -29,7 +29,8 @@ class S3Store(Store):
         async def attempt(start: int, stop: int) -> bytes:
             request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **filesystem.req_kw}
             client = await filesystem.set_session() and await filesystem.get_s3(bucket)
-            arguments = filesystem._get_s3_method_kwargs(client.get_object, filesystem.kwargs, **request)
+            merged = filesystem._get_s3_method_kwargs  # noqa: SLF001  # only it knows the user's extra arguments
+            arguments = merged(client.get_object, filesystem.kwargs, **request)
             answer = await client.get_object(**arguments)
             try:
                 self.check(file, answer)

@@ -18,11 +18,11 @@ from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.asyn import reset_lock
 from fsspec.implementations.memory import MemoryFileSystem
 
-from episodepipes.core.errors import ChangedError, PipeError, StorageError, redacted
-from episodepipes.core.job import check_stopping, count
-from episodepipes.core.meter import DOWNLOADED
-from episodepipes.core.per_process import PerProcess
-from episodepipes.core.view import digest
+from episodepipes.base.errors import ChangedError, PipeError, StorageError, redacted
+from episodepipes.base.meter import DOWNLOADED
+from episodepipes.base.names import digest
+from episodepipes.base.per_process import PerProcess
+from episodepipes.base.session import check_stopping, count
 
 T = TypeVar("T")
 Range = tuple[int, int]
@@ -32,12 +32,12 @@ _PLACES = ("endpoint_url", "endpoint", "account_name", "host", "port", "repo", "
 """The options that say where a store is. Any other may be a credential."""
 _UNKNOWN = "unknown"
 
-_distant: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_remote_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
-def any_distant() -> bool:
+def any_remote() -> bool:
     """Whether this process knows of a store that is worth reading ahead of time."""
-    return bool(_distant)
+    return bool(_remote_stores)
 
 
 class Entry(NamedTuple):
@@ -74,12 +74,12 @@ class Store:
         self._filesystem = PerProcess(partial(_connect, url, self._options | self._defaults(self._options)))
         with self.errors(url):
             filesystem = self.filesystem
-        self.distant = not isinstance(filesystem, MemoryFileSystem | AbstractArchiveFileSystem)
+        self.remote = not isinstance(filesystem, MemoryFileSystem | AbstractArchiveFileSystem)
         """Whether it is read through the disk cache. An archive's members cannot be asked for in ranges."""
         self.successors: dict[tuple[str, str], Entry] = {}
         """What a file and version were last seen to have been replaced by."""
-        if self.distant:
-            _distant.add(self)
+        if self.remote:
+            _remote_stores.add(self)
 
     def _defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return {}
@@ -228,7 +228,8 @@ def _hold_drivers() -> None:
     """fsspec forgets its drivers in a forked child. Freed there, they would close their connections, which takes
     those off the event queue that both processes share, and the parent's next request would wait until it times out.
     """
-    _held_at_fork.append([list(driver._cache.values()) for driver in list(fsspec.registry.values())])
+    caches = [driver._cache for driver in list(fsspec.registry.values())]  # noqa: SLF001  # no public way lists them
+    _held_at_fork.append([list(cache.values()) for cache in caches])
 
 
 _held_at_fork: list[object] = []

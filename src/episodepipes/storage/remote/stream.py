@@ -1,4 +1,4 @@
-"""A distant file as a stream."""
+"""A remote file as a stream."""
 
 import io
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from time import perf_counter
 from typing import Any
 
-from episodepipes.core import job
-from episodepipes.core.meter import READ, STORE
+from episodepipes.base.meter import READ, STORE
+from episodepipes.base.session import count
 from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, Blocks, Chunks, blocks_of
 
 _AT_ONCE = 8 * PER_CHUNK  # blocks
@@ -68,7 +68,7 @@ class RemoteStream(io.RawIOBase):
             if self._known is not None:
                 self._known[start, len(out)] = bytes(out)
         self._position += len(out)
-        job.count(READ, len(out))
+        count(READ, len(out))
         return len(out)
 
     def _fill(self, start: int, out: memoryview) -> None:
@@ -93,14 +93,14 @@ class RemoteStream(io.RawIOBase):
                 on_miss.set(None)
                 announce()
             self._held |= self._chunks.fetched(self._widened(absent))
-            job.count(STORE, perf_counter() - began)
+            count(STORE, perf_counter() - began)
 
     def _widened(self, absent: list[int]) -> list[int]:
         """With the blocks that are likely to be wanted next."""
-        count = len(blocks_of(0, self._size))
-        if count <= _SMALL:
-            return list(range(count))
+        total = len(blocks_of(0, self._size))
+        if total <= _SMALL:
+            return list(range(total))
         self._ahead = min(2 * self._ahead or 1, PER_CHUNK) if absent[0] == self._next else 0
-        self._next = min(absent[-1] + 1 + self._ahead, count)
-        before = [count - 2] if absent[0] == count - 1 else []  # a directory or a footer is read backwards
+        self._next = min(absent[-1] + 1 + self._ahead, total)
+        before = [total - 2] if absent[0] == total - 1 else []  # a directory or a footer is read backwards
         return [*before, *absent, *range(absent[-1] + 1, self._next)]

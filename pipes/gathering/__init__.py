@@ -1,1 +1,0 @@
-"""How `collate` fills a batch from the columns of its segments."""

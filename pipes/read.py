@@ -1,0 +1,140 @@
+"""Episodes from the files of any format."""
+
+from collections.abc import Generator, Hashable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from episodepipes.chain.bases import summary
+from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
+from episodepipes.core.arrays import Ints
+from episodepipes.core.episode import Episode, Several
+from episodepipes.core.table import EpisodeTable
+from episodepipes.pipes.opening import Opener
+from episodepipes.reading.format import Format
+from episodepipes.storage.file import File, Location
+
+
+class Reader(Opener[File | Location]):
+    """Opens each file once. `read_npz` and its kin are each their own format, whose arguments they thereby take."""
+
+    _one_by_one_ = "episodes"
+    """The name, in a saved state, of the stage that gives out the episodes of a format with many."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (checks := getattr(super(Opener, self), "__post_init__", None)) is not None:  # a format's own
+            checks()
+        self._opened: dict[Hashable, Episode | Several] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}}  # a column may refer to its reader, and must not bring all others along
+
+    @property
+    def _format_(self) -> Format:
+        assert isinstance(self, Format)
+        return self
+
+    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
+        return (*super()._parts_(), _OneByOne(self._one_by_one_)) if self._format_.many else super()._parts_()
+
+    def _episode(self, item: File | Location) -> Episode | Several:
+        if (file := self._format_.find(item, self.storage_options)) not in self._opened:
+            self._opened[file] = self._checked(self._format_.open(file), file)
+        return self._opened[file]
+
+    def _checked(self, found: object, file: Any) -> Episode | Several:
+        if isinstance(found, Episode) and not self._format_.many:
+            return _named(found, file)
+        if isinstance(found, Sequence) and self._format_.many:
+            if isinstance(found, EpisodeTable):
+                return Several(found)
+            if all(isinstance(episode, Episode) for episode in found):
+                return Several([one if one.id else _named(one, file, k) for k, one in enumerate(found)])
+        raise TypeError(
+            f"{type(self._format_).__name__}.open gave {type(found).__name__}; it gives an Episode, or a list of them "
+            "if the format sets many = True."
+        )
+
+
+def _named(episode: Episode, file: Any, k: int | None = None) -> Episode:
+    """Episode `k` of the file, or its only one."""
+    name = (file.id or file.name) if isinstance(file, File) else str(file)
+    id, location = (name, str(file)) if k is None else (f"{name}/{k}", f"{file}, episode {k}")
+    return replace(
+        episode,
+        id=episode.id or id,
+        location=location if episode.location in (episode.id, "episode") else episode.location,
+        number=getattr(file, "number", -1) if k is None else episode.number,
+        file=file if isinstance(file, File) else None,
+        _length_in_file=episode.length if k is None else -1,
+    )
+
+
+@dataclass(eq=False)
+class read(Reader):
+    """Open each file as `format` says. Remote files are opened many at a time, and a slow start shows its progress.
+
+    Up to `max_errors` damaged files are skipped. `storage_options` serves items that are URLs.
+
+    >>> import episodepipes as ep
+    >>> class Sizes(ep.Format):
+    ...     def open(self, file):
+    ...         return ep.Episode.from_arrays({"size": [file.size]})
+    >>> _ = (folder / "a").write_text("abc")
+    >>> (ep.list_files(folder) | ep.read(Sizes())).peek()["size"][:]
+    array([3])
+    """
+
+    format: Format
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.format, Format):
+            raise TypeError(f"read takes an instance of a Format, not {self.format!r}.")
+
+    @property
+    def _format_(self) -> Format:
+        return self.format
+
+
+class _OneByOne(Stage[Several, Episode]):
+    """Episode k of item f has the number f * 2**32 + k, where k is the episode's own number if it has one."""
+
+    _name_ = "episodes"
+    _helper_ = _lists_table_ = True
+
+    def __init__(self, mark: str) -> None:
+        self._mark = mark
+
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        traits = replace(self._recounted_(upstream), weight=1)
+        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._mark)
+
+    def _view_(self, upstream: View, place: Place) -> View:
+        def tables() -> Generator[tuple[EpisodeTable, Ints], None, None]:
+            with closing(place.values(upstream)) as items:
+                for item in items:
+                    table = EpisodeTable._of_(item.episodes)
+                    yield table, item.number * 2**32 + np.where(table.numbers < 0, np.arange(len(table)), table.numbers)
+
+        def stream() -> Generator[Episode, None, None]:
+            with closing(tables()) as each:
+                for table, numbers in each:
+                    yield from EpisodeTable._joined_([table], numbers)
+
+        def index() -> tuple[EpisodeTable, str]:
+            found = list(tables())
+            parts, numbers = [table for table, _ in found], [numbers for _, numbers in found]
+            table = EpisodeTable._joined_(parts, np.concatenate([np.empty(0, np.int64), *numbers]))
+            return table, f"{self._mark} of {summary(table, np.cumsum([0, *map(len, parts)]))}"
+
+        if not place.link.traits.indexable:
+            return replace(upstream.streamed(self._mark, stream()), table=None)
+        table, mark = place.once(index)
+        place.run.share(place.link, [table])
+        return replace(upstream.listing(mark, table), table=table)

@@ -1,0 +1,124 @@
+"""Reused memory for batches, since fresh pages cost as much as the copy that fills them."""
+
+import errno
+import math
+import os
+import shutil
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from episodepipes.base.errors import StorageError
+
+Array = NDArray[Any]
+
+SMALLEST = 128 * 1024  # below this, malloc reuses memory by itself and a pipe is as fast as shared memory
+HEADER = 64
+MAKER, CONSUMER = 0, 1  # bytes of the header: whether that side still has a view of the slab
+_LARGEST_REGION = 32 * 2**20
+_SHARED = "/dev/shm"
+_MOST_PRIVATE = 256  # slabs; a consumer that keeps more batches than this gets ordinary memory
+
+
+def lease(slab: Array, holder: int) -> Array:
+    """A slab's bytes, whose flag `holder` is cleared when the last view of them dies."""
+    # Going through a memoryview makes NumPy treat this array, not the slab, as the base of every view of it.
+    leased = np.frombuffer(slab.data, np.uint8, offset=HEADER)
+    weakref.finalize(leased, _release, slab, holder, os.getpid()).atexit = False
+    return leased
+
+
+def _release(slab: Array, holder: int, pid: int) -> None:
+    if os.getpid() == pid:  # a forked child's copy of a batch must not free the parent's
+        slab[holder] = 0
+
+
+@contextmanager
+def descriptor_errors() -> Iterator[None]:
+    """torch tells of too few only in its text, and multiprocessing as "ancdata" that did not come."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if not any(sign in str(error) for sign in (os.strerror(errno.EMFILE), "ancdata")):
+            raise
+        raise StorageError(
+            "There are too many open files for worker processes and their shared memory. Raise the limit "
+            '(ulimit -n), or use fewer workers, or executor="threads".'
+        ) from error
+
+
+def _check_room(size: int) -> None:
+    """Before 2.10, torch takes shared memory that is not there, and the first write to it ends in a bus error."""
+    if torch.__version__ < "2.10" and os.path.isdir(_SHARED) and shutil.disk_usage(_SHARED).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), _SHARED)
+
+
+class Memory:
+    """A pool of slabs, none of which is reused while any view of it lives, in this process or the consumer's."""
+
+    def __init__(self, *, shared: bool = False) -> None:
+        self._shared = shared
+        self._lock = threading.Lock()
+        self.slabs: list[Array] = []
+        self._by_size: dict[int, list[tuple[memoryview, Array]]] = {}  # each with its two flags, as one number
+        self.addresses: list[int] = []
+        self.regions: list[torch.Tensor] = []
+        """Shared memory, in the form that torch sends between processes. Each takes a descriptor in both."""
+        self.places: list[tuple[int, int, int]] = []
+        """Each shared slab's region, and its start and stop in that."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[np.generic], skew: int = 0) -> Array:
+        """An uninitialised array. A large one starts `skew` bytes after a cache line does."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALLEST or dtype.hasobject:
+            return np.empty(shape, dtype)
+        size += skew
+        with self._lock:
+            sizes = (known for known in sorted(self._by_size) if size <= known - HEADER <= 2 * size)
+            slab = next((s for known in sizes for flags, s in self._by_size[known] if not flags[0]), None)
+            if slab is None:
+                if not self._shared and len(self.slabs) >= _MOST_PRIVATE:
+                    return np.empty(shape, dtype)
+                slab = self._grow(size)
+            slab[MAKER] = 1
+        return lease(slab, MAKER)[skew:size].view(dtype).reshape(shape)
+
+    def _grow(self, size: int) -> Array:
+        step = 1 << (size.bit_length() - 4)  # sizes that vary a little share slabs
+        size = HEADER + -(-size // step) * step
+        if self._shared:
+            slab = self._shared_slab(size)
+        else:
+            slab = np.empty(size + HEADER, np.uint8)
+            slab = slab[-slab.ctypes.data % HEADER :][:size]
+        slab[:HEADER] = 0
+        self.addresses.append(slab.ctypes.data)
+        self.slabs.append(slab)
+        self._by_size.setdefault(size, []).append((slab.data[:2].cast("H"), slab))
+        return slab
+
+    def _shared_slab(self, size: int) -> Array:
+        """Regions grow with what is held, so that a batch of many keys needs few."""
+        start = self.places[-1][2] if self.places else 0
+        if not self.regions or start + size > len(self.regions[-1]):
+            held, start = sum(map(len, self.regions)), 0
+            try:
+                _check_room(wanted := max(min(held // 4, _LARGEST_REGION) // size, 1) * size)
+                with descriptor_errors():
+                    self.regions.append(torch.empty(wanted, dtype=torch.uint8, device="cpu").share_memory_())
+            except StorageError:
+                raise
+            except (RuntimeError, OSError) as error:
+                raise StorageError(
+                    f"A worker process needs {size / 2**20:.1f} MiB of shared memory for a batch, on top of the "
+                    f"{held / 2**20:.1f} MiB that it holds, and cannot get it. Allow about four batches a worker, "
+                    'and at least 60 MB, in /dev/shm (docker run --shm-size), or use executor="threads".'
+                ) from error
+        self.places.append((len(self.regions) - 1, start, start + size))
+        return self.regions[-1].numpy()[start : start + size]

@@ -1,0 +1,120 @@
+"""What the job on this thread has open, and what it shares with the other jobs of its worker."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
+
+from episodepipes.base.errors import WorkerError
+from episodepipes.base.memory import Memory
+from episodepipes.base.meter import READ, Meter, Totals
+
+T = TypeVar("T")
+
+
+class Handles:
+    """Things that are costly to open, kept open until `close`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # opening one thing may need another
+        self._open: dict[Hashable, Any] = {}
+        self._stack = ExitStack()
+
+    def get(self, key: Hashable, opener: Callable[[], AbstractContextManager[T]]) -> T:
+        if key not in self._open:
+            with self._lock:
+                if key not in self._open:
+                    self._open[key] = self._stack.enter_context(opener())
+        handle: T = self._open[key]
+        return handle
+
+    def close(self) -> None:
+        self._open.clear()
+        self._stack.close()
+
+
+class Workspace:
+    """What the jobs of one iteration share within one process."""
+
+    def __init__(self, memory: Memory, processes: int = 0, shared: int | None = None) -> None:
+        self.memory, self.handles, self.meter = memory, Handles(), Meter()
+        self.processes = processes
+        """How many workers have a workspace each; 0 in the consumer's process."""
+        self.shared = shared
+        """The descriptor of a file in memory that those workers share."""
+        self.stopping = False
+        """Set when no result is wanted any more, so that jobs give up waiting."""
+
+    def close(self) -> None:
+        self.stopping = True
+        self.handles.close()
+        self.memory = Memory()
+
+
+class Session:
+    """Where a format keeps what is costly to open or parse, since a column holds no handles.
+
+    A job is the making of one batch, or the opening of one file. Outside a pipe, a session lasts for one read.
+    """
+
+    def __init__(self, workspace: Workspace | None = None) -> None:
+        self._workspace_, self._held = workspace, Handles()
+        self._totals_: Totals = defaultdict(float)
+        self._notes_: list[tuple[int, Any]] = []
+        """(The token of a stage's link, a message to its listener), which are heard in order, whatever the workers."""
+
+    @staticmethod
+    def current() -> "AbstractContextManager[Session]":
+        """That of the job on this thread, or else a new one, for code that is not given any."""
+        return Session() if (session := _current.get()) is None else nullcontext(session)
+
+    @property
+    def in_pipe(self) -> bool:
+        return self._workspace_ is not None
+
+    def keep(self, key: Hashable, open: Callable[[], AbstractContextManager[T]]) -> T:
+        """`with open()`, entered once and left when the iteration ends. All threads of this process share it."""
+        return (self._held if self._workspace_ is None else self._workspace_.handles).get(key, open)
+
+    def hold(self, key: Hashable, open: Callable[[], AbstractContextManager[T]]) -> T:
+        """`with open()`, entered once and left when this job ends. No other thread sees it."""
+        return self._held.get(key, open)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, remembered until this job ends: a parsed file, say, of which several keys are wanted."""
+        return self._held.get(key, lambda: nullcontext(make()))
+
+    def count_read(self, size: int) -> None:
+        """Add to the pipe's profile the bytes that were read other than through `File.open`."""
+        self._totals_[READ] += size
+
+    def __enter__(self) -> Self:
+        self._outer = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._outer)
+        self._held.close()
+        if self._workspace_ is not None:
+            self._workspace_.meter.add(self._totals_)
+
+
+_current: ContextVar[Session | None] = ContextVar("session", default=None)
+
+
+def current_workspace() -> Workspace | None:
+    return None if (session := _current.get()) is None else session._workspace_
+
+
+def count(name: Hashable, amount: float = 1) -> None:
+    """Add to the profile of the pipe whose job this thread performs."""
+    if (session := _current.get()) is not None:
+        session._totals_[name] += amount
+
+
+def check_stopping() -> None:
+    """To be called while waiting for long, since a thread cannot be interrupted."""
+    if (workspace := current_workspace()) is not None and workspace.stopping:
+        raise WorkerError("The job was stopped, as its pipe was closed.")

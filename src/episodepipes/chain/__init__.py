@@ -1,0 +1,1 @@
+"""Pipes and stages, and how an epoch is laid out by position."""

@@ -1,0 +1,46 @@
+"""A chain as text, much as it was written."""
+
+import inspect
+from dataclasses import is_dataclass
+from functools import partial
+from typing import Any
+
+from episodepipes.base.errors import redacted
+from episodepipes.chain.link import Link
+
+_LONGEST = 60  # characters of one plain value
+
+
+def chain_of(link: Link) -> str:
+    return "\n| ".join(filter(None, (stage._described_() for stage in link.stages)))
+
+
+def call_of(name: str, instance: object) -> str:
+    """With the arguments that are not defaults, as far as it keeps them under their own names."""
+    arguments = []
+    for parameter in inspect.signature(type(instance)).parameters.values():
+        if parameter.name == "storage_options" or not hasattr(instance, parameter.name):
+            continue
+        shown = _shown(getattr(instance, parameter.name))
+        required = parameter.default is parameter.empty
+        if required or shown not in (_shown(parameter.default), "{}"):
+            bare = required and parameter.kind is not parameter.KEYWORD_ONLY
+            arguments.append(shown if bare else f"{parameter.name}={shown}")
+    return f"{name}({', '.join(arguments)})"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, partial):
+        return _shown(value.func)
+    if hasattr(value, "__name__"):
+        return str(value.__name__)
+    if hasattr(value, "_described_"):
+        return str(value._described_())
+    if is_dataclass(value):
+        return call_of(type(value).__name__, value)
+    if type(value) is dict:
+        return "{" + ", ".join(f"{key!r}: {_shown(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_shown, value if len(value) <= 8 else [*value[:3], ..., value[-1]]))}]"
+    text = "..." if value is ... else " ".join(redacted(repr(value)).split())
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."

@@ -1,0 +1,90 @@
+"""The iterator over one epoch."""
+
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Generator, Iterator
+from typing import Any, TypeVar
+
+from episodepipes.base.memory import Memory
+from episodepipes.base.meter import BETWEEN, ITEMS, STARTING, WAITED
+from episodepipes.chain.cursor import Cursor
+from episodepipes.chain.link import Link
+from episodepipes.runtime.run import Run
+
+T = TypeVar("T")
+
+
+class Driver(Iterator[T]):
+    """Delivers an epoch and moves the cursor as the consumer receives items. Dropping it stops its workers."""
+
+    def __init__(self, link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> None:
+        self._cursor = cursor
+        self._items = _epoch(link, cursor, memory, gpu)
+        self._stopped: str | None = None
+        self._delivered: float | None = None
+        self._owner = [threading.get_ident()]
+        weakref.finalize(self, _abandon, self._items, self._owner, os.getpid())
+
+    def __next__(self) -> T:
+        if self._stopped:
+            raise RuntimeError(
+                f"This iterator {self._stopped}. A new one starts the next epoch; to go on with this one, "
+                "first call pipe.load_state_dict(pipe.state_dict())."
+            )
+        self._owner[0] = threading.get_ident()
+        began = time.perf_counter()
+        try:
+            item: T = next(self._items)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._stopped = "raised an error"  # going on would look like the end of the epoch
+            raise
+        last, self._delivered = self._delivered, time.perf_counter()
+        waited = self._cursor.waited = self._delivered - began
+        self._cursor.meter.add(
+            {ITEMS: 1, STARTING: waited} if last is None else {ITEMS: 1, WAITED: waited, BETWEEN: began - last}
+        )
+        return item
+
+    def close(self) -> None:
+        self._stopped = "was closed or replaced"
+        self._items.close()
+
+
+def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> Generator[Any, None, None]:
+    epoch, start = cursor.epoch, cursor.position
+    with Run(memory, cursor.meter, legacy=epoch == cursor.legacy_epoch, gpu=gpu) as run:
+        cursor.skipped = run.skipped
+        view = link.open(run, epoch, start=start)
+        cursor.fingerprint = epoch, view.order
+        values = link.values(view, run)
+        try:
+            counts = itertools.count(1)  # enumerate would hold on to the last item
+            for value in values:
+                cursor.position, cursor.yielded = view.reached(next(counts)), True
+                yield value
+                del value  # if the consumer is done with it, its memory serves the next
+        finally:
+            run.interrupt()
+            values.close()
+        if start == 0:
+            for check in run.at_end:
+                check()
+    cursor.move(epoch + 1, 0)
+
+
+def _abandon(items: Generator[Any, None, None], owner: list[int], pid: int) -> None:
+    if os.getpid() != pid:
+        _inherited.append(items)  # its threads are the parent's, so closing it would wait for ever
+    elif threading.get_ident() in (owner[0], threading.main_thread().ident):
+        if not items.gi_running:  # type: ignore[attr-defined]
+            items.close()
+    else:  # the garbage collector may be running on one of the very threads that closing waits for
+        threading.Thread(target=items.close).start()
+
+
+_inherited: list[Generator[Any, None, None]] = []

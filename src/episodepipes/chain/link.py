@@ -1,0 +1,176 @@
+"""A stage in its place in a chain."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from episodepipes.chain.draws import stage_key
+from episodepipes.chain.view import NOTHING, View, each
+from episodepipes.core.episode import expect_episode
+from episodepipes.core.table import EpisodeTable
+from episodepipes.runtime.run import Run, Workers
+
+if TYPE_CHECKING:
+    from episodepipes.chain.stage import Stage
+
+T = TypeVar("T")
+
+_CHUNK, _BATCHED_CHUNK = 512, 16384  # references that are asked for at once: at first, and later if in batches
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What is known of a pipe before anything is read, so that a wrong chain fails where it is written."""
+
+    forward_only: str | None = None
+    """The stage since which the pipe cannot seek."""
+    sized: bool = True
+    endless: bool = False
+    fixed: bool = True
+    """Every pass has the same items in the same order."""
+    steady: bool = True
+    """Every pass has the same size."""
+    catalogue: bool = True
+    """The items are files or episodes, few and light enough to go through up front."""
+    windows: bool = False
+    """The items are each episode's windows in turn."""
+    scattered: bool = False
+    """Windows come from anywhere, so the steps beside one are not wanted soon."""
+    weight: int = 1
+    """How many references an item holds."""
+    sharded: bool = False
+    balanced: bool = False
+    """All ranks have equally many items, and must go on doing so."""
+    blocking: bool = False
+    """The source is the user's iterable or a buffer, whose next item may be long in coming."""
+    bare_cuda: bool = False
+    """Some stage copies to "cuda", with no index."""
+    live: tuple[int, Any] | None = None
+    """If the source is a buffer: the last stage's place up to which `sample` can draw from it, and the means to."""
+    workers: Workers | None = None
+    """Who performs the jobs among the items."""
+
+    @property
+    def indexable(self) -> bool:
+        return self.sized and self.forward_only is None
+
+    def as_stream(self, stage: str) -> "Traits":
+        return replace(
+            self, forward_only=self.forward_only or stage, sized=False, fixed=False, windows=False, workers=None
+        )
+
+
+class Link:
+    """Links never change, so pipes share them, and with them the work that no epoch changes."""
+
+    def __init__(self, stage: "Stage[Any, Any]", upstream: "Link | None") -> None:
+        self.stage = stage
+        self.upstream = upstream
+        self.stages: tuple[Stage[Any, Any], ...] = (*(upstream.stages if upstream else ()), stage)
+        self.depth = len(self.stages)
+        self.token = secrets.randbits(62)
+        """Tells links apart, in any process; the pipes of a `mix` have equal depths."""
+        self.incoming: Traits = upstream.traits if upstream else Traits()
+        self.traits: Traits = stage._traits_(self.incoming, self.depth)
+        if self.traits.workers is not None and not self.traits.workers.link:
+            self.traits = replace(self.traits, workers=self.traits.workers._replace(link=self.token))
+        self.memo: list[Any] = []
+
+    def named(self) -> "dict[str, Link]":
+        """This link and all that it draws on, sources first. Stages of one name are told apart by a number."""
+        links: dict[str, Link] = {}
+        seen: Counter[str] = Counter()
+        for link in self.walked():
+            seen[name := link.stage._name_] += 1
+            links[name if seen[name] == 1 else f"{name} #{seen[name]}"] = link
+        return links
+
+    def walked(self) -> "Iterator[Link]":
+        for earlier in (*self.stage._sources_(), *filter(None, [self.upstream])):
+            yield from earlier.walked()
+        yield self
+
+    @cached_property
+    def arguments(self) -> dict[str, str]:
+        """Those of the user's own stages, as in {"Chunks: size": "20"}."""
+        stages = ((name, link.stage._arguments_) for name, link in self.named().items())
+        return {f"{stage}: {name}": text for stage, arguments in stages for name, text in arguments.items()}
+
+    def open(self, run: Run, epoch: int, start: int = 0) -> View:
+        """An epoch, from the saved position `start`. Opening starts no threads, except to build an index."""
+        return Place(self, run, epoch, 0, epoch).opened(start)
+
+    def items(self, view: View) -> Generator[Any, None, None]:
+        """The view's items, jobs left undone."""
+        # Positions cost little each but much for each request. A stream is not read further than it must be.
+        if self.traits.forward_only:
+            return each(view, 1, 1)
+        weight = self.traits.weight
+        return each(view, max(_CHUNK // weight, 1), min(max(_BATCHED_CHUNK // weight, 1), _CHUNK))
+
+    def values(self, view: View, run: Run) -> Generator[Any, None, None]:
+        """The view's items, jobs done."""
+        traits = self.traits
+        return run.deliver(
+            self.items(view), traits.workers, live=traits.forward_only is not None, blocking=traits.blocking
+        )
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where and when a stage is opened."""
+
+    link: Link
+    run: Run
+    epoch: int
+    pass_: int
+    turn: int
+    """Epochs and passes as one small count, for a source that keeps a count of its own."""
+    unseen: bool = False
+    """Whether its items go to `collate` with no user's code between, so that a batch need not be a list."""
+
+    @cached_property
+    def key(self) -> int:
+        """The key of the stage's draws."""
+        stage = self.link.stage
+        occurrence = sum(earlier._name_ == stage._name_ for earlier in self.link.stages[:-1])
+        return stage_key(stage.seed, stage._name_, occurrence, self.epoch, self.pass_)
+
+    @property
+    def before(self) -> Link:
+        assert self.link.upstream is not None
+        return self.link.upstream
+
+    def opened(self, start: int = 0) -> View:
+        """The stage's view, whose time is metered."""
+        stage, timed = self.link.stage, partial(self.run.meter.timed, self.link.token)
+        view: View = timed(stage._open_, self, start)
+        return replace(view, get=partial(timed, view.get))
+
+    def upstream(self, start: int = 0) -> View:
+        if self.link.upstream is None:
+            return NOTHING
+        return replace(self, link=self.before, unseen=self.link.stage._hides_(self.unseen)).opened(start)
+
+    def episodes(self, upstream: View) -> EpisodeTable:
+        """All items of the upstream, which must be episodes."""
+        table = upstream.table
+        if table is None or not self.before.stage._lists_table_:
+            table = EpisodeTable._of_([expect_episode(item, self.link.stage) for item in self.values(upstream)])
+        table._lasting_ = self.link.incoming.fixed
+        return table
+
+    def values(self, upstream: View) -> Generator[Any, None, None]:
+        return self.before.values(upstream, self.run)
+
+    def once(self, work: Callable[[], T]) -> T:
+        """`work()`, remembered for all later epochs and derived pipes if the upstream never changes."""
+        if not self.link.incoming.fixed:
+            return work()
+        if not self.link.memo:
+            self.link.memo.append(work())
+        remembered: T = self.link.memo[0]
+        return remembered

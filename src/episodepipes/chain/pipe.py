@@ -1,0 +1,232 @@
+"""The pipe: a chain of stages, and a cursor."""
+
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+
+import torch
+import torch.distributed as distributed
+from torch.utils.data import get_worker_info
+
+from episodepipes.base.errors import DataError, DataWarning, at_least
+from episodepipes.base.memory import Memory
+from episodepipes.base.per_process import PerProcess
+from episodepipes.chain.adapters import PipeDataset, PipeNode, Sampler
+from episodepipes.chain.cursor import Cursor, check_arguments, other_order, parsed, saved
+from episodepipes.chain.describe import chain_of
+from episodepipes.chain.driver import Driver
+from episodepipes.chain.link import Link
+from episodepipes.chain.profile import Profile, profile_of
+from episodepipes.chain.report import Report, drain
+from episodepipes.chain.view import View
+from episodepipes.runtime.run import Run
+
+T = TypeVar("T", covariant=True)
+
+_NOT_A_DATASET = "A pipe takes the place of a DataLoader. To put it inside one, or to index it, use pipe.dataset()."
+
+
+class Pipe(Generic[T]):
+    """A re-iterable, resumable stream of items. Start one with `list_files` or `source`, and extend it with `|`.
+
+    Each iteration is one epoch, which ends when it is exhausted or when a new iterator replaces one that has yielded.
+
+    >>> import episodepipes as ep
+    >>> pipe = ep.source(range(5)) | ep.batch(2)
+    >>> next(iter(pipe))
+    [0, 1]
+    >>> resumed = ep.source(range(5)) | ep.batch(3)
+    >>> resumed.load_state_dict(pipe.state_dict())
+    >>> list(resumed), resumed.epoch
+    ([[2, 3, 4]], 1)
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._cursor = Cursor()
+        self._memory = PerProcess(Memory)  # outlives an epoch, so that the next starts on warm pages
+        self._driver: weakref.ref[Driver[T]] | None = None
+
+    @property
+    def _link_(self) -> Link:
+        return self._link
+
+    def __iter__(self) -> Iterator[T]:
+        # The library's own walks over files and episodes are meant to be whole.
+        caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001  # documented, despite its name
+        own = caller.startswith("episodepipes.") and not caller.endswith(".adapters")
+        if not own and get_worker_info() is not None:
+            raise RuntimeError(f"Every DataLoader worker would read the whole pipe. {_NOT_A_DATASET}")
+        if not own:
+            self._check_sharded()
+        self._stop()
+        self._cursor.move(*self._cursor.upcoming())
+        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._current_gpu_())
+        self._driver = weakref.ref(driver)
+        return driver
+
+    def _current_gpu_(self) -> int | None:
+        """Each thread has a current device of its own, and only this one's is sure to be the rank's."""
+        return torch.cuda.current_device() if self._link.traits.bare_cuda and torch.cuda.is_available() else None
+
+    def _check_sharded(self) -> None:
+        """Each rank has its own buffer."""
+        traits = self._link.traits
+        if traits.sharded or traits.live or not (distributed.is_available() and distributed.is_initialized()):
+            return
+        if (ranks := distributed.get_world_size()) > 1:
+            warnings.warn(
+                f"This pipe has no shard(), so each of the {ranks} ranks gets every item. Add one, or, if that is "
+                "meant, shard(rank=0, world_size=1).",
+                DataWarning,
+                stacklevel=3,
+            )
+
+    def __len__(self) -> int:
+        """The number of items in a whole epoch, on this rank."""
+        traits = self._link.traits
+        if not traits.sized:
+            why = "it is endless" if traits.endless else f"after {traits.forward_only} it is a stream"
+            raise TypeError(f"This pipe has no length: {why}.")
+        size = self._look(self.epoch).size
+        assert size is not None
+        return size
+
+    if not TYPE_CHECKING:  # the types of a chain flow through Stage.__ror__
+
+        def __or__(self, other):
+            if hasattr(type(other), "_parts_"):
+                return NotImplemented
+            hint = f"call it, as in {other.__name__}()" if hasattr(other, "_parts_") else "a function goes in map()"
+            raise TypeError(f"Only a stage can follow a pipe, not {other!r}; {hint}.")
+
+    def __bool__(self) -> bool:
+        return True  # rather than asking for a length
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(_NOT_A_DATASET)
+
+    def peek(self) -> T:
+        """The item that a new iterator would give first. Moves nothing."""
+        epoch, start = self._cursor.upcoming()
+        with Run(inline=True, legacy=epoch == self._cursor.legacy_epoch, gpu=self._current_gpu_()) as run:
+            view = self._link.open(run, epoch, start=start)
+            with closing(self._link.values(view, run)) as values:
+                for value in values:
+                    first: T = value
+                    return first
+        raise IndexError("There is nothing to peek at: the rest of this epoch is empty.")
+
+    def run(self, *, progress: bool | None = None) -> Report:
+        """Go through one epoch for its effects, and report what became of each file. Work left undone is warned of.
+
+        A progress bar shows on a terminal and in a notebook, or as `progress` says.
+        """
+        if self._link.traits.endless:
+            raise TypeError("This pipe is endless, so run() would never return; add take().")
+        try:
+            return drain(self, len(self) if self._link.traits.sized else None, progress)
+        finally:
+            self._stop()
+
+    def profile(self) -> Profile:
+        """Where the time of all iterations so far has gone, and what to change. Print it."""
+        return profile_of(self._link, self._cursor.meter.totals())
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    @property
+    def waited(self) -> float:
+        """The seconds that the consumer waited for the latest item."""
+        return self._cursor.waited
+
+    @property
+    def skipped(self) -> list[DataError]:
+        """The errors that `max_errors=` let pass in the latest iteration."""
+        return list(self._cursor.skipped.values())
+
+    @property
+    def sampler(self) -> Sampler:
+        """Where Lightning looks for `set_epoch`."""
+        return Sampler(self._cursor)
+
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning asks this of any loader that has a `sampler`."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration this epoch. A position that was loaded for the same epoch is kept."""
+        at_least(0, epoch=epoch)
+        self._stop()
+        if epoch != self.epoch or self._cursor.yielded:
+            self._cursor.move(int(epoch), 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that says what the consumer has received. It is the same on all ranks."""
+        cursor = self._cursor
+        if cursor.fingerprint is None or cursor.fingerprint[0] != cursor.epoch:
+            cursor.fingerprint = cursor.epoch, self._look(cursor.epoch).order
+        return saved(cursor.epoch, cursor.position, cursor.fingerprint[1], self._link.arguments)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from `state`. One saved from other data or another order is refused."""
+        epoch, position, fingerprint = parsed(state)
+        order = self._opened(epoch, 0, legacy=False).order
+        legacy = tuple(fingerprint) != order
+        if legacy and tuple(fingerprint) != self._opened(epoch, 0, legacy=True).order:
+            raise other_order(fingerprint, order)
+        self._opened(epoch, position, legacy=legacy)  # refuses a position past the end
+        check_arguments(state, self._link.arguments)
+        self._stop()
+        self._cursor.move(epoch, position)
+        self._cursor.legacy_epoch, self._cursor.fingerprint = epoch if legacy else None, None
+
+    def node(self) -> PipeNode[T]:
+        """This pipe as a `torchdata.nodes.BaseNode`, for their `Loader` and nodes. It moves this pipe's cursor."""
+        return PipeNode(self)
+
+    def dataset(self) -> PipeDataset[T]:
+        """This pipe's current epoch as a map-style `Dataset`, which builds any item by position, without workers."""
+        if (stage := self._link.traits.forward_only) is not None:
+            raise TypeError(f"After {stage} a pipe only reads forwards, so it has no dataset(); call it earlier.")
+        return PipeDataset(self._link, self.epoch)
+
+    def close(self) -> None:
+        """Stop the running iteration, if any, and release its threads, processes, handles, cache and spare memory."""
+        self._stop()
+        for link in self._link.named().values():
+            link.stage._release_()
+        self._memory = PerProcess(Memory)
+
+    def _stop(self) -> None:
+        if self._driver is not None and (driver := self._driver()) is not None:
+            driver.close()
+        self._driver = None
+
+    def _look(self, epoch: int) -> View:
+        return self._opened(epoch, 0, legacy=epoch == self._cursor.legacy_epoch)
+
+    def _opened(self, epoch: int, start: int, *, legacy: bool) -> View:
+        with Run(legacy=legacy) as run:
+            return self._link.open(run, epoch, start=start)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cursor": replace(self._cursor), "_driver": None}
+
+    def __str__(self) -> str:
+        return chain_of(self._link)
+
+    def __repr__(self) -> str:
+        return f"<Pipe {' | '.join(stage._name_ for stage in self._link.stages)}>"

@@ -1,0 +1,109 @@
+"""Where a pipe's time goes, and what to change."""
+
+from dataclasses import dataclass
+
+from episodepipes.base import meter
+from episodepipes.base.cpus import cpu_share
+from episodepipes.base.errors import printable
+from episodepipes.base.meter import Totals
+from episodepipes.chain.link import Link
+
+_NEGLIGIBLE = 0.05  # of the consumer's time
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What `pipe.profile()` gives. Times are seconds; those of `stages` and `keys` are summed over all workers."""
+
+    items: int
+    starting: float
+    """The consumer's wait for the first item of each epoch."""
+    waited: float
+    """Its wait for all other items."""
+    working: float
+    """Its own time between items."""
+    stages: dict[str, float]
+    keys: dict[str, float]
+    bytes_read: int
+    bytes_downloaded: int
+    cache_hits: int
+    cache_misses: int
+    bottleneck: str
+    advice: str
+
+    def __str__(self) -> str:
+        spent = self.starting + self.waited + self.working
+        lines = [
+            f"{self.items:,} items in {spent:.2f} s: {self.starting:.2f} s starting, {self.waited:.2f} s waiting, "
+            f"{self.working:.2f} s in your loop",
+            f"{self.bytes_read / 1e6:,.1f} MB read, {self.bytes_downloaded / 1e6:,.1f} MB downloaded; "
+            f"cache: {self.cache_hits:,} hits, {self.cache_misses:,} misses",
+        ]
+        keys = {printable(key): seconds for key, seconds in self.keys.items()}
+        width = max(map(len, [*self.stages, *keys]))
+        for title, rows in (("stage", self.stages), ("key", keys)):
+            total = sum(rows.values()) or 1
+            lines += [f"{title:<{width + 2}}  seconds  share"] if rows else []
+            lines += [f"  {name:<{width}} {seconds:8.3f} {seconds / total:6.0%}" for name, seconds in rows.items()]
+        return "\n".join([*lines, printable(f"bottleneck: {self.bottleneck}. {self.advice}")])
+
+
+def profile_of(last: Link, totals: Totals) -> Profile:
+    links = last.named()
+    keys = {name[1]: seconds for name, seconds in totals.items() if isinstance(name, tuple) and name[0] == "key"}
+    bottleneck, advice = _diagnosis(links, keys, totals)
+    return Profile(
+        items=int(totals[meter.ITEMS]),
+        starting=totals[meter.STARTING],
+        waited=totals[meter.WAITED],
+        working=totals[meter.BETWEEN],
+        stages={name: totals[link.token] + totals["job", link.token] for name, link in links.items()},
+        keys=dict(sorted(keys.items(), key=lambda entry: -entry[1])),
+        bytes_read=int(totals[meter.READ]),
+        bytes_downloaded=int(totals[meter.DOWNLOADED]),
+        cache_hits=int(totals[meter.HITS]),
+        cache_misses=int(totals[meter.MISSES]),
+        bottleneck=bottleneck,
+        advice=advice,
+    )
+
+
+def _diagnosis(links: dict[str, Link], keys: dict[str, float], totals: Totals) -> tuple[str, str]:
+    starting, waited, working = (totals[name] for name in (meter.STARTING, meter.WAITED, meter.BETWEEN))
+    if not totals[meter.ITEMS]:
+        return "unknown", "Iterate the pipe first."
+    if starting + waited < _NEGLIGIBLE * working or (waited < _NEGLIGIBLE * working and starting < working):
+        return "your loop", "The pipe keeps up."
+    if starting > waited + working:
+        return "starting", "Run for longer, or add repeat(), so that the workers start only once."
+
+    def delay(name: str) -> float:
+        workers, token = links[name].traits.workers, links[name].token
+        return totals[token] + totals["job", token] / (workers.size if workers else 1)
+
+    link = links[name := max(links, key=delay)]
+    if link.stage._name_ != "collate" or not keys:
+        return name, _advice(link, None, totals)
+    key = max(keys, key=keys.__getitem__)
+    return f'{name}, mostly "{key}"', _advice(link, key, totals)
+
+
+def _advice(link: Link, key: str | None, totals: Totals) -> str:
+    workers, jobs, cpus = link.traits.workers, totals["job", link.token], cpu_share()
+    if totals[link.token] > jobs:
+        return "It runs on one thread, whatever the workers; prefetch() after it overlaps it with your loop."
+    if totals[meter.STORE] > jobs / 2:
+        return "It waits for the store. Use shuffle(lanes=K), and let EPISODEPIPES_CACHE_BYTES hold the dataset."
+    if totals[meter.THRASHED]:
+        return "Blocks are decoded again and again. Raise cache_bytes=, use shuffle(lanes=K), or add cache()."
+    if workers is None:
+        return f"It has no workers. Set workers={cpus}."
+    if isinstance(workers.executor, str) and workers.size > cpus:
+        return f"It has more workers than CPUs. Unless it waits for a disk, set workers={cpus}."
+    if workers.executor == "threads" and totals[meter.CPU] < 0.7 * totals[meter.JOBS]:
+        return 'Its threads wait for the GIL, a CPU or the disk. Try executor="processes".'
+    if workers.size < cpus or not isinstance(workers.executor, str):
+        return f"Its workers are busy. Raise workers= from {workers.size}."
+    if key is not None and totals[meter.MISSES] > totals[meter.HITS]:
+        return f'All CPUs are decoding. Put cache(["{key}"]) after the reader, so that each step is decoded once.'
+    return "All CPUs are busy. Ask for fewer keys or steps, or move transforms after prefetch(), to the GPU."

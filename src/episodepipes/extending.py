@@ -1,0 +1,73 @@
+"""All that the built-in formats are written with, so that yours can be as fast."""
+
+from episodepipes.base.errors import (
+    ChangedError,
+    CodecError,
+    DataError,
+    DataWarning,
+    MissingKeyError,
+    PipeError,
+    StorageError,
+    at_least,
+    lists_of_names,
+    one_of,
+    quoted,
+)
+from episodepipes.base.names import natural
+from episodepipes.base.per_process import PerProcess
+from episodepipes.base.session import Session
+from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
+from episodepipes.core.column import Column, held
+from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under
+from episodepipes.core.slices import Slice
+from episodepipes.core.table import EpisodeTable
+from episodepipes.reading.encoded import ByteRanges, EncodedColumn
+from episodepipes.reading.format import Format
+from episodepipes.reading.lazy import LazyColumn
+from episodepipes.storage.collector import collector_paused
+from episodepipes.storage.downloads import download
+from episodepipes.storage.file import File, Location
+from episodepipes.storage.listing import Folder
+from episodepipes.storage.whole_files import local_copy
+
+__all__ = [
+    "Array",
+    "ByteRanges",
+    "ChangedError",
+    "CodecError",
+    "Column",
+    "DataError",
+    "DataWarning",
+    "EncodedColumn",
+    "Episode",
+    "EpisodeTable",
+    "File",
+    "Folder",
+    "Format",
+    "Ints",
+    "Layout",
+    "LazyColumn",
+    "LazyColumns",
+    "Location",
+    "MissingKeyError",
+    "PerProcess",
+    "PipeError",
+    "Session",
+    "Slice",
+    "StorageError",
+    "as_step",
+    "as_steps",
+    "at_least",
+    "collector_paused",
+    "common_length",
+    "download",
+    "flattened",
+    "held",
+    "keys_under",
+    "layout_of",
+    "lists_of_names",
+    "local_copy",
+    "natural",
+    "one_of",
+    "quoted",
+]

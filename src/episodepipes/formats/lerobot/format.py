@@ -1,0 +1,121 @@
+"""A dataset's episodes, which are made only when they are wanted."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+from episodepipes.extending import (
+    Column,
+    DataError,
+    Episode,
+    EpisodeTable,
+    File,
+    Folder,
+    Format,
+    LazyColumn,
+    LazyColumns,
+    Location,
+    MissingKeyError,
+    held,
+    lists_of_names,
+    quoted,
+)
+from episodepipes.formats.lerobot.cameras import VideoFile
+from episodepipes.formats.lerobot.columns import Absent, DataFile, TaskText
+from episodepipes.formats.lerobot.metadata import INFO, Listed, Metadata
+
+
+@dataclass(eq=False, kw_only=True)
+class LeRobot(Format):
+    episodes: Iterable[int] | None = None
+    keys: Collection[str] | None = None
+    timestamps: bool = True
+
+    suffixes = ("info.json",)
+    many = True
+
+    def __post_init__(self) -> None:
+        lists_of_names(keys=self.keys)
+        self._indexes = None if self.episodes is None else set(map(int, self.episodes))
+
+    def find(self, item: File | Location, storage_options: Mapping[str, Any] | None) -> Folder:
+        return Folder.at(item, storage_options, INFO)
+
+    def open(self, file: Folder) -> EpisodeTable:
+        dataset = Metadata(file.url, file.files())
+        present = list(dict.fromkeys([*dataset.features, "task"]))
+        keys = present if self.keys is None else list(self.keys)
+        if unknown := [key for key in keys if key not in present]:
+            raise MissingKeyError(f"{dataset.root}: no key {quoted(unknown)}; it has {quoted(present)}.")
+        builder = _Builder(dataset, keys, self.timestamps)
+        if unlisted := sorted((self._indexes or set()) - {listed.index for listed in builder.listed}):
+            raise DataError(f"{dataset.root}: has no episode {unlisted[0]}; it lists {len(builder.listed)}.")
+        chosen = [listed for listed in builder.listed if self._indexes is None or listed.index in self._indexes]
+        if absent := [listed for listed in chosen if dataset.file(listed.rows) is None]:
+            raise DataError(
+                f"{dataset.root}: {len(absent)} of its episodes have no data file ({absent[0].rows}); "
+                f"leave {quoted((listed.index for listed in absent), 8)} out of episodes=."
+            )
+        if self.keys is not None:
+            for listed, key in product(chosen, [key for key in keys if key in dataset.videos]):
+                if (message := builder.absence(listed, key)) is not None:
+                    raise DataError(message)
+        ids = [os.path.join(file.id, str(listed.index)) for listed in chosen]
+        lengths, numbers = [listed.length for listed in chosen], [listed.index for listed in chosen]
+        return EpisodeTable(ids, lengths, partial(builder.episode, ids, chosen), numbers)
+
+
+class _Builder:
+    def __init__(self, dataset: Metadata, keys: list[str], timestamps: bool) -> None:
+        self._dataset, self._keys, self._timestamps = dataset, dict.fromkeys(keys), timestamps
+        self._tasks = dataset.tasks() if "task" in keys and "task" not in dataset.features else None
+        self._meta = {"fps": held(dataset.fps), "robot_type": held(dataset.robot)}
+        self._data: dict[File, DataFile] = {}
+        self._videos: dict[str, VideoFile] = {}
+        self.listed = dataset.episodes([key for key in keys if key in dataset.videos])
+        for listed in self.listed:  # also those that are not chosen, which show where their neighbours end
+            for key, (path, time) in listed.clips.items():
+                if path not in self._videos and (file := dataset.file(path, key)) is not None:
+                    self._videos[path] = VideoFile(file, dataset.fps, dataset.features[key].depth)
+                if path in self._videos and time is not None and listed.length:
+                    self._videos[path].starts.append(time)
+
+    def episode(self, ids: list[str], chosen: list[Listed], place: int) -> Episode:
+        listed = chosen[place]
+        meta = {
+            key: value for key, value in (self._meta | {"tasks": held(listed.tasks)}).items() if key not in self._keys
+        }
+        columns = LazyColumns(self._keys, partial(self._column, listed))
+        location = f"{self._dataset.root}, episode {listed.index}"
+        return Episode(ids[place], listed.length, columns, meta_columns=meta, location=location, number=listed.index)
+
+    def _column(self, listed: Listed, key: str) -> Column:
+        dataset, file = self._dataset, self._dataset.file(listed.rows)
+        assert file is not None
+        data = self._data.get(file) or self._data.setdefault(file, DataFile(file, dataset.features, dataset.shared))
+        if key in dataset.videos:
+            return self._frames(listed, key, data)
+        name = "task_index" if key == "task" and self._tasks is not None else key
+        make = partial(data.column, listed.index, listed.length, name)
+        rows = LazyColumn(file, listed.length, make, identity=(name, listed.index, dataset.stamp))
+        return rows if name == key else TaskText(rows, self._tasks or {}, dataset.root)
+
+    def absence(self, listed: Listed, key: str) -> str | None:
+        """What to say if the camera has no file for the episode."""
+        if (clip := listed.clips.get(key)) is not None and clip.path in self._videos:
+            return None
+        return (
+            f'{self._dataset.root}: the camera "{key}" has no file for episode {listed.index}'
+            f"{f' ({clip.path})' if clip else ''}; leave it out of keys=, or the episode out of episodes=."
+        )
+
+    def _frames(self, listed: Listed, key: str, data: DataFile) -> Column:
+        if (message := self.absence(listed, key)) is not None:
+            return Absent(listed.length, message)
+        video = self._videos[listed.clips[key].path]
+        make = partial(video.column, listed, data if self._timestamps else None, key)
+        identity = key, listed.index, listed.clips[key].time, self._dataset.stamp, self._timestamps and data.file
+        return LazyColumn(video.file, listed.length, make, identity=identity)

@@ -1,0 +1,77 @@
+"""Formats whose files hold named arrays, which are sorted into columns and meta by their first axis."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from episodepipes.extending import (
+    DataError,
+    Episode,
+    File,
+    Format,
+    MissingKeyError,
+    at_least,
+    common_length,
+    keys_under,
+    lists_of_names,
+    quoted,
+)
+from episodepipes.formats.stored import REPLAY_STEP, Stored
+
+
+@dataclass(eq=False)
+class NamedArrays(Format):
+    keys: Collection[str] | None = None
+    _: KW_ONLY
+    meta: Sequence[str] = ()
+    optional: Sequence[str] = ()
+    length_from: str | None = None
+    max_bytes: int = 16 * 2**30
+
+    def __post_init__(self) -> None:
+        at_least(0, max_bytes=self.max_bytes)
+        lists_of_names(keys=self.keys, meta=self.meta, optional=self.optional)
+
+    def _chosen(self, file: File | str, present: list[str]) -> list[str]:
+        """The keys to read, in the file's order. A name may stand for a group."""
+        wanted = set()
+        for name in (*(self.keys or ()), *self.meta, *([self.length_from] if self.length_from else [])):
+            if not (found := keys_under(name, present)) and name not in self.optional:
+                raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(present)}.')
+            wanted.update(found)
+        return [key for key in present if self.keys is None or key in wanted]
+
+    def _sorted(
+        self,
+        location: str,
+        arrays: Mapping[str, Stored],
+        once: Collection[str] = (),
+        declared: int | None = None,
+        **named: Any,
+    ) -> Episode:
+        """A format may know that some keys are there only `once`, and may have `declared` the length."""
+        untimed = {*once, *(key for name in self.meta for key in keys_under(name, arrays))}
+        lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
+        length_from = self.length_from or (REPLAY_STEP if REPLAY_STEP in lengths else None)
+        if declared is not None and length_from is None:
+            for key, rows in lengths.items():
+                if rows - declared not in (0, 1):
+                    raise DataError(
+                        f'{location}: "{key}" has {rows} steps, where the episode is said to have {declared}; '
+                        "name it in meta= if it is not per step, or pass length_from=."
+                    )
+        try:
+            length = common_length(lengths, length_from, location) if declared is None or length_from else declared
+        except DataError as error:
+            error.add_note("Arrays that are not per step can be named in meta=, or left out with keys=.")
+            raise
+        for key, rows in lengths.items():
+            if rows == length - 1:  # as meta, it would be batched whole, beside windows of the others
+                raise DataError(
+                    f'{location}: "{key}" has {rows} steps but "{length_from}" has {length}; '
+                    f'pass length_from="{key}", or name it in meta= if it is not per step.'
+                )
+        per_step = {key for key, rows in lengths.items() if rows - length in (0, 1)}
+        columns = {key: array.column(per_step=key in per_step) for key, array in arrays.items()}
+        meta = {key: columns.pop(key) for key in arrays if key not in per_step}
+        return Episode(named.pop("id", ""), length, columns, meta_columns=meta, location=location, **named)

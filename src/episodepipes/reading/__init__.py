@@ -1,0 +1,1 @@
+"""From a batch of windows to its tensors: plan, fetch and gather."""

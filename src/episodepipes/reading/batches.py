@@ -1,0 +1,152 @@
+"""The entries of a batch, as tensors."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from time import perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from episodepipes.base.errors import DataError, quoted
+from episodepipes.base.session import Workspace, count
+from episodepipes.core.arrays import Array, Layout
+from episodepipes.core.field import Field
+from episodepipes.core.table import EpisodeTable
+from episodepipes.reading.cache import BlockCache
+from episodepipes.reading.copies import Copies
+from episodepipes.reading.fetch import Reading
+from episodepipes.reading.gather import gather
+from episodepipes.reading.key import Key, Request
+from episodepipes.reading.plan import Cells, ReadPlan
+from episodepipes.reading.shared import SharedBlocks
+
+Layouts = dict[str, tuple[Layout, bool]]
+"""For each field, the layout of a step, and whether it is per step rather than meta."""
+
+
+class Fields:
+    """A batch's fields by name, and by the key that they read."""
+
+    def __init__(self, named: Mapping[str, Field]) -> None:
+        self.named, self.transforms = named, any(field._transforms_ for field in named.values())
+        self.by_key: dict[str, dict[str, Field]] = {}
+        for name, field in named.items():
+            self.by_key.setdefault(field.key, {})[name] = field
+
+
+class TableKeys:
+    """What is known of one table's keys. It `recurs` unless it was made for a single batch."""
+
+    def __init__(self, recurs: bool) -> None:
+        self._recurs = recurs
+        self._keys: dict[str, Key] = {}
+        self._common: tuple[Fields, str, Array] | None = None
+
+    def key(self, name: str, request: Request) -> Key:
+        if name not in self._keys:
+            with request.reading.cache.claim((self, name), wait=True):
+                if name not in self._keys:
+                    self._keys[name] = Key(name, request, self._recurs)
+        return self._keys[name]
+
+    def stable(self, *, in_memory: bool) -> bool:
+        """Whether all keys that were read may be read early. Arrays `in_memory` may, unless the user changes them."""
+        return all(key.stable or (in_memory and key.in_memory) for key in list(self._keys.values()))
+
+    def common(self, plan: ReadPlan) -> Fields:
+        """A field for each per-step key, which all episodes must share."""
+        if self._common is None:
+            lead = plan.episode(plan.lead)
+            self._common = Fields({key: Field(key) for key in lead}), lead.location, np.zeros(len(plan.table), bool)
+        fields, model, checked = self._common
+        places = plan.windows.episode[plan.live]
+        for place in dict.fromkeys(places[~checked[places]].tolist()):
+            if (episode := plan.episode(place)).keys() != fields.named.keys():
+                raise other_keys(episode.location, list(episode), model, list(fields.named))
+            checked[place] = True
+        return fields
+
+
+class Kept:
+    """What one `collate` keeps in one process, from batch to batch and from epoch to epoch."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._cache = capacity, BlockCache(capacity)
+        self._tables: WeakKeyDictionary[EpisodeTable, TableKeys] = WeakKeyDictionary()
+        self.room = 1
+        """How many batches are worth making as one."""
+
+    def keys(self, table: EpisodeTable, recurs: bool) -> TableKeys:
+        if not recurs:
+            return TableKeys(recurs=False)
+        return self._tables.get(table) or self._tables.setdefault(table, TableKeys(recurs=True))
+
+    def reading(self, workspace: Workspace, scattered: bool) -> Reading:
+        """Worker processes share three quarters of the capacity, and split the rest."""
+        shared = None
+        if (descriptor := workspace.shared) is not None:
+            shared = workspace.handles.get(
+                "shared", lambda: nullcontext(SharedBlocks(descriptor, self._capacity * 3 // 4))
+            )
+            shared = shared if shared.capacity else None
+        self._cache.capacity = self._capacity // (4 if shared else 1) // max(workspace.processes, 1)
+        return Reading(self._cache, shared, scattered)
+
+
+def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> Iterator[tuple[str, list[Any]]]:
+    """Each field and each field's mask, with its value in each of the plan's batches. Records each field's layout."""
+    plan, copies, gathered = request.plan, Copies(), []
+    for name, own in fields.by_key.items():
+        began, key = perf_counter(), keys.key(name, request)
+        cells = [key.cells(plan, field) for field in own.values()]
+        gathered.append((key, own, cells, gather(key, list(own.values()), cells, request, copies)))
+        count(("key", name), perf_counter() - began)
+    copies.finish(request.session)
+    for key, own, cells, arrays in gathered:
+        for (name, field), some, values in zip(own.items(), cells, arrays, strict=True):
+            layouts[name] = Layout(values.shape[4:], values.dtype), key.per_step
+            yield name, _values(plan, key, field, values)
+            if field.mask is not None:
+                yield field.mask, tensors(squeezed(plan, _mask(some), key.per_step, field.offsets))
+
+
+def _mask(cells: Cells) -> Array:
+    return np.ones(cells.rows.shape, bool) if cells.real is None else cells.real.copy()
+
+
+def _values(plan: ReadPlan, key: Key, field: Field, values: Array) -> list[Any]:
+    if field.stack and values.ndim > 4:
+        values = values.reshape(*values.shape[:3], values.shape[3] * values.shape[4], *values.shape[5:])
+    values = squeezed(plan, values, key.per_step, field.offsets)
+    if values.dtype.kind == "O":
+        lists: list[Any] = values.tolist()
+        return lists
+    try:
+        each = tensors(values)
+    except TypeError as error:
+        raise DataError(
+            f'{plan.episode(plan.lead).location}: torch has no dtype for the {values.dtype} of "{key.name}"; '
+            "leave it out, or give its Field a dtype or a transform."
+        ) from error
+    return [tensor.bfloat16() for tensor in each] if field.dtype is torch.bfloat16 else each
+
+
+def squeezed(plan: ReadPlan, array: Array, per_step: bool = True, offsets: object = 0) -> Array:
+    """Without the axis of time where there is none, and that of offsets where there is just one."""
+    time = 1 if plan.time_first and per_step else 2
+    no_time = () if per_step and plan.windows.length is not None else (time,)
+    return array.squeeze((*no_time, 3) if isinstance(offsets, int) else no_time)
+
+
+def tensors(array: Array) -> list[torch.Tensor]:
+    """One for each batch."""
+    return list(map(torch.from_numpy, array))
+
+
+def other_keys(location: str, keys: list[str], other_location: str, others: list[str]) -> DataError:
+    return DataError(
+        f"{location}: has the keys {quoted(keys)}, but {other_location} has {quoted(others)}; "
+        "tell collate which ones to read."
+    )

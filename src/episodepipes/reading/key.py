@@ -1,0 +1,159 @@
+"""One key of a table's episodes: finding its columns and reading them, with the episode named in any error."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from episodepipes.base.errors import DataError, PipeError, StorageError, printable
+from episodepipes.base.meter import HITS
+from episodepipes.base.session import Session, count
+from episodepipes.core.arrays import Array, Ints, layout_of
+from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.episode import missing_key
+from episodepipes.core.field import Field
+from episodepipes.reading.encoded import EncodedColumn
+from episodepipes.reading.fetch import Reading, fetch
+from episodepipes.reading.plan import Cells, ReadPlan, Wanted
+from episodepipes.reading.resident import Resident, blocks_with
+
+T = TypeVar("T")
+
+
+class Request(NamedTuple):
+    """What is being read, and with what."""
+
+    plan: ReadPlan
+    reading: Reading
+    session: Session
+
+
+class Read(NamedTuple):
+    """Ascending rows of one base column, and which of the wanted rows they are."""
+
+    column: Column
+    rows: Ints
+    part: slice
+
+
+class Key:
+    """It lasts as long as its table, and serves all threads. Meta counts as a column of one step."""
+
+    def __init__(self, name: str, request: Request, recurs: bool) -> None:
+        plan = request.plan
+        lead = plan.episode(plan.lead)
+        self.name, self.per_step, self._model = name, name in lead.columns, lead.location
+        self._final_rows = np.full(len(plan.table), -1, np.int8)
+        column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
+        self.stable, self.in_memory = column._stable_, isinstance(column._base_()[0], ArrayColumn)
+        self._resident = Resident.like(column, rows, request.reading.cache) if recurs else None
+
+    def column(self, plan: ReadPlan, place: int) -> Column:
+        episode = plan.episode(place)
+        if self.name in (columns := episode.columns if self.per_step else episode.meta_columns):
+            return columns[self.name]
+        if self.name not in episode.columns and self.name not in episode.meta_columns:
+            raise missing_key(episode, self.name)
+        once, each = (episode.location, self._model) if self.per_step else (self._model, episode.location)
+        raise not_per_step(self.name, once, each)
+
+    def cells(self, plan: ReadPlan, field: Field) -> Cells:
+        if self.per_step:
+            return plan.cells(field, partial(self._have_final_rows, plan))
+        if field.offsets != 0:
+            raise DataError(f'{plan.episode(plan.lead).location}: "{self.name}" is meta, so it has no offsets.')
+        return plan.meta_cells
+
+    def _have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
+        for place in places[self._final_rows[places] < 0].tolist():
+            self._final_rows[place] = len(self.column(plan, place)) > plan.table.lengths[place]
+        return self._final_rows[places]
+
+    def resident(self, request: Request, cells: Sequence[Cells]) -> Array | None:
+        """The array of all the table's rows, with those of these cells filled. None if the key has none."""
+        if (resident := self._resident) is None:
+            return None
+        lacking = [Cells(rows, None) for some in cells if len(rows := resident.lacking(some.rows))]
+        if not lacking:
+            count(HITS)
+            return resident.values
+        wanted = Wanted(lacking, request.plan.origins(self.per_step))
+        try:
+            each_in_turn(wanted.by_episode, partial(self._filled, resident, request, wanted))
+        except DataError:  # reading only the wanted rows may avoid it, and otherwise says more of it
+            return None
+        return resident.values
+
+    def _filled(
+        self, resident: Resident, request: Request, wanted: Wanted, some: tuple[int, slice], wait: bool
+    ) -> bool:
+        place, part = some
+        column, origin = self.column(request.plan, place), int(wanted.rows[part.start] - wanted.steps[part.start])
+        end = origin + (int(request.plan.table.lengths[place]) + 1 if self.per_step else 1)
+        with request.reading.cache.claim((resident, place), wait=wait) as mine:
+            if not mine:
+                return False
+            with self.naming(request.plan, wanted, part):
+                if not column._stable_ or column._layout_() != layout_of(resident.values):
+                    self._resident = None
+                    raise DataError("Its episodes are not alike.")
+                base, start = column._base_()
+                for steps in blocks_with(column, resident.lacking(wanted.rows[part]) - origin):
+                    out = resident.values[origin + steps.start : origin + steps.stop]
+                    rows = np.arange(start + steps.start, start + steps.stop)
+                    # Where each epoch has a new table, the blocks must outlast it.
+                    read_rows(base, rows, out, request, keep=not request.plan.table._lasting_)
+                    resident.mark(origin + steps.start, end if steps.stop == len(column) else origin + steps.stop)
+        return True
+
+    def reads(self, plan: ReadPlan, wanted: Wanted) -> list[Read]:
+        """Episodes that follow one another in one base column make one read."""
+        bases: list[Column] = []
+        rows, firsts = wanted.steps.copy(), []
+        for place, part in wanted.by_episode:
+            base, start = self.column(plan, place)._base_()
+            if start:
+                rows[part] += start
+            if not bases or base is not bases[-1] or rows[part.start] <= rows[part.start - 1]:
+                bases.append(base)
+                firsts.append(part.start)
+        parts = map(slice, firsts, [*firsts[1:], len(rows)])
+        return [Read(base, rows[part], part) for base, part in zip(bases, parts, strict=False)]
+
+    @contextmanager
+    def naming(self, plan: ReadPlan, wanted: Wanted, part: slice) -> Iterator[None]:
+        """Says where an error in reading some of the wanted rows happened."""
+        try:
+            yield
+        except Exception as error:
+            (first, last), steps = wanted.episodes[part][[0, -1]].tolist(), wanted.steps[part]
+            where = f'{plan.episode(first).location}: "{self.name}", steps {steps[0]} to {steps[-1]}'
+            where += "" if first == last else f" of {plan.episode(last).location}"
+            if isinstance(error, PipeError | MemoryError):
+                error.add_note(printable(f"while reading {where}"))
+                raise
+            raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
+
+
+def read_rows(
+    base: Column, rows: Ints, out: Array, request: Request, wait: bool = True, keep: bool = True, of: Ints | None = None
+) -> bool:
+    """`fetch`, for any column."""
+    if isinstance(base, EncodedColumn):
+        return fetch(base, rows, out, request.reading, request.session, wait=wait, keep=keep, batch_rows=of)
+    base._fill_(rows, out)
+    return True
+
+
+def each_in_turn(items: Iterable[T], attempt: Callable[[T, bool], bool]) -> T:
+    """First all that no other worker is at, and then the rest, with waiting. Gives the last item."""
+    tried = [(item, attempt(item, False)) for item in items]
+    for item in (item for item, done in tried if not done):
+        attempt(item, True)
+    return tried[-1][0]
+
+
+def not_per_step(key: str, location: str, other_location: str) -> DataError:
+    return DataError(f'{location}: "{key}" is not one value a step, as it is in {other_location}.')

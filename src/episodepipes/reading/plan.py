@@ -1,0 +1,156 @@
+"""Which row fills each cell of a batch. It is arithmetic alone, and reads nothing.
+
+Rows are those of the whole table: its episodes end to end from row 1 on, with row 0 for a cell that holds zeros.
+
+    table rows   0 | 1 2 3 4 | 5 6 7        two episodes, of 3 and 2 steps, each with room for a final row
+    windows      (0, start 1), (1, start 1), both of length 2
+    cells        [[2, 3], [6, 0]]
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.episode import Episode
+from episodepipes.core.field import Field
+from episodepipes.core.windows import Windows
+
+
+class Cells(NamedTuple):
+    """Both are `[batches, B, T, offsets]`, or `[batches, T, B, offsets]` if time comes first."""
+
+    rows: Ints
+    real: Array | None
+    """False where a cell is padding; None if none is."""
+
+
+class Wanted:
+    """The distinct rows among some cells, in order."""
+
+    def __init__(self, cells: Sequence[Cells], origins: Ints) -> None:
+        self._cells = cells
+        rows = np.sort(np.concatenate([[0], *(some.rows.ravel() for some in cells)]))
+        self.rows: Ints = rows[1:][rows[1:] != rows[:-1]]
+        self.episodes: Ints = origins.searchsorted(self.rows, "right") - 1
+        self.steps: Ints = self.rows - origins[self.episodes]
+
+    @cached_property
+    def by_episode(self) -> list[tuple[int, slice]]:
+        """Each episode's place in the table, and its part of the rows."""
+        firsts = np.flatnonzero(np.diff(self.episodes, prepend=-1))
+        parts = (slice(*pair) for pair in pairwise([*firsts.tolist(), len(self.rows)]))
+        return list(zip(self.episodes[firsts].tolist(), parts, strict=True))
+
+    @cached_property
+    def places(self) -> list[Ints]:
+        """For each of the cells: where among the rows each one's is."""
+        return [self.rows.searchsorted(some.rows) for some in self._cells]
+
+
+class ReadPlan:
+    """For `batches` equal batches at once, whose windows lie one after another. Short ones are padded at the end."""
+
+    def __init__(self, windows: Windows, batches: int = 1, time_first: bool = False) -> None:
+        self.windows, self.table, self.batches, self.time_first = windows, windows.table, batches, time_first
+        self.width = 1 if windows.length is None else windows.length
+        self.live = np.ones(len(windows), bool) if windows.masked is None else ~windows.masked
+        self.lead = int(windows.episode[self.live.argmax()])
+        """The episode of the first row that is not masked."""
+        self._lengths = self.table.lengths[windows.episode]
+        self._origins = self.table._origins_[windows.episode]
+        even = windows.lengths is None and self.live.all()
+        self._room = (int(windows.start.min()), int((self._lengths - windows.start).min()) - self.width)
+        self._room = self._room if even and min(self._room) >= 0 else (-1, -1)
+        self._cells: dict[Hashable, Cells] = {}
+        self._wanted: dict[Hashable, Wanted] = {}
+        self._episodes: dict[int, Episode] = {}
+
+    def episode(self, place: int) -> Episode:
+        if place not in self._episodes:
+            self._episodes[place] = self.table[place]
+        return self._episodes[place]
+
+    def origins(self, per_step: bool) -> Ints:
+        """Meta has one row for each episode."""
+        return self.table._origins_ if per_step else np.arange(1, len(self.table) + 2)
+
+    def cells(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
+        """Of a per-step key. `has_final_row` is asked only about the episodes whose end an offset reaches."""
+        offsets = field._offsets_
+        near = self._near_end(offsets[-1])
+        finals = has_final_row(self.windows.episode[near]) if len(near) else near
+        if (alike := (field.offsets, field.pad, near[finals > 0].tobytes())) not in self._cells:
+            self._cells[alike] = self._cells_at(np.atleast_1d(field.offsets), field.pad, near[finals > 0])
+        return self._cells[alike]
+
+    def _near_end(self, offset: int) -> Ints:
+        if offset <= max(self._room[1], 0):
+            return self._origins[:0]
+        return np.flatnonzero(self.live & (self.windows.start + (self.width + offset) > self._lengths))
+
+    def _cells_at(self, offsets: Ints, pad: str, with_final_row: Ints) -> Cells:
+        within = np.arange(self.width)[:, None] + offsets
+        if self._room[0] >= max(-offsets.min(), 0) and self._room[1] >= offsets.max():
+            return Cells(self._arranged((self._origins + self.windows.start)[:, None, None] + within), None)
+        steps = self.windows.start[:, None, None] + within
+        ends = np.repeat(self._lengths[:, None, None], len(offsets), 2)
+        ends[with_final_row] += offsets > 0  # only an offset reaches it
+        filled = real = self._real[:, :, None] & (steps >= 0) & (steps < ends)
+        if pad == "edge":
+            steps = np.minimum(np.maximum(steps, 0), ends - 1)
+            filled = self.live[:, None, None] & (steps >= 0)
+        rows = np.where(filled, self._origins[:, None, None] + steps, 0)
+        return Cells(self._arranged(rows), None if real.all() else self._arranged(real))
+
+    @cached_property
+    def meta_cells(self) -> Cells:
+        """`[batches, B, 1, 1]`, whichever axis comes first."""
+        shape = self.batches, -1, 1, 1
+        rows = np.where(self.live, self.windows.episode + 1, 0).reshape(shape)
+        return Cells(rows, None if self.live.all() else self.live.reshape(shape))
+
+    def wanted(self, cells: Sequence[Cells], per_step: bool) -> Wanted:
+        """Keys with the same cells share it, as it costs more than a small read."""
+        if (alike := tuple(map(id, cells))) not in self._wanted:
+            self._wanted[alike] = Wanted(cells, self.origins(per_step))
+        return self._wanted[alike]
+
+    @cached_property
+    def _real(self) -> Array:
+        """`[rows, T]`: the steps of the windows that are not padding."""
+        if self._room[0] >= 0:
+            return np.ones((len(self.windows), self.width), bool)
+        steps = self.windows.start[:, None] + np.arange(self.width)
+        real: Array = self.live[:, None] & (steps >= 0) & (steps < self._lengths[:, None])
+        own = self.windows.lengths
+        return real if own is None else real & (np.arange(self.width) < own[:, None])
+
+    def _arranged(self, array: Array) -> Array:
+        array = array.reshape(self.batches, len(array) // self.batches, *array.shape[1:])
+        return np.ascontiguousarray(array.swapaxes(1, 2)) if self.time_first else array
+
+    def mask(self) -> Array:
+        """`[batches, B, T, 1]`, arranged like cells."""
+        return self._arranged(self._real[:, :, None].copy())
+
+    def ids(self) -> Ints:
+        """`[batches, B, 2]`: each row's episode number and start, or -1 and -1 if it is masked."""
+        episode, ids = self.windows.episode, np.empty((len(self.windows), 2), np.int64)
+        ids[:, 0] = self.table.numbers[episode]
+        ids[:, 1] = self.table._first_steps_[episode] + self.windows.start
+        if self.windows.masked is not None:
+            ids[self.windows.masked] = -1
+        return ids.reshape(self.batches, -1, 2)
+
+    def sources(self) -> Ints | None:
+        """`[batches, B]`: each row's pipe in a `mix`, or -1 if it is masked. None without a mix."""
+        own = self.windows.source
+        if self.table._sources_[self.windows.episode[0]] < 0 and (own is None or own[0] < 0):
+            return None
+        sources = self.table._sources_[self.windows.episode]
+        sources = sources if own is None else np.where(own < 0, sources, own)
+        return np.where(self.live, sources, -1).reshape(self.batches, -1)

@@ -1,0 +1,1 @@
+"""Where jobs are performed: inline, on threads, on processes or on an executor."""

@@ -1,0 +1,71 @@
+"""Moving an item's tensors on one thread, for use on another."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_SERIAL = 2**15  # elements, up to which torch copies on one core
+_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class DeviceCopier:
+    """Copies to a GPU go through pinned memory, on a side stream. With no `device`, tensors stay where they are."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+
+    def __call__(self, item: Any) -> Callable[[], Any]:
+        """Start the copies. The result, called on the consumer's thread, gives the item once that is safe to use."""
+        written: dict[Any, list[torch.Tensor]] = {}  # by the stream that writes them
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            if self._stream is not None and tensor.is_cpu:
+                # Without the device, pinning would make a context on GPU 0 from every rank.
+                with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                    # torch keeps a pinned block from reuse until the copy that reads it is done.
+                    tensor = _pinned(tensor).to(self._device, non_blocking=True)
+                written.setdefault(self._stream, []).append(tensor)
+                return tensor
+            tensor = tensor if self._device is None else tensor.to(self._device)
+            if tensor.is_cuda:  # the work that makes it is queued on this thread's own stream
+                written.setdefault(torch.cuda.current_stream(tensor.device), []).append(tensor)
+            return tensor
+
+        if self._device is None:
+            for leaf in tree_leaves(item):  # the item itself is passed on, not a copy of its containers
+                if isinstance(leaf, torch.Tensor):
+                    move(leaf)
+        else:
+            item = tree_map_only(torch.Tensor, move, item)
+        events = {stream: _event_after(stream) for stream in written}
+
+        def hand_over() -> Any:
+            for stream, tensors in written.items():
+                own = torch.cuda.current_stream(self._device if stream is self._stream else stream.device)
+                own.wait_event(events[stream])  # not wait_stream, which would also wait for the batches behind this
+                for tensor in tensors:
+                    tensor.record_stream(own)  # or the other stream could reuse its memory while the consumer reads
+            return item
+
+        return hand_over
+
+
+def _event_after(stream: torch.cuda.Stream) -> Any:
+    with torch.cuda.stream(stream):  # which makes its device current too
+        return stream.record_event()
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """`pin_memory` copies a large tensor on all cores, which the workers need, and fails on an expanded one."""
+    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not plain or tensor.requires_grad or tensor.is_complex() or tensor.numel() <= _SERIAL:
+        return (tensor.contiguous() if plain and 0 in tensor.stride() else tensor).pin_memory()
+    if tensor.is_pinned():
+        return tensor
+    pinned, bits = torch.empty_like(tensor, pin_memory=True), _BY_SIZE[tensor.element_size()]  # NumPy lacks bfloat16
+    np.copyto(pinned.view(bits).numpy(), tensor.resolve_neg().view(bits).numpy())
+    return pinned

@@ -1,0 +1,123 @@
+"""Work that a `Map` has promised and nobody has done yet."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+from episodepipes.base.session import Session, Workspace
+
+METER = -1  # in place of the token of a link
+
+Outcome = tuple[Any, Sequence[tuple[int, Any]]]
+"""A job's value, and the notes that its stages left."""
+
+
+class Merger(Protocol):
+    """A stage that can do several of its jobs in one go."""
+
+    def _room_(self) -> int:
+        """How many, at present."""
+
+    def _merged_(self, jobs: list[Any]) -> list[Any]:
+        """The values of one or more of them, from the first on."""
+
+
+class Job(NamedTuple):
+    """`function(item, *arguments)`, where the item may be a job in its turn.
+
+    Jobs pass through stages that only move positions, so skipped items cost nothing and workers get whole chains.
+    """
+
+    function: Callable[..., Any]
+    item: Any
+    arguments: tuple[Any, ...] = ()
+    seed: int = 0
+    """For the global generators of a worker process, which would otherwise all start from the parent's state."""
+    merger: Merger | None = None
+
+
+class Submitted(NamedTuple):
+    """A bundle of jobs that workers have been given."""
+
+    outcomes: Callable[[], Iterator[Outcome]]
+    """Waits for them, and raises a job's error in its turn."""
+    cancel: Callable[[], bool]
+    """True if they will not be done. Otherwise `outcomes` must still be called."""
+
+
+def force(item: Any) -> Any:
+    """The value of an item that may be a job."""
+    return item.function(force(item.item), *item.arguments) if type(item) is Job else item
+
+
+def later(function: Callable[[Any], Any], item: Any) -> Any:
+    """`function(item)`, left as a job if the item is one."""
+    return Job(function, item, (), item.seed) if type(item) is Job else function(item)
+
+
+def together(items: list[Any]) -> Any:
+    """A list of items, as one job if any of them is one."""
+    if Job not in map(type, items):
+        return items
+    return Job(_force_each, items, (), next(item.seed for item in items if type(item) is Job))
+
+
+def _force_each(items: list[Any]) -> list[Any]:
+    return [force(item) for item in items]
+
+
+def perform(item: Any, workspace: Workspace) -> Outcome:
+    with Session(workspace) as session:
+        return force(item), session._notes_
+
+
+def perform_away(item: Any, workspace: Workspace) -> Outcome:
+    """`perform`, in another process than the consumer's, to which the meter's totals go as a note."""
+    value, notes = perform(item, workspace)
+    return value, [(METER, dict(workspace.meter.totals(clear=True))), *notes]
+
+
+def innermost(item: Any) -> Any:
+    """The job of a chain that comes first."""
+    while type(item) is Job and type(item.item) is Job:
+        item = item.item
+    return item
+
+
+def room(item: Any) -> int:
+    """How many items, from this one on, are worth doing together."""
+    merger = innermost(item).merger if type(item) is Job else None
+    return 1 if merger is None else merger._room_()
+
+
+def outcomes_of(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Generator[Outcome, None, None]:
+    """Those of consecutive items. What can be merged is done at once, and all else in its turn."""
+    left = deque(bundle)
+    while left:
+        firsts = list(map(innermost, islice(left, room(left[0]))))
+        if len(firsts) == 1:
+            yield perform(left.popleft())
+            continue
+        try:
+            values, notes = perform(Job(firsts[0].merger._merged_, firsts))
+        except Exception:  # one by one, it comes again from the job that is at fault
+            break
+        values.reverse()
+        while values:
+            if type((job := left.popleft()).item) is Job:
+                yield _with_notes(perform(_from_value(job, values.pop())), notes)
+            else:
+                yield values.pop(), notes
+            notes = ()
+    while left:
+        yield perform(left.popleft())
+
+
+def _from_value(job: Job, value: Any) -> Any:
+    """The chain with a value in place of its first job."""
+    return job._replace(item=_from_value(job.item, value)) if type(job.item) is Job else value
+
+
+def _with_notes(outcome: Outcome, earlier: Sequence[tuple[int, Any]]) -> Outcome:
+    return outcome[0], [*earlier, *outcome[1]]

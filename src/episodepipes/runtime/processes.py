@@ -1,0 +1,184 @@
+"""Processes that perform jobs, each at the other end of a pipe of its own."""
+
+import itertools
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
+from multiprocessing import reduction
+from multiprocessing.context import BaseContext
+from typing import Any
+
+import cloudpickle
+import torch
+
+from episodepipes.base.errors import WorkerError
+from episodepipes.base.memory import descriptor_errors
+from episodepipes.reading.shared import file_in_memory
+from episodepipes.runtime.job import Outcome, Submitted
+from episodepipes.runtime.transport import Failure, Known, Message, Receiver, Sent
+from episodepipes.runtime.worker_process import Setup, serve
+
+_LARGEST_BUNDLE, _BUNDLE_SECONDS = 32, 0.03
+_BUNDLED_BYTES = 36 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
+
+_DIED = (
+    "A worker process died, so its batches are lost. The usual causes are too little memory, a crash in a decoder, "
+    'and, where processes are spawned, a script without `if __name__ == "__main__":`.'
+)
+
+
+def _context() -> BaseContext:
+    """multiprocessing's own, but for Linux from Python 3.14 on, where that is a fork server.
+
+    Each epoch would then wait for every worker to import torch and unpickle the index, so forking stays the default.
+    """
+    context = multiprocessing.get_context()
+    by_default = sys.version_info >= (3, 14) and sys.platform == "linux" and context.get_start_method() == "forkserver"
+    return multiprocessing.get_context("fork") if by_default else context
+
+
+class Processes:
+    """Each worker gets the `known` objects (stages, tables, episodes) once, at its start, so a job is a few numbers."""
+
+    def __init__(self, count: int, known: list[Any]) -> None:
+        self.ahead, self._bundle = 2 * count, 1
+        self._workers: list[_Worker] = []
+        self._serials = itertools.count()
+        with descriptor_errors(), ExitStack() as opened:
+            stop_signal, self._stop = map(opened.enter_context, multiprocessing.Pipe(duplex=False))
+            if (shared := file_in_memory()) is not None:
+                opened.callback(os.close, shared)
+            opened.callback(self._end_workers)
+            setup = _Inherited(Setup(known, count, torch.initial_seed(), shared))
+            numbered = Known(known)
+            for _ in range(count):
+                self._workers.append(_Worker(setup, stop_signal, numbered))
+            self._opened = opened.pop_all()
+
+    def bundle(self, first: Any) -> int:
+        return self._bundle
+
+    def submit(self, jobs: list[Any]) -> Submitted:
+        worker, serial = min(self._workers, key=lambda worker: worker.load), next(self._serials)
+        worker.send(serial, jobs)
+        return Submitted(partial(self._outcomes, worker, serial), lambda: False)
+
+    def _outcomes(self, worker: "_Worker", serial: int) -> Iterator[Outcome]:
+        messages = deque(worker.answer(serial))
+        self._fit_bundle(messages)
+        try:
+            while messages:
+                yield _raised(worker.receiver.unpack(messages.popleft()))
+        finally:
+            for message in messages:
+                worker.receiver.unpack(message)  # frees its shared memory
+
+    def _fit_bundle(self, messages: Sequence[Message]) -> None:
+        """A trip to a worker and back costs about a millisecond, so quick jobs with small results share one."""
+        seconds = sum(message.seconds for message in messages) / len(messages)
+        size = max(message.size for message in messages)
+        fitting = min(_BUNDLE_SECONDS / max(seconds, 1e-6), _BUNDLED_BYTES / (1.5 * self.ahead * size))
+        self._bundle = max(min(int(fitting), 2 * self._bundle, _LARGEST_BUNDLE), 1)
+
+    def interrupt(self) -> None:
+        """Make the jobs to come fail, and soon the running ones, which may have files to clean up."""
+        self._stop.send_bytes(b"")
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _end_workers(self) -> None:
+        for worker in self._workers:
+            worker.dismiss()
+        while self._workers:
+            self._workers.pop().join()
+
+
+class _Worker:
+    """The consumer's end. Threads may share it, as those of two `prefetch` stages do."""
+
+    def __init__(self, setup: "_Inherited", stop: Any, known: Known) -> None:
+        self.receiver, self.load, self._sent = Receiver(), 0, Sent(known)
+        self._answers: dict[int, list[Message]] = {}
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            context: Any = _context()
+            self._process = context.Process(target=_serve, args=(setup, theirs, stop), daemon=True)
+            self._process.start()
+
+    def send(self, serial: int, jobs: list[Any]) -> None:
+        with self._sending:
+            order = self._sent.order(jobs)
+            try:
+                self._pipe.send((serial, order))
+            except OSError as error:
+                raise WorkerError(_DIED) from error
+            self.load += 1
+
+    def answer(self, serial: int) -> list[Message]:
+        with self._receiving:
+            while serial not in self._answers:
+                number, messages = self._received()
+                self.receiver.register(messages)
+                self._answers[number] = messages
+            self.load -= 1
+            return self._answers.pop(serial)
+
+    def _received(self) -> Any:
+        while not self._pipe.poll(0.5):
+            if not self._process.is_alive():  # a child of its own may keep the pipe open
+                raise WorkerError(_DIED)
+        try:
+            with descriptor_errors():
+                return self._pipe.recv()
+        except BaseException as error:
+            self._process.kill()  # half an answer may be left in the pipe
+            if isinstance(error, EOFError | ConnectionError | FileNotFoundError) or type(error) is OSError:
+                raise WorkerError(_DIED) from error
+            raise
+
+    def dismiss(self) -> None:
+        self.receiver = Receiver()  # unmapped here first, the shared memory is freed by the workers, side by side
+        with suppress(OSError):
+            self._pipe.send(None)
+
+    def join(self) -> None:
+        self._process.join()
+        self._process.close()
+        self._pipe.close()
+
+
+def _raised(outcome: Any) -> Any:
+    if isinstance(outcome, Failure):
+        raise outcome.rebuilt()
+    return outcome
+
+
+class _Inherited:
+    """Passed as it is to a forked worker. For spawned ones it is pickled once, by cloudpickle, which takes lambdas."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return bytes(cloudpickle.dumps(self.setup))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        shared = self.setup.shared
+        return _unpickled, (self._pickled, None if shared is None else reduction.DupFd(shared))
+
+
+def _unpickled(pickled: bytes, shared: Any) -> _Inherited:
+    return _Inherited(pickle.loads(pickled)._replace(shared=None if shared is None else shared.detach()))
+
+
+def _serve(inherited: _Inherited, pipe: Any, stop: Any) -> None:
+    serve(inherited.setup, pipe, stop)

@@ -1,0 +1,56 @@
+"""Threads that perform jobs."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import perf_counter, thread_time
+from typing import Any
+
+from episodepipes.base.meter import CPU, JOBS
+from episodepipes.base.session import Workspace
+from episodepipes.runtime.job import Job, Outcome, Submitted, outcomes_of, perform, room
+
+_LIGHT = 16  # jobs that merge into one, from which each costs less than the GIL does in handing it over
+
+
+class Threads:
+    """If they are there only `by_default`, light jobs are left for the consumer's thread."""
+
+    def __init__(
+        self, count: int, workspace: Workspace, borrowed: ThreadPoolExecutor | None = None, *, by_default: bool = False
+    ) -> None:
+        self.ahead = (3 * count + 1) // 2
+        self._workspace, self._borrowed, self._by_default = workspace, borrowed, by_default
+        self._executor = borrowed or ThreadPoolExecutor(count, "episodepipes")
+
+    def bundle(self, first: Any) -> int:
+        return room(first)
+
+    def submit(self, jobs: list[Any]) -> Submitted:
+        outcomes = outcomes_of(jobs, partial(perform, workspace=self._workspace))
+        if self._by_default and len(jobs) >= _LIGHT and type(jobs[0].item) is not Job:
+            return Submitted(lambda: outcomes, lambda: True)
+        done: deque[Outcome] = deque()
+        future = self._executor.submit(self._perform, outcomes, done)
+        return Submitted(partial(_awaited, future, done), future.cancel)
+
+    def _perform(self, outcomes: Iterator[Outcome], done: deque[Outcome]) -> None:
+        """Time that is not spent on a CPU is, for the most part, spent waiting for the GIL."""
+        began, used = perf_counter(), thread_time()
+        done.extend(outcomes)
+        self._workspace.meter.add({JOBS: perf_counter() - began, CPU: thread_time() - used})
+
+    def interrupt(self) -> None:
+        """A thread cannot be interrupted, so its job is waited for."""
+
+    def close(self) -> None:
+        if self._borrowed is None:
+            self._executor.shutdown(cancel_futures=True)
+
+
+def _awaited(future: Future[None], done: deque[Outcome]) -> Iterator[Outcome]:
+    future.exception()
+    while done:
+        yield done.popleft()
+    future.result()

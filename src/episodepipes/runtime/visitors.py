@@ -1,0 +1,111 @@
+"""The inside of a worker that belongs to someone else: what it keeps for each pipe that sends it jobs."""
+
+import io
+import pickle
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from episodepipes.base.memory import Memory
+from episodepipes.base.per_process import PerProcess
+from episodepipes.base.session import Workspace
+from episodepipes.runtime.job import perform_away
+from episodepipes.runtime.transport import Failure, unpacked
+
+_IDLE = 60.0  # seconds after which a pipe's caches and handles are let go, since no word comes of its end
+
+
+class Request(NamedTuple):
+    sender: str
+    iteration: str
+    serial: str
+    """Dask would take two equal requests for one."""
+    job: bytes
+    objects: dict[int, bytes]
+    """Those that the job names. An empty one was sent before, though perhaps to another worker."""
+
+
+class _Visit:
+    """One iteration of one pipe."""
+
+    def __init__(self, iteration: str) -> None:
+        self.iteration, self.workspace = iteration, Workspace(Memory())
+        self.objects: dict[int, Any] = {}
+        self.loading = threading.Lock()
+        self.users, self.left = 0, time.monotonic()
+        self.over = threading.Event()
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._visits: dict[str, _Visit] = {}
+
+    @contextmanager
+    def visit(self, request: Request) -> Iterator[_Visit]:
+        with self._lock:
+            visit = self._visits.get(request.sender)
+            if visit is None or visit.iteration != request.iteration:
+                if visit is not None:
+                    visit.over.set()
+                visit = self._visits[request.sender] = _Visit(request.iteration)
+                threading.Thread(target=self._see_off, args=(request.sender, visit), daemon=True).start()
+            visit.users += 1
+        try:
+            yield visit
+        finally:
+            with self._lock:
+                visit.users, visit.left = visit.users - 1, time.monotonic()
+
+    def _see_off(self, sender: str, visit: _Visit) -> None:
+        while True:
+            if over := visit.over.wait(_IDLE / 4):
+                time.sleep(0.1 if visit.users else 0)
+            with self._lock:
+                if not visit.users and (over or time.monotonic() - visit.left > _IDLE):
+                    if self._visits.get(sender) is visit:
+                        del self._visits[sender]
+                    break
+        visit.workspace.close()
+
+
+_host = PerProcess(_Host)
+
+
+def perform(request: Request) -> bytes | None:
+    """The job's outcome or failure, pickled. None if an object that it names must be sent again."""
+    try:
+        with _host.get().visit(request) as visit:
+            with visit.loading:
+                absent = {number: data for number, data in request.objects.items() if number not in visit.objects}
+                if not all(absent.values()):
+                    return None
+                visit.objects |= {number: pickle.loads(data) for number, data in absent.items()}
+            (job,) = unpacked(request.job, visit.objects)
+            return _pickled(perform_away(job, visit.workspace))
+    except Exception as error:
+        return _pickled(Failure(error))
+
+
+def _pickled(outcome: Any) -> bytes:
+    _TensorsAsArrays(file := io.BytesIO()).dump(outcome)
+    return file.getvalue()
+
+
+class _TensorsAsArrays(cloudpickle.Pickler):  # type: ignore[misc]
+    """torch's own way is slow, sends a view's whole storage, and fails on uint16."""
+
+    def reducer_override(self, value: Any) -> Any:
+        plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
+        if plain and value.dtype != torch.bfloat16 and value.layout == torch.strided:
+            return _tensor, (value.numpy(force=True),)
+        return super().reducer_override(value)
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array)

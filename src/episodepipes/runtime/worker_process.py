@@ -1,0 +1,133 @@
+"""The inside of a worker process."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.reduction import ForkingPickler
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from episodepipes.base.errors import StorageError, WorkerError
+from episodepipes.base.memory import Memory, descriptor_errors
+from episodepipes.base.session import Workspace
+from episodepipes.runtime.job import Job, outcomes_of, perform_away
+from episodepipes.runtime.transport import Failure, Message, Order, Sender
+
+_PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
+
+
+class _Stopped(BaseException):
+    """Not an Exception, so that nothing in a job takes it for an error to skip."""
+
+
+class Setup(NamedTuple):
+    """What all workers of a pool start from."""
+
+    known: list[Any]
+    workers: int
+    seed: int
+    shared: int | None
+    """The descriptor of the file of shared blocks."""
+
+
+def serve(setup: Setup, pipe: Any, stop: Any) -> None:
+    """Answer orders until one is None. Threads do the receiving and sending, so neither end waits for the other."""
+    multiprocessing.current_process().daemon = False  # which had it ended at exit, but would forbid it children
+    worker, orders, answers = _Worker(setup, stop), SimpleQueue[Any](), SimpleQueue[Any]()
+    threading.Thread(target=_receive, args=(pipe, orders), daemon=True).start()
+    threading.Thread(target=_send, args=(pipe, answers), daemon=True).start()
+    for serial, order in iter(orders.get, None):
+        answers.put(worker.answer(serial, order))
+
+
+def _receive(pipe: Any, orders: SimpleQueue[Any]) -> None:
+    with suppress(EOFError, OSError):
+        for order in iter(pipe.recv, None):
+            orders.put(order)
+    orders.put(None)
+
+
+def _send(pipe: Any, answers: SimpleQueue[Any]) -> None:
+    with suppress(OSError):
+        while True:
+            pipe.send_bytes(answers.get())
+
+
+class _Worker:
+    def __init__(self, setup: Setup, stop: Any) -> None:
+        gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        self._objects, self._seed = dict(enumerate(setup.known)), setup.seed
+        self._workspace = Workspace(Memory(shared=True), setup.workers, setup.shared)
+        self._sender = Sender(self._workspace.memory)
+        self._busy = self._stopping = self._overdue = False
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's inherited handler would keep a broken pool alive
+        threading.Thread(target=self._watch, args=(stop, os.getppid()), daemon=True).start()
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._busy and self._overdue:  # Ctrl-C alone is the consumer's to handle
+            raise _Stopped
+
+    def _watch(self, stop: Any, parent_pid: int) -> None:
+        """End the process if its parent has ended. Once told to stop, interrupt a job that does not end by itself."""
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        # The sentinel stays open while any other fork of the parent lives, so also watch for being adopted.
+        while os.getppid() == parent_pid:
+            ready = wait([parent.sentinel] if self._stopping else [parent.sentinel, stop], _PATIENCE)
+            if parent.sentinel in ready:
+                break
+            if ready:
+                self._stopping = True
+            elif self._stopping and self._busy and hasattr(signal, "pthread_kill"):
+                self._overdue = True
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        os._exit(1)
+
+    def answer(self, serial: int, order: Order) -> bytes:
+        messages = self._messages(order)
+        try:
+            with descriptor_errors():  # new shared memory travels as descriptors
+                return bytes(ForkingPickler.dumps((serial, messages)))
+        except StorageError as error:
+            return pickle.dumps((serial, [self._sender.pack(Failure(error))]))
+
+    def _messages(self, order: Order) -> list[Message]:
+        """One for each job of a bundle, up to the first that fails."""
+        messages = []
+        try:
+            jobs, began = order.unpacked(self._objects), time.perf_counter()
+            for outcome in outcomes_of(jobs, self._outcome):
+                messages.append(self._sender.pack(outcome, time.perf_counter() - began))
+                began = time.perf_counter()
+                del outcome  # so that its memory serves the next
+        except _Stopped:
+            messages.append(self._sender.pack(Failure(WorkerError("The job was stopped, as its pipe was closed."))))
+        except BaseException as error:
+            messages.append(self._sender.pack(Failure(error)))
+        return messages
+
+    def _outcome(self, job: Any) -> Any:
+        if isinstance(job, Job):
+            seeds = np.random.SeedSequence([self._seed, job.seed]).generate_state(3).tolist()
+            random.seed(seeds[0])
+            np.random.seed(seeds[1])
+            torch.default_generator.manual_seed(seeds[2])
+        try:
+            self._busy = True
+            if self._stopping:
+                raise _Stopped
+            return perform_away(job, self._workspace)
+        finally:
+            self._busy = False
