@@ -227,6 +227,7 @@ def keys_under(name: str, keys: Iterable[str]) -> list[str]:
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested mappings, each under its keys joined with "/"."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{key}/")
