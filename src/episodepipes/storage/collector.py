@@ -30,6 +30,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
+    """Keep the garbage collector from running meanwhile, in any thread."""
     with _pause.lock:
         _pause.was_on = _pause.was_on if _pause.holders else gc.isenabled()
         _pause.holders += 1

@@ -1,18 +1,11 @@
 """Holding a stage to what every pipe promises."""
 
-from episodepipes.testing.checks import Broken, hold_to, nothing_left_open
 import copy
-import gc
 import json
-import multiprocessing
-import os
 import pickle
 import random
 import reprlib
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -26,6 +19,7 @@ from episodepipes.chain.stage import Stage
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.source import source
 from episodepipes.pipes.take import take
+from episodepipes.testing.checks import Broken, hold_to, nothing_left_open
 from episodepipes.testing.made_up import episodes
 from episodepipes.testing.snapshots import snapshot
 
