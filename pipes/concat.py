@@ -1,7 +1,7 @@
 """Many episodes as one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class concat(Stage[Episode, Episode]):
 
     shifted: Mapping[str, tuple[str, Offsets]] = field(default_factory=dict)
 
+    _stepwise_ = True
+
     def __post_init__(self) -> None:
         for name, pair in self.shifted.items():
             if isinstance(pair, str) or len(pair) != 2 or np.asarray(pair[1]).dtype.kind != "i" or np.max(pair[1]) > 1:
@@ -41,14 +43,11 @@ class concat(Stage[Episode, Episode]):
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         self._need_index_(upstream)
-        traits = self._recounted_(upstream)
-        if upstream.live is not None and upstream.live[0] == depth - 1 == 1:
-            return replace(traits, live=(depth, upstream.live[1]._replace(shifted=self.shifted)))
-        return traits
+        return self._recounted_(upstream)
 
     def _open_(self, place: Place, start: int) -> View:
-        if (live := place.link.traits.live) is not None and live[0] == place.link.depth:
-            return NOTHING.listing("concat of a ReplayBuffer", live[1].episodes()).resumed(start)
+        if (live := place.link.traits.live) is not None and live.stages == (self,):
+            return NOTHING.listing("concat of a ReplayBuffer", live.feed(live.stages).episodes()).resumed(start)
         return super()._open_(place, start)
 
     def _view_(self, upstream: View, place: Place) -> View:

@@ -5,13 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from episodepipes.base.errors import DataError, PipeError, functions, quoted
-from episodepipes.base.session import Session
+from episodepipes.base.errors import DataError, functions, quoted
 from episodepipes.chain.bases import Context, Map
-from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.reading.encoded import FromColumns
+from episodepipes.pipes.derived import Derivation, DerivedColumn, DerivedSteps
 
 
 def _keys_under(episode: Episode, name: str) -> list[str]:
@@ -40,7 +38,7 @@ class select(Map[Episode, Episode]):
     """
 
     constant = True
-    _any_thread_ = True
+    _any_thread_ = _stepwise_ = True
 
     def __init__(self, *keys: str | Sequence[str]) -> None:
         self.keys = [name for key in keys for name in ([key] if isinstance(key, str) else key)]
@@ -68,7 +66,7 @@ class rename(Map[Episode, Episode]):
     names: Mapping[str, str]
 
     constant = True
-    _any_thread_ = True
+    _any_thread_ = _stepwise_ = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.names, Mapping):
@@ -93,6 +91,9 @@ class derive(Map[Episode, Episode]):
     the shortest per-step input. With `overwrite=False`, an episode that has such a column already keeps its own.
     `overwrite` may also be a function that says of each episode whether to compute the column.
 
+    With `per_step=True` the function treats each step alone. It then gets only the steps that are read, and the
+    stage can follow a live `ReplayBuffer`.
+
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"reward": [1, 2, 3]})
     >>> (ep.source([episode]) | ep.derive("total", lambda reward: reward.cumsum(), ["reward"])).peek()["total"][:]
@@ -104,12 +105,13 @@ class derive(Map[Episode, Episode]):
     inputs: str | Sequence[str]
     _: KW_ONLY
     overwrite: bool | Callable[[Episode], bool] = True
+    per_step: bool = False
 
     constant = True
 
     def __post_init__(self) -> None:
         functions(function=self.function)
-        self._token = uuid.uuid4().hex
+        self._token, self._stepwise_ = uuid.uuid4().hex, self.per_step and not callable(self.overwrite)
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)
@@ -119,30 +121,7 @@ class derive(Map[Episode, Episode]):
         for name in inputs:
             if name not in episode and name not in episode.meta_columns:
                 raise missing_key(episode, name)
-        column = DerivedColumn(episode, self.key, self.function, inputs, self._token)
+        derivation = Derivation(episode, self.key, self.function, inputs)
+        column = (DerivedSteps if self.per_step else DerivedColumn)(derivation, self._token)
         meta = {key: value for key, value in episode.meta_columns.items() if key != self.key}
         return replace(episode, columns={**episode.columns, self.key: column}, meta_columns=meta)
-
-
-class DerivedColumn(FromColumns):
-    def __init__(
-        self, episode: Episode, name: str, function: Callable[..., Any], inputs: list[str], token: str
-    ) -> None:
-        self._episode, self._label, self._function, self._inputs = episode, name, function, inputs
-        self._sources = [(episode.columns if key in episode else episode.meta_columns)[key] for key in inputs]
-        length = min((len(episode[key]) for key in inputs if key in episode), default=len(episode))
-        super().__init__(length, identity=(token, length, self._sources))  # the same in every epoch
-
-    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        episode, where = self._episode, f'{self._episode.location}: deriving "{self._label}"'
-        inputs = [episode[key][:] if key in episode else episode.meta[key] for key in self._inputs]
-        try:
-            result = as_array(self._function(*inputs))
-        except (PipeError, OSError):
-            raise
-        except Exception as error:
-            raise DataError(f"{where} raised {error!r}.") from error
-        if result.shape[:1] != (self._length_,):
-            raise DataError(f"{where} gave shape {list(result.shape)}, where {self._length_} rows are needed.")
-        # A view would keep all of its base alive, uncounted by the cache.
-        return result if result.flags.owndata and result.flags.c_contiguous else result.copy()

@@ -154,7 +154,7 @@ class _Mix(Stage[Any, Any]):
             balanced=each[0].balanced,
             blocking=any(traits.blocking for traits in each),
             bare_cuda=any(traits.bare_cuda for traits in each),
-            live=live and (-1, live[1]),
+            live=live and live._replace(stages=None),
             workers=None if live else next(filter(None, (traits.workers for traits in each)), None),
         )
 

@@ -51,6 +51,8 @@ class n_step(Cutter[Episode]):
     observation: str | Sequence[str] = ()
     name: str = "n_step"
 
+    _stepwise_ = True
+
     def __post_init__(self) -> None:
         at_least(1, n=self.n)
         one_of((0, 1), offset=self.offset)
@@ -64,7 +66,7 @@ class n_step(Cutter[Episode]):
                 yield self._with_returns(episode, 0, len(episode), earlier[0].ended, extra=True)  # it is cut already
                 continue
             terminal, truncated = _flags(episode, self.terminal), _flags(episode, self.truncated)
-            observed = self._observed(episode)
+            observed = self._observed_(episode)
             rows = min(observed, len(episode[self.reward]), len(terminal)) if self.offset else len(episode)
             cuts = np.flatnonzero((terminal[: rows - 1] | truncated[: rows - 1]) if rows else []) + 1
             for start, stop in pairwise([0, *cuts.tolist(), rows]):
@@ -73,7 +75,7 @@ class n_step(Cutter[Episode]):
                 length = max(stop - start - (not whole), 0)
                 yield self._with_returns(episode, start, length, ended, extra=stop == rows or not whole)
 
-    def _observed(self, episode: Episode) -> int:
+    def _observed_(self, episode: Episode) -> int:
         """How many rows have an observation."""
         lengths = []
         for name in [self.observation] if isinstance(self.observation, str) else self.observation:
@@ -98,10 +100,20 @@ class n_step(Cutter[Episode]):
 def _flags(episode: Episode, key: str | None) -> Array:
     if key is None:
         return np.zeros(len(episode) + 1, bool)
-    flags: Array = episode[key][:]
-    if flags.size != len(flags) or not np.isin(flags, (0, 1)).all():
-        raise DataError(f'{episode.location}: "{key}" must hold one flag a step, true or false; derive() one.')
+    return as_flags(episode[key][:], episode.location, key)
+
+
+def as_flags(flags: Array, location: str, key: str) -> Array:
+    if flags.size != len(flags) or (flags.dtype != bool and not np.isin(flags, (0, 1)).all()):
+        raise DataError(f'{location}: "{key}" must hold one flag a step, true or false; derive() one.')
     return flags.reshape(-1).astype(bool)
+
+
+def as_rewards(rewards: Array, label: str) -> Array:
+    if rewards.dtype.kind not in "biuf":
+        raise DataError(f"{label} holds {rewards.dtype}, where rewards are numbers.")
+    rewards = rewards.astype(np.float64)
+    return rewards[:, 0] if rewards.shape[1:] == (1,) else rewards  # or it would broadcast against the discount
 
 
 class Returns(FromColumns):
@@ -112,10 +124,7 @@ class Returns(FromColumns):
         self._rewards, self._n, self._gamma, self._label, self._sources = rewards, n, gamma, label, [rewards]
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        if self._rewards.dtype.kind not in "biuf":
-            raise DataError(f"{self._label} holds {self._rewards.dtype}, where rewards are numbers.")
-        rewards = self._rewards[:].astype(np.float64)
-        rewards = rewards[:, 0] if rewards.shape[1:] == (1,) else rewards  # or it would broadcast against the discount
+        rewards = as_rewards(self._rewards[:], self._label)
         total = rewards.copy()
         for ahead in range(1, min(self._n, len(total))):
             total[:-ahead] += self._gamma**ahead * rewards[ahead:]

@@ -42,7 +42,7 @@ class normalize(Map[Any, Any]):
     """
 
     constant = True
-    _any_thread_ = True
+    _any_thread_ = _stepwise_ = True
 
     def __init__(self, stats: Stats, by: By | Mapping[str, By] = "std") -> None:
         if not isinstance(stats, Stats):

@@ -68,5 +68,8 @@ class prefetch(Passthrough):
                 while (hand_over := meter.timed(None, coming.popleft().result)) is not _END:
                     coming.append(thread.submit(fetch))
                     yield hand_over()
+            except KeyboardInterrupt:
+                place.run.interrupt()  # or the thread would be waited for
+                raise
             finally:
                 thread.shutdown(cancel_futures=True)

@@ -2,42 +2,49 @@
 
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from episodepipes.base.errors import DataWarning, at_least
-from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.base.errors import DataError, DataWarning, at_least, lists_of_names, printable, quoted
+from episodepipes.chain.link import Link, Live, Place, Traits
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Passthrough, Stage
 from episodepipes.chain.view import View
-from episodepipes.core.arrays import as_array
 from episodepipes.core.episode import Episode
-from episodepipes.formats.stored import REPLAY_STEP
 from episodepipes.pipes.replay import saved
 from episodepipes.pipes.replay.feed import Feed
-from episodepipes.pipes.replay.lane import Run
-from episodepipes.pipes.replay.steps import parsed
+from episodepipes.pipes.replay.folder import Saver
+from episodepipes.pipes.replay.follower import Follower
+from episodepipes.pipes.replay.imported import Following, pieces_of
+from episodepipes.pipes.replay.newest import NewestFirst, Queue
+from episodepipes.pipes.replay.priorities import Priorities, SavedPriorities
+from episodepipes.pipes.replay.steps import Rules, Step, arrays_in, flags, ids_of, parsed, parsed_batch
 from episodepipes.pipes.replay.store import Store
-from episodepipes.pipes.replay.weights import Priorities, Recency, SavedPriorities
+from episodepipes.pipes.replay.weights import Recency, StepWeights
+from episodepipes.pipes.replay.write_back import write_back
 from episodepipes.storage.file import Location, resolve
 
 T = TypeVar("T")
+
+_EXTENDED = 2**47  # the environment that `extend` adds to
 
 
 class ReplayBuffer:
     """The latest `capacity` steps of any number of environments, as a source for `sample`. Threads may share it.
 
-    Each batch is drawn from the buffer as it is then, unfinished episodes included. A written row never changes.
+    Each batch is drawn from the buffer as it is then, unfinished episodes included.
 
     - Sampling needs `min_steps` steps and one whole window. It waits up to `wait` seconds for them, and then raises.
     - The first step sets each key's shape, and its dtype unless `dtypes` does.
     - With `directory`, an episode is saved when it ends and every `save_every` steps until then, and what is there is
       restored. Episodes that were open come back as truncated.
+    - A written row never changes, but for the `writable` keys, which `update` replaces.
 
     >>> import episodepipes as ep
     >>> buffer = ReplayBuffer(1000)
@@ -57,38 +64,23 @@ class ReplayBuffer:
         dtypes: Mapping[str, DTypeLike] | None = None,
         directory: Location | None = None,
         save_every: int = 1000,
+        writable: Sequence[str] = (),
     ) -> None:
         at_least(1, capacity=capacity, min_steps=min_steps, save_every=save_every)
         if min_steps > capacity:
             raise ValueError(f"min_steps={min_steps} is more than the capacity of {capacity}.")
         self.capacity, self.min_steps, self.wait = int(capacity), min_steps, wait
-        self._dtypes, self._save_every = dict(dtypes or {}), save_every
-        self._store_ = Store(self.capacity, self._dtypes)
-        self._changed_ = threading.Condition()
-        self._saving = threading.Lock()
-        self._unsaved: dict[tuple[int, int], tuple[Episode, dict[str, int]]] = {}
+        lists_of_names(writable=writable)
+        self._store_ = Store(self.capacity, Rules(dict(dtypes or {}), tuple(writable)))
+        self._lock_, self._queue_ = threading.RLock(), Queue()
+        self._batch_lanes_ = np.empty(0, np.int64)
         self._priorities: Priorities | None = None
-        self._warned = False
-        self._folder: saved.Folder | None = None
+        self._followers: list[Follower] = []
+        self._warned = self._queues = False
+        self._saver: Saver | None = None
         if directory is not None:
-            self._open(directory)
-
-    def _open(self, directory: Location) -> None:
-        remote, path = resolve(directory)
-        if remote is not None:
-            raise ValueError(f"{directory}: a buffer is saved only to a local folder.")
-        folder = saved.Folder(path)
-        try:
-            found = folder.episodes()
-            saved.restore(self._store_, found)
-            for env in self._store_.lanes:
-                self._store_.end(env)
-            for episode in saved.left_open(found):
-                folder.write(episode, episode.meta)
-        except BaseException:
-            folder.close()
-            raise
-        self._folder = folder
+            self._saver = Saver(_local(directory, "is saved only to"), self._store_, save_every, self._lock_)
+            self._queue_ = Queue.loaded(None, self._store_)
 
     def add(
         self,
@@ -105,14 +97,106 @@ class ReplayBuffer:
         that does not start from it begins a new episode. The keys "is_first", "is_last" and "is_terminal" are the
         buffer's own: in a step, they act as flags.
         """
-        at_least(0, env=env)
         checked = parsed(step, following, terminated, truncated)
-        with self._changed_:
-            if self._folder is not None and (oldest := self._store_.leaving()) and oldest.open:
-                self._note([oldest] if oldest.saved <= oldest.start else [], 0)  # while its unsaved steps are all here
-            self._note(self._store_.add(checked, int(env)), self._save_every)
-            self._changed_.notify_all()
-        self._save()
+        with self._lock_:
+            store = self._store_
+            if (lane := store.lanes.by_env.get(env)) is None:
+                at_least(0, env=env)
+            checked = store.accepted(checked)
+            self._put(store.add, checked, store.lanes.of([int(env)])[0] if lane is None else lane, None)
+        self._finish()
+
+    def add_batch(
+        self,
+        steps: Mapping[str, Any],
+        *,
+        following: Mapping[str, Any] | None = None,
+        terminated: Any = False,
+        truncated: Any = False,
+        where: Any = None,
+    ) -> None:
+        """`add` for environments 0, 1, ... at once, which are the first axis of every array or tensor.
+
+        A flag is one for all, or one for each. Those that are false in `where` add nothing, as while they reset.
+        The number of environments cannot change while any of them has an open episode.
+        """
+        checked, count = parsed_batch(steps, following, terminated, truncated)
+        chosen = None if where is None else flags(where, count, "where")
+        with self._lock_:
+            store, lanes = self._store_, self._batch_lanes_
+            if count != len(lanes) and (store.lanes.run[lanes] >= 0).any():
+                raise DataError(
+                    f"The steps are of {count} environments, but the episodes under way are of {len(lanes)}; "
+                    "end those first, with end_episode()."
+                )
+            checked = store.accepted(checked, count)
+            if count != len(lanes):
+                lanes = self._batch_lanes_ = store.lanes.of(range(count))
+            if chosen is not None and not chosen.all():
+                checked, lanes = checked.some(chosen), lanes[chosen]
+            for part in self._parts(len(lanes)):
+                self._put(store.add, checked.some(part), lanes[part], len(lanes[part]))
+        self._finish()
+
+    def extend(self, episodes: Iterable[Episode], *, following: Following = None) -> None:
+        """Copy in finished episodes, as from any pipe. A key "is_terminal" says which are terminated.
+
+        `following` names the keys whose next value is kept: by default those that the buffer has one for, or in an
+        empty buffer those with a final row. `{"obs": "next_obs"}` takes it from another key. Where an episode has
+        none for its last step, that step repeats its own if it is terminal, and otherwise becomes the final row.
+        """
+        for episode in episodes:
+            if not isinstance(episode, Episode):
+                raise TypeError(f"extend takes episodes, not {type(episode).__name__}.")
+            self._extend(following, episode, 0)
+
+    def _extend(self, following: Following, episode: Episode, start: int) -> None:
+        with self._lock_:
+            schema = self._store_.schema
+        try:
+            pieces = list(pieces_of(episode, following, schema, start))
+            with self._lock_:
+                store = self._store_
+                for piece in [store.accepted(piece, len(piece.first)) for piece in pieces]:
+                    lane = store.lanes.of([_EXTENDED])[0]
+                    for some in map(piece.some, self._parts(len(piece.first))):
+                        self._put(store.add_stretch, some, lane, len(some.first))
+        except DataError as error:
+            error.add_note(printable(f"while adding {episode.location} to a buffer"))
+            raise
+        self._finish()
+
+    def follow(self, folder: Location, *, following: Following = None, every: float = 1.0) -> None:
+        """`extend` with the npz files below a local folder, now and as other processes add more.
+
+        Sampling looks for them at most `every` so many seconds. A file that is still being written waits its turn,
+        and what a file gains later comes as an episode of its own.
+        """
+        if self._saver is not None:
+            raise ValueError("A buffer that follows a folder fills from that again, and takes no directory=.")
+        follower = Follower(_local(folder, "follows only"), every, self.capacity, partial(self._extend, following))
+        follower.look()
+        self._followers.append(follower)
+
+    def _catch_up_(self) -> None:
+        for follower in self._followers:
+            follower.look()
+
+    def _parts(self, count: int) -> list[slice]:
+        """More steps at once than the capacity would push out one another."""
+        return [slice(start, start + self.capacity) for start in range(0, count, self.capacity)]
+
+    def _put(self, add: Callable[..., tuple[Any, Any]], step: Step, lanes: Any, count: int | None) -> None:
+        if self._saver is not None:
+            self._saver.note_leaving(count)
+        cut, grown = add(step, lanes, count)
+        if self._saver is not None:
+            self._saver.note(cut)
+            self._saver.note_grown(grown)
+
+    def _finish(self) -> None:
+        if (saver := self._saver) is not None:
+            saver.save()
         if self._store_.drifted is not None and not self._warned:
             self._warned = True
             warnings.warn(
@@ -120,43 +204,44 @@ class ReplayBuffer:
                 "step before. Pass the very same values both times, and normalise after sampling, not before adding. "
                 "Where an episode does end, pass terminated= or truncated=.",
                 DataWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
 
     def end_episode(self, env: int = 0) -> None:
         """Close the environment's open episode, if it has one, as truncated."""
-        with self._changed_:
-            self._note(self._store_.end(env), 0)
-        self._save()
+        with self._lock_:
+            store = self._store_
+            ended = store.end(store.lanes.of([env] if env in store.lanes.by_env else []))
+            if self._saver is not None:
+                self._saver.note(ended)
+        self._finish()
 
-    def _note(self, runs: list[Run], every: int) -> None:
-        """A file is written whole each time, so a long episode is saved at ever greater intervals."""
-        for run in runs if self._folder is not None else ():
-            due = not run.open or run.stop - run.saved >= (every and max(every, (run.stop - run.start) // 8))
-            start = run.part if run.part >= run.start else run.saved  # a file is never rewritten with fewer steps
-            if due and start < run.stop:
-                self._unsaved[run.number, start] = saved.snapshot(run, start)
-                run.part, run.saved = start, run.stop
+    def update(
+        self, segment_ids: Any, values: Mapping[str, Any], *, time_first: bool = False, mask: Any = None
+    ) -> None:
+        """Replace `writable` keys of a batch's rows, by its `segment_id`. Steps that have left are passed over.
 
-    def _save(self) -> None:
-        """Outside the lock, so that sampling goes on. What fails is tried again with the next step."""
-        if not self._unsaved or self._folder is None:
-            return
-        with self._saving:
-            for name, snapshot in list(self._unsaved.items()):
-                self._folder.write(*snapshot)
-                with self._changed_:
-                    if self._unsaved[name] is snapshot:
-                        del self._unsaved[name]
+        Values are `[B, T, ...]` from each row's start, or `[B, ...]` for one step each. Give the batch's `mask` if
+        it has padding. Where rows overlap, the later holds. Batches that were delivered do not change.
+        """
+        (numbers, starts), arrays = ids_of(segment_ids), arrays_in(values)
+        with self._lock_:
+            store = self._store_
+            if other := [key for key in arrays if key not in store.rules.writable]:
+                raise DataError(f"update() cannot replace {quoted(other)}; name such keys in the buffer's writable=.")
+            if store.schema is not None and arrays:
+                write_back(store, numbers, starts, arrays, time_first, mask)
 
     def close(self) -> None:
         """Save the open episodes, and let go of the directory. What is added afterwards is only in memory."""
-        with self._changed_:
-            self._note([lane.run for lane in self._store_.lanes.values() if lane.run], 0)
-        self._save()
-        if self._folder is not None:
-            self._folder.close()
-        self._folder = None
+        self._followers = []
+        if (saver := self._saver) is not None:
+            with self._lock_:
+                own = self._store_.lanes.run
+                saver.note(own[own >= 0])
+            saver.save()
+            saver.folder.close()
+            self._saver = None
 
     def recency(self, half_life: float) -> Recency:
         """Weights for `sample`, which halve for every `half_life` steps that came after a window's first."""
@@ -164,41 +249,52 @@ class ReplayBuffer:
 
     def priorities(self, alpha: float = 0.6) -> Priorities:
         """Weights for one `sample` stage, with `update(segment_id, priorities)` and `importance(segment_id, beta)`."""
-        with self._changed_:
+        with self._lock_:
             self._priorities = self._priorities or Priorities(self, alpha)
         if self._priorities.alpha != alpha:
             raise ValueError(f"This buffer has priorities already, with alpha={self._priorities.alpha}.")
         return self._priorities
 
+    def newest_first(self, then: StepWeights | None = None) -> NewestFirst:
+        """Weights for one `sample` stage, which give each new step once before any is drawn, uniformly or by `then`.
+
+        They come oldest first, in windows that do not overlap but for the last of an episode.
+        """
+        if then is not None and (not isinstance(then, StepWeights) or then._buffer_ is not self):
+            raise TypeError("then must be this buffer's recency() or priorities().")
+        self._queues = True
+        return NewestFirst(then or StepWeights(self))
+
     def state_dict(self) -> dict[str, Any]:
-        """A copy of every step, and the priorities, as plain data and tensors."""
-        with self._changed_:
-            store, weights = self._store_, self._priorities
-            snapshots = [saved.snapshot(run, run.start) for run in store.runs.values() if run.start < run.stop]
+        """A copy of every step, the priorities and the queue of new steps, as plain data and tensors."""
+        with self._lock_:
+            store, weights, runs = self._store_, self._priorities, self._store_.runs.here()
+            snapshots = saved.snapshots(store, runs, store.runs.start[runs], self._lock_)
             state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights._state_()}
+            state |= {"newest": self._queue_.state(store)} if self._queues else {}
         episodes = (saved.arrays_of(*snapshot) for snapshot in snapshots)
         return state | {"episodes": [{key: torch.from_numpy(array) for key, array in e.items()} for e in episodes]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the content. Open episodes stay open, until a step does not continue them."""
-        if self._folder is not None:
+        if self._saver is not None:
             raise ValueError("A buffer with a directory restores itself from that, and takes no state.")
-        store = Store(self.capacity, self._dtypes)
+        store = Store(self.capacity, self._store_.rules)
         with saved.damage_named("The state"):
             saved.check_version(state.get("version") if "episodes" in state else None, "The state")
-            saved.restore(store, map(_as_episode, state["episodes"]))
+            saved.restore(store, map(saved.from_state, state["episodes"]))
             weights = SavedPriorities.of(state["priorities"], store.size) if state["priorities"] else None
+            queue = Queue.loaded(state.get("newest"), store)
         if weights:
             self.priorities(weights.alpha)
-        with self._changed_:
-            self._store_ = store
+        with self._lock_:
+            self._store_, self._queue_, self._batch_lanes_ = store, queue, self._batch_lanes_[:0]
             if self._priorities:
                 self._priorities._load_(weights)
-            self._changed_.notify_all()
 
     def episodes(self) -> Pipe[Episode]:
         """A pipe of the episodes that are there when an epoch starts, oldest first. `buffer | stage` starts from it."""
-        return Pipe(Link(_Live(Feed(self, None)), None))
+        return Pipe(Link(_Live(self), None))
 
     @overload
     def __or__(self, stage: Passthrough) -> Pipe[Episode]: ...
@@ -218,20 +314,21 @@ class ReplayBuffer:
         self.close()
 
 
-def _as_episode(tensors: Mapping[str, Any]) -> Episode:
-    arrays = {key: as_array(tensor) for key, tensor in tensors.items()}
-    meta = {key: arrays.pop(key) for key in list(arrays) if not np.ndim(arrays[key])}
-    return Episode.from_arrays(arrays, id="An episode of the state", meta=meta, length_from=REPLAY_STEP)
+def _local(location: Location, verb: str) -> str:
+    remote, path = resolve(location)
+    if remote is not None:
+        raise ValueError(f"{location}: a buffer {verb} a local folder.")
+    return path
 
 
 class _Live(Stage[Any, Episode]):
     _name_ = "ReplayBuffer"
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        return replace(upstream, fixed=False, steady=False, blocking=True, live=(depth, self._feed))
+        return replace(upstream, fixed=False, steady=False, blocking=True, live=Live(partial(Feed, self._buffer), ()))
 
     def _view_(self, upstream: View, place: Place) -> View:
-        return upstream.listing(self._name_, self._feed.episodes())
+        return upstream.listing(self._name_, Feed(self._buffer).episodes())

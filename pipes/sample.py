@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from episodepipes.base.errors import at_least, one_of
 from episodepipes.base.names import digest
 from episodepipes.chain.bases import summary
-from episodepipes.chain.draws import Bits, below, draw, fraction
+from episodepipes.chain.draws import Bits, Generators, below, draw, fraction
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import NOTHING, View
@@ -32,7 +33,7 @@ class sample(Stage[Episode, Segment]):
 
     - `weights` makes all "windows" equally likely, or all "episodes", or episodes as likely as they have "steps".
       It may also be one number for each episode, or a function from the array of their lengths to such numbers.
-      A `ReplayBuffer` also offers `recency()` and `priorities()`.
+      A `ReplayBuffer` also offers `recency()`, `priorities()` and `newest_first()`.
     - Starts are uniform among those of `segment(length, stride=1, pad=, min_steps=, margin=)`. For another rule,
       `start(lengths, below)` gives an array of starts for episodes of those lengths; each call of `below(n)` draws
       an array of whole numbers in [0, n).
@@ -60,10 +61,14 @@ class sample(Stage[Episode, Segment]):
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         self._need_index_(upstream)
-        if upstream.live is not None and upstream.live[0] != depth - 1:
-            raise TypeError("sample must follow a ReplayBuffer, or its concat, directly; a Field can do the rest.")
+        if upstream.live is not None and upstream.live.stages is None:
+            raise TypeError(
+                "Between a ReplayBuffer and sample there can be only concat, n_step, select, rename, normalize and "
+                "derive(per_step=True); a Field can do the rest."
+            )
+        feed = upstream.live and upstream.live.feed(upstream.live.stages)
         if isinstance(self.weights, StepWeights):
-            if upstream.live is None or upstream.live[1].buffer is not self.weights._buffer_:
+            if not feed or feed.buffer is not self.weights._buffer_:
                 raise TypeError("These weights belong to a ReplayBuffer that is not this pipe's source.")
             if not self._by_step():
                 raise TypeError('A buffer\'s weights choose the start, so start= and pad="start" cannot go with them.')
@@ -120,18 +125,23 @@ class sample(Stage[Episode, Segment]):
         return replace(upstream.renumbered(mark, get, None), table=table)
 
     def _open_(self, place: Place, start: int) -> View:
-        if place.link.traits.live is None:
+        if (live := place.link.incoming.live) is None:
             return super()._open_(place, start)
-        feed: Feed = place.link.traits.live[1]
+        feed: Feed = live.feed(live.stages)
+        windows, by_step, generators = self._windows, self._by_step(), Generators(place.key)
+        weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.buffer)
 
-        def get(positions: Ints) -> list[Segment]:
-            keys, windows = draw(place.key, positions), self._windows
-            if not self._by_step():
-                return feed.by_episode(
-                    windows, lambda n: self._drawn(keys, n, self._cumulative(n, windows._counts_(n)))
-                )
-            weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.buffer)
-            return feed.by_step(windows, weights, len(keys), np.random.default_rng(keys[:1]))
+        def choose(positions: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+            cumulative = self._cumulative(lengths, windows._counts_(lengths))
+            return self._drawn(draw(place.key, positions), lengths, cumulative)
+
+        def attempt(positions: Ints) -> Windows | None:
+            if by_step:
+                return feed.by_step(windows, weights, len(positions), generators.at(positions[0]), place.run.inline)
+            return feed.by_episode(windows, partial(choose, positions))
+
+        def get(positions: Ints) -> Windows:
+            return feed.when_ready(windows, place.run, partial(attempt, positions))
 
         mark = f"sample(seed={self.seed}) from {self._windows._mark_()} of a ReplayBuffer"
         return NOTHING.renumbered(mark, get, None).resumed(start)

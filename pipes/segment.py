@@ -55,17 +55,17 @@ class segment(Expand[Episode, Segment]):
             raise TypeError(f"margin must be a pair (before, after), not {self.margin!r}.")
         before, after = self.margin
         at_least(0, margin=min(before, after))
-        self._steps = int(self.length or 1)
-        self._stride = int(self.stride or self._steps)
-        if self.min_steps > self._steps:
-            raise ValueError(f"min_steps={self.min_steps} is more than a window's {self._steps} steps.")
+        self._steps_ = int(self.length or 1)
+        self._stride = int(self.stride or self._steps_)
+        if self.min_steps > self._steps_:
+            raise ValueError(f"min_steps={self.min_steps} is more than a window's {self._steps_} steps.")
         at_start, at_end = self.pad in ("start", "both"), self.pad in ("end", "both")
         if (before and at_start) or (after and at_end):
             raise ValueError(f"pad={self.pad!r} and margin={self.margin} ask for opposite things at the same end.")
-        overhang = self._steps - self.min_steps
+        overhang = self._steps_ - self.min_steps
         self._first_ = int(before - overhang * at_start)  # the least start
-        self._slack_ = int(self._steps + after - overhang * at_end)  # the episode's length less the greatest start
-        self._shortest_ = int(before + after + (self.min_steps if self.pad else self._steps))
+        self._slack_ = int(self._steps_ + after - overhang * at_end)  # the episode's length less the greatest start
+        self._shortest_ = int(before + after + (self.min_steps if self.pad else self._steps_))
 
     def count(self, item: Episode) -> int:
         return int(self._counts_(len(expect_episode(item, self))))

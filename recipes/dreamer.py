@@ -90,7 +90,7 @@ class ReplayBuffer:
 
     def sample(self) -> tuple[torch.Tensor, ...]:
         """obs, action, next_obs, reward and terminal, each `[seq_len, batch_size, ...]`."""
-        iterator, self._iterator = self._iterator or iter(self.batches), None  # one that raises cannot go on
+        iterator, self._iterator = self._iterator or iter(self.batches), None  # after most errors one cannot go on
         batch, self._iterator = next(iterator), iterator
         return _as_original(batch)
 

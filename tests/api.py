@@ -10,7 +10,7 @@ from episodepipes import extending, testing, transforms
 from episodepipes.chain.adapters import PipeDataset
 from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
-from episodepipes.pipes.replay.weights import Priorities
+from episodepipes.pipes.replay.priorities import Priorities
 from episodepipes.pipes.statistics.saved import Summary
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
 

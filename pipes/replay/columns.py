@@ -1,74 +1,100 @@
-"""A buffer's rows, as columns."""
+"""A buffer's keys, as columns that span all of its episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
-from episodepipes.pipes.replay.tape import Stretch
+from episodepipes.core.episode import Episode
+from episodepipes.core.mapped import Mapped
+from episodepipes.pipes.concat import Offsets, stacked_layout
+from episodepipes.pipes.replay.lanes import HISTORY
+from episodepipes.pipes.replay.store import AGE, ENDED, FLAG, Store
 from episodepipes.reading.copies import Located
 
-ROW, AGE, SERIAL = "\0row", "\0age", "\0serial"
-"""Kept with each step: its observation's row, its place in its episode, and its place among all of the buffer's."""
+Shifted = Mapping[str, tuple[str, Offsets]]
 
 
-class TapeColumn(Located):
-    """`length` rows of one key, from `start`."""
+class Whole(Episode):
+    """All rows of an index. A column that is one longer has a final row in each episode."""
 
-    def __init__(self, stretch: Stretch, key: str, layout: Layout, start: int, length: int) -> None:
-        self.stretch, self.name, self.start = stretch, key, start
-        self._length_, self._known_layout_ = length, layout
-
-    def _rows(self, steps: Ints) -> Ints:
-        return steps + self.start
-
-    def locate(self, steps: Ints) -> tuple[Array, Ints] | None:
-        return self.stretch.locate(self.name, self._rows(steps))
-
-    def read(self, steps: Ints, out: Array) -> None:
-        self.stretch.take(self.name, self._rows(steps), out)
+    def __post_init__(self) -> None:
+        """A column may also be one shorter, to say that it has none even where `n_step` left the others one."""
 
 
-class AcrossEpisodes(TapeColumn):
-    """An environment's steps, each at offsets that stay within its own episode. Several offsets give a stack."""
+def whole_of(store: Store, shifted: Shifted | None, lock: AbstractContextManager[Any]) -> Whole:
+    """The buffer's rows, or after `concat(shifted)` the places of its walk."""
+    assert store.schema is not None
+    keys, observed = [*store.schema.layouts, "is_first", "is_terminal"], store.schema.observed
+    length = len(store.lanes.index.slots) - 1
+    columns: dict[str, Column] = {}
+    for name, (key, offsets) in {**{key: (key, 0) for key in keys}, **(shifted or {})}.items():
+        if key not in keys:
+            raise MissingKeyError(f'the buffer: no key "{key}"; it has {quoted(keys)}.')
+        if np.min(offsets) < -HISTORY or np.max(offsets) > (key in observed):
+            raise DataError(
+                f'concat can shift "{key}" of a buffer from -{HISTORY} to {int(key in observed)}, not by {offsets}; '
+                "a next value must be given to add() as following=."
+            )
+        column = Stored(store, key, length + (key in observed)) if shifted is None else Walked(store, key, offsets)
+        columns[name] = Guarded(column, lock) if key in store.rules.writable else column
+    ended = Stored(store, ENDED, length) if shifted is None else Walked(store, ENDED, 0)
+    columns["is_last"] = LastSteps(ended, store.clock)
+    return Whole("the buffer", length, columns, location="the buffer")
 
-    def __init__(
-        self, column: TapeColumn, steps: Stretch, observed: bool, offsets: int | Sequence[int], stacked: Layout
-    ) -> None:
-        super().__init__(column.stretch, column.name, stacked, column.start, len(column))
-        self._steps, self._observed, self._offsets, self._one = steps, observed, np.array(offsets), column.step_shape
 
-    def _rows(self, steps: Ints) -> Ints:
-        steps = (steps + self.start).reshape(steps.shape + (1,) * self._offsets.ndim)
-        rows = self._steps.numbers(ROW, steps) if self._observed else steps
-        least = -self._steps.numbers(AGE, steps) if self._offsets.min() < 0 else 0
-        return np.asarray(rows + np.maximum(self._offsets, least))
+class Stored(Located):
+    """One key, by row."""
 
-    def read(self, steps: Ints, out: Array) -> None:
-        rows = self._rows(steps)
-        self.stretch.take(self.name, rows, out.reshape(*rows.shape, *self._one))
+    def __init__(self, store: Store, key: str, length: int) -> None:
+        self._arrays, self._index, self._name = store.pool.arrays, store.lanes.index, key
+        super().__init__(length, self._arrays[key].shape[1:], self._arrays[key].dtype)
 
-
-class LastStep(Column):
-    """True on the last step of an episode that has ended."""
-
-    def __init__(self, length: int, ended: bool) -> None:
-        super().__init__(length, (), bool)
-        self._last = length - 1 if ended else -1
+    def locate(self, steps: Ints) -> tuple[Array, Ints]:
+        return self._arrays[self._name], self._index.slots.take(steps)
 
     def read(self, steps: Ints, out: Array) -> None:
-        out[...] = steps == self._last
+        array, slots = self.locate(steps)
+        array.take(slots, 0, out.reshape(*slots.shape, *array.shape[1:]), "clip")
 
 
-class LastSteps(Column):
-    """True before each first step, and at the end if no episode is open."""
+class Walked(Stored):
+    """One key by its place in the walk, at offsets that stay within each step's episode. Several give a stack."""
 
-    def __init__(self, firsts: Column, ended: bool) -> None:
-        super().__init__(len(firsts), (), bool)
-        self._firsts, self._ended = firsts, ended
+    def __init__(self, store: Store, key: str, offsets: int | Sequence[int]) -> None:
+        super().__init__(store, key, len(store.lanes.index.walk) - 1)
+        self._known_layout_, self._offsets = stacked_layout(self, offsets), np.array(offsets)
+
+    def locate(self, steps: Ints) -> tuple[Array, Ints]:
+        rows, offsets = self._index.walk.take(steps).reshape(steps.shape + (1,) * self._offsets.ndim), self._offsets
+        if offsets.min() < 0:
+            offsets = np.maximum(offsets, -self._arrays[AGE].take(self._index.slots.take(rows)))
+        return super().locate(rows + offsets)
+
+
+class Guarded(Mapped):
+    """A key that `update` may write, read so that no step is half new."""
+
+    def __init__(self, column: Column, lock: AbstractContextManager[Any]) -> None:
+        super().__init__(column, "guarded")
+        self._known_layout_, self._lock = column._layout_(), lock
 
     def read(self, steps: Ints, out: Array) -> None:
-        inner = steps < len(self) - 1
-        out[...] = self._ended
-        out[inner] = self._firsts._take_(steps[inner] + 1)
+        with self._lock:
+            self._column.read(steps, out)
+
+
+class LastSteps(Mapped):
+    """True on the last step of each episode that had ended by `clock`."""
+
+    def __init__(self, ended: Column, clock: int) -> None:
+        super().__init__(ended, clock)
+        self._known_layout_: Layout = FLAG
+        self._clock = clock
+
+    def read(self, steps: Ints, out: Array) -> None:
+        out[...] = self._column._take_(steps) <= self._clock

@@ -2,36 +2,48 @@
 
 import heapq
 import operator
-import os
-import re
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import PipeError, StateError, StorageError
+from episodepipes.base.errors import PipeError, StateError
+from episodepipes.core.arrays import Ints, as_array
+from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
-from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.formats.stored import REPLAY_STEP
-from episodepipes.pipes.read_npz import read_npz
-from episodepipes.pipes.replay.columns import LastStep
-from episodepipes.pipes.replay.lane import Run
-from episodepipes.pipes.replay.steps import Step, parsed
-from episodepipes.pipes.replay.store import Store
-from episodepipes.pipes.source import source
+from episodepipes.pipes.replay.columns import Stored, whole_of
+from episodepipes.pipes.replay.spans import Spans
+from episodepipes.pipes.replay.steps import Step, parsed_batch
+from episodepipes.pipes.replay.store import SERIAL, Restored, Store
 from episodepipes.reading.fetch import scratch_reading
-from episodepipes.storage.atomic import clear_draft, replacing, write_errors
-from episodepipes.storage.locks import lock
 
 VERSION = 1
 
 
-def snapshot(run: Run, start: int) -> tuple[Episode, dict[str, int]]:
-    marks = {"replay/version": VERSION, "replay/episode": run.number, "replay/env": run.lane.env}
-    return run.episode(start, serial=REPLAY_STEP), marks | {"replay/first_step": start}
+Snapshot = tuple[Episode, dict[str, int]]
+
+
+def snapshots(store: Store, runs: Ints, starts: Ints, lock: AbstractContextManager[Any]) -> list[Snapshot]:
+    """The episodes as they are now, from these steps on, each with the marks that it is saved with."""
+    if not len(runs):
+        return []
+    whole = whole_of(store, None, lock)
+    whole = replace(whole, columns={**whole.columns, REPLAY_STEP: Stored(store, SERIAL, whole.length)})
+    envs, names = store.lanes.env[store.runs.lane[runs]].tolist(), ("version", "episode", "env", "first_step")
+    return [
+        (e, {f"replay/{name}": mark for name, mark in zip(names, (VERSION, e.number, env, e.first_step), strict=True)})
+        for e, env in zip(Spans.of_runs(store, whole, runs, starts), envs, strict=True)
+    ]
+
+
+def from_state(tensors: Mapping[str, Any]) -> Episode:
+    arrays = {key: as_array(tensor) for key, tensor in tensors.items()}
+    meta = {key: arrays.pop(key) for key in list(arrays) if not np.ndim(arrays[key])}
+    return Episode.from_arrays(arrays, id="An episode of the state", meta=meta, length_from=REPLAY_STEP)
 
 
 def arrays_of(episode: Episode, marks: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +55,7 @@ def left_open(episodes: list[Episode]) -> Iterator[Episode]:
     parts = sorted(episodes, key=lambda episode: int(episode.meta["replay/first_step"]))
     for last in {int(episode.meta["replay/episode"]): episode for episode in parts}.values():
         if not last["is_last"][-1]:
-            yield replace(last, columns={**last.columns, "is_last": LastStep(len(last), True)})
+            yield replace(last, columns={**last.columns, "is_last": ArrayColumn(np.arange(len(last)) == len(last) - 1)})
 
 
 def check_version(version: object, what: str) -> None:
@@ -74,15 +86,16 @@ def restore(store: Store, episodes: Iterable[Episode]) -> None:
             store.begun = max(store.begun, _marks(episode)[1] + 1)
             serials[episode] = list(map(_count, episode[REPLAY_STEP][[0, -1]]))
     end = max((last for _, last in serials.values()), default=-1) + 1
-    recent, steps = [], 0
+    recent, count = [], 0
     for episode in sorted(serials, key=lambda episode: -serials[episode][1]):
-        if steps < store.capacity or serials[episode][1] >= end - store.capacity:
+        if count < store.capacity or serials[episode][1] >= end - store.capacity:
             recent.append(episode)
-            steps += len(episode)
-    store.added = max(end - steps, 0)  # so that the next step's serial follows all that are saved
-    for _, step, marks in heapq.merge(*(_steps(e, serials[e][0]) for e in recent), key=lambda item: item[0]):
-        if step is not None:
-            store.add(step, *marks)
+            count += len(episode)
+    store.added = max(end - count, 0)  # so that the next step's serial follows all that are saved
+    stretches = (_stretches(episode, serials[episode][0], store) for episode in recent)
+    for _, steps, (env, number, origin) in heapq.merge(*stretches, key=lambda item: item[0]):
+        if steps is not None:
+            store.add_stretch(steps, store.lanes.of([env])[0], len(steps.first), Restored(number, origin))
 
 
 def _count(value: Any) -> int:
@@ -95,53 +108,16 @@ def _marks(episode: Episode) -> list[int]:
     return [_count(episode.meta[f"replay/{name}"]) for name in ("env", "episode", "first_step")]
 
 
-def _steps(episode: Episode, first: int) -> Iterator[tuple[int, Step | None, list[int]]]:
-    marks = _marks(episode)
+def _stretches(episode: Episode, first: int, store: Store) -> Iterator[tuple[int, Step | None, list[int]]]:
+    """The steps between which no other episode's came, each with the serial of their first."""
+    marks, length = _marks(episode), len(episode)
     yield first, None, marks  # the episode is not read until its turn comes
     with scratch_reading():
         arrays = {key: episode[key][:] for key in episode}
-    serials = arrays.pop(REPLAY_STEP).tolist()
-    observed = [key for key, array in arrays.items() if len(array) > len(episode)]
-    for t, serial in enumerate(serials):
-        step = {key: array[t] for key, array in arrays.items()}
-        yield serial, parsed(step, {key: arrays[key][t + 1] for key in observed}, False, False), marks
-
-
-class Folder:
-    """One npz file an episode, named by its number; one that outgrows the buffer has several.
-
-    One buffer has the folder at a time.
-    """
-
-    def __init__(self, path: str) -> None:
-        self._path, held = path, ExitStack()
-        with write_errors(path):
-            os.makedirs(path, exist_ok=True)
-            mine = held.enter_context(lock(os.path.join(path, ".buffer.lck")))
-        if not mine:
-            raise StorageError(f"{path}: another ReplayBuffer is using it; close that one, or give each its own.")
-        self.close = weakref.finalize(self, _release, held, os.getpid())
-
-    def episodes(self) -> list[Episode]:
-        names = os.listdir(self._path)
-        for draft in filter(None, (re.fullmatch(r"\.(.*)\.tmp\.lck", name) for name in names)):
-            clear_draft(os.path.join(self._path, draft[1]))
-        paths = [os.path.join(self._path, name) for name in names if name.endswith(".npz") and name[0] != "."]
-        return list(source(sorted(paths)) | read_npz())
-
-    def write(self, episode: Episode, marks: Mapping[str, int]) -> None:
-        number, start = marks["replay/episode"], marks["replay/first_step"]
-        path = os.path.join(self._path, f"{number}_{start}.npz" if start else f"{number}.npz")
-        with write_errors(path), replacing(path) as stream, NpzWriter(stream) as writer:
-            for key, array in arrays_of(episode, marks).items():
-                writer.add(key, array, compress=True)
-
-
-_inherited: list[ExitStack] = []
-
-
-def _release(held: ExitStack, pid: int) -> None:
-    if os.getpid() == pid:
-        held.close()
-    else:  # a forked child must not unlock the parent's folder
-        _inherited.append(held)
+    serials = arrays.pop(REPLAY_STEP)
+    following = {key: array[1:] for key, array in arrays.items() if len(array) > length}
+    steps, _ = parsed_batch({key: array[:length] for key, array in arrays.items()}, following, False, False)
+    steps = store.accepted(steps, length)
+    breaks = np.flatnonzero((np.diff(serials) != 1) | steps.last[:-1] | steps.first[1:]) + 1
+    for start, stop in pairwise([*np.union1d(breaks, range(0, length, store.capacity)).tolist(), length]):
+        yield int(serials[start]), steps.some(slice(start, stop)), marks

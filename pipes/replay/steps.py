@@ -6,20 +6,34 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.core.arrays import Array, Layout, as_array
+from episodepipes.core.arrays import Array, Ints, Layout, as_array
 from episodepipes.core.episode import flattened
 from episodepipes.formats.npz_writer import check_key
 
 FLAGS = "is_first", "is_last", "is_terminal"
-_SAVED_KEYS = {f"replay/{name}" for name in ("step", "version", "episode", "env", "first_step")}
+SAVED_KEYS = {f"replay/{name}" for name in ("step", "version", "episode", "env", "first_step")}
 
 
 class Step(NamedTuple):
+    """One step; or several, with a first axis on every array and flag."""
+
     values: dict[str, Array]
     following: dict[str, Array]
-    first: bool
-    last: bool
-    terminal: bool
+    first: Any
+    last: Any
+    terminal: Any
+
+    def some(self, index: Any) -> "Step":
+        """Indexed along that axis. None adds it."""
+        values, following = ({key: array[index] for key, array in part.items()} for part in self[:2])
+        return Step(values, following, *(np.asarray(flag)[index] for flag in self[2:]))
+
+
+class Rules(NamedTuple):
+    """What the buffer was told of its keys."""
+
+    dtypes: Mapping[str, Any]
+    writable: tuple[str, ...]
 
 
 class Schema(NamedTuple):
@@ -31,18 +45,45 @@ class Schema(NamedTuple):
 
 def parsed(step: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any) -> Step:
     try:
-        values = _arrays(step)
-        first, last, terminal = (bool(values.pop(flag, False)) for flag in FLAGS)
-        terminal, last = terminal or bool(terminated), last or bool(truncated)
-        after = _arrays(following or {})
+        values = arrays_in(step)
+        first, last = bool(values.pop("is_first", False)), bool(values.pop("is_last", False)) or bool(truncated)
+        terminal = bool(values.pop("is_terminal", False)) or bool(terminated)
+        return Step(values, arrays_in(following or {}), first, last or terminal, terminal)
     except DataError:
         raise
     except (ValueError, AttributeError) as error:
         raise DataError(f"A step is a dict of arrays, and each flag is one true or false ({error}).") from error
-    return Step(values, after, first, last or terminal, terminal)
 
 
-def _arrays(tree: Mapping[str, Any]) -> dict[str, Array]:
+def parsed_batch(
+    steps: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any
+) -> tuple[Step, int]:
+    """Several steps, and how many they are."""
+    try:
+        values, after = arrays_in(steps), arrays_in(following or {})
+    except DataError:
+        raise
+    except (ValueError, AttributeError) as error:
+        raise DataError(f"Steps are a dict of arrays ({error}).") from error
+    given = {flag: values.pop(flag) for flag in FLAGS if flag in values}
+    counts = {array.shape[:1] for part in (values, after) for array in part.values()}
+    if len(counts) != 1 or counts & {(), (0,)}:
+        shapes = ", ".join(f'"{key}" {list(array.shape)}' for part in (values, after) for key, array in part.items())
+        raise DataError(f"Every key needs a first axis with one entry for each environment, but there is {shapes}.")
+    ((count,),) = counts
+    first, last, terminal = (flags(given.get(name, False), count, name) for name in FLAGS)
+    terminal |= flags(terminated, count, "terminated")
+    return Step(values, after, first, last | terminal | flags(truncated, count, "truncated"), terminal), count
+
+
+def flags(given: Any, count: int, name: str) -> Array:
+    array = as_array(given)
+    if array.shape not in ((), (count,), (count, 1)) or array.dtype.kind not in "biuf":
+        raise DataError(f"{name} must be one flag, or {count} of them, not {Layout(array.shape, array.dtype)}.")
+    return array.reshape(count).astype(bool) if array.ndim else np.full(count, bool(array))
+
+
+def arrays_in(tree: Mapping[str, Any]) -> dict[str, Array]:
     arrays = {}
     for key, value in flattened(tree):
         if key in arrays:
@@ -51,39 +92,57 @@ def _arrays(tree: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def schema_of(step: Step, dtypes: Mapping[str, Any]) -> Schema:
+def schema_of(step: Step, rules: Rules, count: int | None) -> Schema:
     if not step.values:
         raise DataError("A step needs at least one key beside its flags.")
-    if taken := [key for key in step.values if key in _SAVED_KEYS]:
+    if taken := [key for key in step.values if key in SAVED_KEYS]:
         raise DataError(f"A saved buffer uses {quoted(taken)} itself; rename that key of the step.")
     for key in step.values:
         check_key(key)
-    if unknown := [key for key in (*step.following, *dtypes) if key not in step.values]:
+    if unknown := [key for key in (*step.following, *rules.dtypes) if key not in step.values]:
         raise DataError(f"following= or dtypes= names {quoted(unknown)}, but the step has {quoted(step.values)}.")
-    layouts = {key: Layout(value.shape, np.dtype(dtypes.get(key, value.dtype))) for key, value in step.values.items()}
+    if unfit := [key for key in rules.writable if key not in step.values or key in step.following]:
+        raise DataError(f"writable= names {quoted(unfit)}, which must be keys of the step and not of following=.")
+    layouts = {
+        key: Layout(value.shape[count is not None :], np.dtype(rules.dtypes.get(key, value.dtype)))
+        for key, value in step.values.items()
+    }
     if other := [key for key, layout in layouts.items() if layout.dtype.kind not in "biufc"]:
         raise DataError(f"{quoted(other)} is not an array of numbers, and a buffer holds nothing else.")
     return Schema(layouts, {key: layouts[key] for key in step.following})
 
 
-def conformed(step: Step, schema: Schema) -> Step:
-    values = _conformed(step.values, schema.layouts, "The step")
-    return step._replace(values=values, following=_conformed(step.following, schema.observed, "following="))
+def conformed(step: Step, schema: Schema, count: int | None) -> Step:
+    lead = () if count is None else (count,)
+    conform(step.values, schema.layouts, lead, "The step")
+    conform(step.following, schema.observed, lead, "following=")
+    return step
 
 
-def _conformed(values: dict[str, Array], layouts: dict[str, Layout], what: str) -> dict[str, Array]:
+def conform(values: dict[str, Array], layouts: dict[str, Layout], lead: tuple[int, ...], what: str) -> None:
+    """Cast them in place, or refuse them. `lead` is the shape that comes before that of a step."""
     if values.keys() != layouts.keys():
         raise DataError(f"{what} has the keys {quoted(values)}, but the buffer holds {quoted(layouts)} there.")
     for key, (shape, dtype) in layouts.items():
         value = values[key]
-        if value.shape != shape or value.dtype.kind not in "biufc":
-            raise DataError(f'{what} has {Layout(value.shape, value.dtype)} for "{key}", not {layouts[key]}.')
-        if value.dtype != dtype:
-            with np.errstate(all="ignore"):
-                values[key] = value.astype(dtype)
-            if (values[key] != value if dtype.kind in "biu" else np.isinf(values[key]) > np.isinf(value)).any():
-                raise DataError(
-                    f'{what} has values for "{key}" that its {dtype} cannot hold; the first step set that dtype, '
-                    "and dtypes= sets another."
-                )
-    return values
+        if value.shape == lead + shape and value.dtype == dtype:
+            continue
+        if value.shape != lead + shape or value.dtype.kind not in "biufc":
+            found, wanted = Layout(value.shape, value.dtype), Layout(lead + shape, dtype)
+            raise DataError(f'{what} has {found} for "{key}", not {wanted}.')
+        with np.errstate(all="ignore"):
+            values[key] = value.astype(dtype)
+        if (values[key] != value if dtype.kind in "biu" else np.isinf(values[key]) > np.isinf(value)).any():
+            raise DataError(
+                f'{what} has values for "{key}" that its {dtype} cannot hold; the first step set that dtype, '
+                "and dtypes= sets another."
+            )
+
+
+def ids_of(segment_ids: Any) -> tuple[Ints, Ints]:
+    """The episode numbers and the starts in a batch's `segment_id`."""
+    ids = as_array(segment_ids)
+    if ids.size and (ids.shape[1:] != (2,) or ids.dtype.kind not in "iu"):
+        raise ValueError(f"segment_ids must be whole numbers of shape [B, 2], not {Layout(ids.shape, ids.dtype)}.")
+    numbers, starts = ids.reshape(-1, 2).astype(np.int64).T
+    return numbers, starts

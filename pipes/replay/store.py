@@ -1,93 +1,191 @@
 """The steps of all environments, in the order of their arrival. The buffer's lock guards all of it."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Ints
-from episodepipes.pipes.replay.arena import Arena
-from episodepipes.pipes.replay.columns import SERIAL
-from episodepipes.pipes.replay.lane import LANES, Lane, Run
-from episodepipes.pipes.replay.steps import Schema, Step, conformed, schema_of
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.pipes.replay.drift import differing, drifted
+from episodepipes.pipes.replay.lanes import LANES, Lanes, ranges
+from episodepipes.pipes.replay.pins import Pins
+from episodepipes.pipes.replay.pool import Pool
+from episodepipes.pipes.replay.runs import Runs
+from episodepipes.pipes.replay.steps import Rules, Schema, Step, conformed, schema_of
+
+AGE, SERIAL, ENDED = "\0age", "\0serial", "\0ended"
+"""Kept with each step: its place in its episode, its place among all steps, and when it became its episode's last."""
+
+FLAG, NUMBER = Layout((), np.dtype(bool)), Layout((), np.dtype(np.int64))
+_OWN = {"is_first": FLAG, "is_terminal": FLAG, AGE: NUMBER, SERIAL: NUMBER, ENDED: NUMBER}
+_NEVER = 2**62
+_NONE = np.empty(0, np.int64)
+
+
+class Restored(NamedTuple):
+    """The episode that saved steps belong to, and the first of their places in it."""
+
+    number: int
+    origin: int
 
 
 class Store:
-    """A step's serial counts all steps before it, and its slot is that modulo the capacity."""
+    """A step's serial counts all steps before it.
 
-    def __init__(self, capacity: int, dtypes: Mapping[str, Any]) -> None:
-        self.capacity, self._dtypes = capacity, dtypes
-        self.lanes: dict[int, Lane] = {}
-        self.runs: dict[int, Run] = {}
-        """By number, oldest first."""
+    Where a method takes `lanes`, that is one number with one step, or an array with a step for each entry.
+    """
+
+    def __init__(self, capacity: int, rules: Rules) -> None:
+        self.capacity, self.rules = capacity, rules
+        self.lanes, self.runs, self.pins = Lanes(), Runs(), Pins()
+        self.schema: Schema | None = None
+        self.pool = Pool(_OWN, capacity)
         self.added = self.size = self.begun = 0
+        self.clock = 0
+        """Advances when an episode is ended after its last step was added, which earlier snapshots must not see."""
         self.drifted: str | None = None
         """A key whose `following` value seems to end episodes by mistake."""
-        self._schema: Schema | None = None
-        self._arenas: dict[str, Arena] = {}
-        self._slots = np.zeros((capacity, 2), np.int64)  # episode, and step in it
+        self._order = np.zeros((capacity, 2), np.int64)  # a run and a step in it, by serial modulo the capacity
 
-    def add(self, step: Step, env: int, number: int | None = None, origin: int = 0) -> list[Run]:
-        """Gives the episodes that changed. `number` and `origin` are for an episode that is being restored."""
-        schema = self._schema or schema_of(step, self._dtypes)
-        step = conformed(step, schema)
-        lane = self.lanes.get(env) or Lane(env, schema.layouts, schema.observed, self._arenas, self.capacity)
-        lane.make_room()
-        self._schema, self.lanes[env] = schema, lane  # nothing fails from here on
+    def accepted(self, step: Step, count: int | None = None) -> Step:
+        """The step, or `count` of them, in the buffer's dtypes. The first that is accepted sets those."""
+        schema = self.schema or schema_of(step, self.rules, count)
+        step = conformed(step, schema, count)
+        if self.schema is None:
+            self.schema, self.pool = schema, Pool(schema.layouts | _OWN, self.capacity)
+        return step
 
-        restored = number is not None
-        jumped = lane.run is not None and not step.first and not lane.continues(step.values)
-        if jumped and not restored:
-            self.drifted = self.drifted or lane.drifted(step.values)
-        cut = lane.run and (step.first or jumped or (restored and lane.run.number != number))
-        changed = self.end(env) if cut else []
-        if lane.run is None:
-            number = self.begun if number is None else number
-            lane.run = self.runs[number] = Run(
-                lane, number, lane.steps.end - origin, lane.observations.end - origin, origin, origin, origin
-            )
-            self.begun = max(self.begun, number + 1)
-        run, slot = lane.run, self.added % self.capacity
-        if (oldest := self.leaving()) is not None:
-            oldest.lane.drop_oldest(oldest)
-            self._forget_if_gone(oldest)
-        self._slots[slot] = run.number, run.stop
+    def add(self, step: Step, lanes: Any, count: int | None) -> tuple[Ints, Any]:
+        """A step for each of at most `capacity` lanes. Gives the runs that were cut short, and those that grew."""
+        self._make_room(lanes, count or 1, 1)
+        return self._enter(step, lanes, count), self._append(step, lanes, count, 0)
+
+    def add_stretch(self, steps: Step, lane: int, count: int, restored: Restored | None = None) -> tuple[Ints, Any]:
+        """`add`, for at most `capacity` consecutive steps of one episode."""
+        self._make_room(lane, count, count)
+        cut = self._enter(steps.some(0), lane, None, restored)
+        return cut, self._append(steps, np.full(count, lane), count, np.arange(count))[:1]
+
+    def _make_room(self, lanes: Any, count: int, each: int) -> None:
+        """All that can fail in adding, so that it fails before anything has changed."""
+        self.pool.make_room(2 * count, self._in_use)
+        runs, held = self.runs, self.lanes
+        if _any(held.row[lanes] + each + 1 >= held.limit[lanes]):
+            moved = held.move(each + 1)
+            runs.row += moved[runs.lane]
+        if runs.count + count > len(runs.number):
+            places = np.arange(self.added - self.size, self.added) % self.capacity
+            renamed = runs.compact(2 * count + self.size // 64 + 64)
+            self._order[places, 0], held.run[:] = renamed[self._order[places, 0]], renamed[held.run]
+
+    def _in_use(self) -> Iterator[Ints]:
+        yield self.lanes.index.slots[ranges(*self.lanes.kept())]
+        yield from self.pins.slots()
+
+    def _enter(self, step: Step, lanes: Any, count: int | None, restored: Restored | None = None) -> Ints:
+        """Begin an episode wherever the step does not continue an open one. Gives the runs that this ends."""
+        held, arrays = self.lanes, self.pool.arrays
+        runs, slots = held.run[lanes], held.index.slots[held.row[lanes]]
+        anew = (runs < 0) | step.first if _any(step.first) else runs < 0
+        if restored is not None:
+            anew = anew or self.runs.number[runs] != restored.number
+        led_to = {key: arrays[key].take(slots, 0) for key in step.following}
+        if not _any(anew) and all(led_to[key].tobytes() == step.values[key].tobytes() for key in led_to):
+            return _NONE
+        if count is None:
+            step, led_to = step.some(None), {key: np.asarray(value)[None] for key, value in led_to.items()}
+        lanes, anew = np.atleast_1d(lanes, anew)
+        jumped = differing(step.values, led_to) & ~anew
+        if restored is None and self.drifted is None and jumped.any():
+            self._watch(step.some(jumped), {key: value[jumped] for key, value in led_to.items()}, lanes[jumped])
+        beginning = anew | jumped
+        cut = self.end(lanes[beginning])
+        self._begin(step.some(beginning), lanes[beginning], restored)
+        return cut
+
+    def _watch(self, step: Step, led_to: dict[str, Array], lanes: Ints) -> None:
+        runs = self.lanes.run[lanes]
+        cuts = self.lanes.cuts[lanes] = (self.lanes.cuts[lanes] + 1) * (self.runs.stop[runs] == 1)
+        self.drifted = drifted(step.values, led_to, cuts)
+
+    def _begin(self, step: Step, lanes: Ints, restored: Restored | None) -> None:
+        held, arrays, slots = self.lanes, self.pool.arrays, self.pool.take(len(lanes))
+        rows = held.row[lanes] = held.row[lanes] + bool(step.following)  # past the last one's final row
+        held.index.slots[rows] = slots
+        for key in step.following:
+            arrays[key][slots] = step.values[key]
         # Only the oldest episode of a restored lane may go on from steps that are gone.
-        first = run.stop == run.origin and (not restored or step.first or lane.steps.end > 0)
-        flags = {"is_first": first, "is_terminal": step.terminal}
-        lane.append(run, {**step.values, **flags}, step.following, self.added)
-        self.added, self.size = self.added + 1, min(self.size + 1, self.capacity)
-        return changed + (self.end(env) if step.last else [run])
+        arrays["is_first"][slots] = restored is None or step.first | (held.end[lanes] > 0)
+        number, origin = restored or (self.begun, 0)
+        held.run[lanes] = self.runs.begin(number + np.arange(len(lanes)), lanes, rows, held.end[lanes], origin)
+        self.begun = max(self.begun, number + len(lanes))
 
-    def leaving(self) -> Run | None:
-        """The episode that loses a step to the next one."""
-        return self.runs[int(self._slots[self.added % self.capacity, 0])] if self.size == self.capacity else None
+    def _append(self, step: Step, lanes: Any, count: int | None, ahead: Any) -> Any:
+        """Each step goes `ahead` rows past its lane's next. Of several assignments to one entry, the last holds."""
+        held, runs, arrays = self.lanes, self.runs, self.pool.arrays
+        own, rows, positions = held.run[lanes], held.row[lanes] + ahead, held.end[lanes] + ahead
+        steps, serials = runs.stop[own] + ahead, self.added if count is None else self.added + np.arange(count)
+        following = held.index.slots[rows + 1] = self.pool.take(count)
+        slots = held.index.slots[rows]
+        for key, value in step.values.items():
+            if key in step.following:
+                arrays[key][following] = step.following[key]
+            else:
+                arrays[key][slots] = value
+        arrays["is_first"][following], arrays["is_terminal"][slots] = False, step.terminal
+        arrays[AGE][slots], arrays[SERIAL][slots] = steps - runs.origin[own], serials
+        arrays[ENDED][slots] = _NEVER - _NEVER * step.last
+        held.index.walk[positions + held.shift[lanes]] = rows
+        held.row[lanes], held.end[lanes], runs.stop[own] = rows + 1, positions + 1, steps + 1
+        if _any(step.last):
+            held.run[lanes], runs.open[own] = np.where(step.last, -1, own), np.logical_not(step.last)
+        self._arrive(own, steps, serials % self.capacity, count)
+        return own
 
-    def end(self, env: int) -> list[Run]:
-        if (lane := self.lanes.get(env)) is None or (run := lane.run) is None:
-            return []
-        run.open, lane.run = False, None
-        self._forget_if_gone(run)
-        return [run]
+    def _arrive(self, own: Any, steps: Any, places: Any, count: int | None) -> None:
+        """The steps take the places of the oldest."""
+        if (leaving := self.leaving(count)) is not None:
+            runs, gone = leaving
+            self.runs.start[runs] = gone + 1
+            self.lanes.oldest[self.runs.lane[runs]] = self.runs.position[runs] + gone + 1
+        self._order[places, 0], self._order[places, 1] = own, steps
+        self.added, self.size = self.added + (count or 1), min(self.size + (count or 1), self.capacity)
 
-    def _forget_if_gone(self, run: Run) -> None:
-        if run.start == run.stop and not run.open:
-            del self.runs[run.number]
-
-    def places(self, serials: Ints) -> Iterator[tuple[Run, int]]:
-        """Each step's episode, and its place in that."""
-        return ((self.runs[number], step) for number, step in self._slots[serials % self.capacity].tolist())
-
-    def serials(self, lane: Lane, start: int, stop: int) -> Ints:
-        return lane.steps.stretch.numbers(SERIAL, np.arange(start, stop))
-
-    def serial(self, number: int, step: int) -> int | None:
-        """Of the step that a row of `segment_id` names, if it is still here."""
-        if (run := self.runs.get(number)) is not None:
-            lane, position, here = run.lane, run.first_position + step, run.start <= step < run.stop
-        elif number - LANES in self.lanes:
-            lane, position = self.lanes[number - LANES], step
-            here = lane.oldest <= step < lane.steps.end
-        else:
+    def leaving(self, count: int | None) -> tuple[Any, Any] | None:
+        """The runs and steps that so many more push out, if any."""
+        if (excess := self.size + (count or 1) - self.capacity) <= 0:
             return None
-        return int(lane.steps.at(SERIAL, position)) if here else None
+        if count is None:
+            place = self.added % self.capacity
+            return self._order[place, 0], self._order[place, 1]
+        return self.places(self.added - self.size + np.arange(excess))
+
+    def end(self, lanes: Ints) -> Ints:
+        """Close their open episodes, and give those runs."""
+        own = self.lanes.run[lanes]
+        if len(own := own[own >= 0]):
+            runs, self.clock = self.runs, self.clock + 1
+            self.lanes.run[lanes], runs.open[own] = -1, False
+            lasts = (runs.row[own] + runs.stop[own] - 1)[runs.start[own] < runs.stop[own]]
+            self.pool.arrays[ENDED][self.lanes.index.slots[lasts]] = self.clock
+        return own
+
+    def places(self, serials: Ints) -> tuple[Ints, Ints]:
+        """Each step's run, and its place in that."""
+        lap = (self.added - self.size) // self.capacity * self.capacity
+        found = self._order.take(serials - lap, 0, mode="wrap")
+        return found[:, 0], found[:, 1]
+
+    def slots_at(self, numbers: Ints, steps: Ints) -> Ints:
+        """Of the steps that a `segment_id` names, or 0 for those that are not here."""
+        if not self.size:
+            return np.zeros(np.broadcast(numbers, steps).shape, np.int64)
+        rows = self.runs.rows_at(numbers, steps)
+        if (numbers >= LANES).any():
+            rows += self.lanes.rows_at(numbers, steps)
+        return self.lanes.index.slots[rows]
+
+
+def _any(flags: Any) -> bool:
+    """`np.any` takes longer for one flag than all else in adding a step."""
+    return bool(flags.any() if type(flags) is np.ndarray else flags)

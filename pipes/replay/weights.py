@@ -1,15 +1,29 @@
 """How likely each step of a buffer is to start a window."""
 
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
-from episodepipes.core.arrays import Array, Ints, as_array
+from episodepipes.core.arrays import Array, Ints
 
 if TYPE_CHECKING:
     from episodepipes.pipes.replay_buffer import ReplayBuffer
+
+
+_NONE = np.empty(0, np.int64)
+
+
+class Candidates(NamedTuple):
+    """For each of some steps, whether it starts a window."""
+
+    fit: Array
+    never: Array
+    last: Array
+    """Whether that is, so far, the last window of its episode."""
+    growing: Array
+    steps: Ints
+    """How far it is from its episode's first possible start."""
 
 
 class StepWeights:
@@ -25,6 +39,10 @@ class StepWeights:
 
     def _of_(self, serials: Ints) -> Array:
         return np.ones(len(serials))
+
+    def _queued_(self, count: int, judge: Callable[[Ints], Candidates], length: int, peeking: bool) -> Ints:
+        """Up to `count` steps whose windows of this length come before any is drawn."""
+        return _NONE
 
     def _never_(self, serials: Ints) -> None:
         """These steps will never start a window."""
@@ -47,110 +65,3 @@ class Recency(StepWeights):
 
     def _of_(self, serials: Ints) -> Array:
         return np.asarray(np.exp(self._rate * (serials - serials.max())))
-
-
-class SavedPriorities(NamedTuple):
-    alpha: float
-    highest: float
-    weights: Array
-
-    @classmethod
-    def of(cls, state: Mapping[str, Any], steps: int) -> "SavedPriorities":
-        """For the newest `steps`."""
-        weights = as_array(state["weights"]).astype(np.float64)
-        found = cls(float(state["alpha"]), float(state["highest"]), weights[max(len(weights) - steps, 0) :])
-        numbers = np.append(found.weights, [found.alpha, found.highest])
-        if found.weights.shape != (steps,) or not (np.isfinite(numbers) & (numbers >= 0)).all():
-            raise ValueError("the priorities must be finite, not negative, and one for each step")
-        return found
-
-
-class Priorities(StepWeights):
-    """A window is as likely as its priority to the power of `alpha`. A new one has the highest that was ever given."""
-
-    def __init__(self, buffer: "ReplayBuffer", alpha: float) -> None:
-        if not 0 <= alpha < np.inf:
-            raise ValueError(f"alpha must be 0 or more, not {alpha}.")
-        super().__init__(buffer)
-        self.alpha = alpha
-        self._windows: Hashable = None
-        self._leaves = 1 << buffer.capacity.bit_length()
-        self._reset()
-
-    def _reset(self) -> None:
-        self._tree = np.zeros(2 * self._leaves)  # node n is the sum of 2n and 2n + 1
-        self._seen, self._highest = 0, 1.0
-
-    def update(self, segment_ids: Any, priorities: Any) -> None:
-        """Set the priorities of a batch's rows, by its `segment_id`. Rows that have left the buffer are passed over."""
-        values = as_array(priorities).astype(np.float64).reshape(-1)
-        if len(values) != len(segment_ids) or not (np.isfinite(values) & (values >= 0)).all():
-            raise ValueError(f"priorities must be {len(segment_ids)} finite numbers, one a row, and none negative.")
-        with self._buffer_._changed_:
-            serials = self._serials(segment_ids)
-            weights = np.maximum(values[serials >= 0], 1e-6) ** self.alpha  # at 0, a window would never come again
-            self._set(serials[serials >= 0], weights)
-            self._highest = float(weights.max(initial=self._highest))
-
-    def importance(self, segment_ids: Any, beta: float) -> torch.Tensor:
-        """Weights for the losses, which undo the bias at `beta=1`. They are at most 1, and 0 for a row now gone."""
-        with self._buffer_._changed_:
-            serials = self._serials(segment_ids)
-            here, weights = serials >= 0, np.zeros(len(serials))
-            weights[here] = np.maximum(self._of_(serials[here]), 1e-300) ** -beta
-        return torch.from_numpy(weights / (weights.max(initial=0) or 1)).float()
-
-    def _held(self) -> Ints:
-        store = self._buffer_._store_
-        return np.arange(store.added - store.size, store.added)
-
-    def _state_(self) -> dict[str, Any]:
-        self._catch_up()
-        return {"alpha": self.alpha, "highest": self._highest, "weights": torch.from_numpy(self._of_(self._held()))}
-
-    def _load_(self, saved: SavedPriorities | None) -> None:
-        self._reset()
-        if saved is not None:
-            self._set(self._held(), saved.weights)
-            self._seen, self._highest = self._buffer_._store_.added, saved.highest
-
-    def _serials(self, segment_ids: Any) -> Ints:
-        self._catch_up()
-        found = (self._buffer_._store_.serial(*row) for row in as_array(segment_ids).tolist())
-        return np.array([-1 if serial is None else serial for serial in found], np.int64)
-
-    def _catch_up(self) -> None:
-        """Adding a step costs nothing here until the next batch."""
-        store = self._buffer_._store_
-        self._set(np.arange(max(self._seen, store.added - store.size), store.added), self._highest)
-        self._seen = store.added
-
-    def _set(self, serials: Ints, weights: Array | float) -> None:
-        nodes = serials % self._buffer_.capacity + self._leaves
-        self._tree[nodes] = weights
-        while len(nodes) and nodes[0] > 1:
-            nodes = nodes // 2
-            self._tree[nodes] = self._tree[2 * nodes] + self._tree[2 * nodes + 1]
-
-    def _draw_(self, fractions: Array) -> Ints:
-        self._catch_up()
-        store, tree = self._buffer_._store_, self._tree
-        if not tree[1]:
-            return np.empty(0, np.int64)
-        nodes, left = np.ones(len(fractions), np.int64), fractions * tree[1]
-        while nodes[0] < self._leaves:
-            nodes *= 2
-            right = (left >= tree[nodes]) & (tree[nodes + 1] > 0)  # rounding must not lead to an empty slot
-            left, nodes = left - tree[nodes] * right, nodes + right
-        return np.asarray(store.added - 1 - (store.added - 1 - (nodes - self._leaves)) % store.capacity)
-
-    def _of_(self, serials: Ints) -> Array:
-        return self._tree[serials % self._buffer_.capacity + self._leaves]
-
-    def _never_(self, serials: Ints) -> None:
-        self._set(serials, 0.0)  # no update ever reaches them, so they would come to outweigh all others
-
-    def _serve_(self, windows: Hashable) -> None:
-        if self._windows not in (None, windows):
-            raise ValueError("A buffer's priorities serve one kind of window, and have been used for another.")
-        self._windows = windows

@@ -2,9 +2,9 @@ import gc
 import io
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
-import weakref
 from collections import Counter
 
 import numpy as np
@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.pipes.replay.arena import Arena
 from support import contents, plain, resources
 
 FIELDS = {"x": "x", "next": ep.Field("x", 1), "a": "a", "first": "is_first", "end": "is_terminal"}
@@ -46,12 +45,8 @@ def test_no_window_crosses_unless_asked_and_every_start_occurs(weights):
     assert set(drawn(fill(ep.ReplayBuffer(9), 2), 1, 50, weights)["x"].flatten().tolist()) == {0, 1}
 
 
-@pytest.mark.parametrize("arena", [True, False])
 @pytest.mark.parametrize("seed", range(3))
-def test_several_environments_against_a_list(monkeypatch, seed, arena):
-    monkeypatch.setattr("episodepipes.pipes.replay.tape._CHUNK_BYTES", 1)
-    if not arena:
-        monkeypatch.setattr(Arena, "_renewed", lambda *_: False)
+def test_several_environments_against_a_list(seed):
     rng, buffer, steps, current = np.random.default_rng(seed), ep.ReplayBuffer(90), [], [0, 10_000, 20_000]
     for count in range(1, 401):
         env = int(rng.choice(3, p=[0.7, 0.25, 0.05]))
@@ -131,12 +126,13 @@ def test_a_batch_sees_the_latest_steps_and_the_same_adds_give_the_same_batches()
 
 def test_a_reference_keeps_its_rows_and_nothing_else_does(no_gc):
     buffer = fill(ep.ReplayBuffer(100), 50)
-    window, chunk = (buffer | ep.sample(50)).peek(), buffer._store_.lanes[0].steps.stretch.chunks[0]["a"].steps
-    chunk = weakref.ref(chunk)
+    window, crossing = (buffer | ep.sample(50)).peek(), (buffer | ep.concat({"before": ("x", -2)})).peek()
     fill(buffer, 9000, first=1)
     assert window["x"].tolist() == list(range(50)) and window["a"][-1] == -49
-    del window
-    assert chunk() is None
+    assert crossing["before"][:].tolist() == [0, 0, *range(48)] and not crossing["is_last"][:-1].any()
+    assert pickle.loads(pickle.dumps(window))["x"].tolist() == list(range(50))
+    del window, crossing
+    assert not list(buffer._store_.pins.slots()) and buffer._store_.pool.size < 400
 
 
 def test_one_thread_adds_while_another_samples_large_batches(no_gc):
@@ -190,7 +186,9 @@ def test_priorities(crossing):
 def test_chains_that_cannot_work():
     buffer = fill(ep.ReplayBuffer(9), 5)
     for chain, cause in [
-        (ep.select("x") | ep.sample(2), "directly"),
+        (ep.derive("y", np.cumsum, "x") | ep.sample(2), "per_step=True"),
+        (ep.select("x") | ep.concat() | ep.sample(2), "directly"),
+        (ep.concat() | ep.n_step(2, 0.5, offset=0, terminal=None) | ep.sample(2), "cannot follow"),
         (ep.sample(2, ep.ReplayBuffer(9).recency(1)), "not this pipe's source"),
         (ep.sample(2, buffer.priorities(), pad="start"), "choose the start"),
         (ep.sample(2) | ep.batch(2) | ep.collate(workers=1, executor="processes"), "other processes"),

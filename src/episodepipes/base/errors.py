@@ -50,6 +50,10 @@ class MissingKeyError(DataError, KeyError):
         return Exception.__str__(self)  # KeyError would put the message in quotes
 
 
+class NotReadyError(DataError):
+    """A buffer has too few steps so far. The iterator that raised it can be asked again."""
+
+
 class StorageError(PipeError, OSError):
     """A file is absent, unreadable or changed, or memory cannot be had."""
 

@@ -22,6 +22,19 @@ def stage_key(seed: int, stage: str, occurrence: int, epoch: int, pass_: int) ->
     return int.from_bytes(hashlib.blake2b(fields, digest_size=8).digest(), "little")
 
 
+class Generators:
+    """A generator for each position, for as many draws as it turns out to need. Each call spoils the last one's."""
+
+    def __init__(self, key: int) -> None:
+        self._bits = np.random.PCG64DXSM(key)
+        self._start, self._generator = self._bits.state, np.random.Generator(self._bits)
+
+    def at(self, position: int) -> np.random.Generator:
+        self._bits.state = self._start
+        self._bits.advance(int(position) * GOLDEN)
+        return self._generator
+
+
 def _mix(bits: Bits) -> Bits:
     """SplitMix64's finaliser, in place."""
     bits ^= bits >> _30

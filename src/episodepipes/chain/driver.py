@@ -6,8 +6,10 @@ import threading
 import time
 import weakref
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
+from episodepipes.base.errors import NotReadyError
 from episodepipes.base.memory import Memory
 from episodepipes.base.meter import BETWEEN, ITEMS, STARTING, WAITED
 from episodepipes.chain.cursor import Cursor
@@ -21,12 +23,17 @@ class Driver(Iterator[T]):
     """Delivers an epoch and moves the cursor as the consumer receives items. Dropping it stops its workers."""
 
     def __init__(self, link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> None:
-        self._cursor = cursor
-        self._items = _epoch(link, cursor, memory, gpu)
+        self._cursor, self._start = cursor, partial(_epoch, link, cursor, memory, gpu)
         self._stopped: str | None = None
         self._delivered: float | None = None
         self._owner = [threading.get_ident()]
-        weakref.finalize(self, _abandon, self._items, self._owner, os.getpid())
+        self._begin()
+
+    def _begin(self) -> None:
+        """From the cursor's position."""
+        self._runs: list[Run] = []
+        self._items = self._start(self._runs)
+        self._finalizer = weakref.finalize(self, _abandon, self._items, self._owner, os.getpid())
 
     def __next__(self) -> T:
         if self._stopped:
@@ -40,6 +47,10 @@ class Driver(Iterator[T]):
             item: T = next(self._items)
         except StopIteration:
             raise
+        except NotReadyError:
+            self._finalizer.detach()
+            self._begin()
+            raise
         except BaseException:
             self._stopped = "raised an error"  # going on would look like the end of the epoch
             raise
@@ -52,12 +63,17 @@ class Driver(Iterator[T]):
 
     def close(self) -> None:
         self._stopped = "was closed or replaced"
-        self._items.close()
+        if self._items.gi_running and self._owner[0] != threading.get_ident():  # type: ignore[attr-defined]
+            for run in self._runs:
+                run.interrupt()  # the thread that waits in it gets an error, and cleans up
+        else:
+            self._items.close()
 
 
-def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> Generator[Any, None, None]:
+def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None, runs: list[Run]) -> Generator[Any, None, None]:
     epoch, start = cursor.epoch, cursor.position
     with Run(memory, cursor.meter, legacy=epoch == cursor.legacy_epoch, gpu=gpu) as run:
+        runs.append(run)
         cursor.skipped = run.skipped
         view = link.open(run, epoch, start=start)
         cursor.fingerprint = epoch, view.order
@@ -71,6 +87,7 @@ def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> Gener
         finally:
             run.interrupt()
             values.close()
+            runs.clear()
         if start == 0:
             for check in run.at_end:
                 check()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from episodepipes.chain.draws import stage_key
 from episodepipes.chain.view import NOTHING, View, each
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CHUNK, _BATCHED_CHUNK = 512, 16384  # references that are asked for at once: at first, and later if in batches
+
+
+class Live(NamedTuple):
+    feed: Callable[[Any], Any]
+    """From the stages since the buffer, the means to draw from it."""
+    stages: "tuple[Stage[Any, Any], ...] | None"
+    """None once any of them needs whole episodes."""
+
+    def then(self, stage: "Stage[Any, Any]") -> "Live":
+        return Live(self.feed, (*self.stages, stage) if self.stages is not None and stage._stepwise_ else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +58,8 @@ class Traits:
     """The source is the user's iterable or a buffer, whose next item may be long in coming."""
     bare_cuda: bool = False
     """Some stage copies to "cuda", with no index."""
-    live: tuple[int, Any] | None = None
-    """If the source is a buffer: the last stage's place up to which `sample` can draw from it, and the means to."""
+    live: Live | None = None
+    """Set if the source is a buffer."""
     workers: Workers | None = None
     """Who performs the jobs among the items."""
 
@@ -77,6 +87,8 @@ class Link:
         self.traits: Traits = stage._traits_(self.incoming, self.depth)
         if self.traits.workers is not None and not self.traits.workers.link:
             self.traits = replace(self.traits, workers=self.traits.workers._replace(link=self.token))
+        if upstream is not None and self.traits.live is not None:
+            self.traits = replace(self.traits, live=self.traits.live.then(stage))
         self.memo: list[Any] = []
 
     def named(self) -> "dict[str, Link]":

@@ -43,6 +43,8 @@ class Stage(ABC, Generic[A, B]):
     """Whether it only picks and orders items, without a look at them."""
     _lists_table_: ClassVar[bool] = False
     """Whether its items are just those of its view's table."""
+    _stepwise_: bool = False
+    """Whether `sample` can draw through it from a live buffer, whose episodes are not complete."""
     _arguments_: Mapping[str, str] = {}
     """For a stage of the user's: what it was made with, which a saved state notes."""
 

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
 
 _KEPT = 4096  # episodes that were made lately, whose columns may have found something out
@@ -25,6 +26,9 @@ class EpisodeTable(Sequence[Episode]):
     array([1])
     """
 
+    _whole_: Episode | None = None
+    """If set, each episode is the rows of this one's columns from its origin on."""
+
     def __init__(
         self, ids: Sequence[str], lengths: ArrayLike, make: Callable[[int], Episode], numbers: ArrayLike | None = None
     ) -> None:
@@ -34,6 +38,8 @@ class EpisodeTable(Sequence[Episode]):
             raise ValueError("An EpisodeTable needs one length and one number for each id.")
         self._first_steps_ = np.zeros(len(ids), np.int64)
         self._sources_ = np.full(len(ids), -1)
+        self._mixed_ = False
+        """Whether any has a source."""
         self._lasting_ = False
         """Whether it serves every epoch."""
         self._parts: Sequence[EpisodeTable] = ()
@@ -51,7 +57,7 @@ class EpisodeTable(Sequence[Episode]):
         rows = [(episode.length, episode.number, episode.first_step, episode.source) for episode in episodes]
         lengths, numbers, first_steps, sources = np.array(rows, np.int64).reshape(-1, 4).T.copy()
         table = cls([episode.id for episode in episodes], lengths, episodes.__getitem__, numbers)
-        table._first_steps_, table._sources_ = first_steps, sources
+        table._first_steps_, table._sources_, table._mixed_ = first_steps, sources, bool((sources >= 0).any())
         return table
 
     @classmethod
@@ -65,6 +71,7 @@ class EpisodeTable(Sequence[Episode]):
         ids = [id for part in parts for id in part.ids]
         table = cls(ids, all_of("lengths"), make, all_of("numbers") if numbers is None else numbers)
         table._first_steps_, table._sources_ = all_of("_first_steps_"), all_of("_sources_")
+        table._mixed_ = any(part._mixed_ for part in parts)
         table._lasting_, table._parts = all(part._lasting_ for part in parts), parts if numbers is None else ()
         return table
 
@@ -75,6 +82,10 @@ class EpisodeTable(Sequence[Episode]):
         Row 0 stands for padding, and each episode has room for a final row.
         """
         return np.concatenate([[1], 1 + (self.lengths + 1).cumsum()])
+
+    def _final_rows_(self, column: Column, places: Ints) -> Array:
+        """For a column of `_whole_`: which of these episodes have a final row in it."""
+        raise NotImplementedError
 
     def _place_of_(self, episode: Episode) -> int | None:
         """Its place, if it was taken from this table."""

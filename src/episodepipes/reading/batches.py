@@ -12,6 +12,7 @@ import torch
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Workspace, count
 from episodepipes.core.arrays import Array, Layout
+from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
 from episodepipes.reading.cache import BlockCache
@@ -61,6 +62,8 @@ class TableKeys:
             lead = plan.episode(plan.lead)
             self._common = Fields({key: Field(key) for key in lead}), lead.location, np.zeros(len(plan.table), bool)
         fields, model, checked = self._common
+        if plan.table._whole_ is not None:
+            return fields
         places = plan.windows.episode[plan.live]
         for place in dict.fromkeys(places[~checked[places]].tolist()):
             if (episode := plan.episode(place)).keys() != fields.named.keys():
@@ -74,14 +77,15 @@ class Kept:
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._cache = capacity, BlockCache(capacity)
-        self._tables: WeakKeyDictionary[EpisodeTable, TableKeys] = WeakKeyDictionary()
+        self._tables: WeakKeyDictionary[EpisodeTable | Episode, TableKeys] = WeakKeyDictionary()
         self.room = 1
         """How many batches are worth making as one."""
 
     def keys(self, table: EpisodeTable, recurs: bool) -> TableKeys:
         if not recurs:
             return TableKeys(recurs=False)
-        return self._tables.get(table) or self._tables.setdefault(table, TableKeys(recurs=True))
+        owner = table if table._whole_ is None else table._whole_
+        return self._tables.get(owner) or self._tables.setdefault(owner, TableKeys(recurs=True))
 
     def reading(self, workspace: Workspace, scattered: bool) -> Reading:
         """Worker processes share three quarters of the capacity, and split the rest."""

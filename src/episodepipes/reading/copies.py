@@ -21,10 +21,10 @@ _MOST_THREADS = 4
 
 
 class Located(Column):
-    """A column whose steps are in memory, in an array that it shares with others."""
+    """A column whose steps are scattered over an array in memory."""
 
     @abstractmethod
-    def locate(self, steps: Ints) -> tuple[Array, Ints] | None:
+    def locate(self, steps: Ints) -> tuple[Array, Ints]:
         """The array, and each step's row in it; or a further axis of rows, which together make the step."""
 
 

@@ -29,13 +29,23 @@ _MOVES = channels_first, channels_last, flip_channels  # they give views, so cal
 
 def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: Request, copies: Copies) -> list[Array]:
     """For each field, an array with the axes of its cells and then those of a step. `copies` may have to fill it."""
+    if (column := key.located) is not None and all(_as_stored(field, column.dtype) for field in fields):
+        return [_copied(key.name, column, some, request, copies) for some in cells]
     resident = key.resident(request, cells)
     if resident is not None and all(_as_stored(field, resident.dtype) for field in fields):
         arrays = [_empty(request, some.rows.shape, layout_of(resident)) for some in cells]
         for some, out in zip(cells, arrays, strict=True):
             resident.take(some.rows, 0, out, "clip")
         return arrays
-    return _Gathering(key, request, cells, resident).arrays(fields, copies)
+    return _Gathering(key, request, cells, resident).arrays(fields)
+
+
+def _copied(name: str, column: Located, cells: Cells, request: Request, copies: Copies) -> Array:
+    whole, places = column.locate(cells.rows.ravel())
+    out = _empty(request, cells.rows.shape, column._layout_())
+    zeros = None if cells.real is None else np.repeat(cells.rows.ravel() == 0, places[0].size)
+    copies.add(name, whole, places.ravel(), out, zeros)
+    return out
 
 
 def _as_stored(field: Field, dtype: np.dtype[Any]) -> bool:
@@ -57,7 +67,7 @@ class _Gathering:
             self._reads = [Read(ArrayColumn(resident), wanted.rows, slice(0, len(wanted.rows)))]
         self._skew = 0
 
-    def arrays(self, fields: Sequence[Field], copies: Copies) -> list[Array]:
+    def arrays(self, fields: Sequence[Field]) -> list[Array]:
         if not self._reads:  # all is padding; a blank step shows what the transforms make
             shape, dtype = self._key.column(self._request.plan, self._request.plan.lead)._layout_()
             return self._dealt(fields, [(0, np.full((1, *shape), blank(dtype), dtype))])
@@ -67,8 +77,6 @@ class _Gathering:
             # libjpeg-turbo writes rows that start on a 32-byte boundary past the CPU's cache, and waits for each one.
             # Decoding to an odd address avoids that, and measured 8% faster.
             self._skew = int(len(layout.shape) == 3)
-        if all(_as_stored(field, layout.dtype) for field in fields) and (located := self._located(layout)):
-            return [self._copied(*located, field, copies) for field in range(len(fields))]
         if len(fields) == 1 and (runs := self._long_runs(fields[0], layout)) is not None:
             return [self._by_run(fields[0], *runs)]
         return self._dealt(fields, list(self._staged()))
@@ -82,27 +90,6 @@ class _Gathering:
         except Exception:
             with self._key.naming(self._request.plan, self._wanted, read.part):
                 raise
-
-    # Rows that are in memory already.
-
-    def _located(self, layout: Layout) -> tuple[Array, Ints, Layout] | None:
-        """The one array that holds all wanted rows, and their places in it."""
-        found = []
-        for read in self._reads:
-            if not isinstance(read.column, Located) or read.column._layout_() != layout:
-                return None
-            found.append(read.column.locate(read.rows))
-            if found[-1] is None or found[0] is None or found[-1][0] is not found[0][0]:
-                return None
-        wholes, places = zip(*filter(None, found), strict=True)
-        return wholes[0], np.concatenate(places), layout
-
-    def _copied(self, whole: Array, places: Ints, layout: Layout, field: int, copies: Copies) -> Array:
-        cells = self._cells[field]
-        out = _empty(self._request, cells.rows.shape, layout)
-        zeros = None if cells.real is None else np.repeat(cells.rows.ravel() == 0, places[0].size)
-        copies.add(self._key.name, whole, places[self._wanted.places[field]].ravel(), out, zeros)
-        return out
 
     # Small steps.
 

@@ -14,6 +14,7 @@ from episodepipes.core.arrays import Array, Ints, layout_of
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.episode import missing_key
 from episodepipes.core.field import Field
+from episodepipes.reading.copies import Located
 from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.fetch import Reading, fetch
 from episodepipes.reading.plan import Cells, ReadPlan, Wanted
@@ -48,6 +49,7 @@ class Key:
         self._final_rows = np.full(len(plan.table), -1, np.int8)
         column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
         self.stable, self.in_memory = column._stable_, isinstance(column._base_()[0], ArrayColumn)
+        self.located = column if plan.table._whole_ is not None and isinstance(column, Located) else None
         self._resident = Resident.like(column, rows, request.reading.cache) if recurs else None
 
     def column(self, plan: ReadPlan, place: int) -> Column:
@@ -67,6 +69,8 @@ class Key:
         return plan.meta_cells
 
     def _have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
+        if plan.table._whole_ is not None:
+            return plan.table._final_rows_(self.column(plan, 0), places)
         for place in places[self._final_rows[places] < 0].tolist():
             self._final_rows[place] = len(self.column(plan, place)) > plan.table.lengths[place]
         return self._final_rows[places]

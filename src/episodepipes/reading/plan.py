@@ -70,12 +70,16 @@ class ReadPlan:
         self._episodes: dict[int, Episode] = {}
 
     def episode(self, place: int) -> Episode:
+        if (whole := self.table._whole_) is not None:
+            return whole
         if place not in self._episodes:
             self._episodes[place] = self.table[place]
         return self._episodes[place]
 
     def origins(self, per_step: bool) -> Ints:
         """Meta has one row for each episode."""
+        if (whole := self.table._whole_) is not None:
+            return np.array([0, whole.length + 1])
         return self.table._origins_ if per_step else np.arange(1, len(self.table) + 2)
 
     def cells(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
@@ -149,8 +153,8 @@ class ReadPlan:
     def sources(self) -> Ints | None:
         """`[batches, B]`: each row's pipe in a `mix`, or -1 if it is masked. None without a mix."""
         own = self.windows.source
-        if self.table._sources_[self.windows.episode[0]] < 0 and (own is None or own[0] < 0):
+        if not self.table._mixed_ and (own is None or own[0] < 0):
             return None
-        sources = self.table._sources_[self.windows.episode]
+        sources = self.table._sources_[self.windows.episode] if self.table._mixed_ else -1
         sources = sources if own is None else np.where(own < 0, sources, own)
         return np.where(self.live, sources, -1).reshape(self.batches, -1)

@@ -62,7 +62,8 @@ class Run:
         """Whether a `mix` is to give the order of release 0.1, for the sake of a state that was saved by it."""
         self.gpu = gpu
         """The consumer's current device, which a bare "cuda" means on whatever thread."""
-        self._inline = inline
+        self.inline = inline
+        """Whether it only peeks, with no workers."""
         self._known: dict[Any, Iterable[Any]] = {}
         self._pools: dict[Workers, Pool] = {}
 
@@ -83,7 +84,7 @@ class Run:
 
         Those that are `live` go to workers singly, and no lookahead looks ahead at those that may be `blocking`.
         """
-        if self.lookaheads and not (self._inline or blocking or (workers and isinstance(workers.executor, Executor))):
+        if self.lookaheads and not (self.inline or blocking or (workers and isinstance(workers.executor, Executor))):
             items = looked_ahead(items, self.lookaheads)
         with closing(items):
             if (pool := self.pool(workers)) is not None:
@@ -109,7 +110,7 @@ class Run:
 
     def pool(self, workers: Workers | None) -> Pool | None:
         """Start the workers, if there are to be any. They serve every pass of the run."""
-        if workers is None or self._inline:
+        if workers is None or self.inline:
             return None
         if workers not in self._pools:
             self._pools[workers] = self._started(workers)

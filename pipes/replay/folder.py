@@ -1,0 +1,113 @@
+"""A buffer's folder, and when its episodes are written there."""
+
+import os
+import re
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.errors import StorageError
+from episodepipes.core.episode import Episode
+from episodepipes.formats.npz_writer import NpzWriter
+from episodepipes.pipes.read_npz import read_npz
+from episodepipes.pipes.replay.saved import Snapshot, arrays_of, left_open, restore, snapshots
+from episodepipes.pipes.replay.store import Store
+from episodepipes.pipes.source import source
+from episodepipes.storage.atomic import clear_draft, replacing, write_errors
+from episodepipes.storage.locks import lock
+
+
+class Saver:
+    """Restores a store from a folder, and from then on saves it there. It takes notes under the buffer's lock."""
+
+    def __init__(self, path: str, store: Store, every: int, guard: AbstractContextManager[Any]) -> None:
+        self._store, self._every, self._guard = store, every, guard
+        self._unsaved: dict[tuple[int, int], Snapshot] = {}
+        self._saving, self.folder = threading.Lock(), Folder(path)
+        try:
+            restore(store, found := self.folder.episodes())
+            store.end(np.arange(len(store.lanes.env)))
+            for episode in left_open(found):
+                self.folder.write(episode, episode.meta)
+        except BaseException:
+            self.folder.close()
+            raise
+
+    def note_leaving(self, count: int | None) -> None:
+        """Before so many steps are added, while the unsaved steps that they push out are still here."""
+        if (leaving := self._store.leaving(count)) is not None:
+            own, steps = np.atleast_1d(*leaving)
+            self.note(own[(self._store.runs.open[own] > 0) & (self._store.runs.saved[own] <= steps)])
+
+    def note_grown(self, own: Any) -> None:
+        """A file is written whole each time, so a long episode is saved at ever greater intervals."""
+        runs, own = self._store.runs, np.atleast_1d(own)
+        stops = runs.stop[own]
+        due = stops - runs.saved[own] >= np.maximum(self._every, (stops - runs.start[own]) // 8)
+        self.note(own[due | (runs.open[own] == 0)])
+
+    def note(self, own: Any) -> None:
+        """These runs are to be saved as they are now. A file is never rewritten with fewer steps."""
+        if not len(own):
+            return
+        runs, own = self._store.runs, np.unique(own)
+        starts = np.where(runs.part[own] >= runs.start[own], runs.part[own], runs.saved[own])
+        own, starts = own[starts < runs.stop[own]], starts[starts < runs.stop[own]]
+        for snapshot in snapshots(self._store, own, starts, self._guard):
+            self._unsaved[snapshot[0].number, snapshot[0].first_step] = snapshot
+        runs.part[own], runs.saved[own] = starts, runs.stop[own]
+
+    def save(self) -> None:
+        """Outside the lock, so that sampling goes on. What fails is tried again with the next step."""
+        if not self._unsaved:
+            return
+        with self._saving:
+            for name, snapshot in list(self._unsaved.items()):
+                self.folder.write(*snapshot)
+                with self._guard:
+                    if self._unsaved[name] is snapshot:
+                        del self._unsaved[name]
+
+
+class Folder:
+    """One npz file an episode, named by its number; one that outgrows the buffer has several.
+
+    One buffer has the folder at a time.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path, held = path, ExitStack()
+        with write_errors(path):
+            os.makedirs(path, exist_ok=True)
+            mine = held.enter_context(lock(os.path.join(path, ".buffer.lck")))
+        if not mine:
+            raise StorageError(f"{path}: another ReplayBuffer is using it; close that one, or give each its own.")
+        self.close = weakref.finalize(self, _release, held, os.getpid())
+
+    def episodes(self) -> list[Episode]:
+        names = os.listdir(self._path)
+        for draft in filter(None, (re.fullmatch(r"\.(.*)\.tmp\.lck", name) for name in names)):
+            clear_draft(os.path.join(self._path, draft[1]))
+        paths = [os.path.join(self._path, name) for name in names if name.endswith(".npz") and name[0] != "."]
+        return list(source(sorted(paths)) | read_npz())
+
+    def write(self, episode: Episode, marks: Mapping[str, int]) -> None:
+        number, start = marks["replay/episode"], marks["replay/first_step"]
+        path = os.path.join(self._path, f"{number}_{start}.npz" if start else f"{number}.npz")
+        with write_errors(path), replacing(path) as stream, NpzWriter(stream) as writer:
+            for key, array in arrays_of(episode, marks).items():
+                writer.add(key, array, compress=True)
+
+
+_inherited: list[ExitStack] = []
+
+
+def _release(held: ExitStack, pid: int) -> None:
+    if os.getpid() == pid:
+        held.close()
+    else:  # a forked child must not unlock the parent's folder
+        _inherited.append(held)

@@ -1,0 +1,68 @@
+"""A buffer's episodes, as arrays, in the order in which they began."""
+
+import numpy as np
+
+from episodepipes.core.arrays import Ints
+from episodepipes.pipes.replay.lanes import places_of
+
+
+class Runs:
+    """An episode's entry is its run. The first `count` are in use, and some of those have left the buffer."""
+
+    number: Ints
+    row: Ints
+    position: Ints
+    """Those that its step 0 has, or would have, in its lane."""
+    start: Ints
+    stop: Ints
+    """The steps from `start` to `stop` are in the buffer."""
+    open: Ints
+    lane: Ints
+    origin: Ints
+    """Its first step that was ever here: 0, unless it was restored without its beginning."""
+    saved: Ints
+    """How many of its steps are on disk."""
+    part: Ints
+    """The first step of its latest file."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._hold(np.zeros((10, 0), np.int64))
+
+    def _hold(self, table: Ints) -> None:
+        self._table, self.spans = table, table[:5]
+        self.number, self.row, self.start, self.stop, self.open = self.spans
+        self.position, self.lane, self.origin, self.saved, self.part = table[5:]
+        self._by_number: Ints = np.empty(0, np.int64)
+
+    def begin(self, numbers: Ints, lanes: Ints, rows: Ints, positions: Ints, origin: int) -> Ints:
+        """Open episodes whose next step is `origin`, at these rows and positions."""
+        new = slice(self.count, self.count + len(numbers))
+        self.number[new], self.lane[new], self.open[new] = numbers, lanes, True
+        self.row[new], self.position[new] = rows - origin, positions - origin
+        self.origin[new] = self.start[new] = self.stop[new] = origin
+        self.count = new.stop
+        return np.arange(new.start, new.stop)
+
+    def here(self) -> Ints:
+        """Those with a step in the buffer."""
+        return np.flatnonzero(self.start[: self.count] < self.stop[: self.count])
+
+    def compact(self, room: int) -> Ints:
+        """Forget those that have left, and make room for as many again and `room` more. Gives each one's new run."""
+        stays = ((self.start < self.stop) | (self.open > 0))[: self.count]
+        count = int(stays.sum())
+        table = np.zeros((len(self._table), 2 * count + room), np.int64)
+        table[:, :count] = self._table[:, : self.count][:, stays]
+        self._hold(table)
+        self.count = count
+        return np.append(stays.cumsum() - 1, -1)  # so that -1 stays -1
+
+    def rows_at(self, numbers: Ints, steps: Ints) -> Ints:
+        """Of these steps of these episodes, or 0 for those that are not here."""
+        known = self.number[: self.count]
+        if len(self._by_number) != self.count:
+            self._by_number = known.argsort(kind="stable")  # which takes no time for what is sorted already
+        runs = places_of(numbers, known, self._by_number)
+        here = (runs >= 0) & (self.start[runs] <= steps) & (steps < self.stop[runs])
+        return np.where(here, self.row[runs] + steps, 0)

@@ -1,0 +1,95 @@
+"""Some of a buffer's episodes as they are at one moment, as a table."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.episode import Episode
+from episodepipes.core.slices import Slice
+from episodepipes.core.table import EpisodeTable
+from episodepipes.pipes.replay.lanes import LANES
+from episodepipes.pipes.replay.pins import Pin
+from episodepipes.pipes.replay.store import Store
+
+
+class Spans(EpisodeTable):
+    """Each entry is a stretch of the columns of `whole`, and entries may repeat. One is made for every batch."""
+
+    _whole_: Episode
+    _lasting_ = False
+    _mixed_ = False
+
+    shortened: Array | None = None
+    """Whether each one's last row has stopped being a step. None unless `n_step` has been at them."""
+    terminated: Array | None = None
+    unready: Ints | int = 0
+    """How many of each one's last steps cannot be drawn yet."""
+
+    def __init__(
+        self, whole: Episode, pin: Pin, numbers: Ints, origins: Ints, first_steps: Ints, lengths: Ints, growing: Array
+    ) -> None:
+        self._whole_, self._pin, self.growing = whole, pin, growing
+        self.numbers, self._origins_, self._first_steps_, self.lengths = numbers, origins, first_steps, lengths
+        self._episodes: dict[int, Episode] = {}
+
+    @classmethod
+    def of_runs(cls, store: Store, whole: Episode, runs: Ints, starts: Ints | None = None) -> "Spans":
+        """From their oldest steps, or from `starts`."""
+        numbers, rows, oldest, stops, growing = store.runs.spans.take(runs, 1)
+        starts = oldest if starts is None else starts
+        origins, lengths = rows + starts, stops - starts
+        pin = Pin(store.pins, store.lanes.index, False, origins, lengths)
+        return cls(whole, pin, numbers, origins, starts, lengths, growing)
+
+    @classmethod
+    def of_lanes(cls, store: Store, whole: Episode, lanes: Ints) -> "Spans":
+        """Each environment's steps as one episode, as `concat` makes it."""
+        held = store.lanes
+        starts = held.oldest[lanes]
+        origins, lengths = starts + held.shift[lanes], held.end[lanes] - starts
+        pin = Pin(store.pins, held.index, True, origins, lengths)
+        return cls(whole, pin, LANES + held.env[lanes], origins, starts, lengths, np.ones(len(lanes), bool))
+
+    def _final_rows_(self, column: Column, places: Ints) -> Array:
+        extra = len(column) - self._whole_.length
+        return np.full(len(places), extra > 0) if self.shortened is None else self.shortened[places] + extra > 0
+
+    def _place_of_(self, episode: Episode) -> None:
+        return None
+
+    def __getitem__(self, place: Any) -> Any:
+        if place not in self._episodes:
+            self._episodes[place] = self._episode(place)
+        return self._episodes[place]
+
+    def _episode(self, place: int) -> Episode:
+        pin, number = self._pin.only(place), int(self.numbers[place])
+        origin, length = int(self._origins_[place]), int(self.lengths[place])
+        shortest = self._whole_.length - (self.shortened is not None and bool(self.shortened[place]))
+        columns = {
+            key: Pinned(column, origin, length + (len(column) > shortest), pin)
+            for key, column in self._whole_.columns.items()
+        }
+        names: Sequence[str] = str(number), f"episode {number} of the buffer"
+        id, location = [f"environment {number - LANES}"] * 2 if pin.walked else names
+        return Episode(id, length, columns, location=location, number=number, first_step=int(self._first_steps_[place]))
+
+    def __iter__(self) -> Iterator[Episode]:
+        return map(self._episode, range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+class Pinned(Slice):
+    """Its rows stay as they are for as long as it lives. To another process it goes as a copy of them."""
+
+    def __init__(self, column: Column, start: int, length: int, pin: Pin) -> None:
+        super().__init__(column, start, length)
+        self._pin = pin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayColumn, (self[:],)

@@ -1,0 +1,31 @@
+"""Replacing keys of steps that are in a buffer."""
+
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.errors import DataError
+from episodepipes.core.arrays import Array, Ints, as_array
+from episodepipes.pipes.replay.steps import conform
+from episodepipes.pipes.replay.store import Store
+
+
+def write_back(
+    store: Store, numbers: Ints, starts: Ints, values: dict[str, Array], time_first: bool, mask: Any
+) -> None:
+    """All is checked before anything is written. The first key says whether there is a time axis."""
+    assert store.schema is not None
+    layouts, key = {key: store.schema.layouts[key] for key in values}, next(iter(values))
+    timed = values[key].ndim == len(layouts[key].shape) + 2
+    flipped, width = timed and time_first, values[key].shape[not time_first] if timed else 1
+    lead = (len(starts), width) if timed else (len(starts),)
+    conform(values, layouts, lead[::-1] if flipped else lead, "The update")
+    slots = store.slots_at(numbers[:, None], starts[:, None] + np.arange(width)).reshape(lead)
+    real = slots > 0
+    if mask is not None:
+        mask = as_array(mask).T if flipped else as_array(mask)
+        if mask.shape != lead:
+            raise DataError(f"The mask must have one flag for each of the update's {lead} steps, not {mask.shape}.")
+        real &= mask.astype(bool)
+    for key, array in values.items():
+        store.pool.arrays[key][slots[real]] = (array.swapaxes(0, 1) if flipped else array)[real]
