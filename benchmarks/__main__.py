@@ -19,7 +19,7 @@ CONTESTS = {
     "minerl_transitions": "MineRL transitions",
 }
 NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
-NAMES += ["profile_cost"]
+NAMES += ["single_steps", "profile_cost"]
 
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):

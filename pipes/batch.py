@@ -1,5 +1,6 @@
 """Grouping items."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.windows import Windows
+from episodepipes.core.windows import Items, Windows
 from episodepipes.runtime.job import together
 
 T = TypeVar("T")
@@ -48,14 +49,18 @@ class batch(Stage[Any, list[Any]]):
         size, total = int(self.size), upstream.size
         least = size if self.drop_last else 1
 
-        def get(positions: Ints) -> list[Any]:
+        def rows_of(positions: Ints) -> Iterable[Items]:
+            if len(positions) == 1:
+                start = int(positions[0]) * size
+                return [upstream.get(np.arange(start, start + size if total is None else min(start + size, total)))]
             wanted = (positions[:, None] * size + np.arange(min(size, total or size))).ravel()
             items = upstream.get(wanted if total is None else wanted[wanted < total])
             counts = np.full(len(positions), size) if total is None else np.minimum(size, total - positions * size)
-            batches = (items[start:stop] for start, stop in pairwise([0, *counts.cumsum().tolist()]))
-            if isinstance(items, Windows) and place.unseen:
-                return [rows for rows in batches if len(rows) >= least]
-            return [together(list(rows)) for rows in batches if len(rows) >= least]
+            return (items[start:stop] for start, stop in pairwise([0, *counts.cumsum().tolist()]))
+
+        def get(positions: Ints) -> list[Any]:
+            full = [rows for rows in rows_of(positions) if len(rows) >= least]
+            return [rows if type(rows) is Windows and place.unseen else together(list(rows)) for rows in full]
 
         return replace(
             upstream,

@@ -1,5 +1,6 @@
 """Where bytes are read."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -153,18 +154,15 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             read = partial(self._read, keys, reading, session)
             with reading.active(), planned_on_miss(self._fields, windows, workspace):
                 (plan, entries, layouts), failures = self._surviving(read, windows, batches)
-            location = plan.episode(plan.lead).location if plan.live.any() else None
+            location = plan.episode(plan.lead).location if plan.all_live or plan.live.any() else None
             decoded: list[Hashable] = [(os.getpid(), block) for block in reading.decoded]
             session._notes_.append((link, Findings(location, layouts, failures, pass_, decoded)))
         # Reading ahead must not show: a user's column or transform is called for one batch at a time.
         unnoticed = (
             recurs and keys.stable(in_memory=self.workers != 0) and not (self._fields and self._fields.transforms)
         )
-        size = len(windows) * plan.width * (17 + sum(layout.nbytes for layout, _ in layouts.values()))
-        share = max(size / _MERGED_BYTES, (perf_counter() - began) / _MERGED_SECONDS) / batches
-        kept.room = max(int(1 / max(share, 1 / _MOST_MERGED)), 1) if unnoticed and not failures else 1
-        made = [dict(zip(entries, values, strict=True)) for values in zip(*entries.values(), strict=True)]
-        made = made or [{} for _ in range(batches)]
+        kept.room = _room(plan, layouts, perf_counter() - began) if unnoticed and not failures else 1
+        made = [{name: values[batch] for name, values in entries.items()} for batch in range(batches)]
         return list(map(_nested, made)) if self.nested else made
 
     def _surviving(
@@ -186,13 +184,12 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         return read(ReadPlan(replace(windows, masked=masked), 1, self.time_first)), failures
 
     def _read(self, keys: TableKeys, reading: Reading, session: Session, plan: ReadPlan) -> _Read:
-        if not self._masks and not plan.live.all():
+        if not self._masks and not plan.all_live:
             raise ValueError('shard("pad") adds masked rows, so the batch needs a mask.')
         if (fields := self._fields) is None:
             self._named(list((fields := keys.common(plan)).named))  # refuses a key that is named like the mask
-        found: dict[str, Any] = dict.fromkeys(fields.named)
         layouts: Layouts = {}
-        found.update(entries(fields, keys, Request(plan, reading, session), layouts))
+        found = entries(fields, keys, Request(plan, reading, session), layouts)
         if self.mask is not None:
             found[self.mask] = tensors(squeezed(plan, plan.mask()))
         if self.segment_id is not None:
@@ -202,6 +199,13 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
                 raise ValueError(f'The batch would have two entries named "{self.source}"; rename one with source=.')
             found[self.source] = tensors(sources)
         return plan, found, layouts
+
+
+def _room(plan: ReadPlan, layouts: Layouts, seconds: float) -> int:
+    """How many batches like these are worth making as one."""
+    step = 17 + sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in layouts.values())
+    share = max(len(plan.windows) * plan.width * step / _MERGED_BYTES, seconds / _MERGED_SECONDS) / plan.batches
+    return max(int(1 / max(share, 1 / _MOST_MERGED)), 1)
 
 
 def _download_ahead(ahead: ReadAhead, workspace: Workspace, chain: list[Job]) -> Upcoming:

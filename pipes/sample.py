@@ -117,10 +117,11 @@ class sample(Stage[Episode, Segment]):
     def _view_(self, upstream: View, place: Place) -> View:
         table, cumulative, mark = place.once(lambda: self._index(place.episodes(upstream)))
         place.run.share(place.link, [table])
+        room = self._windows._room_ if self.start is None else (-1, -1)
 
         def get(positions: Ints) -> Windows:
             keys = draw(place.key, positions * upstream.world_size + upstream.rank)
-            return Windows(table, *self._drawn(keys, table.lengths, cumulative), self.length)
+            return Windows(table, *self._drawn(keys, table.lengths, cumulative), self.length, room=room)
 
         return replace(upstream.renumbered(mark, get, None), table=table)
 

@@ -65,6 +65,7 @@ class segment(Expand[Episode, Segment]):
         overhang = self._steps_ - self.min_steps
         self._first_ = int(before - overhang * at_start)  # the least start
         self._slack_ = int(self._steps_ + after - overhang * at_end)  # the episode's length less the greatest start
+        self._room_ = self._first_, self._slack_ - self._steps_
         self._shortest_ = int(before + after + (self.min_steps if self.pad else self._steps_))
 
     def count(self, item: Episode) -> int:
@@ -102,7 +103,7 @@ class segment(Expand[Episode, Segment]):
             owners, parts = located(bounds, positions)
             if type(self).pick is not segment.pick:
                 return [self.pick(table[owner], k) for owner, k in zip(owners.tolist(), parts.tolist(), strict=True)]
-            return Windows(table, owners, self._starts_(table.lengths[owners], parts), self.length)
+            return Windows(table, owners, self._starts_(table.lengths[owners], parts), self.length, room=self._room_)
 
         return replace(
             upstream.renumbered(mark, get, int(bounds[-1])), groups=Groups(bounds, self._stride), table=table

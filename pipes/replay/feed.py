@@ -116,7 +116,7 @@ class Feed:
             drawn = weights._draw_(rng.random(count - len(serials)))
             if len(serials := np.append(serials, drawn) if len(serials) else drawn) == count:  # and any step will do
                 spans, starts = self._around(serials)
-                return Windows(spans, np.arange(count), starts, windows.length)
+                return Windows(spans, np.arange(count), starts, windows.length, room=windows._room_)
         for round_ in range(_ROUNDS + 1):
             lacking = count - len(serials)
             if round_ < _ROUNDS:
@@ -130,7 +130,7 @@ class Feed:
             found = _judged(spans, starts, windows)
             weights._never_(serials[found.never])
             if len(fit := np.flatnonzero(found.fit)[:count]) == count:
-                return Windows(spans, fit, starts[fit], windows.length)
+                return Windows(spans, fit, starts[fit], windows.length, room=windows._room_)
             serials = serials[fit]
         return None
 

@@ -85,7 +85,8 @@ class Lanes:
         """Of the steps that `concat` names so, or 0 for those that are not here."""
         lanes = places_of(numbers - LANES, self.env, self.env.argsort())
         here = (lanes >= 0) & (self.oldest[lanes] <= positions) & (positions < self.end[lanes])
-        return self.index.walk.take(np.where(here, positions + self.shift[lanes], 0))
+        rows: Ints = self.index.walk[np.where(here, positions + self.shift[lanes], 0)]
+        return rows
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:

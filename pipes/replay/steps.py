@@ -12,6 +12,7 @@ from episodepipes.formats.npz_writer import check_key
 
 FLAGS = "is_first", "is_last", "is_terminal"
 SAVED_KEYS = {f"replay/{name}" for name in ("step", "version", "episode", "env", "first_step")}
+_PLAIN = np.ndarray, np.generic, float, int
 
 
 class Step(NamedTuple):
@@ -84,6 +85,9 @@ def flags(given: Any, count: int, name: str) -> Array:
 
 
 def arrays_in(tree: Mapping[str, Any]) -> dict[str, Array]:
+    arrays = {key: np.asarray(value) for key, value in tree.items() if type(key) is str and isinstance(value, _PLAIN)}
+    if len(arrays) == len(tree):
+        return arrays
     arrays = {}
     for key, value in flattened(tree):
         if key in arrays:

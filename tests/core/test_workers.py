@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -15,7 +16,7 @@ import episodepipes as ep
 from episodepipes.base.memory import Memory
 from episodepipes.cli.demo_data import write_gr1
 from episodepipes.recipes import gr1
-from support import Broken, arrays, episodes, eventually, plain, resources, run_script, start_script
+from support import Broken, Counted, arrays, episodes, eventually, plain, resources, run_script, start_script
 
 PROCESSES = {"workers": 2, "executor": "processes"}
 
@@ -335,3 +336,34 @@ def test_torchs_default_device_changes_nothing(tmp_path):
             print(list(batches()) == usual)
     """
     assert run_script(tmp_path, code)[0].strip() == "True"
+
+
+class Pickled(Counted):
+    times = 0
+
+    def __getstate__(self):
+        Pickled.times += 1
+        return vars(self)
+
+
+@pytest.mark.parametrize(("streamed", "method", "most"), [(True, "fork", 2), (False, "spawn", 1), (False, "fork", 0)])
+def test_an_episode_is_not_sent_again_with_each_batch(streamed, method, most, monkeypatch):
+    monkeypatch.setattr(Pickled, "times", 0)
+    monkeypatch.setattr("episodepipes.runtime.processes._context", lambda: multiprocessing.get_context(method))
+    windows = ep.source([ep.Episode("", 200, {"x": Pickled(np.arange(200))})]) | ep.segment(2)
+    batches = (windows | ep.shuffle_buffer(4) if streamed else windows) | ep.batch(2)
+    assert len(list(batches | ep.collate(workers=2, executor="processes"))) == 50 and Pickled.times <= most
+
+
+def test_too_few_descriptors_are_reported_as_that(tmp_path):
+    code = """
+        import os, resource, episodepipes as ep
+        from support import episodes
+        pipe = episodes(40, side=256) | ep.segment(4) | ep.batch(2) | ep.collate(workers=4, executor="processes")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 8, 1024))
+        try:
+            list(pipe)
+        except ep.StorageError as error:
+            print(error)
+    """
+    assert "too many open files" in run_script(tmp_path, code)[0]

@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium
 import h5py
 import minari
@@ -8,7 +10,7 @@ from minari.data_collector import EpisodeBuffer
 import episodepipes as ep
 from episodepipes.cli.demo_robots import write_robomimic
 from robots import write_aloha
-from support import check_resumes, opened, plain, run_script
+from support import check_resumes, count_bytes, opened, plain, run_script
 
 DEMOS = "data/demo_{episode}"
 
@@ -161,3 +163,17 @@ def test_minaris_grey_pictures_have_their_declared_shape(tmp_path, monkeypatch):
         theirs = minari.create_dataset_from_buffers("grey-v0", [steps], observation_space=space, action_space=actions)
     ours = ep.open_dataset(tmp_path / "grey-v0").peek()["observations"][:]
     np.testing.assert_array_equal(ours, theirs[0].observations, strict=True)
+
+
+def test_a_file_of_many_demos_is_walked_only_the_first_time(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "many.hdf5", "w") as file:
+        for number in range(300):
+            file[f"data/demo_{number}/actions"] = np.full((3, 2), number)
+            file[f"data/demo_{number}"].attrs["num_samples"] = 3
+    reader, sizes = partial(ep.read_hdf5, episodes="data/demo_{episode}"), count_bytes(monkeypatch)
+    first = list(ep.list_files(tmp_path) | reader())
+    sizes.clear()
+    again = list(ep.list_files(tmp_path) | reader())
+    assert not sizes
+    assert [(one.id, one.number, dict(one.meta)) for one in again] == [(e.id, e.number, dict(e.meta)) for e in first]
+    assert again[299]["actions"][:].tolist() == [[299, 299]] * 3

@@ -25,6 +25,8 @@ class Windows:
     source: Ints | None = None
     lengths: Ints | None = None
     """Each one's own, if they differ."""
+    room: tuple[int, int] = (-1, -1)
+    """How many steps of its episode are known to lie before every window, and after. Below 0, one may hang over."""
 
     @classmethod
     def of(cls, segments: Sequence[Segment], home: EpisodeTable | None = None) -> "Windows":
@@ -60,7 +62,8 @@ class Windows:
 
         first = parts[0]
         masked, source = all_of("masked", False), all_of("source", -1)
-        return cls(first.table, all_of("episode"), all_of("start"), first.length, masked, source)
+        room = min(part.room[0] for part in parts), min(part.room[1] for part in parts)
+        return cls(first.table, all_of("episode"), all_of("start"), first.length, masked, source, None, room)
 
     @classmethod
     def interleaved(cls, parts: Sequence[tuple[Ints, "Items"]]) -> "Items":
@@ -87,6 +90,7 @@ class Windows:
             None if self.masked is None else self.masked[some],
             None if self.source is None else self.source[some],
             None if self.lengths is None else self.lengths[some],
+            self.room,
         )
 
     def __iter__(self) -> Iterator[Segment]:

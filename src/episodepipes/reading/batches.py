@@ -1,6 +1,6 @@
 """The entries of a batch, as tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.base.session import Workspace, count
-from episodepipes.core.arrays import Array, Layout
+from episodepipes.base.session import Workspace
+from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
@@ -23,8 +23,8 @@ from episodepipes.reading.key import Key, Request
 from episodepipes.reading.plan import Cells, ReadPlan
 from episodepipes.reading.shared import SharedBlocks
 
-Layouts = dict[str, tuple[Layout, bool]]
-"""For each field, the layout of a step, and whether it is per step rather than meta."""
+Layouts = dict[str, tuple[tuple[int, ...], np.dtype[Any], bool]]
+"""For each field, the shape and dtype of a step, and whether it is per step rather than meta."""
 
 
 class Fields:
@@ -99,21 +99,23 @@ class Kept:
         return Reading(self._cache, shared, scattered)
 
 
-def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> Iterator[tuple[str, list[Any]]]:
+def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, list[Any]]:
     """Each field and each field's mask, with its value in each of the plan's batches. Records each field's layout."""
-    plan, copies, gathered = request.plan, Copies(), []
+    plan, copies, gathered, totals = request.plan, Copies(), [], request.session._totals_
     for name, own in fields.by_key.items():
-        began, key = perf_counter(), keys.key(name, request)
-        cells = [key.cells(plan, field) for field in own.values()]
-        gathered.append((key, own, cells, gather(key, list(own.values()), cells, request, copies)))
-        count(("key", name), perf_counter() - began)
+        began, key, listed = perf_counter(), keys.key(name, request), list(own.values())
+        cells = [key.cells(plan, field) for field in listed]
+        gathered.append((key, own, cells, gather(key, listed, cells, request, copies)))
+        totals["key", name] += perf_counter() - began
     copies.finish(request.session)
+    found: dict[str, Any] = dict.fromkeys(fields.named)
     for key, own, cells, arrays in gathered:
         for (name, field), some, values in zip(own.items(), cells, arrays, strict=True):
-            layouts[name] = Layout(values.shape[4:], values.dtype), key.per_step
-            yield name, _values(plan, key, field, values)
+            layouts[name] = values.shape[4:], values.dtype, key.per_step
+            found[name] = _values(plan, key, field, values)
             if field.mask is not None:
-                yield field.mask, tensors(squeezed(plan, _mask(some), key.per_step, field.offsets))
+                found[field.mask] = tensors(squeezed(plan, _mask(some), key.per_step, field.offsets))
+    return found
 
 
 def _mask(cells: Cells) -> Array:
@@ -146,7 +148,7 @@ def squeezed(plan: ReadPlan, array: Array, per_step: bool = True, offsets: objec
 
 def tensors(array: Array) -> list[torch.Tensor]:
     """One for each batch."""
-    return list(map(torch.from_numpy, array))
+    return [torch.from_numpy(array[0])] if len(array) == 1 else list(map(torch.from_numpy, array))
 
 
 def other_keys(location: str, keys: list[str], other_location: str, others: list[str]) -> DataError:

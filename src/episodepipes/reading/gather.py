@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.errors import DataError, printable, quoted
+from episodepipes.base.memory import SMALLEST
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.field import Field
-from episodepipes.reading.copies import Copies, Located
+from episodepipes.reading.copies import Copies
 from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.key import Key, Read, Request, each_in_turn, read_rows
 from episodepipes.reading.plan import Cells
@@ -29,10 +30,10 @@ _MOVES = channels_first, channels_last, flip_channels  # they give views, so cal
 
 def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: Request, copies: Copies) -> list[Array]:
     """For each field, an array with the axes of its cells and then those of a step. `copies` may have to fill it."""
-    if (column := key.located) is not None and all(_as_stored(field, column.dtype) for field in fields):
-        return [_copied(key.name, column, some, request, copies) for some in cells]
+    if (column := key.located) is not None and _all_as_stored(fields, (layout := column._layout_()).dtype):
+        return [_taken(key, *column.locate(some.rows), some, layout, request, copies) for some in cells]
     resident = key.resident(request, cells)
-    if resident is not None and all(_as_stored(field, resident.dtype) for field in fields):
+    if resident is not None and _all_as_stored(fields, resident.dtype):
         arrays = [_empty(request, some.rows.shape, layout_of(resident)) for some in cells]
         for some, out in zip(cells, arrays, strict=True):
             resident.take(some.rows, 0, out, "clip")
@@ -40,12 +41,20 @@ def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: R
     return _Gathering(key, request, cells, resident).arrays(fields)
 
 
-def _copied(name: str, column: Located, cells: Cells, request: Request, copies: Copies) -> Array:
-    whole, places = column.locate(cells.rows.ravel())
-    out = _empty(request, cells.rows.shape, column._layout_())
-    zeros = None if cells.real is None else np.repeat(cells.rows.ravel() == 0, places[0].size)
-    copies.add(name, whole, places.ravel(), out, zeros)
+def _taken(
+    key: Key, whole: Array, places: Ints, cells: Cells, layout: Layout, request: Request, copies: Copies
+) -> Array:
+    if places.size * whole.strides[0] < SMALLEST:
+        _pad(out := whole.take(places, 0).reshape(cells.rows.shape + layout.shape), cells)
+        return out
+    out = _empty(request, cells.rows.shape, layout)
+    zeros = None if cells.real is None else np.repeat(cells.rows.ravel() == 0, places.size // cells.rows.size)
+    copies.add(key.name, whole, places.ravel(), out, zeros)
     return out
+
+
+def _all_as_stored(fields: Sequence[Field], dtype: np.dtype[Any]) -> bool:
+    return _as_stored(fields[0], dtype) and (len(fields) == 1 or _all_as_stored(fields[1:], dtype))
 
 
 def _as_stored(field: Field, dtype: np.dtype[Any]) -> bool:

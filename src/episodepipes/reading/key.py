@@ -49,7 +49,9 @@ class Key:
         self._final_rows = np.full(len(plan.table), -1, np.int8)
         column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
         self.stable, self.in_memory = column._stable_, isinstance(column._base_()[0], ArrayColumn)
-        self.located = column if plan.table._whole_ is not None and isinstance(column, Located) else None
+        whole = plan.table._whole_
+        self._always_final = whole is not None and len(column) > whole.length
+        self.located = column if whole is not None and isinstance(column, Located) else None
         self._resident = Resident.like(column, rows, request.reading.cache) if recurs else None
 
     def column(self, plan: ReadPlan, place: int) -> Column:
@@ -63,7 +65,7 @@ class Key:
 
     def cells(self, plan: ReadPlan, field: Field) -> Cells:
         if self.per_step:
-            return plan.cells(field, partial(self._have_final_rows, plan))
+            return plan.cells(field, partial(self._have_final_rows, plan), self._always_final)
         if field.offsets != 0:
             raise DataError(f'{plan.episode(plan.lead).location}: "{self.name}" is meta, so it has no offsets.')
         return plan.meta_cells

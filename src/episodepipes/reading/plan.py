@@ -8,7 +8,7 @@ Rows are those of the whole table: its episodes end to end from row 1 on, with r
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -57,17 +57,32 @@ class ReadPlan:
     def __init__(self, windows: Windows, batches: int = 1, time_first: bool = False) -> None:
         self.windows, self.table, self.batches, self.time_first = windows, windows.table, batches, time_first
         self.width = 1 if windows.length is None else windows.length
-        self.live = np.ones(len(windows), bool) if windows.masked is None else ~windows.masked
-        self.lead = int(windows.episode[self.live.argmax()])
+        self.all_live = windows.masked is None or not windows.masked.any()
+        self.lead = int(windows.episode[0 if self.all_live else self.live.argmax()])
         """The episode of the first row that is not masked."""
-        self._lengths = self.table.lengths[windows.episode]
-        self._origins = self.table._origins_[windows.episode]
-        even = windows.lengths is None and self.live.all()
-        self._room = (int(windows.start.min()), int((self._lengths - windows.start).min()) - self.width)
-        self._room = self._room if even and min(self._room) >= 0 else (-1, -1)
+        self._firsts = self.table._origins_.take(windows.episode) + windows.start
+        self._room = windows.room if self.all_live and windows.lengths is None else None
+        self._measured = False
         self._cells: dict[Hashable, Cells] = {}
         self._wanted: dict[Hashable, Wanted] = {}
         self._episodes: dict[int, Episode] = {}
+
+    @cached_property
+    def live(self) -> Array:
+        return np.ones(len(self.windows), bool) if self.windows.masked is None else ~self.windows.masked
+
+    @cached_property
+    def _lengths(self) -> Ints:
+        return self.table.lengths.take(self.windows.episode)
+
+    def _inside(self, before: int, after: int) -> bool:
+        """Whether no window is padded, and each has so many steps of its episode around it."""
+        if self._room is None:
+            return False
+        if not self._measured and (self._room[0] < before or self._room[1] < after):
+            starts, self._measured = self.windows.start, True
+            self._room = int(starts.min()), int((self._lengths - starts).min()) - self.width
+        return self._room[0] >= before and self._room[1] >= after
 
     def episode(self, place: int) -> Episode:
         if (whole := self.table._whole_) is not None:
@@ -82,32 +97,36 @@ class ReadPlan:
             return np.array([0, whole.length + 1])
         return self.table._origins_ if per_step else np.arange(1, len(self.table) + 2)
 
-    def cells(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
-        """Of a per-step key. `has_final_row` is asked only about the episodes whose end an offset reaches."""
-        offsets = field._offsets_
-        near = self._near_end(offsets[-1])
-        finals = has_final_row(self.windows.episode[near]) if len(near) else near
-        if (alike := (field.offsets, field.pad, near[finals > 0].tobytes())) not in self._cells:
-            self._cells[alike] = self._cells_at(np.atleast_1d(field.offsets), field.pad, near[finals > 0])
+    def cells(self, field: Field, has_final_row: Callable[[Ints], Array], always: bool = False) -> Cells:
+        """Of a per-step key, which may be known `always` to have a final row.
+
+        If not, `has_final_row` is asked, only about the episodes whose end an offset reaches.
+        """
+        least, most = field._offsets_[0], field._offsets_[-1]
+        if self._inside(max(-least, 0), max(most - always, 0)):
+            if field.offsets not in self._cells:
+                rows = self._firsts[:, None, None] + _within(self.width, field.offsets)
+                self._cells[field.offsets] = Cells(self._arranged(rows), None)
+            return self._cells[field.offsets]
+        near = self._firsts[:0]
+        if most > 0 and len(
+            near := np.flatnonzero(self.live & (self.windows.start + self.width + most > self._lengths))
+        ):
+            near = near[has_final_row(self.windows.episode[near]) > 0]
+        if (alike := (field.offsets, field.pad, near.tobytes())) not in self._cells:
+            self._cells[alike] = self._padded(field, near)
         return self._cells[alike]
 
-    def _near_end(self, offset: int) -> Ints:
-        if offset <= max(self._room[1], 0):
-            return self._origins[:0]
-        return np.flatnonzero(self.live & (self.windows.start + (self.width + offset) > self._lengths))
-
-    def _cells_at(self, offsets: Ints, pad: str, with_final_row: Ints) -> Cells:
-        within = np.arange(self.width)[:, None] + offsets
-        if self._room[0] >= max(-offsets.min(), 0) and self._room[1] >= offsets.max():
-            return Cells(self._arranged((self._origins + self.windows.start)[:, None, None] + within), None)
-        steps = self.windows.start[:, None, None] + within
+    def _padded(self, field: Field, with_final_row: Ints) -> Cells:
+        offsets, starts = np.atleast_1d(field.offsets), self.windows.start[:, None, None]
+        steps = starts + _within(self.width, field.offsets)
         ends = np.repeat(self._lengths[:, None, None], len(offsets), 2)
         ends[with_final_row] += offsets > 0  # only an offset reaches it
         filled = real = self._real[:, :, None] & (steps >= 0) & (steps < ends)
-        if pad == "edge":
+        if field.pad == "edge":
             steps = np.minimum(np.maximum(steps, 0), ends - 1)
             filled = self.live[:, None, None] & (steps >= 0)
-        rows = np.where(filled, self._origins[:, None, None] + steps, 0)
+        rows = np.where(filled, self._firsts[:, None, None] - starts + steps, 0)
         return Cells(self._arranged(rows), None if real.all() else self._arranged(real))
 
     @cached_property
@@ -115,7 +134,7 @@ class ReadPlan:
         """`[batches, B, 1, 1]`, whichever axis comes first."""
         shape = self.batches, -1, 1, 1
         rows = np.where(self.live, self.windows.episode + 1, 0).reshape(shape)
-        return Cells(rows, None if self.live.all() else self.live.reshape(shape))
+        return Cells(rows, None if self.all_live else self.live.reshape(shape))
 
     def wanted(self, cells: Sequence[Cells], per_step: bool) -> Wanted:
         """Keys with the same cells share it, as it costs more than a small read."""
@@ -126,7 +145,7 @@ class ReadPlan:
     @cached_property
     def _real(self) -> Array:
         """`[rows, T]`: the steps of the windows that are not padding."""
-        if self._room[0] >= 0:
+        if self._inside(0, 0):
             return np.ones((len(self.windows), self.width), bool)
         steps = self.windows.start[:, None] + np.arange(self.width)
         real: Array = self.live[:, None] & (steps >= 0) & (steps < self._lengths[:, None])
@@ -139,13 +158,15 @@ class ReadPlan:
 
     def mask(self) -> Array:
         """`[batches, B, T, 1]`, arranged like cells."""
-        return self._arranged(self._real[:, :, None].copy())
+        mask = np.empty((len(self._firsts), self.width, 1), bool)
+        mask[:, :, 0] = self._inside(0, 0) or self._real
+        return self._arranged(mask)
 
     def ids(self) -> Ints:
         """`[batches, B, 2]`: each row's episode number and start, or -1 and -1 if it is masked."""
-        episode, ids = self.windows.episode, np.empty((len(self.windows), 2), np.int64)
-        ids[:, 0] = self.table.numbers[episode]
-        ids[:, 1] = self.table._first_steps_[episode] + self.windows.start
+        episode, ids = self.windows.episode, np.empty((len(self._firsts), 2), np.int64)
+        ids[:, 0] = self.table.numbers.take(episode)
+        ids[:, 1] = self.table._first_steps_.take(episode) + self.windows.start
         if self.windows.masked is not None:
             ids[self.windows.masked] = -1
         return ids.reshape(self.batches, -1, 2)
@@ -158,3 +179,10 @@ class ReadPlan:
         sources = self.table._sources_[self.windows.episode] if self.table._mixed_ else -1
         sources = sources if own is None else np.where(own < 0, sources, own)
         return np.where(self.live, sources, -1).reshape(self.batches, -1)
+
+
+@lru_cache(256)
+def _within(width: int, offsets: int | Sequence[int]) -> Ints:
+    """`[T, offsets]`: how far each cell is from its window's start."""
+    distances: Ints = np.add.outer(np.arange(width), np.atleast_1d(offsets))
+    return distances

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from episodepipes.base.errors import DataError, DataWarning
 from episodepipes.base.meter import THRASHED, Meter
+from episodepipes.core.arrays import Layout
 from episodepipes.reading.batches import Layouts, other_keys
 from episodepipes.reading.gather import unlike
 from episodepipes.reading.key import not_per_step
@@ -58,10 +59,13 @@ class Review:
             return
         first = self._first = self._first or found
         assert first.location is not None
+        if found.layouts == first.layouts:
+            return
         if found.layouts.keys() != first.layouts.keys():
             raise other_keys(found.location, list(found.layouts), first.location, list(first.layouts))
-        for name, (layout, per_step) in found.layouts.items():
-            expected, expected_per_step = first.layouts[name]
+        for name, (shape, dtype, per_step) in found.layouts.items():
+            layout, expected = Layout(shape, dtype), Layout(*first.layouts[name][:2])
+            expected_per_step = first.layouts[name][2]
             if per_step != expected_per_step:
                 once, steps = (first.location, found.location) if per_step else (found.location, first.location)
                 raise not_per_step(name, once, steps)

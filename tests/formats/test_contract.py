@@ -1,0 +1,158 @@
+"""The format that the manual builds has all that a built-in one has, and the built-in ones keep its contract."""
+
+import ast
+import re
+from collections import Counter
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import episodepipes as ep
+from episodepipes.cli import demo_data, demo_robots
+from episodepipes.testing import check_column
+from robots import write_aloha, write_lerobot
+from support import arrays, plain
+from videos import painted
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def manual(tmp_path):
+    """The manual's names, with three files. Each chunk that is decoded, by any process, adds a line to a log."""
+    (code,) = (
+        block
+        for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+        if "class ChunkedFiles" in block
+    )
+    exec(code, names := {"ep": ep, "__name__": "manual"})
+    decode, log = names["Chunks"].decode, tmp_path / "log"
+
+    def noted(self, block, *others):
+        with log.open("a") as file:
+            file.write(f"{self.file.name} {self.places[block]}\n")
+        decode(self, block, *others)
+
+    names["Chunks"].decode = noted
+    (tmp_path / "data").mkdir()
+    for number in range(3):
+        names["save"](tmp_path / f"data/{number}.chunks", arrays(number, 40))
+    return names["ChunkedFiles"]()
+
+
+def epoch(episodes, **options):
+    batches = episodes | ep.segment(5, 1) | ep.shuffle() | ep.batch(8) | ep.collate(["x"], **options)
+    return sorted(row for batch in batches for row in batch["x"].tolist())
+
+
+WINDOWS = [list(range(first, first + 5)) for number in range(3) for first in range(1000 * number, 1000 * number + 36)]
+
+
+def test_the_manuals_format_decodes_each_chunk_once(manual, tmp_path, workers):
+    assert epoch(ep.open_dataset(tmp_path / "data", layout=manual), **workers) == WINDOWS
+    assert list(Counter((tmp_path / "log").read_text().splitlines()).values()) == [1] * 9
+
+
+def test_the_manuals_format_is_read_from_a_store(manual, tmp_path, cloud, workers):
+    episodes = ep.open_dataset(cloud.publish(tmp_path / "data"), layout=manual, storage_options=cloud.options)
+    assert epoch(episodes, **workers) == WINDOWS
+
+
+def test_the_manuals_format_skips_and_names_damage(manual, tmp_path):
+    (tmp_path / "data/3.chunks").write_bytes(b"\xff")
+    with pytest.warns(ep.DataWarning, match="3.chunks: its header is damaged"):
+        assert epoch(ep.open_dataset(tmp_path / "data", layout=manual, max_errors=1)) == WINDOWS
+    path = tmp_path / "data/2.chunks"
+    path.write_bytes(path.read_bytes()[:-3])
+    with pytest.raises(ep.DataError, match=r'2.chunks: "image", steps 32 to 39'):
+        list(ep.source([path]) | ep.read(manual) | ep.segment(8) | ep.batch(1) | ep.collate(workers=0))
+
+
+def write_hdf5(folder):
+    with h5py.File(folder / "0.h5", "w") as file:
+        values = arrays(0, 12)
+        file["plain"], file["flags"], file["text"] = values["x"], values["x"] > 4, [f"step {n}" for n in range(12)]
+        file.create_dataset("chunked", data=values["image"], chunks=(5, 1, 2, 3), compression="gzip")
+
+
+def write_tables(folder):
+    (folder / "0.csv").write_text("a,b\n" + "".join(f"{n},word {n}\n" for n in range(6)))
+    (folder / "1.jsonl").write_text("".join(f'{{"a": [{n}, 1]}}\n' for n in range(6)))
+
+
+WRITERS = {
+    "npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12)),
+    "large npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12, side=256)),
+    "compressed npz": lambda folder: demo_data.write_genrl(folder, [12]),
+    "torch": lambda folder: torch.save({"x": torch.arange(9), "y": list(range(9))}, folder / "a.pt"),
+    "diamond": lambda folder: demo_data.write_diamond(folder, [6]),
+    "lmdb": lambda folder: demo_data.write_gr1(folder, [6]),
+    "minerl": lambda folder: demo_data.write_minerl(folder, [12]),
+    "hdf5": write_hdf5,
+    "aloha": lambda folder: write_aloha(folder / "0.hdf5", painted(6), compress=True),
+    "robomimic": lambda folder: demo_robots.write_robomimic(folder / "0.hdf5", [6]),
+    "calvin": lambda folder: demo_robots.write_calvin(folder, [6]),
+    "lerobot": lambda folder: write_lerobot(folder, [7, 9]),
+    "lerobot pictures": lambda folder: write_lerobot(folder, [7, 9], "v2.1", pictures=True),
+    "tables": write_tables,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_built_in_column_keeps_the_contract(name, tmp_path):
+    WRITERS[name](tmp_path)
+    columns = [column for episode in ep.open_dataset(tmp_path) for column in episode.columns.values()]
+    assert columns
+    for column in columns:
+        check_column(column)
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        ep.cache(),
+        ep.conform({"image": (4, 4, 3), "absent": (2,)}, optional=["absent"]),
+        ep.derive("y", np.cumsum, ["x"]),
+        ep.derive("y", np.negative, ["x"], per_step=True),
+        ep.subsample(2, offset=0),
+        ep.concat("both", ["x", "x"]),
+    ],
+    ids=lambda stage: stage._name_,
+)
+def test_so_does_every_column_that_a_stage_makes(stage, tmp_path):
+    np.savez_compressed(tmp_path / "0.npz", **arrays(0, 12))
+    for column in (ep.open_dataset(tmp_path) | stage).peek().columns.values():
+        check_column(column)
+
+
+def test_formats_use_none_of_the_librarys_own_attributes():
+    """import-linter holds their imports to the public names, and this their attributes."""
+    used = [
+        f"{path.name}: {name}"
+        for path in (ROOT / "src/episodepipes/formats").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(name := getattr(node, "attr", None) or getattr(node, "name", None), str)
+        and re.fullmatch(r"_[a-z]\w*[a-z]_", name)
+    ]
+    assert not used
+
+
+class Opening(torch.utils.data.Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, number):
+        return ep.open_dataset(self.folder).dataset()[number]["x"][:2]
+
+
+def test_a_dataset_opens_inside_a_data_loaders_worker(tmp_path):
+    for number in range(2):
+        np.savez(tmp_path / f"{number}.npz", **arrays(number, 3))
+    assert plain(list(DataLoader(Opening(tmp_path), batch_size=None, num_workers=1))) == [[0, 1], [1000, 1001]]
