@@ -72,7 +72,8 @@ class Lanes:
         full = self.row + rows >= self.limit
         sizes = held * 3 // 2 + 32 + full * (rows + held.sum() // (4 * max(full.sum(), 1)))
         starts = 1 + sizes.cumsum() - sizes
-        moved, steps = starts - first, self.end - self.oldest
+        moved: Ints = starts - first
+        steps = self.end - self.oldest
         index = Index(*np.zeros((2, sizes.sum() + 3), np.int64))
         index.slots[ranges(starts, held)] = self.index.slots[ranges(first, held)]
         walked = self.index.walk[ranges(self.oldest + self.shift, steps)]

@@ -115,16 +115,16 @@ def test_every_built_in_column_keeps_the_contract(name, tmp_path):
     "stage",
     [
         ep.cache(),
-        ep.conform({"image": (4, 4, 3), "absent": (2,)}, optional=["absent"]),
+        ep.conform({"image": (6, 6, 3), "absent": (2,)}, optional=["absent"]),
         ep.derive("y", np.cumsum, ["x"]),
         ep.derive("y", np.negative, ["x"], per_step=True),
         ep.subsample(2, offset=0),
-        ep.concat("both", ["x", "x"]),
+        ep.concat({"before": ("x", -1)}),
     ],
     ids=lambda stage: stage._name_,
 )
 def test_so_does_every_column_that_a_stage_makes(stage, tmp_path):
-    np.savez_compressed(tmp_path / "0.npz", **arrays(0, 12))
+    np.savez_compressed(tmp_path / "0.npz", **arrays(0, 12, side=8))
     for column in (ep.open_dataset(tmp_path) | stage).peek().columns.values():
         check_column(column)
 
