@@ -38,7 +38,7 @@ Batch = dict[str, Any]
 _Read = tuple[ReadPlan, dict[str, list[Any]], Layouts]
 """A plan, each entry's value in each of its batches, and the layouts of their steps."""
 
-_MOST_MERGED, _MERGED_BYTES, _MERGED_SECONDS = 64, 2 * 2**20, 0.005  # of the batches that are made as one
+_MOST_MERGED, _MERGED_BYTES, _MERGED_SECONDS = 64, 8 * 2**20, 0.02  # of the batches that are made as one
 _PACE = 8  # so that taking one batch does not download a thousand
 
 
