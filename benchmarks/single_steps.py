@@ -1,4 +1,4 @@
-"""Batches of 256 single steps of small vectors, with next observations, from a million in npz files or one HDF5 file."""
+"""Batches of 256 single steps of small vectors, with next observations, from a million in npz files or in HDF5."""
 
 from functools import partial
 from itertools import islice

@@ -98,7 +98,9 @@ class resize:
         # torchvision takes whole numbers other than bytes through float32, and casts them back without clamping.
         whole = images.dtype.kind in "iu" and images.dtype != np.uint8
         working = np.result_type(images.dtype, np.float32) if whole else images.dtype
-        tensor = torch.from_numpy(images.astype(working, "K"))  # a copy, as torch has no read-only tensors
+        unchanged = images.shape[-2:] == (self.height, self.width)  # torchvision then returns its input
+        copy = unchanged or not images.flags.writeable or min(images.strides) < 0  # torch has no such tensors
+        tensor = torch.from_numpy(images.astype(working, "K", copy=copy))
         mode = v2.InterpolationMode(self.interpolation)
         resized: Array = v2.functional.resize(tensor, [self.height, self.width], mode).numpy()
         return _rounded(resized, images.dtype) if whole else resized

@@ -18,8 +18,9 @@ def decode_picture(data: Any, out: Array | None = None) -> Array:
         return decode_jpeg(data, out)
     try:
         with Image.open(io.BytesIO(data), formats=["PNG", "TIFF", "WEBP"]) as image:
-            single = image.mode in ("L", "I;16", "I", "F")
-            return np.asarray(image)[..., None] if single else np.asarray(image.convert("RGB"))
+            if image.mode in ("L", "I;16", "I", "F"):
+                return np.asarray(image)[..., None]
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DataError(f"not a JPEG, PNG, TIFF or WebP picture, or damaged ({error})") from error
 

@@ -19,6 +19,8 @@ class BlockCache:
         self.capacity = capacity
         self.size = self.reserved = 0
         self._blocks: OrderedDict[Hashable, tuple[Array, int]] = OrderedDict()
+        self._asked: OrderedDict[Hashable, int] = OrderedDict()
+        self._asked_size = 0
         self._claimed: set[Hashable] = set()
         self._lock = threading.RLock()  # a reservation may be given back by the garbage collector
         self._released = threading.Condition(self._lock)
@@ -37,6 +39,18 @@ class BlockCache:
                 self.size += size - self._blocks.pop(key, (None, 0))[1]
                 self._blocks[key] = block, size
                 self._evict()
+
+    def asked_before(self, key: Hashable, size: int) -> bool:
+        """Whether a block would be here by now, had all that were asked about been kept."""
+        with self._lock:
+            if key in self._asked:
+                self._asked.move_to_end(key)
+                return True
+            self._asked[key] = size
+            self._asked_size += size
+            while self._asked_size > self.capacity:
+                self._asked_size -= self._asked.popitem(last=False)[1]
+        return False
 
     def reserve(self, size: int) -> bool:
         """Set room aside, up to half of all. A negative size gives it back."""

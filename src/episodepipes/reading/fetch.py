@@ -19,6 +19,7 @@ from episodepipes.reading.cache import BlockCache
 from episodepipes.reading.shared import SharedBlocks, key_of
 
 Unit = Literal["block", "prefix", "step"]
+_LARGE_STEP = 128 * 1024  # bytes
 
 
 class Block(NamedTuple):
@@ -52,6 +53,9 @@ class Reading:
     """The blocks that were costly."""
     latest: tuple[Hashable, Array] | None = None
     """Kept whatever the cache's size, so that a batch decodes no block twice."""
+
+    passed: set[Hashable] = field(default_factory=set)
+    """The blocks of which it decoded only the wanted rows."""
 
     def find(self, key: Hashable) -> Array | None:
         return self.latest[1] if self.latest is not None and self.latest[0] == key else self.cache.find(key)
@@ -169,7 +173,7 @@ class _Wanted:
 
     def decoded(self, session: Session, wait: bool, keep: bool, batch_rows: Ints) -> bool:
         column, block, cache, shared = self._column, self._block, self._reading.cache, self._shared
-        if column.unit == "prefix" and shared is None and 2 * self._size > cache.capacity - cache.reserved:
+        if column.unit == "prefix" and not self._worth_keeping():
             count(MISSES)
             _decode_into(column, block, self._rows, self._out, session)
             return True
@@ -184,6 +188,18 @@ class _Wanted:
             else:
                 self._through_cache(session, batch_rows)
         return True
+
+    def _worth_keeping(self) -> bool:
+        """Large frames cost about as much to convert and keep as to decode, so they must prove to be wanted again."""
+        reading, cache = self._reading, self._reading.cache
+        if self._shared is None and 2 * self._size > cache.capacity - cache.reserved:
+            return False
+        if not reading.scattered or self._out[0].nbytes < _LARGE_STEP:
+            return True
+        if self._key not in reading.passed and cache.asked_before(self._key, self._size):
+            return True
+        reading.passed.add(self._key)
+        return False
 
     def _through_cache(self, session: Session, batch_rows: Ints) -> None:
         """A group of frames is first decoded as far as it is wanted, and made whole if more is wanted later.

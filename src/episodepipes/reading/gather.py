@@ -21,7 +21,7 @@ from episodepipes.reading.copies import Copies
 from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.key import Key, Read, Request, each_in_turn, read_rows
 from episodepipes.reading.plan import Cells
-from episodepipes.transforms import channels_first, channels_last, flip_channels, scale_pixels
+from episodepipes.transforms import channels_first, channels_last, flip_channels, resize, scale_pixels
 
 _LONG_RUN = 8 * 1024  # bytes from which a run is read straight into its cells
 _LONG_TRANSFORM = 64 * 1024  # bytes from which a run is worth a transform call of its own, while in the CPU's cache
@@ -199,7 +199,7 @@ class _Gathering:
         count = len(values)
         for transform in field._transforms_[:stop]:
             try:
-                values = np.asarray(transform(read_only(values)))
+                values = np.asarray(transform(values if _is_harmless(transform) else read_only(values)))
             except Exception as error:
                 error.add_note(printable(f'while transforming "{self._key.name}" of {self._location(first)}'))
                 raise
@@ -226,6 +226,11 @@ class _Gathering:
     def _check_alike(self, layout: Layout, wanted: int, model: Layout, model_wanted: int) -> None:
         if layout != model:
             raise unlike(self._key.name, layout, self._location(wanted), model, self._location(model_wanted))
+
+
+def _is_harmless(transform: object) -> bool:
+    """Whether it is known not to write to its input."""
+    return type(transform) is resize or any(transform is move for move in _MOVES)
 
 
 def _breaks(values: Ints) -> Ints:

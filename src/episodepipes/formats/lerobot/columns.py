@@ -70,7 +70,7 @@ class DataFile:
         if feature is None or feature.kind != "image":
             return Slice(source.column(name), rows.start, length)
         label = f'{self.file}: "{name}" of episode {index}'
-        stored = Slice(source.column(f"{name}/bytes"), rows.start, length)
+        stored = Slice(source.cells(f"{name}/bytes"), rows.start, length)
         pictures = Pictures(stored, label, grey=(1,) if feature.one_channel else (3,))
         return Millimetres(pictures, None) if feature.in_metres else pictures
 

@@ -66,9 +66,17 @@ class ParquetTable(Table):
             for group in map(parquet.metadata.row_group, self.groups):
                 for part in map(group.column, range(group.num_columns)):
                     if f"{part.path_in_schema}.".startswith(tops):
-                        start = part.dictionary_page_offset or part.data_page_offset
-                        ranges.append((self._file, start, start + part.total_compressed_size))
+                        ranges.append((self._file, *_extent(part)))
         return ranges
+
+    def chunk(self, name: str) -> tuple[int, int, str]:
+        """Where a column of the first group starts and stops in the file, and its codec, or "" if it is nested."""
+        with self._opened() as parquet:
+            group = parquet.metadata.row_group(self.groups[0])
+            for part in map(group.column, range(group.num_columns)):
+                if part.path_in_schema == ".".join(self._paths[name]):
+                    return *_extent(part), part.compression
+        return 0, 0, ""
 
     def where(self, row: int) -> str:
         return f"row {row}"
@@ -101,6 +109,11 @@ class ParquetTable(Table):
         with np.errstate(invalid="ignore"):
             typed = filled.astype(numbers.dtype)
         return typed if np.array_equal(typed, filled, equal_nan=True) else filled
+
+
+def _extent(chunk: Any) -> tuple[int, int]:
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return start, start + chunk.total_compressed_size
 
 
 def _plain(column: Any) -> Any:

@@ -15,6 +15,7 @@ from episodepipes.extending import (
     layout_of,
     quoted,
 )
+from episodepipes.formats.tables.cells import Cells
 from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.formats.whole import parsing
 
@@ -26,6 +27,7 @@ class RowGroups:
         with parsing(file), file.headers_kept():
             self.file, self.table = file, ParquetTable(file)
         self._columns: dict[str, Column] = {}
+        self._cells: dict[str, Column] = {}
 
     def column(self, name: str) -> Column:
         if name not in self.table.names:
@@ -33,6 +35,12 @@ class RowGroups:
                 f'{self.file}: no column "{name}"; leave it out of keys=. It has {quoted(self.table.names)}.'
             )
         return self._columns.get(name) or self._columns.setdefault(name, _ByGroup(self.file, self.table, name))
+
+    def cells(self, name: str) -> Column:
+        """A column of large cells of bytes, which are read singly."""
+        if name not in self._cells:
+            self._cells[name] = Cells(self.file, self.table, name, self.column(name))
+        return self._cells[name]
 
     def runs(self, name: str) -> dict[int, range]:
         """The rows that hold each value of a column, which must lie together."""

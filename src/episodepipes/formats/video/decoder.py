@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start
 from episodepipes.formats.video.index import Video
+from episodepipes.formats.video.thinning import Thinner
 from episodepipes.libraries import av
 
 # PyAV drops and retakes the GIL about ten times a frame. Below this many pixels that costs two threads more than the
@@ -39,6 +40,7 @@ class Decoder:
         """The step that comes next."""
         self._demuxer = Demuxer(video.file, video.stream)
         self._frames: Iterator[av.VideoFrame] = iter(())
+        self._thinner = Thinner()
         reformatter: Any = av.video.reformatter.VideoReformatter()
         self._reformat = partial(
             reformatter.reformat, format=av.VideoFormat(video.pixels), **versions.reformat_options()
@@ -68,12 +70,13 @@ class Decoder:
             raise
 
     def _read_run(self, first: int, out: Array, small: bool) -> None:
+        self._thinner.wanted = first
         if not self.leads_to(first):
             self._seek(first)
         video, reformat = self.video, self._reformat
         size, target, done = out[0].nbytes, bytes_of(out), 0
         line_size = size // video.height
-        for frame in islice(self._frames, first - self.step, first - self.step + len(out)):
+        for frame in islice(self._frames_from(first), len(out)):
             if frame.height != video.height or frame.width != video.width:
                 was = f"{video.width}x{video.height}"
                 raise DataError(f"frame {first + done} is {frame.width}x{frame.height}, but the video starts as {was}")
@@ -88,6 +91,16 @@ class Decoder:
             raise DataError(f"the video decodes short: it lists {video.length} frames, and has no frame {first + done}")
         self.step = first + done
 
+    def _frames_from(self, step: int) -> Iterator[av.VideoFrame]:
+        if self.step == step:
+            return self._frames
+        for frame in self._frames:
+            self.step += self._thinner.newly_dropped()
+            if self.step == step:
+                return chain([frame], self._frames)
+            self.step += 1
+        return self._frames
+
     def _seek(self, step: int) -> None:
         """Go to the step or before it. A group that starts too late, or not cleanly, gives way to earlier ones."""
         group, back = self._group(step), 1
@@ -98,7 +111,9 @@ class Decoder:
         video, demuxer = self.video, self._demuxer
         try:
             packets = demuxer.packets_from(int(video.places[group]), int(video.hints[group]) if group else None)
-            _, first, dropped, self._frames = start(demuxer.stream.codec_context, packets, opening=group == 0)
+            codec = demuxer.stream.codec_context
+            packets = self._thinner.thinned(packets, codec, int(video.firsts[group]))
+            _, first, dropped, self._frames = start(codec, packets, opening=group == 0)
         except (av.FFmpegError, DataError):
             if group == 0:
                 raise

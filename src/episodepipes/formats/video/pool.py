@@ -7,13 +7,14 @@ from episodepipes.extending import PerProcess, Session
 from episodepipes.formats.video.decoder import Decoder
 from episodepipes.formats.video.index import Video
 
-_MEMORY = 128 * 2**20  # for the waiting decoders of one process; two may always wait
-_MOST_IDLE = 16  # that wait only in case their video is wanted again
+_MEMORY = 256 * 2**20  # for the waiting decoders of one process; two may always wait
+_MOST_IDLE = 256  # that wait only in case their video is wanted again
 
 
 def _cost(video: Video) -> int:
-    """A guess at a decoder's memory: its tables, its index, and a dozen frames."""
-    return 2 * 2**20 + 40 * video.length + 24 * video.height * video.width
+    """A guess at a decoder's memory: its tables, its index, and the frames that it may refer to."""
+    frames = min(video.length // len(video.firsts) + 1, 16)
+    return 2**20 + 40 * video.length + 2 * frames * video.height * video.width
 
 
 def _opening(video: Video) -> int:
