@@ -39,8 +39,8 @@ MUTANTS = {
         "formats/lmdb_columns.py", "blocks=1 if series.codec.costly else 64", "blocks=64",
     ),
     "thousands_of_videos_under_a_low_limit_on_open_files": (
-        "formats/video/pool.py", "        self._size -= _cost(decoder.video)\n        decoder.close()",
-        "        self._size -= _cost(decoder.video)\n        vars(self).setdefault('kept', []).append(decoder)",
+        "formats/video/pool.py", "        self._remove(decoder)\n        decoder.close()",
+        "        self._remove(decoder)\n        vars(self).setdefault('kept', []).append(decoder)",
     ),
     "too_little_shared_memory_says_how_much_is_needed": (
         "base/memory.py", "except (RuntimeError, OSError)", "except KeyError",

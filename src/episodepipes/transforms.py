@@ -93,17 +93,24 @@ class resize:
         return self._of_(images)
 
     def _of_(self, images: Array) -> Array:
-        from torchvision.transforms import v2  # takes seconds to import
-
         # torchvision takes whole numbers other than bytes through float32, and casts them back without clamping.
         whole = images.dtype.kind in "iu" and images.dtype != np.uint8
         working = np.result_type(images.dtype, np.float32) if whole else images.dtype
         unchanged = images.shape[-2:] == (self.height, self.width)  # torchvision then returns its input
         copy = unchanged or not images.flags.writeable or min(images.strides) < 0  # torch has no such tensors
         tensor = torch.from_numpy(images.astype(working, "K", copy=copy))
-        mode = v2.InterpolationMode(self.interpolation)
-        resized: Array = v2.functional.resize(tensor, [self.height, self.width], mode).numpy()
+        resized: Array = self._of_tensor(tensor).numpy()
         return _rounded(resized, images.dtype) if whole else resized
+
+    def _of_tensor(self, images: torch.Tensor) -> torch.Tensor:
+        size = [self.height, self.width]
+        if images.dtype == torch.uint8 and self.interpolation == "bilinear" and images.ndim == 4 and images.numel():
+            resized: torch.Tensor = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
+            return resized  # as torchvision gives, whose checks cost a third as much again
+        from torchvision.transforms import v2  # takes seconds to import
+
+        resized = v2.functional.resize(images, size, v2.InterpolationMode(self.interpolation))
+        return resized
 
 
 def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:

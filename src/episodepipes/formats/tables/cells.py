@@ -115,7 +115,7 @@ def _searched(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterat
         for spans in pages(chunk, codec):
             edges = [0, *accumulate(span.size for span in spans)]
             plain, at = decompressed(chunk[spans[0].start : spans[-1].stop], edges[-1], spans[0].codec), 0
-            while done < len(cells) and (at := plain.find(cells[done], at)) >= 0:
+            while done < len(cells) and (at := _find(cells[done], plain, at)) >= 0:
                 length, used = len(cells[done]), spans[0].codec
                 if CODECS[used] == "UNCOMPRESSED":
                     yield Place(start := base + spans[0].start + at, start + length, length, used, 0, length)
@@ -127,3 +127,9 @@ def _searched(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterat
                 at, done = at + length, done + 1
     except (LookupError, ValueError, OSError):  # pages that only pyarrow understands
         return
+
+
+def _find(cell: bytes, page: bytes, start: int) -> int:
+    """It mostly comes next, and `find` would first study all of it."""
+    likely = page.find(cell[:16], start)
+    return likely if likely < 0 or page.startswith(cell, likely) else page.find(cell, likely)

@@ -70,7 +70,6 @@ class Decoder:
             raise
 
     def _read_run(self, first: int, out: Array, small: bool) -> None:
-        self._thinner.wanted = first
         if not self.leads_to(first):
             self._seek(first)
         video, reformat = self.video, self._reformat
@@ -94,6 +93,7 @@ class Decoder:
     def _frames_from(self, step: int) -> Iterator[av.VideoFrame]:
         if self.step == step:
             return self._frames
+        self._thinner.wanted = step
         for frame in self._frames:
             self.step += self._thinner.newly_dropped()
             if self.step == step:

@@ -8,7 +8,6 @@ from episodepipes.formats.video.decoder import Decoder
 from episodepipes.formats.video.index import Video
 
 _MEMORY = 256 * 2**20  # for the waiting decoders of one process; two may always wait
-_MOST_IDLE = 256  # that wait only in case their video is wanted again
 
 
 def _cost(video: Video) -> int:
@@ -28,32 +27,38 @@ class Pool(AbstractContextManager["Pool"]):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting: dict[Decoder, bool] = {}  # whether someone will want to go on from its place
+        self._of_video: dict[Video, list[Decoder]] = {}
         self._size = 0
 
     def take(self, video: Video, step: int) -> Decoder:
         """The decoder nearest before the step, or else one that has nothing to lose by seeking, or a new one."""
         with self._lock:
-            own = [decoder for decoder in self._waiting if decoder.video is video]
+            own = self._of_video.get(video, [])
             near = max((d for d in own if d.leads_to(step)), key=lambda d: d.step, default=None)
             decoder = near or next((d for d in own if not self._waiting[d]), None)
             if decoder is None:
                 return Decoder(video)
-            del self._waiting[decoder]
-            self._size -= _cost(video)
+            self._remove(decoder)
             return decoder
 
     def put(self, decoder: Decoder, *, unfinished: bool = False) -> None:
         with self._lock:
             self._waiting[decoder] = unfinished and decoder.past_key >= _opening(decoder.video)
+            self._of_video.setdefault(decoder.video, []).append(decoder)
             self._size += _cost(decoder.video)
-            if len(idle := [waiting for waiting, wanted in self._waiting.items() if not wanted]) > _MOST_IDLE:
-                self._drop(idle[0])
             while self._size > _MEMORY and len(self._waiting) > 2:
-                self._drop(next(iter(self._waiting)))
+                idle = (waiting for waiting, wanted in self._waiting.items() if not wanted)
+                self._drop(next(idle, None) or next(iter(self._waiting)))
+
+    def _remove(self, decoder: Decoder) -> None:
+        del self._waiting[decoder]
+        self._of_video[decoder.video].remove(decoder)
+        if not self._of_video[decoder.video]:
+            del self._of_video[decoder.video]
+        self._size -= _cost(decoder.video)
 
     def _drop(self, decoder: Decoder) -> None:
-        del self._waiting[decoder]
-        self._size -= _cost(decoder.video)
+        self._remove(decoder)
         decoder.close()
 
     def __exit__(self, *_: object) -> None:

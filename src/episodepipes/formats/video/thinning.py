@@ -25,7 +25,7 @@ class Thinner:
 
     def thinned(self, packets: Iterator[Packet], codec: Any, step: int) -> Iterator[Packet]:
         """`packets` start with the key frame of the group whose first step is `step`."""
-        self._dropped = 0
+        self.wanted = self._dropped = 0  # how decoding starts is judged with every frame there
         header = codec.extradata if codec.name == "h264" else None
         if not header or len(header) < 5 or header[0] != 1:
             return packets
