@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from episodepipes.base.errors import at_least, one_of, quoted
 from episodepipes.chain.bases import Context, Map
+from episodepipes.core.augmentations import RowWise
 from episodepipes.core.pictures import channel_axis
 from episodepipes.pipes.entries import changed
 
@@ -30,6 +31,8 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
     turned for it, and back. Draws depend only on `seed`, the epoch and the row's position, so they are the same after
     a resume, also at another batch or world size, and torch's own generator is left alone. It runs where the batch is:
     on `collate`'s workers, or after `prefetch` on the device. Set `time_first` if `collate` has it.
+
+    `transforms` has a crop, a shift, a resized crop and a colour jitter that treat all rows at once.
 
     `channels` says where they are, if the shape leaves that in doubt. Frames that have no such axis count as "first".
 
@@ -61,6 +64,10 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
         if not isinstance(pictures, torch.Tensor) or pictures.ndim < 4 + self.time_first:
             raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
         axis, rows = self._channel_axis(key, pictures.shape, batch.get("mask")), []
+        if isinstance(self.transform, RowWise):
+            whole = pictures.movedim(axis, -3).movedim(int(self.time_first), 0)
+            whole = self.transform._of_rows_(whole, context._row_seeds_(len(whole)))
+            return whole.movedim(0, int(self.time_first)).movedim(-3, axis).contiguous()
         # Draws are made on the CPU whatever the default device, so that they are the same everywhere.
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
         with on_cpu, _Seeded() as draws:

@@ -150,7 +150,8 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         with Session.current() as session:
             workspace = session._workspace_
             assert workspace is not None
-            keys, reading = kept.keys(windows.table, recurs), kept.reading(workspace, scattered)
+            keys = kept.keys(windows.table, recurs)
+            reading = kept.reading(workspace, scattered, turn=(context.epoch, pass_))
             read = partial(self._read, keys, reading, session)
             with reading.active(), planned_on_miss(self._fields, windows, workspace):
                 (plan, entries, layouts), failures = self._surviving(read, windows, batches)

@@ -15,6 +15,7 @@ from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.mapped import Mapped
 from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.formats.lerobot.columns import Absent
+from episodepipes.reading.shrunk import SLAB
 from episodepipes.transforms import resize
 
 
@@ -113,7 +114,11 @@ class _Fitted(Mapped):
         return self._target.place(own)
 
     def read(self, steps: Ints, out: Array) -> None:
-        place, values = self.place(), self._column._take_(steps)
+        place, count = self.place(), max(SLAB // max(self._column._layout_().nbytes, 1), 1)
+        for first in range(0, len(steps), count):
+            self._fit(self._column._take_(steps[first : first + count]), place, out[first : first + count])
+
+    def _fit(self, values: Array, place: tuple[slice, ...], out: Array) -> None:
         if self._target.proportional or not is_picture(self.step_shape):
             out[...] = 0
         if is_picture(self.step_shape):

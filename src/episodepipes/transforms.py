@@ -1,4 +1,4 @@
-"""Ready transforms for a `Field`, which take and give an array of steps, and one each for `derive` and `augment`."""
+"""Ready transforms for a `Field`, which take and give an array of steps, and some for `derive` and `augment`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +9,16 @@ import torch
 
 from episodepipes.base.errors import at_least
 from episodepipes.core.arrays import Array, as_array
+from episodepipes.core.augmentations import color_jitter, random_crop, random_resized_crop, random_shift
 
 __all__ = [
     "causal_windows",
     "channels_first",
     "channels_last",
+    "color_jitter",
     "flip_channels",
+    "random_crop",
+    "random_resized_crop",
     "random_shift",
     "resize",
     "scale_pixels",
@@ -148,27 +152,3 @@ class causal_windows:
             if parts[-1].shape[:1] != (len(some),):
                 raise ValueError(f"The encoder gave shape {list(parts[-1].shape)} for {len(some)} windows.")
         return np.concatenate([np.zeros((self.size - 1, *parts[0].shape[1:]), parts[0].dtype), *parts])
-
-
-@dataclass(frozen=True)
-class random_shift:
-    """For `augment`: move pictures `[..., H, W]` by up to `pad` whole pixels each way, repeating their edge.
-
-    This is DrQ's and GR-1's shift, in any dtype.
-    """
-
-    pad: int = 4
-
-    def __post_init__(self) -> None:
-        at_least(0, pad=self.pad)
-
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        for axis, shift in zip(
-            (-2, -1), torch.randint(-self.pad, self.pad + 1, (2,), device="cpu").tolist(), strict=True
-        ):
-            size = images.shape[axis]
-            if lost := min(abs(shift), size - 1):
-                kept = images.narrow(axis, lost if shift > 0 else 0, size - lost)
-                edge = images.narrow(axis, size - 1 if shift > 0 else 0, 1).expand_as(images).narrow(axis, 0, lost)
-                images = torch.cat([kept, edge] if shift > 0 else [edge, kept], axis)
-        return images

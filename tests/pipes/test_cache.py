@@ -17,7 +17,7 @@ def shuffled(episodes, **options):
 @pytest.mark.filterwarnings("ignore:The same episodes")
 @pytest.mark.parametrize("kind", ["npz", "video"])
 def test_a_later_pipe_reads_nothing_from_the_files(tmp_path, monkeypatch, workers, kind):
-    monkeypatch.setattr("episodepipes.pipes.cache._PIECE", 60_000)
+    monkeypatch.setattr("episodepipes.pipes.cache_column._PIECE", 60_000)
     files = (
         write_npz(tmp_path, 20, 9)
         if kind == "npz"

@@ -15,6 +15,7 @@ Totals = defaultdict[Hashable, float]
 READ, DOWNLOADED, HITS, MISSES = "bytes read", "bytes downloaded", "cache hits", "cache misses"
 ITEMS, STARTING, WAITED, BETWEEN = "items", "waiting for first items", "waiting for the others", "the consumer's own"
 STORE, JOBS, CPU, THRASHED = "waiting for the store", "in jobs", "jobs' CPU", "decoded again and again"
+VIDEO = "decoding video"
 
 
 class _Nesting(threading.local):

@@ -124,6 +124,7 @@ class Pipe(Generic[T]):
     def run(self, *, progress: bool | None = None) -> Report:
         """Go through one epoch for its effects, and report what became of each file. Work left undone is warned of.
 
+        Episodes that come from `cache` are stored in it.
         A progress bar shows on a terminal and in a notebook, or as `progress` says.
         """
         if self._link.traits.endless:

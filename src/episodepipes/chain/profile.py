@@ -94,6 +94,11 @@ def _advice(link: Link, key: str | None, totals: Totals) -> str:
         return "It runs on one thread, whatever the workers; prefetch() after it overlaps it with your loop."
     if totals[meter.STORE] > jobs / 2:
         return "It waits for the store. Use shuffle(lanes=K), and let EPISODEPIPES_CACHE_BYTES hold the dataset."
+    if totals[meter.VIDEO] > jobs / 2 and key is not None:
+        return (
+            f'It decodes video. Decode it once: put conform({{"{key}": shape}}) | cache(codec="jpeg") after the '
+            "reader, and run() that pipe before training."
+        )
     if totals[meter.THRASHED]:
         return "Blocks are decoded again and again. Raise cache_bytes=, use shuffle(lanes=K), or add cache()."
     if workers is None:

@@ -61,12 +61,12 @@ def decode_jpeg(data: Any, out: Array | None = None) -> Array:
     return out
 
 
-def encode_jpeg(image: Array) -> bytes:
+def encode_jpeg(image: Array, quality: int = 75) -> bytes:
     """With torchvision's and Pillow's defaults."""
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
         raise ValueError(f"a JPEG is made from uint8 [H, W, 3], not {image.dtype} {list(image.shape)}")
     if _WITH_PILLOW:
-        Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=75)
+        Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=quality)
         return file.getvalue()
-    data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(image), 75, colorsubsampling="420", fastdct=False)
+    data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(image), quality, colorsubsampling="420", fastdct=False)
     return data

@@ -1,6 +1,6 @@
 """The entries of a batch, as tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
@@ -87,7 +87,7 @@ class Kept:
         owner = table if table._whole_ is None else table._whole_
         return self._tables.get(owner) or self._tables.setdefault(owner, TableKeys(recurs=True))
 
-    def reading(self, workspace: Workspace, scattered: bool) -> Reading:
+    def reading(self, workspace: Workspace, scattered: bool, turn: Hashable) -> Reading:
         """Worker processes share three quarters of the capacity, and split the rest."""
         shared = None
         if (descriptor := workspace.shared) is not None:
@@ -96,7 +96,7 @@ class Kept:
             )
             shared = shared if shared.capacity else None
         self._cache.capacity = self._capacity // (4 if shared else 1) // max(workspace.processes, 1)
-        return Reading(self._cache, shared, scattered)
+        return Reading(self._cache, shared, scattered, turn)
 
 
 def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, list[Any]]:

@@ -11,6 +11,8 @@ import numpy as np
 
 from episodepipes.core.arrays import Array
 
+_MOST_REACHED = 4096
+
 
 class BlockCache:
     """The most recently used blocks, in `capacity` bytes less what is `reserved`."""
@@ -19,8 +21,9 @@ class BlockCache:
         self.capacity = capacity
         self.size = self.reserved = 0
         self._blocks: OrderedDict[Hashable, tuple[Array, int]] = OrderedDict()
-        self._asked: OrderedDict[Hashable, int] = OrderedDict()
+        self._asked: set[Hashable] = set()
         self._asked_size = 0
+        self._reached: OrderedDict[Hashable, int] = OrderedDict()
         self._claimed: set[Hashable] = set()
         self._lock = threading.RLock()  # a reservation may be given back by the garbage collector
         self._released = threading.Condition(self._lock)
@@ -40,17 +43,26 @@ class BlockCache:
                 self._blocks[key] = block, size
                 self._evict()
 
-    def asked_before(self, key: Hashable, size: int) -> bool:
-        """Whether a block would be here by now, had all that were asked about been kept."""
+    def fits_and_recurs(self, key: Hashable, size: int) -> bool:
+        """Whether a block was asked about before, and all that were asked about would fit together."""
         with self._lock:
-            if key in self._asked:
-                self._asked.move_to_end(key)
+            if self._asked_size > self.capacity:
+                self._asked.clear()
+            elif key in self._asked:
                 return True
-            self._asked[key] = size
-            self._asked_size += size
-            while self._asked_size > self.capacity:
-                self._asked_size -= self._asked.popitem(last=False)[1]
+            else:
+                self._asked.add(key)
+                self._asked_size += size
         return False
+
+    def reach(self, key: Hashable, row: int) -> int | None:
+        """Note that a block is about to be decoded up to `row`. Gives the furthest that was noted before."""
+        with self._lock:
+            before = self._reached.pop(key, None)
+            self._reached[key] = max(row, before or 0)
+            if len(self._reached) > _MOST_REACHED:
+                self._reached.popitem(last=False)
+        return before
 
     def reserve(self, size: int) -> bool:
         """Set room aside, up to half of all. A negative size gives it back."""

@@ -112,6 +112,10 @@ class EncodedColumn(Column):
         after = int(cuts.searchsorted(row, "right"))
         return Block(after - 1, int(cuts[after - 1]), int(cuts[after]) if after < len(cuts) else self._length_)
 
+    def _full_size_(self) -> int:
+        """The bytes of a step as its decoder gives it."""
+        return self._layout_().nbytes
+
     def _block_of_(self, step: int) -> range:
         return range(*self._block_at_(step)[1:])
 

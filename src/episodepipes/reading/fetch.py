@@ -1,25 +1,29 @@
 """Rows of an encoded column, from the cache or from decoding their blocks. Two who want a block decode it once."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from time import perf_counter
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from episodepipes.base.errors import DataError
-from episodepipes.base.meter import HITS, MISSES
+from episodepipes.base.meter import HITS, MISSES, VIDEO
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import Session, count
-from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import copy_steps
 from episodepipes.reading.cache import BlockCache
 from episodepipes.reading.shared import SharedBlocks, key_of
 
 Unit = Literal["block", "prefix", "step"]
 _LARGE_STEP = 128 * 1024  # bytes
+_LARGEST_PAGE = 64 * 2**20  # bytes
 
 
 class Block(NamedTuple):
@@ -37,6 +41,8 @@ class Encoded(Protocol):
     @property
     def _key_(self) -> Hashable: ...
     def _block_at_(self, row: int) -> Block: ...
+
+    def _full_size_(self) -> int: ...
     def _decoded_(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array: ...
 
 
@@ -49,6 +55,8 @@ class Reading:
     """In a worker process: where blocks of numbers go instead."""
     scattered: bool = True
     """Whether windows come from anywhere, so that the steps beside one are not wanted soon."""
+    turn: Hashable = None
+    """The same throughout one pass over the data."""
     decoded: list[Hashable] = field(default_factory=list)
     """The blocks that were costly."""
     latest: tuple[Hashable, Array] | None = None
@@ -109,12 +117,16 @@ def fetch(
     begin, done = 0, True
     while begin < len(rows):
         block = column._block_at_(int(rows[begin]))
-        end = len(rows) if rows[-1] < block.stop else int(rows.searchsorted(block.stop))
-        wanted = _Wanted(column, block, rows[begin:end], out[begin:end], reading)
+        page = _Page(column, block, int(rows[begin]), out, reading)
+        end = len(rows) if rows[-1] < page.stop else int(rows.searchsorted(page.stop))
+        wanted = _Wanted(page, rows[begin:end], out[begin:end])
         if wanted.copied():
             count(HITS)
         else:
+            began = perf_counter()
             done &= wanted.decoded(session, wait, keep, rows if batch_rows is None else batch_rows)
+            if column.unit == "prefix":
+                count(VIDEO, perf_counter() - began)
         begin = end
     return done
 
@@ -142,100 +154,146 @@ def _note(column: Encoded, key: Hashable, values: Array, reading: Reading) -> No
         reading.decoded.append(key)
 
 
-class _Wanted:
-    """Some rows of one block, and their place."""
+class _Page:
+    """What is cached as one: a block or, as a long group of frames could fill the cache, its part around `row`."""
 
-    def __init__(self, column: Encoded, block: Block, rows: Ints, out: Array, reading: Reading) -> None:
-        self._column, self._block, self._rows, self._out, self._reading = column, block, rows, out, reading
-        self._key = column._key_, block.number
-        self._size = (block.stop - block.first) * Layout(out.shape[1:], out.dtype).nbytes
-        shared = reading.shared
-        suits = shared is not None and out.dtype.kind in "biufc" and 0 < self._size <= shared.capacity // 2
-        self._shared = shared if suits else None
+    def __init__(self, column: Encoded, block: Block, row: int, like: Array, reading: Reading) -> None:
+        self.column, self.block, self.reading, self._like = column, block, reading, like
+        self.first, self.stop, step_size = block.first, block.stop, like[:1].nbytes
+        shared = reading.shared if like.dtype.kind in "biufc" and step_size else None
+        self.capacity = reading.cache.capacity if shared is None else shared.capacity
+        if column.unit == "prefix":
+            length = max(min(_LARGEST_PAGE, self.capacity // 8) // max(step_size, 1), 1)
+            self.first = row - (row - block.first) % length
+            self.stop = min(self.first + length, block.stop)
+        self.size = (self.stop - self.first) * step_size
+        self.shared = shared if self.size <= self.capacity // 2 else None
+        self.block_key = column._key_, block.number
+        self.key = self.block_key if self.first == block.first else (*self.block_key, self.first)
 
-    def copied(self) -> bool:
-        """Copy them, if they are cached."""
-        if self._copied_from(self._reading.find(self._key)):
+    def through(self, start: int, stop: int) -> Iterator[_Page]:
+        """The pages of its block that hold any of these rows."""
+        while start < stop:
+            yield (page := _Page(self.column, self.block, start, self._like, self.reading))
+            start = page.stop
+
+    def copy(self, rows: Ints, out: Array) -> bool:
+        """False if they are not cached."""
+        if self.copy_from(self.reading.find(self.key), rows, out):
             return True
-        if self._shared is None:
+        if self.shared is None:
             return False
-        with self._shared.found(key_of(self._key)) as data:
-            return data is not None and self._copied_from(self._as_rows(data))
+        with self.shared.found(key_of(self.key)) as data:
+            return data is not None and self.copy_from(self._as_rows(data), rows, out)
 
-    def _copied_from(self, values: Array | None) -> bool:
-        if values is None or self._rows[-1] - self._block.first >= len(values):
+    def copy_from(self, values: Array | None, rows: Ints, out: Array) -> bool:
+        if values is None or rows[-1] - self.first >= len(values):
             return False
-        copy_steps(values, self._rows - self._block.first, self._out)
+        copy_steps(values, rows - self.first, out)
         return True
 
     def _as_rows(self, data: memoryview) -> Array:
-        return np.frombuffer(data, self._out.dtype).reshape(-1, *self._out.shape[1:])
+        return np.frombuffer(data, self._like.dtype).reshape(-1, *self._like.shape[1:])
+
+    def begun(self) -> Array:
+        """Its first rows, as far as they are cached."""
+        if self.shared is None:
+            values = self.reading.find(self.key)
+            return self._like[:0] if values is None else values
+        with self.shared.found(key_of(self.key)) as data:
+            return self._like[:0] if data is None else self._as_rows(data).copy()
+
+    def extend(self, begun: Array, stop: int, session: Session) -> Array:
+        """Decode and cache it, from the end of what was `begun` up to row `stop`."""
+        if self.first + len(begun) >= stop:
+            return begun
+        values = np.empty((stop - self.first, *self._like.shape[1:]), self._like.dtype)
+        rows = np.arange(self.first + len(begun), stop)
+        if len(begun):
+            values[: len(begun)] = begun
+            _decode_into(self.column, self.block, rows, values[len(begun) :], session)
+        else:
+            values = self.column._decoded_(self.block.number, rows, values, session)
+            _note(self.column, self.key, values, self.reading)
+        self.reading.latest = self.key, values
+        if self.shared is None:
+            self.reading.cache.put(self.key, values)
+        else:
+            self.shared.put(key_of(self.key), np.ascontiguousarray(values))
+        return values
+
+
+class _Wanted:
+    """Some rows of one page, and their place."""
+
+    def __init__(self, page: _Page, rows: Ints, out: Array) -> None:
+        self._page, self._rows, self._out, self._reading = page, rows, out, page.reading
+
+    def copied(self) -> bool:
+        return self._page.copy(self._rows, self._out)
 
     def decoded(self, session: Session, wait: bool, keep: bool, batch_rows: Ints) -> bool:
-        column, block, cache, shared = self._column, self._block, self._reading.cache, self._shared
-        if column.unit == "prefix" and not self._worth_keeping():
+        page, shared = self._page, self._page.shared
+        if page.column.unit == "prefix" and not self._worth_keeping():
             count(MISSES)
-            _decode_into(column, block, self._rows, self._out, session)
+            self._straight(session)
             return True
-        with shared.claim(key_of(self._key), wait=wait) if shared else cache.claim(self._key, wait=wait) as mine:
+        key, cache = page.block_key, self._reading.cache
+        with shared.claim(key_of(key), wait=wait) if shared else cache.claim(key, wait=wait) as mine:
             if not mine:
                 return False
             if self.copied():
                 count(HITS)
-            elif not keep and shared is None and len(self._rows) == block.stop - block.first:
-                _decode_into(column, block, self._rows, self._out, session)
-                _note(column, self._key, self._out, self._reading)
+            elif not keep and shared is None and len(self._rows) == page.stop - page.first:
+                self._straight(session)
+                _note(page.column, page.key, self._out, self._reading)
+            elif page.column.unit == "block":
+                page.copy_from(page.extend(self._out[:0], page.stop, session), self._rows, self._out)
             else:
-                self._through_cache(session, batch_rows)
+                try:
+                    self._from_prefix(session, batch_rows)
+                except DataError:  # The damage may lie outside what is wanted, and no cache may change which rows fail.
+                    self._straight(session)
         return True
 
+    def _straight(self, session: Session) -> None:
+        _decode_into(self._page.column, self._page.block, self._rows, self._out, session)
+
     def _worth_keeping(self) -> bool:
-        """Large frames cost about as much to convert and keep as to decode, so they must prove to be wanted again."""
-        reading, cache = self._reading, self._reading.cache
-        if self._shared is None and 2 * self._size > cache.capacity - cache.reserved:
+        """Large frames cost as much to convert and keep as to decode. In a shuffle, that pays only if all fit."""
+        page, reading, cache = self._page, self._reading, self._reading.cache
+        if page.shared is None and 2 * page.size > cache.capacity - cache.reserved:
             return False
-        if not reading.scattered or self._out[0].nbytes < _LARGE_STEP:
+        if not reading.scattered or page.column._full_size_() < _LARGE_STEP:
             return True
-        if self._key not in reading.passed and cache.asked_before(self._key, self._size):
+        share = (
+            page.size * cache.capacity // max(page.capacity, 1)
+        )  # if the cache is shared, this process's own is smaller
+        if page.key not in reading.passed and cache.fits_and_recurs(page.key, share):
             return True
-        reading.passed.add(self._key)
+        reading.passed.add(page.key)
         return False
 
-    def _through_cache(self, session: Session, batch_rows: Ints) -> None:
-        """A group of frames is first decoded as far as it is wanted, and made whole if more is wanted later.
+    def _from_prefix(self, session: Session, batch_rows: Ints) -> None:
+        """A page of frames is first decoded as far as it is wanted, and made whole if more is wanted later.
 
-        Another process cannot go on where this one's decoder stopped, so if the rest is wanted soon it is done now.
+        Unless windows are scattered, the frames on the way are wanted soon, and are kept. So are those beyond, if the
+        cache is shared, as another process cannot go on where this one's decoder stopped.
         """
-        column, block, reading = self._column, self._block, self._reading
-        begun, stop = self._begun() if column.unit == "prefix" else self._out[:0], block.stop
-        if column.unit == "prefix" and not len(begun) and (reading.scattered or self._shared is None):
-            stop = int(batch_rows[batch_rows.searchsorted(block.stop) - 1]) + 1
-        values = np.empty((stop - block.first, *self._out.shape[1:]), self._out.dtype)
-        rows = np.arange(block.first + len(begun), stop)
-        try:
-            if len(begun):
-                values[: len(begun)] = begun
-                _decode_into(column, block, rows, values[len(begun) :], session)
-            else:
-                values = column._decoded_(block.number, rows, values, session)
-        except DataError:
-            if column.unit == "block":
-                raise
-            # The damage may lie beyond what is wanted, and no cache may change which rows fail.
-            return _decode_into(column, block, self._rows, self._out, session)
-        if not len(begun):
-            _note(column, self._key, values, reading)
-        reading.latest = self._key, values
-        if self._shared is None:
-            reading.cache.put(self._key, values)
-        else:
-            self._shared.put(key_of(self._key), np.ascontiguousarray(values))
-        self._copied_from(values)
-
-    def _begun(self) -> Array:
-        """The first rows of the block, as far as they are cached."""
-        if self._shared is None:
-            values = self._reading.find(self._key)
-            return self._out[:0] if values is None else values
-        with self._shared.found(key_of(self._key)) as data:
-            return self._out[:0] if data is None else self._as_rows(data).copy()
+        page, reading = self._page, self._reading
+        begun, stop, most = (
+            page.begun(),
+            page.stop,
+            page.capacity * 3 // 4 * (page.stop - page.first) // max(page.size, 1),
+        )
+        if not len(begun) and (reading.scattered or page.shared is None):
+            stop = int(batch_rows[batch_rows.searchsorted(page.stop) - 1]) + 1
+        if not reading.scattered:
+            reached = reading.cache.reach((page.block_key, reading.turn), stop) or page.block.first
+            if 0 < page.first - reached <= most:
+                for passed in page.through(reached, page.first):
+                    passed.extend(passed.begun(), passed.stop, session)
+        page.copy_from(page.extend(begun, stop, session), self._rows, self._out)
+        if not reading.scattered and page.shared is not None and page.block.stop - page.first <= most // 2:
+            for later in page.through(page.stop, page.block.stop):
+                later.extend(later.begun(), later.stop, session)

@@ -6,6 +6,7 @@ than Python for each run.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, pairwise
 from typing import Any
@@ -21,11 +22,11 @@ from episodepipes.reading.copies import Copies
 from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.key import Key, Read, Request, each_in_turn, read_rows
 from episodepipes.reading.plan import Cells
-from episodepipes.transforms import channels_first, channels_last, flip_channels, resize, scale_pixels
+from episodepipes.reading.shrunk import MOVES, shrinking, shrunk
+from episodepipes.transforms import scale_pixels
 
 _LONG_RUN = 8 * 1024  # bytes from which a run is read straight into its cells
 _LONG_TRANSFORM = 64 * 1024  # bytes from which a run is worth a transform call of its own, while in the CPU's cache
-_MOVES = channels_first, channels_last, flip_channels  # they give views, so calling one in vain costs nothing
 
 
 def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: Request, copies: Copies) -> list[Array]:
@@ -80,6 +81,7 @@ class _Gathering:
         if not self._reads:  # all is padding; a blank step shows what the transforms make
             shape, dtype = self._key.column(self._request.plan, self._request.plan.lead)._layout_()
             return self._dealt(fields, [(0, np.full((1, *shape), blank(dtype), dtype))])
+        fields = self._shrink(fields)
         lead = self._reads[0].column
         layout = self._layout(self._reads[0])
         if isinstance(lead, EncodedColumn) and lead.unit == "step" and layout.dtype == np.uint8:
@@ -89,6 +91,19 @@ class _Gathering:
         if len(fields) == 1 and (runs := self._long_runs(fields[0], layout)) is not None:
             return [self._by_run(fields[0], *runs)]
         return self._dealt(fields, list(self._staged()))
+
+    def _shrink(self, fields: Sequence[Field]) -> Sequence[Field]:
+        """Leave a resize that all fields begin with to the reads, if they are of video. Gives what is left to do."""
+        first = shrinking(fields[0]._transforms_)
+        if not first or any(shrinking(field._transforms_) != first for field in fields[1:]):
+            return fields
+        reads = []
+        for read in self._reads:
+            if (column := shrunk(read.column, first)) is None:
+                return fields
+            reads.append(Read(column, read.rows, read.part))
+        self._reads = reads
+        return [replace(field, transform=field._transforms_[len(first) :]) for field in fields]
 
     def _layout(self, read: Read) -> Layout:
         return read.column._layout_near_(int(read.rows[0]))
@@ -199,7 +214,7 @@ class _Gathering:
         count = len(values)
         for transform in field._transforms_[:stop]:
             try:
-                values = np.asarray(transform(values if _is_harmless(transform) else read_only(values)))
+                values = np.asarray(transform(read_only(values)))
             except Exception as error:
                 error.add_note(printable(f'while transforming "{self._key.name}" of {self._location(first)}'))
                 raise
@@ -211,7 +226,7 @@ class _Gathering:
     def _scaled_into(self, field: Field, values: Array, first: int, out: Array) -> bool:
         """Transform straight into `out`, if all transforms are the library's and the last one can."""
         *moves, last = field._transforms_ or [None]
-        if not (isinstance(last, scale_pixels) and all(move in _MOVES for move in moves)):
+        if not (isinstance(last, scale_pixels) and all(move in MOVES for move in moves)):
             return False
         values = self._transformed(field, values, first, stop=-1)
         if values.shape != out.shape or values.dtype != np.uint8 or out.dtype != np.float32:
@@ -226,11 +241,6 @@ class _Gathering:
     def _check_alike(self, layout: Layout, wanted: int, model: Layout, model_wanted: int) -> None:
         if layout != model:
             raise unlike(self._key.name, layout, self._location(wanted), model, self._location(model_wanted))
-
-
-def _is_harmless(transform: object) -> bool:
-    """Whether it is known not to write to its input."""
-    return type(transform) is resize or any(transform is move for move in _MOVES)
 
 
 def _breaks(values: Ints) -> Ints:

@@ -66,16 +66,19 @@ class DiskCache:
         return entry
 
     @contextmanager
-    def writing(self, path: str) -> Iterator[None]:
-        """The sole right to make or extend an entry. Whoever had it before may have done the work."""
+    def writing(self, path: str, *, wait: bool = True) -> Iterator[bool]:
+        """The sole right to make or extend an entry. Whoever had it before may have done the work.
+
+        Gives False if another has it and `wait` is not set.
+        """
         if not self.capacity:
             raise OSError(errno.ENOSPC, f"{BYTES} is 0")
         if not os.path.isdir(os.path.dirname(path)):
             os.makedirs(self._root, 0o700, exist_ok=True)  # what credentials guard is not for other users
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        with lock(f"{path}.lck", wait=True):
+        with lock(f"{path}.lck", wait=wait) as mine:
             try:
-                yield
+                yield mine
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename != BYTES:
                     with suppress(OSError):  # the disk is smaller than the bound, so give some of it back

@@ -20,7 +20,6 @@ from episodepipes.formats.video.index import Video, open_video
 from episodepipes.formats.video.pool import pool_of
 from episodepipes.formats.video.times import frame_times
 
-_LARGEST_BLOCK = 64 * 2**20  # a group of large frames is cached in parts, as the whole could fill the cache
 _READ_ON = 32 * 1024  # bytes by which FFmpeg reads past a packet
 _CHEAP = 15  # frames in a block
 
@@ -51,10 +50,7 @@ class FramesColumn(EncodedColumn):
     unit = "prefix"
 
     def __init__(self, video: Video) -> None:
-        most = max(_LARGEST_BLOCK // video.layout.nbytes, 1)
-        groups = np.append(video.firsts, video.length)
-        long = np.flatnonzero(np.diff(groups) > most)
-        self._bounds = np.unique(np.concatenate([groups, *(np.arange(groups[g], groups[g + 1], most) for g in long)]))
+        self._bounds = np.unique(np.append(video.firsts, video.length))
         identity = video.file, video.stream, video.pixels
         super().__init__(video.length, *video.layout, identity=identity, blocks=self._bounds[:-1])
         self._video, self.cheap_below = video, _CHEAP * video.layout.nbytes

@@ -1,0 +1,124 @@
+"""A column whose steps are kept in the disk cache, in pieces."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from episodepipes.base.errors import DataError
+from episodepipes.chain.filling import Fillable
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import Column, Needs, copy_steps
+from episodepipes.pipes.cache_forms import Codec, Form, Plain, form_for
+from episodepipes.reading.encoded import EncodedColumn
+from episodepipes.reading.fetch import scratch_reading
+from episodepipes.storage.disk_cache import disk_cache
+
+_PIECE = 32 * 2**20  # bytes of a column that can be decoded in parts
+
+
+class OnDisk(Fillable):
+    def __init__(self, column: Column, codec: Codec | None, quality: int) -> None:
+        self._column, self._length_, self._stable_ = column, len(column), column._stable_
+        self._form: Form = Plain() if codec is None else form_for(codec, quality, column._layout_())
+        self._key_ = (column._key_, repr(self._form)) if self._form.lossy else column._key_
+        self._found: Layout | None = None
+        self._piece = max(len(column), 1)
+        if not (isinstance(column, EncodedColumn) and column.unit == "block" and column._blocks_ is None):
+            self._found = column._layout_()
+            self._piece = max(_PIECE // max(self._found.nbytes, 1), 1)
+
+    @cached_property
+    def _paths(self) -> dict[tuple[object, int], str]:
+        return {}
+
+    def _path(self, piece: range) -> str:
+        disk = disk_cache()
+        if (path := self._paths.get((disk, piece.start))) is None:
+            form = () if self._form == Plain() else (repr(self._form),)
+            path = disk.path("columns", (self._column._key_, piece.start, self._piece, *form))
+            self._paths[disk, piece.start] = path
+        return path
+
+    def _layout_(self) -> Layout:
+        """From a stored piece if there is one, as some columns must be decoded to show it."""
+        if self._found is None and (entry := disk_cache().open(self._path(range(0)))) is not None:
+            with entry:
+                header = Plain.header(entry)
+            self._found = header and Layout(header.shape[1:], header.dtype)
+        self._found = self._found or self._column._layout_()
+        return self._found
+
+    def _pieces(self, start: int, stop: int) -> Iterator[range]:
+        firsts = range(start - start % self._piece, stop, self._piece)
+        return (range(first, min(first + self._piece, len(self))) for first in firsts)
+
+    def _needs_(self, start: int, stop: int) -> Needs:
+        downloads = []
+        for piece in self._pieces(start, stop):
+            if not self._has_(piece):
+                downloads += self._column._needs_(piece.start, piece.stop)[0]
+        return downloads, self._piece >= len(self)
+
+    def read(self, steps: Ints, out: Array) -> None:
+        if out.dtype.hasobject or not out.nbytes:
+            return self._column._fill_(steps, out)
+        for piece in self._pieces(int(steps[0]), int(steps[-1]) + 1):
+            begin, end = steps.searchsorted([piece.start, piece.stop]).tolist()
+            some, rows = steps[begin:end], out[begin:end]
+            if begin < end and not self._copied(piece, some, rows) and not self._made(piece, some, rows):
+                self._column._fill_(some, rows)
+                self._form.degrade(rows)
+
+    def _copied(self, piece: range, steps: Ints, out: Array) -> bool:
+        if (entry := disk_cache().open(self._path(piece))) is None:
+            return False
+        with entry:
+            return self._form.copied(entry, len(piece), steps - piece.start, out)
+
+    def _made(self, piece: range, steps: Ints, out: Array) -> bool:
+        """False if the piece cannot be stored, or holds damage, which may lie outside the steps that are wanted."""
+        disk = disk_cache()
+        if self._form == Plain() and len(piece) * out[:1].nbytes > disk.capacity // 2:
+            disk.too_small("some columns are decoded again for each use")
+            return False
+        try:
+            with disk.writing(self._path(piece)):
+                if not self._copied(piece, steps, out):
+                    copy_steps(self._stored(piece), steps - piece.start, out)
+                    self._form.degrade(out)
+        except DataError:
+            return False
+        except OSError as error:
+            disk.unusable(error, "columns are decoded again for each use")
+            return False
+        return True
+
+    def _stored(self, piece: range) -> Array:
+        with scratch_reading():
+            values: Array = self._column[piece.start : piece.stop]
+        parts = self._form.content(values)
+        disk_cache().store(self._path(piece), sum(map(len, parts)), lambda entry: entry.writelines(parts))
+        return values
+
+    # For `run`.
+
+    def _all_pieces_(self) -> list[range]:
+        layout = self._layout_()
+        return [] if layout.dtype.hasobject or not layout.nbytes else list(self._pieces(0, len(self)))
+
+    def _has_(self, piece: range) -> bool:
+        if (entry := disk_cache().open(self._path(piece))) is not None:
+            entry.close()
+        return entry is not None
+
+    def _stored_share_(self) -> float:
+        if self._form == Plain():
+            return 1.0
+        with scratch_reading():
+            step = self._column[:1]
+        return sum(map(len, self._form.content(step))) / int(step.nbytes)
+
+    def _fill_piece_(self, piece: range, *, wait: bool) -> bool:
+        with disk_cache().writing(self._path(piece), wait=wait) as mine:
+            if mine and not self._has_(piece):
+                self._stored(piece)
+        return mine

@@ -1,0 +1,139 @@
+"""Filling the disk cache ahead of training, as `run` does."""
+
+import errno
+import os
+import shutil
+import threading
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import partial
+from statistics import fmean
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from episodepipes.base.cpus import cpu_share
+from episodepipes.base.errors import DataError
+from episodepipes.core.column import Column
+from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
+
+_STRETCH = 16  # pieces that one thread decodes without a seek
+_PROBES = 8  # columns of each key that are tried with the codec
+
+
+class Fillable(Column):
+    """A column that keeps its steps in the disk cache, in pieces."""
+
+    @abstractmethod
+    def _all_pieces_(self) -> list[range]: ...
+
+    @abstractmethod
+    def _has_(self, piece: range) -> bool: ...
+
+    @abstractmethod
+    def _stored_share_(self) -> float:
+        """A guess at its bytes on disk over those in memory."""
+
+    @abstractmethod
+    def _fill_piece_(self, piece: range, *, wait: bool) -> bool:
+        """False if another is at it and `wait` is not set."""
+
+
+class Job(NamedTuple):
+    location: str
+    key: str
+    column: Fillable
+
+
+class _Stretch(NamedTuple):
+    job: Job
+    pieces: list[range]
+
+
+def fill(jobs: list[Job], progress: bool) -> Iterator[tuple[Job, bool, DataError | None]]:
+    """Each job, whether any of it was missing, and what stopped it."""
+    errors: dict[int, DataError] = {}
+    missing = [_unless_damaged(job, errors, partial(_missing, job.column)) or [] for job in jobs]
+    if stretches := [
+        _Stretch(job, pieces[first : first + _STRETCH])
+        for job, pieces in zip(jobs, missing, strict=True)
+        for first in range(0, len(pieces), _STRETCH)
+    ]:
+        sound = [job for job in jobs if id(job) not in errors]
+        _fill(stretches, _checked_sizes(sound, stretches), errors, progress)
+    for job, pieces in zip(jobs, missing, strict=True):
+        yield job, bool(pieces), errors.get(id(job))
+
+
+def _missing(column: Fillable) -> list[range]:
+    return [piece for piece in column._all_pieces_() if not column._has_(piece)]
+
+
+def _unless_damaged(job: Job, errors: dict[int, DataError], work: Callable[[], list[range]]) -> list[range] | None:
+    try:
+        return work()
+    except DataError as error:
+        errors.setdefault(id(job), error)
+        return None
+
+
+def _checked_sizes(jobs: list[Job], stretches: list[_Stretch]) -> float:
+    """About how many bytes all will take. Raises if the cache or its disk has no room for that."""
+    columns: dict[str, list[Fillable]] = defaultdict(list)
+    for job in jobs:
+        if job.column._all_pieces_():
+            columns[job.key].append(job.column)
+    shares = {key: _share(some) for key, some in columns.items()}
+    total = sum(shares[key] * len(one) * one._layout_().nbytes for key, some in columns.items() for one in some)
+    more = sum(shares[job.key] * sum(map(len, pieces)) * job.column._layout_().nbytes for job, pieces in stretches)
+    disk, cures = disk_cache(), 'or make the data smaller with conform() and cache(codec="jpeg")'
+    if total > disk.capacity:
+        message = f"The cache would take about {_size(total)}, and its bound is {_size(disk.capacity)}."
+        raise OSError(errno.ENOSPC, f"{message} Raise {BYTES}, {cures}.")
+    os.makedirs(disk.folder, exist_ok=True)
+    if more > (free := shutil.disk_usage(disk.folder).free):
+        message = f"The cache would take about {_size(more)} more, and {disk.folder} has {_size(free)} free."
+        raise OSError(errno.ENOSPC, f"{message} Set {FOLDER}, {cures}.")
+    return total
+
+
+def _share(columns: list[Fillable]) -> float:
+    shares = []
+    for column in columns[:: -(-len(columns) // _PROBES)]:
+        with suppress(DataError):  # filling it reports that
+            shares.append(column._stored_share_())
+    return fmean(shares or [1.0])
+
+
+def _size(count: float) -> str:
+    return str(tqdm.format_sizeof(count, "B"))
+
+
+def _fill(stretches: list[_Stretch], size: float, errors: dict[int, DataError], progress: bool) -> None:
+    """First all that no other process is at, and then the rest, with waiting."""
+    total, stopping = sum(len(piece) for stretch in stretches for piece in stretch.pieces), threading.Event()
+    title = f"Caching about {_size(size)}"
+    with tqdm(desc=title, total=total, unit="step") if progress else nullcontext() as bar:
+
+        def filled(stretch: _Stretch, wait: bool) -> list[range]:
+            """Gives the pieces that are left."""
+            for done, piece in enumerate(stretch.pieces):
+                if stopping.is_set() or not stretch.job.column._fill_piece_(piece, wait=wait):
+                    return stretch.pieces[done:]
+                if bar is not None:
+                    with bar.get_lock():
+                        bar.update(len(piece))
+            return []
+
+        def attempt(wait: bool, stretch: _Stretch) -> _Stretch:
+            return _Stretch(stretch.job, _unless_damaged(stretch.job, errors, partial(filled, stretch, wait)) or [])
+
+        with ThreadPoolExecutor(cpu_share()) as threads:
+            try:
+                for wait in (False, True):
+                    stretches = [left for left in threads.map(partial(attempt, wait), stretches) if left.pieces]
+            finally:
+                stopping.set()
