@@ -9,7 +9,7 @@ from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs, copy_steps
 from episodepipes.pipes.cache_forms import Codec, Form, Plain, form_for
 from episodepipes.reading.encoded import EncodedColumn
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.disk_cache import disk_cache
 
 _PIECE = 32 * 2**20  # bytes of a column that can be decoded in parts

@@ -31,7 +31,7 @@ class Form(ABC):
     def copied(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
         """Read some steps of a piece of `count`. False if the entry is not such a piece."""
 
-    def degrade(self, values: Array) -> None:
+    def degrade(self, values: Array) -> None:  # noqa: B027
         """Make steps what they would be after storing them."""
 
 

@@ -26,8 +26,8 @@ from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.reading.ahead import ReadAhead, planned_on_miss
 from episodepipes.reading.batches import Fields, Kept, Layouts, TableKeys, entries, squeezed, tensors
-from episodepipes.reading.fetch import Reading
 from episodepipes.reading.key import Request
+from episodepipes.reading.pages import Reading
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.reading.review import Findings, Review
 from episodepipes.runtime.job import Job, Merger, later

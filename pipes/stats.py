@@ -15,7 +15,7 @@ from episodepipes.core.walking import parts_of
 from episodepipes.pipes.map import map
 from episodepipes.pipes.statistics.saved import Stats
 from episodepipes.pipes.statistics.tally import Tally, looks_like_a_picture
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 
 
 def stats(

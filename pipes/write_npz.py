@@ -15,7 +15,7 @@ from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.formats import npz, zips
 from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.pipes.filter import Sieve, Skip
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import Location, below, resolve
 from episodepipes.storage.writing import Target, target

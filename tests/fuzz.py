@@ -29,7 +29,7 @@ import episodepipes as ep
 from episodepipes.formats import npy, pickles
 from episodepipes.formats.video import index as video_index
 from episodepipes.formats.video.columns import FramesColumn
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.remote import index
 from episodepipes.testing import episodes
 from videos import write_video

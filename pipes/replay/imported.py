@@ -8,7 +8,7 @@ import numpy as np
 from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.pipes.replay.drift import differing
 from episodepipes.pipes.replay.steps import SAVED_KEYS, Schema, Step, parsed_batch
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 
 Following = str | Sequence[str] | Mapping[str, str] | None
 

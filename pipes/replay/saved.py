@@ -19,7 +19,7 @@ from episodepipes.pipes.replay.columns import Stored, whole_of
 from episodepipes.pipes.replay.spans import Spans
 from episodepipes.pipes.replay.steps import Step, parsed_batch
 from episodepipes.pipes.replay.store import SERIAL, Restored, Store
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 
 VERSION = 1
 

@@ -42,7 +42,9 @@ def test_a_crop_reaches_every_place():
 def test_what_a_gpu_runs_equals_what_a_cpu_runs():
     images, boxes = pictures(3, 2, 3, 20, 24), torch.tensor([[0, 0, 20, 24], [5, 7, 4, 5], [11, 1, 9, 22]])
     crop = random_resized_crop(8, 10)
-    expected = [functional.resized_crop(row.float(), *box, [8, 10]) for row, box in zip(images, boxes.tolist())]
+    expected = [
+        functional.resized_crop(row.float(), *box, [8, 10]) for row, box in zip(images, boxes.tolist(), strict=True)
+    ]
     for form in crop._by_row, crop._by_matrices:
         torch.testing.assert_close(form(images.float(), boxes), torch.stack(expected), atol=0.01, rtol=0)
     corners = boxes[:, :2]
@@ -66,8 +68,8 @@ def test_colours_change_as_in_torchvision():
         functional.adjust_saturation,
         functional.adjust_hue,
     )
-    for row, found, own in zip(images, made, factors.tolist()):
-        for step, factor in zip(steps, own):
+    for row, found, own in zip(images, made, factors.tolist(), strict=True):
+        for step, factor in zip(steps, own, strict=True):
             row = step(row, factor)
         torch.testing.assert_close(found, row, atol=1e-4, rtol=0)
 

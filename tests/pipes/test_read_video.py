@@ -12,7 +12,7 @@ import episodepipes as ep
 import support
 from episodepipes.cli.demo_data import write_mp4
 from episodepipes.formats.video import frames, pool
-from episodepipes.reading import fetch
+from episodepipes.reading import pages
 from support import resources, run_script
 from videos import decoded, numbers, packet_places, painted, remux, write_video
 
@@ -274,7 +274,7 @@ def test_the_same_rows_fail_on_any_workers(made, tmp_path, workers):
 
 
 def test_a_long_group_is_cached_in_parts(made, monkeypatch):
-    monkeypatch.setattr(fetch, "_LARGEST_PAGE", 5 * 48 * 64 * 3)
+    monkeypatch.setattr(pages, "_LARGEST_PAGE", 5 * 48 * 64 * 3)
     check_any_order(made("h264"), decoded(made("h264")))
 
 

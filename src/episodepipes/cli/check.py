@@ -19,7 +19,7 @@ from episodepipes.core.walking import part_length, parts_of
 from episodepipes.pipes.layouts import recognised
 from episodepipes.pipes.map import map
 from episodepipes.pipes.source import source
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 
 _MOST_SHOWN = 100
 

@@ -9,7 +9,7 @@ from episodepipes.core.arrays import Layout
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.layouts import recognised
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 
 SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening their videos
 

@@ -47,7 +47,8 @@ def _cropped(rows: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
         lines = rows.movedim(-3, -1).flatten(-2)
         channels = rows.shape[-3]
         places = corners * torch.tensor([1, channels], device="cpu")
-        return _windows(lines, places, height, width * channels).unflatten(-1, (width, channels)).movedim(-1, -3)
+        lines = _windows(lines, places, height, width * channels)
+        return lines.reshape(*lines.shape[:-1], width, channels).movedim(-1, -3)
     return _windows(rows, corners, height, width)
 
 

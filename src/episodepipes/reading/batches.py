@@ -17,9 +17,9 @@ from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
 from episodepipes.reading.cache import BlockCache
 from episodepipes.reading.copies import Copies
-from episodepipes.reading.fetch import Reading
 from episodepipes.reading.gather import gather
 from episodepipes.reading.key import Key, Request
+from episodepipes.reading.pages import Reading
 from episodepipes.reading.plan import Cells, ReadPlan
 from episodepipes.reading.shared import SharedBlocks
 

@@ -24,6 +24,7 @@ class BlockCache:
         self._asked: set[Hashable] = set()
         self._asked_size = 0
         self._reached: OrderedDict[Hashable, int] = OrderedDict()
+        self._queue: list[tuple[Hashable, int]] = []
         self._claimed: set[Hashable] = set()
         self._lock = threading.RLock()  # a reservation may be given back by the garbage collector
         self._released = threading.Condition(self._lock)
@@ -79,13 +80,25 @@ class BlockCache:
             self.size -= self._blocks.popitem(last=False)[1][1]
 
     @contextmanager
-    def claim(self, key: Hashable, *, wait: bool) -> Iterator[bool]:
-        """The sole right to decode something. False if another thread has it and `wait` is not set."""
+    def claim(self, key: Hashable, *, wait: bool, rank: int = 0) -> Iterator[bool]:
+        """The sole right to decode something. False if another thread has it and `wait` is not set.
+
+        Of the threads that wait, that of the lowest `rank` is next.
+        """
+
+        def free() -> bool:
+            return key not in self._claimed and all(rank <= other for wanted, other in self._queue if wanted == key)
+
         with self._lock:
-            while wait and key in self._claimed:
-                self._released.wait()
-            mine = key not in self._claimed
-            self._claimed.add(key)
+            if wait and not free():
+                self._queue.append((key, rank))
+                try:
+                    self._released.wait_for(free)
+                finally:
+                    self._queue.remove((key, rank))
+                    self._released.notify_all()
+            if mine := free():
+                self._claimed.add(key)
         try:
             yield mine
         finally:

@@ -12,7 +12,8 @@ from episodepipes.base.errors import DataError, PipeError, at_least, one_of
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_array, layout_of
 from episodepipes.core.column import Column, Needs, page_length, read_checked
-from episodepipes.reading.fetch import Block, Unit, active_reading, fetch, whole_block
+from episodepipes.reading.fetch import fetch, whole_block
+from episodepipes.reading.pages import Block, Unit, active_reading
 from episodepipes.storage.downloads import Download
 from episodepipes.storage.file import File
 

@@ -16,7 +16,8 @@ from episodepipes.core.episode import missing_key
 from episodepipes.core.field import Field
 from episodepipes.reading.copies import Located
 from episodepipes.reading.encoded import EncodedColumn
-from episodepipes.reading.fetch import Reading, fetch
+from episodepipes.reading.fetch import fetch
+from episodepipes.reading.pages import Reading
 from episodepipes.reading.plan import Cells, ReadPlan, Wanted
 from episodepipes.reading.resident import Resident, blocks_with
 

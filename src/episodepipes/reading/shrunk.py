@@ -9,7 +9,7 @@ from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.column import Column
 from episodepipes.reading.encoded import ByteRanges, EncodedColumn
-from episodepipes.reading.fetch import Block
+from episodepipes.reading.pages import Block
 from episodepipes.transforms import channels_first, channels_last, flip_channels, resize
 
 MOVES = channels_first, channels_last, flip_channels  # they give views, so calling one in vain costs nothing

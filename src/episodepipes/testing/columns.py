@@ -17,7 +17,7 @@ from episodepipes.pipes.segment import segment
 from episodepipes.pipes.shuffle import shuffle
 from episodepipes.pipes.source import source
 from episodepipes.reading.encoded import EncodedColumn
-from episodepipes.reading.fetch import scratch_reading
+from episodepipes.reading.pages import scratch_reading
 from episodepipes.testing.checks import Broken, hold_to, nothing_left_open
 
 
