@@ -51,9 +51,12 @@ def check(batches, truth):
     assert count
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_in_order_a_frame_is_decoded_once_though_the_cache_holds_half_a_group(folder, truth, made, workers):
-    check(steps_of(folder, made) | ep.batch(4) | ep.collate(workers=workers, cache_bytes=32 * FRAME), truth)
+@pytest.mark.parametrize("overtaken", [0, 1, 3])
+def test_in_order_a_frame_is_decoded_once_though_the_cache_holds_half_a_group(folder, truth, made, overtaken):
+    """Workers come to their batches in any order."""
+    batches = list(steps_of(folder, made) | ep.batch(4))
+    swapped = ep.source([batches[number ^ overtaken] for number in range(len(batches))])
+    check(swapped | ep.collate(workers=0, cache_bytes=32 * FRAME), truth)
     assert 4 * STEPS <= len(made) <= 1.1 * 4 * STEPS
 
 
