@@ -66,13 +66,13 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
         axis, rows = self._channel_axis(key, pictures.shape, batch.get("mask")), []
         if isinstance(self.transform, RowWise):
             whole = pictures.movedim(axis, -3).movedim(int(self.time_first), 0)
-            whole = self.transform._of_rows_(whole, context._row_seeds_(len(whole)))
+            whole = self.transform._of_rows_(whole, context._row_seeds_(len(whole)).tolist())
             return whole.movedim(0, int(self.time_first)).movedim(-3, axis).contiguous()
         # Draws are made on the CPU whatever the default device, so that they are the same everywhere.
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
         with on_cpu, _Seeded() as draws:
             each = pictures.movedim(axis, -3).unbind(int(self.time_first))
-            for row, seed in zip(each, context._row_seeds_(len(each)), strict=True):
+            for row, seed in zip(each, context._row_seeds_(len(each)).tolist(), strict=True):
                 draws.restart(seed)
                 rows.append(self.transform(row).movedim(-3, axis))
         return torch.stack(rows, int(self.time_first))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from episodepipes.base.errors import at_least
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.link import Place, Rows, Traits
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
@@ -44,6 +44,9 @@ class batch(Stage[Any, list[Any]]):
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         return replace(upstream, catalogue=False, windows=False, weight=upstream.weight * self.size)
+
+    def _rows_(self, rows: Rows) -> Rows:
+        return Rows(int(self.size), rows.ranks)
 
     def _view_(self, upstream: View, place: Place) -> View:
         size, total = int(self.size), upstream.size

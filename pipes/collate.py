@@ -25,7 +25,16 @@ from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.reading.ahead import ReadAhead, planned_on_miss
-from episodepipes.reading.batches import Fields, Kept, Layouts, TableKeys, entries, squeezed, tensors
+from episodepipes.reading.batches import (
+    Fields,
+    Kept,
+    Layouts,
+    TableKeys,
+    entries,
+    entries_with_beginnings,
+    squeezed,
+    tensors,
+)
 from episodepipes.reading.key import Request
 from episodepipes.reading.pages import Reading
 from episodepipes.reading.plan import ReadPlan
@@ -94,7 +103,8 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             raise TypeError("fields must be a list of keys or Fields, or a mapping from names to them.")
         made = [Field(field) if isinstance(field, str) else field for field in listed]
         names = list(fields) if isinstance(fields, Mapping) else [field.key for field in made]
-        taken = [name for name in (*names, *(f.mask for f in made), self.mask, self.segment_id) if name is not None]
+        further = [name for field in made for name in (field.mask, field.distance)]
+        taken = [name for name in (*names, *further, self.mask, self.segment_id) if name is not None]
         groups = {name[:cut] for name in taken for cut, letter in enumerate(name) if letter == "/" and self.nested}
         if clashes := [name for name, count in Counter(taken).items() if count > 1 or name in groups]:
             raise ValueError(
@@ -122,7 +132,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         return replace(super()._view_(upstream, place), table=None)
 
     def apply(self, item: Sequence[Segment | Episode] | Windows, context: Context) -> Batch:
-        return self._batches(_windows(item), 1, type(item) is Windows, context)[0]
+        return self._batches(_windows(item), [context], type(item) is Windows)[0]
 
     def _merger_(self) -> Merger | None:
         return self if self._hides_() else None
@@ -137,16 +147,19 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             own = type(job) is Job and job.merger is self and type(first) is Windows
             return own and first.like(job.item) and len(job.item) == len(first)
 
-        parts = [job.item for job in takewhile(fits, jobs)]
-        batches = (
-            self._batches(Windows.joined(parts), len(parts), True, context) if parts else [self.apply(first, context)]
-        )
+        if alike := list(takewhile(fits, jobs)):
+            batches = self._batches(Windows.joined([job.item for job in alike]), [job[2][1] for job in alike], True)
+        else:
+            batches = [self.apply(first, context)]
         count(("job", context._where_[0]), perf_counter() - began)
         return batches
 
-    def _batches(self, windows: Windows, batches: int, recurs: bool, context: Context) -> list[Batch]:
+    def _batches(self, windows: Windows, contexts: list[Context], recurs: bool) -> list[Batch]:
         """Several are made as one, and cut apart. `recurs` says whether later ones will have the same table."""
+        context, batches, seeds = contexts[0], len(contexts), None
         (link, pass_, scattered), kept, began = context._where_, self._kept.get(), perf_counter()
+        if self._fields and self._fields.goals:
+            seeds = np.concatenate([each._row_seeds_(len(windows) // batches) for each in contexts])
         with Session.current() as session:
             workspace = session._workspace_
             assert workspace is not None
@@ -154,7 +167,9 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             reading = kept.reading(workspace, scattered, turn=(context.epoch, pass_))
             read = partial(self._read, keys, reading, session)
             with reading.active(), planned_on_miss(self._fields, windows, workspace):
-                (plan, entries, layouts), failures = self._surviving(read, windows, batches)
+                (plan, entries, layouts), failures = self._surviving(
+                    read, ReadPlan(windows, batches, self.time_first, seeds)
+                )
             location = plan.episode(plan.lead).location if plan.all_live or plan.live.any() else None
             decoded: list[Hashable] = [(os.getpid(), block) for block in reading.decoded]
             session._notes_.append((link, Findings(location, layouts, failures, pass_, decoded)))
@@ -166,31 +181,30 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         made = [{name: values[batch] for name, values in entries.items()} for batch in range(batches)]
         return list(map(_nested, made)) if self.nested else made
 
-    def _surviving(
-        self, read: Callable[[ReadPlan], _Read], windows: Windows, batches: int
-    ) -> tuple[_Read, list[DataError]]:
+    def _surviving(self, read: Callable[[ReadPlan], _Read], plan: ReadPlan) -> tuple[_Read, list[DataError]]:
         """If a batch fails and that is allowed, it is read with those rows masked that fail on their own."""
         try:
-            return read(ReadPlan(windows, batches, self.time_first)), []
+            return read(plan), []
         except DataError:
-            if not self.max_errors or batches > 1:
+            if not self.max_errors or plan.batches > 1:
                 raise
-        masked, failures = np.zeros(len(windows), bool) if windows.masked is None else windows.masked.copy(), []
-        for row in np.flatnonzero(~masked).tolist():
+        windows, seeds, masked, failures = plan.windows, plan.seeds, ~plan.live, []
+        for row in np.flatnonzero(plan.live).tolist():
             try:
-                read(ReadPlan(windows[row : row + 1]))
+                read(ReadPlan(windows[row : row + 1], seeds=None if seeds is None else seeds[row : row + 1]))
             except DataError as error:
                 failures.append(error)
                 masked[row] = True
-        return read(ReadPlan(replace(windows, masked=masked), 1, self.time_first)), failures
+        return read(ReadPlan(replace(windows, masked=masked), 1, self.time_first, seeds)), failures
 
     def _read(self, keys: TableKeys, reading: Reading, session: Session, plan: ReadPlan) -> _Read:
         if not self._masks and not plan.all_live:
-            raise ValueError('shard("pad") adds masked rows, so the batch needs a mask.')
+            raise ValueError('shard("pad") and consecutive() add masked rows, so the batch needs a mask.')
         if (fields := self._fields) is None:
             self._named(list((fields := keys.common(plan)).named))  # refuses a key that is named like the mask
         layouts: Layouts = {}
-        found = entries(fields, keys, Request(plan, reading, session), layouts)
+        make = entries if plan.windows.fresh is None else entries_with_beginnings
+        found = make(fields, keys, Request(plan, reading, session), layouts)
         if self.mask is not None:
             found[self.mask] = tensors(squeezed(plan, plan.mask()))
         if self.segment_id is not None:

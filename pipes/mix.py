@@ -14,12 +14,12 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, DataWarning, at_least, one_of
 from episodepipes.chain.describe import chain_of
-from episodepipes.chain.draws import GOLDEN, draw
 from episodepipes.chain.link import Link, Place, Traits
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
+from episodepipes.core.draws import GOLDEN, draw
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
@@ -33,13 +33,20 @@ _ROUND = 256  # positions; saved states depend on it
 
 
 def mix(
-    pipes: Sequence[Pipe[T]], weights: Sequence[float] | None = None, *, until: Until = "all", seed: int = 0
+    pipes: Sequence[Pipe[T]],
+    weights: Sequence[float] | None = None,
+    *,
+    until: Until = "all",
+    per: int = _ROUND,
+    seed: int = 0,
 ) -> Pipe[T]:
     """Take from each pipe in proportion to `weights`, or to its length, in a random order that keeps each pipe's own.
 
     A pipe that runs out starts a new pass, with new shuffles. `until` says when the epoch ends: once "all" pipes have
     been gone through, just before the "first" would start again, or "never". Without weights, every item comes once.
     `collate` gives each row's place in `pipes` as "source", and so does a mix of batches.
+
+    The proportions hold, but for rounding, in every `per` items. Give the batch size to have them in every batch.
 
     >>> import episodepipes as ep
     >>> letters = list(ep.mix([ep.source("a b c d".split()), ep.source(["z"])], [2, 1]))
@@ -51,8 +58,9 @@ def mix(
     if weights is not None and (len(weights) != len(pipes) or not all(0 < w < math.inf for w in weights)):
         raise ValueError(f"mix needs one weight above 0 for each of its {len(pipes)} pipes, not {list(weights)}.")
     one_of(("all", "first", "never"), until=until)
+    at_least(1, per=per)
     at_least(0, seed=seed)
-    return Pipe(Link(_Mix(list(pipes), weights, until, seed), None))
+    return Pipe(Link(_Mix(list(pipes), weights, until, int(per), seed), None))
 
 
 class _Schedule:
@@ -62,9 +70,9 @@ class _Schedule:
     so that no rank, which takes every W-th position, falls in with a pattern.
     """
 
-    def __init__(self, shares: Sequence[Fraction], key: int, phases: Sequence[Fraction] | None) -> None:
+    def __init__(self, shares: Sequence[Fraction], key: int, per: int, phases: Sequence[Fraction] | None) -> None:
         """Counts are rounded down, after adding each pipe's phase, in [0, 1), if there are any."""
-        self._key = key
+        self._key, self._per = key, per
         # A pipe's count is its part of what the earlier ones leave. With phases, the smallest come first, as the
         # rounding of a large pipe would swamp them.
         order = sorted(range(len(shares)), key=shares.__getitem__) if phases else range(len(shares))
@@ -97,9 +105,9 @@ class _Schedule:
 
     def at(self, positions: Ints, total: int | None) -> tuple[Ints, Ints]:
         owners, places = np.empty_like(positions), np.empty_like(positions)
-        for number, chosen in grouped(positions // _ROUND):
-            start = number * _ROUND
-            stop = start + _ROUND if total is None else min(start + _ROUND, total)
+        for number, chosen in grouped(positions // self._per):
+            start = number * self._per
+            stop = start + self._per if total is None else min(start + self._per, total)
             before = np.array(self.given(start))
             counts = self.given(stop) - before
             turns = np.repeat(np.arange(len(before)), counts)[np.argsort(draw(self._key, np.arange(start, stop)))]
@@ -113,11 +121,14 @@ class _Schedule:
 class _Mix(Stage[Any, Any]):
     _name_ = "mix"
 
-    def __init__(self, pipes: list[Pipe[Any]], weights: Sequence[float] | None, until: Until, seed: int) -> None:
+    def __init__(
+        self, pipes: list[Pipe[Any]], weights: Sequence[float] | None, until: Until, per: int, seed: int
+    ) -> None:
         self._once = [pipe._link_ for pipe in pipes]
         self._again = [link if link.traits.endless else Link(repeat(), link) for link in self._once]
         self._weights = None if weights is None else [Fraction(float(weight)) for weight in weights]
-        self._until, self.seed = until, seed
+        self._until, self._per, self.seed = until, per, seed
+        self._options = f"until={until!r}, {'' if per == _ROUND else f'per={per}, '}seed={seed}"
 
     def _sources_(self) -> Sequence[Link]:
         return self._once
@@ -125,7 +136,7 @@ class _Mix(Stage[Any, Any]):
     def _described_(self) -> str:
         pipes = "".join(f"{indent(chain_of(link), '    ')},\n" for link in self._once)
         weights = None if self._weights is None else [float(weight) for weight in self._weights]
-        return f"mix([\n{pipes}], {weights}, until={self._until!r}, seed={self.seed})"
+        return f"mix([\n{pipes}], {weights}, {self._options})"
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         each = [link.traits for link in self._once]
@@ -150,6 +161,7 @@ class _Mix(Stage[Any, Any]):
             catalogue=all(traits.catalogue for traits in each),
             scattered=any(traits.scattered for traits in each),
             weight=max(traits.weight for traits in each),
+            span=each[0].span if len({traits.span for traits in each}) == 1 else None,
             sharded=each[0].sharded,
             balanced=each[0].balanced,
             blocking=any(traits.blocking for traits in each),
@@ -160,14 +172,17 @@ class _Mix(Stage[Any, Any]):
 
     def _view_(self, upstream: View, place: Place) -> View:
         # Each pipe has a pass of its own, or those with one seed would shuffle alike.
-        own = [replace(place, pass_=inner_pass(place.pass_, number + 1)) for number in range(len(self._once))]
+        rows = self._rows_(place.rows)
+        own = [
+            replace(place, pass_=inner_pass(place.pass_, number + 1), rows=rows) for number in range(len(self._once))
+        ]
         sizes = [_first_size(link, at) for link, at in zip(self._once, own, strict=True)]
         if 0 in sizes:
             raise DataError(f"Pipe {sizes.index(0)} of mix is empty.")
         views = [replace(at, link=link).opened() for link, at in zip(self._again, own, strict=True)]
         shares = self._weights or [Fraction(size or 0) for size in sizes]
-        phases = _phases(shares, place)
-        schedule = _Schedule(shares, place.key, phases)
+        phases = _phases(shares, self._per, place)
+        schedule = _Schedule(shares, place.key, self._per, phases)
         total = schedule.total_until(sizes, self._until)
         if total is not None and 0 in (counts := schedule.given(total)):
             warnings.warn(
@@ -202,7 +217,7 @@ class _Mix(Stage[Any, Any]):
         whole = replace(
             upstream, order=tuple(marks), rank=first.rank, world_size=first.world_size, table=table, close=close
         )
-        mark = f"mix([{shown}], until={self._until!r}, seed={self.seed})"
+        mark = f"mix([{shown}], {self._options})"
         return whole.renumbered(f"{mark}, rounded anew" if phases else mark, get, total)
 
     def _joined(self, tables: list[Any], place: Place) -> EpisodeTable | None:
@@ -225,12 +240,12 @@ def _first_size(link: Link, place: Place) -> int | None:
     )
 
 
-def _phases(shares: Sequence[Fraction], place: Place) -> list[Fraction] | None:
+def _phases(shares: Sequence[Fraction], per: int, place: Place) -> list[Fraction] | None:
     """For an endless mix with a pipe that earns less than an item a round, which rounding alike would starve.
 
     From one epoch to the next they advance by the golden ratio, which spreads them evenly. The first has none.
     """
-    tiny = min(shares) * _ROUND < sum(shares)
+    tiny = min(shares) * per < sum(shares)
     if not (tiny and place.link.traits.endless) or place.run.legacy or (place.epoch, place.pass_) == (0, 0):
         return None
     starts = draw(replace(place, epoch=0).key ^ 1, np.arange(len(shares))).tolist()
@@ -239,7 +254,7 @@ def _phases(shares: Sequence[Fraction], place: Place) -> list[Fraction] | None:
 
 def _tagged(number: int, item: Any) -> Any:
     if isinstance(item, Segment):
-        return Segment(item.episode, item.start, item.length, item.masked, number)
+        return Segment(item.episode, item.start, item.length, item.masked, number, item.fresh)
     if isinstance(item, Episode):
         return replace(item, source=number)
     if isinstance(item, list) and item and isinstance(item[0], Segment | Episode):

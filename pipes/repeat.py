@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.errors import DataError, StateError, none_or_at_least
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.link import Place, Rows, Traits
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
@@ -53,6 +53,9 @@ class repeat(Passthrough):
             upstream = replace(upstream.as_stream("repeat over passes of unknown length"), workers=upstream.workers)
         endless = self.count is None
         return replace(upstream, endless=endless, sized=upstream.sized and not endless, windows=False)
+
+    def _rows_(self, rows: Rows) -> Rows:
+        return rows
 
     def _open_(self, place: Place, start: int) -> View:
         def open_pass(number: int, start: int = 0) -> View:

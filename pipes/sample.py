@@ -11,11 +11,11 @@ import numpy as np
 from episodepipes.base.errors import at_least, one_of
 from episodepipes.base.names import digest
 from episodepipes.chain.bases import summary
-from episodepipes.chain.draws import Bits, Generators, below, draw, fraction
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.draws import Bits, Generators, below, draw, fraction
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
@@ -75,7 +75,7 @@ class sample(Stage[Episode, Segment]):
         # As a stream, a live pipe is asked for one batch at a time.
         forward_only = "a ReplayBuffer" if upstream.live else None
         endless = replace(upstream, sized=False, endless=True, fixed=False, workers=None, forward_only=forward_only)
-        return replace(endless, catalogue=False, windows=False, scattered=True)
+        return replace(endless, catalogue=False, windows=False, scattered=True, span=self.length)
 
     def _by_step(self) -> bool:
         stepwise = isinstance(self.weights, StepWeights) or (

@@ -7,7 +7,7 @@ import numpy as np
 import torch.distributed as distributed
 
 from episodepipes.base.errors import none_or_at_least, one_of
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.link import Place, Rows, Traits
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
@@ -64,6 +64,9 @@ class shard(Passthrough):
         if distributed.is_available() and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
         return 0, 1
+
+    def _rows_(self, rows: Rows) -> Rows:
+        return replace(rows, ranks=rows.ranks * self._resolved()[1])
 
     def _view_(self, upstream: View, place: Place) -> View:
         rank, world = self._resolved()

@@ -8,11 +8,11 @@ import numpy as np
 
 from episodepipes.base.errors import at_least, none_or_at_least
 from episodepipes.chain.bases import Context, Stream
-from episodepipes.chain.draws import below, draw, permute
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.view import Groups, View
 from episodepipes.core.arrays import Ints
+from episodepipes.core.draws import below, draw, permute
 
 
 @dataclass(eq=False)

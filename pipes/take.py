@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.errors import none_or_at_least
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.link import Place, Rows, Traits
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.view import Groups, View
 
@@ -42,6 +42,9 @@ class take(Passthrough):
         if upstream.endless and self.stop is not None:
             return replace(upstream, endless=False, sized=True, steady=True)
         return upstream
+
+    def _rows_(self, rows: Rows) -> Rows:
+        return super()._rows_(rows) if self.start else rows
 
     def _view_(self, upstream: View, place: Place) -> View:
         start, mark = self.start, f"take({self.start}, {self.stop})"

@@ -141,6 +141,7 @@ class Feed:
         if self._shifted is not None:
             owners, steps = store.runs.lane[owners], store.runs.position[owners] + steps
         spans = self._spans(owners)
+        spans.drawn = True
         return spans, steps - spans._first_steps_
 
     def _candidates(self, windows: segment, serials: Ints) -> Candidates:

@@ -7,6 +7,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.draws import Bits, other_than
 from episodepipes.core.episode import Episode
 from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
@@ -25,6 +26,8 @@ class Spans(EpisodeTable):
     shortened: Array | None = None
     """Whether each one's last row has stopped being a step. None unless `n_step` has been at them."""
     terminated: Array | None = None
+    drawn = False
+    """Whether there is one entry for each of some random steps, rather than one for each episode."""
     unready: Ints | int = 0
     """How many of each one's last steps cannot be drawn yet."""
 
@@ -52,6 +55,12 @@ class Spans(EpisodeTable):
         origins, lengths = starts + held.shift[lanes], held.end[lanes] - starts
         pin = Pin(store.pins, held.index, True, origins, lengths)
         return cls(whole, pin, LANES + held.env[lanes], origins, starts, lengths, np.ones(len(lanes), bool))
+
+    def _others_(self, places: Ints, bits: Bits) -> Ints:
+        _, firsts, distinct, counts = np.unique(self.numbers, True, True, True)
+        shares = counts if self.drawn else self.lengths[firsts]
+        others: Ints = firsts[other_than(distinct[places], np.concatenate([[0], shares.cumsum()]), bits)]
+        return others
 
     def _final_rows_(self, column: Column, places: Ints) -> Array:
         extra = len(column) - self._whole_.length

@@ -5,6 +5,7 @@ from episodepipes.base.errors import (
     CodecError,
     DataError,
     DataWarning,
+    NotReadyError,
     PipeError,
     StateError,
     StorageError,
@@ -17,6 +18,7 @@ from episodepipes.chain.stage import Stage
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.field import Field
+from episodepipes.core.goal import Goal
 from episodepipes.drawing.sheet import draw
 from episodepipes.pipes.augment import augment
 from episodepipes.pipes.batch import batch
@@ -25,6 +27,7 @@ from episodepipes.pipes.collate import collate
 from episodepipes.pipes.collect import collect
 from episodepipes.pipes.concat import concat
 from episodepipes.pipes.conform import conform
+from episodepipes.pipes.consecutive import consecutive
 from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
 from episodepipes.pipes.join import join
@@ -77,7 +80,9 @@ __all__ = [
     "Field",
     "File",
     "Format",
+    "Goal",
     "Map",
+    "NotReadyError",
     "Pipe",
     "PipeError",
     "ReplayBuffer",
@@ -96,6 +101,7 @@ __all__ = [
     "collect",
     "concat",
     "conform",
+    "consecutive",
     "derive",
     "draw",
     "join",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.chain.draws import draw, permute
+from episodepipes.core.draws import draw, permute
 from support import episodes, plain
 
 

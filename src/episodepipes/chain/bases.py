@@ -16,11 +16,11 @@ from episodepipes.base.cpus import default_workers
 from episodepipes.base.errors import none_or_at_least
 from episodepipes.base.names import digest
 from episodepipes.base.session import count
-from episodepipes.chain.draws import draw
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import A, B, Stage
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
+from episodepipes.core.draws import Bits, draw
 from episodepipes.core.episode import Episode, Several, numbered
 from episodepipes.core.table import EpisodeTable
 from episodepipes.runtime.job import Job, Merger
@@ -55,14 +55,11 @@ class Context:
         """A generator that depends only on the stage, its seed, the epoch, the pass and the position."""
         return np.random.Generator(np.random.Philox(key=self._key << 64 | self.position))
 
-    def _row_seeds_(self, count: int) -> list[int]:
+    def _row_seeds_(self, count: int) -> Bits:
         """For the rows of a batch: by each one's own position, if `batch` was the last stage to count."""
         if self._row_spacing:
-            bits = draw(self._key, self.position + self._row_spacing * np.arange(count))
-        else:
-            bits = draw(draw(self._key, np.array([self.position])), np.arange(count))
-        seeds: list[int] = bits.tolist()
-        return seeds
+            return draw(self._key, self.position + self._row_spacing * np.arange(count))
+        return draw(draw(self._key, np.array([self.position])), np.arange(count))
 
     @classmethod
     def _at_(cls, place: Place, position: int, row_spacing: int = 0) -> "Context":
@@ -124,7 +121,7 @@ class Map(Stage[A, B]):
                     f"{self._name_} asks for workers of its own, but would run on the {shared.size} {shared.executor} "
                     "of the stage before it; leave its workers out, or put prefetch() between the two."
                 )
-        return replace(upstream, fixed=upstream.fixed and self.constant, workers=shared)
+        return replace(upstream, fixed=upstream.fixed and self.constant, workers=shared, span=None)
 
     def _merger_(self) -> Merger | None:
         return None

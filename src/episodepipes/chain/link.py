@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from episodepipes.chain.draws import stage_key
 from episodepipes.chain.view import NOTHING, View, each
+from episodepipes.core.draws import stage_key
 from episodepipes.core.episode import expect_episode
 from episodepipes.core.table import EpisodeTable
 from episodepipes.runtime.run import Run, Workers
@@ -31,6 +31,16 @@ class Live(NamedTuple):
         return Live(self.feed, (*self.stages, stage) if self.stages is not None and stage._stepwise_ else None)
 
 
+@dataclass(frozen=True)
+class Rows:
+    """How the later stages deal a stage's items into the rows of batches."""
+
+    size: int = 1
+    ranks: int = 1
+    upset_by: str | None = None
+    """A stage before `batch` that changes which row an item comes to."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """What is known of a pipe before anything is read, so that a wrong chain fails where it is written."""
@@ -49,6 +59,8 @@ class Traits:
     """The items are each episode's windows in turn."""
     scattered: bool = False
     """Windows come from anywhere, so the steps beside one are not wanted soon."""
+    span: int | None = None
+    """The length of every item, if they are the windows that `sample` drew."""
     weight: int = 1
     """How many references an item holds."""
     sharded: bool = False
@@ -69,7 +81,13 @@ class Traits:
 
     def as_stream(self, stage: str) -> "Traits":
         return replace(
-            self, forward_only=self.forward_only or stage, sized=False, fixed=False, windows=False, workers=None
+            self,
+            forward_only=self.forward_only or stage,
+            sized=False,
+            fixed=False,
+            windows=False,
+            workers=None,
+            span=None,
         )
 
 
@@ -143,6 +161,7 @@ class Place:
     """Epochs and passes as one small count, for a source that keeps a count of its own."""
     unseen: bool = False
     """Whether its items go to `collate` with no user's code between, so that a batch need not be a list."""
+    rows: Rows = Rows()
 
     @cached_property
     def key(self) -> int:
@@ -165,7 +184,10 @@ class Place:
     def upstream(self, start: int = 0) -> View:
         if self.link.upstream is None:
             return NOTHING
-        return replace(self, link=self.before, unseen=self.link.stage._hides_(self.unseen)).opened(start)
+        stage = self.link.stage
+        return replace(self, link=self.before, unseen=stage._hides_(self.unseen), rows=stage._rows_(self.rows)).opened(
+            start
+        )
 
     def episodes(self, upstream: View) -> EpisodeTable:
         """All items of the upstream, which must be episodes."""

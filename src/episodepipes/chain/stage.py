@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from episodepipes.chain.arguments import arguments_of
 from episodepipes.chain.describe import call_of
-from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.link import Link, Place, Rows, Traits
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.view import View
 
@@ -78,6 +78,10 @@ class Stage(ABC, Generic[A, B]):
     def _hides_(self, unseen: bool) -> bool:
         """Whether no user's code sees the items that it takes, given whether any sees those that it gives."""
         return unseen and self._moves_only_
+
+    def _rows_(self, rows: Rows) -> Rows:
+        """Where the items that it takes end up, given where those do that it gives."""
+        return rows if self._keeps_position_ else Rows(upset_by=self._name_)
 
     def _release_(self) -> None:
         """Let go of what is kept between epochs only for speed."""

@@ -161,7 +161,8 @@ class Segment:
     """A reference to `length` steps of an episode from `start`. What hangs over either end is padding.
 
     `length=None` is one step with no time axis. A `masked` segment only fills a batch: all of it is padding.
-    After a `mix`, `source` is the place of the pipe that it came from.
+    After a `mix`, `source` is the place of the pipe that it came from. After `consecutive`, `fresh` says whether its
+    row starts anew.
     """
 
     episode: Episode
@@ -169,6 +170,7 @@ class Segment:
     length: int | None
     masked: bool = False
     source: int = -1
+    fresh: bool | None = None
 
     def __getitem__(self, key: str) -> Any:
         """Read the segment's real steps of one column, without padding."""
@@ -176,7 +178,8 @@ class Segment:
         return self.episode[key][max(self.start, 0) : 0 if self.masked else max(stop, 0)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Segment, (self.episode, self.start, self.length, self.masked, self.source)  # the default is far slower
+        """The default is far slower."""
+        return Segment, (self.episode, self.start, self.length, self.masked, self.source, self.fresh)
 
 
 @dataclass(frozen=True)

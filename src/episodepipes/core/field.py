@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import one_of
 from episodepipes.core.arrays import Array
+from episodepipes.core.goal import Goal
 
 Transform = Callable[[Array], Any]
 
@@ -27,6 +28,8 @@ class Field:
     - `transform` is a function, or several in turn, from an array of steps `[N, ...]` to another of the same N.
       It must treat each step alone, and gets a read-only array.
     - `mask` names a further key of the batch, true where this field holds real data.
+    - `goal` reads a step that a `Goal` draws for each of the segment's, and `offsets` then count from there.
+      `distance` names a further key of the batch: how many steps later that is, or -1 for another episode's.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"action": [1, 2, 3]})
@@ -44,6 +47,8 @@ class Field:
     dtype: torch.dtype | DTypeLike | None = None
     mask: str | None = None
     stack: bool = False
+    goal: Goal | None = None
+    distance: str | None = None
 
     def __post_init__(self) -> None:
         one_of(("zero", "edge"), pad=self.pad)
@@ -57,6 +62,8 @@ class Field:
             raise ValueError(f'Field "{self.key}": stack=True needs a sequence of offsets.')
         if not all(map(callable, self._transforms_)):
             raise TypeError(f'Field "{self.key}": transform must be a function or a sequence of functions.')
+        if not isinstance(self.goal, Goal) and (self.goal, self.distance) != (None, None):
+            raise TypeError(f'Field "{self.key}": goal= takes a Goal, and distance= needs one.')
         _ = self._numpy_dtype_
 
     @cached_property

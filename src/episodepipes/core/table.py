@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
+from episodepipes.core.draws import Bits, other_than
 from episodepipes.core.episode import Episode
 
 _KEPT = 4096  # episodes that were made lately, whose columns may have found something out
@@ -82,6 +83,14 @@ class EpisodeTable(Sequence[Episode]):
         Row 0 stands for padding, and each episode has room for a final row.
         """
         return np.concatenate([[1], 1 + (self.lengths + 1).cumsum()])
+
+    @cached_property
+    def _steps_before(self) -> Ints:
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    def _others_(self, places: Ints, bits: Bits) -> Ints:
+        """For each of these episodes another, as likely as it has steps."""
+        return other_than(places, self._steps_before, bits)
 
     def _final_rows_(self, column: Column, places: Ints) -> Array:
         """For a column of `_whole_`: which of these episodes have a final row in it."""

@@ -27,6 +27,7 @@ class Windows:
     """Each one's own, if they differ."""
     room: tuple[int, int] = (-1, -1)
     """How many steps of its episode are known to lie before every window, and after. Below 0, one may hang over."""
+    fresh: Array | None = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment], home: EpisodeTable | None = None) -> "Windows":
@@ -47,6 +48,7 @@ class Windows:
             masked > 0 if masked.any() else None,
             source if source.max() >= 0 else None,
             own if len(lengths) > 1 else None,
+            fresh=None if segments[0].fresh is None else np.array([segment.fresh for segment in segments], bool),
         )
 
     @classmethod
@@ -61,9 +63,9 @@ class Windows:
             return np.concatenate([np.full(len(part), default) if array is None else array for array, part in pairs])
 
         first = parts[0]
-        masked, source = all_of("masked", False), all_of("source", -1)
+        masked, source, fresh = all_of("masked", False), all_of("source", -1), all_of("fresh", False)
         room = min(part.room[0] for part in parts), min(part.room[1] for part in parts)
-        return cls(first.table, all_of("episode"), all_of("start"), first.length, masked, source, None, room)
+        return cls(first.table, all_of("episode"), all_of("start"), first.length, masked, source, None, room, fresh)
 
     @classmethod
     def interleaved(cls, parts: Sequence[tuple[Ints, "Items"]]) -> "Items":
@@ -91,6 +93,7 @@ class Windows:
             None if self.source is None else self.source[some],
             None if self.lengths is None else self.lengths[some],
             self.room,
+            None if self.fresh is None else self.fresh[some],
         )
 
     def __iter__(self) -> Iterator[Segment]:
@@ -100,7 +103,7 @@ class Windows:
         places = self.episode.tolist()
         episodes = {place: self.table[place] for place in set(places)}
         others = each(self.lengths, self.length), each(self.masked, False), each(self.source, -1)
-        return map(Segment, map(episodes.__getitem__, places), self.start.tolist(), *others)
+        return map(Segment, map(episodes.__getitem__, places), self.start.tolist(), *others, each(self.fresh, None))
 
     def __len__(self) -> int:
         return len(self.start)

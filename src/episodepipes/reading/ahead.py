@@ -51,7 +51,8 @@ class ReadAhead:
         lead, unsettled = plan.episode(plan.lead), []
         for name, fields in (self._fields or Fields({key: Field(key) for key in lead})).by_key.items():
             per_step = name in lead.columns
-            cells = [plan.cells(field, np.ones_like) if per_step else plan.meta_cells for field in fields.values()]
+            known = [field for field in fields.values() if not field.goal]  # a goal is drawn when it is read
+            cells = [plan.cells(field, np.ones_like) if per_step else plan.meta_cells for field in known]
             wanted = plan.wanted(cells, per_step)
             for place, part in wanted.by_episode:
                 episode, steps = plan.episode(place), wanted.steps[part]

@@ -14,14 +14,18 @@ from episodepipes.base.session import Workspace
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
+from episodepipes.core.goal import Goal
 from episodepipes.core.table import EpisodeTable
 from episodepipes.reading.cache import BlockCache
 from episodepipes.reading.copies import Copies
 from episodepipes.reading.gather import gather
+from episodepipes.reading.goals import targets_of
 from episodepipes.reading.key import Key, Request
 from episodepipes.reading.pages import Reading
-from episodepipes.reading.plan import Cells, ReadPlan
+from episodepipes.reading.plan import Cells, ReadPlan, Targets
 from episodepipes.reading.shared import SharedBlocks
+
+FIRST = "is_first"
 
 Layouts = dict[str, tuple[tuple[int, ...], np.dtype[Any], bool]]
 """For each field, the shape and dtype of a step, and whether it is per step rather than meta."""
@@ -33,8 +37,12 @@ class Fields:
     def __init__(self, named: Mapping[str, Field]) -> None:
         self.named, self.transforms = named, any(field._transforms_ for field in named.values())
         self.by_key: dict[str, dict[str, Field]] = {}
+        self.goals: dict[Goal, list[str]] = {}
+        """The keys that are read at each goal."""
         for name, field in named.items():
             self.by_key.setdefault(field.key, {})[name] = field
+            if field.goal:
+                self.goals.setdefault(field.goal, []).append(field.key)
 
 
 class TableKeys:
@@ -102,9 +110,10 @@ class Kept:
 def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, list[Any]]:
     """Each field and each field's mask, with its value in each of the plan's batches. Records each field's layout."""
     plan, copies, gathered, totals = request.plan, Copies(), [], request.session._totals_
+    targets = _targets(fields, keys, request) if fields.goals else {}
     for name, own in fields.by_key.items():
         began, key, listed = perf_counter(), keys.key(name, request), list(own.values())
-        cells = [key.cells(plan, field) for field in listed]
+        cells = [key.cells(plan, field, targets) for field in listed]
         gathered.append((key, own, cells, gather(key, listed, cells, request, copies)))
         totals["key", name] += perf_counter() - began
     copies.finish(request.session)
@@ -115,7 +124,40 @@ def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts)
             found[name] = _values(plan, key, field, values)
             if field.mask is not None:
                 found[field.mask] = tensors(squeezed(plan, _mask(some), key.per_step, field.offsets))
+            if field.distance is not None and field.goal:
+                found[field.distance] = tensors(squeezed(plan, plan.distances(targets[field.goal])))
     return found
+
+
+def entries_with_beginnings(
+    fields: Fields, keys: TableKeys, request: Request, layouts: Layouts
+) -> dict[str, list[Any]]:
+    """`entries` for consecutive windows: "is_first" is true where a row starts anew, and where the episodes say so."""
+    plan, flags = request.plan, fields.by_key.get(FIRST, {})
+    names = [name for name, field in flags.items() if field.offsets == 0 and not field.goal] or [FIRST]
+    if FIRST in plan.episode(plan.lead):
+        named = {**dict.fromkeys(names, Field(FIRST)), **fields.named}
+    else:
+        named = {name: field for name, field in fields.named.items() if not (name in flags and name in names)}
+    found = entries(Fields(named), keys, request, layouts)
+    for name in names:
+        fresh = tensors(squeezed(plan, plan.beginnings()))
+        found[name] = list(map(_raised, found[name], fresh)) if name in found else fresh
+    return found
+
+
+def _raised(flags: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
+    return flags.masked_fill(where.reshape(*where.shape, *[1] * (flags.ndim - where.ndim)), 1)
+
+
+def _targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goal, Targets]:
+    plan, targets = request.plan, {}
+    for number, (goal, names) in enumerate(fields.goals.items()):
+        final_rows = plan.live.copy()
+        for name in names:
+            final_rows[plan.live] &= keys.key(name, request).have_final_rows(plan, plan.windows.episode[plan.live]) > 0
+        targets[goal] = targets_of(goal, number, plan, final_rows)
+    return targets
 
 
 def _mask(cells: Cells) -> Array:

@@ -1,6 +1,6 @@
 """One key of a table's episodes: finding its columns and reading them, with the episode named in any error."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -14,11 +14,12 @@ from episodepipes.core.arrays import Array, Ints, layout_of
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.episode import missing_key
 from episodepipes.core.field import Field
+from episodepipes.core.goal import Goal
 from episodepipes.reading.copies import Located
 from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.fetch import fetch
 from episodepipes.reading.pages import Reading
-from episodepipes.reading.plan import Cells, ReadPlan, Wanted
+from episodepipes.reading.plan import Cells, ReadPlan, Targets, Wanted
 from episodepipes.reading.resident import Resident, blocks_with
 
 T = TypeVar("T")
@@ -64,14 +65,17 @@ class Key:
         once, each = (episode.location, self._model) if self.per_step else (self._model, episode.location)
         raise not_per_step(self.name, once, each)
 
-    def cells(self, plan: ReadPlan, field: Field) -> Cells:
-        if self.per_step:
-            return plan.cells(field, partial(self._have_final_rows, plan), self._always_final)
-        if field.offsets != 0:
-            raise DataError(f'{plan.episode(plan.lead).location}: "{self.name}" is meta, so it has no offsets.')
-        return plan.meta_cells
+    def cells(self, plan: ReadPlan, field: Field, targets: Mapping[Goal, Targets]) -> Cells:
+        if not self.per_step:
+            if field.offsets != 0 or field.goal:
+                lacked = "goal" if field.goal else "offsets"
+                raise DataError(f'{plan.episode(plan.lead).location}: "{self.name}" is meta, so it has no {lacked}.')
+            return plan.meta_cells
+        if field.goal:
+            return plan.cells_at(targets[field.goal], field, partial(self.have_final_rows, plan))
+        return plan.cells(field, partial(self.have_final_rows, plan), self._always_final)
 
-    def _have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
+    def have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
         if plan.table._whole_ is not None:
             return plan.table._final_rows_(self.column(plan, 0), places)
         for place in places[self._final_rows[places] < 0].tolist():

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.draws import Bits
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.windows import Windows
@@ -26,6 +27,14 @@ class Cells(NamedTuple):
     rows: Ints
     real: Array | None
     """False where a cell is padding; None if none is."""
+
+
+class Targets(NamedTuple):
+    """The step that a goal is, for each step of each window: `[rows, T]`."""
+
+    episodes: Ints
+    steps: Ints
+    distances: Ints
 
 
 class Wanted:
@@ -54,7 +63,9 @@ class Wanted:
 class ReadPlan:
     """For `batches` equal batches at once, whose windows lie one after another. Short ones are padded at the end."""
 
-    def __init__(self, windows: Windows, batches: int = 1, time_first: bool = False) -> None:
+    def __init__(self, windows: Windows, batches: int = 1, time_first: bool = False, seeds: Bits | None = None) -> None:
+        self.seeds = seeds
+        """Each window's, if goals are drawn."""
         self.windows, self.table, self.batches, self.time_first = windows, windows.table, batches, time_first
         self.width = 1 if windows.length is None else windows.length
         self.all_live = windows.masked is None or not windows.masked.any()
@@ -114,19 +125,29 @@ class ReadPlan:
         ):
             near = near[has_final_row(self.windows.episode[near]) > 0]
         if (alike := (field.offsets, field.pad, near.tobytes())) not in self._cells:
-            self._cells[alike] = self._padded(field, near)
+            self._cells[alike] = self._own_padded(field, near)
         return self._cells[alike]
 
-    def _padded(self, field: Field, with_final_row: Ints) -> Cells:
-        offsets, starts = np.atleast_1d(field.offsets), self.windows.start[:, None, None]
-        steps = starts + _within(self.width, field.offsets)
+    def _own_padded(self, field: Field, with_final_row: Ints) -> Cells:
+        offsets = np.atleast_1d(field.offsets)
         ends = np.repeat(self._lengths[:, None, None], len(offsets), 2)
         ends[with_final_row] += offsets > 0  # only an offset reaches it
+        steps = self.windows.start[:, None, None] + _within(self.width, field.offsets)
+        return self._padded(field, self.windows.episode[:, None], steps, ends)
+
+    def cells_at(self, targets: Targets, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
+        steps = targets.steps[:, :, None] + np.atleast_1d(field.offsets)
+        ends = self.table.lengths[targets.episodes]
+        near = self.live[:, None] & (targets.steps + field._offsets_[-1] >= ends)
+        ends[near] += has_final_row(targets.episodes[near]) > 0
+        return self._padded(field, targets.episodes, steps, ends[:, :, None])
+
+    def _padded(self, field: Field, episodes: Ints, steps: Ints, ends: Ints) -> Cells:
         filled = real = self._real[:, :, None] & (steps >= 0) & (steps < ends)
         if field.pad == "edge":
             steps = np.minimum(np.maximum(steps, 0), ends - 1)
             filled = self.live[:, None, None] & (steps >= 0)
-        rows = np.where(filled, self._firsts[:, None, None] - starts + steps, 0)
+        rows = np.where(filled, self.table._origins_[episodes][:, :, None] + steps, 0)
         return Cells(self._arranged(rows), None if real.all() else self._arranged(real))
 
     @cached_property
@@ -161,6 +182,16 @@ class ReadPlan:
         mask = np.empty((len(self._firsts), self.width, 1), bool)
         mask[:, :, 0] = self._inside(0, 0) or self._real
         return self._arranged(mask)
+
+    def distances(self, targets: Targets) -> Ints:
+        """Like `mask`, and 0 on padding."""
+        return self._arranged(np.where(self._real, targets.distances, 0)[:, :, None])
+
+    def beginnings(self) -> Array:
+        """Like `mask`: the first step of each fresh window."""
+        flags = np.zeros((len(self._firsts), self.width, 1), bool)
+        flags[:, 0, 0] = self.live & self.windows.fresh
+        return self._arranged(flags)
 
     def ids(self) -> Ints:
         """`[batches, B, 2]`: each row's episode number and start, or -1 and -1 if it is masked."""

@@ -89,3 +89,12 @@ def _rounds(values: Bits, side: Bits, keys: Bits) -> Bits:
         left, right = right, np.minimum(total, total - side)  # the remainder, as a negative number wraps
     permuted: Bits = left * side + right
     return permuted
+
+
+def other_than(places: Ints, bounds: Ints, bits: Bits) -> Ints:
+    """For each place another, as likely as its stretch between `bounds` is long; itself if there is no other."""
+    begins, sizes = bounds[places], bounds[places + 1] - bounds[places]
+    rest = bounds[-1] - sizes
+    points = below(bits, np.maximum(rest, 1))
+    points += sizes * (points >= begins)
+    return np.where(rest > 0, bounds.searchsorted(points, "right") - 1, places)
