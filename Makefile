@@ -33,7 +33,7 @@ torture: install
 	$(BIN)/python tests/mutants.py
 	$(BIN)/python tests/fuzz.py all 20000 $$$$
 
-bench: install build/peers
+bench: install build/peers build/lerobot
 	$(BIN)/python benchmarks
 
 # Only a peer's own process sees this folder. One that does not install is reported as absent.
@@ -41,6 +41,11 @@ build/peers: $(wildcard benchmarks/peers/*.txt) | install
 	rm -rf $@
 	-$(BIN)/pip install --quiet --target $@ --no-warn-conflicts -r benchmarks/peers/others.txt
 	-$(BIN)/pip install --quiet --target $@ --no-deps -r benchmarks/peers/on-torch.txt
+
+# LeRobot needs a newer Python and other versions of our dependencies, and torchcodec needs FFmpeg's libraries.
+build/lerobot:
+	-micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge python=3.12 ffmpeg pip
+	-PIP_CONSTRAINT=/dev/null $@/bin/pip install --quiet . 'lerobot[dataset]' psutil
 
 # A strict editable install links each source file, which lets mypy and import-linter see pipes/ and recipes/
 # inside the package. It is therefore redone when the list of files changes.

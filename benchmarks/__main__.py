@@ -10,7 +10,7 @@ from pathlib import Path
 import chart
 from contest import compete
 
-CONTESTS = {
+CHARTED = {
     "gr1_windows": "GR-1 windows",
     "cached_npz": "npz windows",
     "lerobot_samples": "LeRobot samples",
@@ -18,8 +18,9 @@ CONTESTS = {
     "diamond_segments": "DIAMOND segments",
     "minerl_transitions": "MineRL transitions",
 }
+CONTESTS = [*CHARTED, "robot_cameras", "robot_clips", "robot_pictures"]
 NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
-NAMES += ["single_steps", "profile_cost"]
+NAMES += ["single_steps", "replay_vectors", "augmenting", "profile_cost"]
 
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):
@@ -27,8 +28,8 @@ if unknown := set(names) - set(NAMES):
 if len(names) > 1:
     for name in names:
         subprocess.run([sys.executable, str(Path(__file__).parent), name], check=True)
-    if CONTESTS.keys() <= set(names):
-        chart.draw(CONTESTS)
+    if CHARTED.keys() <= set(names):
+        chart.draw(CHARTED)
 else:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the loopback servers
     benchmark = importlib.import_module(names[0])

@@ -23,7 +23,8 @@ import psutil
 OURS, INLINE = "episodepipes", "episodepipes, inline"
 BUILD = Path(__file__).parents[1] / "build"
 PEERS, RESULTS = BUILD / "peers", BUILD / "bench"
-_FROM_PEERS = ("Grain", "Granular", "LeRobot", "TorchRL")
+LEROBOT = BUILD / "lerobot"  # an environment of its own
+_FROM_PEERS = ("Grain", "Granular", "TorchRL")
 
 
 def megabytes(process: psutil.Process) -> float:
@@ -39,9 +40,10 @@ def megabytes(process: psutil.Process) -> float:
 class Side:
     def __init__(self, workload: str, label: str, folder: Path) -> None:
         self.log = folder / f".{label}.log"
+        python = LEROBOT / "bin/python" if label.startswith("LeRobot") and LEROBOT.exists() else sys.executable
         with self.log.open("w") as log:
             self._child = psutil.Popen(
-                [sys.executable, __file__, workload, label, folder],
+                [python, __file__, workload, label, folder],
                 env={**os.environ, "HF_HOME": str(folder / ".hf"), "HF_HUB_OFFLINE": "1"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -89,7 +91,7 @@ def compete(workload: ModuleType, folder: Path, rounds: int = int(os.environ.get
             stack.callback((side := Side(workload.__name__, label, folder)).close)
             if (peak := side.peak()) is not None:
                 sides[label], peaks[label] = side, peak
-            elif label.startswith(_FROM_PEERS):
+            elif label.startswith((*_FROM_PEERS, "LeRobot")):
                 print(f"  {label}: absent: {side.log.read_text().strip().splitlines()[-1]}")
             else:
                 sys.exit(side.log.read_text())
@@ -112,8 +114,8 @@ def compete(workload: ModuleType, folder: Path, rounds: int = int(os.environ.get
 def _serve(workload: str, label: str, folder: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what a peer prints is no answer
-    if label.startswith(_FROM_PEERS):  # only LeRobot needs older versions of what is installed here
-        sys.path.insert(0 if label == "LeRobot" else len(sys.path), str(PEERS))
+    if label.startswith(_FROM_PEERS):
+        sys.path.append(str(PEERS))
     work = importlib.import_module(workload).SIDES[label](Path(folder))
     for _ in sys.stdin:
         began = time.perf_counter()

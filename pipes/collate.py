@@ -177,9 +177,16 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         unnoticed = (
             recurs and keys.stable(in_memory=self.workers != 0) and not (self._fields and self._fields.transforms)
         )
-        kept.room = _room(plan, layouts, perf_counter() - began) if unnoticed and not failures else 1
+        kept.room = self._merged_count(plan, layouts, perf_counter() - began) if unnoticed and not failures else 1
         made = [{name: values[batch] for name, values in entries.items()} for batch in range(batches)]
         return list(map(_nested, made)) if self.nested else made
+
+    def _merged_count(self, plan: ReadPlan, layouts: Layouts, seconds: float) -> int:
+        """How many batches like these are worth making as one. Their blocks must fit the cache together."""
+        step = 17 + sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in layouts.values())
+        most = min(_MERGED_BYTES, self.cache_bytes / 8 or _MERGED_BYTES)
+        share = max(len(plan.windows) * plan.width * step / most, seconds / _MERGED_SECONDS) / plan.batches
+        return max(int(1 / max(share, 1 / _MOST_MERGED)), 1)
 
     def _surviving(self, read: Callable[[ReadPlan], _Read], plan: ReadPlan) -> tuple[_Read, list[DataError]]:
         """If a batch fails and that is allowed, it is read with those rows masked that fail on their own."""
@@ -214,13 +221,6 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
                 raise ValueError(f'The batch would have two entries named "{self.source}"; rename one with source=.')
             found[self.source] = tensors(sources)
         return plan, found, layouts
-
-
-def _room(plan: ReadPlan, layouts: Layouts, seconds: float) -> int:
-    """How many batches like these are worth making as one."""
-    step = 17 + sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in layouts.values())
-    share = max(len(plan.windows) * plan.width * step / _MERGED_BYTES, seconds / _MERGED_SECONDS) / plan.batches
-    return max(int(1 / max(share, 1 / _MOST_MERGED)), 1)
 
 
 def _download_ahead(ahead: ReadAhead, workspace: Workspace, chain: list[Job]) -> Upcoming:

@@ -44,3 +44,8 @@ def test_drq_v2(tmp_path):
             assert any(
                 np.array_equal(batch[key][row, :, y : y + 56, x : x + 56], centre) for y in range(9) for x in range(9)
             )
+
+
+def test_sac_swings_the_pendulum_up():
+    returns = list(example("sac_pendulum")["train"](6000))
+    assert np.mean(returns[:3]) < -800 and np.mean(returns[-5:]) > -500

@@ -16,6 +16,7 @@ import episodepipes as ep
 from episodepipes.base.memory import Memory
 from episodepipes.cli.demo_data import write_gr1
 from episodepipes.recipes import gr1
+from episodepipes.runtime.transport import Receiver, Sender
 from support import Broken, Counted, arrays, episodes, eventually, plain, resources, run_script, start_script
 
 PROCESSES = {"workers": 2, "executor": "processes"}
@@ -39,6 +40,21 @@ def test_neighbouring_maps_run_on_the_workers():
     pipe = ep.source(range(4)) | ep.map(lambda _: os.getpid()) | ep.batch(2) | ep.map(list, **PROCESSES)
     pids = [pid for batch in pipe | ep.map(lambda pids: [*pids, os.getpid()]) | ep.repeat(2) for pid in batch]
     assert len(pids) == 12 and os.getpid() not in pids and len(set(pids)) <= 2
+
+
+def test_a_slab_that_two_results_share_is_free_only_after_both():
+    memory, receiver, size = Memory(shared=True), Receiver(), 2**18
+    sender, whole = Sender(memory), memory.empty((2, size), np.dtype(np.uint8))
+    whole[:] = 7
+    receiver.register(messages := [sender.pack(half) for half in whole])
+    del whole
+    receiver.unpack(messages[0])
+    kept = receiver.unpack(messages[1])
+    memory.empty((2, size), np.dtype(np.uint8))[:] = 0
+    assert (kept == 7).all()
+    del kept
+    both = [memory.empty((2, size), np.dtype(np.uint8)) for _ in range(2)]
+    assert len(both) == len(memory.slabs)
 
 
 @pytest.mark.parametrize(

@@ -15,19 +15,32 @@ import torch
 from numpy.typing import NDArray
 
 from episodepipes.base.errors import StorageError
+from episodepipes.base.per_process import PerProcess
 
 Array = NDArray[Any]
 
 SMALLEST = 128 * 1024  # below this, malloc reuses memory by itself and a pipe is as fast as shared memory
 HEADER = 64
-MAKER, CONSUMER = 0, 1  # bytes of the header: whether that side still has a view of the slab
+# Counts in a slab's header, each written by one process: leases that its maker has taken and ended, and the same for
+# the consumer. Batches that were made as one share a slab, so the consumer may have several.
+MAKER, CONSUMER = 0, 2
+_counting = PerProcess(threading.RLock)
 _LARGEST_REGION = 32 * 2**20
 _SHARED = "/dev/shm"
 _MOST_PRIVATE = 256  # slabs; a consumer that keeps more batches than this gets ordinary memory
 
 
+def _counts(slab: Array) -> memoryview:
+    return slab.data[:32].cast("Q")
+
+
+def promise(slab: Array, holder: int) -> None:
+    """Note, in the maker's process, that `holder` will take a lease."""
+    _counts(slab)[holder] += 1
+
+
 def lease(slab: Array, holder: int) -> Array:
-    """A slab's bytes, whose flag `holder` is cleared when the last view of them dies."""
+    """A slab's bytes, until the last view of them dies."""
     # Going through a memoryview makes NumPy treat this array, not the slab, as the base of every view of it.
     leased = np.frombuffer(slab.data, np.uint8, offset=HEADER)
     weakref.finalize(leased, _release, slab, holder, os.getpid()).atexit = False
@@ -36,7 +49,12 @@ def lease(slab: Array, holder: int) -> Array:
 
 def _release(slab: Array, holder: int, pid: int) -> None:
     if os.getpid() == pid:  # a forked child's copy of a batch must not free the parent's
-        slab[holder] = 0
+        with _counting.get():
+            _counts(slab)[holder + 1] += 1
+
+
+def _free(counts: memoryview) -> bool:
+    return counts[MAKER] == counts[MAKER + 1] and counts[CONSUMER] == counts[CONSUMER + 1]
 
 
 @contextmanager
@@ -66,7 +84,7 @@ class Memory:
         self._shared = shared
         self._lock = threading.Lock()
         self.slabs: list[Array] = []
-        self._by_size: dict[int, list[tuple[memoryview, Array]]] = {}  # each with its two flags, as one number
+        self._by_size: dict[int, list[tuple[memoryview, Array]]] = {}  # each with its counts
         self.addresses: list[int] = []
         self.regions: list[torch.Tensor] = []
         """Shared memory, in the form that torch sends between processes. Each takes a descriptor in both."""
@@ -81,12 +99,12 @@ class Memory:
         size += skew
         with self._lock:
             sizes = (known for known in sorted(self._by_size) if size <= known - HEADER <= 2 * size)
-            slab = next((s for known in sizes for flags, s in self._by_size[known] if not flags[0]), None)
+            slab = next((s for known in sizes for counts, s in self._by_size[known] if _free(counts)), None)
             if slab is None:
                 if not self._shared and len(self.slabs) >= _MOST_PRIVATE:
                     return np.empty(shape, dtype)
                 slab = self._grow(size)
-            slab[MAKER] = 1
+            promise(slab, MAKER)
         return lease(slab, MAKER)[skew:size].view(dtype).reshape(shape)
 
     def _grow(self, size: int) -> Array:
@@ -100,7 +118,7 @@ class Memory:
         slab[:HEADER] = 0
         self.addresses.append(slab.ctypes.data)
         self.slabs.append(slab)
-        self._by_size.setdefault(size, []).append((slab.data[:2].cast("H"), slab))
+        self._by_size.setdefault(size, []).append((_counts(slab), slab))
         return slab
 
     def _shared_slab(self, size: int) -> Array:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from episodepipes.base.errors import WorkerError
-from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, Memory, lease
+from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, Memory, lease, promise
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
@@ -144,7 +144,7 @@ class Sender:
         pickler = _ResultPickler(file, self._memory)
         pickler.dump(result)
         for number in pickler.used:
-            self._memory.slabs[number][CONSUMER] = 1
+            promise(self._memory.slabs[number], CONSUMER)
         slabs, regions = self._memory.places[self._slabs :], self._memory.regions[self._regions :]
         self._slabs, self._regions = len(self._memory.places), len(self._memory.regions)
         size = file.tell() + sum(len(self._memory.slabs[number]) for number in pickler.used)
