@@ -14,7 +14,7 @@ from episodepipes.pipes.cache_forms import Codec
 
 @dataclass(eq=False)
 class cache(Map[Episode, Episode]):
-    """Keep `keys`, or all columns that need decoding, in the disk cache once they are decoded, and map them from there.
+    """Keep `keys`, or all columns that need decoding, in the disk cache once decoded, and read them from there.
 
     After a first pass, a full shuffle of video or compressed npz costs only copying, whatever the memory. All ranks
     on a machine share the work. What comes straight from a file serves later runs too, until the file changes; what

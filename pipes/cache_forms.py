@@ -1,6 +1,5 @@
 """How a piece of a column is laid out in the disk cache."""
 
-import mmap
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,11 +9,10 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import copy_steps
 from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.formats import npy
 from episodepipes.formats.jpeg import decode_jpeg, encode_jpeg
-from episodepipes.formats.stored import bytes_of
+from episodepipes.formats.stored import bytes_of, runs
 from episodepipes.libraries import pa
 
 Codec = Literal["jpeg", "zstd"]
@@ -45,7 +43,7 @@ def form_for(codec: Codec, quality: int, layout: Layout) -> Form:
 
 @dataclass(frozen=True)
 class Plain(Form):
-    """An npy file. It is mapped only during a read, so no count of episodes runs out of descriptors."""
+    """An npy file. It is read with few system calls, since each one hands the GIL to another worker."""
 
     def content(self, values: Array) -> list[Any]:
         return [npy.header_of(values), bytes_of(values)]
@@ -61,10 +59,12 @@ class Plain(Form):
         header = self.header(entry)
         if header is None or header[:3] != ((count, *out.shape[1:]), False, out.dtype):
             return False
-        if entry.seek(0, os.SEEK_END) != header.size + header.data_size:
-            return False
-        mapped = mmap.mmap(entry.fileno(), 0, access=mmap.ACCESS_READ)
-        copy_steps(np.ndarray(header.shape, header.dtype, mapped, header.size), steps, out)
+        for first, run in runs(steps, out):
+            place, rest = header.size + first * run[:1].nbytes, bytes_of(run)
+            while len(rest):
+                if not (size := os.preadv(entry.fileno(), [rest], place)):
+                    return False
+                place, rest = place + size, rest[size:]
         return True
 
 

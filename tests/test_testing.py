@@ -60,7 +60,8 @@ BUILT_IN = {
     "cache": lambda at: (ep.cache(), write_npz(at, 3, 4, 5) | ep.read_npz()),
     "collate": lambda _: (ep.collate(), windows() | ep.batch(2)),
     "concat": lambda _: (ep.concat() | ep.segment(4), some()),
-    "consecutive": lambda _: (ep.consecutive(2), some()),
+    # Its rows follow the number of ranks, unless the batches are counted first.
+    "consecutive": lambda _: (ep.consecutive(2) | ep.batch(2) | ep.take(1, None), some()),
     "conform": lambda _: (ep.conform({"image": (6, 6, 3), "action": (4,), "x": (2,)}, optional=["x"]), some()),
     "derive": lambda _: (ep.derive("total", np.cumsum, "reward"), some()),
     "filter": lambda _: (ep.filter(lambda window: window.start), windows()),

@@ -13,7 +13,7 @@ _MEMORY = 256 * 2**20  # for the waiting decoders of one process; two may always
 def _cost(video: Video) -> int:
     """A guess at a decoder's memory: its tables, its index, and the frames that it may refer to."""
     frames = min(video.length // len(video.firsts) + 1, 16)
-    return 2**20 + 40 * video.length + 2 * frames * video.height * video.width
+    return 2 * 2**20 + 40 * video.length + 2 * frames * video.height * video.width
 
 
 def _opening(video: Video) -> int:
