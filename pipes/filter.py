@@ -88,7 +88,9 @@ class SkipDamaged(Sieve):
                 continue
             errors.append(item)
             if len(errors) > self.max_errors:
-                raise DataError(f"More than max_errors={self.max_errors} files are damaged. The last: {item}") from item
+                raise DataError(
+                    f"More than max_errors={self.max_errors} files cannot be opened. The last: {item}"
+                ) from item
             skip(item)
         if errors and len(errors) == position + 1:
-            raise DataError(f"All {len(errors)} files are damaged. The first: {errors[0]}") from errors[0]
+            raise DataError(f"None of the {len(errors)} files can be opened. The first: {errors[0]}") from errors[0]

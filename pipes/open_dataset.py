@@ -1,28 +1,32 @@
 """A dataset in any known layout as a source."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.layouts import recognised
+from episodepipes.pipes.layouts.recognising import recognised
 from episodepipes.reading.format import Format
 from episodepipes.storage.file import Location
 
 
 def open_dataset(
-    url: Location,
+    url: Location | Sequence[Location],
     *,
     layout: str | Format | None = None,
     max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Pipe[Episode]:
-    """The episodes of a folder, file or fsspec URL, with their keys as stored, in whichever layout it has.
+    """The episodes of a folder, file, glob or fsspec URL, or of a list of them, in whichever layout they have.
 
-    The layouts are "lerobot", "calvin", "gr1", "minerl", "diamond", "npz", "torch", "hdf5" (robomimic, ALOHA, Minari or
-    plain), "video" (with a table beside each, if there is one) and "table". A folder with more than one is an error
-    unless `layout` picks one. `layout` may also be a `Format` of your own.
-    Up to `max_errors` damaged files are skipped, where each file is opened on its own.
+    Keys are as stored. A file that holds many episodes end to end is `cut` into them, with a warning if its flags leave
+    doubt. Up to `max_errors` damaged files are skipped, where each file is opened on its own.
+
+    - `layout` picks one where a folder holds several, and then no more is guessed: "lerobot", "calvin", "gr1",
+      "minerl", "diamond", "npz", "torch", "hdf5", "video", "table", "rlds", "zarr", "minari", "donkey", "tensordict",
+      "tar" or "pickle". "flat" picks the files of arrays or tables, and still cuts them. It may also be a `Format`.
+    - `options` go to the layout's reader, as in `keys=` or `header=`. RLDS also takes `split=`, by default "train".
 
     >>> import episodepipes as ep
     >>> from episodepipes.cli.demo_robots import write_robomimic
@@ -30,4 +34,4 @@ def open_dataset(
     >>> [(episode.id, len(episode)) for episode in ep.open_dataset(folder)]
     [('lift.hdf5/demo_0', 4), ('lift.hdf5/demo_1', 6)]
     """
-    return recognised(url, layout, max_errors, storage_options).episodes
+    return recognised(url, layout, max_errors, storage_options, options).episodes

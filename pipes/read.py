@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import summary
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Stage
@@ -17,6 +18,7 @@ from episodepipes.core.table import EpisodeTable
 from episodepipes.pipes.opening import Opener
 from episodepipes.reading.format import Format
 from episodepipes.storage.file import File, Location
+from episodepipes.storage.remote.store import any_remote
 
 
 class Reader(Opener[File | Location]):
@@ -40,7 +42,7 @@ class Reader(Opener[File | Location]):
         return self
 
     def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        return (*super()._parts_(), _OneByOne(self._one_by_one_)) if self._format_.many else super()._parts_()
+        return (*super()._parts_(), OneByOne(self._one_by_one_)) if self._format_.many else super()._parts_()
 
     def _episode(self, item: File | Location) -> Episode | Several:
         if (file := self._format_.find(item, self.storage_options)) not in self._opened:
@@ -102,7 +104,7 @@ class read(Reader):
         return self.format
 
 
-class _OneByOne(Stage[Several, Episode]):
+class OneByOne(Stage[Several, Episode]):
     """Episode k of item f has the number f * 2**32 + k, where k is the episode's own number if it has one."""
 
     _name_ = "episodes"
@@ -128,7 +130,8 @@ class _OneByOne(Stage[Several, Episode]):
                     yield from EpisodeTable._joined_([table], numbers)
 
         def index() -> tuple[EpisodeTable, str]:
-            found = list(tables())
+            with SlowProgress("Opening", upstream.size, "file") as progress:  # remote files have a bar already
+                found = list(tables() if any_remote() else progress.over(tables()))
             parts, numbers = [table for table, _ in found], [numbers for _, numbers in found]
             table = EpisodeTable._joined_(parts, np.concatenate([np.empty(0, np.int64), *numbers]))
             return table, f"{self._mark} of {summary(table, np.cumsum([0, *map(len, parts)]))}"

@@ -28,10 +28,12 @@ from episodepipes.pipes.collect import collect
 from episodepipes.pipes.concat import concat
 from episodepipes.pipes.conform import conform
 from episodepipes.pipes.consecutive import consecutive
+from episodepipes.pipes.cut import cut, unstack
 from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
 from episodepipes.pipes.join import join
 from episodepipes.pipes.list_files import list_files
+from episodepipes.pipes.load_pictures import load_pictures
 from episodepipes.pipes.locked import locked
 from episodepipes.pipes.map import map as map
 from episodepipes.pipes.mix import mix
@@ -45,9 +47,13 @@ from episodepipes.pipes.read_hdf5 import read_hdf5
 from episodepipes.pipes.read_lerobot import read_lerobot
 from episodepipes.pipes.read_lmdb import read_lmdb
 from episodepipes.pipes.read_npz import read_npz
+from episodepipes.pipes.read_pickle import read_pickle
+from episodepipes.pipes.read_rlds import read_rlds
 from episodepipes.pipes.read_table import read_table
+from episodepipes.pipes.read_tar import read_tar
 from episodepipes.pipes.read_torch import read_torch
 from episodepipes.pipes.read_video import read_video
+from episodepipes.pipes.read_zarr import read_zarr
 from episodepipes.pipes.repeat import repeat
 from episodepipes.pipes.replay_buffer import ReplayBuffer
 from episodepipes.pipes.sample import sample
@@ -102,10 +108,12 @@ __all__ = [
     "concat",
     "conform",
     "consecutive",
+    "cut",
     "derive",
     "draw",
     "join",
     "list_files",
+    "load_pictures",
     "locked",
     "mix",
     "n_step",
@@ -118,9 +126,13 @@ __all__ = [
     "read_lerobot",
     "read_lmdb",
     "read_npz",
+    "read_pickle",
+    "read_rlds",
     "read_table",
+    "read_tar",
     "read_torch",
     "read_video",
+    "read_zarr",
     "rename",
     "repeat",
     "sample",
@@ -136,6 +148,7 @@ __all__ = [
     "subsample",
     "take",
     "transforms",
+    "unstack",
     "write_lmdb",
     "write_npz",
 ]

@@ -15,9 +15,11 @@ from episodepipes.base.errors import (
 )
 from episodepipes.base.names import natural
 from episodepipes.base.per_process import PerProcess
+from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
 from episodepipes.core.column import Column, held
+from episodepipes.core.cutting import WholeArray, cut_up
 from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under
 from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
@@ -28,6 +30,7 @@ from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.downloads import download
 from episodepipes.storage.file import File, Location
 from episodepipes.storage.listing import Folder
+from episodepipes.storage.part import Part
 from episodepipes.storage.whole_files import local_copy
 
 __all__ = [
@@ -50,16 +53,20 @@ __all__ = [
     "LazyColumns",
     "Location",
     "MissingKeyError",
+    "Part",
     "PerProcess",
     "PipeError",
     "Session",
     "Slice",
+    "SlowProgress",
     "StorageError",
+    "WholeArray",
     "as_step",
     "as_steps",
     "at_least",
     "collector_paused",
     "common_length",
+    "cut_up",
     "download",
     "flattened",
     "held",

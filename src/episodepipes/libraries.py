@@ -7,7 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from episodepipes.base.errors import CodecError
 
-__all__ = ["Image", "ImageDraw", "ImageFont", "av", "deflate", "h5py", "lmdb", "pa", "pq", "simplejpeg"]
+__all__ = [
+    "Image",
+    "ImageDraw",
+    "ImageFont",
+    "av",
+    "deflate",
+    "google_crc32c",
+    "h5py",
+    "imagecodecs",
+    "lmdb",
+    "numcodecs",
+    "pa",
+    "pq",
+    "simplejpeg",
+]
 
 
 class _Library:
@@ -35,8 +49,11 @@ class _Library:
 if TYPE_CHECKING:
     import av
     import deflate
+    import google_crc32c
     import h5py
+    import imagecodecs
     import lmdb
+    import numcodecs
     import pyarrow as pa
     import pyarrow.parquet as pq
     import simplejpeg
@@ -44,6 +61,9 @@ if TYPE_CHECKING:
 else:
     av = _Library("av", "av", "Video")
     deflate = _Library("deflate", "deflate", "An npz file, a torch file or a file in a store")
+    google_crc32c = _Library("google_crc32c", "google-crc32c", "A checksum of RLDS or Zarr")
+    imagecodecs = _Library("imagecodecs", "imagecodecs", "A JPEG XL or JPEG 2000 picture in Zarr")
+    numcodecs = _Library("numcodecs", "numcodecs", "A compressed Zarr array")
     h5py = _Library("h5py", "h5py", "HDF5")
     lmdb = _Library("lmdb", "lmdb", "LMDB")
     pa = _Library("pyarrow", "pyarrow", "Parquet")

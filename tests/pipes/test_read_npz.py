@@ -244,7 +244,9 @@ def test_damaged_files_are_skipped_within_a_budget_and_reported(tmp_path, before
 
 @pytest.mark.filterwarnings("ignore::episodepipes.DataWarning")
 @pytest.mark.parametrize("before", [ep.take(9), ep.shuffle_buffer(1)], ids=["index", "stream"])
-@pytest.mark.parametrize(("budget", "message"), [(1, "More than max_errors=1 files"), (9, "All 2 files are damaged")])
+@pytest.mark.parametrize(
+    ("budget", "message"), [(1, "More than max_errors=1 files"), (9, "None of the 2 files can be opened")]
+)
 def test_a_reader_that_always_fails_is_an_error_not_an_empty_epoch(tmp_path, before, budget, message):
     for name in ("0.npz", "1.npz"):
         (tmp_path / name).touch()

@@ -1,5 +1,6 @@
 """Where a pipe is, and the saved form of that."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -58,6 +59,9 @@ def parsed(state: Mapping[str, Any]) -> tuple[int, int, list[str]]:
     return state["epoch"], state["position"], list(state["fingerprint"])
 
 
+_CUT = re.compile(r"(^|: )(cut|unstack) of ")
+
+
 def differences(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
     """Between two fingerprints, as lines of a message."""
     pairs = zip_longest(theirs, ours, fillvalue="nothing")
@@ -66,6 +70,12 @@ def differences(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
 
 def other_order(theirs: Sequence[str], ours: Sequence[str]) -> StateError:
     cure = 'To go on from the start of its epoch instead, call set_epoch(state["epoch"]).'
+    cut_then, cut_now = (any(_CUT.search(line) for line in lines) for lines in (theirs, ours))
+    if cut_now and not cut_then:
+        cure = (
+            'It is from before the files were cut into episodes; open_dataset with layout="npz", "torch", "hdf5" or '
+            f'"table" leaves them uncut. {cure}'
+        )
     return StateError(
         Lines.of("The state was saved from other data or another order:", *differences(theirs, ours), cure)
     )

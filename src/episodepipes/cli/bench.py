@@ -7,13 +7,13 @@ from dataclasses import asdict
 import episodepipes as ep
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
+from episodepipes.cli.dataset import Dataset
 from episodepipes.cli.result import Result, size_text
 from episodepipes.cli.survey import Survey
 
 
 def bench(
-    url: str,
-    layout: str | None,
+    dataset: Dataset,
     keys: list[str] | None,
     length: int | None,
     batch_size: int,
@@ -27,9 +27,9 @@ def bench(
 
     if not seconds > 0:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
-    began, survey = time.perf_counter(), Survey(url, layout)
+    began, survey = time.perf_counter(), Survey(dataset)
     if not (keys := keys or survey.batchable()):
-        raise ValueError(f"{url}: no key has one shape in all episodes, so there is nothing to batch.")
+        raise ValueError(f"{dataset.url}: no key has one shape in all episodes, so there is nothing to batch.")
     length = survey.window() if length is None else length
     windows = ep.source(survey.episodes) | ep.segment(length, 1, pad="end")
     windows |= ep.shuffle(lanes=survey.lanes(keys) if lanes is None else lanes)

@@ -12,11 +12,11 @@ import numpy as np
 from episodepipes.base.errors import DataError, DataWarning, PipeError
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
+from episodepipes.cli.dataset import Dataset, advice
 from episodepipes.cli.result import Result
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.walking import part_length, parts_of
-from episodepipes.pipes.layouts import recognised
 from episodepipes.pipes.map import map
 from episodepipes.pipes.source import source
 from episodepipes.reading.pages import scratch_reading
@@ -39,9 +39,9 @@ class _Read(NamedTuple):
     findings: list[Finding]
 
 
-def check(url: str, layout: str | None, keys: list[str] | None, workers: int | None, executor: Executor) -> Result:
+def check(dataset: Dataset, keys: list[str] | None, workers: int | None, executor: Executor) -> Result:
     """Read everything, and report damage, unequal lengths, differing shapes and NaNs. It changes nothing."""
-    pipe, episodes = recognised(url, layout, sys.maxsize, verify=True).episodes, list[Episode]()
+    pipe, episodes = dataset.opened(sys.maxsize, verify=True).episodes, list[Episode]()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipped ", DataWarning)
         try:
@@ -59,6 +59,7 @@ def check(url: str, layout: str | None, keys: list[str] | None, workers: int | N
     steps = sum(len(episode) for episode in episodes)
     lines = [finding.message for finding in findings[:_MOST_SHOWN]]
     lines += [f"and {len(findings) - _MOST_SHOWN:,} more, which --json lists"] if findings[_MOST_SHOWN:] else []
+    lines += advice(" ".join(lines))
     lines += [f"{len(episodes):,} episodes and {steps:,} steps read; findings: {len(findings):,}"]
     data = {"episodes": len(episodes), "steps": steps, "findings": [finding._asdict() for finding in findings]}
     return Result(data, lines, 1 if findings else 0)

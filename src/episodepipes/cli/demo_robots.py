@@ -12,7 +12,7 @@ from episodepipes.core.arrays import Array
 from episodepipes.libraries import h5py, pa, pq
 
 
-def _episode(rng: np.random.Generator, length: int, size: int) -> tuple[Array, Array, Array]:
+def made_up(rng: np.random.Generator, length: int, size: int) -> tuple[Array, Array, Array]:
     """Frames, states, and the actions that lead on from them."""
     path = wander(rng, length + 1).astype(np.float32)
     return frames_along(rng, path[:-1], size), path[:-1], np.diff(path, axis=0)
@@ -21,7 +21,7 @@ def _episode(rng: np.random.Generator, length: int, size: int) -> tuple[Array, A
 def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int = 64) -> None:
     """v3.0, with all episodes in one Parquet file and one video."""
     rng, camera, count = np.random.default_rng(seed), "observation.images.top", len(lengths)
-    frames, states, actions = map(np.concatenate, zip(*(_episode(rng, n, size) for n in lengths), strict=True))
+    frames, states, actions = map(np.concatenate, zip(*(made_up(rng, n, size) for n in lengths), strict=True))
     owners, firsts = np.repeat(np.arange(count), lengths), np.cumsum([0, *lengths])[:-1]
     texts = [f"follow ball {number}" for number in range(count)]
     episodes: dict[str, Any] = {"episode_index": range(count), "length": lengths, "tasks": [[text] for text in texts]}
@@ -62,7 +62,7 @@ def write_robomimic(path: Path, lengths: Sequence[int], seed: int = 0) -> None:
     with h5py.File(path, "w") as file:
         for name, length in zip(names, lengths, strict=True):
             group = file.create_group(f"data/{name}")
-            group["obs/image"], group["obs/position"], group["actions"] = _episode(rng, length, 48)
+            group["obs/image"], group["obs/position"], group["actions"] = made_up(rng, length, 48)
             group.attrs["num_samples"] = length
         file["data"].attrs.update(total=sum(lengths), env_args='{"env_name": "Ball"}')
         file["mask/valid"], file["mask/train"] = np.array(names[:1], "S"), np.array(names[1:], "S")
@@ -74,7 +74,7 @@ def write_calvin(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
     (folder / "lang_annotations").mkdir(parents=True, exist_ok=True)
     for length in lengths:
         ranges.append((np.int64(step + 1), np.int64(step + length)))
-        for frame in _episode(rng, length + 1, 200)[0]:
+        for frame in made_up(rng, length + 1, 200)[0]:
             widths = {"actions": 7, "rel_actions": 7, "robot_obs": 15, "scene_obs": 24}
             arrays = {name: np.append(rng.uniform(-1, 1, n - 1), rng.choice([-1, 1])) for name, n in widths.items()}
             arrays |= {"rgb_static": frame, "rgb_gripper": frame[58:142, 58:142]}

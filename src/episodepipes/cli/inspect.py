@@ -3,13 +3,14 @@
 import statistics
 
 from episodepipes.base.errors import redacted
+from episodepipes.cli.dataset import Dataset
 from episodepipes.cli.result import Result, size_text, table
 from episodepipes.cli.survey import SAMPLED, Key, Survey
 
 
-def inspect(url: str, layout: str | None) -> Result:
+def inspect(dataset: Dataset) -> Result:
     """Show a dataset's episodes and keys, and a chain to start from."""
-    survey = Survey(url, layout)
+    survey = Survey(dataset)
     lengths, count = survey.lengths, len(survey.lengths)
     spread = {"min": lengths[0], "median": statistics.median_low(lengths), "max": lengths[-1]}
     keys = {
@@ -22,7 +23,7 @@ def inspect(url: str, layout: str | None) -> Result:
         }
         for name, key in survey.keys.items()
     }
-    chain = _chain(url, layout, survey)
+    chain = _chain(dataset, survey)
     data = {"layout": survey.layout, "episodes": count, "steps": sum(lengths), "lengths": spread, "keys": keys}
     lines = [
         f"{survey.layout}: {count:,} episodes, {sum(lengths):,} steps",
@@ -47,11 +48,13 @@ def _row(name: str, key: Key, count: int) -> tuple[str, ...]:
     return name, layout, size_text(key.size) if key.size else "-", "; ".join(filter(None, notes))
 
 
-def _chain(url: str, layout: str | None, survey: Survey) -> str:
+def _chain(dataset: Dataset, survey: Survey) -> str:
     keys = survey.batchable()
     lanes = survey.lanes(keys)
+    named = ({"layout": dataset.layout} if dataset.layout else {}) | dataset.options
+    arguments = [f"{name}={value!r}" for name, value in named.items() if name != "storage_options"]
     stages = [
-        f"open_dataset({redacted(url)!r}{f', layout={layout!r}' if layout else ''})",
+        f"open_dataset({', '.join([repr(redacted(dataset.url)), *arguments])})",
         f'segment({survey.window()}, pad="end")',
         f"shuffle({f'lanes={lanes}' if lanes else ''})",
         "shard()",

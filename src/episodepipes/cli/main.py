@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from episodepipes.base.errors import PipeError, printable, redacted
+from episodepipes.base.errors import DataError, PipeError, printable, redacted
 from episodepipes.cli.bench import bench
 from episodepipes.cli.check import check
+from episodepipes.cli.dataset import Dataset, advice, option
 from episodepipes.cli.demo import demo
 from episodepipes.cli.inspect import inspect
 from episodepipes.cli.view import view
@@ -33,8 +34,16 @@ def _parser() -> argparse.ArgumentParser:
         own.set_defaults(command=command)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         if command is not demo:
-            own.add_argument("url", metavar="URL", help="a folder, a file or an fsspec URL")
+            own.add_argument("url", metavar="URL", help="a folder, a file, a glob or an fsspec URL")
             own.add_argument("--layout", help="which of the layouts in a folder to read, such as npz")
+            own.add_argument(
+                "--set",
+                action="append",
+                type=option,
+                default=[],
+                metavar="NAME=VALUE",
+                help="an argument of its reader, such as split=val",
+            )
         add[command.__name__] = own.add_argument
     for name in ("check", "view", "bench"):
         add[name]("--keys", nargs="+", metavar="KEY", help="only these keys")
@@ -61,6 +70,8 @@ def _say(message: object, *_: object) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command, as_json = options.pop("command"), options.pop("json")
+    if command is not demo:
+        options["dataset"] = Dataset(options.pop("url"), options.pop("layout"), dict(options.pop("set")))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _say  # type: ignore[assignment]
@@ -70,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _MISTAKE
     except (PipeError, ValueError, OSError, ImportError) as error:
-        _say(error)
+        _say(" ".join([str(error), *(advice(str(error)) if isinstance(error, DataError) else ())]))
         return _MISTAKE
     except KeyboardInterrupt:
         return _INTERRUPTED

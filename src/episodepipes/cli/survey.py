@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from episodepipes.base.errors import DataError
 from episodepipes.base.progress import SlowProgress
+from episodepipes.cli.dataset import Dataset
 from episodepipes.core.arrays import Layout
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.collate import collate
-from episodepipes.pipes.layouts import recognised
 from episodepipes.reading.pages import scratch_reading
 
 SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening their videos
@@ -30,13 +30,13 @@ class Key:
 
 
 class Survey:
-    def __init__(self, url: str, layout: str | None) -> None:
-        self.layout, self.pipe = recognised(url, layout)
+    def __init__(self, dataset: Dataset) -> None:
+        self.layout, self.pipe = dataset.opened()
         with SlowProgress("Opening", len(self.pipe), "episode") as progress:
             self.episodes = list(progress.over(self.pipe))
         self.lengths = sorted(map(len, self.episodes))
         if not sum(self.lengths):
-            raise DataError(f"{url}: holds no steps.")
+            raise DataError(f"{dataset.url}: holds no steps.")
         self.keys: dict[str, Key] = {}
         every = -(-len(self.episodes) // SAMPLED)
         for number, episode in enumerate(self.episodes):

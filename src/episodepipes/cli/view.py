@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
+from episodepipes.cli.dataset import Dataset
 from episodepipes.cli.result import Result
 from episodepipes.core.episode import Episode
 from episodepipes.core.slices import piece
 from episodepipes.drawing.sheet import draw
-from episodepipes.pipes.open_dataset import open_dataset
 
 
 def view(
-    url: str,
-    layout: str | None,
+    dataset: Dataset,
     output: str,
     episodes: list[int] | None,
     steps: list[int] | None,
@@ -20,7 +19,7 @@ def view(
     fps: float,
 ) -> Result:
     """Draw frames over time, with actions and rewards plotted beneath."""
-    every = open_dataset(url, layout=layout).dataset()
+    every = dataset.opened().episodes.dataset()
     places = episodes or list(range(min(2, len(every))))
     if outside := [place for place in places if not 0 <= place < len(every)]:
         raise ValueError(f"There is no episode {outside[0]}: the dataset has {len(every)}, counted from 0.")

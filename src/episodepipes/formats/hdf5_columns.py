@@ -18,6 +18,7 @@ from episodepipes.extending import (
     Ints,
     Layout,
     Session,
+    WholeArray,
     as_step,
 )
 from episodepipes.formats.hdf5 import dataset_at, layout_at, place_of, reading, values_of
@@ -87,13 +88,16 @@ def stored_at(file: File, dataset: h5py.Dataset, start: int, stop: int) -> list[
     return [(file, chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks if chunk.size]
 
 
-class _Whole(EncodedColumn):
+class _Whole(EncodedColumn, WholeArray):
     cheap_below = math.inf
 
     def __init__(self, dataset: Dataset, per_step: bool) -> None:
         shape = dataset.whole.shape if per_step else (1, *dataset.whole.shape)
         super().__init__(shape[0], shape[1:], dataset.whole.dtype, identity=(dataset.file, dataset.path, per_step))
         self._dataset = dataset
+
+    def by_rows(self) -> Column:
+        return self._dataset.column(per_step=True)
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         return self._dataset.byte_ranges(0, self._dataset.rows or 1)

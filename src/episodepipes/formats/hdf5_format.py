@@ -67,11 +67,15 @@ class Hdf5(NamedArrays):
             raise ValueError('episodes is a path whose last part has {episode} in it, such as "data/demo_{episode}".')
         self.many = self.episodes is not None
 
+    def arrays(self, file: File) -> Mapping[str, Stored]:
+        if self.episodes is not None:
+            return {}
+        with file.headers_kept(), hdf5.opened(file) as root:
+            return self._within(file, root, "", file.url)
+
     def open(self, file: File) -> Episode | list[Episode]:
-        arrays: Mapping[str, Stored]
         if self.episodes is None:
-            with file.headers_kept(), hdf5.opened(file) as root:
-                arrays = self._within(file, root, "", file.url)
+            arrays = self.arrays(file)
             return self._sorted(file.url, arrays, once_an_episode([arrays], [None]))
         groups, episodes = self._groups(file, self.episodes.strip("/")), []
         untimed = once_an_episode([group.arrays for group in groups], [group.length for group in groups])

@@ -1,6 +1,8 @@
 """Formats whose files hold named arrays, which are sorted into columns and meta by their first axis."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -32,6 +34,10 @@ class NamedArrays(Format):
         at_least(0, max_bytes=self.max_bytes)
         lists_of_names(keys=self.keys, meta=self.meta, optional=self.optional)
 
+    @abstractmethod
+    def arrays(self, file: Any) -> Mapping[str, Stored]:
+        """The chosen ones of a file that is one episode, from their headers. None of a file that holds a list."""
+
     def _chosen(self, file: File | str, present: list[str]) -> list[str]:
         """The keys to read, in the file's order. A name may stand for a group."""
         wanted = set()
@@ -47,12 +53,16 @@ class NamedArrays(Format):
         arrays: Mapping[str, Stored],
         once: Collection[str] = (),
         declared: int | None = None,
+        usual: str | None = None,
         **named: Any,
     ) -> Episode:
-        """A format may know that some keys are there only `once`, and may have `declared` the length."""
+        """A format may know that some keys are there only `once`, and may have `declared` the length.
+
+        Failing that and `length_from`, the key `usual` gives it.
+        """
         untimed = {*once, *(key for name in self.meta for key in keys_under(name, arrays))}
         lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
-        length_from = self.length_from or (REPLAY_STEP if REPLAY_STEP in lengths else None)
+        length_from = self.length_from or (REPLAY_STEP if REPLAY_STEP in lengths else usual)
         if declared is not None and length_from is None:
             for key, rows in lengths.items():
                 if rows - declared not in (0, 1):
@@ -75,3 +85,10 @@ class NamedArrays(Format):
         columns = {key: array.column(per_step=key in per_step) for key, array in arrays.items()}
         meta = {key: columns.pop(key) for key in arrays if key not in per_step}
         return Episode(named.pop("id", ""), length, columns, meta_columns=meta, location=location, **named)
+
+
+def length_key(keys: Iterable[str]) -> str | None:
+    """The actions, or else the rewards: they have one row for each step in everybody's files."""
+    keys = list(keys)
+    patterns = r"act(ion)?s?(/.*)?", r"(next/)?rew(ard)?s?"
+    return next((key for pattern in patterns for key in keys if re.fullmatch(pattern, key)), None)

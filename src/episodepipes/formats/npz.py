@@ -19,6 +19,7 @@ from episodepipes.extending import (
     File,
     Ints,
     Session,
+    WholeArray,
 )
 from episodepipes.formats import npy, zips
 from episodepipes.formats.named_arrays import NamedArrays
@@ -34,10 +35,12 @@ class Npz(NamedArrays):
 
     suffixes = (".npz",)
 
-    def open(self, file: File) -> Episode:
+    def arrays(self, file: File) -> dict[str, "NpzArray"]:
         with file.headers_kept():
-            arrays = read_arrays(file, partial(self._chosen, file), self.max_bytes, self.verify)
-        return self._sorted(file.url, arrays)
+            return read_arrays(file, partial(self._chosen, file), self.max_bytes, self.verify)
+
+    def open(self, file: File) -> Episode:
+        return self._sorted(file.url, self.arrays(file))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +91,15 @@ class NpzArray:
         return _Whole(self, per_step)
 
 
-class _Whole(EncodedColumn):
+class _Whole(EncodedColumn, WholeArray):
     def __init__(self, array: NpzArray, per_step: bool) -> None:
         shape, member = array.header.shape if per_step else (1, *array.header.shape), array.member
         identity = array.file, member.offset, member.crc, per_step
         super().__init__(shape[0], shape[1:], array.header.native, identity=identity)
         self._array = array
+
+    def by_rows(self) -> Column:
+        return self._array.column(per_step=True)
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         return [self._array.byte_range]

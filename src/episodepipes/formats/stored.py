@@ -8,7 +8,19 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session, held
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    Episode,
+    File,
+    Ints,
+    Session,
+    as_steps,
+    held,
+)
 from episodepipes.formats.zips import fill, naming
 
 READ_WHOLE = 256 * 1024  # an uncompressed array up to this size is read whole, which lets a checksum be checked
@@ -16,6 +28,8 @@ READ_WHOLE = 256 * 1024  # an uncompressed array up to this size is read whole, 
 
 REPLAY_STEP = "replay/step"
 """In a file from a `ReplayBuffer`, the column that gives the length."""
+BATCH_DIMS = "batch_dims"
+"""In a saved TensorDict, the meta that counts the axes which all its entries share."""
 
 
 class Stored(Protocol):
@@ -39,6 +53,21 @@ class Held:
 
     def column(self, *, per_step: bool) -> Column:
         return held(self.value)
+
+
+class Loaded:
+    """A list or an array that had to be loaded to open its file, and that stays in memory."""
+
+    def __init__(self, values: Array) -> None:
+        self._values, self.rows = values, len(values)
+
+    def column(self, *, per_step: bool) -> Column:
+        return Episode.from_arrays({"": self._values})[""] if per_step else held(self._values)
+
+
+def in_memory(value: Any) -> Stored:
+    timed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return Loaded(as_steps(np.asarray(value) if isinstance(value, np.ndarray) else value)) if timed else Held(value)
 
 
 class RangeColumn(EncodedColumn):

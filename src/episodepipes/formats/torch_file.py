@@ -18,6 +18,7 @@ from episodepipes.extending import (
     File,
     Ints,
     Session,
+    WholeArray,
     as_steps,
 )
 from episodepipes.formats import torch_pickle, zips
@@ -34,10 +35,12 @@ class TorchFile(NamedArrays):
 
     suffixes = (".pt", ".pth")
 
-    def open(self, file: File) -> Episode:
+    def arrays(self, file: File) -> dict[str, Stored]:
         with file.headers_kept():
-            entries = _stored_entries(file, partial(self._chosen, file), self.max_bytes, self.verify)
-        return self._sorted(file.url, entries)
+            return _stored_entries(file, partial(self._chosen, file), self.max_bytes, self.verify)
+
+    def open(self, file: File) -> Episode:
+        return self._sorted(file.url, self.arrays(file))
 
 
 def _stored_entries(
@@ -49,7 +52,7 @@ def _stored_entries(
     for key in choose(list(entries)):
         value = entries[key]
         if isinstance(value, Tensor):
-            found[key] = _StoredTensor(file, key, value, members[value.storage], verify)
+            found[key] = stored_tensor(file, key, value, members, verify)
         elif isinstance(value, str | int | float | np.generic | None):
             found[key] = Held(value)
         else:
@@ -58,11 +61,16 @@ def _stored_entries(
     return found
 
 
+def stored_tensor(file: File, key: str, tensor: Tensor, members: Mapping[str, zips.Member], verify: bool) -> Stored:
+    return _StoredTensor(file, key, tensor, members[tensor.storage], verify)
+
+
 def _entries(file: File, max_bytes: int) -> tuple[dict[str, Any], dict[str, zips.Member]]:
     value, members = torch_pickle.load(file, max_bytes)
     if not isinstance(value, Mapping):
         kind = "a single tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise DataError(f"{file}: holds {kind}, where an episode is a dict of named tensors.")
+        cure = "; read_pickle() opens a list of episodes" if isinstance(value, list | tuple) else ""
+        raise DataError(f"{file}: holds {kind}, where an episode is a dict of named tensors{cure}.")
     leaves = list(_leaves(value))
     if len(entries := dict(leaves)) < len(leaves):
         raise DataError(f'{file}: two of its entries have one name, once nested keys are joined with "/".')
@@ -130,14 +138,18 @@ class _InRanges(RangeColumn):
             self._member.check(deflate.crc32(bytes_of(whole)))
 
 
-class _Whole(EncodedColumn):
+class _Whole(EncodedColumn, WholeArray):
     cheap_below = READ_WHOLE
 
     def __init__(self, stored: _StoredTensor, per_step: bool) -> None:
         shape = stored.tensor.shape if per_step else (1, *stored.tensor.shape)
+        place = stored.key, stored.member.offset, stored.tensor.offset, stored.tensor.shape, stored.tensor.strides
         dtype = np.float32 if stored.tensor.bfloat16 else stored.tensor.dtype
-        super().__init__(shape[0], shape[1:], dtype, identity=(stored.file, stored.key, per_step))
+        super().__init__(shape[0], shape[1:], dtype, identity=(stored.file, place, per_step))
         self._stored = stored
+
+    def by_rows(self) -> Column:
+        return self._stored.column(per_step=True)
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         member = self._stored.member
@@ -170,20 +182,25 @@ class _FromPickle(EncodedColumn):
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         file, key = self._stored.file, self._stored.key
         entries, members = session.once(("torch", file), lambda: _entries(file, self._stored.max_bytes))
-        storages: dict[str, bytearray] = {}
-
-        def filled(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                if value.storage not in storages:
-                    storages[value.storage] = members[value.storage].whole(stream)
-                return _values(value, storages[value.storage]).copy()
-            if isinstance(value, dict):
-                return {name: filled(item) for name, item in value.items()}
-            if isinstance(value, list | tuple):
-                return type(value)(map(filled, value))
-            return np.asarray(value) if isinstance(value, np.ndarray) else value
-
         with zips.naming(file, key), file.open() as stream:
-            check_claim(_claimed(entries[key]), self._stored.max_bytes)
-            value = filled(entries[key])
+            value = with_values(entries[key], stream, members, self._stored.max_bytes)
         return as_steps(value if self._per_step else [value])
+
+
+def with_values(value: Any, stream: IO[bytes], members: Mapping[str, zips.Member], max_bytes: int) -> Any:
+    """Part of a saved value, with its tensors read."""
+    storages: dict[str, bytearray] = {}
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.storage not in storages:
+                storages[value.storage] = members[value.storage].whole(stream)
+            return _values(value, storages[value.storage]).copy()
+        if isinstance(value, dict):
+            return {name: filled(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(filled, value))
+        return np.asarray(value) if isinstance(value, np.ndarray) else value
+
+    check_claim(_claimed(value), max_bytes)
+    return filled(value)

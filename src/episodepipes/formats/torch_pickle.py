@@ -13,7 +13,7 @@ from episodepipes.extending import DataError, File
 from episodepipes.formats import zips
 from episodepipes.formats.pickled_vectors import STORAGES
 from episodepipes.formats.pickles import TORCH_MAGIC, Restricted, Sealed, check_within, finish
-from episodepipes.formats.stored import check_claim, placeholder
+from episodepipes.formats.stored import BATCH_DIMS, check_claim, placeholder
 
 _KINDS = {f"{kind}Storage": code for kind, code in STORAGES.items()}
 _KINDS |= {"UntypedStorage": "u1", "uint16": "<u2", "uint32": "<u4", "uint64": "<u8"}
@@ -62,6 +62,32 @@ def _tensor_of_newer_dtype(*arguments: Any) -> Tensor:
     return _tensor(*arguments[:6], *arguments[7:], kind=arguments[6])
 
 
+class _NonTensor:
+    """Stands in for tensordict's wrapper of any other value."""
+
+    data: Any = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.data = state["non_tensordict"]["data"]
+
+
+class _TensorDict(dict[str, Any]):
+    """Stands in for one, as its entries and "batch_dims", which counts the axes that they share."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for key, value in state["_tensordict"].items():
+            self[key] = value.data if isinstance(value, _NonTensor) else value
+            if isinstance(value, _TensorDict):
+                value.pop(BATCH_DIMS, None)
+        self.setdefault(BATCH_DIMS, len(state["_batch_size"]))
+
+
+def _tensor_dict(_type: Any, state: dict[str, Any]) -> _TensorDict:
+    (made := _TensorDict()).__setstate__(state)
+    return made
+
+
+_OF_TENSORDICT = {"TensorDict": _TensorDict, "NonTensorData": _NonTensor, "_make_td": Sealed(_tensor_dict)}
 _FUNCTIONS: dict[str, Any] = {
     "_rebuild_tensor_v2": Sealed(_tensor),
     "_rebuild_tensor_v3": Sealed(_tensor_of_newer_dtype),
@@ -80,6 +106,8 @@ class _Unpickler(Restricted):
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "torch" and (name in _NAMES or name in _FUNCTIONS):
             return _FUNCTIONS.get(name, name)
+        if module.split(".")[0] == "tensordict" and name in _OF_TENSORDICT:
+            return _OF_TENSORDICT[name]
         return super().find_class(module, name)
 
     def persistent_load(self, description: Any) -> _Storage:

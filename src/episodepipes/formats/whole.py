@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from episodepipes.extending import DataError, File
+from episodepipes.extending import DataError, File, PipeError
 from episodepipes.formats.stored import placeholder
 
 
@@ -24,3 +24,16 @@ def parsing(file: File) -> Iterator[None]:
         raise DataError(f"{file}: its values are nested too deeply.") from None
     except DataError as error:
         raise type(error)(f"{file}: {error}.") from error.__cause__
+
+
+@contextmanager
+def understanding(writer: str) -> Iterator[None]:
+    """For code that picks a description apart, and takes its form for granted."""
+    try:
+        yield
+    except PipeError:
+        raise
+    except KeyError as error:
+        raise DataError(f"it lacks {error}") from error
+    except (ValueError, TypeError, AttributeError, ArithmeticError, IndexError) as error:
+        raise DataError(f"it is not as {writer} writes it ({error})") from error

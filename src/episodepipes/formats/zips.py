@@ -92,11 +92,18 @@ def fill(stream: IO[bytes], offset: int, out: memoryview) -> None:
 
 
 @contextmanager
-def naming(file: File, key: str) -> Iterator[None]:
-    """Puts the file and the key before the message of a `DataError`."""
+def decompressing() -> Iterator[None]:
     try:
         yield
     except (zlib.error, deflate.DeflateError) as error:
-        raise DataError(f'{file}: "{key}": it does not decompress, so the file is damaged.') from error
+        raise DataError("it does not decompress, so the file is damaged") from error
+
+
+@contextmanager
+def naming(file: object, key: str) -> Iterator[None]:
+    """Puts the file and the key before the message of a `DataError`."""
+    try:
+        with decompressing():
+            yield
     except DataError as error:
         raise DataError(f'{file}: "{key}": {error}.') from error.__cause__

@@ -192,7 +192,7 @@ def _downloads(wanted: Any) -> Needs:
     holder, start, stop = wanted
     if isinstance(holder, Column):
         return holder._needs_(int(start), int(stop)) if start < stop else ([], True)
-    return ([(holder, int(start), int(stop))], False) if holder.remote else ([], True)
+    return ([holder._located_(int(start), int(stop))], False) if holder.remote else ([], True)
 
 
 def _checked(blocks: int | Sequence[int] | Ints, length: int) -> int | Ints:

@@ -62,6 +62,10 @@ class File:
     def _entry_(self) -> Entry:
         return Entry(self._path, self.size, self.version)
 
+    def _located_(self, start: int, stop: int) -> tuple["File", int, int]:
+        """Where these of its bytes are stored."""
+        return self, start, stop
+
     def _chunks_(self) -> Chunks:
         assert self._remote is not None
         return Chunks(self._remote, self._entry_, self.identity)

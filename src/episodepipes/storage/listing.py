@@ -68,11 +68,11 @@ class Folder:
         """`file`, or None if there is none."""
         return file_if_any(self._store, below(self._store, self._path, path))
 
-    def files(self) -> list[File]:
-        """All below it that are not hidden, in no order."""
+    def files(self, *, hidden: bool = False) -> list[File]:
+        """All below it, in no order; those whose names start with a dot only if `hidden`."""
         with storage_errors(self.url):
             found = dict(_local(self._path, None)) if self._store is None else self._store.walk(self._path, None)
-        return _files(self._store, found, list(filter(_matcher("**/*"), found)))
+        return _files(self._store, found, list(found if hidden else filter(_matcher("**/*"), found)))
 
     def __str__(self) -> str:
         return self.url

@@ -1,8 +1,6 @@
 """An episode's rows, in a Parquet file that other episodes may share and that is opened on first use."""
 
-import threading
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
 
 from episodepipes.extending import (
     Array,
@@ -12,40 +10,20 @@ from episodepipes.extending import (
     EncodedColumn,
     File,
     Ints,
-    PerProcess,
     Session,
     Slice,
 )
 from episodepipes.formats.lerobot.depth import Millimetres
 from episodepipes.formats.lerobot.features import Feature
+from episodepipes.formats.once import Lazy
 from episodepipes.formats.pictures import Pictures
 from episodepipes.formats.tables.row_groups import RowGroups
 
-T = TypeVar("T")
-
-
-class Lazy(Generic[T]):
-    """`make()`, called once however many threads ask. It is not pickled along."""
-
-    __slots__ = "_lock", "_make", "value"
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make, self._lock = make, PerProcess(threading.Lock)
-        self.value: T | None = None
-
-    def __call__(self) -> T:
-        if self.value is None:
-            with self._lock.get():
-                if self.value is None:
-                    self.value = self._make()
-        return self.value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Lazy, (self._make,)
-
 
 class DataFile:
-    def __init__(self, file: File, features: Mapping[str, Feature], shared: bool) -> None:
+    def __init__(self, file: File, features: Mapping[str, Feature], shared: bool, others: Sequence["DataFile"]) -> None:
+        """`others` are searched for an episode that is not here, as the metadata can name the wrong file."""
+        self._others = others
         self.file, self._features, self._shared, self._opened = file, features, shared, Lazy(self._open)
 
     def _open(self) -> tuple[RowGroups, dict[int, range]]:
@@ -55,11 +33,18 @@ class DataFile:
             raise DataError(f'{self.file}: has no column "episode_index".')
         return source, source.runs("episode_index") if self._shared else {}
 
+    def holds(self, index: int) -> bool:
+        return index in self._opened()[1]
+
     def has(self, name: str) -> bool:
         return name in self._opened()[0].table.names
 
     def column(self, index: int, length: int, name: str) -> Column:
         source, runs = self._opened()
+        if self._shared and length and index not in runs:
+            holders = [other for other in self._others if other.holds(index)]
+            if len(holders) == 1:
+                return holders[0].column(index, length, name)
         rows = runs.get(index, range(0)) if self._shared else range(source.table.length)
         if len(rows) != length:
             raise DataError(

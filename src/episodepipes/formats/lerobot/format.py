@@ -74,6 +74,8 @@ class _Builder:
         self._tasks = dataset.tasks() if "task" in keys and "task" not in dataset.features else None
         self._meta = {"fps": held(dataset.fps), "robot_type": held(dataset.robot)}
         self._data: dict[File, DataFile] = {}
+        self._shared: list[DataFile] = []
+        self._shared += map(self._data_file, dataset.shared_files)
         self._videos: dict[str, VideoFile] = {}
         self.listed = dataset.episodes([key for key in keys if key in dataset.videos])
         for listed in self.listed:  # also those that are not chosen, which show where their neighbours end
@@ -82,6 +84,11 @@ class _Builder:
                     self._videos[path] = VideoFile(file, dataset.fps, dataset.features[key].depth)
                 if path in self._videos and time is not None and listed.length:
                     self._videos[path].starts.append(time)
+
+    def _data_file(self, file: File) -> DataFile:
+        if file not in self._data:
+            self._data.setdefault(file, DataFile(file, self._dataset.features, self._dataset.shared, self._shared))
+        return self._data[file]
 
     def episode(self, ids: list[str], chosen: list[Listed], place: int) -> Episode:
         listed = chosen[place]
@@ -95,7 +102,7 @@ class _Builder:
     def _column(self, listed: Listed, key: str) -> Column:
         dataset, file = self._dataset, self._dataset.file(listed.rows)
         assert file is not None
-        data = self._data.get(file) or self._data.setdefault(file, DataFile(file, dataset.features, dataset.shared))
+        data = self._data_file(file)
         if key in dataset.videos:
             return self._frames(listed, key, data)
         name = "task_index" if key == "task" and self._tasks is not None else key

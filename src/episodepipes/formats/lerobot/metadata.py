@@ -7,13 +7,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from episodepipes.extending import DataError, File, PipeError, quoted
+from episodepipes.extending import DataError, File, quoted
 from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.tables.json_table import from_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
-from episodepipes.formats.whole import content, parsing
+from episodepipes.formats.whole import content, parsing, understanding
 
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -57,15 +58,8 @@ class Metadata:
     def _reading(self, path: str) -> Iterator[File]:
         if path not in self._files:
             raise DataError(f"{self.root}: has no {path}, so it is not a whole LeRobot dataset.")
-        with parsing(file := self._files[path]):
-            try:
-                yield file
-            except PipeError:
-                raise
-            except KeyError as error:
-                raise DataError(f"it lacks {error}") from error
-            except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
-                raise DataError(f"it is not as LeRobot writes it ({error})") from error
+        with parsing(file := self._files[path]), understanding("LeRobot"):
+            yield file
 
     def tasks(self) -> dict[int, str]:
         with self._reading("meta/tasks.parquet" if self.shared else "meta/tasks.jsonl") as file:
@@ -103,6 +97,11 @@ class Metadata:
             if time is not None or not self.shared:
                 clips[key] = Clip(path("video_path", f"videos/{key}", video_key=key), time)
         return Listed(index, length, row.get("tasks") or [], path("data_path", "data"), clips)
+
+    @cached_property
+    def shared_files(self) -> list[File]:
+        """The data files, if episodes share them."""
+        return [file for id, file in self._files.items() if self.shared and re.fullmatch(r"data/.*\.parquet", id)]
 
     def file(self, path: str, camera: str | None = None) -> File | None:
         """Folders may depart from the template, so failing that, the one file of that name that can be meant."""

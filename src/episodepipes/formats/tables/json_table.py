@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -68,6 +69,8 @@ def _from_lists(value: dict[str, Any]) -> JsonTable:
 
 
 def from_json_lines(text: str) -> JsonTable:
+    if re.match(r"\s*\[[ \t]*[\r\n]", text):  # an indented list, which no line of JSON starts like
+        return from_json(text)
     lines = {number: line for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()}
     numbers = list(lines)
     return JsonTable(

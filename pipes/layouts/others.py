@@ -1,0 +1,126 @@
+"""The layouts that tell where their episodes are."""
+
+import posixpath
+import re
+import warnings
+from dataclasses import replace
+from itertools import groupby
+
+from episodepipes.base.errors import DataError, DataWarning, quoted
+from episodepipes.formats.donkey import MANIFEST, Donkey
+from episodepipes.formats.lmdb_columns import kinds_of_key
+from episodepipes.formats.lmdb_handles import get_values
+from episodepipes.formats.minari_arrow import MinariArrow
+from episodepipes.formats.rlds.description import splits_beside
+from episodepipes.formats.zarr.format import INSIDE
+from episodepipes.pipes.join import join
+from episodepipes.pipes.layouts.arrays import named_arrays, shorter_key
+from episodepipes.pipes.layouts.found import Found, Recognised
+from episodepipes.pipes.read import read
+from episodepipes.pipes.read_lmdb import read_lmdb
+from episodepipes.pipes.read_npz import read_npz
+from episodepipes.pipes.read_rlds import read_rlds
+from episodepipes.pipes.read_table import read_table
+from episodepipes.pipes.read_video import read_video
+from episodepipes.pipes.read_zarr import read_zarr
+from episodepipes.storage.file import File
+
+TABLE = r"\.(csv|tsv|json|jsonl|ndjson|parquet|pq)$"
+VIDEO = r"\.(mp4|mkv|mov|webm|avi)$"
+
+
+def gr1(found: Found) -> Recognised:
+    if None in get_values(file := found.files[0], [b"cur_step", b"cur_episode_0"]):
+        raise DataError(f"{file}: is not GR-1's LMDB, so give read_lmdb its key templates; {kinds_of_key(file)}.")
+    cameras = ("rgb_static", "rgb_gripper")
+    keys = {name: name + "_{step}" for name in (*cameras, "abs_action", "rel_action", "robot_obs", "scene_obs")}
+    keys |= {name: name + "_{episode}" for name in ("inst", "inst_token", "inst_emb")}
+    keys = {name: key for name, key in keys.items() if get_values(file, [key.format(step=0, episode=0).encode()])[0]}
+    jpegs = {name: ("pickle", "jpeg") for name in cameras if name in keys}
+    reader = {"keys": keys, "codecs": jpegs, "episode_key": "cur_episode_{step}", "last_step_key": "cur_step"}
+    return found.read("GR-1's LMDB", replace(found, max_errors=0).reader(read_lmdb, **reader))
+
+
+def minerl(found: Found) -> Recognised:
+    released = [file for file in found.files if file.name == "rendered.npz"]
+    reader = found.reader(read_npz, length_from="reward") if released else found.reader(read_table, records="tick")
+    frames = join("recording.mp4", read_video("pov"), align="end", shorten=False, max_errors=found.max_errors)
+    return replace(found, files=released or found.files).read("MineRL", reader | frames)
+
+
+def stem(file: File) -> str:
+    return posixpath.splitext(file.id)[0]
+
+
+def videos(found: Found) -> Recognised:
+    stems = set(map(stem, found.files))
+    beside = [file for file in found.listing if stem(file) in stems]
+    arrays = [file for file in beside if file.name.endswith(".npz") and found.guessing]
+    tables = [file for file in beside if re.search(TABLE, file.name, re.IGNORECASE)]
+    if not arrays and not tables:
+        return found.read("videos", found.reader(read_video))
+    aligning, rest = found.taking("align", "shorten", "on", "tolerance")
+    partners = replace(rest, files=arrays or tables, max_errors=0)
+    reader = partners.reader(read_npz, length_from=partners.usual(shorter_key, None)) if arrays else None
+    suffix = posixpath.splitext(partners.files[0].name)[1]
+    joined = join(suffix, reader or partners.reader(read_table), max_errors=found.max_errors, **aligning)
+    return found.read(f"videos with {'npz' if arrays else 'tables'}", read_video(max_errors=found.max_errors) | joined)
+
+
+def rlds(found: Found) -> Recognised:
+    asked, found = found.taking("split")
+    shards, names = [], dict[str, None]()
+    for _, files in groupby(found.files, lambda file: posixpath.dirname(file.url)):
+        name, chosen, others = _split(list(files), asked.get("split"), found.max_errors)
+        shards += chosen
+        names[f'split "{name}"' + (f" (there is also {quoted(others)})" if others else "")] = None
+    return replace(found, files=shards).read(f"RLDS, {', '.join(names)}", found.reader(read_rlds))
+
+
+def _split(files: list[File], name: str | None, max_errors: int) -> tuple[str, list[File], list[str]]:
+    """Of one folder: the split that is meant, its shards, and the other splits that are there."""
+    splits, folder = splits_beside(files[0]), posixpath.dirname(files[0].url)
+    shards = {
+        key: {number: file for file in files if (number := split.number_of(file)) is not None}
+        for key, split in splits.items()
+    }
+    there = [key for key in splits if shards[key]]
+    if (name := name or (there[0] if len(there) == 1 else "train")) not in there:
+        raise DataError(f'{folder}: has no shard of "{name}"; split= may be {quoted(there)}, of {quoted(splits)}.')
+    lacking = sorted(set(range(len(splits[name].counts))) - shards[name].keys())
+    message = f'{folder}: "{name}" lacks {len(lacking)} of its {len(splits[name].counts)} shards: {quoted(lacking, 8)}'
+    if len(lacking) > max_errors:
+        raise DataError(f"{message}. Fetch them, or pass max_errors={len(lacking)} to go without.")
+    if lacking:
+        warnings.warn(f"{message}.", DataWarning, stacklevel=1)
+    return name, list(shards[name].values()), [key for key in there if key != name]
+
+
+def zarr(found: Found) -> Recognised:
+    """One file stands for each store."""
+    stores: dict[str, File] = {}
+    for file in sorted(found.files, key=lambda file: len(INSIDE.sub("", file.url))):
+        root = INSIDE.sub("", file.url)
+        if root not in stores and not any(root.startswith(f"{other}/") for other in stores):
+            stores[root] = file
+    if films := [file for file in found.listing if re.search(VIDEO, file.name, re.IGNORECASE)]:
+        warnings.warn(
+            f"The videos beside the Zarr store, such as {films[0].id}, are not read. They have a rate of their own, so "
+            'add them with join(path, read_video(times="time"), align="nearest").',
+            DataWarning,
+            stacklevel=1,
+        )
+    kept = set(stores.values())
+    return named_arrays(replace(found, files=[file for file in found.files if file in kept]), "Zarr", "zarr", read_zarr)
+
+
+def minari(found: Found) -> Recognised:
+    return found.read("Minari's Arrow", read(found.reader(MinariArrow), max_errors=found.max_errors))
+
+
+def donkey(found: Found) -> Recognised:
+    folders = {posixpath.dirname(file.url) for file in found.files}
+    tubs = [file for file in found.listing if file.name == MANIFEST and posixpath.dirname(file.url) in folders]
+    if not tubs:
+        raise DataError(f"{found.files[0]}: is a part of a Donkey Car tub; open the folder that has its {MANIFEST}.")
+    return replace(found, files=tubs).read("Donkey Car", read(found.reader(Donkey), max_errors=found.max_errors))

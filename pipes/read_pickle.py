@@ -1,0 +1,21 @@
+"""Episodes from pickled lists."""
+
+from dataclasses import dataclass
+
+from episodepipes.formats.episode_lists import EpisodeLists
+from episodepipes.pipes.read import Reader
+
+
+@dataclass(eq=False)
+class read_pickle(Reader, EpisodeLists):
+    """Open each pickled list of episodes: a `.pkl`, a `.pt`, or an npz with one array of objects. No code is run.
+
+    An episode is a dict of arrays, or a list of steps that are dicts; a file may also hold just one. Its length is that
+    of its actions. Tensors in a `.pt` are read when they are wanted, and all else stays in memory. The arguments are
+    those of `read_npz`.
+
+    >>> import pickle, numpy as np, episodepipes as ep
+    >>> _ = (folder / "demos.pkl").write_bytes(pickle.dumps([{"action": np.zeros((n, 2))} for n in (4, 6)]))
+    >>> [len(episode) for episode in ep.list_files(folder) | ep.read_pickle()]
+    [4, 6]
+    """

@@ -1,0 +1,22 @@
+"""Episodes from tar shards."""
+
+from dataclasses import dataclass
+
+from episodepipes.formats.tar import Tar
+from episodepipes.pipes.read import Reader
+
+
+@dataclass(eq=False)
+class read_tar(Reader, Tar):
+    """Open each tar shard in WebDataset's convention, with each sample as an episode. Members are read in place.
+
+    "clip7.front.mp4" gives the sample "clip7" the key "front", and a bare "clip7.mp4" the key "image". Videos, arrays
+    and numbered pictures ("clip7.wrist_001.jpg") are columns. JSON, text and single pictures are meta. The arguments
+    are those of `read_npz`.
+
+    >>> import episodepipes as ep
+    >>> from episodepipes.cli.demo_formats import write_tar
+    >>> write_tar(folder / "0.tar", [4, 6])
+    >>> (ep.list_files(folder) | ep.read_tar()).peek()
+    <Episode '0.tar/clip0': 4 steps of "action", "front">
+    """

@@ -1,0 +1,24 @@
+"""Episodes from Zarr."""
+
+from dataclasses import dataclass
+
+from episodepipes.formats.zarr.format import Zarr
+from episodepipes.pipes.read import Reader
+
+
+@dataclass(eq=False)
+class read_zarr(Reader, Zarr):
+    """Open each Zarr store, of version 2 or 3, as its episodes. An item is the store's folder, or a zip of it.
+
+    With `meta/episode_ends`, as diffusion_policy and UMI write, the keys are the arrays in `data`. Otherwise each
+    group such as "episode_3" is an episode, or else the whole store is one, which `cut` can divide.
+
+    A chunk that is not there reads as the fill value. `missing` says whether to "warn" of that on opening, to "fill"
+    without a word, or to give an "error" when it is read. The other arguments are those of `read_npz`.
+
+    >>> import episodepipes as ep
+    >>> from episodepipes.cli.demo_formats import write_zarr
+    >>> write_zarr(folder / "push.zarr", [4, 6])
+    >>> [episode["action"].shape for episode in ep.source([folder / "push.zarr"]) | ep.read_zarr()]
+    [(4, 2), (6, 2)]
+    """

@@ -1,0 +1,35 @@
+"""The dataset that a command is about."""
+
+import ast
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from episodepipes.pipes.layouts.found import Recognised
+from episodepipes.pipes.layouts.recognising import recognised
+
+
+class Dataset(NamedTuple):
+    url: str
+    layout: str | None = None
+    options: dict[str, Any] = {}  # noqa: RUF012
+
+    def opened(self, max_errors: int = 0, *, verify: bool = False) -> Recognised:
+        options = dict(self.options)
+        max_errors, storage = options.pop("max_errors", max_errors), options.pop("storage_options", None)
+        return recognised(self.url, self.layout, max_errors, storage, options, verify=verify)
+
+
+def option(text: str) -> tuple[str, Any]:
+    """From NAME=VALUE, where the value is written as in Python, or is plain text."""
+    name, value = text.split("=", 1)
+    with suppress(ValueError, SyntaxError):
+        return name, ast.literal_eval(value)
+    return name, value
+
+
+def advice(text: str) -> list[str]:
+    """How to follow a message that names an argument."""
+    if not (named := re.search(r"\b(?!layout)([a-z_]+)=", text)):
+        return []
+    return [f"Give an argument of the reader, such as read_table or read_npz, as --set {named[1]}=VALUE."]

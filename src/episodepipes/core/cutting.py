@@ -1,0 +1,82 @@
+"""The episodes that lie end to end in one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from episodepipes.base.errors import DataError
+from episodepipes.core.arrays import Ints
+from episodepipes.core.column import Column, ConstantColumn
+from episodepipes.core.episode import Episode, LazyColumns, missing_key
+from episodepipes.core.slices import Slice
+from episodepipes.core.table import EpisodeTable
+
+
+class WholeArray(ABC):
+    """A column of one step that is a whole stored array, as meta is."""
+
+    @abstractmethod
+    def by_rows(self) -> Column:
+        """The same array, with its first axis for time."""
+
+
+def rows_of(episode: Episode, key: str) -> Column:
+    """A column, or an array in meta, by its first axis."""
+    if key in episode:
+        return episode[key]
+    if (column := episode.meta_columns.get(key)) is None:
+        raise missing_key(episode, key)
+    if not column.step_shape:
+        raise DataError(f'{episode.location}: "{key}" is one value, where an array is needed.')
+    return column.by_rows() if isinstance(column, WholeArray) else ConstantColumn(column[0])
+
+
+def cut_up(episode: Episode, bounds: Ints, each: Sequence[str] = (), final: Sequence[str] = ()) -> EpisodeTable:
+    """`bounds` rise from 0 to its length. Arrays in `each` have a row for each piece, and in `final` one row more."""
+    count = len(bounds) - 1
+    arrays = {key: rows_of(episode, key) for key in (*each, *final)}
+    for key, array in arrays.items():
+        if len(array) != (needed := count + len(episode) * (key in final)):
+            raise DataError(
+                f'{episode.location}: "{key}" has {len(array)} rows, where {count} episodes with {len(episode)} steps '
+                f"need {needed}."
+            )
+    columns = {key: (column, bounds[:-1], 0) for key, column in episode.columns.items() if key not in arrays}
+    columns |= {key: (arrays[key], bounds[:-1] + np.arange(count), 1) for key in final}
+    return Pieces(episode, np.diff(bounds), columns, {key: arrays[key] for key in each}).table()
+
+
+class Pieces:
+    """`columns` has, for each key: the column of all pieces, each one's first row, and 1 if each has a final row."""
+
+    def __init__(
+        self, whole: Episode, lengths: Ints, columns: Mapping[str, tuple[Column, Ints, int]], each: Mapping[str, Column]
+    ) -> None:
+        self._whole, self._lengths, self._columns, self._each = whole, lengths, columns, each
+        self._meta = {key: column for key, column in whole.meta_columns.items() if key not in columns}
+
+    def _id(self, place: int) -> str:
+        return f"{self._whole.id}/{place}"
+
+    def table(self) -> EpisodeTable:
+        return EpisodeTable(list(map(self._id, range(len(self._lengths)))), self._lengths, self._episode)
+
+    def _episode(self, place: int) -> Episode:
+        return Episode(
+            self._id(place),
+            int(self._lengths[place]),
+            LazyColumns(self._columns, partial(self._column, place)),
+            meta_columns=self._meta | {key: Slice(column, place, 1) for key, column in self._each.items()},
+            location=f"{self._whole.location}, episode {place}",
+            file=self._whole.file,
+            source=self._whole.source,
+        )
+
+    def _column(self, place: int, key: str) -> Column:
+        column, starts, final = self._columns[key]
+        start, length = int(starts[place]), int(self._lengths[place])
+        is_last = place == len(self._lengths) - 1
+        spare = is_last and key in self._whole and column is self._whole[key] and len(column) > len(self._whole)
+        return Slice(column, start, length + (final or spare))

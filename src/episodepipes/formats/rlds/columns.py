@@ -1,0 +1,116 @@
+"""The features of one record, as lazy columns."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session, layout_of
+from episodepipes.formats.jpeg import jpeg_shape
+from episodepipes.formats.pictures import JPEG_START
+from episodepipes.formats.rlds import decoding, protobuf
+from episodepipes.formats.rlds.description import Feature
+from episodepipes.formats.rlds.records import Record, reader
+from episodepipes.formats.stored import READ_WHOLE, RangeColumn
+from episodepipes.formats.whole import understanding
+
+_CHECKED = 2**20  # a record up to this size is read whole for any key, which lets its checksum be checked
+_LARGE_STEP = 4096  # bytes
+
+
+def by_step(feature: Feature) -> bool:
+    """Whether each step is an item that is worth reading alone."""
+    large = feature.regular and math.prod(feature.shape) * feature.dtype.itemsize > _LARGE_STEP
+    alone = feature.encoding == "picture" or (large and feature.encoding != "none")
+    return alone and feature.per_step and not feature.sequences
+
+
+def column(record: Record, feature: Feature, location: str, verify: bool) -> Column:
+    label = f'{location}: "{feature.key}"'
+    if by_step(feature) and record.length:
+        return _Items(record, feature, label)
+    if feature.per_step and feature.regular and feature.dtype == np.float32 and not verify:
+        kind, start, stop = record.entries[feature.stored]
+        size = 4 * record.length * math.prod(feature.shape)
+        if kind == protobuf.FLOATS and size > READ_WHOLE and 0 < stop - start - size <= 6:  # packed as one field
+            return RangeColumn(record.file, feature.key, stop - size, (record.length, *feature.shape), feature.dtype)
+    return _Whole(record, feature, label, verify or record.stop - record.start <= _CHECKED)
+
+
+@contextmanager
+def _naming(label: str) -> Iterator[None]:
+    try:
+        with understanding("TensorFlow Datasets"):
+            yield
+    except DataError as error:
+        raise DataError(f"{label}: {error}.") from error.__cause__
+
+
+class _Whole(EncodedColumn):
+    cheap_below = READ_WHOLE
+
+    def __init__(self, record: Record, feature: Feature, label: str, checked: bool) -> None:
+        layout = (feature.shape, feature.dtype) if feature.regular else (None, None)
+        length = record.length if feature.per_step else 1
+        super().__init__(length, *layout, identity=(record.file, record.start, repr(feature)))
+        self._record, self._feature, self._label, self._checked = record, feature, label, checked
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        record = self._record
+        if self._checked:
+            return [(record.file, record.start, record.stop + 4)]
+        return [(record.file, *record.entries[name][1:]) for name in decoding.parts_of(self._feature)]
+
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        record = self._record
+        with _naming(self._label), record.file.open() as stream:
+            read = session.once(record, record.checked) if self._checked else reader(stream)
+            return decoding.decoded(self._feature, len(self), lambda name: protobuf.values(read, record.entries[name]))
+
+
+class _Items(EncodedColumn):
+    """Pictures may differ in size, and can then still be read singly."""
+
+    unit = "step"
+
+    def __init__(self, record: Record, feature: Feature, label: str) -> None:
+        super().__init__(record.length, identity=(record.file, record.start, repr(feature)), blocks=1)
+        self._record, self._feature, self._label = record, feature, label
+
+    def _stored(self, steps: Ints) -> list[bytes]:
+        places = self._record.places()[self._feature.stored]
+        if len(places) != len(self):
+            raise DataError(f"it has {len(places)} steps, where the episode has {len(self)}")
+        with self._record.file.open() as stream:
+            read = reader(stream)
+            return [read(start, stop) for start, stop in places[steps].tolist()]
+
+    def layout(self) -> Layout:
+        with _naming(self._label):
+            (data,), feature = self._stored(np.arange(1)), self._feature
+            if feature.encoding == "picture" and feature.shape[2:] == (3,) and data[:3] == JPEG_START:
+                return Layout(jpeg_shape(data), np.dtype(np.uint8))
+            return layout_of(decoding.item(feature, data)[None])
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        record, name = self._record, self._feature.stored
+        return [
+            lambda: [(record.file, int(record.places()[name][rows[0], 0]), int(record.places()[name][rows[-1], 1]))]
+        ]
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        with _naming(self._label):
+            for step, data, target in zip(rows.tolist(), self._stored(rows), out, strict=True):
+                if (values := decoding.item(self._feature, data, target)) is not target:
+                    if (layout := layout_of(values[None])) != layout_of(out):
+                        raise DataError(f"step {step} is {layout}, where the first is {layout_of(out)}")
+                    target[...] = values
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, int | np.integer):
+            return super().__getitem__(index)
+        steps = np.array([range(len(self))[index]])
+        with _naming(self._label):
+            return np.array(decoding.item(self._feature, self._stored(steps)[0]))

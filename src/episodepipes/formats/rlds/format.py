@@ -1,0 +1,89 @@
+"""A shard's episodes, which are made only when they are wanted."""
+
+import posixpath
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+from episodepipes.extending import (
+    Column,
+    DataError,
+    Episode,
+    EpisodeTable,
+    File,
+    Format,
+    LazyColumns,
+    MissingKeyError,
+    keys_under,
+    lists_of_names,
+    quoted,
+)
+from episodepipes.formats.rlds.columns import by_step, column
+from episodepipes.formats.rlds.decoding import parts_of
+from episodepipes.formats.rlds.description import Feature, Split, features_beside, splits_beside
+from episodepipes.formats.rlds.records import Index, Record
+from episodepipes.formats.whole import parsing
+
+
+@dataclass(eq=False)
+class Rlds(Format):
+    keys: Collection[str] | None = None
+    _: KW_ONLY
+    verify: bool = False
+
+    many = True
+
+    def __post_init__(self) -> None:
+        lists_of_names(keys=self.keys)
+        self._described: dict[str, tuple[list[Feature], dict[str, Split]]] = {}
+
+    def open(self, file: File) -> EpisodeTable:
+        if (folder := posixpath.dirname(file.url)) not in self._described:
+            self._described[folder] = features_beside(file), splits_beside(file)
+        features, splits = self._described[folder]
+        with parsing(file):
+            index = Index.of(file, features)
+            for split in splits.values():
+                listed = [] if (number := split.number_of(file)) is None else split.counts[number : number + 1]
+                if listed not in ([], [len(index.records)]):
+                    raise DataError(f"it has {len(index.records)} episodes, where {listed[0]} are listed")
+        shard = _Shard(file, index, features, self._chosen(file, features), self.verify)
+        return EpisodeTable(list(map(shard.id, range(len(index.records)))), index.records[:, 2], shard.episode)
+
+    def _chosen(self, file: File, features: list[Feature]) -> list[Feature]:
+        present, wanted = [feature.key for feature in features], set()
+        for name in self.keys or ():
+            if not (found := keys_under(name, present)):
+                raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(present)}.')
+            wanted.update(found)
+        return [feature for feature in features if self.keys is None or feature.key in wanted]
+
+
+class _Shard:
+    def __init__(self, file: File, index: Index, declared: list[Feature], chosen: list[Feature], verify: bool) -> None:
+        self._file, self._index, self._verify = file, index, verify
+        self._by_step = [feature.stored for feature in declared if by_step(feature)]
+        self._steps = {feature.key: feature for feature in chosen if feature.per_step}
+        self._meta = {  # one that is named like a key of the steps must give way
+            f"episode/{feature.key}" if feature.key in self._steps else feature.key: feature
+            for feature in chosen
+            if not feature.per_step
+        }
+
+    def id(self, number: int) -> str:
+        return f"{self._file.id or self._file.name}/{number}"
+
+    def episode(self, number: int) -> Episode:
+        record, location = Record(self._file, self._index, number, self._by_step), f"{self._file}, episode {number}"
+
+        def lazily(features: dict[str, Feature]) -> LazyColumns:
+            present = {
+                key: one for key, one in features.items() if all(map(record.entries.__contains__, parts_of(one)))
+            }
+            return LazyColumns(present, partial(self._column, record, present, location))
+
+        meta = lazily(self._meta)
+        return Episode(self.id(number), record.length, lazily(self._steps), meta_columns=meta, location=location)
+
+    def _column(self, record: Record, features: dict[str, Feature], location: str, key: str) -> Column:
+        return column(record, features[key], location, self._verify)

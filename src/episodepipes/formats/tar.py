@@ -1,0 +1,101 @@
+"""Tar shards in WebDataset's convention, with each sample as an episode."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from episodepipes.extending import DataError, Episode, EpisodeTable, File, Part, SlowProgress, natural
+from episodepipes.formats.named_arrays import NamedArrays, length_key
+from episodepipes.formats.picture_files import PICTURE, Contents
+from episodepipes.formats.pictures import Pictures
+from episodepipes.formats.stored import Stored
+from episodepipes.formats.tar_members import Timed, contents, key_of, listed
+
+Sample = tuple[str, list[tuple[str, int, int]]]
+"""A name, and each of its members' field, start and size."""
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+
+
+@dataclass(eq=False)
+class Tar(NamedArrays):
+    suffixes = (".tar",)
+    many = True
+
+    def arrays(self, file: File) -> Mapping[str, Stored]:
+        return {}
+
+    def open(self, file: File) -> EpisodeTable:
+        title = f"tar 1 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
+        if (kept := file.recall(title)) is not None:
+            samples, lengths = json.loads(zlib.decompress(kept))
+            shard = _Shard(self, file, samples)
+        else:
+            shard = _Shard(self, file, samples := _samples(listed(file)))
+            with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
+                lengths = [len(shard.episode(place)) for place in progress.over(range(len(samples)))]
+            file.remember(title, zlib.compress(json.dumps([samples, lengths]).encode()))
+        return EpisodeTable([_id(file, name) for name, _ in samples], lengths, shard.episode)
+
+    def episode(self, file: File, sample: Sample) -> Episode:
+        name, members = sample
+        location, arrays = f"{file}, {name}", dict[str, Stored]()
+        if len(parts := {field: Part.of(file, f"{name}.{field}", *place) for field, *place in members}) < len(members):
+            raise DataError(f"{location}: two of its members have one name.")
+        for key, frames in _numbered(parts).items():
+            files = [parts.pop(field) for field in frames]
+            arrays[key] = Timed(
+                Pictures(Contents(len(files), files.__getitem__, (files[0], len(files))), location), location
+            )
+        for field, part in parts.items():
+            if self._wanted(field):
+                found = contents(part, field, self.max_bytes)
+                arrays |= {f"{field}/{key}" if key in arrays else key: array for key, array in found.items()}
+        arrays = {key: arrays[key] for key in self._chosen(location, list(arrays))}
+        timed = {key: array.rows for key, array in arrays.items() if array.rows is not None}
+        frames = [key for key in timed if isinstance(arrays[key], Timed)]
+        usual = min([*filter(None, [length_key(timed)]), *frames], key=timed.__getitem__, default=None)
+        return self._sorted(location, arrays, usual=usual, id=_id(file, name))
+
+    def _wanted(self, field: str) -> bool:
+        """Whether to open it. A bare npz or pickle may hold any key."""
+        asked = {name.partition("/")[0] for name in (*(self.keys or ()), *self.meta, self.length_from or "")}
+        return self.keys is None or key_of(field) in (*asked, "npz", "pkl", "pickle", "pyd", "pt", "pth")
+
+
+def _id(file: File, name: str) -> str:
+    return f"{file.id or file.name}/{name}"
+
+
+def _samples(members: Iterable[tuple[str, int, int]]) -> list[Sample]:
+    """Runs of members whose names agree up to the first dot of their last part."""
+    named = [
+        (found[1], (found[2], start, size))
+        for name, start, size in members
+        if (found := _NAME.fullmatch(name.removeprefix("./"))) and not re.match("__[^/]*__(/|$)", name)
+    ]
+    return [(name, [member for _, member in run]) for name, run in groupby(named, lambda pair: pair[0])]
+
+
+def _numbered(fields: Iterable[str]) -> dict[str, list[str]]:
+    """The pictures that are frames, such as "wrist_001.jpg", in order, by the name before their numbers."""
+    runs: dict[str, list[str]] = {}
+    for field in sorted(fields, key=natural):
+        if PICTURE.search(field) and (found := re.fullmatch(r"(.*?)[._-]?\d+\.\w+", field)):
+            runs.setdefault(found[1] or "image", []).append(field)
+    return runs
+
+
+class _Shard:
+    """Opening a video costs as much as reading a window of it, so episodes are kept."""
+
+    def __init__(self, format: Tar, file: File, samples: list[Sample]) -> None:
+        self._format, self._file, self._samples = format, file, samples
+        self._made: dict[int, Episode] = {}
+
+    def episode(self, place: int) -> Episode:
+        if place not in self._made:
+            self._made.setdefault(place, self._format.episode(self._file, self._samples[place]))
+        return self._made[place]

@@ -1,0 +1,142 @@
+"""An array of a store, as a lazy column."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
+from episodepipes.formats.stored import READ_WHOLE
+from episodepipes.formats.zarr.metadata import Described, Place
+from episodepipes.formats.zarr.stores import Store
+
+_ABSENT = 2**64 - 1  # in a shard's index
+
+
+@dataclass(frozen=True, eq=False)
+class ZarrArray:
+    store: Store
+    path: str
+    described: Described
+    may_lack: bool
+    """Whether a chunk that is not there reads as the fill value."""
+
+    @property
+    def rows(self) -> int | None:
+        return self.described.shape[0] if self.described.shape else None
+
+    def column(self, *, per_step: bool) -> Column:
+        return _Chunks(self) if per_step else _Whole(self)
+
+    def lacking(self) -> int:
+        """How many of its files are not there."""
+        total, names = math.prod(self.described.grid), self.store.names
+        if total > 2 * len(names) + 2**16:  # going through them all could take for ever
+            return total - sum(name.startswith(f"{self.path}/") for name in names) + 1
+        return sum(self._name(place) not in names for place in product(*map(range, self.described.grid)))
+
+    def _name(self, place: Place) -> str:
+        return f"{self.path}/{self.described.name_of(place)}"
+
+    def beside(self, first: Place) -> Iterator[Place]:
+        """All chunks whose place starts so."""
+        pairs = list(zip(self.described.shape, self.described.chunk, strict=True))[len(first) :]
+        return ((*first, *rest) for rest in product(*(range(-(-size // part)) for size, part in pairs)))
+
+    def _located(self, place: Place, session: Session) -> tuple[str, int, int | None] | None:
+        """A chunk's file and its bytes in that, if it is stored."""
+        shards = self.described.shards
+        outer = tuple(at // count for at, count in zip(place, shards.chunks, strict=True)) if shards else place
+        if (name := self._name(outer)) not in self.store.names:
+            if not self.may_lack:
+                raise DataError("it is missing")
+            return None
+        if shards is None:
+            return name, 0, None
+        if (size := self.store.size(name)) < shards.index_size:
+            raise DataError("its shard is cut short")
+        at = size - shards.index_size if shards.at_end else 0
+        index = session.once((self, name), lambda: shards.index(self.store.read(name, at, at + shards.index_size)))
+        start, length = index[tuple(at % count for at, count in zip(place, shards.chunks, strict=True))].tolist()
+        if start != _ABSENT and start + length > size:
+            raise DataError("its shard is cut short")
+        return None if start == _ABSENT else (name, start, start + length)
+
+    def byte_ranges(self, first: Place) -> ByteRanges:
+        def ranges() -> ByteRanges:
+            with Session.current() as session:
+                located = [found for place in self.beside(first) if (found := self._located(place, session))]
+            store = self.store
+            return [
+                one for name, start, stop in located for one in store.byte_ranges(name, start, stop or store.size(name))
+            ]
+
+        return [ranges] if self.described.shards else ranges()
+
+    def chunk(self, place: Place, session: Session) -> Array:
+        """Without what hangs over the array's edges."""
+        shape, chunk = self.described.shape, self.described.chunk
+        sizes = [min(part, size - at * part) for at, part, size in zip(place, chunk, shape, strict=True)]
+        try:
+            if (located := self._located(place, session)) is None:
+                return np.full(sizes, self.described.fill, self.described.dtype)
+            return _box(self.described.decoder(self.store.read(*located)), [0] * len(sizes), sizes)
+        except DataError as error:
+            raise DataError(f'{self.store}: "{self.path}", chunk {list(place)}: {error}.') from error.__cause__
+
+    def fill(self, first: Place, out: Array, session: Session) -> None:
+        """`out` is the part of the array that the chunks `beside` cover."""
+        for place in self.beside(first):
+            values = self.chunk(place, session)
+            corner = [at * part for at, part in zip(place, self.described.chunk, strict=True)]
+            _box(out, [0] * len(first) + corner[len(first) :], values.shape)[...] = values
+
+
+def _box(array: Array, corner: Sequence[int], sizes: Sequence[int]) -> Array:
+    index: Any = *(slice(start, start + size) for start, size in zip(corner, sizes, strict=True)), ...
+    box: Array = array[index]
+    return box
+
+
+class _Chunks(EncodedColumn):
+    cheap_below = READ_WHOLE
+
+    def __init__(self, array: ZarrArray) -> None:
+        shape, chunk, dtype = array.described.shape, array.described.chunk, array.described.dtype
+        identity = array.store.identity, array.path
+        super().__init__(shape[0], shape[1:], dtype.newbyteorder("="), identity=identity, blocks=chunk[0])
+        self._array, self._single = array, chunk[1:] == shape[1:]
+        self.unit = "step" if chunk[0] == 1 else "block"
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        numbers = rows.tolist() if self.unit == "step" else [block]
+        return [one for number in numbers for one in self._array.byte_ranges((number,))]
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array | None:
+        if self.unit == "step":
+            for row, target in zip(rows.tolist(), out[:, None], strict=True):
+                self._array.fill((row,), target, session)
+        elif self._single:  # which then need not be copied
+            return np.ascontiguousarray(self._array.chunk((block, *[0] * (out.ndim - 1)), session), out.dtype)
+        else:
+            self._array.fill((block,), out, session)
+        return None
+
+
+class _Whole(EncodedColumn, WholeArray):
+    def __init__(self, array: ZarrArray) -> None:
+        identity = array.store.identity, array.path
+        super().__init__(1, array.described.shape, array.described.dtype.newbyteorder("="), identity=identity)
+        self._array = array
+
+    def by_rows(self) -> Column:
+        return _Chunks(self._array)
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return self._array.byte_ranges(())
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        self._array.fill((), out[0, ...], session)

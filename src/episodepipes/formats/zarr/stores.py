@@ -1,0 +1,100 @@
+"""A store's entries by name, as files or as the members of a zip."""
+
+import hashlib
+import json
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+from episodepipes.extending import ByteRanges, File, Folder
+from episodepipes.formats import zips
+from episodepipes.formats.stored import placeholder
+
+_OF_MEMBER = ("header_offset", "compress_size", "file_size", "compress_type", "flag_bits", "CRC")
+_LOCAL_HEADER = 1024  # bytes that one is taken to stay within, when downloading ahead
+MARKERS = (".zgroup", "zarr.json")
+
+
+class Store(ABC):
+    url: str
+    id: str
+    identity: str
+    names: Collection[str]
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes | bytearray: ...
+
+    @abstractmethod
+    def byte_ranges(self, name: str, start: int, stop: int) -> ByteRanges: ...
+
+    def __str__(self) -> str:
+        return self.url
+
+
+class InFolder(Store):
+    def __init__(self, folder: Folder) -> None:
+        self.names = self._files = {file.id: file for file in folder.files(hidden=True)}
+        self.url, self.id = folder.url, folder.id or folder.url.rstrip("/").rpartition("/")[2]
+        stamps = "".join(self._files[name].identity for name in sorted(self._files))
+        self.identity = hashlib.blake2b(stamps.encode(errors="surrogatepass")).hexdigest()
+
+    def size(self, name: str) -> int:
+        return self._files[name].size
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        with (file := self._files[name]).open() as stream:
+            if start:
+                stream.seek(start)
+            return stream.read((file.size if stop is None else stop) - start)
+
+    def byte_ranges(self, name: str, start: int, stop: int) -> ByteRanges:
+        return [(self._files[name], start, stop)]
+
+
+class InZip(Store):
+    """With a member for each frame the directory is slow to parse, so it is kept on disk."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self.url, self.id, self.identity = file, file.url, file.id or file.name, file.identity
+        if (kept := file.recall("zip 1")) is not None:
+            members = json.loads(zlib.decompress(kept))
+        else:
+            with file.open() as stream:
+                entries = zips.directory(file, stream, _diagnosis)
+            members = {entry.orig_filename: [getattr(entry, name) for name in _OF_MEMBER] for entry in entries}
+            file.remember("zip 1", zlib.compress(json.dumps(members).encode(), 1))
+        marked = [name for name in members if name.rpartition("/")[2] in MARKERS]
+        self._root = min(marked, key=len, default="").removesuffix(MARKERS[0]).removesuffix(MARKERS[1])
+        self.names = self._members = {
+            name.removeprefix(self._root): row for name, row in members.items() if name.startswith(self._root)
+        }
+
+    def size(self, name: str) -> int:
+        return int(self._members[name][2])
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes | bytearray:
+        entry = zipfile.ZipInfo(self._root + name)
+        for attribute, value in zip(_OF_MEMBER, self._members[name], strict=True):
+            setattr(entry, attribute, value)
+        with self._file.open() as stream, zips.decompressing():
+            member = zips.member(stream, entry, "zarr's ZipStore")
+            member.check_size()
+            if stop is None or member.compressed:
+                data = member.whole(stream)
+                return data if stop is None else data[start:stop]
+            zips.fill(stream, member.offset + start, memoryview(data := bytearray(stop - start)))
+            return data
+
+    def byte_ranges(self, name: str, start: int, stop: int) -> ByteRanges:
+        offset, stored, size = self._members[name][:3]
+        start, stop = (start, stop) if stored == size else (0, stored)
+        spans = (offset, offset + _LOCAL_HEADER), (offset + start, offset + stop + _LOCAL_HEADER)
+        return [(self._file, begin, min(end, self._file.size)) for begin, end in spans]
+
+
+def _diagnosis(start: bytes, error: Exception) -> str:
+    return placeholder(start) or f"the zip is cut short or damaged ({error})"

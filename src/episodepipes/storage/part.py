@@ -1,0 +1,68 @@
+"""A stretch of a file, as a file."""
+
+import io
+import posixpath
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import IO, Any, cast
+
+from episodepipes.storage.file import File
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(File):
+    """A member of an archive that is stored as it is. Any format can read it in place."""
+
+    whole: File = field(repr=False)
+    start: int
+
+    @classmethod
+    def of(cls, whole: File, name: str, start: int, size: int) -> "Part":
+        store, path = whole._place_
+        return cls(f"{whole.url}/{name}", size, whole.version, name, -1, store, path, whole=whole, start=start)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.url)
+
+    def _located_(self, start: int, stop: int) -> tuple[File, int, int]:
+        return self.whole._located_(self.start + start, self.start + min(stop, self.size))
+
+    def headers_kept(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @contextmanager
+    def open_latest(self) -> Iterator[tuple[IO[bytes], File]]:
+        with self.whole.open() as stream:
+            yield cast(IO[bytes], _Stretch(stream, self.start, self.size)), self
+
+    def __fspath__(self) -> str:
+        raise TypeError(f"{self.url!r} lies within another file; use its open().")
+
+
+class _Stretch(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], start: int, size: int) -> None:
+        self._stream, self._start, self._size, self._at = stream, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(self._size - self._at, 0)
+        self._stream.seek(self._start + min(self._at, self._size))
+        data = self._stream.read(left if size is None or size < 0 else min(size, left))
+        self._at += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
