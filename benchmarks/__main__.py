@@ -18,7 +18,7 @@ CHARTED = {
     "diamond_segments": "DIAMOND segments",
     "minerl_transitions": "MineRL transitions",
 }
-CONTESTS = [*CHARTED, "robot_cameras", "robot_clips", "robot_pictures"]
+CONTESTS = [*CHARTED, "robot_cameras", "robot_clips", "robot_pictures", "rlds_samples", "zarr_samples", "tar_clips"]
 NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
 NAMES += ["single_steps", "replay_vectors", "augmenting", "profile_cost"]
 

@@ -24,7 +24,7 @@ OURS, INLINE = "episodepipes", "episodepipes, inline"
 BUILD = Path(__file__).parents[1] / "build"
 PEERS, RESULTS = BUILD / "peers", BUILD / "bench"
 LEROBOT = BUILD / "lerobot"  # an environment of its own
-_FROM_PEERS = ("Grain", "Granular", "TorchRL")
+_FROM_PEERS = ("Grain", "Granular", "TFDS", "TorchRL")
 
 
 def megabytes(process: psutil.Process) -> float:

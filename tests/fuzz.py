@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import traceback
 import warnings
 import zipfile
 from collections import Counter, OrderedDict, defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +28,9 @@ import psutil
 import torch
 
 import episodepipes as ep
+from episodepipes.cli import demo_formats
 from episodepipes.formats import npy, pickles
+from episodepipes.formats.rlds.records import checksum
 from episodepipes.formats.video import index as video_index
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.reading.pages import scratch_reading
@@ -178,6 +182,69 @@ def index_entries():
     return lambda rng: mutated(rng, packed), read
 
 
+def in_folder(write, damage):
+    """One file of a sound dataset is damaged. `damage(rng, path, data)` gives its new bytes."""
+    write(folder := Path("dataset"))
+    sound = {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+    def make(rng):
+        path = rng.choice(list(sound))
+        if path.suffix in (".json", "") and sound[path][:1] == b"{" and rng.random() < 0.8:
+            return path, json.dumps(altered(rng, json.loads(sound[path])), default=torch.Tensor.tolist).encode()
+        return path, damage(rng, path, sound[path])
+
+    def read(given):
+        given[0].write_bytes(given[1])
+        try:
+            for episode in ep.open_dataset(folder):
+                [episode[key][:64] for key in episode], dict(episode.meta)
+        finally:
+            given[0].write_bytes(sound[given[0]])
+
+    return make, read
+
+
+def rlds_datasets():
+    def damage(rng, path, data):
+        if path.suffix == ".json" or rng.random() < 0.2:
+            return mutated(rng, data)
+        length = len(body := mutated(rng, data[12:-4])).to_bytes(8, "little")
+        return b"".join(part + checksum(part).to_bytes(4, "little") for part in (length, body))
+
+    return in_folder(lambda folder: demo_formats.write_rlds(folder, [3], size=8), damage)
+
+
+def zarr_stores():
+    def write(folder):
+        demo_formats.write_zarr(folder / "a.zarr", [2, 3], size=8)
+        root = zarr.open_group(folder / "b.zarr", mode="w")
+        root.create_array("x", data=np.arange(12).reshape(6, 2), chunks=(2, 1), shards=(4, 2))
+        root.create_array("y", data=np.arange(6.0), compressors=zarr.codecs.BloscCodec())
+        root.create_array("text", shape=6, dtype=str, compressors=None)[:] = list("abcdef")
+        shutil.make_archive(folder / "c.zarr", "zip", folder / "a.zarr")
+
+    import zarr
+
+    return in_folder(write, lambda rng, path, data: (rezipped if path.suffix == ".zip" else mutated)(rng, data))
+
+
+def tar_shards():
+    def write(folder):
+        folder.mkdir()
+        demo_formats.write_tar(folder / "0.tar", [3], size=16)
+
+    return in_folder(write, lambda rng, path, data: mutated(rng, data.rstrip(b"\0")) + bytes(2048))
+
+
+def episode_lists():
+    def write(folder):
+        folder.mkdir()
+        listed = [{"obs": {"x": np.eye(3)}, "action": [1, 2], "id": 1}, [{"action": 0.5}]]
+        (folder / "a.pkl").write_bytes(pickle.dumps(listed))
+
+    return in_folder(write, lambda rng, path, data: mutated(rng, data))
+
+
 TARGETS = {
     target.__name__: target
     for target in (
@@ -189,6 +256,10 @@ TARGETS = {
         buffer_states,
         statistics,
         index_entries,
+        rlds_datasets,
+        tar_shards,
+        episode_lists,
+        *([zarr_stores] if find_spec("zarr") else []),
     )
 }
 

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import pickle
 import re
 import shutil
 import threading
@@ -8,9 +9,10 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import episodepipes as ep
-from episodepipes.cli import demo_robots
+from episodepipes.cli import demo_formats, demo_robots
 from episodepipes.testing import check_stage, episodes
 from support import write_lmdb, write_npz
 from videos import write_video
@@ -38,6 +40,11 @@ def tables(folder):
     return files(folder, ".csv", lambda path: path.write_text("a\n1\n2\n3\n"))
 
 
+def logs(folder):
+    Image.new("RGB", (2, 2)).save(folder / "a.png")
+    return files(folder, ".csv", lambda path: path.write_text("a,b\na.png,1\n"))
+
+
 def written(write, folder):
     write(folder, [2, 3, 4, 2])
     return [folder]
@@ -53,6 +60,7 @@ class Sizes(ep.Format):
         return ep.Episode.from_arrays({"size": [file.size]})
 
 
+PICKLED = pickle.dumps([{"action": np.arange(3)}] * 2)
 SAME = ep.map(lambda item: item)
 BUILT_IN = {
     "augment": lambda _: (ep.augment(ep.transforms.random_shift(1), ["image"]), batches()),
@@ -63,10 +71,12 @@ BUILT_IN = {
     # Its rows follow the number of ranks, unless the batches are counted first.
     "consecutive": lambda _: (ep.consecutive(2) | ep.batch(2) | ep.take(1, None), some()),
     "conform": lambda _: (ep.conform({"image": (6, 6, 3), "action": (4,), "x": (2,)}, optional=["x"]), some()),
+    "cut": lambda _: (ep.cut(indices=[1]), some()),
     "derive": lambda _: (ep.derive("total", np.cumsum, "reward"), some()),
     "filter": lambda _: (ep.filter(lambda window: window.start), windows()),
     "join": lambda at: (tables(at) and ep.join(".csv", ep.read_table()), write_npz(at, 3, 3, 3) | ep.read_npz()),
     "list_files": lambda at: (SAME, tables(at)),
+    "load_pictures": lambda at: (ep.load_pictures(["a"]), logs(at) | ep.read_table()),
     "locked": lambda at: (anew(at, lambda out: ep.locked(ep.read_npz() | ep.write_npz(out))), write_npz(at, 3, 4, 5)),
     "map": lambda _: (ep.map(len), some()),
     "mix": lambda _: (SAME, ep.mix([windows() | ep.shuffle(), some() | ep.segment(2)], [2, 1])),
@@ -86,6 +96,10 @@ BUILT_IN = {
         write_lmdb(at, {f"{n // 2}/{n % 2}": n for n in range(8)}),
     ),
     "read_npz": lambda at: (ep.read_npz(), write_npz(at, 3, 4, 5)),
+    "read_pickle": lambda at: (ep.read_pickle(), files(at, ".pkl", lambda path: path.write_bytes(PICKLED))),
+    "read_rlds": lambda at: (ep.read_rlds(), written(demo_formats.write_rlds, at) and ep.list_files(at, "*.tfrecord*")),
+    "read_tar": lambda at: (ep.read_tar(), written(demo_formats.write_tar, at / "a.tar")),
+    "read_zarr": lambda at: (ep.read_zarr(), written(demo_formats.write_zarr, at)),
     "read_table": lambda at: (ep.read_table(), tables(at)),
     "read_torch": lambda at: (ep.read_torch(), files(at, ".pt", lambda path: torch.save({"x": torch.rand(3)}, path))),
     "read_video": lambda at: (ep.read_video(), files(at, ".mp4", lambda path: write_video(path, 5))),
@@ -102,6 +116,7 @@ BUILT_IN = {
     "split": lambda _: (ep.split(0.5, part="train"), episodes(*[2] * 9)),
     "subsample": lambda _: (ep.subsample(2, offset=0), some()),
     "take": lambda _: (ep.take(1, 6), windows()),
+    "unstack": lambda _: (ep.unstack(), some() | ep.select("action")),
     "write_lmdb": lambda at: (anew(at, lambda out: ep.write_lmdb(out, {"step": "{episode}/{step}"})), some()),
     "write_npz": lambda at: (anew(at, ep.write_npz), some()),
 }

@@ -66,7 +66,8 @@ def test_it_says_what_it_looked_for(tmp_path):
 def test_two_layouts_need_a_choice(tmp_path):
     write_npz(tmp_path, 3)
     videos(tmp_path, [5])
-    with pytest.raises(ep.DataError, match=r"holds npz \(0.npz\) and video \(0.mp4\)"):
+    (tmp_path / "0.mp4").rename(tmp_path / "a.mp4")  # or the two would be joined
+    with pytest.raises(ep.DataError, match=r"holds npz \(0.npz\) and video \(a.mp4\)"):
         ep.open_dataset(tmp_path)
     assert [len(ep.open_dataset(tmp_path, layout=layout).peek()) for layout in ("npz", "video")] == [3, 5]
 

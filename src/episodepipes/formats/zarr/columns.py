@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
-from episodepipes.formats.stored import READ_WHOLE
+from episodepipes.formats.stored import READ_WHOLE, check_claim
 from episodepipes.formats.zarr.metadata import Described, Place
 from episodepipes.formats.zarr.stores import Store
+from episodepipes.formats.zips import naming
 
+_MOST_LACKING = 2**20
 _ABSENT = 2**64 - 1  # in a shard's index
 
 
@@ -24,19 +26,26 @@ class ZarrArray:
     may_lack: bool
     """Whether a chunk that is not there reads as the fill value."""
 
+    max_bytes: int
+
+    def __post_init__(self) -> None:
+        if (claimed := math.prod(self.described.grid)) > len(self.store.names) + _MOST_LACKING:
+            raise DataError(f"it claims {claimed:,} chunks, and the whole store has {len(self.store.names):,} files")
+
     @property
     def rows(self) -> int | None:
         return self.described.shape[0] if self.described.shape else None
 
     def column(self, *, per_step: bool) -> Column:
-        return _Chunks(self) if per_step else _Whole(self)
+        if per_step:
+            return _Chunks(self)
+        with naming(self.store, self.path):
+            check_claim(math.prod(self.described.shape) * self.described.dtype.itemsize, self.max_bytes)
+        return _Whole(self)
 
     def lacking(self) -> int:
         """How many of its files are not there."""
-        total, names = math.prod(self.described.grid), self.store.names
-        if total > 2 * len(names) + 2**16:  # going through them all could take for ever
-            return total - sum(name.startswith(f"{self.path}/") for name in names) + 1
-        return sum(self._name(place) not in names for place in product(*map(range, self.described.grid)))
+        return sum(self._name(place) not in self.store.names for place in product(*map(range, self.described.grid)))
 
     def _name(self, place: Place) -> str:
         return f"{self.path}/{self.described.name_of(place)}"

@@ -107,7 +107,8 @@ class Zarr(NamedArrays):
 
     def _array(self, store: "_Contents", path: str) -> ZarrArray:
         with naming(store.url, path), understanding("Zarr"):
-            return ZarrArray(store.entries, path, described(store.paths[path], self.max_bytes), self.missing != "error")
+            found = described(store.paths[path], self.max_bytes)
+            return ZarrArray(store.entries, path, found, self.missing != "error", self.max_bytes)
 
     def _report(self, store: "_Contents", arrays: Sequence[Stored]) -> None:
         chunked = [array for array in arrays if isinstance(array, ZarrArray) and self.missing == "warn"]

@@ -53,8 +53,11 @@ def described(text: dict[str, Any], max_bytes: int) -> Described:
     found = _second(text) if text["zarr_format"] == 2 else _third(text)
     if found.dtype.kind not in "biufcSUOMm":
         raise DataError(f"it is of {found.dtype}, which is not read; leave it out of keys=")
-    if len(found.chunk) != len(found.shape) or min(found.chunk, default=1) < 1:
-        raise ValueError("its chunks do not fit its shape")
+    for sizes in (found.chunk, *([found.shards.chunks] if found.shards else [])):
+        if len(sizes) != len(found.shape) or min(sizes, default=1) < 1:
+            raise ValueError("its chunks do not fit its shape")
+    if found.name_parts[1] not in (".", "/"):
+        raise ValueError("its separator is neither a dot nor a slash")
     check_shape(found.shape, 2**48)
     across = (-(-size // part) * part for size, part in zip(found.shape[1:], found.chunk[1:], strict=True))
     check_claim(math.prod([*found.chunk[:1], *across]) * found.dtype.itemsize, max_bytes)

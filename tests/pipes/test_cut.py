@@ -1,0 +1,205 @@
+"""Files that hold many episodes. `x` counts the file's steps."""
+
+import csv
+import itertools
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import episodepipes as ep
+from support import Counted, check_resumes, plain
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*episodes are left out")
+LENGTHS = [4, 1, 7, 3]
+X, ENDS = np.arange(15), np.cumsum(LENGTHS)
+LAST, FIRST = np.isin(X, ENDS - 1), np.isin(X, [0, *ENDS])
+PIECES = [part.tolist() for part in np.split(X, ENDS[:-1])]
+
+
+def flat(meta=None, **arrays):
+    return ep.source([ep.Episode.from_arrays({"x": X, **arrays}, id="log", meta=meta, length_from="x")])
+
+
+def steps(episodes, key="x"):
+    return [episode[key][:].tolist() for episode in episodes]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"ends": "last"},
+        {"ends": ["early", "late"]},
+        {"starts": "first"},
+        {"by": "number"},
+        {"by": "name"},
+        {"indices": "cuts"},
+        {"indices": ENDS},
+        {"indices": [0, 4, 5, 12]},
+        {"lengths": LENGTHS},
+    ],
+)
+def test_every_rule_gives_the_same_episodes(rule):
+    number = np.repeat([7, 2, 9, 0], LENGTHS)
+    arrays = {"last": LAST[:, None] * 1.0, "early": LAST & (X < 5), "late": X == 11, "first": FIRST, "number": number}
+    episodes = flat({"cuts": ENDS[:-1], "seed": 3}, name=number.astype(str), **arrays) | ep.cut(**rule)
+    assert steps(episodes) == PIECES and plain(episodes) == [f"log/{k}" for k in range(4)]
+    assert [(episode.number, episode.meta["seed"]) for episode in episodes] == [(k, 3) for k in range(4)]
+    check_resumes(lambda: episodes | ep.segment(2, pad="end") | ep.shuffle())
+
+
+def test_only_the_flags_are_read_and_no_offset_crosses():
+    image = Counted(np.arange(16))
+    episodes = flat(done=LAST, image=image) | ep.cut(ends="done")
+    assert len(episodes) == 4 and not image.seen
+    batch = (episodes | ep.segment(None) | ep.batch(15) | ep.collate([ep.Field("image", 1)])).peek()
+    assert batch["image"].tolist() == np.where(LAST & (X < 14), 0, X + 1).tolist()  # only the last has a final row
+
+
+def test_arrays_with_a_row_for_each_episode():
+    meta = {"obs": np.arange(19), "returns": [1.0, 2.0, 3.0, 4.0]}
+    episodes = flat(meta) | ep.cut(lengths=LENGTHS, final=["obs"], each=["returns"])
+    assert steps(episodes, "obs") == [[0, 1, 2, 3, 4], [5, 6], list(range(7, 15)), [15, 16, 17, 18]]
+    assert [dict(episode.meta) for episode in episodes] == [{"returns": value} for value in meta["returns"]]
+    with pytest.raises(ep.DataError, match='"obs" has 19 rows, where 2 episodes with 15 steps need 17'):
+        list(flat(meta) | ep.cut(indices=[3], final=["obs"]))
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ({"lengths": [4, 4]}, "add up to 8"),
+        ({"indices": [9, 4]}, "must rise"),
+        ({"indices": [16]}, "must rise"),
+        ({"indices": [1.5]}, "whole numbers"),
+        ({"ends": "x"}, "one flag a step"),
+        ({"starts": "absent"}, "no key"),
+    ],
+)
+def test_a_rule_that_does_not_fit(rule, message):
+    with pytest.raises(ep.DataError, match=message):
+        list(flat() | ep.cut(**rule))
+
+
+def test_one_rule_is_needed_and_alternating_rows_are_noticed():
+    for rule in [{}, {"ends": "a", "by": "b"}, {"by": "a", "merge_runs": True}]:
+        with pytest.raises(TypeError):
+            ep.cut(**rule)
+    with pytest.warns(ep.DataWarning, match="2 values in 15 stretches"):
+        list(flat(env=X % 2) | ep.cut(by="env"))
+
+
+def save_hdf5(path, arrays):
+    with h5py.File(path, "w") as file:
+        file.update(arrays)
+
+
+def save_csv(path, arrays):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([arrays, *zip(*(array.tolist() for array in arrays.values()), strict=True)])
+
+
+SAVE = {
+    "hdf5": save_hdf5,
+    "npz": lambda path, arrays: np.savez_compressed(path, **arrays),
+    "pt": lambda path, arrays: torch.save({key: torch.as_tensor(array) for key, array in arrays.items()}, path),
+    "csv": save_csv,
+    "parquet": lambda path, arrays: pq.write_table(pa.table(arrays), path),
+}
+
+
+def saved(folder, suffix="hdf5", name="data", **arrays):
+    SAVE[suffix](path := folder / f"{name}.{suffix}", {"x": X, "actions": -X, **arrays})
+    return path
+
+
+@pytest.mark.parametrize("suffix", SAVE)
+@pytest.mark.parametrize(
+    "told",
+    [
+        {"terminals": LAST & (X < 5), "timeouts": LAST & (X > 5)},
+        {"terminals": np.zeros(15), "timeouts": LAST * 1.0},
+        {"done": LAST & (X < 14)},
+        {"episode_starts": FIRST},
+        {"episode_index": FIRST.cumsum(), "done": X == 2},
+    ],
+)
+def test_a_flat_file_opens_as_its_episodes(tmp_path, suffix, told, workers):
+    episodes = ep.open_dataset(saved(tmp_path, suffix, **told))
+    assert steps(episodes) == PIECES
+    batch = (episodes | ep.segment(7, pad="end") | ep.batch(4) | ep.collate(["x"], **workers)).peek()
+    assert batch["x"].tolist() == [piece + [0] * (7 - len(piece)) for piece in PIECES]
+
+
+@pytest.mark.parametrize("suffix", ["hdf5", "npz", "pt"])
+@pytest.mark.parametrize("told", [{"indices": ENDS[:-1]}, {"episode_ends": ENDS}, {"episode_lengths": LENGTHS}])
+def test_listed_boundaries_and_final_observations(tmp_path, suffix, told):
+    more = {"obs": np.arange(19), "terminal": [True, False, True, True], "metadata/weights": np.zeros((4, 2))}
+    episodes = ep.open_dataset(saved(tmp_path, suffix, **told, **more))
+    assert steps(episodes) == PIECES and steps(episodes, "obs")[1:3] == [[5, 6], list(range(7, 15))]
+    assert [(e.meta["terminal"], e.meta["metadata/weights"].shape) for e in episodes] == [
+        (t, (4, 2)) for t in more["terminal"]
+    ]
+
+
+def test_doubt_is_told_and_its_advice_works(tmp_path):
+    success = np.isin(X, [1, 2, 3, 8, 9, 10, 11])
+    with pytest.warns(ep.DataWarning, match='"terminals" stays true.*only at "timeouts".*layout="hdf5"'):
+        assert steps(ep.open_dataset(saved(tmp_path, terminals=success, timeouts=LAST))) == PIECES
+    with pytest.warns(ep.DataWarning, match="ends where each run does"):
+        assert list(map(len, ep.open_dataset(saved(tmp_path, terminals=success)))) == [4, 8, 3]
+    assert len(ep.open_dataset(tmp_path, layout="hdf5") | ep.cut(ends="terminals")) == 8
+    with pytest.warns(ep.DataWarning, match="is never true, so its 15 steps are taken for one episode"):
+        assert len(ep.open_dataset(saved(tmp_path, terminals=X < 0))) == 1
+
+
+def test_a_folder_of_whole_episodes_is_as_it_was(tmp_path):
+    for name, done in enumerate([X < 0, X == 14, X > 9]):
+        saved(tmp_path, "npz", name, done=done)
+    guessed, named = ep.open_dataset(tmp_path), ep.open_dataset(tmp_path, layout="npz")
+    assert guessed.state_dict() == named.state_dict() and plain(guessed) == ["0.npz", "1.npz", "2.npz"]
+
+
+def test_a_state_from_before_the_cut_is_refused_with_the_cure(tmp_path):
+    saved(tmp_path, done=LAST)
+    uncut, cut = (ep.open_dataset(tmp_path, layout=layout) | ep.segment(1) for layout in ("hdf5", "flat"))
+    list(itertools.islice(uncut, 5))
+    with pytest.raises(ep.StateError, match='layout="npz", "torch", "hdf5"'):
+        cut.load_state_dict(uncut.state_dict())
+        list(cut)
+    (cured := ep.open_dataset(tmp_path, layout="hdf5") | ep.segment(1)).load_state_dict(uncut.state_dict())
+    assert cured.peek().start == 5
+
+
+def test_a_damaged_flat_file_is_skipped_and_numbers_stay_apart(tmp_path):
+    for name in range(3):
+        saved(tmp_path, "npz", name, done=LAST if name != 1 else LAST * 2, filler=np.zeros((15, 99 * (name == 0))))
+    with pytest.warns(ep.DataWarning, match="1.npz"):
+        episodes = list(ep.open_dataset(tmp_path, max_errors=1))
+    assert len(episodes) == len({episode.number for episode in episodes}) == 8
+    twice = ep.source(episodes) | ep.cut(by="x")
+    assert len({episode.number for episode in twice}) == 30
+
+
+@pytest.mark.parametrize("suffix", ["hdf5", "npz", "pt"])
+def test_padded_episodes(tmp_path, suffix, workers):
+    rows = np.arange(28).reshape(4, 7)
+    more = {"obs": np.arange(64).reshape(4, 8, 2), "lengths": np.array(LENGTHS), "goal": np.eye(4)}
+    SAVE[suffix](tmp_path / f"a.{suffix}", {"x": rows, "actions": -rows, **more})
+    episodes = ep.open_dataset(tmp_path)
+    assert steps(episodes) == [row[:length] for row, length in zip(rows.tolist(), LENGTHS, strict=True)]
+    assert [e["obs"].shape for e in episodes] == [(n + 1, 2) for n in LENGTHS]
+    batch = (episodes | ep.segment(3) | ep.batch(9) | ep.collate(["x", "goal"], **workers)).peek()
+    assert batch["x"][:, 0].tolist() == [0, 14, 17, 21] and batch["goal"].argmax(1).tolist() == [0, 2, 2, 3]
+
+
+def test_unstacking_by_a_mask():
+    def rows(mask):
+        return ep.source([ep.Episode.from_arrays({"x": [[1, 2], [3, 4]], "mask": np.array(mask, bool)})])
+
+    assert steps(rows([[1, 0], [1, 1]]) | ep.unstack("mask")) == [[1], [3, 4]]
+    with pytest.raises(ep.DataError, match="real step after padding"):
+        list(rows([[0, 1], [1, 1]]) | ep.unstack("mask"))
