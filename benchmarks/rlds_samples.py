@@ -7,6 +7,7 @@ import numpy as np
 import simplejpeg
 from contest import INLINE, OURS
 from measure import on_two_threads, rows
+from robot_frames import frames
 
 import episodepipes as ep
 from episodepipes.cli.demo_formats import describe_rlds, record, tensor
@@ -16,8 +17,6 @@ CAMERAS = ["image", "wrist_image"]
 
 
 def write(folder: Path) -> None:
-    from robot_frames import frames
-
     jpegs = [simplejpeg.encode_jpeg(frame, 95, colorsubsampling="420") for frame in frames(256, 256)][:LENGTH]
     episode = record({f"steps/{key}": jpegs for key in CAMERAS} | {"steps/action": np.zeros((LENGTH, 7), np.float32)})
     (root := folder / "ball/1.0.0").mkdir(parents=True)

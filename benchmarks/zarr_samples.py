@@ -14,9 +14,9 @@ import zarr
 from contest import INLINE, OURS
 from loaders import data_loader
 from measure import on_two_threads, rows
-from robot_frames import frames
 
 import episodepipes as ep
+from episodepipes.cli.demo_robots import made_up
 
 CODEC, STEPS, BATCH = os.environ.get("CODEC", "lz4"), 30_000, 32
 SIDE, CHUNK, SAMPLES = (224, 1, 320) if CODEC == "jpegxl" else (96, 50, 3200)
@@ -39,7 +39,10 @@ PACKER = JpegXl() if CODEC == "jpegxl" else numcodecs.Blosc(CODEC, 5, 2 * (CODEC
 
 def write(folder: Path) -> None:
     """A few chunks are encoded, and copied to every place."""
-    root, scene = zarr.open_group(folder / "a.zarr", mode="w", zarr_format=2), np.stack(list(frames(SIDE, SIDE)))
+    root, scene = (
+        zarr.open_group(folder / "a.zarr", mode="w", zarr_format=2),
+        made_up(np.random.default_rng(0), 600, SIDE)[0],
+    )
     root.create_array("meta/episode_ends", data=np.arange(200, STEPS + 1, 200))
     for key in ("state", "action"):
         root.create_array(f"data/{key}", data=np.ones((STEPS, 2), np.float32), chunks=(STEPS, 2))

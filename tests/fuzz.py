@@ -220,6 +220,7 @@ def zarr_stores():
         root = zarr.open_group(folder / "b.zarr", mode="w")
         root.create_array("x", data=np.arange(12).reshape(6, 2), chunks=(2, 1), shards=(4, 2))
         root.create_array("y", data=np.arange(6.0), compressors=zarr.codecs.BloscCodec())
+        root.create_array("z", data=np.arange(18000).reshape(6, -1), compressors=zarr.codecs.BloscCodec(blocksize=9999))
         root.create_array("text", shape=6, dtype=str, compressors=None)[:] = list("abcdef")
         shutil.make_archive(folder / "c.zarr", "zip", folder / "a.zarr")
 

@@ -66,6 +66,24 @@ def test_as_a_folder_and_as_zips(tmp_path, version, options):
     assert whole(path.rename(tmp_path / "no suffix")) == expected
 
 
+@pytest.mark.parametrize("name", ["lz4", "zstd"])
+@pytest.mark.parametrize(("level", "shuffle"), [(5, 0), (5, 1), (5, 2), (0, 0)])
+def test_frames_are_decoded_without_the_rest_of_their_chunk(tmp_path, monkeypatch, name, level, shuffle):
+    frames = np.random.default_rng(0).integers(0, 9, (20, 101, 101, 3)).astype(np.float32)
+    packer, sizes, real = numcodecs.Blosc(name, level, shuffle, 2**15), [], numcodecs.blosc.decompress
+    path = store(tmp_path / "a.zarr", 2, frames, "float32", chunks=(9, 101, 101, 3), compressors=packer)
+    episodes = list(ep.open_dataset(path))
+    monkeypatch.setattr(numcodecs.blosc, "decompress", lambda *data: sizes.append(len(found := real(*data))) or found)
+    for episode, expected in zip(episodes, np.split(frames, ENDS[:-1]), strict=True):
+        assert all(np.array_equal(episode["key"][step], frame) for step, frame in enumerate(expected))
+    assert max(sizes, default=0) < frames[:4].nbytes and len(sizes) == (20 if level else 0)
+    monkeypatch.setattr(numcodecs.blosc, "decompress", real)
+    assert whole(path) == frames.tolist()
+    (chunk := path / "data/key/0.0.0.0").write_bytes(chunk.read_bytes()[:-1])
+    with pytest.raises(ep.DataError, match="damaged"):
+        whole(path)
+
+
 def with_codec(path, codec):
     described = json.loads((file := path / "data/key/.zarray").read_text())
     file.write_text(json.dumps(described | {"compressor": codec}))

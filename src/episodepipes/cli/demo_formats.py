@@ -16,6 +16,14 @@ from episodepipes.cli.demo_robots import made_up
 from episodepipes.formats.jpeg import encode_jpeg
 from episodepipes.formats.rlds.records import checksum
 
+_CLASSES = {
+    "featuresDict": "features_dict.FeaturesDict",
+    "sequence": "dataset_feature.Dataset",
+    "tensor": "tensor_feature.Tensor",
+    "image": "image_feature.Image",
+    "text": "text_feature.Text",
+}
+
 
 def _varint(number: int) -> bytes:
     number %= 2**64
@@ -41,11 +49,22 @@ def record(entries: Mapping[str, Any]) -> bytes:
     return length + struct.pack("<I", checksum(length)) + data + struct.pack("<I", checksum(data))
 
 
+def _with_classes(node: Any) -> Any:
+    """TensorFlow Datasets wants each feature to name its class."""
+    if not isinstance(node, dict):
+        return node
+    kind = next(iter(node), None) if len(node) == 1 else None
+    named = {"pythonClassName": f"tensorflow_datasets.core.features.{_CLASSES[kind]}"} if kind in _CLASSES else {}
+    return named | {key: _with_classes(value) for key, value in node.items()}
+
+
 def describe_rlds(folder: Path, steps: dict[str, Any], meta: dict[str, Any], splits: Mapping[str, list[int]]) -> None:
     listed = [{"name": name, "shardLengths": list(map(str, counts))} for name, counts in splits.items()]
     features = {"steps": {"sequence": {"feature": {"featuresDict": {"features": steps}}, "length": "-1"}}, **meta}
-    (folder / "features.json").write_text(json.dumps({"featuresDict": {"features": features}}))
-    (folder / "dataset_info.json").write_text(json.dumps({"name": "ball", "version": "1.0.0", "splits": listed}))
+    (folder / "features.json").write_text(json.dumps(_with_classes({"featuresDict": {"features": features}})))
+    (folder / "dataset_info.json").write_text(
+        json.dumps({"name": "ball", "version": "1.0.0", "fileFormat": "tfrecord", "splits": listed})
+    )
 
 
 def tensor(dtype: str, *shape: int, kind: str = "tensor", **more: str) -> dict[str, Any]:

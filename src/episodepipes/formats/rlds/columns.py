@@ -13,7 +13,7 @@ from episodepipes.formats.pictures import JPEG_START
 from episodepipes.formats.rlds import decoding, protobuf
 from episodepipes.formats.rlds.description import Feature
 from episodepipes.formats.rlds.records import Record, reader
-from episodepipes.formats.stored import READ_WHOLE, RangeColumn
+from episodepipes.formats.stored import READ_WHOLE, RangeColumn, runs
 from episodepipes.formats.whole import understanding
 
 _CHECKED = 2**20  # a record up to this size is read whole for any key, which lets its checksum be checked
@@ -84,8 +84,11 @@ class _Items(EncodedColumn):
         if len(places) != len(self):
             raise DataError(f"it has {len(places)} steps, where the episode has {len(self)}")
         with self._record.file.open() as stream:
-            read = reader(stream)
-            return [read(start, stop) for start, stop in places[steps].tolist()]
+            found = []
+            for _, run in runs(steps, places[steps]):  # one read for each
+                read = protobuf.within(reader(stream)(origin := int(run[0, 0]), int(run[-1, 1])), origin)
+                found += [read(start, stop) for start, stop in run.tolist()]
+        return found
 
     def layout(self) -> Layout:
         with _naming(self._label):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
-from episodepipes.formats.stored import READ_WHOLE, check_claim
+from episodepipes.formats.stored import READ_WHOLE, bytes_of, check_claim, runs
+from episodepipes.formats.zarr import blosc
 from episodepipes.formats.zarr.metadata import Described, Place
 from episodepipes.formats.zarr.stores import Store
 from episodepipes.formats.zips import naming
 
 _MOST_LACKING = 2**20
+_LARGE_STEP = 8192  # bytes
 _ABSENT = 2**64 - 1  # in a shard's index
 
 
@@ -38,7 +41,11 @@ class ZarrArray:
 
     def column(self, *, per_step: bool) -> Column:
         if per_step:
-            return _Chunks(self)
+            shape, chunk, dtype = self.described.shape, self.described.chunk, self.described.dtype
+            large = math.prod(chunk[1:]) * dtype.itemsize >= _LARGE_STEP and chunk[0] > 1
+            return (_Frames if self.described.decoder.only_blosc and large and chunk[1:] == shape[1:] else _Chunks)(
+                self
+            )
         with naming(self.store, self.path):
             check_claim(math.prod(self.described.shape) * self.described.dtype.itemsize, self.max_bytes)
         return _Whole(self)
@@ -85,16 +92,36 @@ class ZarrArray:
 
         return [ranges] if self.described.shards else ranges()
 
+    @contextmanager
+    def _naming(self, place: Place) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            raise DataError(f'{self.store}: "{self.path}", chunk {list(place)}: {error}.') from error.__cause__
+
     def chunk(self, place: Place, session: Session) -> Array:
         """Without what hangs over the array's edges."""
         shape, chunk = self.described.shape, self.described.chunk
         sizes = [min(part, size - at * part) for at, part, size in zip(place, chunk, shape, strict=True)]
-        try:
+        with self._naming(place):
             if (located := self._located(place, session)) is None:
                 return np.full(sizes, self.described.fill, self.described.dtype)
             return _box(self.described.decoder(self.store.read(*located)), [0] * len(sizes), sizes)
-        except DataError as error:
-            raise DataError(f'{self.store}: "{self.path}", chunk {list(place)}: {error}.') from error.__cause__
+
+    def fill_rows(self, number: int, first: int, out: Array, session: Session) -> None:
+        """From row `first` of a Blosc chunk of whole steps."""
+        place, step = (number, *[0] * (out.ndim - 1)), out[:1].nbytes
+        with self._naming(place):
+            if (located := self._located(place, session)) is None:
+                out[...] = self.described.fill
+                return
+            name, start, stop = located
+            size, decoded = (stop or self.store.size(name)) - start, step * self.described.chunk[0]
+
+            def read(begin: int, end: int) -> Any:
+                return self.store.read(name, start + begin, start + end)
+
+            bytes_of(out)[:] = blosc.part(read, size, decoded, first * step, first * step + out.nbytes)
 
     def fill(self, first: Place, out: Array, session: Session) -> None:
         """`out` is the part of the array that the chunks `beside` cover."""
@@ -121,7 +148,7 @@ class _Chunks(EncodedColumn):
         self.unit = "step" if chunk[0] == 1 else "block"
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        numbers = rows.tolist() if self.unit == "step" else [block]
+        numbers = np.unique(rows // self._array.described.chunk[0]).tolist()
         return [one for number in numbers for one in self._array.byte_ranges((number,))]
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array | None:
@@ -135,6 +162,22 @@ class _Chunks(EncodedColumn):
         return None
 
 
+class _Frames(_Chunks):
+    """Large steps, of which only those that are wanted are decoded."""
+
+    def __init__(self, array: ZarrArray) -> None:
+        super().__init__(array)
+        self.unit = "step"
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        size = self._array.described.chunk[0]
+        for first, run in runs(rows, out):
+            while len(run):
+                number, row = divmod(first, size)
+                self._array.fill_rows(number, row, run[: size - row], session)
+                first, run = first + size - row, run[size - row :]
+
+
 class _Whole(EncodedColumn, WholeArray):
     def __init__(self, array: ZarrArray) -> None:
         identity = array.store.identity, array.path
@@ -142,7 +185,7 @@ class _Whole(EncodedColumn, WholeArray):
         self._array = array
 
     def by_rows(self) -> Column:
-        return _Chunks(self._array)
+        return self._array.column(per_step=True)
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         return self._array.byte_ranges(())

@@ -83,9 +83,10 @@ class InZip(Store):
         with self._file.open() as stream, zips.decompressing():
             member = zips.member(stream, entry, "zarr's ZipStore")
             member.check_size()
-            if stop is None or member.compressed:
+            if member.compressed or (start, stop) in ((0, None), (0, member.size)):
                 data = member.whole(stream)
                 return data if stop is None else data[start:stop]
+            assert stop is not None
             zips.fill(stream, member.offset + start, memoryview(data := bytearray(stop - start)))
             return data
 
