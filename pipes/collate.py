@@ -209,6 +209,8 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             raise ValueError('shard("pad") and consecutive() add masked rows, so the batch needs a mask.')
         if (fields := self._fields) is None:
             self._named(list((fields := keys.common(plan)).named))  # refuses a key that is named like the mask
+        else:
+            fields = keys.resolved(fields, plan)
         layouts: Layouts = {}
         make = entries if plan.windows.fresh is None else entries_with_beginnings
         found = make(fields, keys, Request(plan, reading, session), layouts)

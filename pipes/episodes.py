@@ -25,7 +25,10 @@ def _rekeyed(episode: Episode, names: Mapping[str, str]) -> Episode:
     def pick(columns: Mapping[str, Column]) -> dict[str, Column]:
         return {new: columns[old] for old, new in names.items() if old in columns}
 
-    return replace(episode, columns=pick(episode.columns), meta_columns=pick(episode.meta_columns))
+    about = episode.about
+    if about is not None and any(old != new for old, new in names.items()):
+        about = replace(about, stored_as={new: about.original(old) for old, new in names.items()})
+    return replace(episode, columns=pick(episode.columns), meta_columns=pick(episode.meta_columns), about=about)
 
 
 class select(Map[Episode, Episode]):

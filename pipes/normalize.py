@@ -1,6 +1,6 @@
 """Scaling by a dataset's statistics, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 
+from episodepipes.base.errors import quoted
 from episodepipes.chain.bases import Context, Map
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.arrays import Array, Ints, Layout
@@ -31,6 +32,9 @@ class normalize(Map[Any, Any]):
     A constant channel becomes 0, and one that is constant only between its quantiles is scaled by its range. One that
     only jitters between them, so that its extremes land beyond 100, is warned of.
 
+    `unscaled` lists, by key, places on the last axis that stay as they are, such as a gripper's. `stats` may also be a
+    dict like LeRobot's or openpi's, as in `{"action": {"mean": ..., "std": ...}}`.
+
     Put it before `segment`, so that padding stays 0 and each source of a `mix` has its own. After `prefetch` it runs on
     the device. `forward` and `inverse` serve a deployed policy.
 
@@ -44,17 +48,31 @@ class normalize(Map[Any, Any]):
     constant = True
     _any_thread_ = _stepwise_ = True
 
-    def __init__(self, stats: Stats, by: By | Mapping[str, By] = "std") -> None:
+    def __init__(
+        self,
+        stats: Stats | Mapping[str, Mapping[str, Any]],
+        by: By | Mapping[str, By] = "std",
+        *,
+        unscaled: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
         if not isinstance(stats, Stats):
-            raise TypeError(f"normalize takes what stats() or Stats.load() gives, not {type(stats).__name__}.")
-        methods = by if isinstance(by, Mapping) else dict.fromkeys(stats, by)
+            if (
+                not isinstance(stats, Mapping)
+                or not stats
+                or not all(isinstance(one, Mapping) for one in stats.values())
+            ):
+                raise TypeError(
+                    f"normalize takes what stats() or Stats.load() gives, or dicts, not {type(stats).__name__}."
+                )
+            stats = Stats._of_(stats)
+        methods, alone = by if isinstance(by, Mapping) else dict.fromkeys(stats, by), unscaled or {}
+        if others := [key for key in alone if key not in methods]:
+            raise ValueError(f"unscaled names {quoted(others)}, but the keys that are scaled are {quoted(methods)}.")
         self._scalings = {
-            key: Scaling(key, stats[key], stats._precision_(key), method) for key, method in methods.items()
+            key: Scaling(key, stats[key], stats._precision_(key), method, alone.get(key, ()))
+            for key, method in methods.items()
         }
-        self.stats, self.by = (
-            Stats({key: stats[key] for key in methods}, {key: stats._precision_(key) for key in methods}),
-            by,
-        )
+        self.stats, self.by, self.unscaled = stats._renamed_({key: key for key in methods}), by, unscaled
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
         return super().__ror__(pipe)

@@ -10,7 +10,7 @@ import numpy as np
 
 from episodepipes.base.errors import at_least, one_of
 from episodepipes.base.names import digest
-from episodepipes.chain.bases import summary
+from episodepipes.chain.bases import located, summary
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import NOTHING, View
@@ -21,7 +21,7 @@ from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.pipes.replay.feed import Feed
 from episodepipes.pipes.replay.weights import StepWeights
-from episodepipes.pipes.segment import Pad, segment
+from episodepipes.pipes.segment import Pad, PerStep, segment
 
 Weights = Literal["windows", "steps", "episodes"] | Sequence[float] | Array | Callable[[Ints], Any] | StepWeights
 Start = Callable[[Ints, Callable[[int | Ints], Ints]], Ints]
@@ -37,6 +37,8 @@ class sample(Stage[Episode, Segment]):
     - Starts are uniform among those of `segment(length, stride=1, pad=, min_steps=, margin=)`. For another rule,
       `start(lengths, below)` gives an array of starts for episodes of those lengths; each call of `below(n)` draws
       an array of whole numbers in [0, n).
+    - With `where`, each window is as likely as the flag or weight at its first step. It names a column, or is a
+      function from the episode to one number a step, and takes the place of `weights` and `start`.
 
     >>> import episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"x": range(7)})])
@@ -52,11 +54,14 @@ class sample(Stage[Episode, Segment]):
     min_steps: int = 1
     margin: tuple[int, int] = (0, 0)
     seed: int = 0
+    where: PerStep | None = None
 
     def __post_init__(self) -> None:
         at_least(0, seed=self.seed)
         if isinstance(self.weights, str):
             one_of(("windows", "steps", "episodes"), weights=self.weights)
+        if self.where is not None and (self.start or not isinstance(self.weights, str) or self.weights != "windows"):
+            raise ValueError("where= takes the place of weights= and start=.")
         self._windows = segment(self.length, 1, pad=self.pad, min_steps=self.min_steps, margin=self.margin)
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
@@ -66,6 +71,8 @@ class sample(Stage[Episode, Segment]):
                 "Between a ReplayBuffer and sample there can be only concat, n_step, select, rename, normalize and "
                 "derive(per_step=True); a Field can do the rest."
             )
+        if upstream.live and self.where is not None:
+            raise TypeError("A ReplayBuffer's steps are weighed by its priorities(), and not by where=.")
         feed = upstream.live and upstream.live.feed(upstream.live.stages)
         if isinstance(self.weights, StepWeights):
             if not feed or feed.buffer is not self.weights._buffer_:
@@ -109,7 +116,11 @@ class sample(Stage[Episode, Segment]):
 
     def _index(self, table: EpisodeTable) -> tuple[EpisodeTable, Array, str]:
         counts = self._windows._counts_(self._windows._checked_(table, self).lengths)
-        cumulative = self._cumulative(table.lengths, counts)
+        if self.where is None:
+            cumulative = self._cumulative(table.lengths, counts)
+        else:  # of windows, rather than of episodes
+            cumulative = self._windows._of_all_windows_(table, self.where).cumsum(dtype=np.float64)
+            cumulative /= cumulative[-1]
         weights = digest((cumulative * 2**32).round().astype(np.int64))
         mark = f"sample(seed={self.seed}, weights={weights}) from {self._windows._mark_()} of {summary(table, counts)}"
         return table, cumulative, mark
@@ -118,9 +129,13 @@ class sample(Stage[Episode, Segment]):
         table, cumulative, mark = place.once(lambda: self._index(place.episodes(upstream)))
         place.run.share(place.link, [table])
         room = self._windows._room_ if self.start is None else (-1, -1)
+        bounds = np.append(0, self._windows._counts_(table.lengths).cumsum())
 
         def get(positions: Ints) -> Windows:
             keys = draw(place.key, positions * upstream.world_size + upstream.rank)
+            if self.where is not None:
+                episodes, parts = located(bounds, cumulative.searchsorted(fraction(keys), "right"))
+                return Windows(table, episodes, self._windows._first_ + parts, self.length, room=room)
             return Windows(table, *self._drawn(keys, table.lengths, cumulative), self.length, room=room)
 
         return replace(upstream.renumbered(mark, get, None), table=table)

@@ -1,22 +1,26 @@
 """Every window of each episode."""
 
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, DataWarning, at_least, none_or_at_least, one_of
+from episodepipes.base.errors import DataError, DataWarning, at_least, none_or_at_least, one_of, quoted
+from episodepipes.base.names import digest
+from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Expand, located
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.view import Groups, View
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.core.episode import Episode, Segment, expect_episode
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
+from episodepipes.reading.pages import scratch_reading
 
+PerStep = str | Callable[[Episode], Any]
 Pad = Literal["start", "end", "both"] | None
 
 
@@ -29,6 +33,8 @@ class segment(Expand[Episode, Segment]):
       Without it, steps at the end that do not fill a window are unused.
     - `margin=(before, after)` keeps windows that far from the ends, which leaves room for a `Field`'s offsets.
     - `length=None` gives single steps, whose batches have no time axis.
+    - `where` keeps only the windows at whose first step it is true. It names a column, or is a function from the
+      episode to one flag a step. Only that is read, once.
 
     Episodes too short for a window are reported by a warning, and by an error if all are.
 
@@ -46,6 +52,7 @@ class segment(Expand[Episode, Segment]):
     pad: Pad = None
     min_steps: int = 1
     margin: tuple[int, int] = (0, 0)
+    where: PerStep | None = None
 
     def __post_init__(self) -> None:
         none_or_at_least(1, length=self.length, stride=self.stride)
@@ -83,6 +90,37 @@ class segment(Expand[Episode, Segment]):
         skipped = (steps - self._slack_ - self._first_) % self._stride if self.pad == "start" else 0
         return self._first_ + skipped + k * self._stride
 
+    def _at_starts_(self, episode: Episode, rule: PerStep) -> Array:
+        """The rule's number for each window's first real step."""
+        if not (count := self.count(episode)):
+            return np.zeros(0)
+        with scratch_reading():
+            values = as_array(episode[rule][:] if isinstance(rule, str) else rule(episode))
+        fits = values.ndim and values.size == len(values) and len(values) - len(episode) in (0, 1)
+        if not fits or values.dtype.kind not in "biuf" or not (np.isfinite(values) & (values >= 0)).all():
+            giver = quoted([rule]) if isinstance(rule, str) else "the function"
+            raise DataError(
+                f"{episode.location}: each of its {len(episode)} steps needs a flag or a weight that is not negative, "
+                f"but {giver} gives {values.dtype} {list(values.shape)}."
+            )
+        chosen: Array = values.reshape(-1).take(self._starts_(len(episode), np.arange(count)), mode="clip")
+        return chosen
+
+    def _of_all_windows_(self, table: EpisodeTable, rule: PerStep) -> Array:
+        with SlowProgress("Choosing windows", len(table), "episode") as progress:
+            values = np.concatenate([self._at_starts_(episode, rule) for episode in progress.over(table)])
+        if not values.any():
+            raise DataError(f"Of the {len(values):,} windows, none starts at a step that is wanted.")
+        return values
+
+    def _kept_index(self, table: EpisodeTable) -> tuple[Sequence[Any], Ints, str, Ints | None]:
+        """With the positions of the windows that are kept, unless all are."""
+        items, bounds, mark = self._index_(self._checked_(table, self))
+        if self.where is None:
+            return items, bounds, mark, None
+        kept = np.flatnonzero(self._of_all_windows_(table, self.where))
+        return items, bounds, f"{mark}, where {len(kept)} are kept, {digest(kept)}", kept
+
     def _mark_(self) -> str:
         before, after = self.margin
         options = f"pad={self.pad!r}, min_steps={self.min_steps}, margin=({before}, {after})"
@@ -95,19 +133,18 @@ class segment(Expand[Episode, Segment]):
     def _view_(self, upstream: View, place: Place) -> View:
         if not place.link.traits.indexable:
             return super()._view_(upstream, place)
-        table, bounds, mark = place.once(lambda: self._index_(self._checked_(place.episodes(upstream), self)))
+        table, bounds, mark, kept = place.once(lambda: self._kept_index(place.episodes(upstream)))
         assert isinstance(table, EpisodeTable)
         place.run.share(place.link, [table])
 
         def get(positions: Ints) -> Items:
-            owners, parts = located(bounds, positions)
+            owners, parts = located(bounds, positions if kept is None else kept[positions])
             if type(self).pick is not segment.pick:
                 return [self.pick(table[owner], k) for owner, k in zip(owners.tolist(), parts.tolist(), strict=True)]
             return Windows(table, owners, self._starts_(table.lengths[owners], parts), self.length, room=self._room_)
 
-        return replace(
-            upstream.renumbered(mark, get, int(bounds[-1])), groups=Groups(bounds, self._stride), table=table
-        )
+        own = bounds if kept is None else kept.searchsorted(bounds)
+        return replace(upstream.renumbered(mark, get, int(own[-1])), groups=Groups(own, self._stride), table=table)
 
     def _counts_of_(self, items: Any) -> Ints:
         return self._counts_(items.lengths) if type(self).count is segment.count else super()._counts_of_(items)
@@ -119,7 +156,8 @@ class segment(Expand[Episode, Segment]):
                 total += 1
                 if len(episode := expect_episode(item, self)) < self._shortest_:
                     short, longest = short + 1, episode if longest is None else max(longest, episode, key=len)
-                yield from (self.pick(episode, k) for k in range(self.count(episode)))
+                wanted = None if self.where is None else self._at_starts_(episode, self.where)
+                yield from (self.pick(episode, k) for k in range(self.count(episode)) if wanted is None or wanted[k])
         self._report(total, short, longest, self)
 
     def _checked_(self, table: EpisodeTable, stage: object) -> EpisodeTable:

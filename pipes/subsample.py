@@ -65,15 +65,24 @@ class subsample(Map[Episode, Episode]):
         for key, column in episode.columns.items():
             final = not self.offset and len(column) > steps
             columns[key] = Strided(column, self.k, length + final, steps - 1 + final)
-        sums = [key for key in _REWARDS if key in episode] if self.sum is None else self.sum
-        flags = [key for key in episode if _is_flag(episode, key)] if self.flags is None else self.flags
-        product = [key for key in ("discount",) if key in episode] if self.product is None else self.product
-        for keys, merge in ((sums, np.add), (flags, np.maximum), (product, np.multiply)):
-            columns |= {key: Merged(episode[key], steps, length, self, merge) for key in keys}
+        for key, merge in merges(episode, self.sum, self.flags, self.product).items():
+            columns[key] = Merged(episode[key], steps, length, self, merge)
         meta = dict(episode.meta_columns)
         if "fps" in meta and meta["fps"].dtype.kind in "iuf":
             meta["fps"] = held(episode.meta["fps"] / self.k)
         return replace(episode, length=length, columns=columns, meta_columns=meta)
+
+
+Names = Sequence[str] | None
+
+
+def merges(episode: Episode, sums: Names, flags: Names, products: Names) -> dict[str, np.ufunc]:
+    """How the steps that one stands for are combined, for the keys that are named or else by their usual names."""
+    sums = [key for key in _REWARDS if key in episode] if sums is None else sums
+    flags = [key for key in episode if _is_flag(episode, key)] if flags is None else flags
+    products = [key for key in ("discount",) if key in episode] if products is None else products
+    ways: list[tuple[Sequence[str], np.ufunc]] = [(sums, np.add), (flags, np.maximum), (products, np.multiply)]
+    return {key: merge for keys, merge in ways for key in keys}
 
 
 def _is_flag(episode: Episode, key: str) -> bool:

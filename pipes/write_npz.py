@@ -1,9 +1,15 @@
 """Episodes to npz files."""
 
+import hashlib
+import json
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
+
+import numpy as np
 
 from episodepipes.base.errors import ChangedError, DataError
 from episodepipes.chain.bases import Context, Executor, Map
@@ -20,6 +26,8 @@ from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import Location, below, resolve
 from episodepipes.storage.writing import Target, target
 
+_LONGEST_NAME = 230  # bytes, which leaves room for suffixes
+
 
 @dataclass(eq=False)
 class write_npz(Map[Episode, Outcome]):
@@ -30,8 +38,8 @@ class write_npz(Map[Episode, Outcome]):
 
     - In its own file, an episode's new and changed keys are written, and every other member stays, read or not.
       One with no change is "skipped". A file of any other format is refused, and left as it is.
-    - In `folder`, its name is its id with the suffix ".npz". One that is there already is "skipped", unless
-      `overwrite` is set.
+    - In `folder`, its name is its id with the suffix ".npz", made safe where it must be. One that is there already is
+      "skipped", unless `overwrite` is set. Meta that is a list or a dict is written as JSON text.
     - `compress` deflates the new arrays that gain by it.
     - On S3, a write is conditional on the version that was read, or on the file being new. Other stores are refused.
 
@@ -64,9 +72,7 @@ class write_npz(Map[Episode, Outcome]):
             if episode.file is None:
                 raise ValueError(f"{episode.location!r} is not from a file, so write_npz needs a folder.")
             return target(*episode.file._place_)
-        name = PurePosixPath(episode.id.replace("\\", "/") or str(episode.number))
-        if name.is_absolute() or ".." in name.parts or not name.name:
-            raise DataError(f'{episode.location}: its id "{episode.id}" is not a path within {self.folder}.')
+        name = PurePosixPath(*map(_safe, (episode.id.replace("\\", "/") or str(episode.number)).split("/")))
         stem = name.with_suffix("") if episode.file and episode.id.endswith(episode.file.name) else name
         piece = f"-{episode.first_step}" if episode.first_step else ""
         return target(self._store, below(self._store, self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz"))
@@ -122,10 +128,22 @@ class write_npz(Map[Episode, Outcome]):
         return True
 
 
+def _safe(part: str) -> str:
+    """A part of an id, as a name that is visible, stays within its folder and suits a file system."""
+    data = part.encode(errors="surrogatepass")
+    if part and part.isprintable() and part[0] != "." and len(data) <= _LONGEST_NAME:
+        return part
+    plain = re.sub(r"[^A-Za-z0-9-]", "_", part)[:64]
+    return f"{plain}~{hashlib.blake2b(data, digest_size=8).hexdigest()}"
+
+
 def _values(episode: Episode, key: str) -> Array:
     column = episode._all_columns_[key]
     values: Array = column[:]
     if values.dtype.hasobject:
+        if key not in episode and isinstance(value := values.flat[0], list | dict) and values.size == 1:
+            with suppress(TypeError, ValueError):  # such as LeRobot's list of tasks, which would pass for a column
+                return np.array(json.dumps(value, ensure_ascii=False))
         if not all(isinstance(value, str) for value in values.flat):
             raise DataError(
                 f'{episode.location}: "{key}" holds Python objects, which npz could only pickle; '

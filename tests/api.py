@@ -10,9 +10,10 @@ from episodepipes import extending, testing, transforms
 from episodepipes.chain.adapters import PipeDataset
 from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
+from episodepipes.pipes.describe import Description
 from episodepipes.pipes.replay.priorities import Priorities
 from episodepipes.pipes.statistics.saved import Summary
-from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
+from episodepipes.recipes import diamond, dreamer, genrl, gr1, lerobot, minerl
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 HEAD = """# API
@@ -22,7 +23,7 @@ These names and arguments, and the attributes that the manual shows, are public,
 code to it.
 """
 NOT_CALLED = (ep.Context, ep.File, ep.Pipe, ep.Report, ep.Stats)
-RETURNED = (PipeDataset, Priorities, Profile, Sheet, Summary)
+RETURNED = (Description, PipeDataset, Priorities, Profile, Sheet, Summary)
 
 
 def _arguments(function):
@@ -59,7 +60,7 @@ def _entry(name, value):
 
 def page():
     sections = {}
-    for module in (ep, transforms, extending, testing, gr1, diamond, minerl, genrl, dreamer):
+    for module in (ep, transforms, extending, testing, gr1, diamond, minerl, genrl, dreamer, lerobot):
         names = {*module.__all__, *(["map", "filter"] if module is ep else [])} - {"transforms"}
         names -= {*ep.__all__} if module is extending else set()
         names = sorted(names, key=lambda name: (not name.islower(), name))

@@ -10,6 +10,7 @@ import torch
 
 import episodepipes
 from episodepipes.cli.demo_data import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
+from episodepipes.cli.demo_formats import write_rlds
 from episodepipes.cli.demo_robots import write_calvin, write_lerobot, write_robomimic
 from videos import painted
 
@@ -41,6 +42,7 @@ def datasets(tmp_path_factory):
     write_diamond(folder / "csgo", [20] * 2)
     write_minerl(folder / "navigate", [40] * 2)
     write_lerobot(folder / "lerobot", [20] * 8)
+    write_rlds(folder / "rlds", [10] * 4)
     write_robomimic(folder / "lift.hdf5", [12] * 3)
     write_calvin(folder / "calvin/training", [15] * 2)
     (folder / "runs").mkdir()

@@ -79,6 +79,7 @@ BUILT_IN = {
     "load_pictures": lambda at: (ep.load_pictures(["a"]), logs(at) | ep.read_table()),
     "locked": lambda at: (anew(at, lambda out: ep.locked(ep.read_npz() | ep.write_npz(out))), write_npz(at, 3, 4, 5)),
     "map": lambda _: (ep.map(len), some()),
+    "merge": lambda _: (SAME, ep.merge([some(), some() | ep.shuffle()])),
     "mix": lambda _: (SAME, ep.mix([windows() | ep.shuffle(), some() | ep.segment(2)], [2, 1])),
     "n_step": lambda _: (ep.n_step(2, 0.9, offset=0, terminal="done"), some()),
     "normalize": lambda _: (ep.normalize(ep.stats(some(), ["action"])), some()),
@@ -116,7 +117,9 @@ BUILT_IN = {
     "split": lambda _: (ep.split(0.5, part="train"), episodes(*[2] * 9)),
     "subsample": lambda _: (ep.subsample(2, offset=0), some()),
     "take": lambda _: (ep.take(1, 6), windows()),
+    "resample": lambda _: (ep.resample(7, source=10), some()),
     "unstack": lambda _: (ep.unstack(), some() | ep.select("action")),
+    "write_lerobot": lambda at: (anew(at, lambda out: ep.write_lerobot(out, fps=5, task="go")), some()),
     "write_lmdb": lambda at: (anew(at, lambda out: ep.write_lmdb(out, {"step": "{episode}/{step}"})), some()),
     "write_npz": lambda at: (anew(at, ep.write_npz), some()),
 }
@@ -128,7 +131,7 @@ def test_a_built_in_stage_keeps_the_guarantees(name, tmp_path):
 
 
 def test_every_built_in_stage_is_checked():
-    not_stages = {"collect", "draw", "stats", "transforms"}
+    not_stages = {"collect", "describe", "draw", "stats", "transforms"}
     assert {name for name in [*ep.__all__, "map", "filter"] if name.islower()} - not_stages == BUILT_IN.keys()
 
 

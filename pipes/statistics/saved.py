@@ -1,16 +1,18 @@
 """A dataset's statistics, and their file."""
 
 import json
+import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, MissingKeyError, StorageError, one_of, quoted
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, as_array
 from episodepipes.storage.atomic import replacing, write_errors
-from episodepipes.storage.file import Location, as_file, resolve
+from episodepipes.storage.file import File, Location, as_file, resolve
 
 VERSION = 1
 _ARRAYS = ("mean", "std", "min", "max")
@@ -45,6 +47,16 @@ class Stats(Mapping[str, Summary]):
         with np.errstate(over="ignore"):
             return "float32" if (extremes.astype(np.float32) == extremes).all() else "float64"
 
+    def _renamed_(self, stored_as: Mapping[str, str]) -> "Stats":
+        precisions = {key: self._precision_(old) for key, old in stored_as.items()}
+        return Stats({key: self[old] for key, old in stored_as.items()}, precisions)
+
+    @classmethod
+    def _of_(cls, plain: Mapping[str, Any]) -> "Stats":
+        """From LeRobot's or openpi's dict. What it lacks is NaN."""
+        entries = plain.get("norm_stats", plain)
+        return cls({key: _foreign(entry) for key, entry in entries.items()}, dict.fromkeys(entries, "float32"))
+
     def __getitem__(self, key: str) -> Summary:
         if key not in self._summaries:
             raise MissingKeyError(f'There are no statistics of "{key}", only of {quoted(self)}.')
@@ -64,6 +76,8 @@ class Stats(Mapping[str, Summary]):
         store, local = resolve(path)
         if store is not None:
             raise StorageError(f"{path}: statistics are saved to a disk; upload the file afterwards.")
+        if partial := [key for key, one in self.items() if any(np.isnan(getattr(one, name)).any() for name in _ARRAYS)]:
+            raise ValueError(f"The statistics of {quoted(partial)} are not whole; keep the file that they came from.")
         keys = {key: summary._asdict() | {"precision": self._precision_(key)} for key, summary in self.items()}
         plain = {"version": VERSION, "keys": keys}
         with write_errors(local):
@@ -72,11 +86,14 @@ class Stats(Mapping[str, Summary]):
                 file.write(json.dumps(plain, default=np.ndarray.tolist, indent=1).encode())
 
     @classmethod
-    def load(cls, url: Location, *, storage_options: Mapping[str, Any] | None = None) -> "Stats":
+    def load(cls, url: File | Location, *, storage_options: Mapping[str, Any] | None = None) -> "Stats":
+        """What `save` wrote, LeRobot's `meta/stats.json`, or openpi's `norm_stats.json`."""
         with (file := as_file(url, storage_options)).open() as stream:
             data = stream.read()
         try:
-            if (version := (plain := json.loads(data))["version"]) == VERSION:
+            if (plain := json.loads(data)) and not {"version", "keys"} & plain.keys():
+                return cls._of_(plain)
+            if (version := plain["version"]) == VERSION:
                 entries = plain["keys"].items()
                 precisions = {key: entry["precision"] for key, entry in entries if "precision" in entry}
                 return cls({key: _parsed(entry) for key, entry in entries}, precisions)
@@ -92,3 +109,22 @@ def _parsed(entry: Mapping[str, Any]) -> Summary:
         raise ValueError("a key's arrays must be finite and of one shape")
     one_of(("float32", "float64"), precision=entry.get("precision", "float32"))
     return Summary(int(entry["samples"]), mean, std, least, most, quantiles, float(entry["rank_error"]))
+
+
+def _foreign(entry: Mapping[str, Any]) -> Summary:
+    """LeRobot has pictures from 0 to 1 where steps have bytes, and gives a number the shape [1]."""
+    known = (
+        name for name, values in entry.items() if values is not None and re.fullmatch(r"mean|std|min|max|q\d\d", name)
+    )
+    arrays = {name: as_array(entry[name]).astype(np.float64) for name in known}
+    if len(shapes := {array.shape for array in arrays.values()}) != 1 or not np.isfinite(list(arrays.values())).all():
+        raise ValueError("a key needs finite arrays of one shape, named mean, std, min, max or as q01 is")
+    if len(arrays) < 2:
+        raise ValueError("a key needs two statistics to be scaled by")
+    shape = shapes.pop()
+    scale = 255 if shape == (3, 1, 1) and np.max(list(arrays.values())) <= 1 else 1
+    arrays = {name: scale * array.reshape(() if shape == (1,) else shape) for name, array in arrays.items()}
+    quantiles = {int(name[1:]) / 100: array for name, array in arrays.items() if name[0] == "q"}
+    lacking = np.full_like(next(iter(arrays.values())), np.nan)
+    mean, std, least, most = (arrays.get(name, lacking) for name in _ARRAYS)
+    return Summary(int(np.sum(entry.get("count", 0))), mean, std, least, most, quantiles, math.nan)

@@ -1,6 +1,7 @@
 """One key's centre and spread, applied alike to arrays and to tensors on any device."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,22 @@ _NARROW = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16}  # wh
 
 
 class Scaling:
-    def __init__(self, key: str, summary: Summary, precision: str, by: str) -> None:
+    def __init__(self, key: str, summary: Summary, precision: str, by: str, unscaled: Sequence[int] = ()) -> None:
         one_of(("std", "range", "quantiles"), by=by)
         centre, spread = _centre_and_spread(key, summary, by)
+        if np.isnan([centre, spread]).any():
+            raise ValueError(f'The statistics of "{key}" lack what by="{by}" needs.')
+        alone = np.zeros(np.shape(centre), bool)
+        if len(unscaled):
+            size = centre.shape[-1] if centre.ndim else 0
+            if not all(-size <= place < size for place in unscaled):
+                raise ValueError(f'unscaled has {list(unscaled)} for "{key}", whose steps are {list(alone.shape)}.')
+            alone[..., list(unscaled)] = True
+        centre, spread = np.where(alone, 0, centre), np.where(alone, 1, spread)
         moves = spread > np.finfo(precision).eps * np.abs(centre)  # any less is rounding, and must not be magnified
         spread = np.where(moves, spread, 1)
         if by == "quantiles":
-            _warn_if_idle(key, np.maximum(summary.max - centre, centre - summary.min) / spread)
+            _warn_if_idle(key, np.maximum(summary.max - centre, centre - summary.min) / spread * ~alone)
         coarse = moves & (spread < _FEWEST_LEVELS * np.finfo(np.float32).eps * np.abs(centre))
         self._needs_float64 = precision == "float64" and bool(coarse.any())
         self._key, self._terms = key, np.stack([centre, spread])
@@ -85,7 +95,7 @@ def _centre_and_spread(key: str, summary: Summary, by: str) -> tuple[Array, Arra
         if len(summary.quantiles) < 2:
             raise ValueError(f'by="quantiles" needs two quantiles of {quoted([key])}, and its statistics have fewer.')
         inner = summary.quantiles[min(summary.quantiles)], summary.quantiles[max(summary.quantiles)]
-        low, high = np.where(inner[0] < inner[1], inner, (low, high))
+        low, high = np.where((inner[0] < inner[1]) | np.isnan(low), inner, (low, high))
     return (low + high) / 2, (high - low) / 2
 
 

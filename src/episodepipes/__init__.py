@@ -29,6 +29,7 @@ from episodepipes.pipes.concat import concat
 from episodepipes.pipes.conform import conform
 from episodepipes.pipes.consecutive import consecutive
 from episodepipes.pipes.cut import cut, unstack
+from episodepipes.pipes.describe import describe
 from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
 from episodepipes.pipes.join import join
@@ -36,6 +37,7 @@ from episodepipes.pipes.list_files import list_files
 from episodepipes.pipes.load_pictures import load_pictures
 from episodepipes.pipes.locked import locked
 from episodepipes.pipes.map import map as map
+from episodepipes.pipes.merge import merge
 from episodepipes.pipes.mix import mix
 from episodepipes.pipes.n_step import n_step
 from episodepipes.pipes.normalize import normalize
@@ -56,6 +58,7 @@ from episodepipes.pipes.read_video import read_video
 from episodepipes.pipes.read_zarr import read_zarr
 from episodepipes.pipes.repeat import repeat
 from episodepipes.pipes.replay_buffer import ReplayBuffer
+from episodepipes.pipes.resample import resample
 from episodepipes.pipes.sample import sample
 from episodepipes.pipes.scan import scan
 from episodepipes.pipes.segment import segment
@@ -67,6 +70,7 @@ from episodepipes.pipes.statistics.saved import Stats
 from episodepipes.pipes.stats import stats
 from episodepipes.pipes.subsample import subsample
 from episodepipes.pipes.take import take
+from episodepipes.pipes.write_lerobot import write_lerobot
 from episodepipes.pipes.write_lmdb import write_lmdb
 from episodepipes.pipes.write_npz import write_npz
 from episodepipes.reading.encoded import EncodedColumn
@@ -110,11 +114,13 @@ __all__ = [
     "consecutive",
     "cut",
     "derive",
+    "describe",
     "draw",
     "join",
     "list_files",
     "load_pictures",
     "locked",
+    "merge",
     "mix",
     "n_step",
     "normalize",
@@ -135,6 +141,7 @@ __all__ = [
     "read_zarr",
     "rename",
     "repeat",
+    "resample",
     "sample",
     "scan",
     "segment",
@@ -149,6 +156,7 @@ __all__ = [
     "take",
     "transforms",
     "unstack",
+    "write_lerobot",
     "write_lmdb",
     "write_npz",
 ]

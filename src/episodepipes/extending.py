@@ -17,6 +17,7 @@ from episodepipes.base.names import natural
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
+from episodepipes.core.about import About
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
 from episodepipes.core.column import Column, held
 from episodepipes.core.cutting import WholeArray, cut_up
@@ -34,6 +35,7 @@ from episodepipes.storage.part import Part
 from episodepipes.storage.whole_files import local_copy
 
 __all__ = [
+    "About",
     "Array",
     "ByteRanges",
     "ChangedError",

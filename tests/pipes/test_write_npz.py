@@ -229,7 +229,6 @@ def test_what_cannot_be_exported(tmp_path):
 
     for ids, values, cause in [
         (["a", "b", "a.npz"], {}, "would both be written"),
-        (["../a"], {}, "not a path within"),
         (["a"], {"info": [{"a": 1}]}, '"info" holds Python objects'),
     ]:
         with pytest.raises(ep.DataError, match=cause):

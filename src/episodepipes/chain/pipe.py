@@ -1,12 +1,13 @@
 """The pipe: a chain of stages, and a cursor."""
 
+import operator
 import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, overload
 
 import torch
 import torch.distributed as distributed
@@ -27,7 +28,7 @@ from episodepipes.runtime.run import Run
 
 T = TypeVar("T", covariant=True)
 
-_NOT_A_DATASET = "A pipe takes the place of a DataLoader. To put it inside one, or to index it, use pipe.dataset()."
+_NOT_A_DATASET = "A pipe takes the place of a DataLoader. To put it inside one, use pipe.dataset()."
 
 
 class Pipe(Generic[T]):
@@ -107,7 +108,26 @@ class Pipe(Generic[T]):
     def __bool__(self) -> bool:
         return True  # rather than asking for a length
 
-    def __getitem__(self, index: object) -> NoReturn:
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Pipe[T]": ...
+
+    def __getitem__(self, index: int | slice) -> "T | Pipe[T]":
+        """Of a pipe that can seek, in its current epoch: an item, or a pipe of some. Moves nothing."""
+        from episodepipes.chain.slicing import Sliced  # a stage, and stages make pipes
+
+        if not isinstance(index, slice):
+            if not -(size := len(self)) <= operator.index(index) < size:
+                raise IndexError(f"The pipe has {size} items, and so no item {index}.")
+            return self[index % size : index % size + 1].peek()
+        some = self | Sliced(index)
+        some.set_epoch(self.epoch)
+        return some
+
+    def __getitems__(self, indices: object) -> NoReturn:
+        """What a DataLoader calls."""
         raise TypeError(_NOT_A_DATASET)
 
     def peek(self) -> T:
@@ -226,8 +246,5 @@ class Pipe(Generic[T]):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cursor": replace(self._cursor), "_driver": None}
 
-    def __str__(self) -> str:
-        return chain_of(self._link)
-
     def __repr__(self) -> str:
-        return f"<Pipe {' | '.join(stage._name_ for stage in self._link.stages)}>"
+        return chain_of(self._link)

@@ -15,7 +15,7 @@ from episodepipes.chain.bases import Executor
 from episodepipes.cli.dataset import Dataset, advice
 from episodepipes.cli.result import Result
 from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode, missing_key
+from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.core.walking import part_length, parts_of
 from episodepipes.pipes.map import map
 from episodepipes.pipes.source import source
@@ -49,7 +49,7 @@ def check(dataset: Dataset, keys: list[str] | None, workers: int | None, executo
         except DataError as error:
             errors = [error]
     for key in keys or () if episodes else ():
-        if not any(key in episode or key in episode.meta for episode in episodes):
+        if not any(keys_under(key, [*episode, *episode.meta]) for episode in episodes):
             raise missing_key(episodes[0], key)
     each = source(episodes) | map(partial(_read, keys), workers=workers, executor=executor)
     with each, SlowProgress("Checking", len(episodes), "episode") as progress:
@@ -70,7 +70,7 @@ def _read(keys: list[str] | None, episode: Episode) -> _Read:
     if not len(episode):
         read.findings.append(Finding("empty", episode.location, None, None, f"{episode.location}: has no steps."))
     for key, column in episode._all_columns_.items():
-        if keys is None or key in keys:
+        if keys is None or any(keys_under(name, [key]) for name in keys):
             read.forms[key] = ""
             with scratch_reading():
                 read.findings.extend(_faults(episode, key, column, read.forms))

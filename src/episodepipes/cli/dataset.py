@@ -32,4 +32,6 @@ def advice(text: str) -> list[str]:
     """How to follow a message that names an argument."""
     if not (named := re.search(r"\b(?!layout)([a-z_]+)=", text)):
         return []
+    if named[1] in ("fps", "task", "overwrite"):
+        return [f"Here, that is --{named[1]}."]
     return [f"Give an argument of the reader, such as read_table or read_npz, as --set {named[1]}=VALUE."]

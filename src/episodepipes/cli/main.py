@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from episodepipes.base.errors import DataError, PipeError, printable, redacted
+from episodepipes.base.errors import PipeError, printable, redacted
 from episodepipes.cli.bench import bench
 from episodepipes.cli.check import check
+from episodepipes.cli.convert import convert
 from episodepipes.cli.dataset import Dataset, advice, option
 from episodepipes.cli.demo import demo
 from episodepipes.cli.inspect import inspect
@@ -29,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="episodepipes", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add = {}
-    for command in (inspect, check, view, bench, demo):
+    for command in (inspect, check, view, bench, convert, demo):
         own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         own.set_defaults(command=command)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -45,8 +46,8 @@ def _parser() -> argparse.ArgumentParser:
                 help="an argument of its reader, such as split=val",
             )
         add[command.__name__] = own.add_argument
-    for name in ("check", "view", "bench"):
-        add[name]("--keys", nargs="+", metavar="KEY", help="only these keys")
+    for name in ("check", "view", "bench", "convert"):
+        add[name]("--keys", nargs="+", metavar="KEY", help="only these keys, or groups of keys")
     for name in ("check", "bench"):
         add[name]("--workers", type=int, help="by default, one for each CPU up to 8")
         add[name]("--executor", choices=["threads", "processes"], default="threads")
@@ -59,6 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     add["bench"]("--batch-size", type=int, default=32, help="(32)")
     add["bench"]("--lanes", type=int, help="episodes in use at a time (all, if they fit the cache)")
     add["bench"]("--seconds", type=float, default=10, help="(10)")
+    add["convert"]("target", metavar="TARGET", help="a new folder")
+    add["convert"]("--to", choices=["lerobot", "npz"], required=True)
+    add["convert"]("--fps", type=float, help="steps a second, if the data does not say")
+    add["convert"]("--task", help="a text, or the key that has it, if the data does not say")
+    add["convert"]("--overwrite", action="store_true", help="replace what is there")
     add["demo"]("folder", nargs="?", type=Path, default=Path("demo"), help="where the data and pictures go (demo)")
     return parser
 
@@ -81,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _MISTAKE
     except (PipeError, ValueError, OSError, ImportError) as error:
-        _say(" ".join([str(error), *(advice(str(error)) if isinstance(error, DataError) else ())]))
+        _say(" ".join([str(error), *(advice(str(error)) if isinstance(error, PipeError) else ())]))
         return _MISTAKE
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from episodepipes.cli.dataset import Dataset
 from episodepipes.cli.result import Result
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.slices import piece
 from episodepipes.drawing.sheet import draw
 
@@ -24,6 +24,8 @@ def view(
     if outside := [place for place in places if not 0 <= place < len(every)]:
         raise ValueError(f"There is no episode {outside[0]}: the dataset has {len(every)}, counted from 0.")
     chosen = [every[place] if steps is None else _cut(every[place], *steps) for place in places]
+    if keys and chosen:
+        keys = [key for name in keys for key in keys_under(name, chosen[0]) or [name]]
     draw(chosen, keys, rows=max(len(chosen), 1), frames=frames).save(output, fps=fps)
     return Result({"output": output, "episodes": [episode.id for episode in chosen]}, [output])
 

@@ -72,6 +72,7 @@ class Pieces:
             location=f"{self._whole.location}, episode {place}",
             file=self._whole.file,
             source=self._whole.source,
+            about=self._whole.about,
         )
 
     def _column(self, place: int, key: str) -> Column:

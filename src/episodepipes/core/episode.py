@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, MissingKeyError, quoted
+from episodepipes.core.about import About
 from episodepipes.core.arrays import as_step
 from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.slices import Slice
 from episodepipes.storage.file import File
 
 T = TypeVar("T")
@@ -75,6 +77,8 @@ class Episode:
     After a `mix` of episodes, `source` is the place of the pipe that it came from.
 
 
+    `episode[a:b]` is the episode of those steps, and reads nothing.
+
     >>> episode = Episode.from_arrays({"obs": {"x": [0, 1, 2]}, "reward": [0.0, 0.5, 1.0]}, meta={"task": "walk"})
     >>> len(episode), list(episode.keys()), episode["obs/x"][1:], episode.meta["task"]
     (3, ['obs/x', 'reward'], array([1, 2]), 'walk')
@@ -89,6 +93,7 @@ class Episode:
     file: File | None = field(default=None, kw_only=True)
     first_step: int = field(default=0, kw_only=True)
     source: int = field(default=-1, kw_only=True)
+    about: About | None = field(default=None, kw_only=True)
     _length_in_file: int = field(default=-1, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -136,12 +141,33 @@ class Episode:
         """The per-step keys."""
         return self.columns.keys()
 
-    def __getitem__(self, key: str) -> Column:
+    @overload
+    def __getitem__(self, key: str) -> Column: ...
+
+    @overload
+    def __getitem__(self, key: slice) -> "Episode": ...
+
+    def __getitem__(self, key: str | slice) -> "Column | Episode":
+        if isinstance(key, slice):
+            return self._steps(range(self.length)[key])
         if key in self.meta_columns:
             raise MissingKeyError(f'{self.location}: "{key}" is not per step; it is in episode.meta.')
         if key not in self.columns:
             raise missing_key(self, key)
         return self.columns[key]
+
+    def _steps(self, steps: range) -> "Episode":
+        """A column with a final row has the next one for that."""
+        if steps.step != 1:
+            raise ValueError("A slice of an episode has no step; use subsample() or resample().")
+
+        def column(key: str) -> Column:
+            return Slice(self.columns[key], steps.start, len(steps) + len(self.columns[key]) - self.length)
+
+        if len(steps) == self.length:
+            return self
+        columns = LazyColumns(self.columns.keys(), column)
+        return replace(self, length=len(steps), columns=columns, first_step=self.first_step + steps.start)
 
     def __contains__(self, key: object) -> bool:
         return key in self.columns
@@ -188,6 +214,17 @@ class Several:
 
     episodes: Sequence[Episode]
     number: int = -1
+
+
+def rate_of(episode: Episode) -> float:
+    """In steps a second."""
+    rate = np.asarray(episode.meta.get("fps", 0))
+    if rate.size != 1 or rate.dtype.kind not in "iuf" or not 0 < rate < np.inf:
+        raise DataError(
+            f'{episode.location}: has no rate, as a meta "fps". Keep that key in select(), or give the rate in '
+            "resample(fps, source=)."
+        )
+    return float(rate.item())
 
 
 def missing_key(episode: Episode, key: str) -> MissingKeyError:

@@ -21,7 +21,7 @@ Transform = Callable[[Array], Any]
 class Field:
     """How one key of a batch is made: `key` is read, transformed, cast to `dtype`, then padded.
 
-    - `key` names a column, or a `meta` value, which gets no time axis.
+    - `key` names a column, a group of them such as "obs", or a `meta` value, which gets no time axis.
     - `offsets` reads other steps than the segment's own. They may leave the segment, never the episode. An int adds
       no axis; a sequence adds one after time, which `stack=True` merges into the step's first axis (a frame stack).
     - `pad` fills what lies outside the episode, with zeros or with the nearest step.
@@ -30,6 +30,9 @@ class Field:
     - `mask` names a further key of the batch, true where this field holds real data.
     - `goal` reads a step that a `Goal` draws for each of the segment's, and `offsets` then count from there.
       `distance` names a further key of the batch: how many steps later that is, or -1 for another episode's.
+    - `seconds` takes the place of `offsets`, and reads the nearest steps by each episode's own rate, its meta "fps".
+    - `relative_to` names a key whose value at the segment's first step is subtracted, as the state is from a chunk of
+      actions. Places on the last axis that are listed in `absolute` are left as they are.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"action": [1, 2, 3]})
@@ -49,9 +52,17 @@ class Field:
     stack: bool = False
     goal: Goal | None = None
     distance: str | None = None
+    seconds: float | Sequence[float] | None = None
+    relative_to: str | None = None
+    absolute: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         one_of(("zero", "edge"), pad=self.pad)
+        if self.seconds is not None:
+            self._take_seconds(np.asarray(self.seconds, np.float64))
+        object.__setattr__(self, "absolute", tuple(map(operator.index, self.absolute)))
+        if self.absolute and self.relative_to is None:
+            raise ValueError(f'Field "{self.key}": absolute= has a meaning only with relative_to=.')
         if np.ndim(self.offsets):
             object.__setattr__(self, "offsets", tuple(map(operator.index, np.asarray(self.offsets))))
         else:
@@ -65,6 +76,13 @@ class Field:
         if not isinstance(self.goal, Goal) and (self.goal, self.distance) != (None, None):
             raise TypeError(f'Field "{self.key}": goal= takes a Goal, and distance= needs one.')
         _ = self._numpy_dtype_
+
+    def _take_seconds(self, seconds: Array) -> None:
+        """The offsets are then zeros, of the shape that each row's will have."""
+        if np.any(self.offsets) or self.goal or seconds.ndim > 1 or not np.isfinite(seconds).all():
+            raise ValueError(f'Field "{self.key}": seconds= is a number or a list, and goes with no offsets or goal.')
+        object.__setattr__(self, "seconds", tuple(seconds.tolist()) if seconds.ndim else float(seconds))
+        object.__setattr__(self, "offsets", np.zeros(seconds.shape, int))
 
     @cached_property
     def _transforms_(self) -> tuple[Transform, ...]:

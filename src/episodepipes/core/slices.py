@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs
-from episodepipes.core.episode import Episode
+
+if TYPE_CHECKING:
+    from episodepipes.core.episode import Episode
 
 
 class Slice(Column):
@@ -46,7 +48,7 @@ class Slice(Column):
         return self._column._walk_(self._start + start, self._start + stop)
 
 
-def sliced(episode: Episode, start: int, length: int, *, extra: bool) -> Episode:
+def sliced(episode: "Episode", start: int, length: int, *, extra: bool) -> "Episode":
     """`length` steps from `start`. With `extra`, a column that goes on keeps its next row, for an offset to reach."""
     columns = {}
     for key, column in episode.columns.items():
@@ -55,11 +57,11 @@ def sliced(episode: Episode, start: int, length: int, *, extra: bool) -> Episode
     return replace(episode, length=length, columns=columns)
 
 
-def piece(episode: Episode, start: int, length: int, *, extra: bool) -> Episode:
+def piece(episode: "Episode", start: int, length: int, *, extra: bool) -> "Episode":
     """`sliced`, for one of several parts, which a batch's `segment_id` must tell apart."""
     return replace(sliced(episode, start, length, extra=extra), first_step=episode.first_step + start)
 
 
-def row_count(episode: Episode) -> int:
+def row_count(episode: "Episode") -> int:
     """The length, and one more if a column has a final row."""
     return max(map(len, episode.columns.values()), default=episode.length)

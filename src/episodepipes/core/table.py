@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
 from episodepipes.core.draws import Bits, other_than
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, rate_of
 
 _KEPT = 4096  # episodes that were made lately, whose columns may have found something out
 
@@ -87,6 +87,17 @@ class EpisodeTable(Sequence[Episode]):
     @cached_property
     def _steps_before(self) -> Ints:
         return np.concatenate([[0], self.lengths.cumsum()])
+
+    @cached_property
+    def _known_rates(self) -> Array:
+        return np.zeros(len(self))
+
+    def _rates_(self, places: Ints) -> Array:
+        """Of these episodes, in steps a second."""
+        rates = self._known_rates
+        for place in set(places[rates[places] == 0].tolist()):
+            rates[place] = rate_of(self[place])
+        return rates[places]
 
     def _others_(self, places: Ints, bits: Bits) -> Ints:
         """For each of these episodes another, as likely as it has steps."""

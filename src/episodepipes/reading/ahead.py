@@ -49,7 +49,7 @@ class ReadAhead:
 
     def _downloads(self, plan: ReadPlan, settled: Array) -> Iterator[Download]:
         lead, unsettled = plan.episode(plan.lead), []
-        for name, fields in (self._fields or Fields({key: Field(key) for key in lead})).by_key.items():
+        for name, fields in (self._fields or Fields({key: Field(key) for key in lead})).within(lead).by_key.items():
             per_step = name in lead.columns
             known = [field for field in fields.values() if not field.goal]  # a goal is drawn when it is read
             cells = [plan.cells(field, np.ones_like) if per_step else plan.meta_cells for field in known]

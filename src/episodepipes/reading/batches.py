@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +13,7 @@ import torch
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Workspace
 from episodepipes.core.arrays import Array
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
 from episodepipes.core.table import EpisodeTable
@@ -43,6 +44,25 @@ class Fields:
             self.by_key.setdefault(field.key, {})[name] = field
             if field.goal:
                 self.goals.setdefault(field.goal, []).append(field.key)
+            if field.relative_to is not None:
+                self.by_key.setdefault(field.relative_to, {})[_anchor(name)] = Field(field.relative_to, pad="edge")
+
+    def within(self, episode: Episode) -> "Fields":
+        """With a field for each key of a group."""
+        named = {}
+        for name, field in self.named.items():
+            known = field.key in episode or field.key in episode.meta_columns
+            keys = [] if known else keys_under(field.key, [*episode, *episode.meta_columns])
+            for key in keys:  # its further entries are those of the first
+                alone = field if key == keys[0] else replace(field, mask=None, distance=None)
+                named[name + key.removeprefix(field.key)] = replace(alone, key=key)
+            named |= {} if keys else {name: field}
+        return self if named.keys() == self.named.keys() else Fields(named)
+
+
+def _anchor(name: str) -> str:
+    """The name of the field, which is in no batch, that another is relative to."""
+    return f"\0{name}"
 
 
 class TableKeys:
@@ -51,6 +71,7 @@ class TableKeys:
     def __init__(self, recurs: bool) -> None:
         self._recurs = recurs
         self._keys: dict[str, Key] = {}
+        self._resolved: Fields | None = None
         self._common: tuple[Fields, str, Array] | None = None
 
     def key(self, name: str, request: Request) -> Key:
@@ -63,6 +84,10 @@ class TableKeys:
     def stable(self, *, in_memory: bool) -> bool:
         """Whether all keys that were read may be read early. Arrays `in_memory` may, unless the user changes them."""
         return all(key.stable or (in_memory and key.in_memory) for key in list(self._keys.values()))
+
+    def resolved(self, fields: Fields, plan: ReadPlan) -> Fields:
+        self._resolved = self._resolved or fields.within(plan.episode(plan.lead))
+        return self._resolved
 
     def common(self, plan: ReadPlan) -> Fields:
         """A field for each per-step key, which all episodes must share."""
@@ -120,6 +145,13 @@ def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts)
     found: dict[str, Any] = dict.fromkeys(fields.named)
     for key, own, cells, arrays in gathered:
         for (name, field), some, values in zip(own.items(), cells, arrays, strict=True):
+            if name not in fields.named:
+                continue
+            if field.relative_to is not None:
+                anchors = next(
+                    made[list(of).index(_anchor(name))] for _, of, _, made in gathered if _anchor(name) in of
+                )
+                _subtract(plan, field, values, anchors, some)
             layouts[name] = values.shape[4:], values.dtype, key.per_step
             found[name] = _values(plan, key, field, values)
             if field.mask is not None:
@@ -158,6 +190,21 @@ def _targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goal, Ta
             final_rows[plan.live] &= keys.key(name, request).have_final_rows(plan, plan.windows.episode[plan.live]) > 0
         targets[goal] = targets_of(goal, number, plan, final_rows)
     return targets
+
+
+def _subtract(plan: ReadPlan, field: Field, values: Array, anchors: Array, cells: Cells) -> None:
+    """Both have the axes of their cells and then those of a step. Padding of zeros stays so."""
+    where, first = plan.episode(plan.lead).location, anchors[:, :1] if plan.time_first else anchors[:, :, :1]
+    if values.dtype.kind != "f" or values.ndim != 5 or first.ndim != 5 or first.dtype.kind not in "iuf":
+        raise DataError(f'{where}: "{field.key}" and "{field.relative_to}" must be vectors, and the first of floats.')
+    size = values.shape[-1]
+    moved = sorted(set(range(size)) - {place % size for place in field.absolute})
+    if not all(-size <= place < size for place in field.absolute) or max(moved, default=0) >= first.shape[-1]:
+        raise DataError(
+            f'{where}: "{field.key}" has {size} numbers, and "{field.relative_to}" has {first.shape[-1]}; '
+            f"absolute={list(field.absolute)} must lie within the first, and cover what the second lacks."
+        )
+    values[..., moved] -= first[..., moved] * (cells.rows > 0)[..., None]
 
 
 def _mask(cells: Cells) -> Array:

@@ -67,7 +67,7 @@ class Key:
 
     def cells(self, plan: ReadPlan, field: Field, targets: Mapping[Goal, Targets]) -> Cells:
         if not self.per_step:
-            if field.offsets != 0 or field.goal:
+            if field.offsets != 0 or field.seconds or field.goal:
                 lacked = "goal" if field.goal else "offsets"
                 raise DataError(f'{plan.episode(plan.lead).location}: "{self.name}" is meta, so it has no {lacked}.')
             return plan.meta_cells

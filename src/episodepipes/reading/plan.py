@@ -113,6 +113,8 @@ class ReadPlan:
 
         If not, `has_final_row` is asked, only about the episodes whose end an offset reaches.
         """
+        if field.seconds is not None:
+            return self._in_seconds(field, has_final_row)
         least, most = field._offsets_[0], field._offsets_[-1]
         if self._inside(max(-least, 0), max(most - always, 0)):
             if field.offsets not in self._cells:
@@ -134,6 +136,14 @@ class ReadPlan:
         ends[with_final_row] += offsets > 0  # only an offset reaches it
         steps = self.windows.start[:, None, None] + _within(self.width, field.offsets)
         return self._padded(field, self.windows.episode[:, None], steps, ends)
+
+    def _in_seconds(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
+        episodes, rates, final = self.windows.episode, np.zeros(len(self.windows)), np.zeros(len(self.windows), bool)
+        rates[self.live], final[self.live] = self.table._rates_(episodes[self.live]), has_final_row(episodes[self.live])
+        offsets = np.rint(rates[:, None, None] * np.atleast_1d(field.seconds or 0.0)).astype(np.int64)
+        steps = self.windows.start[:, None, None] + np.arange(self.width)[:, None] + offsets
+        ends = self._lengths[:, None, None] + (final[:, None, None] & (offsets > 0))
+        return self._padded(field, episodes[:, None], steps, ends)
 
     def cells_at(self, targets: Targets, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
         steps = targets.steps[:, :, None] + np.atleast_1d(field.offsets)

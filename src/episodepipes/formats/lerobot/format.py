@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from episodepipes.extending import (
+    About,
     Column,
     DataError,
     Episode,
@@ -78,6 +79,8 @@ class _Builder:
         self._shared += map(self._data_file, dataset.shared_files)
         self._videos: dict[str, VideoFile] = {}
         self.listed = dataset.episodes([key for key in keys if key in dataset.videos])
+        tasks = self._tasks.values() if self._tasks else (task for listed in self.listed for task in listed.tasks)
+        self._about = About(dataset.names, list(dict.fromkeys(tasks)), dataset.file("meta/stats.json"))
         for listed in self.listed:  # also those that are not chosen, which show where their neighbours end
             for key, (path, time) in listed.clips.items():
                 if path not in self._videos and (file := dataset.file(path, key)) is not None:
@@ -97,7 +100,15 @@ class _Builder:
         }
         columns = LazyColumns(self._keys, partial(self._column, listed))
         location = f"{self._dataset.root}, episode {listed.index}"
-        return Episode(ids[place], listed.length, columns, meta_columns=meta, location=location, number=listed.index)
+        return Episode(
+            ids[place],
+            listed.length,
+            columns,
+            meta_columns=meta,
+            location=location,
+            number=listed.index,
+            about=self._about,
+        )
 
     def _column(self, listed: Listed, key: str) -> Column:
         dataset, file = self._dataset, self._dataset.file(listed.rows)

@@ -49,6 +49,7 @@ class Metadata:
                 raise DataError(f"it is of version {version}, and those that are read are {quoted(_VERSIONS)}")
             self.shared = version == "v3.0"
             self.features = {key: Feature.declared(entry) for key, entry in self._info["features"].items()}
+            self.names = {key: names for key, entry in self._info["features"].items() if (names := _names(entry))}
             self.videos = [key for key, feature in self.features.items() if feature.kind == "video"]
             self.fps, self.robot = float(self._info["fps"]), self._info.get("robot_type") or ""
             if not self.fps > 0:
@@ -113,6 +114,13 @@ class Metadata:
         found = [file for file in self._named.get(name, ()) if not file.id.startswith("meta/")]
         found = [file for file in found if all(names & set(posixpath.dirname(file.id).split("/")) for names in wanted)]
         return found[0] if len(found) == 1 else None
+
+
+def _names(feature: dict[str, Any]) -> list[str]:
+    """Of a vector's dimensions. Older sets put them under a heading, as in {"motors": [...]}."""
+    names = feature.get("names") or []
+    names = next(iter(names.values())) if isinstance(names, dict) and len(names) == 1 else names
+    return list(map(str, names)) if isinstance(names, list) and feature.get("shape") == [len(names)] else []
 
 
 def _text(file: File) -> str:

@@ -55,6 +55,10 @@ class FramesColumn(EncodedColumn):
         super().__init__(video.length, *video.layout, identity=identity, blocks=self._bounds[:-1])
         self._video, self.cheap_below = video, _CHEAP * video.layout.nbytes
 
+    @property
+    def video(self) -> Video:
+        return self._video
+
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         video = self._video
         first, last = video.firsts.searchsorted(rows[[0, -1]], "right").tolist()

@@ -1,0 +1,1 @@
+"""The inside of `write_lerobot`."""

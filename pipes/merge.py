@@ -1,0 +1,79 @@
+"""Several datasets as one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from textwrap import indent
+from typing import Any
+
+from episodepipes.chain.bases import summary
+from episodepipes.chain.describe import chain_of
+from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
+from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.table import EpisodeTable
+
+
+def merge(datasets: Sequence[Pipe[Episode]] | Mapping[str, Pipe[Episode]]) -> Pipe[Episode]:
+    """The episodes of each pipe in turn, as one dataset. To draw from them in set proportions, use `mix`.
+
+    Each id gains its dataset's name, or its place in the list, so all stay distinct. Episodes are numbered anew, and
+    `collate` gives each row's dataset as "source".
+
+    >>> import episodepipes as ep
+    >>> one = ep.source([ep.Episode.from_arrays({"x": [1]}, id="0")])
+    >>> [episode.id for episode in ep.merge({"lab": one, "home": one})]
+    ['lab/0', 'home/0']
+    """
+    pairs = (
+        datasets.items()
+        if isinstance(datasets, Mapping)
+        else enumerate(datasets)
+        if isinstance(datasets, Sequence)
+        else ()
+    )
+    named = {str(name): pipe for name, pipe in pairs}
+    if not named or not all(isinstance(pipe, Pipe) for pipe in named.values()):
+        raise TypeError("merge takes a list of one or more pipes, or a dict of them by name.")
+    return Pipe(Link(_Merge({name: pipe._link_ for name, pipe in named.items()}), None))
+
+
+class _Merge(Stage[Any, Episode]):
+    _name_ = "merge"
+    _lists_table_ = True
+
+    def __init__(self, links: dict[str, Link]) -> None:
+        self._links = links
+
+    def _sources_(self) -> Sequence[Link]:
+        return list(self._links.values())
+
+    def _described_(self) -> str:
+        pipes = "".join(indent(f"{name!r}: {chain_of(link)},\n", "    ") for name, link in self._links.items())
+        return f"merge({{\n{pipes}}})"
+
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        each = [link.traits for link in self._links.values()]
+        if any(traits.endless or traits.sharded for traits in each):
+            raise TypeError("merge takes pipes that end and have no shard(); put those stages after it.")
+        fixed = all(traits.fixed for traits in each)
+        return Traits(fixed=fixed, steady=fixed or all(traits.steady and traits.sized for traits in each))
+
+    def _view_(self, upstream: View, place: Place) -> View:
+        memo = place.link.memo
+        if not (memo and place.link.traits.fixed):
+            table = EpisodeTable._of_(self._episodes(place))
+            memo[:] = table, f"merge of {summary(table, table._sources_)}"
+        place.run.share(place.link, memo[:1])
+        return replace(upstream.listing(memo[1], memo[0]), table=memo[0])
+
+    def _episodes(self, place: Place) -> list[Episode]:
+        found: list[Episode] = []
+        for source, (name, link) in enumerate(self._links.items()):
+            for item in link.values(replace(place, link=link, unseen=False).opened(), place.run):
+                episode = expect_episode(item, self)
+                found.append(
+                    replace(episode, id=f"{name}/{episode.id or len(found)}", number=len(found), source=source)
+                )
+        return found

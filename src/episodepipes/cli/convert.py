@@ -1,0 +1,22 @@
+"""`episodepipes convert`."""
+
+import episodepipes as ep
+from episodepipes.cli.dataset import Dataset
+from episodepipes.cli.result import Result
+
+
+def convert(
+    dataset: Dataset, target: str, to: str, keys: list[str] | None, fps: float | None, task: str | None, overwrite: bool
+) -> Result:
+    """Write a dataset in another format. After a kill, the same command goes on from what was done."""
+    episodes = dataset.opened().episodes
+    if keys:
+        first = episodes.peek()
+        episodes |= ep.select(
+            *keys, *(key for key in ("fps", "task", "robot_type") if key in first or key in first.meta)
+        )
+    if to == "npz":
+        report = (episodes | ep.write_npz(target, overwrite=overwrite, workers=None)).run(progress=True)
+    else:
+        report = (episodes | ep.write_lerobot(target, fps=fps, task=task, overwrite=overwrite)).run(progress=True)
+    return Result({"written": report.written, "skipped": report.skipped}, [str(report)])
