@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(sort $(shell find src/episodepipes pipes recipes -name '*.py'))
 
-.PHONY: demo test integration environments newest torture bench install
+.PHONY: demo test integration environments newest torture bench site install
 
 demo: install
 	$(BIN)/episodepipes demo
@@ -32,6 +32,11 @@ newest:
 torture: install
 	$(BIN)/python tests/mutants.py
 	$(BIN)/python tests/fuzz.py all 20000 $$$$
+
+site: install
+	$(BIN)/pip install --quiet 'mkdocs>=1.6,<2'
+	$(BIN)/mkdocs build --quiet
+	@echo 'Open build/site/index.html. For search, run: $(BIN)/mkdocs serve'
 
 bench: install build/peers build/lerobot
 	$(BIN)/python benchmarks

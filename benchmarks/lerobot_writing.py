@@ -62,7 +62,7 @@ def lerobot_side(folder: Path, **options):
         for _ in range(EPISODES):
             for step in range(LENGTH):
                 dataset.add_frame({key: array[step] for key, array in arrays.items()} | {"task": "look"})
-            dataset.save_episode()
+            dataset.save_episode(parallel_encoding=False)  # its processes can hang when forked beside its threads
         dataset.finalize()
         return FRAMES
 

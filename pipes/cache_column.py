@@ -118,7 +118,10 @@ class OnDisk(Fillable):
         return sum(map(len, self._form.content(step))) / int(step.nbytes)
 
     def _fill_piece_(self, piece: range, *, wait: bool) -> bool:
-        with disk_cache().writing(self._path(piece), wait=wait) as mine:
-            if mine and not self._has_(piece):
-                self._stored(piece)
+        try:
+            with disk_cache().writing(self._path(piece), wait=wait) as mine:
+                if mine and not self._has_(piece):
+                    self._stored(piece)
+        except TimeoutError:  # it is left to its holder, and reading goes round it
+            return True
         return mine

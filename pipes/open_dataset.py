@@ -5,7 +5,7 @@ from typing import Any
 
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.layouts.recognising import recognised
+from episodepipes.pipes.layouts.recognising import located
 from episodepipes.reading.format import Format
 from episodepipes.storage.file import Location
 
@@ -34,4 +34,4 @@ def open_dataset(
     >>> [(episode.id, len(episode)) for episode in ep.open_dataset(folder)]
     [('lift.hdf5/demo_0', 4), ('lift.hdf5/demo_1', 6)]
     """
-    return recognised(url, layout, max_errors, storage_options, options).episodes
+    return located(url, layout, max_errors, storage_options, options).opened().episodes

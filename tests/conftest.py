@@ -29,6 +29,7 @@ def cache_folder(tmp_path_factory, monkeypatch):
     """No test touches the user's own cache."""
     folder = tmp_path_factory.getbasetemp() / f"cache-{uuid.uuid4().hex}"
     monkeypatch.setenv("EPISODEPIPES_CACHE", str(folder))
+    monkeypatch.setattr("episodepipes.storage.remote.http._RESTART", 3)  # or each lasting fault would take 20 s
     monkeypatch.delenv("EPISODEPIPES_CACHE_BYTES", raising=False)
     return folder
 

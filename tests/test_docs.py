@@ -37,7 +37,7 @@ def test_every_stage_has_an_example():
 def datasets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("datasets")
     write_genrl(folder / "episodes", [60] * 3)
-    write_genrl(folder / "demo/episodes", [60] * 3)
+    write_genrl(folder / "demo/episodes", [60] * 6)
     write_gr1(folder / "calvin_lmdb", [60] * 4)
     write_diamond(folder / "csgo", [20] * 2)
     write_minerl(folder / "navigate", [40] * 2)

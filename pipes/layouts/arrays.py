@@ -44,7 +44,7 @@ def named_arrays(found: Found, name: str, layout: str, kind: Callable[..., Any],
                 columns = {key: array.column(per_step=True) for key, array in arrays.items() if array.rows is not None}
                 if (stacked := _stacked(found, arrays, columns)) is not None:
                     return found.read(f"{name}, with an episode in each row", plain | stacked)
-                shown = _told(guess(columns, len(found.files) == 1), file, layout)
+                shown = _told(guess(columns, found.alone), file, layout)
                 if shown.length_from is not None:
                     chosen |= {"length_from": shown.length_from, "meta": shown.meta, "optional": shown.meta}
                     return _cut(found, name, found.reader(kind, **chosen), shown)
@@ -114,7 +114,7 @@ def tensordict(found: Found) -> Recognised:
     roots = [file for folder, file in described.items() if re.sub("[^/]*/$", "", folder) not in described]
     if not roots:
         raise DataError(f"{found.files[0]}: has no meta.json beside it, which says what a TensorDict holds.")
-    return named_arrays(replace(found, files=roots), "TensorDict", "tensordict", read_tensordict)
+    return named_arrays(replace(found, files=roots, alone=len(roots) == 1), "TensorDict", "tensordict", read_tensordict)
 
 
 def _hdf5_kind(guessing: bool, file: File) -> tuple[str, dict[str, Any]]:
@@ -157,7 +157,7 @@ def tables(found: Found) -> Recognised:
                     columns = reader.open(file).columns
                 names = [key for key, column in columns.items() if _names_pictures(file, column)]
                 stages = reader | load_pictures(names) if names else reader
-                if (shown := _told(guess(columns, len(found.files) == 1), file, "table")).cut is not None:
+                if (shown := _told(guess(columns, found.alone), file, "table")).cut is not None:
                     break
     return _cut(found, "tables", stages, shown)
 

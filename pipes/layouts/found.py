@@ -31,6 +31,8 @@ class Found:
     """The user's arguments for the reader."""
     guessing: bool
     """Whether to look for more than the layout that was asked for, such as several episodes in a file."""
+    alone: bool
+    """Whether the dataset is one file."""
 
     def reader(self, kind: Callable[..., T], **chosen: Any) -> T:
         accepted = inspect.signature(kind).parameters

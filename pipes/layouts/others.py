@@ -111,7 +111,8 @@ def zarr(found: Found) -> Recognised:
             stacklevel=1,
         )
     kept = set(stores.values())
-    return named_arrays(replace(found, files=[file for file in found.files if file in kept]), "Zarr", "zarr", read_zarr)
+    files = [file for file in found.files if file in kept]
+    return named_arrays(replace(found, files=files, alone=len(files) == 1), "Zarr", "zarr", read_zarr)
 
 
 def minari(found: Found) -> Recognised:

@@ -4,9 +4,11 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from episodepipes.base.errors import DataError, at_least, one_of, quoted
+from episodepipes.base.errors import DataError, StorageError, at_least, one_of, quoted, redacted
 from episodepipes.formats.lerobot.metadata import INFO
 from episodepipes.formats.step_files import ANNOTATIONS, SPLITS
 from episodepipes.pipes.layouts import arrays, others
@@ -71,7 +73,18 @@ _BY_THE_WAY = ("tar", "pickle")
 """Folders of other kinds often hold a backup or some statistics."""
 
 
-def recognised(
+class Located(NamedTuple):
+    """A layout's files, none of which has been opened."""
+
+    layout: str
+    read: Callable[[Found], Recognised]
+    found: Found
+
+    def opened(self, files: list[File] | None = None) -> Recognised:
+        return self.read(self.found if files is None else replace(self.found, files=files))
+
+
+def located(
     url: Location | Sequence[Location],
     layout: str | Format | None,
     max_errors: int = 0,
@@ -79,30 +92,34 @@ def recognised(
     options: Mapping[str, Any] | None = None,
     *,
     verify: bool = False,
-) -> Recognised:
+) -> Located:
     at_least(0, max_errors=max_errors)
     if not isinstance(layout, Format):
         one_of((None, *_LAYOUTS, "flat"), layout=layout)
     if not (places := [url] if isinstance(url, str | os.PathLike) else list(url)):
         raise ValueError("open_dataset needs at least one place.")
-    where, guessing = ", ".join(map(str, places)), layout in (None, "flat")
+    where, guessing = ", ".join(redacted(str(place)) for place in places), layout in (None, "flat")
 
     def found(files: list[File], listing: list[File]) -> Found:
-        return Found(files, listing, max_errors, verify, options or {}, guessing)
+        return Found(files, listing, max_errors, verify, options or {}, guessing, alone=len(files) == 1)
 
-    if layout in (None, "calvin") and all(_is_calvin(Folder.at(place, storage_options)) for place in places):
-        return Recognised("CALVIN", source(places) | found([], []).reader(read_calvin, storage_options=storage_options))
+    def calvin(found: Found) -> Recognised:
+        return Recognised("CALVIN", source(places) | found.reader(read_calvin, storage_options=storage_options))
+
+    marks = [posixpath.join(folder, ANNOTATIONS) for folder in ("", *SPLITS)]
+    if layout in (None, "calvin") and _in_each(places, storage_options, marks):  # which is too large to list
+        return Located("calvin", calvin, found([], []))
     listing = files_of(places, storage_options)
     holds = quoted((file.id for file in listing), 5)
     if isinstance(layout, Format):
         name = type(layout).__name__
         if not (files := list(layout.recognise(listing))):
             raise DataError(f"{where}: {name} recognises none of its files. It holds {holds}.")
-        return found(files, listing).read(name, found([], []).reader(read, format=layout))
+        return Located(name, _plainly(name, read, format=layout), found(files, listing))
     sought = {name: _LAYOUTS[name] for name in (_LAYOUTS if layout is None else _FLAT if guessing else [layout])}
     shown = _shown(sought, listing)
-    if not shown and layout in (None, "zarr") and all(Folder.at(at, storage_options).find(".zgroup") for at in places):
-        shown = {"zarr": [Folder.at(place, storage_options).file(".zgroup") for place in places]}
+    if not shown and layout in (None, "zarr") and (groups := _in_each(places, storage_options, [".zgroup"])):
+        shown = {"zarr": groups}
     if not shown:
         signs = "; ".join(f"{one.sign} ({name})" for name, one in sought.items())
         raise DataError(f"{where}: is in no known layout. It holds {holds}, and none of: {signs}.")
@@ -110,12 +127,18 @@ def recognised(
         kinds = " and ".join(f"{name} ({files[0].id})" for name, files in shown.items())
         raise DataError(f"{where}: holds {kinds}; choose one as the layout, or give a folder with just one.")
     ((name, files),) = shown.items()
-    return _LAYOUTS[name].read(found(files, listing))
+    return Located(name, _LAYOUTS[name].read, found(files, listing))
 
 
-def _is_calvin(root: Folder) -> bool:
-    """It is too large to list."""
-    return any(root.find(posixpath.join(folder, ANNOTATIONS)) for folder in ("", *SPLITS))
+def _in_each(places: Sequence[Location], options: Mapping[str, Any] | None, paths: list[str]) -> list[File]:
+    """One of these files in each place, or else none. Some servers forbid what is missing."""
+    found = []
+    with suppress(StorageError):  # a real fault shows in the listing
+        for folder in (Folder.at(place, options) for place in places):
+            if (file := next(filter(None, map(folder.find, paths)), None)) is None:
+                break
+            found.append(file)
+    return found if len(found) == len(places) else []
 
 
 def _shown(sought: Mapping[str, _Layout], listing: list[File]) -> dict[str, list[File]]:

@@ -1,4 +1,7 @@
+import hashlib
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -6,8 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from episodepipes.cli import demo_data, demo_robots
+from episodepipes.cli import apart, demo_data, demo_robots
+from episodepipes.cli.demo_robots import write_robomimic
 from episodepipes.cli.main import main
+from episodepipes.formats import hdf5
 from robots import write_lerobot
 from support import arrays, write_npz
 from videos import packet_places, write_video
@@ -120,7 +125,7 @@ def test_bench(run, tmp_path):
     [
         ("", "required: COMMAND"),
         ("inspect nowhere", "no such file or folder"),
-        ("inspect . --layout zarr", "layout must be one of"),
+        ("inspect . --layout matlab", "layout must be one of"),
         ("inspect . --layout hdf5", "no known layout"),
         ("inspect foo://bar", "foo"),
         ("check . --keys y", 'no key "y"'),
@@ -158,3 +163,17 @@ def test_control_characters_in_keys_and_names_are_shown_as_text(run, tmp_path, c
         (tmp_path / f"{odd}2.npz").write_bytes(b"PK")
     _, *shown = run(command, tmp_path, *["--seconds", "0.1"] * (command == "bench"))
     assert r"a\nb\x1b[8m\u202e" in "".join(shown) and all(line.isprintable() for line in "".join(shown).split("\n"))
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda: os.kill(os.getpid(), signal.SIGBUS), lambda: hashlib.pbkdf2_hmac("sha512", b"", b"", 2**30)]
+)
+def test_check_survives_a_library_that_crashes_or_spins(run, tmp_path, monkeypatch, fault):
+    for name in "abc":
+        write_robomimic(tmp_path / f"{name}.hdf5", [3])
+    real = hdf5.opened
+    monkeypatch.setattr(hdf5, "opened", lambda file: (file.name == "b.hdf5" and fault()) or real(file))
+    monkeypatch.setattr(apart, "_LONGEST_CALL", 1)
+    status, found, _ = run("check", tmp_path, "--json")
+    assert (status, found["episodes"]) == (1, 2)
+    assert [(one["kind"], one["location"]) for one in found["findings"]] == [("crashes", str(tmp_path / "b.hdf5"))]

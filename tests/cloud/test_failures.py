@@ -43,7 +43,7 @@ def test_a_lasting_fault_is_never_taken_for_damage_that_may_be_skipped(cloud, tm
 
 def test_a_server_that_goes_away_ends_the_epoch_with_its_url_and_a_state_that_resumes(cloud, tmp_path, monkeypatch):
     monkeypatch.setattr("episodepipes.reading.ahead._MOST_ROWS", 2)
-    monkeypatch.setattr("episodepipes.storage.remote.http._ATTEMPTS", 2)
+    monkeypatch.setattr("episodepipes.storage.remote.http._RESTART", 0.2)
     write(tmp_path, 12)
 
     def batches(files):

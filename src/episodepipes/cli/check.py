@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, DataWarning, PipeError
+from episodepipes.base.errors import DataError, DataWarning, MissingKeyError, PipeError, quoted
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
+from episodepipes.cli.apart import each_apart
 from episodepipes.cli.dataset import Dataset, advice
 from episodepipes.cli.result import Result
 from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode, keys_under, missing_key
+from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.walking import part_length, parts_of
+from episodepipes.pipes.layouts.recognising import Located
 from episodepipes.pipes.map import map
 from episodepipes.pipes.source import source
 from episodepipes.reading.pages import scratch_reading
+from episodepipes.storage.file import File
 
 _MOST_SHOWN = 100
 
@@ -34,6 +37,8 @@ class Finding(NamedTuple):
 
 class _Read(NamedTuple):
     location: str
+    steps: int
+    keys: list[str]
     forms: dict[str, str]
     """Each key's layout in words, or "" if it cannot be read."""
     findings: list[Finding]
@@ -41,32 +46,51 @@ class _Read(NamedTuple):
 
 def check(dataset: Dataset, keys: list[str] | None, workers: int | None, executor: Executor) -> Result:
     """Read everything, and report damage, unequal lengths, differing shapes and NaNs. It changes nothing."""
-    pipe, episodes = dataset.opened(sys.maxsize, verify=True).episodes, list[Episode]()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Skipped ", DataWarning)
-        try:
-            episodes, errors = list(pipe), pipe.skipped
-        except DataError as error:
-            errors = [error]
-    for key in keys or () if episodes else ():
-        if not any(keys_under(key, [*episode, *episode.meta]) for episode in episodes):
-            raise missing_key(episodes[0], key)
-    each = source(episodes) | map(partial(_read, keys), workers=workers, executor=executor)
-    with each, SlowProgress("Checking", len(episodes), "episode") as progress:
-        reads = list(progress.over(each))
-    findings = [Finding("unopened", str(error).partition(": ")[0], None, None, str(error)) for error in errors]
+    found = dataset.located(sys.maxsize, verify=True)
+    reads: list[_Read] = []
+    findings: list[Finding] = []
+    if found.layout in ("hdf5", "gr1"):
+        results = each_apart(lambda file: _reads(found, [file], keys, 0, "threads"), found.found.files, workers)
+        with SlowProgress("Checking", len(found.found.files), "file") as progress:
+            for file, result in progress.over(results):
+                message = f"{file}: is damaged, and its library crashes or hangs on it."
+                more, unopened = result or ([], [Finding("crashes", file.url, None, None, message)])
+                reads += more
+                findings += unopened
+    else:
+        reads, findings = _reads(found, None, keys, workers, executor)
+    for key in keys or () if reads else ():
+        if not any(keys_under(key, read.keys) for read in reads):
+            raise MissingKeyError(f'{reads[0].location}: no key "{key}"; it has {quoted(reads[0].keys)}.')
     findings += [*(finding for read in reads for finding in read.findings), *_odd_ones(reads)]
-    steps = sum(len(episode) for episode in episodes)
+    steps = sum(read.steps for read in reads)
     lines = [finding.message for finding in findings[:_MOST_SHOWN]]
     lines += [f"and {len(findings) - _MOST_SHOWN:,} more, which --json lists"] if findings[_MOST_SHOWN:] else []
     lines += advice(" ".join(lines))
-    lines += [f"{len(episodes):,} episodes and {steps:,} steps read; findings: {len(findings):,}"]
-    data = {"episodes": len(episodes), "steps": steps, "findings": [finding._asdict() for finding in findings]}
+    lines += [f"{len(reads):,} episodes and {steps:,} steps read; findings: {len(findings):,}"]
+    data = {"episodes": len(reads), "steps": steps, "findings": [finding._asdict() for finding in findings]}
     return Result(data, lines, 1 if findings else 0)
 
 
+def _reads(
+    found: Located, files: list[File] | None, keys: list[str] | None, workers: int | None, executor: Executor
+) -> tuple[list[_Read], list[Finding]]:
+    """Of the episodes that open, and the findings of the files that do not."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipped ", DataWarning)
+        try:
+            pipe = found.opened(files).episodes
+            episodes, errors = list(pipe), pipe.skipped
+        except DataError as error:
+            episodes, errors = [], [error.__cause__ if files and isinstance(error.__cause__, DataError) else error]
+    each = source(episodes) | map(partial(_read, keys), workers=workers, executor=executor)
+    with each, SlowProgress("Checking", len(episodes), "episode") as progress:
+        reads = list(progress.over(each))
+    return reads, [Finding("unopened", str(error).partition(": ")[0], None, None, str(error)) for error in errors]
+
+
 def _read(keys: list[str] | None, episode: Episode) -> _Read:
-    read = _Read(episode.location, {}, [])
+    read = _Read(episode.location, len(episode), [*episode, *episode.meta], {}, [])
     if not len(episode):
         read.findings.append(Finding("empty", episode.location, None, None, f"{episode.location}: has no steps."))
     for key, column in episode._all_columns_.items():

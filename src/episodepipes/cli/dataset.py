@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from episodepipes.pipes.layouts.found import Recognised
-from episodepipes.pipes.layouts.recognising import recognised
+from episodepipes.pipes.layouts.recognising import Located, located
 
 
 class Dataset(NamedTuple):
@@ -14,10 +14,13 @@ class Dataset(NamedTuple):
     layout: str | None = None
     options: dict[str, Any] = {}  # noqa: RUF012
 
-    def opened(self, max_errors: int = 0, *, verify: bool = False) -> Recognised:
+    def opened(self) -> Recognised:
+        return self.located().opened()
+
+    def located(self, max_errors: int = 0, *, verify: bool = False) -> Located:
         options = dict(self.options)
         max_errors, storage = options.pop("max_errors", max_errors), options.pop("storage_options", None)
-        return recognised(self.url, self.layout, max_errors, storage, options, verify=verify)
+        return located(self.url, self.layout, max_errors, storage, options, verify=verify)
 
 
 def option(text: str) -> tuple[str, Any]:

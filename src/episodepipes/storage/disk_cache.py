@@ -26,6 +26,8 @@ FOLDER, BYTES = "EPISODEPIPES_CACHE", "EPISODEPIPES_CACHE_BYTES"
 _VERSION = "1"
 _DEFAULT_BYTES = 32 * 2**30
 
+_PATIENCE = 20.0  # seconds
+
 Kind = Literal["blocks", "files", "columns", "index"]
 
 
@@ -50,6 +52,7 @@ class DiskCache:
     def __init__(self, folder: str, capacity: int) -> None:
         self.folder, self.capacity = folder, capacity
         self._root = os.path.join(folder, _VERSION)
+        self._stuck: set[str] = set()
 
     def path(self, kind: Kind, key: object) -> str:
         name = hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()
@@ -69,14 +72,14 @@ class DiskCache:
     def writing(self, path: str, *, wait: bool = True) -> Iterator[bool]:
         """The sole right to make or extend an entry. Whoever had it before may have done the work.
 
-        Gives False if another has it and `wait` is not set.
+        Gives False if another has it and `wait` is not set. Waiting too long is a `TimeoutError`.
         """
         if not self.capacity:
             raise OSError(errno.ENOSPC, f"{BYTES} is 0")
         if not os.path.isdir(os.path.dirname(path)):
             os.makedirs(self._root, 0o700, exist_ok=True)  # what credentials guard is not for other users
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        with lock(f"{path}.lck", wait=wait) as mine:
+        with self._held(path) if wait else lock(f"{path}.lck") as mine:
             try:
                 yield mine
             except OSError as error:
@@ -84,6 +87,16 @@ class DiskCache:
                     with suppress(OSError):  # the disk is smaller than the bound, so give some of it back
                         self._evict(lambda used: used * 3 // 4)
                 raise
+
+    @contextmanager
+    def _held(self, path: str) -> Iterator[bool]:
+        """Its holder may be suspended, and is waited for only once."""
+        with lock(f"{path}.lck", wait=path not in self._stuck, seconds=_PATIENCE) as mine:
+            if not mine:
+                self._stuck.add(path)
+                raise TimeoutError(errno.ETIMEDOUT, "whoever is writing a part of it takes too long")
+            self._stuck.discard(path)
+            yield True
 
     def store(self, path: str, size: int, fill: Callable[[IO[bytes]], object], *, sync: bool = True) -> None:
         """Make an entry of `size` bytes, which is there whole or not at all. Call it while `writing`."""
@@ -104,7 +117,7 @@ class DiskCache:
     def grow(self, entry: IO[bytes], count: int) -> None:
         """Lengthen an entry by `count` bytes, which are then the caller's to fill."""
         ledger_path = os.path.join(self._root, "ledger")
-        with lock(f"{ledger_path}.lck", wait=True), open_for_update(ledger_path) as ledger:
+        with self._held(ledger_path), open_for_update(ledger_path) as ledger:
             stored = ledger.read(8)
             used = int.from_bytes(stored, "little")
             if count <= self.capacity and (len(stored) < 8 or used + count > self.capacity):

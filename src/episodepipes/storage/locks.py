@@ -4,6 +4,7 @@ filelock and portalocker keep their files, and a lock that is merely deleted aft
 deleted file, and one on a new file of the same name.
 """
 
+import math
 import os
 import sys
 import time
@@ -17,10 +18,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01  # seconds
 
 
 @contextmanager
-def lock(path: str, *, wait: bool = False) -> Iterator[bool]:
-    """Hold the lock whose file is `path`. Gives False if another has it and `wait` is not set."""
-    pause = _FIRST_PAUSE
-    while (descriptor := _acquire(path)) is None and wait:
+def lock(path: str, *, wait: bool = False, seconds: float = math.inf) -> Iterator[bool]:
+    """Hold the lock whose file is `path`. Gives False if another has it, after a `wait` of so many `seconds`."""
+    pause, until = _FIRST_PAUSE, time.monotonic() + seconds
+    while (descriptor := _acquire(path)) is None and wait and time.monotonic() < until:
         check_stopping()
         time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
     try:
@@ -42,7 +43,7 @@ def remove_unpinned(path: str) -> bool:
         if sys.platform == "win32":
             os.unlink(path)
             return True
-        with open(path, "rb") as file:
+        with open(path, "r+b") as file:  # as NFS needs for an exclusive lock
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.unlink(path)
     except OSError as error:

@@ -1,8 +1,9 @@
 """Local copies of remote files, for a library that needs a path."""
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO
 
@@ -14,6 +15,7 @@ from episodepipes.storage.locks import pin
 from episodepipes.storage.remote.store import Store, changed
 
 _PART, _AT_ONCE = 8 * 2**20, 8
+_STILL = 25  # seconds without a write, after which a download counts as stuck
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def local_copy(file: File) -> Iterator[str]:
         yield os.fspath(file)
         return
     cache = disk_cache()
-    path = cache.path("files", file.identity)
+    path, passed = cache.path("files", file.identity), 0
     while True:
         if (entry := cache.open(path)) is not None:
             with entry:
@@ -40,11 +42,21 @@ def local_copy(file: File) -> Iterator[str]:
                     cache.store(path, file.size, partial(_download, store, file))
         except PipeError:
             raise
+        except TimeoutError:
+            if not _moves(f"{path}.tmp"):  # so another copy is made beside it
+                path = cache.path("files", (file.identity, passed := passed + 1))
+            time.sleep(0.1)
         except OSError as error:
             raise StorageError(
                 f"{file}: its {file.size:,} bytes must be downloaded whole, and the cache in {cache.folder} cannot "
                 f"take them ({error.strerror}); set {FOLDER} or {BYTES}."
             ) from error
+
+
+def _moves(draft: str) -> bool:
+    with suppress(FileNotFoundError):
+        return time.time() - os.stat(draft).st_mtime < _STILL
+    return False
 
 
 def _is_whole(entry: IO[bytes], path: str, size: int) -> bool:

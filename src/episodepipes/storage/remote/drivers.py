@@ -7,18 +7,22 @@ import fsspec
 
 from episodepipes.base.errors import StorageError
 from episodepipes.storage.remote.http import HttpStore
+from episodepipes.storage.remote.hub import REPOSITORY, HubStore
 from episodepipes.storage.remote.s3 import S3Store
 from episodepipes.storage.remote.store import Store
 
 _STORES = {"s3": S3Store, "s3a": S3Store, "http": HttpStore, "https": HttpStore}
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
-_PACKAGES = {"s3": "s3fs", "gcs": "gcsfs", "http": "aiohttp"}
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http", "hf": "hub"}
+_PACKAGES = {"s3": "s3fs", "gcs": "gcsfs", "http": "aiohttp", "hub": "huggingface_hub aiohttp"}
 
 
 def store_at(url: str, options: Mapping[str, Any]) -> tuple[Store | None, str]:
     """The store, or None for the local disk, and the path within it."""
     protocol = url.partition("://")[0]
     driver = _driver(url, protocol.partition("::")[0])
+    if protocol == "hf" and REPOSITORY.match(path := url.removeprefix("hf://").rstrip("/")):
+        _driver(url, "https")
+        return HubStore(url, options), path
     path_of = driver._strip_protocol  # noqa: SLF001  # a part of fsspec's interface, despite its name
     if "local" in driver.protocol:
         return None, path_of(url)

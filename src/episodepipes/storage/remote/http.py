@@ -2,25 +2,35 @@
 
 import asyncio
 import posixpath
-from collections.abc import Awaitable, Callable, Sequence
+import re
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from episodepipes.base.errors import StorageError
 from episodepipes.storage.remote.store import Entry, Range, Store, changed, version_in
+from episodepipes.storage.remote.waiting import timeout
 
 T = TypeVar("T")
 
-_ATTEMPTS = 6
 _DEEPEST = 64
 _PASSING = (408, 429, 500, 502, 503, 504)
-_PATIENCE = 30  # seconds without a byte, and the longest Retry-After that is honoured
+_SILENCE = 30  # seconds without a byte, after which a request is made again
+_RESTART = 20  # seconds for which a server that fails is tried again, unless it says how long to wait
 
 
 class HttpStore(Store):
     """A path is a whole URL, percent-encoded. A folder is a page of links."""
+
+    def _connection(self) -> tuple[str, dict[str, Any]]:
+        """With the proxies that the environment names."""
+        return self._url, self._options | {
+            "client_kwargs": {"trust_env": True, **self._options.get("client_kwargs", {})}
+        }
 
     def name(self, path: str) -> str:
         return unquote(posixpath.basename(urlsplit(path).path))
@@ -30,7 +40,7 @@ class HttpStore(Store):
 
     def stat(self, path: str) -> Entry:
         with self.errors(self.url(path)):
-            return self._entry(path, self._gathered(partial(self._retried, self._headers), [path])[0])
+            return self._entry(path, self._gathered(path, partial(self._retried, self._headers), [path])[0])
 
     def entries(self, found: Sequence[tuple[str, Any]]) -> list[Entry]:
         return [self.stat(url) if headers is None else self._entry(url, headers) for url, headers in found]
@@ -43,7 +53,8 @@ class HttpStore(Store):
 
     async def _headers(self, url: str) -> Any:
         async with await self._request("HEAD", url) as answer:
-            if answer.status not in (403, 405, 501):  # a signed link allows only GET
+            # Signed links and some servers refuse HEAD, with any status.
+            if answer.status in _PASSING or (answer.ok and "Content-Length" in answer.headers):
                 return self._accepted(answer, url).headers
         async with await self._request("GET", url, Range="bytes=0-0") as answer:
             return self._accepted(answer, url).headers
@@ -55,7 +66,9 @@ class HttpStore(Store):
         with self.errors(self.url(root)):
             while links:
                 folders = []
-                for link, headers in zip(links, self._gathered(self._headers_if_any, links), strict=True):
+                for link, headers in zip(
+                    links, self._gathered(root, self._headers_if_any, links, bounded=len(links) == 1), strict=True
+                ):
                     page = headers is not None and headers.get("Content-Type", "").startswith("text/html")
                     if link.endswith("/") or (page and not link.endswith((".html", ".htm"))):
                         folders.append(f"{link.rstrip('/')}/")
@@ -65,7 +78,9 @@ class HttpStore(Store):
                     raise StorageError(
                         f"{self.url(root)}: its folders are more than {_DEEPEST} deep, or hold themselves."
                     )
-                pages = self._gathered(self._links, folders) if depth is None or level <= depth else []
+                pages = (
+                    self._gathered(root, self._links, folders, bounded=False) if depth is None or level <= depth else []
+                )
                 links = [link for page in pages for link in page]
         return found
 
@@ -82,10 +97,10 @@ class HttpStore(Store):
         return {folder + name for name in names if name and "/" not in name.removesuffix("/")}
 
     def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
-        return self._gathered(lambda span: self._retried(self._range, file, *span), ranges)
+        return self._gathered(file.path, lambda span: self._retried(self._range, file, *span), ranges)
 
     async def _range(self, file: Entry, start: int, stop: int) -> bytes:
-        async with await self._request("GET", file.path, Range=f"bytes={start}-{stop - 1}") as answer:
+        async with await self._content(file.path, f"bytes={start}-{stop - 1}") as answer:
             if answer.status == 416:
                 raise changed(self.url(file.path))
             self.check(file, self._accepted(answer, file.path).headers)
@@ -100,15 +115,21 @@ class HttpStore(Store):
             data: bytes = await answer.read()
             return data
 
+    async def _content(self, path: str, span: str) -> Any:
+        return await self._request("GET", path, Range=span)
+
     async def _request(self, method: str, url: str, **headers: str) -> Any:
         import aiohttp
+        import yarl
 
         filesystem = self.filesystem
-        timeout = aiohttp.ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE)
+        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
         options = {"allow_redirects": True, "timeout": filesystem.client_kwargs.get("timeout", timeout)}
         options |= filesystem.kwargs
         options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
-        return (await filesystem.set_session()).request(method, filesystem.encode_url(url), **options)
+        signed = "?" in url and url.isascii() and " " not in url  # whose every character counts
+        target = yarl.URL(url, encoded=True) if signed else filesystem.encode_url(url)
+        return (await filesystem.set_session()).request(method, target, **options)
 
     def _accepted(self, answer: Any, url: str) -> Any:
         self.filesystem._raise_not_found_for_status(answer, url)  # noqa: SLF001  # a subclass's own errors
@@ -117,16 +138,34 @@ class HttpStore(Store):
     async def _retried(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         import aiohttp
 
-        for number in range(_ATTEMPTS - 1):
-            pause = 0.1 * 2**number
+        began = since = time.monotonic()
+        pause, most = 0.1, timeout()
+        while True:
             try:
                 return await attempt(*arguments)
-            except aiohttp.ClientResponseError as error:
-                if error.status not in _PASSING:
+            except (
+                aiohttp.ClientResponseError,
+                aiohttp.ClientConnectionError,
+                aiohttp.ClientPayloadError,
+                TimeoutError,
+            ) as error:
+                answered = isinstance(error, aiohttp.ClientResponseError)
+                if isinstance(error, aiohttp.ClientSSLError) or (
+                    answered and getattr(error, "status", 0) not in _PASSING
+                ):
                     raise
-                asked = error.headers.get("Retry-After", "") if error.headers else ""
-                pause = min(int(asked), _PATIENCE) if asked.isdecimal() else pause
-            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError):
-                pass
-            await asyncio.sleep(pause)
-        return await attempt(*arguments)
+                asked, now = _asked_wait(getattr(error, "headers", None) or {}), time.monotonic()
+                since = now + asked if asked or isinstance(error, TimeoutError) else since
+                if now + max(asked, pause) > min(began + most, since + _RESTART):
+                    raise
+            await asyncio.sleep(max(asked, pause))
+            pause = min(2 * pause, 2.0)
+
+
+def _asked_wait(headers: Mapping[str, str]) -> float:
+    """The seconds that Retry-After gives, as a number or a date, or RateLimit once nothing is left."""
+    if (after := headers.get("Retry-After", "")).isdecimal():
+        return int(after)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(after).timestamp() - time.time(), 0)
+    return max(map(int, re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))), default=0)

@@ -1,7 +1,8 @@
 """S3, whose answers name their version, and whose writes can be conditional."""
 
+import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,15 +11,15 @@ from episodepipes.base.errors import ChangedError, StorageError, UnsafeStoreErro
 from episodepipes.storage.remote.store import Entry, Range, Store, changed
 
 LARGEST_WRITE = 5 * 2**30 - 1  # that one request can hold; s3fs drops the condition of an upload in parts
-_REFUSED = ("PreconditionFailed", "ConditionalRequestConflict")
+_ATTEMPTS = 6
 
 
 class S3Store(Store):
     _safe = False
 
-    def _defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        config = {"max_pool_connections": 64, **(options.get("config_kwargs") or {})}
-        return {"config_kwargs": config, "use_listings_cache": False}
+    def _connection(self) -> tuple[str, dict[str, Any]]:
+        config = {"max_pool_connections": 64, **(self._options.get("config_kwargs") or {})}
+        return self._url, self._options | {"config_kwargs": config, "use_listings_cache": False}
 
     def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
         from s3fs.core import _error_wrapper  # s3fs's retries, which also cover a body that breaks off
@@ -40,7 +41,9 @@ class S3Store(Store):
                 answer["Body"].close()
 
         try:
-            return self._gathered(lambda span: _error_wrapper(attempt, args=span, retries=filesystem.retries), ranges)
+            return self._gathered(
+                file.path, lambda span: _error_wrapper(attempt, args=span, retries=filesystem.retries), ranges
+            )
         except OSError as error:
             if _code(error) == "InvalidRange":
                 raise changed(self.url(file.path)) from None
@@ -51,15 +54,18 @@ class S3Store(Store):
         if len(data) > LARGEST_WRITE:
             raise StorageError(f"{self.url(path)}: its {len(data):,} bytes are past the 5 GiB of one write to S3.")
         condition = {"IfMatch": over.removeprefix("ETag=")} if over else {"IfNoneMatch": "*"} if new else {}
+        mark = {"writer": uuid.uuid4().hex}
+        write = partial(self.filesystem.pipe_file, path, data, chunksize=LARGEST_WRITE, Metadata=mark, **condition)
         with self.errors(self.url(path), "written"):
             try:
-                self.filesystem.pipe_file(path, data, chunksize=LARGEST_WRITE, **condition)
+                _despite_conflicts(write)
             except OSError as error:
-                if _code(error) in _REFUSED or (over and _code(error) == "NoSuchKey"):
-                    raise ChangedError(
-                        f"{self.url(path)}: another writer came first, so it was left as it is."
-                    ) from None
-                raise
+                if _code(error) != "PreconditionFailed" and not (over and _code(error) == "NoSuchKey"):
+                    raise
+                with suppress(FileNotFoundError):  # if a reply was lost, the driver's second try met its own first
+                    if self.filesystem.metadata(path, refresh=True) == mark:
+                        return
+                raise ChangedError(f"{self.url(path)}: another writer came first, so it was left as it is.") from None
 
     def remove(self, path: str) -> None:
         with self.errors(self.url(path), "deleted"):
@@ -90,6 +96,18 @@ class S3Store(Store):
                 "one writer could undo another's work. Copy the files to a disk, or to a store that does."
             )
         self._safe = True
+
+
+def _despite_conflicts(write: Callable[[], object]) -> None:
+    """A 409 says only that another write was under way, which may have failed."""
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            write()
+            return
+        except OSError as error:
+            if _code(error) != "ConditionalRequestConflict" or attempt == _ATTEMPTS:
+                raise
+        time.sleep(0.05 * 2**attempt)
 
 
 def _code(error: BaseException) -> str:

@@ -6,7 +6,6 @@ import posixpath
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import wait
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property, partial
@@ -22,7 +21,8 @@ from episodepipes.base.errors import ChangedError, PipeError, StorageError, reda
 from episodepipes.base.meter import DOWNLOADED
 from episodepipes.base.names import digest
 from episodepipes.base.per_process import PerProcess
-from episodepipes.base.session import check_stopping, count
+from episodepipes.base.session import count
+from episodepipes.storage.remote.waiting import awaited, in_background
 
 T = TypeVar("T")
 Range = tuple[int, int]
@@ -59,7 +59,12 @@ def version_in(info: Mapping[str, Any], names: Iterable[str] = _VERSIONS) -> str
 def differs(version: str, info: Mapping[str, Any]) -> bool:
     """Whether `info` shows that a file is no longer at this version."""
     name = version.partition("=")[0]
-    return bool(info.get(name)) and version_in(info, [name]).replace('"', "") != version.replace('"', "")
+    return bool(info.get(name)) and _bare(version_in(info, [name])) != _bare(version)
+
+
+def _bare(version: str) -> str:
+    """A server may give one ETag as weak or strong, and a driver with or without its quotes."""
+    return version.replace('=W/"', "=").replace('"', "")
 
 
 def changed(url: str) -> ChangedError:
@@ -71,7 +76,7 @@ class Store:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, dict(options)
-        self._filesystem = PerProcess(partial(_connect, url, self._options | self._defaults(self._options)))
+        self._filesystem = PerProcess(partial(_connect, *self._connection()))
         with self.errors(url):
             filesystem = self.filesystem
         self.remote = not isinstance(filesystem, MemoryFileSystem | AbstractArchiveFileSystem)
@@ -81,8 +86,12 @@ class Store:
         if self.remote:
             _remote_stores.add(self)
 
-    def _defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return {}
+    def _connection(self) -> tuple[str, dict[str, Any]]:
+        """What fsspec is given."""
+        return self._url, self._options
+
+    def _called(self, path: str, call: Callable[[], T], *, bounded: bool = True) -> T:
+        return awaited(in_background(call), self.url(path), bounded=bounded) if self.remote else call()
 
     @property
     def filesystem(self) -> Any:
@@ -144,15 +153,19 @@ class Store:
 
     def _info(self, path: str) -> Mapping[str, Any]:
         self.filesystem.invalidate_cache()  # instances are shared, and remember old listings
-        info: Mapping[str, Any] = self.filesystem.info(path)
+        info: Mapping[str, Any] = self._called(path, partial(self.filesystem.info, path))
         return info
 
     def walk(self, root: str, depth: int | None) -> dict[str, Any]:
         """The files by their paths from `root`, which is "" for `root` itself, each with what `entries` takes."""
         self.filesystem.invalidate_cache()
-        with self.errors(self.url(root)):
+
+        def listed() -> list[Mapping[str, Any]]:
             flat = depth is None and {"s3", "gs"} & set(self.filesystem.protocol)
-            found = self.filesystem.find(root, detail=True).values() if flat else list(self._below(root, depth))
+            return list(self.filesystem.find(root, detail=True).values() if flat else self._below(root, depth))
+
+        with self.errors(self.url(root)):
+            found = self._called(root, listed, bounded=False)
         files = (info for info in found if not info["name"].endswith("/"))
         return {info["name"].removeprefix(root.rstrip("/")).lstrip("/"): info for info in files}
 
@@ -178,7 +191,8 @@ class Store:
 
     def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
         starts, stops = map(list, zip(*ranges, strict=True))
-        parts: list[bytes] = self.filesystem.cat_ranges([file.path] * len(ranges), starts, stops, on_error="raise")
+        read = partial(self.filesystem.cat_ranges, [file.path] * len(ranges), starts, stops, on_error="raise")
+        parts: list[bytes] = self._called(file.path, read)
         self.check(file, self._info(file.path))
         return parts
 
@@ -186,8 +200,10 @@ class Store:
         if differs(file.version, info) or (info.get("size") or file.size) != file.size:
             raise changed(self.url(file.path))
 
-    def _gathered(self, request: Callable[[Any], Awaitable[T]], items: Sequence[Any]) -> list[T]:
-        """The requests' results, from an asynchronous driver's own loop. Stopping the pipe cancels them."""
+    def _gathered(
+        self, path: str, request: Callable[[Any], Awaitable[T]], items: Sequence[Any], *, bounded: bool = True
+    ) -> list[T]:
+        """The requests' results, from an asynchronous driver's own loop. `path` says what they are about."""
 
         async def gather() -> list[T]:
             turns = asyncio.Semaphore(32)
@@ -205,13 +221,9 @@ class Store:
                 return [task.result() for task in tasks]
             raise first
 
-        future = asyncio.run_coroutine_threadsafe(gather(), self.filesystem.loop)
-        try:
-            while not wait([future], 0.1).done:
-                check_stopping()
-            return future.result()
-        finally:
-            future.cancel()
+        return awaited(
+            asyncio.run_coroutine_threadsafe(gather(), self.filesystem.loop), self.url(path), bounded=bounded
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._url, self._options)

@@ -1,0 +1,17 @@
+"""Puts the examples into the site, so that the links to them work there as they do in the repository."""
+
+import re
+from pathlib import Path
+
+from mkdocs.structure.files import File
+
+
+def on_files(files, config):
+    for path in Path("examples").glob("*.py"):
+        content = f"# {path.name}\n\n```python\n{path.read_text()}```\n"
+        files.append(File.generated(config, f"examples/{path.stem}.md", content=content))
+    return files
+
+
+def on_page_markdown(markdown, **_):
+    return re.sub(r"\]\(\.\./(examples/\w+)\.py\)", r"](\1.md)", markdown)
