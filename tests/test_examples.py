@@ -7,10 +7,13 @@ import torch
 import episodepipes as ep
 from episodepipes.cli.demo_data import write_genrl
 from robots import CAMERA, TASKS, write_lerobot
+from support import run_script
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def example(name):
-    return runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
 def test_diffusion_policy(tmp_path):
@@ -46,6 +49,11 @@ def test_drq_v2(tmp_path):
             )
 
 
-def test_sac_swings_the_pendulum_up():
-    returns = list(example("sac_pendulum")["train"](6000))
+def test_sac_swings_the_pendulum_up(tmp_path):
+    script = f"""
+        import runpy, torch
+        torch.set_num_threads(1)
+        print(*runpy.run_path({str(EXAMPLES / "sac_pendulum.py")!r})["train"](4000))
+    """
+    returns = list(map(float, run_script(tmp_path, script)[0].split()))
     assert np.mean(returns[:3]) < -800 and np.mean(returns[-5:]) > -500
