@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from itertools import takewhile
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -48,6 +48,7 @@ _Read = tuple[ReadPlan, dict[str, list[Any]], Layouts]
 """A plan, each entry's value in each of its batches, and the layouts of their steps."""
 
 _MOST_MERGED, _MERGED_BYTES, _MERGED_SECONDS = 64, 8 * 2**20, 0.02  # of the batches that are made as one
+_KEY_SECONDS = 1e-4  # more for each key, whose own cost is the same for any number of batches
 _PACE = 8  # so that taking one batch does not download a thousand
 
 
@@ -84,6 +85,8 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     executor: Executor = "threads"
     cache_bytes: int = 2 * 2**30
     max_errors: int = 0
+
+    _checked = cast(Fields | None, None)
 
     def __post_init__(self) -> None:
         at_least(0, cache_bytes=self.cache_bytes, max_errors=self.max_errors)
@@ -185,7 +188,8 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         """How many batches like these are worth making as one. Their blocks must fit the cache together."""
         step = 17 + sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in layouts.values())
         most = min(_MERGED_BYTES, self.cache_bytes / 8 or _MERGED_BYTES)
-        share = max(len(plan.windows) * plan.width * step / most, seconds / _MERGED_SECONDS) / plan.batches
+        longest = _MERGED_SECONDS + _KEY_SECONDS * len(layouts)
+        share = max(len(plan.windows) * plan.width * step / most, seconds / longest) / plan.batches
         return max(int(1 / max(share, 1 / _MOST_MERGED)), 1)
 
     def _surviving(self, read: Callable[[ReadPlan], _Read], plan: ReadPlan) -> tuple[_Read, list[DataError]]:
@@ -208,7 +212,9 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         if not self._masks and not plan.all_live:
             raise ValueError('shard("pad") and consecutive() add masked rows, so the batch needs a mask.')
         if (fields := self._fields) is None:
-            self._named(list((fields := keys.common(plan)).named))  # refuses a key that is named like the mask
+            if (fields := keys.common(plan)) is not self._checked:
+                self._named(fields.named)  # refuses a key that is named like the mask
+                self._checked = fields
         else:
             fields = keys.resolved(fields, plan)
         layouts: Layouts = {}
