@@ -49,7 +49,6 @@ _Read = tuple[ReadPlan, dict[str, list[Any]], Layouts]
 
 _MOST_MERGED, _MERGED_BYTES, _MERGED_SECONDS = 64, 8 * 2**20, 0.02  # of the batches that are made as one
 _KEY_SECONDS = 1e-4  # more for each key, whose own cost is the same for any number of batches
-_MERGED_ENTRIES = 2**13  # each is an object, and many at once set off the garbage collector
 _PACE = 8  # so that taking one batch does not download a thousand
 
 
@@ -191,7 +190,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         most = min(_MERGED_BYTES, self.cache_bytes / 8 or _MERGED_BYTES)
         longest = _MERGED_SECONDS + _KEY_SECONDS * len(layouts)
         share = max(len(plan.windows) * plan.width * step / most, seconds / longest) / plan.batches
-        return max(int(1 / max(share, len(layouts) / _MERGED_ENTRIES, 1 / _MOST_MERGED)), 1)
+        return max(int(1 / max(share, 1 / _MOST_MERGED)), 1)
 
     def _surviving(self, read: Callable[[ReadPlan], _Read], plan: ReadPlan) -> tuple[_Read, list[DataError]]:
         """If a batch fails and that is allowed, it is read with those rows masked that fail on their own."""
