@@ -181,6 +181,8 @@ class _Gathering:
             values = _empty(self._request, (len(read.rows),), layout, self._skew)
             if not self._read(read, values, wait, of):
                 return False
+            if not made and _ends_in_scaling(field):  # one step shows the layout, and all can then go straight there
+                allocate(_in_batch(field, self._transformed(field, values[:1], first)), first)
             if not (made and self._scaled_into(field, values, first, made[0][0][home])):
                 values = self._transformed(field, values, first)
                 if not made:
@@ -225,8 +227,7 @@ class _Gathering:
 
     def _scaled_into(self, field: Field, values: Array, first: int, out: Array) -> bool:
         """Transform straight into `out`, if all transforms are the library's and the last one can."""
-        *moves, last = field._transforms_ or [None]
-        if not (isinstance(last, scale_pixels) and all(move in MOVES for move in moves)):
+        if (last := _ends_in_scaling(field)) is None:
             return False
         values = self._transformed(field, values, first, stop=-1)
         if values.shape != out.shape or values.dtype != np.uint8 or out.dtype != np.float32:
@@ -241,6 +242,12 @@ class _Gathering:
     def _check_alike(self, layout: Layout, wanted: int, model: Layout, model_wanted: int) -> None:
         if layout != model:
             raise unlike(self._key.name, layout, self._location(wanted), model, self._location(model_wanted))
+
+
+def _ends_in_scaling(field: Field) -> scale_pixels | None:
+    """Its last transform, if that scales pixels and the others only move them."""
+    *moves, last = field._transforms_ or [None]
+    return last if isinstance(last, scale_pixels) and all(move in MOVES for move in moves) else None
 
 
 def _breaks(values: Ints) -> Ints:
