@@ -16,14 +16,14 @@ def content(file: File) -> bytes:
 
 
 @contextmanager
-def parsing(file: File) -> Iterator[None]:
-    """Puts the file before the message of a `DataError`."""
+def parsing(where: File | str) -> Iterator[None]:
+    """Puts the file, or a place in it, before the message of a `DataError`."""
     try:
         yield
     except RecursionError:
-        raise DataError(f"{file}: its values are nested too deeply.") from None
+        raise DataError(f"{where}: its values are nested too deeply.") from None
     except DataError as error:
-        raise type(error)(f"{file}: {error}.") from error.__cause__
+        raise type(error)(f"{where}: {error}.") from error.__cause__
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from episodepipes.formats.rlds import decoding, protobuf
 from episodepipes.formats.rlds.description import Feature
 from episodepipes.formats.rlds.records import Record, reader
 from episodepipes.formats.stored import READ_WHOLE, RangeColumn, runs
-from episodepipes.formats.whole import understanding
+from episodepipes.formats.whole import parsing, understanding
 
 _CHECKED = 2**20  # a record up to this size is read whole for any key, which lets its checksum be checked
 _LARGE_STEP = 4096  # bytes
@@ -41,11 +41,8 @@ def column(record: Record, feature: Feature, location: str, verify: bool) -> Col
 
 @contextmanager
 def _naming(label: str) -> Iterator[None]:
-    try:
-        with understanding("TensorFlow Datasets"):
-            yield
-    except DataError as error:
-        raise DataError(f"{label}: {error}.") from error.__cause__
+    with parsing(label), understanding("TensorFlow Datasets"):
+        yield
 
 
 class _Whole(EncodedColumn):

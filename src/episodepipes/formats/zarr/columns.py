@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
 from episodepipes.formats.stored import READ_WHOLE, bytes_of, check_claim, runs
+from episodepipes.formats.whole import parsing
 from episodepipes.formats.zarr import blosc
 from episodepipes.formats.zarr.metadata import Described, Place
 from episodepipes.formats.zarr.stores import Store
@@ -92,12 +93,8 @@ class ZarrArray:
 
         return [ranges] if self.described.shards else ranges()
 
-    @contextmanager
-    def _naming(self, place: Place) -> Iterator[None]:
-        try:
-            yield
-        except DataError as error:
-            raise DataError(f'{self.store}: "{self.path}", chunk {list(place)}: {error}.') from error.__cause__
+    def _naming(self, place: Place) -> AbstractContextManager[None]:
+        return parsing(f'{self.store}: "{self.path}", chunk {list(place)}')
 
     def chunk(self, place: Place, session: Session) -> Array:
         """Without what hangs over the array's edges."""
