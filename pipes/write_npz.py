@@ -72,7 +72,8 @@ class write_npz(Map[Episode, Outcome]):
             if episode.file is None:
                 raise ValueError(f"{episode.location!r} is not from a file, so write_npz needs a folder.")
             return target(*episode.file._place_)
-        name = PurePosixPath(*map(_safe, (episode.id.replace("\\", "/") or str(episode.number)).split("/")))
+        normalised = str(PurePosixPath(episode.id.replace("\\", "/") or str(episode.number)))
+        name = PurePosixPath(*map(_safe, normalised.split("/")))
         stem = name.with_suffix("") if episode.file and episode.id.endswith(episode.file.name) else name
         piece = f"-{episode.first_step}" if episode.first_step else ""
         return target(self._store, below(self._store, self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz"))

@@ -263,3 +263,15 @@ def test_a_file_of_another_format_is_never_written_back(tmp_path, name):
     with pytest.raises(ep.DataError, match=r"not an npz file.*give write_npz a folder"):
         list(ep.source([path]) | reader | ep.derive("y", np.negative, "x") | ep.write_npz())
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("episode_id", "name"), [("./a", "a.npz"), ("a//b", "a/b.npz"), ("a/./b/", "a/b.npz")])
+def test_an_id_is_normalised_as_a_path(tmp_path, episode_id, name):
+    (ep.source([ep.Episode.from_arrays({"x": np.arange(3)}, id=episode_id)]) | ep.write_npz(tmp_path)).run()
+    assert np.load(tmp_path / name)["x"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("episode_id", ["/a", "//a", "/", ".", "./../a"])
+def test_an_id_stays_within_the_folder(tmp_path, episode_id):
+    (ep.source([ep.Episode.from_arrays({"x": np.arange(3)}, id=episode_id)]) | ep.write_npz(tmp_path / "out")).run()
+    assert len(list((tmp_path / "out").rglob("*.npz"))) == 1
