@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -11,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import ChangedError, DataError
+from episodepipes.base.errors import ChangedError, DataError, DataWarning
 from episodepipes.chain.bases import Context, Executor, Map
 from episodepipes.chain.link import Traits
 from episodepipes.chain.report import Outcome
@@ -26,7 +28,8 @@ from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import Location, below, resolve
 from episodepipes.storage.writing import Target, target
 
-_LONGEST_NAME = 230  # bytes, which leaves room for suffixes
+_LONGEST_NAME = 255  # bytes
+_SUFFIXES = len("..npz.tmp.lck")  # what the name of a draft's lock adds
 
 
 @dataclass(eq=False)
@@ -72,11 +75,7 @@ class write_npz(Map[Episode, Outcome]):
             if episode.file is None:
                 raise ValueError(f"{episode.location!r} is not from a file, so write_npz needs a folder.")
             return target(*episode.file._place_)
-        normalised = str(PurePosixPath(episode.id.replace("\\", "/") or str(episode.number)))
-        name = PurePosixPath(*map(_safe, normalised.split("/")))
-        stem = name.with_suffix("") if episode.file and episode.id.endswith(episode.file.name) else name
-        piece = f"-{episode.first_step}" if episode.first_step else ""
-        return target(self._store, below(self._store, self._folder, f"{str(stem).removesuffix('.npz')}{piece}.npz"))
+        return target(self._store, below(self._store, self._folder, _name_of(episode)))
 
     def apply(self, item: Episode, context: Context) -> Outcome:
         place = self._target_(item)
@@ -92,6 +91,12 @@ class write_npz(Map[Episode, Outcome]):
     def _export(self, episode: Episode, place: Target) -> bool:
         if not self.overwrite and place.exists():
             return False
+        if any(part.startswith(".") for part in _name_of(episode).split("/")):
+            warnings.warn(
+                f"{place.url} is a hidden name, which open_dataset passes over; list it with a dot in the pattern.",
+                DataWarning,
+                stacklevel=1,
+            )
         try:
             with place.written(new=not self.overwrite) as stream, NpzWriter(stream) as writer:
                 for key, column in episode._all_columns_.items():
@@ -129,13 +134,24 @@ class write_npz(Map[Episode, Outcome]):
         return True
 
 
-def _safe(part: str) -> str:
-    """A part of an id, as a name that is visible, stays within its folder and suits a file system."""
-    data = part.encode(errors="surrogatepass")
-    if part and part.isprintable() and part[0] != "." and len(data) <= _LONGEST_NAME:
-        return part
+def _name_of(episode: Episode) -> str:
+    """Its file's path below the folder. An id that can be such a path is kept."""
+    path = PurePosixPath(episode.id.replace("\\", "/") or str(episode.number))
+    if episode.file and episode.id.endswith(episode.file.name) and path.name:
+        path = path.with_suffix("")
+    *folders, stem = str(path).split("/")
+    stem = stem.removesuffix(".npz") + (f"-{episode.first_step}" if episode.first_step else "")
+    parts = [_safe(folder, _LONGEST_NAME) for folder in folders]
+    return "/".join([*parts, _safe(stem, _LONGEST_NAME - _SUFFIXES)]) + ".npz"
+
+
+def _safe(part: str, longest: int) -> str:
+    """A part of an id, as a name that stays within its folder and that a file system takes."""
+    with suppress(UnicodeError):
+        if part not in ("", ".", "..") and "\0" not in part and len(os.fsencode(part)) <= longest:
+            return part
     plain = re.sub(r"[^A-Za-z0-9-]", "_", part)[:64]
-    return f"{plain}~{hashlib.blake2b(data, digest_size=8).hexdigest()}"
+    return f"{plain}~{hashlib.blake2b(part.encode(errors='surrogatepass'), digest_size=8).hexdigest()}"
 
 
 def _values(episode: Episode, key: str) -> Array:

@@ -144,7 +144,7 @@ def test_converting_from_the_shell(tmp_path, capsys, write):
 
 
 def test_any_id_gives_a_safe_name(tmp_path):
-    ids = ["../up", "/root", ".hidden", "a\0b", "x" * 999, "a//b", "a/b", "\udc80", "..", "trailing/"]
+    ids = ["../up", "/root", ".", "a\0b", "x" * 243, "x" * 256 + "/y", "a//b", "\udc80", "\ud800", "..", "trailing/"]
     episodes = [ep.Episode.from_arrays({"x": [number]}, id=id) for number, id in enumerate(ids)]
     list(ep.source(episodes) | ep.write_npz(tmp_path / "out"))
     assert sorted(episode["x"][0] for episode in ep.open_dataset(tmp_path / "out")) == list(range(len(ids)))

@@ -275,3 +275,23 @@ def test_an_id_is_normalised_as_a_path(tmp_path, episode_id, name):
 def test_an_id_stays_within_the_folder(tmp_path, episode_id):
     (ep.source([ep.Episode.from_arrays({"x": np.arange(3)}, id=episode_id)]) | ep.write_npz(tmp_path / "out")).run()
     assert len(list((tmp_path / "out").rglob("*.npz"))) == 1
+
+
+@pytest.mark.parametrize("episode_id", ["a\tb", "x" * 242, "x" * 255 + "/y", "caf\udce9", "a.b c"])
+def test_an_id_that_can_be_a_path_is_the_name(tmp_path, episode_id):
+    (ep.source([ep.Episode.from_arrays({"x": [7]}, id=episode_id)]) | ep.write_npz(tmp_path)).run()
+    assert np.load(tmp_path / f"{episode_id}.npz")["x"].tolist() == [7]
+
+
+@pytest.mark.parametrize("episode_id", [".a", ".old/a"])
+def test_a_hidden_name_is_kept_and_warned_of(tmp_path, episode_id):
+    with pytest.warns(ep.DataWarning, match="hidden name"):
+        (ep.source([ep.Episode.from_arrays({"x": [7]}, id=episode_id)]) | ep.write_npz(tmp_path)).run()
+    assert np.load(tmp_path / f"{episode_id}.npz")["x"].tolist() == [7]
+
+
+def test_two_ids_of_one_path_are_refused(tmp_path):
+    episodes = [ep.Episode.from_arrays({"x": [7]}, id=id) for id in ("a//b", "a/b")]
+    with pytest.raises(ep.DataError, match="would both be written"):
+        (ep.source(episodes) | ep.write_npz(tmp_path)).run()
+    assert not list(tmp_path.iterdir())
