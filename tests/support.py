@@ -65,6 +65,16 @@ class Counted(ep.Column):
         out[...] = self.array[steps]
 
 
+class Pickled(Counted):
+    """Counts how often it is pickled. It is here since a spawned process cannot import a module of tests."""
+
+    times = 0
+
+    def __getstate__(self):
+        Pickled.times += 1
+        return vars(self)
+
+
 class Broken(ep.Column):
     def __init__(self, length, error):
         super().__init__(length, (), "int64")

@@ -17,7 +17,7 @@ from episodepipes.base.memory import Memory
 from episodepipes.cli.demo_data import write_gr1
 from episodepipes.recipes import gr1
 from episodepipes.runtime.transport import Receiver, Sender
-from support import Broken, Counted, arrays, episodes, eventually, plain, resources, run_script, start_script
+from support import Broken, Pickled, arrays, episodes, eventually, plain, resources, run_script, start_script
 
 PROCESSES = {"workers": 2, "executor": "processes"}
 
@@ -352,14 +352,6 @@ def test_torchs_default_device_changes_nothing(tmp_path):
             print(list(batches()) == usual)
     """
     assert run_script(tmp_path, code)[0].strip() == "True"
-
-
-class Pickled(Counted):
-    times = 0
-
-    def __getstate__(self):
-        Pickled.times += 1
-        return vars(self)
 
 
 @pytest.mark.parametrize(("streamed", "method", "most"), [(True, "fork", 2), (False, "spawn", 1), (False, "fork", 0)])
