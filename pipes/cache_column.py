@@ -1,6 +1,7 @@
 """A column whose steps are kept in the disk cache, in pieces."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 from episodepipes.base.errors import DataError
@@ -118,10 +119,7 @@ class OnDisk(Fillable):
         return sum(map(len, self._form.content(step))) / int(step.nbytes)
 
     def _fill_piece_(self, piece: range, *, wait: bool) -> bool:
-        try:
-            with disk_cache().writing(self._path(piece), wait=wait) as mine:
-                if mine and not self._has_(piece):
-                    self._stored(piece)
-        except TimeoutError:  # it is left to its holder, and reading goes round it
-            return True
-        return mine
+        with suppress(TimeoutError), disk_cache().writing(self._path(piece), wait=wait) as mine:
+            if mine and not self._has_(piece):
+                self._stored(piece)
+        return self._has_(piece)

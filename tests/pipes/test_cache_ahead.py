@@ -8,6 +8,7 @@ import pytest
 
 import episodepipes as ep
 from episodepipes.pipes import cache_column
+from episodepipes.storage import disk_cache
 from episodepipes.storage.locks import lock
 from support import Counted, count_bytes, run_script
 from videos import decoded, write_video
@@ -151,3 +152,16 @@ def test_wrong_settings_are_refused():
         ep.cache(codec="png")
     with pytest.raises(ValueError, match="quality"):
         ep.cache(codec="jpeg", quality=101)
+
+
+def test_a_piece_that_is_left_to_a_stuck_neighbour_is_reported_as_busy(videos, cache_folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_PATIENCE", 0.1)
+    cached = videos | ep.cache()
+    cached.run()
+    stuck, *others = entries(cache_folder)
+    for path in (stuck, *others):
+        path.unlink()
+    with lock(f"{stuck}.lck"), pytest.warns(ep.DataWarning, match="not finished"):
+        report = cached.run()
+    assert (len(report.written), len(report.busy)) == (2, 1) and sorted(entries(cache_folder)) == sorted(others)
+    assert len(cached.run().written) == 1

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from episodepipes.base.cpus import cpu_share
 from episodepipes.base.errors import DataError
+from episodepipes.chain.report import Outcome
 from episodepipes.core.column import Column
 from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
 
@@ -39,7 +40,7 @@ class Fillable(Column):
 
     @abstractmethod
     def _fill_piece_(self, piece: range, *, wait: bool) -> bool:
-        """False if another is at it and `wait` is not set."""
+        """False if it is still missing, since another is at it. With `wait`, that one is stuck."""
 
 
 class Job(NamedTuple):
@@ -53,9 +54,10 @@ class _Stretch(NamedTuple):
     pieces: list[range]
 
 
-def fill(jobs: list[Job], progress: bool) -> Iterator[tuple[Job, bool, DataError | None]]:
-    """Each job, whether any of it was missing, and what stopped it."""
+def fill(jobs: list[Job], progress: bool) -> Iterator[Outcome]:
+    """What became of each job."""
     errors: dict[int, DataError] = {}
+    busy: set[int] = set()
     missing = [_unless_damaged(job, errors, partial(_missing, job.column)) or [] for job in jobs]
     if stretches := [
         _Stretch(job, pieces[first : first + _STRETCH])
@@ -63,9 +65,15 @@ def fill(jobs: list[Job], progress: bool) -> Iterator[tuple[Job, bool, DataError
         for first in range(0, len(pieces), _STRETCH)
     ]:
         sound = [job for job in jobs if id(job) not in errors]
-        _fill(stretches, _checked_sizes(sound, stretches), errors, progress)
+        busy = {id(left.job) for left in _fill(stretches, _checked_sizes(sound, stretches), errors, progress)}
     for job, pieces in zip(jobs, missing, strict=True):
-        yield job, bool(pieces), errors.get(id(job))
+        name = f'{job.location}: "{job.key}"'
+        if id(job) in errors:
+            yield Outcome("failed", name, errors[id(job)])
+        elif id(job) in busy:
+            yield Outcome("busy", name)
+        else:
+            yield Outcome("written" if pieces else "skipped", name)
 
 
 def _missing(column: Fillable) -> list[range]:
@@ -112,21 +120,24 @@ def _size(count: float) -> str:
     return str(tqdm.format_sizeof(count, "B"))
 
 
-def _fill(stretches: list[_Stretch], size: float, errors: dict[int, DataError], progress: bool) -> None:
-    """First all that no other process is at, and then the rest, with waiting."""
+def _fill(stretches: list[_Stretch], size: float, errors: dict[int, DataError], progress: bool) -> list[_Stretch]:
+    """First all that no other process is at, and then the rest, with waiting. Gives what is left to a stuck one."""
     total, stopping = sum(len(piece) for stretch in stretches for piece in stretch.pieces), threading.Event()
     title = f"Caching about {_size(size)}"
     with tqdm(desc=title, total=total, unit="step") if progress else nullcontext() as bar:
 
         def filled(stretch: _Stretch, wait: bool) -> list[range]:
             """Gives the pieces that are left."""
+            left: list[range] = []
             for done, piece in enumerate(stretch.pieces):
-                if stopping.is_set() or not stretch.job.column._fill_piece_(piece, wait=wait):
-                    return stretch.pieces[done:]
-                if bar is not None:
+                if stopping.is_set() or (left and not wait):  # whoever is at one piece will do those after it
+                    return left + stretch.pieces[done:]
+                if not stretch.job.column._fill_piece_(piece, wait=wait):
+                    left.append(piece)
+                elif bar is not None:
                     with bar.get_lock():
                         bar.update(len(piece))
-            return []
+            return left
 
         def attempt(wait: bool, stretch: _Stretch) -> _Stretch:
             return _Stretch(stretch.job, _unless_damaged(stretch.job, errors, partial(filled, stretch, wait)) or [])
@@ -137,3 +148,4 @@ def _fill(stretches: list[_Stretch], size: float, errors: dict[int, DataError], 
                     stretches = [left for left in threads.map(partial(attempt, wait), stretches) if left.pieces]
             finally:
                 stopping.set()
+    return stretches

@@ -19,10 +19,11 @@ from episodepipes.base.per_process import PerProcess
 from episodepipes.chain.adapters import PipeDataset, PipeNode, Sampler
 from episodepipes.chain.cursor import Cursor, check_arguments, other_order, parsed, saved
 from episodepipes.chain.describe import chain_of
+from episodepipes.chain.drain import drain
 from episodepipes.chain.driver import Driver
 from episodepipes.chain.link import Link
 from episodepipes.chain.profile import Profile, profile_of
-from episodepipes.chain.report import Report, drain
+from episodepipes.chain.report import Report
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
 
