@@ -26,14 +26,9 @@ def merge(datasets: Sequence[Pipe[Episode]] | Mapping[str, Pipe[Episode]]) -> Pi
     >>> [episode.id for episode in ep.merge({"lab": one, "home": one})]
     ['lab/0', 'home/0']
     """
-    pairs = (
-        datasets.items()
-        if isinstance(datasets, Mapping)
-        else enumerate(datasets)
-        if isinstance(datasets, Sequence)
-        else ()
-    )
-    named = {str(name): pipe for name, pipe in pairs}
+    if isinstance(datasets, Sequence):
+        datasets = {str(place): pipe for place, pipe in enumerate(datasets)}
+    named = {str(name): pipe for name, pipe in datasets.items()} if isinstance(datasets, Mapping) else {}
     if not named or not all(isinstance(pipe, Pipe) for pipe in named.values()):
         raise TypeError("merge takes a list of one or more pipes, or a dict of them by name.")
     return Pipe(Link(_Merge({name: pipe._link_ for name, pipe in named.items()}), None))

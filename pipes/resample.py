@@ -7,13 +7,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from episodepipes.base.errors import DataError, lists_of_names
-from episodepipes.base.session import Session
 from episodepipes.chain.bases import Context, Map
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs, held
 from episodepipes.core.episode import Episode, LazyColumns, expect_episode, keys_under, missing_key, rate_of
-from episodepipes.pipes.subsample import merges
-from episodepipes.reading.encoded import FromColumns
+from episodepipes.pipes.subsample import Merged, merges
 
 _NEAR = 1e-6  # steps, within which two times count as one
 
@@ -63,7 +61,7 @@ class resample(Map[Episode, Episode]):
 
         def column(key: str) -> Column:
             if key in merged:
-                return _Merged(episode[key], steps, length, stride, merged[key])
+                return Merged(episode[key], steps, length, merged[key], stride, _NEAR)
             return (_Between if key in smooth else _Nearest)(episode[key], steps, length, stride)
 
         return replace(episode, length=length, columns=LazyColumns(episode.keys(), column), meta_columns=meta)
@@ -108,17 +106,3 @@ class _Between(_Nearest):
         before, after = np.floor(places).astype(np.int64), np.ceil(places).astype(np.int64)
         low, high = np.split(self._column._take_(np.append(before, after)).astype(np.float64), 2)
         out[...] = low + (places - before).reshape(-1, *[1] * (low.ndim - 1)) * (high - low)
-
-
-class _Merged(FromColumns):
-    cheap_below = np.inf
-
-    def __init__(self, column: Column, steps: int, length: int, stride: float, merge: np.ufunc) -> None:
-        super().__init__(length, identity=(merge.__name__, column, steps, stride))
-        self._sources, self._steps, self._stride, self._merge = [column], steps, stride, merge
-
-    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        values = self._sources[0][: self._steps]
-        merged = np.full((len(self), *values.shape[1:]), self._merge is np.multiply, values.dtype)
-        self._merge.at(merged, ((np.arange(self._steps) + _NEAR) / self._stride).astype(np.int64), values)
-        return merged

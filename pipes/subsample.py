@@ -66,7 +66,7 @@ class subsample(Map[Episode, Episode]):
             final = not self.offset and len(column) > steps
             columns[key] = Strided(column, self.k, length + final, steps - 1 + final)
         for key, merge in merges(episode, self.sum, self.flags, self.product).items():
-            columns[key] = Merged(episode[key], steps, length, self, merge)
+            columns[key] = Merged(episode[key], steps, length, merge, self.k, (self.k - 1) * self.offset)
         meta = dict(episode.meta_columns)
         if "fps" in meta and meta["fps"].dtype.kind in "iuf":
             meta["fps"] = held(episode.meta["fps"] / self.k)
@@ -108,14 +108,19 @@ class Strided(Column):
 
 
 class Merged(FromColumns):
+    """Old step i goes into new step `(i + shift) // stride`. A new step that gets none is 0, or 1 in a product."""
+
     cheap_below = np.inf
 
-    def __init__(self, column: Column, steps: int, length: int, stage: subsample, merge: np.ufunc) -> None:
-        super().__init__(length, identity=(merge.__name__, column, steps, stage.k, stage.offset))
-        self._column, self._steps, self._stage, self._merge, self._sources = column, steps, stage, merge, [column]
+    def __init__(self, column: Column, steps: int, length: int, merge: np.ufunc, stride: float, shift: float) -> None:
+        super().__init__(length, identity=("merged", merge.__name__, column, steps, stride, shift))
+        self._sources, self._steps, self._merge, self._stride, self._shift = [column], steps, merge, stride, shift
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        values, k = self._column[: self._steps], self._stage.k
-        starts = np.maximum(np.arange(self._length_) * k - (k - 1) * self._stage.offset, 0)
-        merged: Array = self._merge.reduceat(values, starts) if len(values) else values
+        values = self._sources[0][: self._steps]
+        owners = ((np.arange(self._steps) + self._shift) // self._stride).astype(np.int64)
+        filled, starts = np.unique(owners, return_index=True)
+        found = self._merge.reduceat(values, starts) if len(values) else values
+        merged = np.full((len(self), *found.shape[1:]), self._merge is np.multiply, found.dtype)
+        merged[filled] = found
         return merged

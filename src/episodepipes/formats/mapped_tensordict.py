@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from episodepipes.extending import Column, DataError, Episode, File
+from episodepipes.extending import Column, DataError, File
 from episodepipes.formats.named_arrays import NamedArrays
 from episodepipes.formats.shapes import check_shape
 from episodepipes.formats.stored import BATCH_DIMS, Held, RangeColumn, Stored
@@ -21,9 +21,6 @@ class MappedTensorDict(NamedArrays):
     def arrays(self, file: File) -> dict[str, Stored]:
         found = dict(_entries(file, ""))
         return {key: found[key] for key in self._chosen(file, list(found))}
-
-    def open(self, file: File) -> Episode:
-        return self._sorted(file.url, self.arrays(file))
 
 
 def _entries(file: File, prefix: str) -> Iterator[tuple[str, Stored]]:

@@ -18,14 +18,12 @@ from episodepipes.extending import (
     File,
     Format,
     Ints,
-    MissingKeyError,
     Session,
     as_steps,
     held,
-    keys_under,
     lists_of_names,
-    quoted,
 )
+from episodepipes.formats.named_arrays import named_keys
 from episodepipes.formats.pictures import Pictures
 from episodepipes.formats.whole import content, parsing, understanding
 from episodepipes.libraries import pa, pq
@@ -62,10 +60,7 @@ class MinariArrow(Format):
         for leaf in leaves:
             key, rows = "/".join(leaf.path), _Rows(file, leaf, length + (leaf.path[0] in _WITH_FINAL_ROW))
             columns[key] = Pictures(rows, f'{file}: "{key}"', grey=()) if leaf.encoded else rows
-        for name in self.keys or ():
-            if not keys_under(name, columns):
-                raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(columns)}.')
-        columns = {key: columns[key] for name in self.keys or columns for key in keys_under(name, columns)}
+        columns = {key: columns[key] for key in named_keys(self.keys or columns, columns, file)}
         meta = {key: held(value) for key, value in meta.items() if key not in columns}
         return Episode(posixpath.dirname(file.id), length, columns, meta_columns=meta, location=file.url)
 

@@ -38,13 +38,13 @@ class NamedArrays(Format):
     def arrays(self, file: Any) -> Mapping[str, Stored]:
         """The chosen ones of a file that is one episode, from their headers. None of a file that holds a list."""
 
+    def open(self, file: File) -> Episode | Sequence[Episode]:
+        return self._sorted(file.url, self.arrays(file))
+
     def _chosen(self, file: File | str, present: list[str]) -> list[str]:
         """The keys to read, in the file's order. A name may stand for a group."""
-        wanted = set()
-        for name in (*(self.keys or ()), *self.meta, *([self.length_from] if self.length_from else [])):
-            if not (found := keys_under(name, present)) and name not in self.optional:
-                raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(present)}.')
-            wanted.update(found)
+        names = [*(self.keys or ()), *self.meta, *([self.length_from] if self.length_from else [])]
+        wanted = set(named_keys(names, present, file, self.optional))
         return [key for key in present if self.keys is None or key in wanted]
 
     def _sorted(
@@ -85,6 +85,18 @@ class NamedArrays(Format):
         columns = {key: array.column(per_step=key in per_step) for key, array in arrays.items()}
         meta = {key: columns.pop(key) for key in arrays if key not in per_step}
         return Episode(named.pop("id", ""), length, columns, meta_columns=meta, location=location, **named)
+
+
+def named_keys(
+    names: Iterable[str], present: Collection[str], file: File | str, optional: Collection[str] = ()
+) -> list[str]:
+    """The keys that these names stand for, each of which is a key or a group."""
+    keys = []
+    for name in names:
+        if not (found := keys_under(name, present)) and name not in optional:
+            raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(present)}.')
+        keys += found
+    return keys
 
 
 def length_key(keys: Iterable[str]) -> str | None:

@@ -15,7 +15,6 @@ from episodepipes.extending import (
     Column,
     DataError,
     EncodedColumn,
-    Episode,
     File,
     Ints,
     Session,
@@ -38,9 +37,6 @@ class Npz(NamedArrays):
     def arrays(self, file: File) -> dict[str, "NpzArray"]:
         with file.headers_kept():
             return read_arrays(file, partial(self._chosen, file), self.max_bytes, self.verify)
-
-    def open(self, file: File) -> Episode:
-        return self._sorted(file.url, self.arrays(file))
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,6 @@ from episodepipes.extending import (
     Column,
     DataError,
     EncodedColumn,
-    Episode,
     File,
     Ints,
     Session,
@@ -38,9 +37,6 @@ class TorchFile(NamedArrays):
     def arrays(self, file: File) -> dict[str, Stored]:
         with file.headers_kept():
             return _stored_entries(file, partial(self._chosen, file), self.max_bytes, self.verify)
-
-    def open(self, file: File) -> Episode:
-        return self._sorted(file.url, self.arrays(file))
 
 
 def _stored_entries(

@@ -13,11 +13,9 @@ from episodepipes.extending import (
     File,
     Format,
     LazyColumns,
-    MissingKeyError,
-    keys_under,
     lists_of_names,
-    quoted,
 )
+from episodepipes.formats.named_arrays import named_keys
 from episodepipes.formats.rlds.columns import by_step, column
 from episodepipes.formats.rlds.decoding import parts_of
 from episodepipes.formats.rlds.description import Feature, Split, features_beside, splits_beside
@@ -51,11 +49,7 @@ class Rlds(Format):
         return EpisodeTable(list(map(shard.id, range(len(index.records)))), index.records[:, 2], shard.episode)
 
     def _chosen(self, file: File, features: list[Feature]) -> list[Feature]:
-        present, wanted = [feature.key for feature in features], set()
-        for name in self.keys or ():
-            if not (found := keys_under(name, present)):
-                raise MissingKeyError(f'{file}: no key "{name}"; it has {quoted(present)}.')
-            wanted.update(found)
+        wanted = set(named_keys(self.keys or (), [feature.key for feature in features], file))
         return [feature for feature in features if self.keys is None or feature.key in wanted]
 
 

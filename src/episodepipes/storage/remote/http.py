@@ -129,37 +129,38 @@ class HttpStore(Store):
         options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
         signed = "?" in url and url.isascii() and " " not in url  # whose every character counts
         target = yarl.URL(url, encoded=True) if signed else filesystem.encode_url(url)
-        return (await filesystem.set_session()).request(method, target, **options)
+        session = await filesystem.set_session()
+        return await session.request(method, target, **options)
 
     def _accepted(self, answer: Any, url: str) -> Any:
         self.filesystem._raise_not_found_for_status(answer, url)  # noqa: SLF001  # a subclass's own errors
         return answer
 
     async def _retried(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        import aiohttp
-
-        began = since = time.monotonic()
-        pause, most = 0.1, timeout()
+        """A server that is slow, or that asks us to wait, is not failing: it has the whole of the timeout."""
+        failing_since = time.monotonic()
+        deadline, pause = failing_since + timeout(), 0.1
         while True:
             try:
                 return await attempt(*arguments)
-            except (
-                aiohttp.ClientResponseError,
-                aiohttp.ClientConnectionError,
-                aiohttp.ClientPayloadError,
-                TimeoutError,
-            ) as error:
-                answered = isinstance(error, aiohttp.ClientResponseError)
-                if isinstance(error, aiohttp.ClientSSLError) or (
-                    answered and getattr(error, "status", 0) not in _PASSING
-                ):
-                    raise
+            except Exception as error:
                 asked, now = _asked_wait(getattr(error, "headers", None) or {}), time.monotonic()
-                since = now + asked if asked or isinstance(error, TimeoutError) else since
-                if now + max(asked, pause) > min(began + most, since + _RESTART):
+                if asked or isinstance(error, TimeoutError):
+                    failing_since = now + asked
+                if not _may_pass(error) or now + max(asked, pause) > min(deadline, failing_since + _RESTART):
                     raise
             await asyncio.sleep(max(asked, pause))
             pause = min(2 * pause, 2.0)
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the same request could succeed later."""
+    import aiohttp
+
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.status in _PASSING
+    broken = isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | TimeoutError)
+    return broken and not isinstance(error, aiohttp.ClientSSLError)
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float:

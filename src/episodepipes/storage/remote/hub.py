@@ -153,10 +153,10 @@ class HubStore(HttpStore):
     async def _content(self, path: str, span: str) -> Any:
         """Each request to the Hub counts against a quota, so where it sent the last one is asked first."""
         if (known := self._redirects.get(path)) is not None:
-            if (answer := await (await self._signed(known, Range=span))).ok:
+            if (answer := await self._signed(known, Range=span)).ok:
                 return answer
             answer.close()
-        answer = await (await self._signed(self._file_url(self._commit, self._within(path)), Range=span))
+        answer = await self._signed(self._file_url(self._commit, self._within(path)), Range=span)
         if answer.ok and answer.history:
             self._redirects[path] = str(answer.url)
         return answer
