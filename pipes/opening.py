@@ -64,12 +64,12 @@ class _OpeningAhead:
         if not _is_remote(chain[0].item):
             return None
         own = list(takewhile(lambda job: job.arguments and getattr(job.arguments[0], "_any_thread_", False), chain))
-        future = Downloader.of(self._workspace).submit(force, own[-1])
+        task = Downloader.of(self._workspace).submit(force, own[-1])
         progress = self._workspace.handles.get(self._name, lambda: SlowProgress("Opening", self._total, "file"))
 
         def item() -> Any:
             with progress.waiting():
-                value = future.result()
+                value = task.result()
             progress.advance(1)
             for job in chain[len(own) :]:
                 value = job._replace(item=value)

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from episodepipes.base.errors import at_least
+from episodepipes.base.thread_pool import ThreadPool
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.view import Forward, View
@@ -62,7 +62,7 @@ class prefetch(Passthrough):
                 item = next(items, _END)
                 return _END if item is _END else meter.timed(place.link.token, send, item)
 
-            thread = ThreadPoolExecutor(1, "episodepipes-prefetch")
+            thread = ThreadPool(1, "episodepipes-prefetch")
             try:
                 coming = deque(thread.submit(fetch) for _ in range(self.depth))
                 while (hand_over := meter.timed(None, coming.popleft().result)) is not _END:
@@ -72,4 +72,4 @@ class prefetch(Passthrough):
                 place.run.interrupt()  # or the thread would be waited for
                 raise
             finally:
-                thread.shutdown(cancel_futures=True)
+                thread.close()

@@ -157,7 +157,10 @@ def test_ctrl_c_leaves_a_good_state_and_no_process(tmp_path, executor):
     with start_script(tmp_path, INTERRUPTED, executor, start_new_session=True) as process:
         process.stdout.readline()
         os.killpg(process.pid, signal.SIGINT)
-        out, errors = process.communicate(timeout=30)
+        try:
+            out, errors = process.communicate(timeout=30)
+        finally:
+            process.kill()
     assert (process.returncode, errors) == (0, "") and int(out) in (0, 1)  # it may come between a batch and its count
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)

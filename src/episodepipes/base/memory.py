@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,7 +25,6 @@ HEADER = 64
 # Counts in a slab's header, each written by one process: leases that its maker has taken and ended, and the same for
 # the consumer. Batches that were made as one share a slab, so the consumer may have several.
 MAKER, CONSUMER = 0, 2
-_counting = PerProcess(threading.RLock)
 _LARGEST_REGION = 32 * 2**20
 _SHARED = "/dev/shm"
 _MOST_PRIVATE = 256  # slabs; a consumer that keeps more batches than this gets ordinary memory
@@ -39,18 +39,40 @@ def promise(slab: Array, holder: int) -> None:
     _counts(slab)[holder] += 1
 
 
-def lease(slab: Array, holder: int) -> Array:
-    """A slab's bytes, until the last view of them dies."""
-    # Going through a memoryview makes NumPy treat this array, not the slab, as the base of every view of it.
-    leased = np.frombuffer(slab.data, np.uint8, offset=HEADER)
-    weakref.finalize(leased, _release, slab, holder, os.getpid()).atexit = False
-    return leased
+class Leases:
+    """Those of one process: a forked child's copy of a batch must not free the parent's.
+
+    No Python code runs when a lease ends, since a Ctrl-C that came during a finalizer would be lost.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._ended: deque[weakref.ref[Array]] = deque()
+        self._open: dict[int, tuple[weakref.ref[Array], weakref.ref[Array], int]] = {}
+        """By the id of the reference to each lease: that reference, its slab and its holder."""
+        self.held = {MAKER: 0, CONSUMER: 0}
+
+    def take(self, slab: Array, holder: int) -> Array:
+        """A slab's bytes, until the last view of them dies."""
+        # Going through a memoryview makes NumPy treat this array, not the slab, as the base of every view of it.
+        leased = np.frombuffer(slab.data, np.uint8, offset=HEADER)
+        reference = weakref.ref(leased, self._ended.append)
+        with self._lock:
+            self._open[id(reference)] = reference, weakref.ref(slab), holder
+            self.held[holder] += 1
+        return leased
+
+    def settle(self) -> None:
+        """Note in their slabs the leases that have ended."""
+        with self._lock:
+            while self._ended:
+                _, slab_if_alive, holder = self._open.pop(id(self._ended.popleft()))
+                self.held[holder] -= 1
+                if (slab := slab_if_alive()) is not None:
+                    _counts(slab)[holder + 1] += 1
 
 
-def _release(slab: Array, holder: int, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child's copy of a batch must not free the parent's
-        with _counting.get():
-            _counts(slab)[holder + 1] += 1
+leases = PerProcess(Leases)
 
 
 def _free(counts: memoryview) -> bool:
@@ -97,6 +119,7 @@ class Memory:
         if size < SMALLEST or dtype.hasobject:
             return np.empty(shape, dtype)
         size += skew
+        leases.get().settle()
         with self._lock:
             sizes = (known for known in sorted(self._by_size) if size <= known - HEADER <= 2 * size)
             slab = next((s for known in sizes for counts, s in self._by_size[known] if _free(counts)), None)
@@ -105,7 +128,7 @@ class Memory:
                     return np.empty(shape, dtype)
                 slab = self._grow(size)
             promise(slab, MAKER)
-        return lease(slab, MAKER)[skew:size].view(dtype).reshape(shape)
+        return leases.get().take(slab, MAKER)[skew:size].view(dtype).reshape(shape)
 
     def _grow(self, size: int) -> Array:
         step = 1 << (size.bit_length() - 4)  # sizes that vary a little share slabs

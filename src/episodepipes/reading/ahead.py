@@ -1,13 +1,13 @@
 """Which bytes of remote files the coming batches will read, by the plan that reading them will follow."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from episodepipes.base.session import Workspace
+from episodepipes.base.thread_pool import Task
 from episodepipes.core.arrays import Array
 from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
@@ -73,7 +73,7 @@ class ReadAhead:
 @contextmanager
 def planned_on_miss(fields: Fields | None, windows: Windows, workspace: Workspace) -> Iterator[None]:
     """Nothing has looked ahead at a batch on another machine, in a DataLoader, or after a Map of windows."""
-    plans: list[Future[int]] = []
+    plans: list[Task[int]] = []
     token = on_miss.set(
         lambda: plans.append(Downloader.of(workspace).plan(ReadAhead(fields, workspace).request, windows))
     )

@@ -5,13 +5,13 @@ most of their rows in common, so the copies advance side by side, and the later 
 """
 
 from abc import abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 from episodepipes.base.cpus import default_workers
 from episodepipes.base.session import Session, count
+from episodepipes.base.thread_pool import ThreadPool
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
 
@@ -68,7 +68,7 @@ class Copies:
 
         helping = []
         for _ in range(min(workers, sum(sizes) // _A_THREAD) - 1):
-            helpers = session.keep("copiers", partial(ThreadPoolExecutor, workers - 1, "episodepipes-copy"))
+            helpers = session.keep("copiers", partial(ThreadPool, workers - 1, "episodepipes-copy"))
             helping.append(helpers.submit(work))
         work()
         for helper in helping:

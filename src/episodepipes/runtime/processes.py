@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 
 from episodepipes.base.errors import WorkerError
-from episodepipes.base.memory import descriptor_errors
+from episodepipes.base.memory import descriptor_errors, leases
 from episodepipes.reading.shared import file_in_memory
 from episodepipes.runtime.job import Outcome, Submitted
 from episodepipes.runtime.transport import Failure, Known, Message, Receiver, Sent
@@ -66,6 +66,7 @@ class Processes:
 
     def submit(self, jobs: list[Any]) -> Submitted:
         worker, serial = min(self._workers, key=lambda worker: worker.load), next(self._serials)
+        leases.get().settle()  # so that the worker finds free what the consumer has let go
         worker.send(serial, jobs)
         return Submitted(partial(self._outcomes, worker, serial), lambda: False)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from episodepipes.base.meter import CPU, JOBS
 from episodepipes.base.session import Workspace
+from episodepipes.base.thread_pool import Task, ThreadPool
 from episodepipes.runtime.job import Job, Outcome, Submitted, outcomes_of, perform, room
 
 _LIGHT = 16  # jobs that merge into one, from which each costs less than the GIL does in handing it over
@@ -21,8 +22,8 @@ class Threads:
         self, count: int, workspace: Workspace, borrowed: ThreadPoolExecutor | None = None, *, by_default: bool = False
     ) -> None:
         self.ahead = (3 * count + 1) // 2
-        self._workspace, self._borrowed, self._by_default = workspace, borrowed, by_default
-        self._executor = borrowed or ThreadPoolExecutor(count, "episodepipes")
+        self._workspace, self._by_default = workspace, by_default
+        self._pool = borrowed or ThreadPool(count, "episodepipes")
 
     def bundle(self, first: Any) -> int:
         return room(first)
@@ -32,8 +33,8 @@ class Threads:
         if self._by_default and len(jobs) >= _LIGHT and type(jobs[0].item) is not Job:
             return Submitted(lambda: outcomes, lambda: True)
         done: deque[Outcome] = deque()
-        future = self._executor.submit(self._perform, outcomes, done)
-        return Submitted(partial(_awaited, future, done), future.cancel)
+        task = self._pool.submit(self._perform, outcomes, done)
+        return Submitted(partial(_awaited, task, done), task.cancel)
 
     def _perform(self, outcomes: Iterator[Outcome], done: deque[Outcome]) -> None:
         """Time that is not spent on a CPU is, for the most part, spent waiting for the GIL."""
@@ -45,12 +46,12 @@ class Threads:
         """A thread cannot be interrupted, so its job is waited for."""
 
     def close(self) -> None:
-        if self._borrowed is None:
-            self._executor.shutdown(cancel_futures=True)
+        if isinstance(self._pool, ThreadPool):
+            self._pool.close()
 
 
-def _awaited(future: Future[None], done: deque[Outcome]) -> Iterator[Outcome]:
-    future.exception()
+def _awaited(task: Task[None] | Future[None], done: deque[Outcome]) -> Iterator[Outcome]:
+    task.exception()
     while done:
         yield done.popleft()
-    future.result()
+    task.result()

@@ -3,9 +3,7 @@
 import io
 import itertools
 import pickle
-import threading
 import traceback
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,15 +15,13 @@ import numpy as np
 import torch
 
 from episodepipes.base.errors import WorkerError
-from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, Memory, lease, promise
+from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, Memory, leases, promise
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
 
 _MOST_SENT, _MOST_SENT_BYTES = 4096, 256 * 2**20  # of the objects that one worker keeps
 _MOST_LEASED = 32  # shared tensors that a consumer may keep; further ones are copied out, which bounds /dev/shm
-_leased: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
-_leasing = threading.Lock()
 
 
 Name = int | str
@@ -196,11 +192,11 @@ class Receiver:
             self._slabs += [self._regions[region][start:stop] for region, start, stop in message.slabs_new]
 
     def unpack(self, message: Message) -> Any:
-        leases = {number: lease(self._slabs[number], CONSUMER) for number in message.slabs_used}
-        with _leasing:
-            crowded = len(_leased) >= _MOST_LEASED
-            _leased.update({id(leased): leased for leased in leases.values()})
-        return _ResultUnpickler(message.pickled, leases, crowded).load()
+        ours = leases.get()
+        ours.settle()
+        crowded = ours.held[CONSUMER] >= _MOST_LEASED
+        leased = {number: ours.take(self._slabs[number], CONSUMER) for number in message.slabs_used}
+        return _ResultUnpickler(message.pickled, leased, crowded).load()
 
 
 class _ResultUnpickler(pickle.Unpickler):

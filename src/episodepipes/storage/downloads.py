@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
 from episodepipes.base.session import Session, Workspace, current_workspace
+from episodepipes.base.thread_pool import Task, ThreadPool
 from episodepipes.storage.disk_cache import disk_cache
 from episodepipes.storage.file import File
 from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, blocks_of
@@ -25,8 +25,8 @@ class Downloader(AbstractContextManager["Downloader"]):
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._lock = workspace, threading.Lock()
-        self._threads = ThreadPoolExecutor(AT_ONCE, "episodepipes-fetch")
-        self._planning = ThreadPoolExecutor(1, "episodepipes-plan")  # a plan may wait for the threads above
+        self._threads = ThreadPool(AT_ONCE, "episodepipes-fetch")
+        self._planning = ThreadPool(1, "episodepipes-plan")  # a plan may wait for the threads above
         self._queued: dict[_Chunk, int] = {}  # the blocks of each chunk, as bits
         self._asked: dict[_Chunk, int] = {}
         self._asked_bytes = 0
@@ -41,11 +41,11 @@ class Downloader(AbstractContextManager["Downloader"]):
     def of(cls, workspace: Workspace) -> "Downloader":
         return workspace.handles.get("fetcher", lambda: cls(workspace))
 
-    def submit(self, function: Callable[[Any], Any], item: Any) -> Future[Any]:
+    def submit(self, function: Callable[[Any], Any], item: Any) -> Task[Any]:
         """Any work that waits on a store."""
         return self._threads.submit(self._call, function, item)
 
-    def plan(self, function: Callable[[Any], Any], item: Any) -> Future[Any]:
+    def plan(self, function: Callable[[Any], Any], item: Any) -> Task[Any]:
         """`submit`, for work that requests downloads, and may wait for some of them."""
         return self._planning.submit(self._call, function, item)
 
@@ -77,8 +77,10 @@ class Downloader(AbstractContextManager["Downloader"]):
                         begun += [] if chunk in self._queued else [chunk]
                         self._queued[chunk] = self._queued.get(chunk, 0) | new
             self._asked_bytes += size
-        futures = [self.submit(self._fetch, chunk) for chunk in begun]
-        wait(futures if waiting else ())
+        tasks = [self.submit(self._fetch, chunk) for chunk in begun]
+        if waiting:
+            for task in tasks:
+                task.exception()  # the read that follows meets any error itself
         return size
 
     def _find(self, find: Callable[[], Iterable[Any]]) -> None:
@@ -105,8 +107,8 @@ class Downloader(AbstractContextManager["Downloader"]):
             self._failures += 1  # with a full disk, going on would download everything twice
 
     def __exit__(self, *_: object) -> None:
-        self._planning.shutdown(cancel_futures=True)
-        self._threads.shutdown(cancel_futures=True)
+        self._planning.close()
+        self._threads.close()
 
 
 def download(ranges: Iterable[Range]) -> None:

@@ -1,0 +1,102 @@
+"""Threads that Ctrl-C cannot wedge.
+
+`ThreadPoolExecutor` and its futures take their locks in Python code. A `KeyboardInterrupt` in the middle of that leaves
+one held, so that a worker waits for ever, or comes out as a `RuntimeError`. Here each step is one call into C.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from episodepipes.base.errors import WorkerError
+
+T = TypeVar("T")
+
+
+class Task(Generic[T]):
+    """A call that is made once, unless it is cancelled first. It is used as a `Future` is."""
+
+    _value: T
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._call = call
+        self._error: BaseException | None = None
+        self._claim, self._unfinished = threading.Lock(), threading.Lock()
+        self._unfinished.acquire()
+
+    def run(self) -> None:
+        if self._claim.acquire(blocking=False):
+            try:
+                self._value = self._call()
+            except BaseException as error:
+                self._error = error
+            del self._call
+            self._unfinished.release()
+
+    def cancel(self) -> bool:
+        """True if it had not begun. Its result is then an error."""
+        if cancelled := self._claim.acquire(blocking=False):
+            self._error = WorkerError("The job was stopped, as its pipe was closed.")
+            self._unfinished.release()
+        return cancelled
+
+    def exception(self) -> BaseException | None:
+        """Wait for its end."""
+        with self._unfinished:
+            return self._error
+
+    def result(self) -> T:
+        """To be asked once."""
+        if self.exception() is None:
+            return self._value
+        assert self._error is not None
+        try:
+            raise self._error
+        finally:
+            self._error = None  # its traceback holds this task
+
+
+class ThreadPool(AbstractContextManager["ThreadPool"]):
+    """Starts a thread with each of the first `count` tasks."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._count, self._name = count, name
+        self._tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._lock, self._closed = threading.Lock(), False
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
+        task = Task(partial(function, *arguments))
+        with self._lock:
+            if self._closed:
+                task.cancel()
+                return task
+            self._tasks.put(task)
+            if len(self._threads) < self._count:
+                self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
+                self._threads[-1].start()
+        return task
+
+    def _serve(self) -> None:
+        while (task := self._tasks.get()) is not None:
+            if self._closed:
+                task.cancel()
+            else:
+                task.run()
+            del task  # or it would keep its batch alive
+        self._tasks.put(None)  # for the next thread
+
+    def close(self) -> None:
+        """Cancel the tasks that have not begun, and wait for the others."""
+        with self._lock:
+            self._closed = True
+        self._tasks.put(None)
+        for thread in self._threads:
+            if thread.is_alive():  # Ctrl-C may have come before its start
+                thread.join()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
