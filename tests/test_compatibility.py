@@ -33,6 +33,7 @@ class Every(ep.Stream):
 def chains():
     some = ep.source(episodes(9, 14, 7, 11))
     windows = some | ep.segment(3, 2, pad="end")
+    flat = ep.source([ep.Episode.from_arrays({"x": range(30), "done": np.arange(30) % 7 == 6}, id="log")])
     return {
         "shuffle": windows | ep.shuffle(1),
         "lanes": windows | ep.shuffle(2, lanes=2, span=4),
@@ -45,6 +46,13 @@ def chains():
         "mix of varying length": ep.mix([some | ep.shuffle() | ep.take(2) | ep.segment(1), windows]),
         "own stage": windows | ep.shuffle() | Every(2),
         "batches": windows | ep.shard(rank=1, world_size=2) | ep.batch(2) | ep.shuffle(),
+        "own stage with its arguments": windows | ep.shuffle() | Every(3),
+        "cut": flat | ep.cut(ends="done") | ep.segment(2) | ep.shuffle(),
+        "merge": ep.merge({"lab": some, "home": some | ep.take(2)}) | ep.segment(4) | ep.shuffle(),
+        "resample": some | ep.resample(4, source=10) | ep.segment(1) | ep.shuffle(),
+        "where": some | ep.segment(2, where=lambda episode: episode["step"][:] % 3 > 0) | ep.shuffle(),
+        "sample by weight": some | ep.sample(2, where="step", seed=1) | ep.take(12),
+        "consecutive": some | ep.shuffle() | ep.consecutive(3) | ep.batch(2),
     }
 
 
@@ -79,12 +87,38 @@ def test_a_buffers_state():
     assert buffer.priorities(0.5).importance([[0, 0], [0, 1]], 1).tolist() == [1, 0.5]
 
 
+def test_a_buffers_state_with_steps_that_are_still_new():
+    """Two environments took six steps each, and the first four of the twelve were drawn."""
+    (buffer := ep.ReplayBuffer(100, writable=["latent"])).load_state_dict(torch.load(SAVED / "replay_state_newest.pt"))
+    pipe = buffer | ep.sample(2, buffer.newest_first()) | ep.batch(4) | ep.collate(["x", "latent"])
+    batch = next(iter(pipe))
+    assert sorted(batch["x"].tolist()) == [[2, 3], [4, 5], [102, 103], [104, 105]]
+    assert [episode["latent"][:].tolist() for episode in buffer.episodes()] == [[1, 1, 0, 0, 0, 0]] * 2
+
+
 def test_statistics():
     found = ep.Stats.load(SAVED / "stats.json")["action"]
     values = np.concatenate([episode["action"][:] for episode in episodes(3, 5)]).astype(float)
     wanted = values.mean(0), values.std(0), values.min(0), values.max(0), np.median(values, 0)
     np.testing.assert_allclose([found.mean, found.std, found.min, found.max, found.quantiles[0.5]], wanted)
     assert (found.samples, found.rank_error) == (8, 0)
+
+
+def test_statistics_of_each_offset():
+    fields = {"chunk": ep.Field("step", range(2), pad="edge")}
+    scaled = ep.normalize(ep.Stats.load(SAVED / "stats_of_offsets.json"))
+    batch = (ep.source(episodes(3, 5)) | ep.segment(None) | ep.batch(8) | ep.collate(fields) | scaled).peek()
+    chunks = np.array([[0, 1, 2, 0, 1, 2, 3, 4], [1, 2, 2, 1, 2, 3, 4, 4]]).T
+    np.testing.assert_allclose(batch["chunk"], (chunks - chunks.mean(0)) / chunks.std(0), atol=1e-6)
+
+
+def test_a_written_lerobot_dataset():
+    written = ep.open_dataset(SAVED / "lerobot")
+    assert ep.describe(written).fps == 10
+    for found, wanted in zip(written, episodes(3, 2), strict=True):
+        assert list(found["task"][:]) == ["wave"] * len(wanted)
+        for key in ("action", "image"):
+            np.testing.assert_array_equal(found[key][:], wanted[key][:], strict=True)
 
 
 def test_a_pickled_segment():
