@@ -76,7 +76,8 @@ class Side:
         spies = [subprocess.Popen([*command, o, "-o", file], stdout=subprocess.DEVNULL) for o, file in files.items()]
         while any(each.poll() is None for each in spies):
             self.round()
-        held, active = (sum(int(line.split()[-1]) for line in f.read_text().splitlines()) for f in files.values())
+        counts = re.compile(rb" (\d+)$", re.MULTILINE)  # without blocking, a stack's names may be any bytes
+        held, active = (sum(map(int, counts.findall(file.read_bytes()))) for file in files.values())
         return held / active
 
     def close(self) -> None:

@@ -52,6 +52,7 @@ def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int
         "features": {camera: {"dtype": "video", "shape": [size, size, 3]}, **features},
         "total_episodes": count,
         "total_frames": len(owners),
+        "total_tasks": count,
     }
     (folder / "meta/info.json").write_text(json.dumps(info))
 
