@@ -112,6 +112,7 @@ DAMAGE = {
         path, x=header_claiming((10**12,))
     ),
     '"x": its header claims 800 bytes, but it holds 16': lambda path: archive(path, x=header_claiming((100,))),
+    '"x": it is damaged: it claims a shape of .2, True': lambda path: archive(path, x=header_claiming((2, True))),
     "compressed otherwise": lambda path: archive(path, zipfile.ZIP_LZMA, x=npy(np.ones(2))),
 }
 
