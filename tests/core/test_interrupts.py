@@ -2,7 +2,9 @@
 
 import sys
 import threading
+import weakref
 
+import numpy as np
 import pytest
 
 import episodepipes as ep
@@ -54,3 +56,24 @@ def test_a_closed_pool_ends_what_has_begun_and_fails_the_rest():
     for task in (second, pool.submit(pytest.fail)):
         with pytest.raises(ep.WorkerError, match="stopped"):
             task.result()
+
+
+def test_a_failure_that_is_never_asked_for_keeps_nothing_alive(no_gc):
+    began, held = threading.Event(), []
+
+    def fail_on_the_second(number):
+        if number == 1:
+            batch = np.zeros(3)
+            held.append(weakref.ref(batch))
+            began.set()
+            raise ZeroDivisionError
+
+    for pipe in (
+        ep.source(range(3)) | ep.map(fail_on_the_second) | ep.prefetch(),
+        ep.source(range(3)) | ep.map(fail_on_the_second, workers=2),
+    ):
+        began.clear()
+        for _ in pipe:
+            assert began.wait(10)
+            break
+        assert held.pop()() is None

@@ -35,6 +35,7 @@ class Task(Generic[T]):
                 self._error = error
             del self._call
             self._unfinished.release()
+            del self  # an error's traceback holds this frame, and the cycle would keep the call's batches alive
 
     def cancel(self) -> bool:
         """True if it had not begun. Its result is then an error."""
