@@ -1,4 +1,5 @@
 import os
+import time
 
 import numpy as np
 import pytest
@@ -88,3 +89,15 @@ def test_a_cache_that_is_too_small_is_named(tmp_path, spend):
     with pytest.warns(ep.DataWarning, match="again and again"):
         list(pipe)
     assert "Raise cache_bytes=" in pipe.profile().advice
+
+
+def test_waiting_for_a_block_that_another_thread_decodes_is_a_hit():
+    class Slow(ep.EncodedColumn):
+        def decode(self, block, rows, out, session):
+            time.sleep(0.2)
+            out[...] = 1
+
+    steps = ep.source([ep.Episode.from_arrays({"x": Slow(6, (), "float32", identity="slow")})]) | ep.segment(1)
+    pipe = steps | ep.batch(1) | ep.collate([ep.Field("x", transform=abs)], workers=3)
+    assert len(list(pipe)) == 6
+    assert (pipe.profile().cache_hits, pipe.profile().cache_misses) == (5, 1)

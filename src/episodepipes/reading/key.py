@@ -111,7 +111,9 @@ class Key:
                     self._resident = None
                     raise DataError("Its episodes are not alike.")
                 base, start = column._base_()
-                for steps in blocks_with(column, resident.lacking(wanted.rows[part]) - origin):
+                if not len(lacking := resident.lacking(wanted.rows[part])):  # another thread has just filled them
+                    count(HITS)
+                for steps in blocks_with(column, lacking - origin):
                     out = resident.values[origin + steps.start : origin + steps.stop]
                     rows = np.arange(start + steps.start, start + steps.stop)
                     # Where each epoch has a new table, the blocks must outlast it.
