@@ -203,3 +203,16 @@ def count_bytes(monkeypatch):
 
     monkeypatch.setattr("episodepipes.storage.file._Metered", Counting)
     return sizes
+
+
+class Opening(torch.utils.data.Dataset):
+    """Here, where a worker that is not forked can import it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, number):
+        return ep.open_dataset(self.folder).dataset()[number]["x"][:2]

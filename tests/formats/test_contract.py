@@ -15,7 +15,7 @@ import episodepipes as ep
 from episodepipes.cli import demo_data, demo_robots
 from episodepipes.testing import check_column
 from robots import write_aloha, write_lerobot
-from support import arrays, plain
+from support import Opening, arrays, plain
 from videos import painted
 
 ROOT = Path(__file__).parents[2]
@@ -139,17 +139,6 @@ def test_formats_use_none_of_the_librarys_own_attributes():
         and re.fullmatch(r"_[a-z]\w*[a-z]_", name)
     ]
     assert not used
-
-
-class Opening(torch.utils.data.Dataset):
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, number):
-        return ep.open_dataset(self.folder).dataset()[number]["x"][:2]
 
 
 def test_a_dataset_opens_inside_a_data_loaders_worker(tmp_path):
