@@ -3,7 +3,7 @@
 import itertools
 import multiprocessing
 import os
-import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -30,10 +30,15 @@ def write(folder: Path) -> None:
         np.savez_compressed(path, **arrays | {"observation": arrays["observation"] ^ grain})
 
 
+def use_empty_cache() -> None:
+    """A new folder, since deleting the last one is no part of an epoch."""
+    os.environ["EPISODEPIPES_CACHE"] = tempfile.mkdtemp(dir=os.path.dirname(os.environ["EPISODEPIPES_CACHE"]))
+
+
 def epoch(url, options, cold: bool, **rank) -> int:
     """From nothing in memory: listing and opening are included."""
     if cold:
-        shutil.rmtree(os.environ["EPISODEPIPES_CACHE"], ignore_errors=True)
+        use_empty_cache()
     episodes = ep.list_files(url, "*.npz", storage_options=options) | ep.read_npz()
     windows = episodes | ep.segment(LENGTH, stride=1) | ep.shuffle(lanes=16) | ep.shard(**rank)
     return sum(len(batch["reward"]) for batch in windows | ep.batch(BATCH) | ep.collate(KEYS, workers=2))
@@ -59,7 +64,7 @@ def each_sample(urls, options, workers: int) -> int:
 
 def two_ranks(url, options, cold: bool) -> None:
     if cold:
-        shutil.rmtree(os.environ["EPISODEPIPES_CACHE"])
+        use_empty_cache()
     start = partial(multiprocessing.get_context("fork").Process, target=epoch, args=(url, options, False))
     ranks = [start(kwargs={"rank": rank, "world_size": 2}) for rank in range(2)]
     for rank in ranks:
@@ -100,4 +105,3 @@ def run(folder: Path) -> None:
             print(
                 f"  16 steps of a {large.stat().st_size / 1e6:.0f} MB npz: {proxy.downloaded() / 1e6:.2f} MB downloaded"
             )
-            shutil.rmtree(os.environ["EPISODEPIPES_CACHE"])

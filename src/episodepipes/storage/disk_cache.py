@@ -10,6 +10,7 @@ ledger too high, never too low, and making room counts the files again.
 import errno
 import hashlib
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from typing import IO, Literal
 import platformdirs
 
 from episodepipes.base.errors import DataWarning, PipeError
+from episodepipes.base.per_process import PerProcess
 from episodepipes.storage.locks import lock, remove_unpinned
 
 FOLDER, BYTES = "EPISODEPIPES_CACHE", "EPISODEPIPES_CACHE_BYTES"
@@ -53,6 +55,7 @@ class DiskCache:
         self.folder, self.capacity = folder, capacity
         self._root = os.path.join(folder, _VERSION)
         self._stuck: set[str] = set()
+        self._ledger_turn = PerProcess(threading.Lock)  # many threads that poll a file's lock starve its holder
 
     def path(self, kind: Kind, key: object) -> str:
         name = hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()
@@ -117,7 +120,7 @@ class DiskCache:
     def grow(self, entry: IO[bytes], count: int) -> None:
         """Lengthen an entry by `count` bytes, which are then the caller's to fill."""
         ledger_path = os.path.join(self._root, "ledger")
-        with self._held(ledger_path), open_for_update(ledger_path) as ledger:
+        with self._ledger_turn.get(), self._held(ledger_path), open_for_update(ledger_path) as ledger:
             stored = ledger.read(8)
             used = int.from_bytes(stored, "little")
             if count <= self.capacity and (len(stored) < 8 or used + count > self.capacity):

@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies
 
 from episodepipes.base.errors import StorageError
 from episodepipes.storage.remote.store import Entry, Range, Store, changed, version_in
@@ -27,10 +28,7 @@ class HttpStore(Store):
     """A path is a whole URL, percent-encoded. A folder is a page of links."""
 
     def _connection(self) -> tuple[str, dict[str, Any]]:
-        """With the proxies that the environment names."""
-        return self._url, self._options | {
-            "client_kwargs": {"trust_env": True, **self._options.get("client_kwargs", {})}
-        }
+        return self._url, self._options | {"client_kwargs": proxy_options() | self._options.get("client_kwargs", {})}
 
     def name(self, path: str) -> str:
         return unquote(posixpath.basename(urlsplit(path).path))
@@ -151,6 +149,11 @@ class HttpStore(Store):
                     raise
             await asyncio.sleep(max(asked, pause))
             pause = min(2 * pause, 2.0)
+
+
+def proxy_options() -> dict[str, Any]:
+    """Only if the environment names a proxy, as aiohttp then looks it up on another thread for every request."""
+    return {"trust_env": bool(getproxies().keys() & {"http", "https"})}
 
 
 def _may_pass(error: Exception) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from episodepipes.base.errors import StorageError
-from episodepipes.storage.remote.http import HttpStore
+from episodepipes.storage.remote.http import HttpStore, proxy_options
 from episodepipes.storage.remote.store import Entry, Store
 
 REPOSITORY = re.compile(
@@ -40,7 +40,7 @@ class HubStore(HttpStore):
         super().__init__(url, options)
 
     def _connection(self) -> tuple[str, dict[str, Any]]:
-        return self._endpoint, {"client_kwargs": {"trust_env": True}}
+        return self._endpoint, {"client_kwargs": proxy_options()}
 
     def _scrubbed(self, text: str) -> str:
         for value in self._key.values():
