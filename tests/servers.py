@@ -7,11 +7,14 @@ import asyncio
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import threading
 import urllib.request
 import uuid
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 SECRET = "a-dummy-secret-key"
@@ -62,6 +65,45 @@ class Proxy(Server):
     def downloaded(self, **settings):
         """The bytes of files, listings aside."""
         return sum(size for method, path, size in self.set(**settings) if is_download(method, path))
+
+
+@contextmanager
+def serving(answer):
+    """`answer(request)` gives a status, a body and headers. Gives the URL, and the requests so far."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            seen.append((self.path, dict(self.headers)))
+            status, body, headers = answer(self)
+            if status == 200 and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+                first, last = map(int, asked.groups())
+                headers = headers | {"Content-Range": f"bytes {first}-{last}/{len(body)}"}
+                status, body = 206, body[first : last + 1]
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body), "Connection": "close"} | headers).items():
+                if value is not None:
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_PUT = do_DELETE = do_GET
+
+        def log_message(self, *_): ...
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+        def handle_error(self, *_): ...
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
 
 
 def is_download(method, path):

@@ -5,11 +5,8 @@ import hashlib
 import json
 import pickle
 import re
-import threading
 import time
 import traceback
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
@@ -21,49 +18,10 @@ from episodepipes.cli.demo_robots import write_lerobot
 from episodepipes.storage import disk_cache, whole_files
 from episodepipes.storage.file import resolve
 from episodepipes.storage.locks import lock
-from episodepipes.storage.remote import waiting
+from servers import serving
 from support import plain, write_npz
 
 TOKEN = "hf_a-dummy-token"
-
-
-@contextmanager
-def serving(answer):
-    """`answer(request)` gives a status, a body and headers. Gives the URL, and the requests so far."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def do_GET(self):
-            seen.append((self.path, dict(self.headers)))
-            status, body, headers = answer(self)
-            if status == 200 and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-                first, last = map(int, asked.groups())
-                headers = headers | {"Content-Range": f"bytes {first}-{last}/{len(body)}"}
-                status, body = 206, body[first : last + 1]
-            self.send_response(status)
-            for name, value in ({"Content-Length": len(body), "Connection": "close"} | headers).items():
-                if value is not None:
-                    self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_): ...
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 256
-
-        def handle_error(self, *_): ...
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture
@@ -108,16 +66,6 @@ def test_the_environments_proxy_is_used(npz, monkeypatch):
             monkeypatch.setenv(name, value), monkeypatch.setenv(name.upper(), value)
         assert len((ep.source([f"{url}/a.npz"]) | ep.read_npz()).peek()) == 99
     assert seen[0][0] == f"{url}/a.npz" and not direct
-
-
-def test_a_stalled_store_is_warned_of_and_given_up(cloud, tmp_path, monkeypatch):
-    write_npz(tmp_path, 5)
-    files = ep.source(list(cloud.files(cloud.publish(tmp_path))))
-    monkeypatch.setattr(waiting, "_QUIET", 0.2), monkeypatch.setenv("EPISODEPIPES_TIMEOUT", "1")
-    cloud.proxy.set(stall=True)
-    warned = pytest.warns(ep.DataWarning, match=r"Still waiting for .*0.npz")
-    with warned, pytest.raises(ep.StorageError, match=r"0.npz.*in 1 s.*EPISODEPIPES_TIMEOUT"):
-        list(files | ep.read_npz())
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -64,9 +64,7 @@ class HttpStore(Store):
         with self.errors(self.url(root)):
             while links:
                 folders = []
-                for link, headers in zip(
-                    links, self._gathered(root, self._headers_if_any, links, bounded=len(links) == 1), strict=True
-                ):
+                for link, headers in zip(links, self._gathered(root, self._headers_if_any, links), strict=True):
                     page = headers is not None and headers.get("Content-Type", "").startswith("text/html")
                     if link.endswith("/") or (page and not link.endswith((".html", ".htm"))):
                         folders.append(f"{link.rstrip('/')}/")
@@ -76,9 +74,7 @@ class HttpStore(Store):
                     raise StorageError(
                         f"{self.url(root)}: its folders are more than {_DEEPEST} deep, or hold themselves."
                     )
-                pages = (
-                    self._gathered(root, self._links, folders, bounded=False) if depth is None or level <= depth else []
-                )
+                pages = self._gathered(root, self._links, folders) if depth is None or level <= depth else []
                 links = [link for page in pages for link in page]
         return found
 

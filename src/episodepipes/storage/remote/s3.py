@@ -2,16 +2,18 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from episodepipes.base.errors import ChangedError, StorageError, UnsafeStoreError
 from episodepipes.storage.remote.store import Entry, Range, Store, changed
+from episodepipes.storage.remote.waiting import Deadline, awaited, in_background
 
 LARGEST_WRITE = 5 * 2**30 - 1  # that one request can hold; s3fs drops the condition of an upload in parts
 _ATTEMPTS = 6
+_SLOWEST_UPLOAD = 100_000  # bytes a second, by which a write has longer than the timeout
 
 
 class S3Store(Store):
@@ -20,6 +22,19 @@ class S3Store(Store):
     def _connection(self) -> tuple[str, dict[str, Any]]:
         config = {"max_pool_connections": 64, **(self._options.get("config_kwargs") or {})}
         return self._url, self._options | {"config_kwargs": config, "use_listings_cache": False}
+
+    def _listed(self, root: str, depth: int | None, deadline: Deadline) -> list[Mapping[str, Any]]:
+        """s3fs gives a listing only whole, but its client tells of each page."""
+
+        def answered(**_: Any) -> None:
+            deadline.renew()
+
+        events = self.filesystem.s3.meta.events
+        events.register("after-call.s3.ListObjectsV2", answered)
+        try:
+            return super()._listed(root, depth, deadline)
+        finally:
+            events.unregister("after-call.s3.ListObjectsV2", answered)
 
     def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
         from s3fs.core import _error_wrapper  # s3fs's retries, which also cover a body that breaks off
@@ -58,18 +73,22 @@ class S3Store(Store):
         write = partial(self.filesystem.pipe_file, path, data, chunksize=LARGEST_WRITE, Metadata=mark, **condition)
         with self.errors(self.url(path), "written"):
             try:
-                _despite_conflicts(write)
+                _despite_conflicts(partial(self._change, path, write, len(data)))
             except OSError as error:
                 if _code(error) != "PreconditionFailed" and not (over and _code(error) == "NoSuchKey"):
                     raise
                 with suppress(FileNotFoundError):  # if a reply was lost, the driver's second try met its own first
-                    if self.filesystem.metadata(path, refresh=True) == mark:
+                    if self._called(path, partial(self.filesystem.metadata, path, refresh=True)) == mark:
                         return
                 raise ChangedError(f"{self.url(path)}: another writer came first, so it was left as it is.") from None
 
     def remove(self, path: str) -> None:
         with self.errors(self.url(path), "deleted"):
-            self.filesystem.rm_file(path)  # rm would take brackets for a pattern
+            self._change(path, partial(self.filesystem.rm_file, path))  # rm would take brackets for a pattern
+
+    def _change(self, path: str, call: Callable[[], object], size: int = 0) -> None:
+        """A pipe that stops still waits for it, or a claim could be left behind."""
+        awaited(in_background(call), self.url(path), Deadline(size / _SLOWEST_UPLOAD), stoppable=False)
 
     def check_conditions(self, folder: str) -> None:
         """Refuse a store that ignores or rejects conditions, as some that speak S3 do. It writes one empty object."""

@@ -22,7 +22,7 @@ from episodepipes.base.meter import DOWNLOADED
 from episodepipes.base.names import digest
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import count
-from episodepipes.storage.remote.waiting import awaited, in_background
+from episodepipes.storage.remote.waiting import Deadline, awaited, in_background
 
 T = TypeVar("T")
 Range = tuple[int, int]
@@ -90,8 +90,8 @@ class Store:
         """What fsspec is given."""
         return self._url, self._options
 
-    def _called(self, path: str, call: Callable[[], T], *, bounded: bool = True) -> T:
-        return awaited(in_background(call), self.url(path), bounded=bounded) if self.remote else call()
+    def _called(self, path: str, call: Callable[[], T], deadline: Deadline | None = None) -> T:
+        return awaited(in_background(call), self.url(path), deadline or Deadline()) if self.remote else call()
 
     @property
     def filesystem(self) -> Any:
@@ -159,23 +159,25 @@ class Store:
     def walk(self, root: str, depth: int | None) -> dict[str, Any]:
         """The files by their paths from `root`, which is "" for `root` itself, each with what `entries` takes."""
         self.filesystem.invalidate_cache()
-
-        def listed() -> list[Mapping[str, Any]]:
-            flat = depth is None and {"s3", "gs"} & set(self.filesystem.protocol)
-            return list(self.filesystem.find(root, detail=True).values() if flat else self._below(root, depth))
-
+        deadline = Deadline()
         with self.errors(self.url(root)):
-            found = self._called(root, listed, bounded=False)
+            found = self._called(root, partial(self._listed, root, depth, deadline), deadline)
         files = (info for info in found if not info["name"].endswith("/"))
         return {info["name"].removeprefix(root.rstrip("/")).lstrip("/"): info for info in files}
 
-    def _below(self, folder: str, depth: int | None) -> Iterator[Mapping[str, Any]]:
+    def _listed(self, root: str, depth: int | None, deadline: Deadline) -> list[Mapping[str, Any]]:
+        flat = depth is None and {"s3", "gs"} & set(self.filesystem.protocol)
+        return list(self.filesystem.find(root, detail=True).values() if flat else self._below(root, depth, deadline))
+
+    def _below(self, folder: str, depth: int | None, deadline: Deadline) -> Iterator[Mapping[str, Any]]:
         """fsspec's own walk passes over a folder that fails to list."""
-        for info in self.filesystem.ls(folder, detail=True):
+        found = self.filesystem.ls(folder, detail=True)
+        deadline.renew()
+        for info in found:
             if info["type"] != "directory":
                 yield info
             elif depth != 1 and info["name"].rstrip("/") != folder.rstrip("/"):
-                yield from self._below(info["name"], depth and depth - 1)
+                yield from self._below(info["name"], depth and depth - 1, deadline)
 
     def entries(self, found: Sequence[Any]) -> list[Entry]:
         return list(map(_entry, found))
@@ -200,17 +202,18 @@ class Store:
         if differs(file.version, info) or (info.get("size") or file.size) != file.size:
             raise changed(self.url(file.path))
 
-    def _gathered(
-        self, path: str, request: Callable[[Any], Awaitable[T]], items: Sequence[Any], *, bounded: bool = True
-    ) -> list[T]:
+    def _gathered(self, path: str, request: Callable[[Any], Awaitable[T]], items: Sequence[Any]) -> list[T]:
         """The requests' results, from an asynchronous driver's own loop. `path` says what they are about."""
+        deadline = Deadline()
 
         async def gather() -> list[T]:
             turns = asyncio.Semaphore(32)
 
             async def one(item: Any) -> T:
                 async with turns:
-                    return await request(item)
+                    answer = await request(item)
+                deadline.renew()
+                return answer
 
             try:
                 async with asyncio.TaskGroup() as group:
@@ -221,9 +224,7 @@ class Store:
                 return [task.result() for task in tasks]
             raise first
 
-        return awaited(
-            asyncio.run_coroutine_threadsafe(gather(), self.filesystem.loop), self.url(path), bounded=bounded
-        )
+        return awaited(asyncio.run_coroutine_threadsafe(gather(), self.filesystem.loop), self.url(path), deadline)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._url, self._options)

@@ -29,19 +29,34 @@ def timeout() -> float:
     return seconds
 
 
-def awaited(future: "Future[T]", url: str, *, bounded: bool = True) -> T:
-    """Its result. Stopping the pipe cancels it. A listing is not `bounded`, as a long one is many requests."""
-    began, most, warned = time.monotonic(), timeout() if bounded else math.inf, False
+class Deadline:
+    """When a store's next answer is due. Work of many requests renews it with each, so it may take any time."""
+
+    def __init__(self, extra: float = 0.0) -> None:
+        self.seconds = timeout() + extra
+        self.renew()
+
+    def renew(self) -> None:
+        self._due = time.monotonic() + self.seconds
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() > self._due
+
+
+def awaited(future: "Future[T]", url: str, deadline: Deadline, *, stoppable: bool = True) -> T:
+    """Its result. If it is `stoppable`, stopping the pipe cancels it."""
+    began, limit, warned = time.monotonic(), f"{round(deadline.seconds, 1):g} s", False
     try:
         while not wait([future], 0.1).done:
-            check_stopping()
-            if (waited := time.monotonic() - began) > most:
-                raise StorageError(
-                    f"{url}: the store gave no whole answer in {most:g} s; to wait longer, set {TIMEOUT}."
-                )
-            if waited > _QUIET and not warned:
-                warned, end = True, f", which is given up after {most:g} s" if bounded else " to be listed"
-                warnings.warn(f"Still waiting for {url}{end}.", DataWarning, stacklevel=1)
+            if stoppable:
+                check_stopping()
+            if deadline.passed:
+                raise StorageError(f"{url}: the store gave no whole answer in {limit}; to wait longer, set {TIMEOUT}.")
+            if time.monotonic() - began > _QUIET and not warned:
+                warned = True
+                message = f"Still waiting for {url}, which is given up after {limit} without an answer."
+                warnings.warn(message, DataWarning, stacklevel=1)
         return future.result()
     finally:
         future.cancel()
