@@ -7,8 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 import episodepipes as ep
+from episodepipes.base import meter, session
 from episodepipes.cli.demo_data import write_genrl, write_gr1
-from episodepipes.core import job, meter
 from episodepipes.recipes import gr1
 
 
@@ -17,8 +17,8 @@ def unmetered() -> ExitStack:
     stack = ExitStack()
     stack.enter_context(mock.patch.object(meter.Meter, "add", lambda *_: None))
     stack.enter_context(mock.patch.object(meter.Meter, "timed", lambda _, __, call, *given: call(*given)))
-    stack.callback(setattr, job.count, "__code__", job.count.__code__)
-    job.count.__code__ = (lambda name, amount=1: None).__code__  # it is imported by name
+    stack.callback(setattr, session.count, "__code__", session.count.__code__)
+    session.count.__code__ = (lambda name, amount=1: None).__code__  # it is imported by name
     return stack
 
 
