@@ -1,6 +1,10 @@
 """A store that stalls is given up, and one that is only slow is not."""
 
+import signal
+import subprocess
+import sys
 import threading
+import time
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
@@ -91,3 +95,24 @@ def test_a_stalled_write_is_warned_of_and_given_up(stand_in, impatient, verb):
     warned = pytest.warns(ep.DataWarning, match=r"Still waiting for s3://bucket/data/new")
     with warned, pytest.raises(ep.StorageError, match=r"data/new.*in 1 s.*EPISODEPIPES_TIMEOUT"):
         store.put(f"{folder}/new", b"") if verb == "put" else store.remove(f"{folder}/new")
+
+
+def test_a_job_that_was_suspended_past_the_timeout_goes_on(monkeypatch):
+    monkeypatch.setenv("EPISODEPIPES_TIMEOUT", "2")
+    asked, resumed = threading.Event(), threading.Event()
+
+    def answer(request):
+        asked.set()
+        resumed.wait(60)
+        return site_page(request.path)
+
+    with serving(answer) as (url, _):
+        code = "import sys, episodepipes as ep; print(len(ep.list_files(sys.argv[1], '*.npz')))"
+        with subprocess.Popen([sys.executable, "-c", code, f"{url}/data/"], stdout=subprocess.PIPE, text=True) as job:
+            assert asked.wait(60)
+            job.send_signal(signal.SIGSTOP)
+            time.sleep(2.5)
+            job.send_signal(signal.SIGCONT)
+            time.sleep(0.3)
+            resumed.set()
+            assert job.communicate()[0] == "1\n"

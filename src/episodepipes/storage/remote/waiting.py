@@ -17,6 +17,7 @@ T = TypeVar("T")
 TIMEOUT = "EPISODEPIPES_TIMEOUT"
 _DEFAULT = 360.0  # seconds; the Hub's rate limits last for 300
 _QUIET = 30.0  # seconds
+_LONGEST_GAP = 0.5  # seconds that count between two looks at the clock; in the rest, this job was suspended
 
 
 def timeout() -> float:
@@ -37,23 +38,24 @@ class Deadline:
         self.renew()
 
     def renew(self) -> None:
-        self._due = time.monotonic() + self.seconds
-
-    @property
-    def passed(self) -> bool:
-        return time.monotonic() > self._due
+        self.waited = 0.0
 
 
 def awaited(future: "Future[T]", url: str, deadline: Deadline, *, stoppable: bool = True) -> T:
     """Its result. If it is `stoppable`, stopping the pipe cancels it."""
-    began, limit, warned = time.monotonic(), f"{round(deadline.seconds, 1):g} s", False
+    limit, warned = f"{round(deadline.seconds, 1):g} s", False
+    waited, now = 0.0, time.monotonic()
     try:
         while not wait([future], 0.1).done:
+            before, now = now, time.monotonic()
+            gap = min(now - before, _LONGEST_GAP)
+            waited += gap
+            deadline.waited += gap
             if stoppable:
                 check_stopping()
-            if deadline.passed:
+            if deadline.waited > deadline.seconds:
                 raise StorageError(f"{url}: the store gave no whole answer in {limit}; to wait longer, set {TIMEOUT}.")
-            if time.monotonic() - began > _QUIET and not warned:
+            if waited > _QUIET and not warned:
                 warned = True
                 message = f"Still waiting for {url}, which is given up after {limit} without an answer."
                 warnings.warn(message, DataWarning, stacklevel=1)
