@@ -37,7 +37,7 @@ OBSERVED = """
         return batch
 
     Driver.__next__ = observed
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    kept = runpy.run_path(sys.argv[0], run_name="__main__")  # until the end, as a script's tensors are
 """
 
 
@@ -143,15 +143,17 @@ def test_unequal_and_damaged_episodes_keep_ranks_in_step_and_an_unsharded_pipe_w
     body[9000] ^= 1
     (tmp_path / "damaged/3.npz").write_bytes(body)
     code = """
-        import json, warnings, torch.distributed as dist, episodepipes as ep
+        import json, warnings, torch, torch.distributed as dist, episodepipes as ep
         dist.init_process_group("gloo")
-        found = {}
+        found, kept = {}, []  # torch 2.7 hangs or aborts at the end if gloo's thread is the last to hold a tensor
         for folder in ("sound", "damaged"):
             windows = ep.list_files(folder) | ep.read_npz(max_errors=1) | ep.segment(5) | ep.shuffle()
             found[folder] = []
             for batch in windows | ep.shard("pad") | ep.batch(5) | ep.collate(max_errors=10):
-                dist.all_gather_object(rows := [None] * dist.get_world_size(), batch["segment_id"].tolist())
-                found[folder] += [row for some in rows for row in some if row[0] >= 0]
+                own = batch["segment_id"]
+                dist.all_gather(rows := [torch.empty_like(own) for _ in range(dist.get_world_size())], own)
+                kept += [own, *rows]
+                found[folder] += [row for row in torch.cat(rows).tolist() if row[0] >= 0]
         own = windows | ep.shard(rank=0, world_size=1)
         for name, pipe in {"whole": windows, "node": windows.node(), "own": own}.items():
             with warnings.catch_warnings(record=True) as warned:

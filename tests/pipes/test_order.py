@@ -86,14 +86,16 @@ def test_the_rank_comes_from_a_process_group_made_after_the_pipe(tmp_path):
 
         def main(rank):
             distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
-            shares = [None, None]
-            distributed.all_gather_object(shares, list(pipe))
+            share = list(pipe)
+            distributed.monitored_barrier()
             distributed.destroy_process_group()
-            return shares
+            return share
 
-        other = multiprocessing.get_context("fork").Process(target=main, args=(1,))
+        context = multiprocessing.get_context("fork")
+        theirs = context.SimpleQueue()
+        other = context.Process(target=lambda: theirs.put(main(1)))
         other.start()
-        print(json.dumps(main(0)))
+        print(json.dumps([main(0), theirs.get()]))
         other.join()
         """,
     )
