@@ -42,7 +42,9 @@ def test_a_picture_can_keep_its_proportions():
     assert np.array_equal(episode["top"][0], np.stack([7 * episode["top_mask"][0]] * 3))
 
 
-def test_resizing_is_torchvisions():
+def test_resizing_is_torchvisions(monkeypatch):
+    # On any other processor, torchvision 0.22 takes bytes through floats, which round differently.
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     frames = np.random.default_rng(0).integers(0, 255, (2, 20, 30, 3), np.uint8)
     episode = (ep.source([ep.Episode.from_arrays({"top": frames})]) | ep.conform({"top": (3, 8, 9)})).peek()
     assert np.array_equal(episode["top"][:], v2.Resize((8, 9))(torch.tensor(frames).movedim(-1, 1)))
