@@ -95,9 +95,11 @@ def test_a_picture_in_each_chunk(tmp_path, name):
     path = store(tmp_path / "umi.zarr", 2, frames, "uint8", chunks=(1, 8, 5, 3))
     with_codec(path, {"id": f"imagecodecs_{name}", "level": 99})
     encode, decode = (getattr(imagecodecs, f"{name}_{way}") for way in ("encode", "decode"))
-    for step, frame in enumerate(frames):
-        (path / f"data/key/{step}.0.0.0").write_bytes(encode(frame))
-    assert whole(path) == [decode(encode(frame)).tolist() for frame in frames]
+    # imagecodecs 2024.6 returns the whole of a JPEG 2000's buffer, and stray bytes at its end can fail any decoder.
+    pictures = [bytes(encode(frame, out=bytearray(4096))) for frame in frames]
+    for step, picture in enumerate(pictures):
+        (path / f"data/key/{step}.0.0.0").write_bytes(picture)
+    assert whole(path) == [decode(picture).tolist() for picture in pictures]
     (path / "data/key/3.0.0.0").write_bytes(encode(np.zeros((99, 99, 3), np.uint8)))
     with pytest.raises(ep.DataError, match=r"chunk \[3, 0, 0, 0\]: it is damaged"):
         whole(path)
