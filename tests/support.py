@@ -9,6 +9,7 @@ import socket
 import stat
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -160,13 +161,14 @@ def in_fork(function):
 
 
 def start_script(folder, code, *arguments, **options):
-    path = Path(folder, "script.py")
-    path.write_text(textwrap.dedent(code))
+    # A file of its own: if one were rewritten, a process that is still starting could find it empty.
+    with tempfile.NamedTemporaryFile("w", prefix="script_", suffix=".py", dir=folder, delete=False) as script:
+        script.write(textwrap.dedent(code))
     paths = filter(None, [os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *paths])}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
-        [sys.executable, path, *map(str, arguments)], env=environment, cwd=folder, **pipes, **options
+        [sys.executable, script.name, *map(str, arguments)], env=environment, cwd=folder, **pipes, **options
     )
 
 
