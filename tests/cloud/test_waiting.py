@@ -1,8 +1,6 @@
 """A store that stalls is given up, and one that is only slow is not."""
 
 import signal
-import subprocess
-import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -14,7 +12,7 @@ import episodepipes as ep
 from episodepipes.storage.file import resolve
 from episodepipes.storage.remote import waiting
 from servers import OFFLINE, s3_options, serving
-from support import write_npz
+from support import start_script, write_npz
 
 PAGES = 12
 
@@ -97,7 +95,7 @@ def test_a_stalled_write_is_warned_of_and_given_up(stand_in, impatient, verb):
         store.put(f"{folder}/new", b"") if verb == "put" else store.remove(f"{folder}/new")
 
 
-def test_a_job_that_was_suspended_past_the_timeout_goes_on(monkeypatch):
+def test_a_job_that_was_suspended_past_the_timeout_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("EPISODEPIPES_TIMEOUT", "2")
     asked, resumed = threading.Event(), threading.Event()
 
@@ -108,7 +106,7 @@ def test_a_job_that_was_suspended_past_the_timeout_goes_on(monkeypatch):
 
     with serving(answer) as (url, _):
         code = "import sys, episodepipes as ep; print(len(ep.list_files(sys.argv[1], '*.npz')))"
-        with subprocess.Popen([sys.executable, "-c", code, f"{url}/data/"], stdout=subprocess.PIPE, text=True) as job:
+        with start_script(tmp_path, code, f"{url}/data/") as job:
             assert asked.wait(60)
             job.send_signal(signal.SIGSTOP)
             time.sleep(2.5)
