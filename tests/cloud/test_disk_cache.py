@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import os
 import shutil
 import time
@@ -56,6 +58,21 @@ def test_the_bound_holds_at_every_moment_and_the_index_goes_last(http, data, cac
     http.proxy.set()
     assert len(list(http.files(http.publish(data)) | ep.read_npz())) == 6
     assert episodes[-1]["x"][50].any() and http.proxy.downloaded() == 0  # the latest stays
+
+
+def test_entries_are_evicted_under_the_locking_rule_of_nfs(http, data, cache_folder, monkeypatch, recwarn):
+    real = fcntl.flock
+
+    def flock(file, operation):
+        if operation & fcntl.LOCK_EX and fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            raise OSError(errno.EBADF, "an exclusive lock needs a file that is open for writing")
+        real(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setenv("EPISODEPIPES_CACHE_BYTES", "3e6")
+    check(http, data)
+    assert 1e6 < size_of(cache_folder) <= 3e6 < size_of(data)
+    assert not [warning for warning in recwarn if warning.category is ep.DataWarning]  # of a full cache
 
 
 def test_a_file_larger_than_the_cache_is_read(http, tmp_path, cache_folder, monkeypatch):
