@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -12,18 +11,17 @@ import torch
 from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import DataError, DataWarning, at_least, lists_of_names, printable, quoted
-from episodepipes.chain.link import Link, Live, Place, Traits
+from episodepipes.chain.link import Link
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Passthrough, Stage
-from episodepipes.chain.view import View
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.replay import saved
-from episodepipes.pipes.replay.feed import Feed
 from episodepipes.pipes.replay.folder import Saver
 from episodepipes.pipes.replay.follower import Follower
 from episodepipes.pipes.replay.imported import Following, pieces_of
 from episodepipes.pipes.replay.newest import NewestFirst, Queue
 from episodepipes.pipes.replay.priorities import Priorities, SavedPriorities
+from episodepipes.pipes.replay.source import BufferSource
 from episodepipes.pipes.replay.steps import Rules, Step, arrays_in, flags, ids_of, parsed, parsed_batch
 from episodepipes.pipes.replay.store import Store
 from episodepipes.pipes.replay.weights import Recency, StepWeights
@@ -294,7 +292,7 @@ class ReplayBuffer:
 
     def episodes(self) -> Pipe[Episode]:
         """A pipe of the episodes that are there when an epoch starts, oldest first. `buffer | stage` starts from it."""
-        return Pipe(Link(_Live(self), None))
+        return Pipe(Link(BufferSource(self), None))
 
     @overload
     def __or__(self, stage: Passthrough) -> Pipe[Episode]: ...
@@ -319,16 +317,3 @@ def _local(location: Location, verb: str) -> str:
     if remote is not None:
         raise ValueError(f"{location}: a buffer {verb} a local folder.")
     return path
-
-
-class _Live(Stage[Any, Episode]):
-    _name_ = "ReplayBuffer"
-
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer = buffer
-
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        return replace(upstream, fixed=False, steady=False, blocking=True, live=Live(partial(Feed, self._buffer), ()))
-
-    def _view_(self, upstream: View, place: Place) -> View:
-        return upstream.listing(self._name_, Feed(self._buffer).episodes())

@@ -1,0 +1,27 @@
+"""A buffer as the first stage of a pipe."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from episodepipes.chain.link import Live, Place, Traits
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.view import View
+from episodepipes.core.episode import Episode
+from episodepipes.pipes.replay.feed import Feed
+
+if TYPE_CHECKING:
+    from episodepipes.pipes.replay_buffer import ReplayBuffer
+
+
+class BufferSource(Stage[Any, Episode]):
+    _name_ = "ReplayBuffer"
+
+    def __init__(self, buffer: "ReplayBuffer") -> None:
+        self._buffer = buffer
+
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        return replace(upstream, fixed=False, steady=False, blocking=True, live=Live(partial(Feed, self._buffer), ()))
+
+    def _view_(self, upstream: View, place: Place) -> View:
+        return upstream.listing(self._name_, Feed(self._buffer).episodes())
