@@ -10,7 +10,7 @@ from loaders import data_loader, grain_loader
 from measure import on_two_threads, rows
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_genrl
+from episodepipes.testing.made_research import write_genrl
 
 KEYS = ["observation", "action", "reward"]
 EPISODES, STEPS, LENGTH, BATCH = 40, 501, 50, 32

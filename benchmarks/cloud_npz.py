@@ -14,7 +14,7 @@ from measure import rates, report
 
 import episodepipes as ep
 import servers
-from episodepipes.cli.demo_data import write_genrl
+from episodepipes.testing.made_research import write_genrl
 
 KEYS = ["observation", "action", "reward"]
 EPISODES, STEPS, LENGTH, BATCH, DELAY = 48, 501, 50, 32, 0.03

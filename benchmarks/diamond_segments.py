@@ -11,8 +11,8 @@ from loaders import data_loader, grain_loader
 from measure import on_two_threads, rows
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_diamond
 from episodepipes.recipes import diamond
+from episodepipes.testing.made_research import write_diamond
 
 BATCH, BATCHES, LENGTH, SIDE = 16, 100, 9, 204  # as many pixels as CS:GO's 150 by 280
 

@@ -11,8 +11,8 @@ from contest import INLINE, OURS
 from loaders import data_loader, grain_loader, padded
 from measure import on_two_processes, rows
 
-from episodepipes.cli.demo_data import write_gr1
 from episodepipes.recipes import gr1
+from episodepipes.testing.made_research import write_gr1
 
 LENGTHS = [65, 40, 65, 34, 65] * 20
 ENDS = np.repeat(np.cumsum(LENGTHS), LENGTHS)

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from contest import megabytes
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_genrl, write_mp4
+from episodepipes.testing.made_research import write_genrl, write_mp4
 
 CACHE = 64 * 2**20
 

@@ -14,7 +14,7 @@ from loaders import data_loader, grain_loader
 from measure import on_two_threads, rows
 
 import episodepipes as ep
-from episodepipes.cli.demo_robots import write_lerobot
+from episodepipes.testing.made_robots import write_lerobot
 
 SAMPLES, BATCH = 1280, 32
 

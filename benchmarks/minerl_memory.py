@@ -10,7 +10,7 @@ import psutil
 from contest import megabytes
 from minerl_transitions import epoch
 
-from episodepipes.cli.demo_data import write_minerl
+from episodepipes.testing.made_research import write_minerl
 
 
 def peak(folder: Path, executor: str) -> float:

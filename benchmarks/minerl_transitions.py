@@ -12,8 +12,8 @@ from contest import INLINE, OURS
 from measure import on_two_processes, rows
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from episodepipes.cli.demo_data import write_minerl
 from episodepipes.recipes import minerl
+from episodepipes.testing.made_research import write_minerl
 
 LENGTHS = [2000] * 16
 HANDLERS = {

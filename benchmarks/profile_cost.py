@@ -8,8 +8,8 @@ from unittest import mock
 
 import episodepipes as ep
 from episodepipes.base import meter, session
-from episodepipes.cli.demo_data import write_genrl, write_gr1
 from episodepipes.recipes import gr1
+from episodepipes.testing.made_research import write_genrl, write_gr1
 
 
 def unmetered() -> ExitStack:

@@ -10,7 +10,7 @@ from measure import on_two_threads, rows
 from robot_frames import frames
 
 import episodepipes as ep
-from episodepipes.cli.demo_formats import describe_rlds, record, tensor
+from episodepipes.testing.made_formats import describe_rlds, record, tensor
 
 EPISODES, LENGTH, SAMPLES, BATCH = 200, 120, 3200, 32
 CAMERAS = ["image", "wrist_image"]

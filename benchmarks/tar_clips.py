@@ -9,7 +9,7 @@ from contest import INLINE, OURS
 from measure import rows
 
 import episodepipes as ep
-from episodepipes.cli.demo_formats import write_tar
+from episodepipes.testing import write_tar
 
 
 def write(folder: Path) -> None:

@@ -16,7 +16,7 @@ from loaders import data_loader
 from measure import on_two_threads, rows
 
 import episodepipes as ep
-from episodepipes.cli.demo_robots import made_up
+from episodepipes.testing.made_robots import made_up
 
 CODEC, STEPS, BATCH = os.environ.get("CODEC", "lz4"), 30_000, 32
 SIDE, CHUNK, SAMPLES = (224, 1, 320) if CODEC == "jpegxl" else (96, 50, 3200)

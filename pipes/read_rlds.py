@@ -19,7 +19,7 @@ class read_rlds(Reader, Rlds):
     - Up to `max_errors` damaged shards are skipped.
 
     >>> import episodepipes as ep
-    >>> from episodepipes.cli.demo_formats import write_rlds
+    >>> from episodepipes.testing import write_rlds
     >>> write_rlds(folder, [4, 6])
     >>> episode = (ep.list_files(folder, "*-train.tfrecord-*") | ep.read_rlds()).peek()
     >>> episode["observation/image"].shape, episode.meta["episode_metadata/name"]

@@ -15,7 +15,7 @@ class read_tar(Reader, Tar):
     are those of `read_npz`.
 
     >>> import episodepipes as ep
-    >>> from episodepipes.cli.demo_formats import write_tar
+    >>> from episodepipes.testing import write_tar
     >>> write_tar(folder / "0.tar", [4, 6])
     >>> (ep.list_files(folder) | ep.read_tar()).peek()
     <Episode '0.tar/clip0': 4 steps of "action", "front">

@@ -17,7 +17,7 @@ class read_zarr(Reader, Zarr):
     without a word, or to give an "error" when it is read. The other arguments are those of `read_npz`.
 
     >>> import episodepipes as ep
-    >>> from episodepipes.cli.demo_formats import write_zarr
+    >>> from episodepipes.testing import write_zarr
     >>> write_zarr(folder / "push.zarr", [4, 6])
     >>> [episode["action"].shape for episode in ep.source([folder / "push.zarr"]) | ep.read_zarr()]
     [(4, 2), (6, 2)]

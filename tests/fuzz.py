@@ -28,14 +28,13 @@ import psutil
 import torch
 
 import episodepipes as ep
-from episodepipes.cli import demo_formats
 from episodepipes.formats import npy, pickles
 from episodepipes.formats.rlds.records import checksum
 from episodepipes.formats.video import index as video_index
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.remote import index
-from episodepipes.testing import episodes
+from episodepipes.testing import episodes, made_formats
 from videos import write_video
 
 MEMORY, SECONDS = 2**30, 20
@@ -211,12 +210,12 @@ def rlds_datasets():
         length = len(body := mutated(rng, data[12:-4])).to_bytes(8, "little")
         return b"".join(part + checksum(part).to_bytes(4, "little") for part in (length, body))
 
-    return in_folder(lambda folder: demo_formats.write_rlds(folder, [3], size=8), damage)
+    return in_folder(lambda folder: made_formats.write_rlds(folder, [3], size=8), damage)
 
 
 def zarr_stores():
     def write(folder):
-        demo_formats.write_zarr(folder / "a.zarr", [2, 3], size=8)
+        made_formats.write_zarr(folder / "a.zarr", [2, 3], size=8)
         root = zarr.open_group(folder / "b.zarr", mode="w")
         root.create_array("x", data=np.arange(12).reshape(6, 2), chunks=(2, 1), shards=(4, 2))
         root.create_array("y", data=np.arange(6.0), compressors=zarr.codecs.BloscCodec())
@@ -232,7 +231,7 @@ def zarr_stores():
 def tar_shards():
     def write(folder):
         folder.mkdir()
-        demo_formats.write_tar(folder / "0.tar", [3], size=16)
+        made_formats.write_tar(folder / "0.tar", [3], size=16)
 
     return in_folder(write, lambda rng, path, data: mutated(rng, data.rstrip(b"\0")) + bytes(2048))
 

@@ -1,7 +1,6 @@
 """What a release has offered goes on working. The files in saved/ were written by version 1, and never change."""
 
 import json
-import pickle
 import shutil
 from itertools import islice
 from pathlib import Path
@@ -119,9 +118,3 @@ def test_a_written_lerobot_dataset():
         assert list(found["task"][:]) == ["wave"] * len(wanted)
         for key in ("action", "image"):
             np.testing.assert_array_equal(found[key][:], wanted[key][:], strict=True)
-
-
-def test_a_pickled_segment():
-    segment = pickle.loads((SAVED / "segment.pickle").read_bytes())
-    batch = (ep.source([segment]) | ep.batch(1) | ep.collate(["x", "goal"])).peek()
-    assert (segment.episode.id, batch["x"].tolist(), batch["goal"].tolist()) == ("run", [[20, 30]], [7])

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import episodepipes
-from episodepipes.cli.demo_data import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
-from episodepipes.cli.demo_formats import write_rlds
-from episodepipes.cli.demo_robots import write_calvin, write_lerobot, write_robomimic
+from episodepipes.testing import write_rlds
+from episodepipes.testing.made_research import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
+from episodepipes.testing.made_robots import write_calvin, write_lerobot, write_robomimic
 from videos import painted
 
 ROOT = Path(__file__).parents[1]

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_genrl
+from episodepipes.testing.made_research import write_genrl
 from robots import CAMERA, TASKS, write_lerobot
 from support import run_script
 

@@ -1,6 +1,5 @@
 """What goes wrong around a running pipe, on each layout: it ends in the right batches or in a clear error."""
 
-import ast
 import multiprocessing
 import os
 import shutil
@@ -13,8 +12,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-import mutants
-from episodepipes.cli import demo_data, demo_robots
+from episodepipes.testing import made_research, made_robots
 from episodepipes.testing.snapshots import snapshot
 from support import in_fork, resources, start_script
 
@@ -32,12 +30,12 @@ def write_torch(folder, lengths):
 
 
 LAYOUTS = {
-    "npz": demo_data.write_genrl,
-    "lmdb": demo_data.write_gr1,
-    "minerl": demo_data.write_minerl,
-    "lerobot": demo_robots.write_lerobot,
-    "hdf5": lambda folder, lengths: demo_robots.write_robomimic(folder / "all.hdf5", lengths),
-    "calvin": demo_robots.write_calvin,
+    "npz": made_research.write_genrl,
+    "lmdb": made_research.write_gr1,
+    "minerl": made_research.write_minerl,
+    "lerobot": made_robots.write_lerobot,
+    "hdf5": lambda folder, lengths: made_robots.write_robomimic(folder / "all.hdf5", lengths),
+    "calvin": made_robots.write_calvin,
     "torch": write_torch,
     "table": write_tables,
 }
@@ -153,7 +151,7 @@ INTERRUPTED = """
 
 @pytest.mark.parametrize("executor", ["threads", "processes"])
 def test_ctrl_c_leaves_a_good_state_and_no_process(tmp_path, executor):
-    demo_data.write_genrl(tmp_path / "data", LENGTHS)
+    made_research.write_genrl(tmp_path / "data", LENGTHS)
     with start_script(tmp_path, INTERRUPTED, executor, start_new_session=True) as process:
         process.stdout.readline()
         os.killpg(process.pid, signal.SIGINT)
@@ -164,8 +162,3 @@ def test_ctrl_c_leaves_a_good_state_and_no_process(tmp_path, executor):
     assert (process.returncode, errors) == (0, "") and int(out) in (0, 1)  # it may come between a batch and its count
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
-
-
-@pytest.mark.parametrize("test", mutants.MUTANTS)
-def test_each_reported_failure_has_its_test_and_a_change_that_still_applies(test):
-    assert mutants.location(test) and ast.parse(mutants.changed(*mutants.MUTANTS[test]))

@@ -12,8 +12,7 @@ import torch
 from PIL import Image
 
 import episodepipes as ep
-from episodepipes.cli import demo_formats, demo_robots
-from episodepipes.testing import check_stage, episodes
+from episodepipes.testing import check_stage, episodes, made_formats, made_robots
 from support import write_lmdb, write_npz
 from videos import write_video
 
@@ -86,21 +85,21 @@ BUILT_IN = {
     "open_dataset": lambda at: (SAME, tables(at) and ep.open_dataset(at)),
     "prefetch": lambda _: (ep.prefetch("cpu"), batches()),
     "read": lambda at: (ep.read(Sizes()), tables(at)),
-    "read_calvin": lambda at: (ep.read_calvin(["actions"]), written(demo_robots.write_calvin, at)),
+    "read_calvin": lambda at: (ep.read_calvin(["actions"]), written(made_robots.write_calvin, at)),
     "read_hdf5": lambda at: (
         ep.read_hdf5(episodes="data/demo_{episode}"),
-        written(demo_robots.write_robomimic, at / "a.h5"),
+        written(made_robots.write_robomimic, at / "a.h5"),
     ),
-    "read_lerobot": lambda at: (ep.read_lerobot(), written(demo_robots.write_lerobot, at)),
+    "read_lerobot": lambda at: (ep.read_lerobot(), written(made_robots.write_lerobot, at)),
     "read_lmdb": lambda at: (
         ep.read_lmdb({"x": "{episode}/{step}"}),
         write_lmdb(at, {f"{n // 2}/{n % 2}": n for n in range(8)}),
     ),
     "read_npz": lambda at: (ep.read_npz(), write_npz(at, 3, 4, 5)),
     "read_pickle": lambda at: (ep.read_pickle(), files(at, ".pkl", lambda path: path.write_bytes(PICKLED))),
-    "read_rlds": lambda at: (ep.read_rlds(), written(demo_formats.write_rlds, at) and ep.list_files(at, "*.tfrecord*")),
-    "read_tar": lambda at: (ep.read_tar(), written(demo_formats.write_tar, at / "a.tar")),
-    "read_zarr": lambda at: (ep.read_zarr(), written(demo_formats.write_zarr, at)),
+    "read_rlds": lambda at: (ep.read_rlds(), written(made_formats.write_rlds, at) and ep.list_files(at, "*.tfrecord*")),
+    "read_tar": lambda at: (ep.read_tar(), written(made_formats.write_tar, at / "a.tar")),
+    "read_zarr": lambda at: (ep.read_zarr(), written(made_formats.write_zarr, at)),
     "read_table": lambda at: (ep.read_table(), tables(at)),
     "read_torch": lambda at: (ep.read_torch(), files(at, ".pt", lambda path: torch.save({"x": torch.rand(3)}, path))),
     "read_video": lambda at: (ep.read_video(), files(at, ".mp4", lambda path: write_video(path, 5))),

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from episodepipes.cli import apart, demo_data, demo_robots
-from episodepipes.cli.demo_robots import write_robomimic
+from episodepipes.cli import apart
 from episodepipes.cli.main import main
 from episodepipes.formats import hdf5
+from episodepipes.testing import made_research, made_robots
+from episodepipes.testing.made_robots import write_robomimic
 from robots import write_lerobot
 from support import arrays, write_npz
 from videos import packet_places, write_video
@@ -53,8 +54,8 @@ def with_absent_camera(folder, lengths):
 @pytest.mark.parametrize(
     "write",
     [
-        *(demo_data.write_genrl, demo_data.write_gr1, demo_data.write_diamond, demo_data.write_minerl),
-        *(demo_robots.write_lerobot, demo_robots.write_calvin, unlike, with_absent_camera),
+        *(made_research.write_genrl, made_research.write_gr1, made_research.write_diamond, made_research.write_minerl),
+        *(made_robots.write_lerobot, made_robots.write_calvin, unlike, with_absent_camera),
     ],
 )
 def test_the_chain_runs_as_printed_and_all_commands_take_the_layout(run, tmp_path, write):
@@ -106,7 +107,7 @@ def test_check_of_nothing_but_damage(run, tmp_path):
 
 
 def test_view_animates(run, tmp_path):
-    demo_data.write_genrl(tmp_path, [30])
+    made_research.write_genrl(tmp_path, [30])
     assert run("view", tmp_path, "-o", tmp_path / "a.gif", "--steps", 5, 17)[0] == 0
     with Image.open(tmp_path / "a.gif") as film:
         assert film.n_frames == 12

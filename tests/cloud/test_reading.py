@@ -15,9 +15,9 @@ import torch
 
 import episodepipes as ep
 from episodepipes.base.progress import SlowProgress
-from episodepipes.cli.demo_data import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
 from episodepipes.storage.remote.chunks import blocks_of
+from episodepipes.testing.made_research import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
 from servers import is_download
 from support import in_fork, plain, resources, write_lmdb
 from videos import painted

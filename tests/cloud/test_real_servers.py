@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_gr1
-from episodepipes.cli.demo_robots import write_lerobot
 from episodepipes.storage import disk_cache, whole_files
 from episodepipes.storage.file import resolve
 from episodepipes.storage.locks import lock
+from episodepipes.testing.made_research import write_gr1
+from episodepipes.testing.made_robots import write_lerobot
 from servers import serving
 from support import plain, write_npz
 

@@ -7,8 +7,8 @@ import pytest
 
 import episodepipes as ep
 import servers
-from episodepipes.cli.demo_data import write_genrl
 from episodepipes.recipes import genrl
+from episodepipes.testing.made_research import write_genrl
 from support import episodes
 
 

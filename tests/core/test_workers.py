@@ -14,9 +14,9 @@ import torch
 
 import episodepipes as ep
 from episodepipes.base.memory import Memory
-from episodepipes.cli.demo_data import write_gr1
 from episodepipes.recipes import gr1
 from episodepipes.runtime.transport import Receiver, Sender
+from episodepipes.testing.made_research import write_gr1
 from support import Broken, Pickled, arrays, episodes, eventually, plain, resources, run_script, start_script
 
 PROCESSES = {"workers": 2, "executor": "processes"}

@@ -12,8 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import episodepipes as ep
-from episodepipes.cli import demo_data, demo_robots
-from episodepipes.testing import check_column
+from episodepipes.testing import check_column, made_research, made_robots
 from robots import write_aloha, write_lerobot
 from support import Opening, arrays, plain
 from videos import painted
@@ -87,15 +86,15 @@ def write_tables(folder):
 WRITERS = {
     "npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12)),
     "large npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12, side=256)),
-    "compressed npz": lambda folder: demo_data.write_genrl(folder, [12]),
+    "compressed npz": lambda folder: made_research.write_genrl(folder, [12]),
     "torch": lambda folder: torch.save({"x": torch.arange(9), "y": list(range(9))}, folder / "a.pt"),
-    "diamond": lambda folder: demo_data.write_diamond(folder, [6]),
-    "lmdb": lambda folder: demo_data.write_gr1(folder, [6]),
-    "minerl": lambda folder: demo_data.write_minerl(folder, [12]),
+    "diamond": lambda folder: made_research.write_diamond(folder, [6]),
+    "lmdb": lambda folder: made_research.write_gr1(folder, [6]),
+    "minerl": lambda folder: made_research.write_minerl(folder, [12]),
     "hdf5": write_hdf5,
     "aloha": lambda folder: write_aloha(folder / "0.hdf5", painted(6), compress=True),
-    "robomimic": lambda folder: demo_robots.write_robomimic(folder / "0.hdf5", [6]),
-    "calvin": lambda folder: demo_robots.write_calvin(folder, [6]),
+    "robomimic": lambda folder: made_robots.write_robomimic(folder / "0.hdf5", [6]),
+    "calvin": lambda folder: made_robots.write_calvin(folder, [6]),
     "lerobot": lambda folder: write_lerobot(folder, [7, 9]),
     "lerobot pictures": lambda folder: write_lerobot(folder, [7, 9], "v2.1", pictures=True),
     "tables": write_tables,

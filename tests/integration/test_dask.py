@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_genrl
 from episodepipes.recipes import genrl
+from episodepipes.testing.made_research import write_genrl
 from support import plain
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(300)]

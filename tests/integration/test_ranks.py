@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_genrl
+from episodepipes.testing.made_research import write_genrl
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(400)]
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from episodepipes.cli.demo_data import write_genrl
+from episodepipes.testing.made_research import write_genrl
 
 pytestmark = pytest.mark.integration
 EXAMPLE = Path(__file__).parents[2] / "examples/train_world_model.py"

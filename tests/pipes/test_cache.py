@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_mp4
+from episodepipes.testing.made_research import write_mp4
 from support import Counted, count_bytes, plain, resources, write_lmdb, write_npz
 from videos import painted
 

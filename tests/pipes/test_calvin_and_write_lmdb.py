@@ -7,8 +7,8 @@ import torch
 from torchvision.io import decode_jpeg
 
 import episodepipes as ep
-from episodepipes.cli.demo_robots import write_calvin
 from episodepipes.recipes import gr1
+from episodepipes.testing.made_robots import write_calvin
 from support import contents, episodes, plain
 
 

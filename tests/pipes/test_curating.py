@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import episodepipes as ep
-from episodepipes.cli.demo_robots import write_lerobot
 from episodepipes.cli.main import main
+from episodepipes.testing.made_robots import write_lerobot
 from support import Counted, check_resumes, contents, plain
 
 

@@ -16,10 +16,9 @@ from minari.data_collector import EpisodeBuffer
 from PIL import Image
 
 import episodepipes as ep
-from episodepipes.cli import demo_formats
-from episodepipes.cli.demo_data import write_mp4
 from episodepipes.cli.main import main
-from episodepipes.testing import check_column
+from episodepipes.testing import check_column, made_formats
+from episodepipes.testing.made_research import write_mp4
 from robots import write_lerobot
 from support import contents, plain, write_npz
 
@@ -201,9 +200,9 @@ def write_stale_lerobot(folder):
 
 
 LAYOUTS = {
-    "rlds": (lambda at: demo_formats.write_rlds(at, [3, 1, 4], size=16), [3, 1, 4]),
-    "zarr": (lambda at: demo_formats.write_zarr(at / "a.zarr", [3, 6], size=16), [3, 6]),
-    "tar": (lambda at: demo_formats.write_tar(at / "0.tar", [3, 6], size=16), [3, 6]),
+    "rlds": (lambda at: made_formats.write_rlds(at, [3, 1, 4], size=16), [3, 1, 4]),
+    "zarr": (lambda at: made_formats.write_zarr(at / "a.zarr", [3, 6], size=16), [3, 6]),
+    "tar": (lambda at: made_formats.write_tar(at / "0.tar", [3, 6], size=16), [3, 6]),
     "pickle": (lambda at: SAVE["pkl"](at / "a.pkl", DEMOS), [4, 2]),
     "flat": (lambda at: np.savez(at / "a.npz", acts=np.arange(5), obs=np.arange(7), indices=[2]), [2, 3]),
     "padded": (lambda at: np.savez(at / "a.npz", acts=np.eye(2, 3), obs=np.eye(2, 4), lengths=[3, 1]), [3, 1]),

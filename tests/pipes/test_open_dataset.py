@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.cli import demo_data, demo_robots
+from episodepipes.testing import made_research, made_robots
 from support import write_lmdb, write_npz
 from videos import write_video
 
@@ -31,13 +31,13 @@ def torch_files(folder, lengths):
 @pytest.mark.parametrize(
     ("write", "key"),
     [
-        (demo_data.write_genrl, "observation"),
-        (demo_data.write_gr1, "rgb_static"),
-        (demo_data.write_diamond, "obs"),
-        (demo_data.write_minerl, "pov"),
-        (demo_robots.write_lerobot, "observation.images.top"),
-        (demo_robots.write_calvin, "rgb_static"),
-        (lambda folder, lengths: demo_robots.write_robomimic(folder / "a.h5", lengths), "obs/image"),
+        (made_research.write_genrl, "observation"),
+        (made_research.write_gr1, "rgb_static"),
+        (made_research.write_diamond, "obs"),
+        (made_research.write_minerl, "pov"),
+        (made_robots.write_lerobot, "observation.images.top"),
+        (made_robots.write_calvin, "rgb_static"),
+        (lambda folder, lengths: made_robots.write_robomimic(folder / "a.h5", lengths), "obs/image"),
         (lambda folder, lengths: (videos(folder, lengths), tables(folder, lengths)), "reward"),
         (videos, "image"),
         (tables, "reward"),

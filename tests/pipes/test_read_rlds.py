@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import episodepipes as ep
-from episodepipes.cli.demo_formats import describe_rlds, record, tensor, write_rlds
 from episodepipes.formats.rlds import protobuf
+from episodepipes.testing.made_formats import describe_rlds, record, tensor, write_rlds
 from support import check_resumes, count_bytes, plain
 
 RNG = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import episodepipes as ep
-from episodepipes.cli.demo_formats import write_tar
+from episodepipes.testing import write_tar
 from support import contents, count_bytes, plain
 
 X = np.arange(6).reshape(3, 2)

@@ -10,9 +10,9 @@ import pytest
 
 import episodepipes as ep
 import support
-from episodepipes.cli.demo_data import write_mp4
 from episodepipes.formats.video import frames, pool
 from episodepipes.reading import pages
+from episodepipes.testing.made_research import write_mp4
 from support import resources, run_script
 from videos import decoded, numbers, packet_places, painted, remux, write_video
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from episodepipes.cli.demo_formats import write_zarr
+from episodepipes.testing import write_zarr
 from support import plain
 
 zarr, numcodecs, imagecodecs = map(pytest.importorskip, ["zarr", "numcodecs", "imagecodecs"])

@@ -8,7 +8,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 import episodepipes as ep
-from episodepipes.cli.demo_robots import write_robomimic
+from episodepipes.testing.made_robots import write_robomimic
 from robots import write_aloha
 from support import check_resumes, count_bytes, opened, plain, run_script
 

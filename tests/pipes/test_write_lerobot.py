@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.cli import demo_formats, demo_robots
 from episodepipes.cli.main import main
 from episodepipes.pipes.lerobot_writing import videos
 from episodepipes.recipes import lerobot as recipe
+from episodepipes.testing import made_formats, made_robots
 from support import contents, plain, start_script
 
 CAMERA = "observation.images.top"
@@ -19,7 +19,7 @@ CAMERA = "observation.images.top"
 def made(*lengths, **more):
     rng, episodes = np.random.default_rng(0), []
     for number, length in enumerate(lengths):
-        frames, states, actions = demo_robots.made_up(rng, length, 64)
+        frames, states, actions = made_robots.made_up(rng, length, 64)
         arrays = {CAMERA: frames, "observation.state": states, "action": actions}
         arrays |= {key: make(length) for key, make in more.items()}
         episodes.append(ep.Episode.from_arrays(arrays, id=str(number), meta={"fps": 20, "task": f"task {number % 2}"}))
@@ -131,11 +131,11 @@ def test_a_killed_run_leaves_no_dataset_and_the_next_goes_on(tmp_path, monkeypat
 
 
 @pytest.mark.filterwarnings("default::episodepipes.DataWarning")
-@pytest.mark.parametrize("write", [demo_formats.write_rlds, demo_formats.write_zarr, demo_robots.write_lerobot])
+@pytest.mark.parametrize("write", [made_formats.write_rlds, made_formats.write_zarr, made_robots.write_lerobot])
 def test_converting_from_the_shell(tmp_path, capsys, write):
     write(tmp_path / "a", [3, 5])
     source, lerobot, npz = (str(tmp_path / name) for name in "abc")
-    if write is demo_formats.write_zarr:
+    if write is made_formats.write_zarr:
         assert main(["convert", source, lerobot, "--to", "lerobot"]) == 2 and "--fps" in capsys.readouterr().err
     assert main(["convert", source, lerobot, "--to", "lerobot", "--fps", "20", "--task", "go"]) == 0
     assert main(["convert", lerobot, npz, "--to", "npz"]) == 0

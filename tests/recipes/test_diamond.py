@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_diamond
 from episodepipes.recipes import diamond
+from episodepipes.testing.made_research import write_diamond
 from support import check_resumes
 
 LENGTHS = [7, 11, 2, 10, 4, 3, 6, 5, 8, 9, 12]

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_gr1
 from episodepipes.recipes import gr1
+from episodepipes.testing.made_research import write_gr1
 from support import check_resumes
 
 SMALL = {"sequence_length": 3, "chunk_size": 4}

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import episodepipes as ep
-from episodepipes.cli.demo_data import write_diamond, write_genrl, write_gr1, write_minerl
 from episodepipes.cli.result import Result, table
 from episodepipes.core.episode import flattened
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
+from episodepipes.testing.made_research import write_diamond, write_genrl, write_gr1, write_minerl
 
 Batch = dict[str, Any]
 

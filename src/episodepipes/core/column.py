@@ -137,15 +137,6 @@ class Column(ABC):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
-    def __setstate__(self, state: Any) -> None:
-        attributes, slots = state if isinstance(state, tuple) else (state, {})
-        if attributes and "_length_" not in attributes:  # pickled by release 0.1
-            renamed = {"_length", "_known_layout", *(["_key"] if self._built_in_ else ())}
-            attributes |= {f"{name}_": attributes[name] for name in renamed & attributes.keys()}
-        vars(self).update(attributes or {})
-        for name, value in slots.items():
-            setattr(self, name, value)
-
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._length_} steps>"
 

@@ -127,11 +127,6 @@ class StepFiles:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_known": {}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "folder" not in state:  # pickled by release 0.1
-            self.folder = Folder(state["_folder"], state["_store"])
-
 
 @dataclass(frozen=True)
 class _Finder:

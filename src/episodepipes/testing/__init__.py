@@ -1,7 +1,17 @@
-"""A kit for testing one stage or column. It needs no test runner of its own."""
+"""A kit for testing one stage or column, and writers of made-up datasets. It needs no test runner of its own."""
 
 from episodepipes.testing.columns import check_column
 from episodepipes.testing.guarantees import check_stage
+from episodepipes.testing.made_formats import write_rlds, write_tar, write_zarr
 from episodepipes.testing.made_up import ReadCounter, episodes, run_stage
 
-__all__ = ["ReadCounter", "check_column", "check_stage", "episodes", "run_stage"]
+__all__ = [
+    "ReadCounter",
+    "check_column",
+    "check_stage",
+    "episodes",
+    "run_stage",
+    "write_rlds",
+    "write_tar",
+    "write_zarr",
+]

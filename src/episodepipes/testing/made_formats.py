@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.cli.demo_data import write_mp4
-from episodepipes.cli.demo_robots import made_up
 from episodepipes.formats.jpeg import encode_jpeg
 from episodepipes.formats.rlds.records import checksum
+from episodepipes.testing.made_research import write_mp4
+from episodepipes.testing.made_robots import made_up
 
 _CLASSES = {
     "featuresDict": "features_dict.FeaturesDict",
@@ -72,6 +72,7 @@ def tensor(dtype: str, *shape: int, kind: str = "tensor", **more: str) -> dict[s
 
 
 def write_rlds(folder: Path, lengths: Sequence[int], seed: int = 0, size: int = 64, per_shard: int = 2) -> None:
+    """Write a made-up RLDS dataset with episodes of these lengths, as the split "train"."""
     rng, records = np.random.default_rng(seed), []
     for number, length in enumerate(lengths):
         frames, states, actions = made_up(rng, length, size)
@@ -89,7 +90,7 @@ def write_rlds(folder: Path, lengths: Sequence[int], seed: int = 0, size: int = 
 
 
 def write_zarr(folder: Path, lengths: Sequence[int], seed: int = 0, size: int = 64) -> None:
-    """Version 2, as diffusion_policy lays it out, in chunks of 4 steps."""
+    """Write a made-up Zarr store as diffusion_policy lays it out, in version 2 and with chunks of 4 steps."""
     rng = np.random.default_rng(seed)
     steps = map(np.concatenate, zip(*(made_up(rng, length, size) for length in lengths), strict=True))
     arrays = dict(zip(["data/img", "data/state", "data/action"], steps, strict=True))
@@ -106,6 +107,7 @@ def write_zarr(folder: Path, lengths: Sequence[int], seed: int = 0, size: int = 
 
 
 def write_tar(path: Path, lengths: Sequence[int], seed: int = 0, size: int = 64) -> None:
+    """Write a made-up WebDataset shard, with a video and its actions for each of these lengths."""
     rng = np.random.default_rng(seed)
     with tarfile.open(path, "w") as archive, tempfile.TemporaryDirectory() as folder:
         for number, length in enumerate(lengths):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.cli.demo_data import frames_along, wander, write_mp4
 from episodepipes.core.arrays import Array
 from episodepipes.libraries import h5py, pa, pq
+from episodepipes.testing.made_research import frames_along, wander, write_mp4
 
 
 def made_up(rng: np.random.Generator, length: int, size: int) -> tuple[Array, Array, Array]:
