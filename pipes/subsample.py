@@ -1,6 +1,5 @@
 """Action repeat for stored episodes."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
@@ -8,18 +7,18 @@ from typing import Literal
 import numpy as np
 
 from episodepipes.base.errors import at_least, lists_of_names, one_of
+from episodepipes.base.names import keys_named
 from episodepipes.base.session import Session
 from episodepipes.chain.bases import Context, Map
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs, held
 from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.formats.usual_names import END_FLAGS, REWARDS, START_FLAGS
 from episodepipes.reading.encoded import FromColumns
 
-_FLAGS = ["is_first", "is_last", "is_terminal", "done", "dones", "end", "trunc"]
-_FLAGS += ["terminal", "terminals", "timeout", "timeouts", "terminated", "truncated", "terminations", "truncations"]
-_NESTED_FLAG = re.compile(r"(.*[./])?(is_(first|last|terminal|success)|dones?|success|terminal|terminated|truncated)")
-"""Such as LeRobot's "next.done" and TorchRL's "next/terminated"."""
-_REWARDS = "reward", "rewards", "rew", "next.reward", "next/reward"
+_FLAGS = (*START_FLAGS, *END_FLAGS, "end", "trunc")
+_NESTED_FLAGS = (*START_FLAGS, *END_FLAGS, "success", "is_success")
+"""The last parts of keys such as LeRobot's "next.done" and TorchRL's "next/terminated"."""
 
 
 @dataclass(eq=False)
@@ -34,7 +33,7 @@ class subsample(Map[Episode, Episode]):
     - `offset` is as for `n_step`. With 0, a step stands for itself and those after it, and a final row stays. With 1,
       it stands for itself and those before it, and the first and last rows stay.
 
-    An "fps" in the episode's meta is divided by `k`.
+    The usual names count in any case and with any separators. An "fps" in the episode's meta is divided by `k`.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"obs": range(5), "reward": [1] * 5, "done": [0, 0, 0, 0, 1]})
@@ -78,16 +77,19 @@ Names = Sequence[str] | None
 
 def merges(episode: Episode, sums: Names, flags: Names, products: Names) -> dict[str, np.ufunc]:
     """How the steps that one stands for are combined, for the keys that are named or else by their usual names."""
-    sums = [key for key in _REWARDS if key in episode] if sums is None else sums
-    flags = [key for key in episode if _is_flag(episode, key)] if flags is None else flags
-    products = [key for key in ("discount",) if key in episode] if products is None else products
+    sums = keys_named(REWARDS, episode) if sums is None else sums
+    flags = _find_flags(episode) if flags is None else flags
+    products = keys_named(["discount", "discounts"], episode) if products is None else products
     ways: list[tuple[Sequence[str], np.ufunc]] = [(sums, np.add), (flags, np.maximum), (products, np.multiply)]
     return {key: merge for keys, merge in ways for key in keys}
 
 
-def _is_flag(episode: Episode, key: str) -> bool:
+def _find_flags(episode: Episode) -> list[str]:
     """A nested key with a final row is part of the observation, and keeps that row."""
-    return key in _FLAGS or (bool(_NESTED_FLAG.fullmatch(key)) and len(episode[key]) == len(episode))
+    last_parts = {key: key.replace(".", "/").rpartition("/")[2] for key in episode}
+    usual = keys_named(_NESTED_FLAGS, last_parts.values())
+    nested = [key for key, part in last_parts.items() if part in usual and len(episode[key]) == len(episode)]
+    return [*keys_named(_FLAGS, episode), *nested]
 
 
 class Strided(Column):

@@ -13,7 +13,7 @@ from episodepipes.base.errors import (
     one_of,
     quoted,
 )
-from episodepipes.base.names import natural
+from episodepipes.base.names import keys_named, natural
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
@@ -72,6 +72,7 @@ __all__ = [
     "download",
     "flattened",
     "held",
+    "keys_named",
     "keys_under",
     "layout_of",
     "lists_of_names",

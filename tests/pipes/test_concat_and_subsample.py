@@ -58,14 +58,16 @@ def test_subsample_of_any_length(offset, steps):
     assert found["obs"] == sorted({*range(0, steps, 4), *last}) and sum(found["reward"]) == steps
 
 
-@pytest.mark.parametrize("flag", ["next.done", "next.success", "next/terminated", "info/is_success"])
+@pytest.mark.parametrize(
+    "flag", ["next.done", "next.success", "next/terminated", "info/is_success", "Is Done", "a/DONE"]
+)
 def test_subsample_keeps_nested_flags_follows_the_rate_and_needs_no_reward(flag):
     episode = ep.Episode.from_arrays({"x": range(5), flag: np.arange(5) == 4}, meta={"fps": 30})
     fewer = (ep.source([episode]) | ep.subsample(3, offset=0)).peek()
     assert contents(fewer) == {"x": [0, 3], flag: [False, True]} and fewer.meta["fps"] == 10
 
 
-@pytest.mark.parametrize("key", ["rewards", "next.reward"])
+@pytest.mark.parametrize("key", ["rewards", "next.reward", "Reward"])
 def test_subsample_sums_a_reward_by_any_usual_name(key):
     episodes = ep.source([ep.Episode.from_arrays({key: [1, 2, 4]})])
     assert contents((episodes | ep.subsample(2, offset=0)).peek()) == {key: [3, 4]}

@@ -1,11 +1,32 @@
-"""Ordering names, and shortening them."""
+"""Matching names, ordering them, and shortening them."""
 
 import hashlib
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+def keys_named(names: Iterable[str], keys: Iterable[str]) -> list[str]:
+    """The keys that spell one of the names, whatever their case and separators, in the order of the names.
+
+    >>> keys_named(["episode_id", "done"], ["x", "DONE", "Episode ID"])
+    ['Episode ID', 'DONE']
+    """
+    return list(_keys_named(tuple(names), tuple(keys)))
+
+
+@lru_cache(maxsize=1024)  # stages ask for each episode, and a dataset's episodes have the same keys
+def _keys_named(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
+    wanted = list(map(_strip_spelling, names))
+    places = {key: wanted.index(bare) for key in keys if (bare := _strip_spelling(key)) in wanted}
+    return tuple(sorted(places, key=lambda key: (places[key], key not in names)))
+
+
+def _strip_spelling(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def natural(text: str) -> tuple[list[str | int], str]:

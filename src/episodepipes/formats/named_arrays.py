@@ -1,6 +1,5 @@
 """Formats whose files hold named arrays, which are sorted into columns and meta by their first axis."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -14,11 +13,13 @@ from episodepipes.extending import (
     MissingKeyError,
     at_least,
     common_length,
+    keys_named,
     keys_under,
     lists_of_names,
     quoted,
 )
 from episodepipes.formats.stored import REPLAY_STEP, Stored
+from episodepipes.formats.usual_names import ACTIONS, REWARDS
 
 
 @dataclass(eq=False)
@@ -102,5 +103,10 @@ def named_keys(
 def length_key(keys: Iterable[str]) -> str | None:
     """The actions, or else the rewards: they have one row for each step in everybody's files."""
     keys = list(keys)
-    patterns = r"act(ion)?s?(/.*)?", r"(next/)?rew(ard)?s?"
-    return next((key for pattern in patterns for key in keys if re.fullmatch(pattern, key)), None)
+    return next(iter(keys_in_groups(ACTIONS, keys) or keys_named(REWARDS, keys)), None)
+
+
+def keys_in_groups(names: Iterable[str], keys: Collection[str]) -> list[str]:
+    """The keys that have one of these names, or lie in a group that has, in the keys' own order."""
+    groups = keys_named(names, dict.fromkeys(key.partition("/")[0] for key in keys))
+    return [key for key in keys if key.partition("/")[0] in groups]
