@@ -1,8 +1,10 @@
 """Episodes from the files of any format."""
 
+import re
 from collections.abc import Generator, Hashable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,23 +56,47 @@ class Reader(Opener[File | Location]):
             return _named(found, file)
         if isinstance(found, Sequence) and self._format_.many:
             if isinstance(found, EpisodeTable):
-                return Several(found)
+                return Several(_name_table(found, file))
             if all(isinstance(episode, Episode) for episode in found):
-                return Several([one if one.id else _named(one, file, k) for k, one in enumerate(found)])
+                return Several([_named(one, file, k) if _lacks_name(one.id) else one for k, one in enumerate(found)])
         raise TypeError(
             f"{type(self._format_).__name__}.open gave {type(found).__name__}; it gives an Episode, or a list of them "
             "if the format sets many = True."
         )
 
 
+def _lacks_name(id: str) -> bool:
+    """Whether an id is empty, or is that of a piece which `cut_up` took from an episode with none."""
+    return re.fullmatch(r"(/\d+)*", id) is not None
+
+
+def _complete_id(id: str, file: Any, k: int | None) -> str:
+    if not _lacks_name(id):
+        return id
+    name = (file.id or file.name) if isinstance(file, File) else str(file)
+    return name if k is None else name + (id or f"/{k}")
+
+
+def _name_table(table: EpisodeTable, file: Any) -> EpisodeTable:
+    """Name a table's episodes after their file, if they have no names. None of them is made."""
+    if not len(table) or not _lacks_name(table.ids[0]):
+        return table
+    ids = [_complete_id(id, file, k) for k, id in enumerate(table.ids)]
+    return EpisodeTable(ids, table.lengths, partial(_make_named, table, file), table.numbers)
+
+
+def _make_named(table: EpisodeTable, file: Any, k: int) -> Episode:
+    return _named(table[k], file, k)
+
+
 def _named(episode: Episode, file: Any, k: int | None = None) -> Episode:
     """Episode `k` of the file, or its only one."""
-    name = (file.id or file.name) if isinstance(file, File) else str(file)
-    id, location = (name, str(file)) if k is None else (f"{name}/{k}", f"{file}, episode {k}")
+    location = str(file) if k is None else f"{file}, episode {k}"
+    unplaced = episode.location == episode.id or episode.location.partition(", ")[0] == "episode"
     return replace(
         episode,
-        id=episode.id or id,
-        location=location if episode.location in (episode.id, "episode") else episode.location,
+        id=_complete_id(episode.id, file, k),
+        location=location if unplaced else episode.location,
         number=getattr(file, "number", -1) if k is None else episode.number,
         file=file if isinstance(file, File) else None,
         _length_in_file=episode.length if k is None else -1,

@@ -17,6 +17,8 @@ class read_table(Reader, Tables):
     - A missing number is an error, unless `missing` gives a value for it, such as NaN.
     - `format` is told by the suffix. In a CSV file, the `delimiter`, the `decimal` mark and the `header` (a line
       number from 1, or the names, if the file has none) are worked out, and an error asks for one that is in doubt.
+    - A CSV row that is shorter than the header is an error, unless `short_rows` says that it lacks its last values.
+    - `header` also names the parts of JSON rows that are lists.
     - A text file of more than `max_bytes` is refused. Up to `max_errors` damaged files are skipped.
 
     >>> import episodepipes as ep

@@ -11,8 +11,8 @@ class read_tar(Reader, Tar):
     """Open each tar shard in WebDataset's convention, with each sample as an episode. Members are read in place.
 
     "clip7.front.mp4" gives the sample "clip7" the key "front", and a bare "clip7.mp4" the key "image". Videos, arrays
-    and numbered pictures ("clip7.wrist_001.jpg") are columns. JSON, text and single pictures are meta. The arguments
-    are those of `read_npz`.
+    and numbered pictures ("clip7.wrist_001.jpg") are columns. JSON, text and single pictures are meta. A sample's
+    members may lie anywhere in its shard. The arguments are those of `read_npz`.
 
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_tar

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import episodepipes as ep
+from episodepipes.extending import cut_up
 from support import Counted, check_resumes, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*episodes are left out")
@@ -203,3 +204,18 @@ def test_unstacking_by_a_mask():
     assert steps(rows([[1, 0], [1, 1]]) | ep.unstack("mask")) == [[1], [3, 4]]
     with pytest.raises(ep.DataError, match="real step after padding"):
         list(rows([[0, 1], [1, 1]]) | ep.unstack("mask"))
+
+
+@pytest.mark.parametrize("given", [lambda table: table, list])
+def test_the_pieces_of_a_users_format_are_named_after_their_file(tmp_path, given):
+    class Tokens(ep.Format):
+        many = True
+
+        def open(self, file):
+            return given(cut_up(ep.Episode.from_arrays({"x": X}), np.array([0, 4, 15])))
+
+    for name in "ab":
+        (tmp_path / name).touch()
+    episodes = list(ep.open_dataset(tmp_path, layout=Tokens()))
+    assert plain(episodes) == ["a/0", "a/1", "b/0", "b/1"]
+    assert (episodes[3].location, episodes[3].file.name) == (f"{tmp_path / 'b'}, episode 1", "b")

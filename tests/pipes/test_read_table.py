@@ -265,11 +265,25 @@ def test_parquet_gaps_and_damage(tmp_path, workers):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("t,x,y,z\n0,1,2\n1,3,4\n", "line 2 has 3 values.*2 of 2"), ("t,x,y\n0,1,2\n1,3\n", "line 3 has 2 values")],
+    [
+        ("t,x,y,z\n0,1,2\n1,3,4\n", "line 2 has 3 values.*2 of 2"),
+        ("t,x,y\n0,1,2\n1,3\n", "line 3 has 2 values"),
+        ("t,x,y,note\n0,1,2,slow\n1,3\n", "line 3 has 2 values"),
+    ],
 )
-def test_rows_that_are_shorter_than_the_header_are_named(tmp_path, text, message):
-    with pytest.warns(ep.DataWarning, match=message):
+def test_rows_that_are_shorter_than_the_header_are_refused(tmp_path, text, message):
+    with pytest.raises(ep.DataError, match=f"{message}.*short_rows=True"):
         table(tmp_path, "a.csv", text, ["t", "x"])
+    assert table(tmp_path, "a.csv", text, ["t", "x"], short_rows=True)["x"][:].tolist() == [1, 3]
+
+
+def test_rows_that_a_parquet_footer_only_claims_are_damage(tmp_path):
+    pq.write_table(pa.table({"x": np.zeros(2**20 + 5, bool)}), path := tmp_path / "a.parquet", row_group_size=2**21)
+    assert len(opened(path, ep.read_table())) == 2**20 + 5
+    true, claimed = b"\x16\x8a\x80\x80\x01", b"\x16\x8a\x80\x80\x7f"  # the count, as Thrift writes it
+    path.write_bytes(path.read_bytes().replace(true, claimed, 1))
+    with pytest.raises(ep.DataError, match="footer claims 133,169,157 rows"):
+        opened(path, ep.read_table())
 
 
 class Matrix(pa.ExtensionType):

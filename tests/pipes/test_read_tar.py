@@ -96,3 +96,56 @@ def test_a_damaged_shard_is_refused_or_skipped(tmp_path, damage, message):
         list(ep.open_dataset(tmp_path))
     with pytest.warns(ep.DataWarning, match=message):
         assert plain(ep.open_dataset(tmp_path, max_errors=1)) == ["1.tar/clip0", "1.tar/clip1"]
+
+
+def npy(array):
+    return saved(lambda file: np.save(file, array))
+
+
+def test_members_that_lie_apart_are_one_sample(tmp_path):
+    members = {f"{name}.{key}.npy": npy(X + at) for key in ("action", "state") for at, name in enumerate("ba")}
+    episodes = packed(tmp_path / "0.tar", members)
+    assert plain(episodes) == ["0.tar/b", "0.tar/a"]
+    assert list(map(contents, episodes)) == [dict.fromkeys(["action", "state"], (X + at).tolist()) for at in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "oldest_first",
+    [
+        ["wrist_t-10", "wrist_t-1", "wrist_t0"],
+        ["wrist_t-1", "wrist_t+0", "wrist_t+1"],
+        ["wrist_-3", "wrist_-2", "wrist_-1"],
+        ["wrist--1", "wrist-0", "wrist-1"],
+        ["wrist-1", "wrist-2", "wrist-10"],
+        ["wrist-t-00", "wrist-t-01", "wrist-t-02"],
+        ["-1", "0", "1"],
+    ],
+)
+def test_frames_come_oldest_first(tmp_path, oldest_first):
+    members = {f"a.{oldest_first[time]}.png": png(time) for time in (1, 2, 0)}
+    (column,) = packed(tmp_path / "0.tar", members).peek().columns.values()
+    assert column[:][:, 0, 0, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("names", "message"), [(["t-2", "t-1"], "minus or a separator"), (["1", "01"], "one number")])
+def test_frames_of_no_clear_order_are_refused(tmp_path, names, message):
+    members = {f"a.{name}.png": png(0) for name in names} | {"a.action.npy": npy(X)}
+    with pytest.raises(ep.DataError, match=f"{message}.*keys="):
+        packed(tmp_path / "0.tar", members).peek()
+    assert len(ep.open_dataset(tmp_path, keys=["action"]).peek()) == 3
+
+
+def test_a_sample_that_is_one_step_is_refused(tmp_path):
+    with pytest.raises(ep.DataError, match=r'looks like one step.*length_from="action"'):
+        packed(tmp_path / "0.tar", {"a.png": png(0), "a.action.npy": npy(np.zeros(7))}).peek()
+    assert len(ep.open_dataset(tmp_path, length_from="action").peek()) == 7
+
+
+@pytest.mark.parametrize("size", [2**33, 2**60, 2**80, -1024])
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.REGTYPE, b"?"])
+def test_a_size_that_a_header_only_claims_is_damage(tmp_path, kind, size):
+    header = tarfile.TarInfo("a.action.npy")
+    header.type, header.size = kind, size
+    (tmp_path / "0.tar").write_bytes(tarfile.TarInfo("a.txt").tobuf() + header.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+    with pytest.raises(ep.DataError, match="cut short or damaged"):
+        list(ep.open_dataset(tmp_path))

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from episodepipes.extending import (
+    Column,
     DataError,
     Episode,
     File,
@@ -19,7 +20,7 @@ from episodepipes.extending import (
     quoted,
 )
 from episodepipes.formats.stored import REPLAY_STEP, Stored
-from episodepipes.formats.usual_names import ACTIONS, REWARDS
+from episodepipes.formats.usual_names import ACTIONS, OBSERVATIONS, REWARDS
 
 
 @dataclass(eq=False)
@@ -85,7 +86,21 @@ class NamedArrays(Format):
         per_step = {key for key, rows in lengths.items() if rows - length in (0, 1)}
         columns = {key: array.column(per_step=key in per_step) for key, array in arrays.items()}
         meta = {key: columns.pop(key) for key in arrays if key not in per_step}
+        if usual is not None and self.length_from is None:
+            _refuse_single_step(location, usual, columns, [key for key in meta if key not in untimed])
         return Episode(named.pop("id", ""), length, columns, meta_columns=meta, location=location, **named)
+
+
+def _refuse_single_step(location: str, action: str, columns: Mapping[str, Column], meta: Collection[str]) -> None:
+    """Refuse an action that is one vector, beside observations of which none is as long."""
+    seen = keys_in_groups((*OBSERVATIONS, "image"), meta)
+    if not seen or keys_in_groups(ACTIONS, columns) != list(columns):
+        return
+    if not columns[action].step_shape and columns[action].dtype.kind == "f":
+        raise DataError(
+            f'{location}: looks like one step, not an episode: "{action}" is {len(columns[action])} numbers, and '
+            f'"{seen[0]}" has no row for each. If those numbers are steps, pass length_from="{action}".'
+        )
 
 
 def named_keys(

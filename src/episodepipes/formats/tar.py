@@ -5,9 +5,8 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import groupby
 
-from episodepipes.extending import DataError, Episode, EpisodeTable, File, Part, SlowProgress, natural
+from episodepipes.extending import DataError, Episode, EpisodeTable, File, Part, SlowProgress, natural, quoted
 from episodepipes.formats.named_arrays import NamedArrays, length_key
 from episodepipes.formats.picture_files import PICTURE, Contents
 from episodepipes.formats.pictures import Pictures
@@ -17,6 +16,8 @@ from episodepipes.formats.tar_members import Timed, contents, key_of, listed
 Sample = tuple[str, list[tuple[str, int, int]]]
 """A name, and each of its members' field, start and size."""
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+_FRAME = re.compile(r"(?P<key>.*?)(?P<number>[._-]?[-+]?\d+)\.\w+")
+_OFFSET_FROM_T = re.compile(r"(.*[._-])?t-(0|[1-9]\d*)\.\w+", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class Tar(NamedArrays):
         return {}
 
     def open(self, file: File) -> EpisodeTable:
-        title = f"tar 1 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
+        title = f"tar 2 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
         if (kept := file.recall(title)) is not None:
             samples, lengths = json.loads(zlib.decompress(kept))
             shard = _Shard(self, file, samples)
@@ -43,9 +44,10 @@ class Tar(NamedArrays):
         name, members = sample
         location, arrays = f"{file}, {name}", dict[str, Stored]()
         if len(parts := {field: Part.of(file, f"{name}.{field}", *place) for field, *place in members}) < len(members):
-            raise DataError(f"{location}: two of its members have one name.")
-        for key, frames in _numbered(parts).items():
-            files = [parts.pop(field) for field in frames]
+            raise DataError(f"{location}: two of its members have one name; give each sample a name of its own.")
+        for key, frames in _group_frames(parts).items():
+            in_order = _order_frames(frames, location) if self._wanted(f"{key}.png") else list(frames)
+            files = [parts.pop(field) for field in in_order]
             arrays[key] = Timed(
                 Pictures(Contents(len(files), files.__getitem__, (files[0], len(files))), location), location
             )
@@ -70,22 +72,35 @@ def _id(file: File, name: str) -> str:
 
 
 def _samples(members: Iterable[tuple[str, int, int]]) -> list[Sample]:
-    """Runs of members whose names agree up to the first dot of their last part."""
-    named = [
-        (found[1], (found[2], start, size))
-        for name, start, size in members
-        if (found := _NAME.fullmatch(name.removeprefix("./"))) and not re.match("__[^/]*__(/|$)", name)
-    ]
-    return [(name, [member for _, member in run]) for name, run in groupby(named, lambda pair: pair[0])]
+    """Group the members whose names agree up to the first dot of their last part, wherever in the tar they lie."""
+    samples: dict[str, list[tuple[str, int, int]]] = {}
+    for name, start, size in members:
+        if (found := _NAME.fullmatch(name.removeprefix("./"))) and not re.match("__[^/]*__(/|$)", name):
+            samples.setdefault(found[1], []).append((found[2], start, size))
+    return list(samples.items())
 
 
-def _numbered(fields: Iterable[str]) -> dict[str, list[str]]:
-    """The pictures that are frames, such as "wrist_001.jpg", in order, by the name before their numbers."""
-    runs: dict[str, list[str]] = {}
+def _group_frames(fields: Iterable[str]) -> dict[str, dict[str, str]]:
+    """The pictures that are frames, such as "wrist_001.jpg", by key. Each has its number, with what leads it."""
+    groups: dict[str, dict[str, str]] = {}
     for field in sorted(fields, key=natural):
-        if PICTURE.search(field) and (found := re.fullmatch(r"(.*?)[._-]?\d+\.\w+", field)):
-            runs.setdefault(found[1] or "image", []).append(field)
-    return runs
+        if PICTURE.search(field) and (found := _FRAME.fullmatch(field)):
+            groups.setdefault(found["key"] or "image", {})[field] = found["number"]
+    return groups
+
+
+def _order_frames(frames: Mapping[str, str], location: str) -> list[str]:
+    """Put frames in the order of time. A hyphen that every one of them has is a separator, and any other is a minus."""
+    hyphenated = all(number.startswith("-") for number in frames.values())
+    if len(frames) > 1 and all(map(_OFFSET_FROM_T.fullmatch, frames)):
+        raise DataError(
+            f"{location}: in {quoted(frames, 3)} the hyphen may be a minus or a separator, so time may run either way; "
+            'name them like "t_-1" or "t_1", or leave them out of keys=.'
+        )
+    times = {int(number[1:] if hyphenated else number.lstrip("._")): field for field, number in frames.items()}
+    if len(times) < len(frames):
+        raise DataError(f"{location}: two of {quoted(frames, 5)} have one number; leave them out of keys=.")
+    return [times[time] for time in sorted(times)]
 
 
 class _Shard:

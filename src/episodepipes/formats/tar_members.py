@@ -6,7 +6,7 @@ import math
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 from episodepipes.extending import (
     Array,
@@ -32,6 +32,24 @@ from episodepipes.formats.whole import content, parsing, understanding
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _MOST_INFLATED = 2**30  # bytes of a member that is gzipped
+_LONGEST_HEADER = 2**24  # bytes of a long name, or of a member's extended attributes
+
+
+class _CheckedStream:
+    """A stream for tarfile, which would allocate, or seek over, whatever size a header claims."""
+
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self._stream, self._size, self.tell = stream, size, stream.tell
+
+    def read(self, count: int) -> bytes:
+        if not 0 <= count <= _LONGEST_HEADER:
+            raise tarfile.ReadError(f"a header claims to be {count:,} bytes long")
+        return self._stream.read(count)
+
+    def seek(self, offset: int) -> int:
+        if not 0 <= offset <= self._size:
+            raise tarfile.ReadError(f"a member reaches to byte {offset:,} of {self._size:,}")
+        return self._stream.seek(offset)
 
 
 def listed(file: File) -> Iterator[tuple[str, int, int]]:
@@ -39,14 +57,17 @@ def listed(file: File) -> Iterator[tuple[str, int, int]]:
     with parsing(file), file.open() as stream, SlowProgress(f"Listing {file.name}", None, "file") as progress:
         start = stream.read(64)
         stream.seek(0)
+        checked: Any = _CheckedStream(stream, file.size)
         try:
-            with tarfile.open(fileobj=stream, mode="r:") as archive:
+            with tarfile.open(fileobj=checked, mode="r:") as archive:
                 for member in progress.over(archive):
+                    if member.size < 0:  # tarfile would go back, and round for ever
+                        raise tarfile.ReadError(f"{member.name} claims {member.size:,} bytes")
                     if member.issparse() or member.islnk():
                         raise DataError(f"{member.name} is a link or has holes; pack it with tar --hard-dereference")
                     if member.isfile():
                         yield member.name, member.offset_data, member.size
-                end = stream.seek(archive.offset)
+                end = checked.seek(archive.offset)
         except DataError:
             raise
         except (tarfile.TarError, ValueError, OverflowError) as error:

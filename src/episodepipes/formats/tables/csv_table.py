@@ -47,20 +47,22 @@ class CsvTable(Table):
         self._repeated = {name for name, count in Counter(names).items() if count > 1}
         self.names, self.length = list(self._places), len(self._rows)
 
-    def doubt(self, gaps_allowed: bool) -> str | None:
+    def refuse_short_rows(self, gaps_allowed: bool) -> None:
         """A row that is too short may lack any of its values, not just the last. Only remarks are left off so."""
         short = [row for row in self._rows if row.width < len(self._header)]
         if not short:
-            return None
-        if len(short) < len(self._rows):
-            last = self._raw(len(self._header) - 1)
-            if gaps_allowed or any(isinstance(self._value(cell), str) for cell in last):
-                return None
-        return (
+            return
+        lacking = range(min(row.width for row in short), len(self._header))
+        if len(short) < len(self._rows) and (gaps_allowed or all(map(self._holds_remarks, lacking))):
+            return
+        raise DataError(
             f"line {short[0].line} has {short[0].width} values, but the header names {len(self._header)} columns "
             f"({len(short)} of {len(self._rows)} rows are short), so values may stand under the wrong names; "
-            "correct the header, or end each row with its empty cells"
+            "correct the header, or pass short_rows=True if it is always the last values that are left off"
         )
+
+    def _holds_remarks(self, place: int) -> bool:
+        return any(isinstance(self._value(cell), str) for cell in self._raw(place))
 
     def _raw(self, place: int) -> list[str]:
         return [cells[place] if place < len(cells) else "" for _, cells, _ in self._rows]

@@ -1,7 +1,6 @@
 """Telling what kind of table a file is, and which of its columns are wanted."""
 
 import codecs
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
@@ -14,7 +13,6 @@ from numpy.typing import DTypeLike
 from episodepipes.extending import (
     Column,
     DataError,
-    DataWarning,
     Episode,
     File,
     Format,
@@ -49,6 +47,7 @@ class Tables(Format):
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
     header: int | Sequence[str] | None = None
+    short_rows: bool = field(default=False, repr=False)  # it changes no value, so no name in a cache
     encoding: str = "utf-8-sig"
     max_bytes: int = 2 * 2**30
 
@@ -75,9 +74,8 @@ class Tables(Format):
             arrays = {} if source.columnar else source.arrays(table)  # so that a bad cell shows now
             if self.records in source.choices:
                 raise DataError(f'records="{self.records}" is also the name of a column')
-            doubt = table.doubt(self.missing is not None)
-        if doubt:
-            warnings.warn(f"{file}: {doubt}.", DataWarning, stacklevel=1)
+            if not self.short_rows:
+                table.refuse_short_rows(self.missing is not None)
         columns: dict[str, Column] = {
             key: TableColumn(source, key, table.length, arrays.get(key)) for key in source.choices
         }
@@ -106,7 +104,8 @@ class Tables(Format):
             raise DataError(f"it holds zero bytes, so it is damaged or not {self.encoding} text; pass encoding=")
         if format == "csv":
             return CsvTable(text, self.delimiter, self.decimal, self.header)
-        return from_json(text) if format == "json" else from_json_lines(text)
+        table = from_json(text) if format == "json" else from_json_lines(text)
+        return table.name_parts(self.header) if isinstance(self.header, Sequence) else table
 
     def _choices(self, table: Table) -> dict[str, Choice]:
         sources: dict[str, Any]

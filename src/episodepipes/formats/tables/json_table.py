@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,16 @@ class JsonTable(Table):
     @cached_property
     def names(self) -> list[str]:  # type: ignore[override]
         return list(dict.fromkeys(name for row in self._flat for name in row))
+
+    def name_parts(self, header: Sequence[str]) -> "JsonTable":
+        """The table in which each row that is a list has these names for its parts."""
+        rows = list(self._rows)
+        for number, row in enumerate(rows):
+            if isinstance(row, list):
+                if len(row) != len(header):
+                    raise DataError(f"{self.where(number)} has {len(row)} values, but header= names {len(header)}")
+                rows[number] = dict(zip(header, row, strict=True))
+        return JsonTable(rows, self._where, dict(self.meta))
 
     def cells(self, name: str) -> list[Any]:
         return [row.get(name) for row in self._flat]

@@ -20,6 +20,7 @@ class ParquetTable(Table):
             footer = parquet.metadata
             self.length, self.groups = footer.num_rows, range(footer.num_row_groups)
             self.group_lengths: list[int] = [footer.row_group(number).num_rows for number in self.groups]
+            _check_row_counts(footer, self.group_lengths, file.size)
             self._footer = footer if footer.num_row_groups > 1 else None  # parsing it could cost more than a group
             self._paths = {"/".join(path): path for field in parquet.schema_arrow for path in _paths(field)}
         self.names = list(self._paths)
@@ -109,6 +110,18 @@ class ParquetTable(Table):
         with np.errstate(invalid="ignore"):
             typed = filled.astype(numbers.dtype)
         return typed if np.array_equal(typed, filled, equal_nan=True) else filled
+
+
+def _check_row_counts(footer: Any, group_lengths: list[int], size: int) -> None:
+    """Refuse a footer that contradicts itself, before room is made for the rows that it claims."""
+    sound = min(group_lengths, default=0) >= 0 and sum(group_lengths) == footer.num_rows
+    if sound and footer.num_rows > size:  # which is rare, and asking for each column's count is slow
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        sound = all(
+            group.num_rows <= group.column(at).num_values for group in groups for at in range(group.num_columns)
+        )
+    if not sound:
+        raise DataError(f"it is damaged: its footer claims {footer.num_rows:,} rows, which its columns do not hold")
 
 
 def _extent(chunk: Any) -> tuple[int, int]:

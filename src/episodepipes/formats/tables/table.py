@@ -34,9 +34,8 @@ class Table(ABC):
         """Where these columns lie in a remote file, if they can be read without the others."""
         return []
 
-    def doubt(self, gaps_allowed: bool) -> str | None:
-        """What may have been misread, if anything."""
-        return None
+    def refuse_short_rows(self, gaps_allowed: bool) -> None:  # noqa: B027
+        """Raise if values may stand under the wrong names, as they can only where places name them."""
 
     def text(self, name: str) -> Array:
         return objects(["" if cell is None else str(cell) for cell in self.cells(name)])
