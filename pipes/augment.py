@@ -12,12 +12,14 @@ from torch.overrides import TorchFunctionMode
 from episodepipes.base.errors import at_least, one_of, quoted
 from episodepipes.chain.bases import Context, Map
 from episodepipes.core.augmentations import RowWise
+from episodepipes.core.autocast import without_autocast
 from episodepipes.core.pictures import channel_axis
 from episodepipes.pipes.entries import changed
 
 _MOST_CHANNELS = 12  # of four stacked frames
+_FILLS = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
 _DRAWS = {
-    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "multinomial", "poisson"),
+    *("rand", "randn", "randint", "randperm", "multinomial", "poisson", *_FILLS),
     *("normal", "bernoulli", "normal_", "bernoulli_", "uniform_", "random_", "exponential_", "log_normal_"),
     *("cauchy_", "geometric_", "binomial", "_sample_dirichlet", "_standard_gamma"),
 }
@@ -58,7 +60,8 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
             raise TypeError("augment takes a transform, and then a list of keys.")
 
     def apply(self, item: dict[str, Any], context: Context) -> dict[str, Any]:
-        return changed(item, {key: partial(self._augmented, key, item, context) for key in self.keys}, "augment")
+        with without_autocast():
+            return changed(item, {key: partial(self._augmented, key, item, context) for key in self.keys}, "augment")
 
     def _augmented(self, key: str, batch: dict[str, Any], context: Context, pictures: Any) -> torch.Tensor:
         if not isinstance(pictures, torch.Tensor) or pictures.ndim < 4 + self.time_first:
@@ -106,4 +109,21 @@ class _Seeded(TorchFunctionMode):
             if (device := torch.device(kwargs.get("device") or own)) not in self._generators:
                 self._generators[device] = torch.Generator(device).manual_seed(self._seed)
             kwargs = {**kwargs, "generator": self._generators[device]}
+            if func.__name__ in _FILLS:
+                return _draw_like(_FILLS[func.__name__], *args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _draw_like(
+    fill: str,
+    input: torch.Tensor,
+    *bounds: Any,
+    generator: torch.Generator,
+    requires_grad: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    """Do what `rand_like` and its kin do, which take a generator only from torch 2.10 on."""
+    bounds += tuple(options.pop(name) for name in ("low", "high") if name in options)
+    values = torch.empty_like(input, **options)
+    getattr(values, fill)(*map(int, bounds), generator=generator)
+    return values.requires_grad_(requires_grad)

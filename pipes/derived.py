@@ -8,6 +8,7 @@ import numpy as np
 from episodepipes.base.errors import DataError, PipeError
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_array, layout_of
+from episodepipes.core.autocast import without_autocast
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode
 from episodepipes.reading.encoded import FromColumns
@@ -26,7 +27,8 @@ class Derivation:
         count, chosen = (self.length, slice(None)) if steps is None else (len(steps), steps)
         inputs = [column[chosen if per_step else 0] for per_step, column in self._inputs]
         try:
-            result = as_array(self._function(*inputs))
+            with without_autocast():
+                result = as_array(self._function(*inputs))
         except (PipeError, OSError):
             raise
         except Exception as error:

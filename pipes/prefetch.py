@@ -23,7 +23,8 @@ class prefetch(Passthrough):
     """Keep `depth` items ready on a background thread, with their tensors on `device` if one is given.
 
     On CUDA, tensors are pinned and copied on a side stream, and the consumer's stream waits for each copy before it
-    uses the batch. Tensors are found inside dicts, lists and tuples. A saved state counts only what was received.
+    uses the batch. To any other device, the consumer's thread copies each batch as it takes it. Tensors are found
+    inside dicts, lists and tuples. A saved state counts only what was received.
 
     >>> import torch, episodepipes as ep
     >>> list(ep.source([{"x": torch.ones(1)}]) | ep.prefetch("cpu"))
@@ -59,8 +60,9 @@ class prefetch(Passthrough):
         with closing(place.values(upstream)) as items:
 
             def fetch() -> Any:
-                item = next(items, _END)
-                return _END if item is _END else meter.timed(place.link.token, send, item)
+                with send.select_gpu():
+                    item = next(items, _END)
+                    return _END if item is _END else meter.timed(place.link.token, send, item)
 
             thread = ThreadPool(1, "episodepipes-prefetch")
             try:

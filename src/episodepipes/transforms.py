@@ -10,6 +10,7 @@ import torch
 from episodepipes.base.errors import at_least
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.augmentations import color_jitter, random_crop, random_resized_crop, random_shift
+from episodepipes.core.autocast import without_autocast
 
 __all__ = [
     "causal_windows",
@@ -103,7 +104,8 @@ class resize:
         unchanged = images.shape[-2:] == (self.height, self.width)  # torchvision then returns its input
         copy = unchanged or not images.flags.writeable or min(images.strides) < 0  # torch has no such tensors
         tensor = torch.from_numpy(images.astype(working, "K", copy=copy))
-        resized: Array = self._of_tensor(tensor).numpy()
+        with without_autocast():
+            resized: Array = self._of_tensor(tensor).numpy()
         return _rounded(resized, images.dtype) if whole else resized
 
     def _of_tensor(self, images: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,8 @@
+import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 import episodepipes as ep
@@ -83,3 +86,48 @@ def test_what_cannot_work_is_refused():
         color_jitter(hue=0.6)
     with pytest.raises(ValueError, match="least, most"):
         random_resized_crop(4, 4, scale=(1, 0.5))
+
+
+@pytest.mark.parametrize("transform", [*ALL, v2.GaussianBlur(3), v2.RandomRotation(30)], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_autocast_changes_no_augmentation(transform, dtype):
+    images = (pictures(2, 3, 12, 16) / 255).to(dtype)
+    expected = augmented(transform, images)["a"]
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(augmented(transform, images)["a"], expected, rtol=0, atol=0)
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_autocast_rounds_no_depth():
+    def copy(values):
+        return (torch.tensor(values) @ torch.eye(1)).numpy()
+
+    episodes = ep.source([ep.Episode.from_arrays({"depth": np.float32([[5003]])})]) | ep.derive("copy", copy, ["depth"])
+    steps = (
+        episodes | ep.segment(None) | ep.batch(1) | ep.collate([ep.Field("depth", transform=copy), "copy"], workers=0)
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (batch := steps.peek())["depth"].item() == batch["copy"].item() == 5003
+        cropped = random_resized_crop(8, 8)(torch.full((1, 20, 20), 5003).to(torch.uint16))
+    assert cropped.int().unique().tolist() == [5003]
+
+
+class OlderTorch(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        assert not (func.__name__.endswith("_like") and "generator" in (kwargs or {})), "that needs torch 2.10"
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("like", "plain"),
+    [
+        (torch.rand_like, lambda row: torch.rand(row.shape)),
+        (v2.GaussianNoise(sigma=1, clip=False), lambda row: torch.randn(row.shape)),
+        (lambda row: torch.randint_like(row, 9, dtype=torch.int64), lambda row: torch.randint(9, row.shape)),
+        (lambda row: torch.randint_like(row, 3, high=9).long(), lambda row: torch.randint(3, 9, row.shape)),
+    ],
+)
+def test_draws_in_the_shape_of_a_row_are_seeded_on_every_torch(like, plain):
+    images = torch.zeros(2, 3, 8, 8)
+    with OlderTorch():
+        assert torch.equal(augmented(like, images)["a"], augmented(plain, images)["a"])

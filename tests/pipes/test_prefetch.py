@@ -48,6 +48,9 @@ def cuda_calls(monkeypatch):
     """Stands in for CUDA, and logs (thread, current stream, call). The consumer's device is 3, and others' is 0."""
     log, local, consumer = [], threading.local(), threading.get_ident()
 
+    def current_device():
+        return getattr(local, "device", 3 if threading.get_ident() == consumer else 0)
+
     def note(*call):
         log.append(
             ("consumer" if threading.get_ident() == consumer else "background", getattr(local, "stream", None), *call)
@@ -67,13 +70,20 @@ def cuda_calls(monkeypatch):
             note("wait", self.name, event)
 
     @contextlib.contextmanager
-    def setting(name, value):
-        setattr(local, name, value)
+    def on_device(index):
+        before, local.device = current_device(), index
         yield
-        setattr(local, name, None)
+        local.device = before
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        local.stream = stream.name
+        yield
+        local.stream = None
+        assert current_device() == 3, "torch sets the earlier device again here, which makes a context on it"
 
     def pin(tensor):
-        note("pin", int(tensor), str(local.device))
+        note("pin", int(tensor), f"cuda:{current_device()}")
         return tensor + 100
 
     def to(tensor, device, non_blocking=False):
@@ -81,15 +91,18 @@ def cuda_calls(monkeypatch):
         return tensor + 1000
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3 if threading.get_ident() == consumer else 0)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", current_device)
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream(device, "compute"))
-    monkeypatch.setattr(torch.cuda, "stream", lambda stream: setting("stream", stream.name))
-    monkeypatch.setattr(torch.cuda, "device", lambda device: setting("device", device))
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(torch.cuda, "device", on_device)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
     monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: note("keep", int(tensor), stream.name))
-    return log
+    devices._side_stream.cache_clear()
+    yield log
+    devices._side_stream.cache_clear()
 
 
 @pytest.mark.parametrize("after", [ep.take(9), ep.repeat(1)])
@@ -100,14 +113,14 @@ def test_the_order_of_stream_calls(cuda_calls, after):
 
     side, compute = "side on cuda:3", "compute on cuda:3"
     assert [call[1:] for call in cuda_calls if call[0] == "background"] == [
-        (side, *call)
+        call
         for event, n in [(1, 10), (2, 20)]
         for call in [
-            ("pin", n, "cuda:3"),
-            ("copy", n + 100, "cuda:3", True),
-            ("pin", n + 1, "cuda:3"),
-            ("copy", n + 101, "cuda:3", True),
-            ("record", side, event),
+            (side, "pin", n, "cuda:3"),
+            (side, "copy", n + 100, "cuda:3", True),
+            (side, "pin", n + 1, "cuda:3"),
+            (side, "copy", n + 101, "cuda:3", True),
+            (None, "record", side, event),
         ]
     ]
     assert [call[2:] for call in cuda_calls if call[0] == "consumer"] == [
@@ -120,6 +133,23 @@ def test_the_order_of_stream_calls(cuda_calls, after):
 def test_a_bare_cuda_is_the_consumers_device_also_behind_another_thread(cuda_calls):
     list(ep.source([torch.tensor(1)]) | ep.prefetch("cuda") | ep.prefetch())
     assert [call[4] for call in cuda_calls if call[2] == "copy"] == ["cuda:3"]
+
+
+def test_all_epochs_and_pipes_copy_on_one_stream(cuda_calls):
+    pipe = ep.source([torch.tensor(1)]) | ep.prefetch("cuda")
+    for epoch in pipe, pipe, ep.source([torch.tensor(1)]) | ep.prefetch("cuda:3"):
+        list(epoch)
+    assert [call[4] for call in cuda_calls if call[2] == "record"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_the_stages_before_it_run_on_the_consumers_gpu(cuda_calls, device):
+    assert list(ep.source([1]) | ep.map(lambda _: torch.cuda.current_device()) | ep.prefetch(device)) == [3]
+
+
+def test_only_the_consumers_thread_copies_to_other_devices(cuda_calls):
+    assert list(ep.source([{"a": torch.tensor(1)}]) | ep.prefetch("mps")) == [{"a": 1001}]
+    assert cuda_calls == [("consumer", None, "copy", 1, "mps", False)]
 
 
 @pytest.mark.parametrize("size", [2, 2**16])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from episodepipes.base.errors import at_least
+from episodepipes.core.autocast import without_autocast
 
 _CPU_ELEMENTS = 2**18  # with more at once, a CPU waits for memory
 
@@ -25,7 +26,8 @@ class RowWise(ABC):
 
     def __call__(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        return self._apply(images[None], torch.tensor([self._draw(height, width, None)], device="cpu"))[0]
+        with without_autocast():
+            return self._apply(images[None], torch.tensor([self._draw(height, width, None)], device="cpu"))[0]
 
     def _of_rows_(self, rows: Tensor, seeds: Sequence[int]) -> Tensor:
         (height, width), generator = rows.shape[-2:], torch.Generator()
@@ -165,7 +167,10 @@ class random_resized_crop(RowWise):
     def _by_matrices(self, rows: Tensor, boxes: Tensor) -> Tensor:
         down = _weights(boxes[:, 0], boxes[:, 2], rows.shape[-2], self.height)
         across = _weights(boxes[:, 1], boxes[:, 3], rows.shape[-1], self.width)
-        return _as(torch.einsum("byh,btchw,bxw->btcyx", down, rows.float(), across), rows.dtype)
+        resized = torch.einsum("byh,btchw,bxw->btcyx", down.float(), rows.float(), across.float())
+        if not rows.is_floating_point() and rows.dtype != torch.bool:  # TF32 can round past the range, which would wrap
+            resized.clamp_(torch.iinfo(rows.dtype).min, torch.iinfo(rows.dtype).max)
+        return _as(resized, rows.dtype)
 
 
 def _weights(first: Tensor, length: Tensor, before: int, after: int) -> Tensor:

@@ -16,6 +16,7 @@ import numpy as np
 from episodepipes.base.errors import DataError, printable, quoted
 from episodepipes.base.memory import SMALLEST
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
+from episodepipes.core.autocast import without_autocast
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.field import Field
 from episodepipes.reading.copies import Copies
@@ -216,7 +217,8 @@ class _Gathering:
         count = len(values)
         for transform in field._transforms_[:stop]:
             try:
-                values = np.asarray(transform(read_only(values)))
+                with without_autocast():
+                    values = np.asarray(transform(read_only(values)))
             except Exception as error:
                 error.add_note(printable(f'while transforming "{self._key.name}" of {self._location(first)}'))
                 raise

@@ -1,6 +1,8 @@
 """Moving an item's tensors on one thread, for use on another."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,36 +14,52 @@ _BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class DeviceCopier:
-    """Copies to a GPU go through pinned memory, on a side stream. With no `device`, tensors stay where they are."""
+    """Moves items' tensors to `device`, or with None leaves them where they are. Make it on the consumer's thread.
+
+    Copies to CUDA go through pinned memory, on a side stream. Other copies wait for the hand-over, since MPS can abort
+    the process when two threads use it.
+    """
 
     def __init__(self, device: torch.device | None) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+        self._device, self._stream, self._gpu = device, None, None
+        if device is not None and device.type == "cuda":
+            self._stream, self._gpu = _side_stream(device), device.index
+        elif torch.cuda.is_initialized():
+            self._gpu = torch.cuda.current_device()
+
+    def select_gpu(self) -> AbstractContextManager[None]:
+        """Give the background thread the rank's GPU, for making items and for copying them.
+
+        A new thread is on GPU 0. Pinning would make a context there from every rank, and so would leaving
+        `torch.cuda.stream`, which sets the earlier device again. Leaving `torch.cuda.device` makes none.
+        """
+        return torch.cuda.device(self._gpu) if self._gpu else nullcontext()
 
     def __call__(self, item: Any) -> Callable[[], Any]:
         """Start the copies. The result, called on the consumer's thread, gives the item once that is safe to use."""
         written: dict[Any, list[torch.Tensor]] = {}  # by the stream that writes them
 
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            if self._stream is not None and tensor.is_cpu:
-                # Without the device, pinning would make a context on GPU 0 from every rank.
-                with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                    # torch keeps a pinned block from reuse until the copy that reads it is done.
-                    tensor = _pinned(tensor).to(self._device, non_blocking=True)
-                written.setdefault(self._stream, []).append(tensor)
-                return tensor
-            tensor = tensor if self._device is None else tensor.to(self._device)
+        def note_stream(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:  # the work that makes it is queued on this thread's own stream
                 written.setdefault(torch.cuda.current_stream(tensor.device), []).append(tensor)
             return tensor
 
-        if self._device is None:
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_cpu:
+                return note_stream(tensor.to(self._device))
+            with torch.cuda.stream(self._stream):
+                # torch keeps a pinned block from reuse until the copy that reads it is done.
+                tensor = _pinned(tensor).to(self._device, non_blocking=True)
+            written.setdefault(self._stream, []).append(tensor)
+            return tensor
+
+        if self._stream is None:
             for leaf in tree_leaves(item):  # the item itself is passed on, not a copy of its containers
                 if isinstance(leaf, torch.Tensor):
-                    move(leaf)
+                    note_stream(leaf)
         else:
             item = tree_map_only(torch.Tensor, move, item)
-        events = {stream: _event_after(stream) for stream in written}
+        events = {stream: stream.record_event() for stream in written}
 
         def hand_over() -> Any:
             for stream, tensors in written.items():
@@ -49,14 +67,17 @@ class DeviceCopier:
                 own.wait_event(events[stream])  # not wait_stream, which would also wait for the batches behind this
                 for tensor in tensors:
                     tensor.record_stream(own)  # or the other stream could reuse its memory while the consumer reads
-            return item
+            if self._device is None or self._stream is not None:
+                return item
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), item)
 
         return hand_over
 
 
-def _event_after(stream: torch.cuda.Stream) -> Any:
-    with torch.cuda.stream(stream):  # which makes its device current too
-        return stream.record_event()
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Give the device's one stream for copies. torch reuses freed memory only on the stream that allocated it."""
+    return torch.cuda.Stream(device)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
