@@ -9,12 +9,14 @@ from typing import IO
 
 from episodepipes.base.errors import PipeError, StorageError
 from episodepipes.base.progress import SlowProgress
+from episodepipes.libraries import deflate
 from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
 from episodepipes.storage.file import File, place_of, storage_errors
 from episodepipes.storage.locks import pin
 from episodepipes.storage.remote.store import Store, changed
 
 _PART, _AT_ONCE = 8 * 2**20, 8
+_CHECKSUM = "checksum of the whole"
 _STILL = 25  # seconds without a write, after which a download counts as stuck
 
 
@@ -30,16 +32,17 @@ def local_copy(file: File) -> Iterator[str]:
     cache = disk_cache()
     path, passed = cache.path("files", file.identity), 0
     while True:
+        seen = _inode_of(path)
         if (entry := cache.open(path)) is not None:
             with entry:
                 pin(entry)
-                if _is_whole(entry, path, file.size):
+                if _is_whole(entry, path, file.size) and _is_sound(entry, path, store, file):
                     yield path
                     return
         try:
             with cache.writing(path):
-                if not os.path.exists(path) or os.path.getsize(path) != file.size:
-                    cache.store(path, file.size, partial(_download, store, file))
+                if _inode_of(path) in (None, seen):  # or another has just downloaded it
+                    cache.store(path, file.size, partial(_download, store, file, path))
         except PipeError:
             raise
         except TimeoutError:
@@ -65,10 +68,41 @@ def _is_whole(entry: IO[bytes], path: str, size: int) -> bool:
     return status.st_size == size and os.path.exists(path) and os.path.samestat(status, os.stat(path))
 
 
-def _download(store: Store, file: File, copy: IO[bytes]) -> None:
-    parts = [(start, min(start + _PART, file.size)) for start in range(0, file.size, _PART)]
-    with SlowProgress(f"Downloading {file.name}", file.size, "B") as progress:
-        for first in range(0, len(parts), _AT_ONCE):
+def _inode_of(path: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(path).st_ino
+    return None
+
+
+def _is_sound(entry: IO[bytes], path: str, store: Store, file: File) -> bool:
+    """Whether the copy has the checksum of its download. It is read through once for each listing of the store."""
+    if (copy := (path, os.fstat(entry.fileno()).st_ino)) in store.checked_copies:
+        return True
+    if (expected := file.recall(_CHECKSUM)) is None:
+        return False
+    checksum = 0
+    with SlowProgress(f"Checking {file.name}", file.size, "B") as progress, suppress(OSError):
+        while True:
             with progress.waiting():
-                found = store.fetch(file._entry_, parts[first : first + _AT_ONCE])
-            progress.advance(sum(map(copy.write, found)))
+                part = entry.read(_PART)
+            if not part:
+                break
+            checksum = deflate.crc32(part, checksum)
+            progress.advance(len(part))
+    if checksum.to_bytes(4) != expected:
+        return False
+    store.checked_copies.add(copy)
+    return True
+
+
+def _download(store: Store, file: File, path: str, copy: IO[bytes]) -> None:
+    spans, checksum = [(start, min(start + _PART, file.size)) for start in range(0, file.size, _PART)], 0
+    with SlowProgress(f"Downloading {file.name}", file.size, "B") as progress:
+        for first in range(0, len(spans), _AT_ONCE):
+            with progress.waiting():
+                parts = store.fetch(file._entry_, spans[first : first + _AT_ONCE])
+            for part in parts:
+                checksum = deflate.crc32(part, checksum)
+                progress.advance(copy.write(part))
+    file.remember(_CHECKSUM, checksum.to_bytes(4))
+    store.checked_copies.add((path, os.fstat(copy.fileno()).st_ino))

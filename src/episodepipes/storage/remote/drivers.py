@@ -7,7 +7,8 @@ import fsspec
 
 from episodepipes.base.errors import StorageError
 from episodepipes.storage.remote.http import HttpStore
-from episodepipes.storage.remote.hub import REPOSITORY, HubStore
+from episodepipes.storage.remote.hub_bucket import BucketStore
+from episodepipes.storage.remote.hub_repository import RepositoryStore
 from episodepipes.storage.remote.s3 import S3Store
 from episodepipes.storage.remote.store import Store
 
@@ -20,9 +21,12 @@ def store_at(url: str, options: Mapping[str, Any]) -> tuple[Store | None, str]:
     """The store, or None for the local disk, and the path within it."""
     protocol = url.partition("://")[0]
     driver = _driver(url, protocol.partition("::")[0])
-    if protocol == "hf" and REPOSITORY.match(path := url.removeprefix("hf://").rstrip("/")):
-        _driver(url, "https")
-        return HubStore(url, options), path
+    if protocol == "hf":
+        path = url.removeprefix("hf://").rstrip("/")
+        for kind in (BucketStore, RepositoryStore):
+            if kind.pattern.match(path):
+                _driver(url, "https")
+                return kind(url, options), path
     path_of = driver._strip_protocol  # noqa: SLF001  # a part of fsspec's interface, despite its name
     if "local" in driver.protocol:
         return None, path_of(url)

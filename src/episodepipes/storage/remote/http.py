@@ -10,16 +10,16 @@ from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
-from urllib.request import getproxies
 
 from episodepipes.base.errors import StorageError
+from episodepipes.storage.remote.http_session import session_options
 from episodepipes.storage.remote.store import Entry, Range, Store, changed, version_in
 from episodepipes.storage.remote.waiting import timeout
 
 T = TypeVar("T")
 
 _DEEPEST = 64
-_PASSING = (408, 429, 500, 502, 503, 504)
+PASSING = (408, 429, 500, 502, 503, 504)
 _SILENCE = 30  # seconds without a byte, after which a request is made again
 _RESTART = 20  # seconds for which a server that fails is tried again, unless it says how long to wait
 
@@ -28,7 +28,7 @@ class HttpStore(Store):
     """A path is a whole URL, percent-encoded. A folder is a page of links."""
 
     def _connection(self) -> tuple[str, dict[str, Any]]:
-        return self._url, self._options | {"client_kwargs": proxy_options() | self._options.get("client_kwargs", {})}
+        return self._url, self._options | {"client_kwargs": session_options(self._options.get("client_kwargs") or {})}
 
     def name(self, path: str) -> str:
         return unquote(posixpath.basename(urlsplit(path).path))
@@ -52,9 +52,9 @@ class HttpStore(Store):
     async def _headers(self, url: str) -> Any:
         async with await self._request("HEAD", url) as answer:
             # Signed links and some servers refuse HEAD, with any status.
-            if answer.status in _PASSING or (answer.ok and "Content-Length" in answer.headers):
+            if answer.status in PASSING or (answer.ok and "Content-Length" in answer.headers):
                 return self._accepted(answer, url).headers
-        async with await self._request("GET", url, Range="bytes=0-0") as answer:
+        async with await self._request("GET", url, range_header(0, 1)) as answer:
             return self._accepted(answer, url).headers
 
     def walk(self, root: str, depth: int | None) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class HttpStore(Store):
         return self._gathered(file.path, lambda span: self._retried(self._range, file, *span), ranges)
 
     async def _range(self, file: Entry, start: int, stop: int) -> bytes:
-        async with await self._content(file.path, f"bytes={start}-{stop - 1}") as answer:
+        async with await self._content(file, start, stop) as answer:
             if answer.status == 416:
                 raise changed(self.url(file.path))
             self.check(file, self._accepted(answer, file.path).headers)
@@ -109,18 +109,20 @@ class HttpStore(Store):
             data: bytes = await answer.read()
             return data
 
-    async def _content(self, path: str, span: str) -> Any:
-        return await self._request("GET", path, Range=span)
+    async def _content(self, file: Entry, start: int, stop: int) -> Any:
+        return await self._request("GET", file.path, range_header(start, stop))
 
-    async def _request(self, method: str, url: str, **headers: str) -> Any:
+    async def _request(
+        self, method: str, url: str, headers: Mapping[str, str] | None = None, follow: bool = True
+    ) -> Any:
         import aiohttp
         import yarl
 
         filesystem = self.filesystem
         timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
-        options = {"allow_redirects": True, "timeout": filesystem.client_kwargs.get("timeout", timeout)}
+        options = {"allow_redirects": follow, "timeout": filesystem.client_kwargs.get("timeout", timeout)}
         options |= filesystem.kwargs
-        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **(headers or {})}
         signed = "?" in url and url.isascii() and " " not in url  # whose every character counts
         target = yarl.URL(url, encoded=True) if signed else filesystem.encode_url(url)
         session = await filesystem.set_session()
@@ -147,9 +149,8 @@ class HttpStore(Store):
             pause = min(2 * pause, 2.0)
 
 
-def proxy_options() -> dict[str, Any]:
-    """Only if the environment names a proxy, as aiohttp then looks it up on another thread for every request."""
-    return {"trust_env": bool(getproxies().keys() & {"http", "https"})}
+def range_header(start: int, stop: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{stop - 1}"}
 
 
 def _may_pass(error: Exception) -> bool:
@@ -157,7 +158,7 @@ def _may_pass(error: Exception) -> bool:
     import aiohttp
 
     if isinstance(error, aiohttp.ClientResponseError):
-        return error.status in _PASSING
+        return error.status in PASSING
     broken = isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | TimeoutError)
     return broken and not isinstance(error, aiohttp.ClientSSLError)
 

@@ -1,50 +1,74 @@
-"""The Hugging Face Hub. Its own driver asks the API about each file and reads far more than is wanted."""
+"""What the Hugging Face Hub's repositories and buckets have in common.
 
+The Hub's own driver asks the API about each file and reads far more than is wanted, and both count against quotas.
+"""
+
+import asyncio
 import json
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
-from typing import Any
-from urllib.parse import quote, unquote
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+from urllib.parse import urljoin
+from weakref import WeakValueDictionary
 
 from episodepipes.base.errors import StorageError
-from episodepipes.storage.remote.http import HttpStore, proxy_options
-from episodepipes.storage.remote.store import Entry, Store
+from episodepipes.base.per_process import PerProcess
+from episodepipes.storage.remote import index
+from episodepipes.storage.remote.http import PASSING, HttpStore, range_header
+from episodepipes.storage.remote.http_session import session_options
+from episodepipes.storage.remote.store import Entry, Range, Store
 
-REPOSITORY = re.compile(
-    r"(?!buckets/)(?:(?P<kind>dataset|space|model)s/)?(?P<name>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/|$)"
-)
-_MOST_LISTINGS = 64
-_listings: dict[str, dict[str, tuple[int, str]]] = {}  # by their URLs, which name a commit
+T = TypeVar("T")
+
+Listing = Mapping[str, tuple[int, str]]
+"""Each file's size and version, by its path in the repository or bucket."""
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
 
 
-class HubStore(HttpStore):
-    """One commit of one repository. A path is the URL without "hf://"."""
+class HubStore(HttpStore, ABC):
+    """One repository or bucket. A path is the URL without "hf://"."""
+
+    pattern: ClassVar[re.Pattern[str]]
+    """Matches the start of a path, which names the repository or bucket."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         from huggingface_hub import constants
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
 
         self._root = url.removeprefix("hf://").rstrip("/")
-        found = REPOSITORY.match(self._root)
-        assert found is not None
-        self._kind, self._name, self._prefix = found["kind"] or "model", found["name"], found[0].rstrip("/")
-        self._asked = unquote(found["revision"] or "") or options.get("revision")
+        address = self.pattern.match(self._root)
+        assert address is not None
+        self._address, self._prefix = address.groupdict(), address[0].rstrip("/")
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
-        key = build_hf_headers(token=options.get("token"))
-        self._key = {"Authorization": key["authorization"]} if "authorization" in key else {}
-        self._redirects: dict[str, str] = {}
+        self._offline: bool = constants.HF_HUB_OFFLINE
+        self._tokens_sent: frozenset[str] = frozenset()
+        self._known_links: dict[Entry, str] = {}
+        self._link_turns = PerProcess(WeakValueDictionary[Entry, asyncio.Lock])
         super().__init__(url, options)
 
+    @abstractmethod
+    def _files_below(self, folder: str) -> Listing:
+        """All files in a folder and its subfolders, and perhaps others."""
+
+    @abstractmethod
+    def _files_around(self, name: str) -> Listing:
+        """A listing that costs little, and has this file if it exists."""
+
+    @abstractmethod
+    def _file_url(self, name: str) -> str: ...
+
     def _connection(self) -> tuple[str, dict[str, Any]]:
-        return self._endpoint, {"client_kwargs": proxy_options()}
+        return self._endpoint, {"client_kwargs": session_options({})}
 
     def _scrubbed(self, text: str) -> str:
-        for value in self._key.values():
-            text = text.replace(value.removeprefix("Bearer "), "***")
+        for token in self._tokens_sent:
+            text = text.replace(token, "***")
         return super()._scrubbed(text)
 
     def identity(self, path: str) -> str:
@@ -62,26 +86,27 @@ class HubStore(HttpStore):
     def _within(self, path: str) -> str:
         return path.removeprefix(self._prefix).strip("/")
 
-    # The API.
+    # Requests.
 
-    def _api(self, path: str) -> str:
-        return f"{self._endpoint}/api/{self._kind}s/{self._name}/{path}"
-
-    def _pages(self, url: str | None) -> list[Any]:
-        async def page(url: str) -> tuple[Any, str | None]:
-            async with await self._signed(url) as answer:
-                following = self._accepted(answer, url).links.get("next")
-                return json.loads(await answer.read()), following and str(following["url"])
-
-        pages = []
-        while url is not None:
-            ((content, url),) = self._gathered(self._root, partial(self._retried, page), [url])
-            pages.append(content)
-        return pages
-
-    async def _signed(self, url: str, **headers: str) -> Any:
+    async def _request(
+        self, method: str, url: str, headers: Mapping[str, str] | None = None, follow: bool = True
+    ) -> Any:
         """The token goes only to the Hub. aiohttp drops it on a redirect to another host."""
-        return await self._request("GET", url, **(self._key if url.startswith(f"{self._endpoint}/") else {}), **headers)
+        login = await self._authorization() if self._on_hub(url) else {}
+        return await super()._request(method, url, {**login, **(headers or {})}, follow)
+
+    def _on_hub(self, url: str) -> bool:
+        return url.startswith(f"{self._endpoint}/")
+
+    async def _authorization(self) -> dict[str, str]:
+        """The token is looked up for each request, as huggingface_hub then renews one that is about to expire."""
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
+
+        headers = await asyncio.to_thread(build_hf_headers, token=self._options.get("token"))
+        if "authorization" not in headers:
+            return {}
+        self._tokens_sent |= {headers["authorization"].removeprefix("Bearer ")}
+        return {"Authorization": headers["authorization"]}
 
     def _accepted(self, answer: Any, url: str) -> Any:
         code, where = answer.headers.get("X-Error-Code"), self.url(self._prefix)
@@ -92,53 +117,63 @@ class HubStore(HttpStore):
             raise StorageError(f"{where}: does not exist, or is private. If it is yours, {login}.")
         return super()._accepted(answer, url)
 
-    def _commit_of(self, revision: str) -> str | None:
-        with suppress(FileNotFoundError):
-            return str(self._pages(self._api(f"revision/{quote(revision, '')}?expand=sha"))[0]["sha"])
-        return None
+    def _pages(self, url: str | None) -> list[Any]:
+        """The JSON of each page of an answer."""
 
-    @cached_property
-    def _commit(self) -> str:
-        """Unless a revision is asked for, a LeRobot dataset's is the tag of its version, if it has that."""
-        if (commit := self._commit_of(self._asked or "main")) is None:
-            raise StorageError(
-                f'{self.url(self._prefix)}: does not exist, or has no revision "{self._asked or "main"}".'
-            )
-        if self._asked or "meta/info.json" not in self._listing(commit, "meta", False):
-            return commit
-        with suppress(ValueError, LookupError, TypeError):
-            return (
-                self._commit_of(self._pages(self._file_url(commit, "meta/info.json"))[0]["codebase_version"]) or commit
-            )
-        return commit
+        async def read_page(url: str) -> tuple[Any, str | None]:
+            async with await self._request("GET", url) as answer:
+                following = self._accepted(answer, url).links.get("next")
+                return json.loads(await answer.read()), following and str(following["url"])
 
-    def _listing(self, commit: str, folder: str, recursive: bool) -> dict[str, tuple[int, str]]:
-        """Each file's size and version, by its path in the repository."""
-        url = self._api(f"tree/{commit}/{quote(folder)}".rstrip("/") + f"?recursive={recursive}")
-        if (found := _listings.get(url)) is None:
-            rows = []
+        pages = []
+        while url is not None:
+            ((content, url),) = self._gathered(self._root, partial(self._retried, read_page), [url])
+            pages.append(content)
+        return pages
+
+    # Offline.
+
+    def _ask_or_recall(self, question: str, ask: Callable[[], T]) -> T:
+        """`ask()`, whose answer is kept on disk as JSON. Offline, it is the answer that was kept last."""
+        if not self._offline:
+            index.keep(self._endpoint, question, zlib.compress(json.dumps(answer := ask()).encode(), 1))
+            return answer
+        if (kept := index.recall(self._endpoint, question)) is None:
+            raise self._not_cached(self._root)
+        recalled: T = json.loads(zlib.decompress(kept))
+        return recalled
+
+    def _not_cached(self, path: str) -> StorageError:
+        return StorageError(
+            f"{self.url(path)}: is not all in the disk cache, and HF_HUB_OFFLINE keeps this job offline. Read it once "
+            "without that variable and with the same EPISODEPIPES_CACHE, or download it and open the folder."
+        )
+
+    # Listing.
+
+    def _read_tree(self, url: str, version_of: Callable[[Mapping[str, Any]], str]) -> Listing:
+        """The files that the API lists at `url`, which are none if it has no such folder."""
+
+        def ask() -> Listing:
             with suppress(FileNotFoundError):
                 rows = [row for page in self._pages(url) for row in page if row["type"] == "file"]
-            if len(_listings) >= _MOST_LISTINGS:
-                _listings.clear()
-            found = _listings[url] = {row["path"]: (row["size"], f"oid={row['oid']}") for row in rows}
-        return found
+                return {row["path"]: (row["size"], version_of(row)) for row in rows}
+            return {}
 
-    # Files.
+        return self._ask_or_recall(url, ask)
 
     def stat(self, path: str) -> Entry:
         name, below_root = self._within(path), path.startswith(f"{self._root}/")
-        folder = self._within(self._root) if below_root else posixpath.dirname(name)
         with self.errors(self.url(path)):
-            if (found := self._listing(self._commit, folder, below_root).get(name)) is None:
+            files = self._files_below(self._within(self._root)) if below_root else self._files_around(name)
+            if name not in files:
                 raise FileNotFoundError(path)
-        return Entry(path, *found)
+        return Entry(path, *files[name])
 
     def walk(self, root: str, depth: int | None) -> dict[str, Any]:
         folder = self._within(root)
-        listed = self._within(self._root) if root.startswith(self._root) else folder
         with self.errors(self.url(root)):
-            files = self._listing(self._commit, listed, True)
+            files = self._files_below(self._within(self._root) if root.startswith(self._root) else folder)
         inside = {name: found for name, found in files.items() if not folder or name.startswith(f"{folder}/")}
         entries = {name[len(folder) :].lstrip("/"): Entry(f"{self._prefix}/{name}", *inside[name]) for name in inside}
         return entries or {"": self.stat(root)}
@@ -146,21 +181,47 @@ class HubStore(HttpStore):
     def entries(self, found: Sequence[Any]) -> list[Entry]:
         return list(found)
 
-    def _file_url(self, commit: str, name: str) -> str:
-        kind = "" if self._kind == "model" else f"{self._kind}s/"
-        return f"{self._endpoint}/{kind}{self._name}/resolve/{commit}/{quote(name)}"
+    # Downloading.
 
-    async def _content(self, path: str, span: str) -> Any:
-        """Each request to the Hub counts against a quota, so where it sent the last one is asked first."""
-        if (known := self._redirects.get(path)) is not None:
-            if (answer := await self._signed(known, Range=span)).ok:
-                return answer
+    def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
+        if self._offline:
+            raise self._not_cached(file.path)
+        return super()._fetch(file, ranges)
+
+    async def _content(self, file: Entry, start: int, stop: int) -> Any:
+        """Each request to the Hub counts against a quota, so a file that is read in parts is read from its link."""
+        span, url = range_header(start, stop), self._file_url(self._within(file.path))
+        link = url if stop - start == file.size else await self._link_to(file, url)
+        answer = await self._request("GET", link, span)
+        if link != url and not answer.ok and answer.status not in PASSING:  # the link has expired
             answer.close()
-        answer = await self._signed(self._file_url(self._commit, self._within(path)), Range=span)
-        if answer.ok and answer.history:
-            self._redirects[path] = str(answer.url)
+            self._known_links.pop(file, None)
+            answer = await self._request("GET", url, span)
+        try:
+            for redirect in answer.history:
+                self.check(file, redirect.headers)
+        except StorageError:
+            answer.close()
+            raise
         return answer
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        pinned = {"_commit": self._commit} if "_commit" in vars(self) else None
-        return HubStore, (self._url, self._options), pinned
+    async def _link_to(self, file: Entry, url: str) -> str:
+        """Of the reads that need a file's link at once, one asks for it."""
+        async with self._link_turns.get().setdefault(file, asyncio.Lock()):
+            if file not in self._known_links:
+                self._known_links[file] = await self._ask_for_link(file, url)
+            return self._known_links[file]
+
+    async def _ask_for_link(self, file: Entry, url: str) -> str:
+        """Where the Hub sends a request for the file. It is asked with no range, or it signs for that range alone."""
+        for _ in range(_MOST_REDIRECTS):
+            async with await self._request("HEAD", url, follow=False) as answer:
+                if answer.status in PASSING:
+                    answer.raise_for_status()
+                if answer.status not in _REDIRECTS:  # it serves the file itself, or refuses the read as well
+                    break
+                self.check(file, answer.headers)
+                url = urljoin(url, answer.headers["Location"])
+            if not self._on_hub(url):
+                break
+        return url

@@ -83,6 +83,8 @@ class Store:
         """Whether it is read through the disk cache. An archive's members cannot be asked for in ranges."""
         self.successors: dict[tuple[str, str], Entry] = {}
         """What a file and version were last seen to have been replaced by."""
+        self.checked_copies: set[tuple[str, int]] = set()
+        """The path and inode of each whole file in the disk cache that was found sound. Workers are told of them."""
         if self.remote:
             _remote_stores.add(self)
 
@@ -227,7 +229,11 @@ class Store:
         return awaited(asyncio.run_coroutine_threadsafe(gather(), self.filesystem.loop), self.url(path), deadline)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._options)
+        return type(self), (self._url, self._options), self._findings()
+
+    def _findings(self) -> dict[str, Any]:
+        """The attributes that a copy in another process starts with."""
+        return {"checked_copies": set(self.checked_copies)}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {redacted(self._url)}>"
