@@ -8,7 +8,7 @@ from episodepipes.chain.bases import Context, Map
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
 from episodepipes.formats.stored import RangeColumn
-from episodepipes.pipes.cache_column import OnDisk
+from episodepipes.pipes.cache_column import keep_on_disk
 from episodepipes.pipes.cache_forms import Codec
 
 
@@ -17,8 +17,9 @@ class cache(Map[Episode, Episode]):
     """Keep `keys`, or all columns that need decoding, in the disk cache once decoded, and read them from there.
 
     After a first pass, a full shuffle of video or compressed npz costs only copying, whatever the memory. All ranks
-    on a machine share the work. What comes straight from a file serves later runs too, until the file changes; what
-    a function of yours made serves only this pipe, as nothing shows when a function has changed.
+    on a machine share the work. What comes straight from files serves later runs too, until one of them changes; what
+    a function of yours made serves only this pipe, as nothing shows when a function has changed. An entry that fails
+    its checksum is decoded again.
 
     - `codec="zstd"` compresses pictures without loss. `"jpeg"` stores RGB pictures at that `quality`, and so changes
       their pixels, from the first epoch on; other pictures get "zstd". Other keys are stored as they are.
@@ -53,5 +54,5 @@ class cache(Map[Episode, Episode]):
             for name in self.keys:
                 if not keys_under(name, chosen):
                     raise missing_key(episode, name)
-        stored = {key: OnDisk(episode[key], self.codec, self.quality) for key in chosen}
+        stored = {key: keep_on_disk(episode[key], self.codec, self.quality) for key in chosen}
         return replace(episode, columns={**episode.columns, **stored})

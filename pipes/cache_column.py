@@ -12,15 +12,24 @@ from episodepipes.pipes.cache_forms import Codec, Form, Plain, form_for
 from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.disk_cache import disk_cache
+from episodepipes.storage.file import storage_errors
+from episodepipes.storage.many_files import key_on_disk
 
 _PIECE = 32 * 2**20  # bytes of a column that can be decoded in parts
 
 
+def keep_on_disk(column: Column, codec: Codec | None, quality: int) -> "OnDisk":
+    """A column that is on disk already is stored again only for another codec, or two would claim one entry."""
+    form = Plain() if codec is None else form_for(codec, quality, column._layout_())
+    if isinstance(column, OnDisk) and form in (Plain(), column.form):
+        return column
+    return OnDisk(column, form)
+
+
 class OnDisk(Fillable):
-    def __init__(self, column: Column, codec: Codec | None, quality: int) -> None:
-        self._column, self._length_, self._stable_ = column, len(column), column._stable_
-        self._form: Form = Plain() if codec is None else form_for(codec, quality, column._layout_())
-        self._key_ = (column._key_, repr(self._form)) if self._form.lossy else column._key_
+    def __init__(self, column: Column, form: Form) -> None:
+        self._column, self._length_, self._stable_, self.form = column, len(column), column._stable_, form
+        self._key_ = (column._key_, repr(self.form)) if self.form.lossy else column._key_
         self._found: Layout | None = None
         self._piece = max(len(column), 1)
         if not (isinstance(column, EncodedColumn) and column.unit == "block" and column._blocks_ is None):
@@ -34,8 +43,7 @@ class OnDisk(Fillable):
     def _path(self, piece: range) -> str:
         disk = disk_cache()
         if (path := self._paths.get((disk, piece.start))) is None:
-            form = () if self._form == Plain() else (repr(self._form),)
-            path = disk.path("columns", (self._column._key_, piece.start, self._piece, *form))
+            path = disk.path("columns", (key_on_disk(self._column._key_), piece.start, self._piece, repr(self.form)))
             self._paths[disk, piece.start] = path
         return path
 
@@ -67,25 +75,26 @@ class OnDisk(Fillable):
             some, rows = steps[begin:end], out[begin:end]
             if begin < end and not self._copied(piece, some, rows) and not self._made(piece, some, rows):
                 self._column._fill_(some, rows)
-                self._form.degrade(rows)
+                self.form.degrade(rows)
 
     def _copied(self, piece: range, steps: Ints, out: Array) -> bool:
         if (entry := disk_cache().open(self._path(piece))) is None:
             return False
-        with entry:
-            return self._form.copied(entry, len(piece), steps - piece.start, out)
+        with entry, suppress(OSError):  # a failing disk is damage too
+            return self.form.copied(entry, len(piece), steps - piece.start, out)
+        return False
 
     def _made(self, piece: range, steps: Ints, out: Array) -> bool:
         """False if the piece cannot be stored, or holds damage, which may lie outside the steps that are wanted."""
         disk = disk_cache()
-        if self._form == Plain() and len(piece) * out[:1].nbytes > disk.capacity // 2:
+        if self.form == Plain() and len(piece) * out[:1].nbytes > disk.capacity // 2:
             disk.too_small("some columns are decoded again for each use")
             return False
         try:
             with disk.writing(self._path(piece)):
                 if not self._copied(piece, steps, out):
                     copy_steps(self._stored(piece), steps - piece.start, out)
-                    self._form.degrade(out)
+                    self.form.degrade(out)
         except DataError:
             return False
         except OSError as error:
@@ -94,9 +103,9 @@ class OnDisk(Fillable):
         return True
 
     def _stored(self, piece: range) -> Array:
-        with scratch_reading():
+        with scratch_reading(), storage_errors(repr(self._column)):  # so that its failure is not taken for the cache's
             values: Array = self._column[piece.start : piece.stop]
-        parts = self._form.content(values)
+        parts = self.form.content(values)
         disk_cache().store(self._path(piece), sum(map(len, parts)), lambda entry: entry.writelines(parts))
         return values
 
@@ -112,14 +121,15 @@ class OnDisk(Fillable):
         return entry is not None
 
     def _stored_share_(self) -> float:
-        if self._form == Plain():
+        if self.form == Plain():
             return 1.0
         with scratch_reading():
             step = self._column[:1]
-        return sum(map(len, self._form.content(step))) / int(step.nbytes)
+        return sum(map(len, self.form.content(step))) / int(step.nbytes)
 
     def _fill_piece_(self, piece: range, *, wait: bool) -> bool:
-        with suppress(TimeoutError), disk_cache().writing(self._path(piece), wait=wait) as mine:
+        disk = disk_cache()
+        with disk.required(), suppress(TimeoutError), disk.writing(self._path(piece), wait=wait) as mine:
             if mine and not self._has_(piece):
                 self._stored(piece)
         return self._has_(piece)

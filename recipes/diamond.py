@@ -39,7 +39,7 @@ def episodes(
     if full_res is None:
         return found
     recordings = ep.list_files(full_res, "**/*.hdf5", storage_options=storage_options)
-    named = {"/".join(file.url.replace(os.sep, "/").split("/")[-2:]): file for file in recordings}
+    named = {"/".join(file.url.split("/")[-2:]): file for file in recordings}
     key = "full_res_bgr" if full_res_bgr else "full_res"
     return found | ep.join(partial(_recording, named, full_res), ep.read_hdf5({key: "frame_{step}_x"}))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from episodepipes.base.errors import StorageError
 from episodepipes.base.names import natural
-from episodepipes.storage.file import File, Location
+from episodepipes.storage.file import File, Location, with_slashes
 from episodepipes.storage.listing import find_files
 
 Options = Mapping[str, Any] | None
@@ -32,7 +32,7 @@ def _at(place: Location, options: Options) -> list[File]:
     try:
         return find_files(place, "**/*", natural, options)
     except StorageError:
-        parts = os.fspath(place).split("/")
+        parts = with_slashes(os.fspath(place)).split("/")
         magic = "[*[]" if "://" in os.fspath(place) else "[*[?]"  # in a URL, a question mark starts the query
         if (first := next((at for at, part in enumerate(parts) if re.search(magic, part)), None)) is None:
             raise

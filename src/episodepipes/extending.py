@@ -31,6 +31,7 @@ from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.downloads import download
 from episodepipes.storage.file import File, Location
 from episodepipes.storage.listing import Folder
+from episodepipes.storage.many_files import ManyFiles
 from episodepipes.storage.part import Part
 from episodepipes.storage.whole_files import local_copy
 
@@ -54,6 +55,7 @@ __all__ = [
     "LazyColumn",
     "LazyColumns",
     "Location",
+    "ManyFiles",
     "MissingKeyError",
     "Part",
     "PerProcess",

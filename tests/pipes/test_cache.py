@@ -1,11 +1,15 @@
 import os
+import pickle
 import time
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import episodepipes as ep
+from episodepipes.storage import disk_cache
 from episodepipes.testing.made_research import write_mp4
+from episodepipes.testing.made_robots import write_calvin
 from support import Counted, count_bytes, plain, resources, write_lmdb, write_npz
 from videos import painted
 
@@ -98,3 +102,113 @@ def test_chmod_or_a_new_link_does_not_end_a_run(tmp_path):
     (tmp_path / "0.npz").chmod(0o400)
     os.link(tmp_path / "0.npz", tmp_path / "backup")
     assert episode["x"][:].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("codec", "shape"), [(None, (6, 20, 20, 3)), (None, (700, 3)), ("zstd", (6, 8, 8, 3)), ("jpeg", (6, 8, 8, 3))]
+)
+def test_an_entry_that_is_damaged_anywhere_is_made_again(tmp_path, cache_folder, monkeypatch, codec, shape):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    np.savez_compressed(tmp_path / "0.npz", x=np.random.default_rng(0).integers(1, 256, shape, np.uint8))
+
+    def read():
+        return (ep.list_files(tmp_path) | ep.read_npz() | ep.cache(codec=codec)).peek()["x"][:]
+
+    expected = read()
+    (entry,) = cache_folder.glob("1/columns/*/*")
+    whole = entry.read_bytes()
+    flips = [
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+        for at in (*range(0, 160, 13), *range(160, len(whole), len(whole) // 8), len(whole) - 1)
+    ]
+    for damaged in {*flips, whole.replace(b"|u1", b"|i1"), whole[:128].ljust(len(whole), b"\0"), b""}:
+        entry.write_bytes(damaged)
+        found = read()
+        assert found.dtype == expected.dtype and np.array_equal(found, expected)
+
+
+@pytest.mark.parametrize("windows", [False, True])
+@pytest.mark.parametrize(("codec", "shape"), [(None, (3000, 1100)), (None, (3000, 7)), ("zstd", (3000, 8, 8, 1))])
+def test_any_steps_come_from_the_entry(monkeypatch, windows, codec, shape):
+    if windows:
+        monkeypatch.delattr(os, "pread"), monkeypatch.delattr(os, "preadv")
+    source = Counted(values := np.random.default_rng(0).integers(0, 256, shape, np.uint8))
+    column = (ep.source([ep.Episode("0", 3000, {"x": source})]) | ep.cache(codec=codec)).peek()["x"]
+    for steps in ([0], [2999], [1, 2, 3, 145, 146, 147, 900, 2998], range(2900, 3000), range(3000)):
+        assert np.array_equal(column[list(steps)], values[list(steps)])
+    assert len(source.seen) == 3000
+
+
+@pytest.mark.parametrize("codecs", [(None, None), ("jpeg", "jpeg"), (None, "zstd", None), ("zstd", "jpeg", "zstd")])
+def test_a_cache_after_a_cache_does_not_wait_for_itself(tmp_path, monkeypatch, recwarn, codecs):
+    monkeypatch.setattr(disk_cache, "_PATIENCE", 0.01)
+    cached = episodes = write_npz(tmp_path, 5, side=8) | ep.read_npz()
+    for codec in codecs:
+        cached = ep.merge([cached]) | ep.cache(["image"], codec=codec)
+    once = episodes | ep.cache(codec="jpeg" if "jpeg" in codecs else None)
+    assert np.array_equal(cached.peek()["image"][:], once.peek()["image"][:]) and not recwarn
+
+
+def write_log(folder, *shades):
+    folder.mkdir(exist_ok=True)
+    for number, shade in enumerate(shades):
+        Image.new("RGB", (8, 8), (shade,) * 3).save(folder / f"{number}.png")
+    (folder / "log.csv").write_text("frame\n" + "".join(f"{number}.png\n" for number in range(len(shades))))
+
+
+@pytest.mark.parametrize("between", [[], [ep.conform({"frame": (4, 4, 3)})]], ids=["directly", "conformed"])
+def test_a_picture_that_is_replaced_lost_or_put_back_is_noticed(tmp_path, monkeypatch, between):
+    def frames():
+        pipe = ep.list_files(tmp_path, "*.csv") | ep.read_table() | ep.load_pictures(["frame"])
+        for stage in between:
+            pipe |= stage
+        return pickle.loads(pickle.dumps((pipe | ep.cache(["frame"])).peek()["frame"]))
+
+    write_log(tmp_path, 10, 20, 30)
+    assert frames()[:, 0, 0, 0].tolist() == [10, 20, 30]
+    column, read = frames(), count_bytes(monkeypatch)
+    assert column[2, 0, 0, 0] == 30 and sum(read) <= (tmp_path / "log.csv").stat().st_size
+    (tmp_path / "2.png").unlink()
+    assert frames()[1, 0, 0, 0] == 20
+    with pytest.raises(ep.DataError, match=r"2\.png"):
+        frames()[2]
+    Image.new("RGB", (8, 8), (99,) * 3).save(tmp_path / "2.png")
+    assert frames()[:, 0, 0, 0].tolist() == [10, 20, 99]
+
+
+def test_a_picture_that_is_replaced_on_a_store_is_noticed(s3, tmp_path):
+    write_log(tmp_path, *range(4))
+    url = s3.publish(tmp_path)
+    for shade in (3, 99):
+        Image.new("RGB", (8, 8), (shade,) * 3).save(tmp_path / "3.png")
+        s3.replace(url, tmp_path / "3.png")
+        pictures = s3.files(url, "*.csv") | ep.read_table() | ep.load_pictures(["frame"]) | ep.cache(["frame"])
+        assert pictures.peek()["frame"][:, 0, 0, 0].tolist() == [0, 1, 2, shade]
+
+
+def test_a_step_of_calvin_that_is_rewritten_in_place_is_noticed(tmp_path):
+    write_calvin(tmp_path, [4])
+    step = sorted(tmp_path.glob("episode_*.npz"))[-2]
+    before = (ep.open_dataset(tmp_path) | ep.cache()).peek()["actions"][:]
+    with np.load(step) as stored:
+        arrays = dict(stored)
+    np.savez(step, **arrays | {"actions": np.full_like(arrays["actions"], 7)})
+    after = (ep.open_dataset(tmp_path) | ep.cache()).peek()["actions"][:]
+    assert (after == 7).all(1).sum() == (after != before).any(1).sum() == 1
+
+
+def test_members_of_an_archive_with_one_name_are_told_apart(tmp_path):
+    archive = write_npz(tmp_path, 3).peek()
+    first, second = (ep.extending.Part.of(archive, "x.npy", start, 8) for start in (0, 8))
+    first.remember("length", b"4")
+    assert (first.recall("length"), second.recall("length")) == (b"4", None)
+
+
+def test_what_an_older_edition_worked_out_is_not_served(tmp_path, monkeypatch):
+    file, cache = write_npz(tmp_path, 3).peek(), disk_cache.disk_cache()
+    with monkeypatch.context() as release:
+        release.setattr(disk_cache, "_EDITIONS", {})
+        file.remember("length", b"4")
+        column, download = cache.path("columns", "x"), cache.path("blocks", "x")
+    assert file.recall("length") is None
+    assert cache.path("columns", "x") != column and cache.path("blocks", "x") == download

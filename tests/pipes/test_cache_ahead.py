@@ -1,6 +1,8 @@
 """`cache(codec=)`, and `run()` filling it."""
 
+import errno
 import os
+import shutil
 from contextlib import ExitStack
 
 import numpy as np
@@ -84,10 +86,26 @@ def test_run_decodes_each_step_once_and_in_order(monkeypatch):
 
 def test_a_cache_too_small_says_so_before_it_starts(videos, monkeypatch, cache_folder):
     monkeypatch.setenv("EPISODEPIPES_CACHE_BYTES", "5e5")
-    with pytest.raises(OSError, match="would take about 968kB, and its bound is 500kB"):
+    with pytest.raises(ep.StorageError, match="would take about 968kB, and its bound is 500kB"):
         (videos | ep.cache()).run()
     assert not entries(cache_folder)
     assert len((videos | ep.cache(codec="jpeg", quality=50)).run().written) == 3
+
+
+@pytest.mark.parametrize("fault", ["full before", "full meanwhile", "no folder"])
+def test_a_disk_that_cannot_take_the_cache_says_what_to_do(monkeypatch, fault):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if fault == "full before":
+        usage = shutil.disk_usage(".")._replace(free=0)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    elif fault == "full meanwhile":
+        monkeypatch.setattr(os, "fsync", full)
+    else:
+        monkeypatch.setenv("EPISODEPIPES_CACHE", "/dev/null/none")
+    with pytest.raises(ep.StorageError, match=r"[Ss]et EPISODEPIPES_CACHE\b"):
+        (in_memory(np.arange(100)) | ep.cache()).run()
 
 
 def test_what_another_rank_is_at_is_left_for_last(videos, monkeypatch):

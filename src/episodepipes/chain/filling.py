@@ -1,6 +1,5 @@
 """Filling the disk cache ahead of training, as `run` does."""
 
-import errno
 import os
 import shutil
 import threading
@@ -16,7 +15,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from episodepipes.base.cpus import cpu_share
-from episodepipes.base.errors import DataError
+from episodepipes.base.errors import DataError, StorageError
 from episodepipes.chain.report import Outcome
 from episodepipes.core.column import Column
 from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
@@ -100,11 +99,13 @@ def _checked_sizes(jobs: list[Job], stretches: list[_Stretch]) -> float:
     disk, cures = disk_cache(), 'or make the data smaller with conform() and cache(codec="jpeg")'
     if total > disk.capacity:
         message = f"The cache would take about {_size(total)}, and its bound is {_size(disk.capacity)}."
-        raise OSError(errno.ENOSPC, f"{message} Raise {BYTES}, {cures}.")
-    os.makedirs(disk.folder, exist_ok=True)
-    if more > (free := shutil.disk_usage(disk.folder).free):
+        raise StorageError(f"{message} Raise {BYTES}, {cures}.")
+    with disk.required():
+        os.makedirs(disk.folder, exist_ok=True)
+        free = shutil.disk_usage(disk.folder).free
+    if more > free:
         message = f"The cache would take about {_size(more)} more, and {disk.folder} has {_size(free)} free."
-        raise OSError(errno.ENOSPC, f"{message} Set {FOLDER}, {cures}.")
+        raise StorageError(f"{message} Set {FOLDER}, {cures}.")
     return total
 
 

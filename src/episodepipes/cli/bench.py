@@ -23,8 +23,6 @@ def bench(
     seconds: float,
 ) -> Result:
     """Read shuffled windows for a while, and report the rate, the memory and the slowest stage."""
-    import resource  # which Windows lacks
-
     if not seconds > 0:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
     began, survey = time.perf_counter(), Survey(dataset)
@@ -40,15 +38,25 @@ def bench(
             count += batch_size
             if (spent := time.perf_counter() - opened) >= seconds:
                 break
-    unit = 1 if sys.platform == "darwin" else 1024
-    own, worker = (unit * resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    own, worker = _peak_memory()
     profile, worker = batches.profile(), worker if executor == "processes" else 0
     data = {"windows_per_second": count / spent, "steps_per_second": count * length / spent, "opening": opened - began}
     text = (
         f"{batches}\n\n{count / spent:,.0f} windows ({count * length / spent:,.0f} steps) a second, "
-        f"after {opened - began:.2f} s of opening\npeak memory: {size_text(own)}"
+        f"after {opened - began:.2f} s of opening\npeak memory: {size_text(own) if own else 'not known on this system'}"
         f"{f'; {size_text(worker)} in the largest worker, shared pages included' if worker else ''}\n{profile}"
     )
     return Result(
         {**data, "peak_bytes": own, "worker_peak_bytes": worker, "profile": asdict(profile)}, text.split("\n")
     )
+
+
+def _peak_memory() -> tuple[int | None, int | None]:
+    """The most bytes that this process has held, and the largest of its workers that have ended."""
+    try:
+        import resource
+    except ImportError:  # Windows lacks it
+        return None, None
+    unit = 1 if sys.platform == "darwin" else 1024
+    own, worker = (unit * resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return own, worker

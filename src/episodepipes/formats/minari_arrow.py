@@ -95,7 +95,7 @@ class _Rows(EncodedColumn):
     """Without the row of padding that ends most columns."""
 
     def __init__(self, file: File, leaf: _Leaf, length: int) -> None:
-        super().__init__(length, identity=(file, leaf.path, length))
+        super().__init__(length, identity=(file, leaf, length))
         self._file, self._leaf = file, leaf
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:

@@ -1,5 +1,6 @@
 """Pictures that are a file each."""
 
+import os
 import re
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ from episodepipes.extending import (
     EncodedColumn,
     File,
     Ints,
+    ManyFiles,
     Session,
     StorageError,
 )
@@ -44,7 +46,8 @@ class Contents(EncodedColumn):
 
 def named_pictures(log: File, names: Column, key: str) -> Column:
     """The pictures that a log's column names."""
-    return Pictures(Contents(len(names), _Named(log, names, key), (log, names)), f'{log}: "{key}"')
+    named = _Named(log, names, key)
+    return Pictures(Contents(len(names), named.at_step, ManyFiles(named.find, names)), f'{log}: "{key}"')
 
 
 class _Named:
@@ -57,8 +60,10 @@ class _Named:
         names = self._names[:8].tolist()
         return next(filter(None, (rule_for(self._log, name) for name in names)), ("", len(_parts(names[0]))))
 
-    def __call__(self, step: int) -> File:
-        name = self._names[step]
+    def at_step(self, step: int) -> File:
+        return self.find(self._names[step])
+
+    def find(self, name: object) -> File:
         if (file := _found(self._log, name, *self._rule())) is None:
             raise DataError(f'{self._log}: "{self._key}" names {name!r}, which is not below the folder of the log.')
         return file
@@ -80,6 +85,8 @@ def _parts(name: object) -> list[str]:
 def _found(log: File, name: object, folder: str, count: int) -> File | None:
     parts = _parts(name)[-count:]
     if not parts or ".." in parts or not PICTURE.search(parts[-1]) or "\0" in str(name):
+        return None
+    if os.path.splitdrive(parts[0])[0]:  # on Windows, "C:" would lead out of the log's folder
         return None
     try:
         return log.sibling(folder + "/".join(parts))

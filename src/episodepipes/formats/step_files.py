@@ -1,6 +1,5 @@
 """CALVIN as it is published: an npz file for each step, and a file of annotations that makes episodes of them."""
 
-import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -19,6 +18,7 @@ from episodepipes.extending import (
     Ints,
     Layout,
     Location,
+    ManyFiles,
     MissingKeyError,
     Session,
     held,
@@ -63,8 +63,8 @@ class Calvin(Format):
         for split, rows in ((split, rows) for split, rows in labelled.items() if rows):
             files = StepFiles(file.folder(split), "episode_{:07d}.npz", self.keys, rows[0][0])
             for number, (first, length, meta) in enumerate(rows):
-                columns = {key: StepFilesColumn(files, key, first, length) for key in files.layouts}
-                id, location = os.path.join(file.id, split, str(number)), f"{found[split]}, annotation {number}"
+                columns = files.columns(first, length)
+                id, location = posixpath.join(file.id, split, str(number)), f"{found[split]}, annotation {number}"
                 meta = {key: held(value) for key, value in meta.items()}
                 episodes.append(
                     Episode(id, length, columns, meta_columns=meta, location=location, number=len(episodes))
@@ -96,7 +96,11 @@ class StepFiles:
         self._known: dict[int, File] = {}
         arrays = self._opened(model)
         self.layouts = {key: Layout(array.header.shape, array.header.native) for key, array in arrays.items()}
-        self.token = next(iter(arrays.values())).file.identity, folder.version
+
+    def columns(self, first: int, length: int) -> dict[str, "StepFilesColumn"]:
+        """Those of the episode that starts at the step `first`."""
+        own_files = ManyFiles(self._file, range(first, first + length))
+        return {key: StepFilesColumn(self, key, first, length, own_files) for key in self.layouts}
 
     def _file(self, step: int) -> File:
         if not self.folder.remote:
@@ -143,8 +147,8 @@ class _Finder:
 class StepFilesColumn(EncodedColumn):
     unit = "step"
 
-    def __init__(self, files: StepFiles, name: str, first: int, length: int) -> None:
-        super().__init__(length, *files.layouts[name], identity=(files.token, name, first, length), blocks=1)
+    def __init__(self, files: StepFiles, name: str, first: int, length: int, own_files: ManyFiles) -> None:
+        super().__init__(length, *files.layouts[name], identity=(own_files, name), blocks=1)
         self._files, self._name, self._first = files, name, first
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:

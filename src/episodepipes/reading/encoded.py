@@ -16,6 +16,7 @@ from episodepipes.reading.fetch import fetch, whole_block
 from episodepipes.reading.pages import Block, Unit, active_reading
 from episodepipes.storage.downloads import Download
 from episodepipes.storage.file import File
+from episodepipes.storage.many_files import ManyFiles
 
 ByteRanges = Iterable[tuple[File | Column, int, int] | Callable[[], Iterable[Any]]]
 
@@ -23,8 +24,8 @@ ByteRanges = Iterable[tuple[File | Column, int, int] | Callable[[], Iterable[Any
 class EncodedColumn(Column):
     """A column in blocks, of which you say how to `decode` one. It is then cached, shared and downloaded ahead.
 
-    - `identity` names the content in caches, on disk too. It is text, a number, a `File`, a `Column`, or a tuple of
-      those. A `File` stands for its present version.
+    - `identity` names the content in caches, on disk too. It is text, a number, a `File`, `ManyFiles`, a `Column`,
+      or a tuple of those. A `File` stands for its present version. Name every file that the steps depend on.
     - `blocks` is the row at which each block starts, or the number of rows in each. By default there is one block.
     - `unit` is what must be decoded to give a row: its whole "block", the "prefix" of the block up to it (a group of
       frames), or that "step" alone (a JPEG). Steps are kept only if the whole key fits the cache; `blocks` then says
@@ -209,7 +210,7 @@ def _checked(blocks: int | Sequence[int] | Ints, length: int) -> int | Ints:
 
 def plain(identity: object) -> Hashable:
     """In a form that is written alike in every process."""
-    if isinstance(identity, str | bytes | int | float | None):
+    if isinstance(identity, str | bytes | int | float | ManyFiles | None):
         return identity
     if isinstance(identity, tuple | list):
         return tuple(map(plain, identity))
@@ -219,4 +220,4 @@ def plain(identity: object) -> Hashable:
         return identity._key_
     if isinstance(identity, np.generic):
         return plain(identity.item())
-    raise TypeError(f"An identity is text, a number, a File, a Column or a tuple of those, not {identity!r}.")
+    raise TypeError(f"An identity is text, a number, a File, ManyFiles, a Column or a tuple of such, not {identity!r}.")

@@ -20,7 +20,7 @@ from typing import IO, Literal
 
 import platformdirs
 
-from episodepipes.base.errors import DataWarning, PipeError
+from episodepipes.base.errors import DataWarning, PipeError, StorageError
 from episodepipes.base.per_process import PerProcess
 from episodepipes.storage.locks import lock, remove_unpinned
 
@@ -31,6 +31,10 @@ _DEFAULT_BYTES = 32 * 2**30
 _PATIENCE = 20.0  # seconds
 
 Kind = Literal["blocks", "files", "columns", "index"]
+
+_EDITIONS: dict[Kind, int] = {"columns": 2, "index": 2}
+"""Of the entries that readers work out, as opposed to download. Raise one when its form or any reader's result changes:
+the older entries then have other names, so they are never served, and are evicted in time."""
 
 
 def disk_cache() -> "DiskCache":
@@ -58,6 +62,8 @@ class DiskCache:
         self._ledger_turn = PerProcess(threading.Lock)  # many threads that poll a file's lock starve its holder
 
     def path(self, kind: Kind, key: object) -> str:
+        if kind in _EDITIONS:
+            key = _EDITIONS[kind], key
         name = hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()
         return os.path.join(self._root, kind, name[:2], name)
 
@@ -154,11 +160,23 @@ class DiskCache:
         if isinstance(error, PipeError):
             raise error
         if self.capacity:
-            cause = "it is full" if error.filename == BYTES else error.strerror
-            message = (
-                f"The cache in {self.folder} cannot be written ({cause}), so {consequence}; see {FOLDER} and {BYTES}."
-            )
+            message = f"{self._failure(error)}, so {consequence}; see {FOLDER} and {BYTES}."
             warnings.warn(message, DataWarning, stacklevel=1)
+
+    @contextmanager
+    def required(self) -> Iterator[None]:
+        """For work that has no use without the cache, so that a failure to write to it is a `StorageError`."""
+        try:
+            yield
+        except PipeError:
+            raise
+        except OSError as error:
+            cure = f"Raise {BYTES}" if error.filename == BYTES else f"Make room, or set {FOLDER} to another folder"
+            raise StorageError(f"{self._failure(error)}. {cure}, and run again.") from error
+
+    def _failure(self, error: OSError) -> str:
+        cause = "it is full" if error.filename == BYTES else error.strerror
+        return f"The cache in {self.folder} cannot be written ({cause})"
 
     def too_small(self, consequence: str) -> None:
         self.unusable(OSError(errno.ENOSPC, "", BYTES), consequence)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from episodepipes.base.errors import ChangedError, PipeError, StorageError
 from episodepipes.base.meter import READ
@@ -28,7 +28,7 @@ class File:
     """Where a file is, and the size and version that it had when listed. It holds no handle.
 
     `id` is its path below the listed folder, and `number` its place in the listing. A local one is a `PathLike`.
-    `url` leaves out any password or signature.
+    Both `id` and `url` have "/" between their parts, on Windows too. `url` leaves out any password or signature.
     """
 
     url: str
@@ -133,10 +133,10 @@ class File:
         A rename changes both the inode and the change time. Either alone does not end a run: chmod and a new hard link
         change only the time, and FUSE mounts renumber their inodes.
         """
-        size, version = local_stamp(status)
-        then, now = self.version.split(), version.split()
-        same = size == self.size and then[0] == now[0] and (then[1:2] == now[1:2] or then[2:] in (now[2:], []))
-        return self if same else replace(self, size=size, version=version)
+        then, now = _LocalVersion.parse(self.version), _LocalVersion.of(status)
+        rewritten = status.st_size != self.size or now.modified != then.modified
+        replaced = now.inode != then.inode and now.changed != then.changed
+        return replace(self, size=status.st_size, version=str(now)) if rewritten or replaced else self
 
     def _stamped(self, size: int, version: str) -> "File":
         return self if (size, version) == (self.size, self.version) else replace(self, size=size, version=version)
@@ -148,6 +148,25 @@ class File:
 
     def __str__(self) -> str:
         return self.url
+
+
+class _LocalVersion(NamedTuple):
+    """Files from one archive often share their size and time of modification, and a rename keeps both."""
+
+    modified: int
+    inode: int
+    changed: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_LocalVersion":
+        return cls(status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+    @classmethod
+    def parse(cls, text: str) -> "_LocalVersion":
+        return cls(*map(int, text.split()))
+
+    def __str__(self) -> str:
+        return f"{self.modified} {self.inode} {self.changed}"
 
 
 class _Metered(io.FileIO):
@@ -188,7 +207,7 @@ def local_file(path: str, id: str = "", number: int = -1) -> File:
         status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         raise StorageError(f"{path}: is a folder; use list_files() to find the files in it.")
-    return File(path, *local_stamp(status), id, number, None, path)
+    return File(with_slashes(path), status.st_size, local_version(status), id, number, None, path)
 
 
 def remote_file(store: Store, entry: Entry, id: str = "", number: int = -1) -> File:
@@ -226,6 +245,10 @@ def is_absent(error: BaseException) -> bool:
     return isinstance(error.__cause__, FileNotFoundError)
 
 
-def local_stamp(status: os.stat_result) -> tuple[int, str]:
-    """Files from one archive often share their size and time of modification, and a rename keeps both."""
-    return status.st_size, f"{status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
+def local_version(status: os.stat_result) -> str:
+    return str(_LocalVersion.of(status))
+
+
+def with_slashes(path: str) -> str:
+    """A local path with "/" between its parts, which Windows takes too. Elsewhere a backslash is part of a name."""
+    return path.replace(os.sep, "/")

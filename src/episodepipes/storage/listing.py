@@ -17,11 +17,12 @@ from episodepipes.storage.file import (
     file_at,
     file_if_any,
     local_file,
-    local_stamp,
+    local_version,
     place_of,
     remote_file,
     resolve,
     storage_errors,
+    with_slashes,
 )
 from episodepipes.storage.remote.store import Store
 
@@ -42,11 +43,13 @@ class Folder:
         """`item` is the folder, or the file at the path `marker` within it."""
         store, path = place_of(item, storage_options)
         listed = item.id if isinstance(item, File) and item.id.endswith(f"/{marker}") else ""
-        return cls(path.removesuffix(f"/{marker}"), store, listed.removesuffix(f"/{marker}"))
+        if (path if store is not None else with_slashes(path)).endswith(f"/{marker}"):
+            path = path[: -len(f"/{marker}")]
+        return cls(path, store, listed.removesuffix(f"/{marker}"))
 
     @property
     def url(self) -> str:
-        return self._path if self._store is None else self._store.url(self._path)
+        return with_slashes(self._path) if self._store is None else self._store.url(self._path)
 
     @property
     def remote(self) -> bool:
@@ -55,7 +58,7 @@ class Folder:
     @property
     def version(self) -> str:
         """That of a local folder changes whenever a file in it is renamed, replaced or removed. Others have none."""
-        return local_stamp(os.stat(self._path))[1] if self._store is None else ""
+        return local_version(os.stat(self._path)) if self._store is None else ""
 
     def folder(self, path: str) -> "Folder":
         return Folder(below(self._store, self._path, path), self._store)
@@ -83,6 +86,7 @@ def find_files(
 ) -> list[File]:
     """The matches in order. `url` is taken literally; if it is a file, that file is the only match."""
     remote, root = resolve(url, storage_options)
+    pattern = with_slashes(pattern)
     depth = None if "**" in pattern else pattern.count("/") + 1
     with storage_errors(os.fspath(url)):
         found = dict(_local(root, depth)) if remote is None else remote.walk(root, depth)

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import IO, Any, cast
 
 from episodepipes.storage.file import File
@@ -25,6 +26,11 @@ class Part(File):
     @property
     def name(self) -> str:
         return posixpath.basename(self.url)
+
+    @cached_property
+    def identity(self) -> str:
+        """Names this version of the member in a cache. An archive that was appended to may hold a name twice."""
+        return f"{self.whole.identity}\0{self.start}\0{self.size}"
 
     def _located_(self, start: int, stop: int) -> tuple[File, int, int]:
         return self.whole._located_(self.start + start, self.start + min(stop, self.size))
