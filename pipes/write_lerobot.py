@@ -1,10 +1,7 @@
 """Episodes to a LeRobot dataset."""
 
 import json
-import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import accumulate, count
@@ -21,6 +18,7 @@ from episodepipes.chain.report import Outcome
 from episodepipes.core.episode import Episode, expect_episode, rate_of
 from episodepipes.formats.lerobot.metadata import INFO
 from episodepipes.pipes.lerobot_writing.features import COUNTED, features_of, tasks_of, warn_of_losses
+from episodepipes.pipes.lerobot_writing.folder import check_target, draft_for
 from episodepipes.pipes.lerobot_writing.tables import (
     DATA,
     IN_CHUNK,
@@ -35,9 +33,7 @@ from episodepipes.pipes.lerobot_writing.videos import ENCODERS, files_of, in_fil
 from episodepipes.pipes.map import map
 from episodepipes.pipes.source import source
 from episodepipes.pipes.statistics.tally import Tally
-from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import Location, resolve
-from episodepipes.storage.locks import lock
 
 
 @dataclass(eq=False)
@@ -49,9 +45,11 @@ class write_lerobot(Stream[Episode, Outcome]):
 
     - `fps`, `task`, `names` and `robot_type` are by default those of the episodes. `task` is a text, or the key that
       has it. `names` has, by key, the names of its dimensions.
-    - `codec` has LeRobot's settings, which the encoder's `options` may change, as in `{"crf": "20"}`.
-    - The folder appears only when it is whole. After a kill, the same call goes on from the videos that were done.
-    - A dataset that is there already is an error unless `overwrite` is set. Any other folder must be empty.
+    - `codec` has LeRobot's settings, which the encoder's `options` may change, as in `{"crf": "20"}`. A camera has one
+      codec: by default that of its copied files, or else "av1".
+    - The dataset appears only when it is whole. After a kill, the same call goes on from the videos that were done.
+    - A dataset that is there already is an error unless `overwrite` is set, which replaces its own files and no others.
+      Any other folder must be empty.
 
     >>> import episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"action": [[0.5, 1.0]] * 3})])
@@ -66,13 +64,13 @@ class write_lerobot(Stream[Episode, Outcome]):
     task: str | None = None
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     robot_type: str | None = None
-    codec: Literal["av1", "h264"] = "av1"
+    codec: Literal["av1", "h264"] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     overwrite: bool = False
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        one_of(ENCODERS, codec=self.codec)
+        one_of((*ENCODERS, None), codec=self.codec)
         if self.fps is not None and not self.fps > 0:
             raise ValueError(f"fps must be above 0, not {self.fps}.")
         store, path = resolve(self.folder)
@@ -86,7 +84,7 @@ class write_lerobot(Stream[Episode, Outcome]):
         return replace(super()._traits_(upstream, depth), catalogue=False)
 
     def run(self, items: Iterator[Episode], context: Context) -> Iterator[Outcome]:
-        self._check_target()
+        check_target(self._target, self.overwrite)
         episodes = [expect_episode(item, self) for item in items]
         if not episodes:
             raise DataError("No episode reached write_lerobot: the stages before it left none.")
@@ -94,7 +92,8 @@ class write_lerobot(Stream[Episode, Outcome]):
             raise DataError(f"{empty[0]}: has no steps, and LeRobot needs some; filter() it out.")
         fps, features = self._rate(episodes), features_of(episodes, self.names)
         tasks = dict.fromkeys(task for episode in episodes for task in tasks_of(episode, self.task))
-        videos = {name: files_of(episodes, one, fps) for name, one in features.items() if one.kind == "video"}
+        codec = self.codec or ("av1" if self.options else None)  # options are those of one encoder
+        videos = {name: files_of(episodes, one, fps, codec) for name, one in features.items() if one.kind == "video"}
         warn_of_losses(episodes, features, self.task)
 
         clips = {
@@ -102,18 +101,15 @@ class write_lerobot(Stream[Episode, Outcome]):
             for name, files in videos.items()
         }
         firsts, numbered = [0, *accumulate(len(episode) for episode in episodes)], dict(zip(tasks, count()))
-        encoder, usual = ENCODERS[self.codec]
-        options = usual | {name: str(value) for name, value in self.options.items()}
-        with self._draft() as root:
+        options = {name: str(value) for name, value in self.options.items()}
+        with draft_for(self._target, self.overwrite) as root:
             tables = Tables(root, episodes, firsts, features, fps, self.task, numbered, clips)
             paths = {
                 root / VIDEOS.format(video_key=name, **place(at)): file
                 for name, files in videos.items()
                 for at, file in enumerate(files)
             }
-            jobs: list[Callable[[], Any]] = [
-                partial(file.write, path, fps, encoder, options) for path, file in paths.items()
-            ]
+            jobs: list[Callable[[], Any]] = [partial(file.write, path, fps, options) for path, file in paths.items()]
             jobs += [partial(tables.write, *pair) for pair in enumerate(in_files(episodes, range(len(episodes))))]
             total: dict[str, Tally] = {}
             done: Pipe[Any] = source(jobs) | map(call, workers=self.workers)
@@ -168,33 +164,3 @@ class write_lerobot(Stream[Episode, Outcome]):
         for name, content in (("meta/stats.json", found), (INFO, info)):
             with new_file(tables.root / name) as stream:
                 stream.write(json.dumps(content, indent=4).encode())
-
-    def _check_target(self) -> None:
-        target = self._target
-        with write_errors(str(target)):
-            taken = target.exists() and any(target.iterdir())
-        if os.path.ismount(target):
-            raise StorageError(f"{target}: is a mount, which cannot be replaced in one step; name a folder within it.")
-        if taken and not (target / INFO).exists():
-            raise StorageError(f"{target}: is not empty, and holds no LeRobot dataset; name a new folder.")
-        if taken and not self.overwrite:
-            raise StorageError(f"{target}: holds a dataset already; pass overwrite=True to replace it.")
-
-    @contextmanager
-    def _draft(self) -> Iterator[Path]:
-        """A hidden folder, which takes the target's place if the block ends well. Only videos are kept from before."""
-        target = self._target
-        draft, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("unfinished", "replaced"))
-        with write_errors(str(target)):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with lock(f"{draft}.lck") as mine:
-                if not mine:
-                    raise StorageError(f"{target}: another process is writing it.")
-                for stale in (draft / "meta", draft / "data", old):
-                    shutil.rmtree(stale, ignore_errors=True)
-                yield draft
-                self._check_target()
-                if (target / INFO).exists():
-                    target.rename(old)
-                draft.rename(target)
-                shutil.rmtree(old, ignore_errors=True)

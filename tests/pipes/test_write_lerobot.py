@@ -1,7 +1,11 @@
+import itertools
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -74,9 +78,27 @@ def test_a_video_that_is_kept_whole_is_copied_and_no_other(tmp_path):
         assert ep.describe(back).keys["action"].names == ["x", "y"] and back[0].meta["robot_type"] == "ball"
         return len({next(tmp_path.glob(f"{name}/videos/*/*/*")).read_bytes() for name in "ab"}) == 1
 
-    assert copied(first) and copied(first[::-1])
+    assert copied(first) and not copied(first[::-1])  # LeRobot's tools need a file's episodes in order
     assert not copied(first[:1]) and not copied(first | ep.map(lambda episode: episode[1:]))
     assert not copied(first | ep.resample(10))
+
+
+def test_a_camera_has_one_codec(tmp_path):
+    a, b, c = (written(made(3, 3), tmp_path / n, codec=c) for n, c in {"a": "h264", "b": "h264", "c": "av1"}.items())
+
+    def codecs(episodes, **options):
+        written(ep.source(episodes), folder := tmp_path / "new", overwrite=True, **options)
+        found = {json.loads((folder / "meta/info.json").read_text())["features"][CAMERA]["info"]["video.codec"]}
+        for path in folder.rglob("*.mp4"):
+            with av.open(path) as container:
+                found.add(container.streams.video[0].codec_context.codec.canonical_name)
+        return found
+
+    assert codecs([*a, b[0]]) == codecs([*a, *b, *c]) == {"h264"} and codecs([*a, b[0]], codec="av1") == {"av1"}
+    assert (
+        codecs([*a, b[0]])
+        and min(tmp_path.glob("new/**/*.mp4")).read_bytes() == min(tmp_path.glob("a/**/*.mp4")).read_bytes()
+    )
 
 
 def test_every_key_that_cannot_be_held_is_named_first(tmp_path):
@@ -104,6 +126,75 @@ def test_nothing_is_overwritten_unasked(tmp_path):
         written(made(3), tmp_path, overwrite=True)
     trimmed = ep.open_dataset(tmp_path / "a") | ep.map(lambda episode: episode[1:])
     assert list(map(len, written(trimmed, tmp_path / "a", overwrite=True))) == [1]
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+OTHERS = ["README.md", ".git/HEAD", "meta/modality.json", "data/chunk-000/notes.txt", f"videos/{CAMERA}/raw.mp4"]
+
+
+def with_others(folder):
+    for name in OTHERS:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("the only copy")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["set", "link", "."])
+def test_overwriting_replaces_the_dataset_and_nothing_else(tmp_path, monkeypatch, name):
+    written(made(2, 3), folder := tmp_path / "set")
+    (tmp_path / "link").symlink_to(with_others(folder))
+    monkeypatch.chdir(folder if name == "." else tmp_path)
+    blind = ep.open_dataset(name) | ep.select("action", "task", "fps") | ep.take(1)
+    written(blind, tmp_path / "expected")
+    assert list(map(len, written(blind, name, overwrite=True))) == [2] and (tmp_path / "link").is_symlink()
+    assert files_in(Path(name)) == files_in(with_others(tmp_path / "expected"))
+
+
+def test_overwriting_never_reaches_what_is_not_the_datasets(tmp_path):
+    written(made(2), tmp_path / "a")
+    before = files_in(tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "links", copy_function=os.symlink)
+    assert list(map(len, written(made(3), tmp_path / "links", overwrite=True))) == [3]
+    shutil.rmtree(tmp_path / "links/videos")
+    (tmp_path / "links/videos").symlink_to(tmp_path / "a/videos")
+    with pytest.raises(ep.StorageError, match="videos: is a link"):
+        written(made(3), tmp_path / "links", overwrite=True)
+    written(made(2) | ep.select("action", "task", "fps"), tmp_path / "blind")
+    shutil.copytree(tmp_path / "a/videos", tmp_path / "blind/videos")
+    with pytest.raises(ep.StorageError, match="no part of its dataset"):
+        written(made(3), tmp_path / "blind", overwrite=True)
+    assert files_in(tmp_path / "a") == before and len(ep.open_dataset(tmp_path / "blind")[0]) == 2
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_the_same_job_finishes_after_a_stop_at_any_rename(tmp_path, monkeypatch, in_place):
+    def job(folder):
+        source = ep.open_dataset(folder if in_place else tmp_path / "old") | ep.map(lambda episode: episode[1:])
+        written(source, folder, overwrite=in_place, codec="h264", workers=0)
+
+    def prepared(name):
+        if in_place:
+            return with_others(shutil.copytree(tmp_path / "old", tmp_path / name))
+        (tmp_path / name).mkdir()
+        return tmp_path / name
+
+    def replace(*paths):
+        """Each folder is copied as a kill would leave it."""
+        shutil.copytree(whole, tmp_path / f"stopped {next(stops)}")
+        real(*paths)
+
+    written(made(3, 4), tmp_path / "old", codec="h264")
+    whole, stops, real = prepared("whole"), itertools.count(), os.replace
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "replace", replace)
+        job(whole)
+    assert next(stops) > 12
+    for folder in tmp_path.glob("stopped *"):
+        job(folder)
+        assert files_in(folder) == files_in(whole)
 
 
 KILLED = """
@@ -141,6 +232,13 @@ def test_converting_from_the_shell(tmp_path, capsys, write):
     assert main(["convert", lerobot, npz, "--to", "npz"]) == 0
     for first, last in zip(ep.open_dataset(source), ep.open_dataset(npz), strict=True):
         assert np.array_equal(first["action"][:], last["action"][:]) and json.loads(str(last.meta["tasks"])) == ["go"]
+
+
+def test_converting_again_into_a_folder_of_the_source_does_not_convert_its_own_files(tmp_path):
+    (made(2, 3) | ep.write_npz(tmp_path)).run()
+    for _ in range(2):
+        assert main(["convert", str(tmp_path), str(tmp_path / "out"), "--to", "npz"]) == 0
+    assert sorted(os.listdir(tmp_path / "out")) == ["0.npz", "1.npz"]
 
 
 def test_any_id_gives_a_safe_name(tmp_path):
@@ -183,7 +281,7 @@ def their_loader(monkeypatch, tmp_path):
 def test_lerobot_reads_what_is_written_as_the_recipe_does(tmp_path, their_loader, monkeypatch, copied):
     monkeypatch.setattr(videos, "_FEWEST", 8)
     source = made(5, 9, 1, 7, **ODD)
-    written(written(source, tmp_path / "first")[::-1] if copied else source, tmp_path / "new")
+    written(written(source, tmp_path / "first") if copied else source, tmp_path / "new")
     options = {"delta_timestamps": {"action": [-0.05, 0, 0.2], CAMERA: [-0.1, 0]}, "episodes": [0, 1, 3]}
     theirs = their_loader(tmp_path / "new", 4, **options)
     for ours, expected in zip(recipe.batches(tmp_path / "new", 4, shuffle=False, **options), theirs, strict=True):

@@ -1,5 +1,7 @@
 """`episodepipes convert`."""
 
+from pathlib import Path
+
 import episodepipes as ep
 from episodepipes.cli.dataset import Dataset
 from episodepipes.cli.result import Result
@@ -9,7 +11,12 @@ def convert(
     dataset: Dataset, target: str, to: str, keys: list[str] | None, fps: float | None, task: str | None, overwrite: bool
 ) -> Result:
     """Write a dataset in another format. After a kill, the same command goes on from what was done."""
-    episodes = dataset.opened().episodes
+    located, folder = dataset.located(), Path(target).expanduser().resolve()
+    # A target within the source holds what a killed run wrote, which is no part of the source.
+    sources = None
+    if "://" not in dataset.url and Path(dataset.url).expanduser().resolve() in folder.parents:
+        sources = [file for file in located.found.files if folder not in Path(file).resolve().parents]
+    episodes = located.opened(sources or None).episodes
     if keys:
         first = episodes.peek()
         episodes |= ep.select(

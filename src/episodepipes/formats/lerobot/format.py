@@ -27,6 +27,7 @@ from episodepipes.extending import (
 from episodepipes.formats.lerobot.cameras import VideoFile
 from episodepipes.formats.lerobot.columns import Absent, DataFile, TaskText
 from episodepipes.formats.lerobot.metadata import INFO, Listed, Metadata
+from episodepipes.formats.lerobot.unfinished import dataset_files
 
 
 @dataclass(eq=False, kw_only=True)
@@ -46,7 +47,7 @@ class LeRobot(Format):
         return Folder.at(item, storage_options, INFO)
 
     def open(self, file: Folder) -> EpisodeTable:
-        dataset = Metadata(file.url, file.files())
+        dataset = Metadata(file.url, dataset_files(file))
         present = list(dict.fromkeys([*dataset.features, "task"]))
         keys = present if self.keys is None else list(self.keys)
         if unknown := [key for key in keys if key not in present]:
