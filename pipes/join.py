@@ -14,11 +14,13 @@ from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.slices import row_count, sliced
+from episodepipes.core.slices import Extent, sliced, untrimmed_extent
 from episodepipes.pipes.opening import Opener
 from episodepipes.pipes.source import source
 from episodepipes.reading.encoded import FromColumns
 from episodepipes.storage.file import File, Location, as_file, is_absent
+
+_FEW_ROWS = 3  # that may be cut however short the episode, as recorders do not start together
 
 
 @dataclass(eq=False)
@@ -29,7 +31,10 @@ class join(Opener[Episode]):
     suffix. It may also be a function from the episode to such a path, an absolute one, a URL or a `File`.
 
     - `align="exact"` needs equal lengths. "start" and "end" line those ends up and cut the longer one; with
-      `shorten=False` only the partner may be cut.
+      `shorten=False` only the partner may be cut. Cutting more than the share `max_cut` of either is an error,
+      since their rates are then likely to differ.
+    - A trimmed episode, or a piece of one, gets the rows that it would have got before it was trimmed. Pass
+      `as_trimmed=True` if the partner holds only the steps that are left.
     - "nearest" gives each step the partner's row that is nearest in time. `on` names the episode's key of times and
       the partner's, and a step with no row within `tolerance` is an error.
     - Up to `max_errors` episodes that cannot be joined are skipped. `storage_options` serves URLs.
@@ -50,6 +55,8 @@ class join(Opener[Episode]):
     shorten: bool = True
     on: tuple[str, str] | None = None
     tolerance: float | None = None
+    max_cut: float = 0.4
+    as_trimmed: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,6 +68,8 @@ class join(Opener[Episode]):
                 raise ValueError('on and tolerance only have a meaning with align="nearest".')
         elif isinstance(self.on, str) or len(self.on or ()) != 2 or self.tolerance is None or not self.tolerance >= 0:
             raise ValueError('align="nearest" needs on=(key, partner\'s key), and a tolerance of 0 or more.')
+        if not 0 <= self.max_cut <= 1:
+            raise ValueError(f"max_cut is a share from 0 to 1, not {self.max_cut}.")
         self._partners: dict[tuple[Any, ...], Episode] = {}
 
     def _episode(self, item: Episode) -> Episode:
@@ -111,21 +120,47 @@ class join(Opener[Episode]):
 
     def _aligned(self, episode: Episode, partner: Episode) -> tuple[Episode, Episode]:
         """Both at one length. A final observation counts as a row, so n actions end with n + 1 frames."""
-        rows, theirs = row_count(episode), row_count(partner)
-        lengths = f"{episode.location} has {len(episode)} steps but {partner.location} has {len(partner)}"
-        if self.align == "exact" and len(episode) != len(partner) and rows != theirs:
+        ours, theirs = self._extent(episode), self._extent(partner)
+        lengths = f"{episode.location} has {ours.steps} steps but {partner.location} has {theirs.steps}"
+        alike = ours.start == theirs.start and len(episode) == len(partner)
+        if (ours, theirs) != (Extent.of(episode), Extent.of(partner)):
+            lengths += " (before trimming; pass as_trimmed=True to join them as they are now)"
+        if self.align == "end" or not alike:
+            self._check_lengths(ours, theirs, lengths)
+        ahead = ours.start - theirs.start  # of the partner's row for the episode's first
+        if self.align == "end":
+            ahead += theirs.rows - ours.rows
+        start, their_start = max(-ahead, 0), max(ahead, 0)
+        length = max(min(len(episode) - start, len(partner) - their_start), 0)
+        if length < len(episode) and not (self.shorten and length):
+            raise DataError(f"{lengths}, too few to give each of them one.")
+        # After a trimmed end, the partner's next row is out of reach, unless the partner has final rows.
+        extra = ours.start + len(episode) >= ours.steps or theirs.rows > ours.steps
+        return sliced(episode, start, length, extra=True), sliced(partner, their_start, length, extra=extra)
+
+    def _extent(self, episode: Episode) -> Extent:
+        if (extent := Extent.of(episode) if self.as_trimmed else untrimmed_extent(episode)) is None:
+            raise DataError(
+                f"{episode.location}: starts at step {episode.first_step}, and its rate or columns have changed since. "
+                "Put join before the stage that trims, or pass as_trimmed=True if the partner has just these steps."
+            )
+        return extent
+
+    def _check_lengths(self, ours: Extent, theirs: Extent, lengths: str) -> None:
+        fewer, more = sorted((ours.rows, theirs.rows))
+        if fewer and more - fewer > max(self.max_cut * more, _FEW_ROWS) and self.align != "exact":
+            raise DataError(
+                f"{lengths}, so {more - fewer} would be cut. If their rates differ, subsample() the faster one first, "
+                'or use align="nearest". If the partner holds several episodes, join before cut(). '
+                "If the longer one only goes on for longer, pass max_cut=1."
+            )
+        if self.align == "exact" and ours.steps != theirs.steps and fewer != more:
             raise DataError(f'{lengths}; pass align="start", "end" or "nearest" to say which belong together.')
-        if self.align == "end" and len(episode) == len(partner) and rows != theirs:
+        if self.align == "end" and ours.steps == theirs.steps and fewer != more:
             raise DataError(
                 f"{lengths}, and only one has a final row, so their ends are in doubt; if no row is missing, "
                 'pass align="exact".'
             )
-        shared = min(rows, theirs)
-        start, their_start = (rows - shared, theirs - shared) if self.align == "end" else (0, 0)
-        length = max(min(len(episode) - start, len(partner) - their_start), 0)
-        if length < len(episode) and not (self.shorten and length):
-            raise DataError(f"{lengths}, too few to give each of them one.")
-        return sliced(episode, start, length, extra=True), sliced(partner, their_start, length, extra=True)
 
 
 class NearestRows(FromColumns):

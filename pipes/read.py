@@ -99,7 +99,6 @@ def _named(episode: Episode, file: Any, k: int | None = None) -> Episode:
         location=location if unplaced else episode.location,
         number=getattr(file, "number", -1) if k is None else episode.number,
         file=file if isinstance(file, File) else None,
-        _length_in_file=episode.length if k is None else -1,
     )
 
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -13,19 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import ChangedError, DataError, DataWarning
+from episodepipes.base.errors import ChangedError, DataError
 from episodepipes.chain.bases import Context, Executor, Map
 from episodepipes.chain.link import Traits
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.slices import Extent, untrimmed_extent
 from episodepipes.formats import npz, zips
 from episodepipes.formats.npz_writer import NpzWriter
+from episodepipes.pipes.exported import Comparison
 from episodepipes.pipes.filter import Sieve, Skip
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.atomic import write_errors
-from episodepipes.storage.file import Location, below, resolve
+from episodepipes.storage.file import File, Location, below, file_at, resolve
 from episodepipes.storage.writing import Target, target
 
 _LONGEST_NAME = 255  # bytes
@@ -41,8 +42,10 @@ class write_npz(Map[Episode, Outcome]):
 
     - In its own file, an episode's new and changed keys are written, and every other member stays, read or not.
       One with no change is "skipped". A file of any other format is refused, and left as it is.
-    - In `folder`, its name is its id with the suffix ".npz", made safe where it must be. One that is there already is
-      "skipped", unless `overwrite` is set. Meta that is a list or a dict is written as JSON text.
+    - In `folder`, its name is its id with the suffix ".npz", made safe where it must be. Meta that is a list or a dict
+      is written as JSON text.
+    - Unless `overwrite` is set, a file in `folder` that holds the episode already is "skipped", and one that holds
+      something else is an error. With `compare=False` only its keys and lengths must agree, as suits random values.
     - `compress` deflates the new arrays that gain by it.
     - On S3, a write is conditional on the version that was read, or on the file being new. Other stores are refused.
 
@@ -60,10 +63,12 @@ class write_npz(Map[Episode, Outcome]):
     workers: int | None = 0
     executor: Executor = "threads"
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    compare: bool = True
 
     def __post_init__(self) -> None:
         self._store, self._folder = (None, "") if self.folder is None else resolve(self.folder, self.storage_options)
         self._owners: dict[str, str] = {}
+        self._comparison = Comparison(_values, self.compare)
         target(self._store, self._folder)
 
     def _parts_(self) -> tuple[Stage[Any, Any], ...]:
@@ -90,13 +95,8 @@ class write_npz(Map[Episode, Outcome]):
 
     def _export(self, episode: Episode, place: Target) -> bool:
         if not self.overwrite and place.exists():
+            self._check_holds(episode, place)
             return False
-        if any(part.startswith(".") for part in _name_of(episode).split("/")):
-            warnings.warn(
-                f"{place.url} is a hidden name, which open_dataset passes over; list it with a dot in the pattern.",
-                DataWarning,
-                stacklevel=1,
-            )
         try:
             with place.written(new=not self.overwrite) as stream, NpzWriter(stream) as writer:
                 for key, column in episode._all_columns_.items():
@@ -107,8 +107,16 @@ class write_npz(Map[Episode, Outcome]):
         except ChangedError:
             if self.overwrite or not place.exists():  # it is the source that changed
                 raise
+            self._check_holds(episode, place)
             return False
         return True
+
+    def _check_holds(self, episode: Episode, place: Target) -> None:
+        if difference := self._comparison.difference(episode, file_at(self._store, place.path)):
+            raise DataError(
+                f"{place.url}: is there already, and does not hold {episode.location}: it {difference}. Name another "
+                "folder, or pass overwrite=True. If values are meant to vary between runs, pass compare=False."
+            )
 
     def _update(self, episode: Episode, place: Target) -> bool:
         file = episode.file
@@ -117,7 +125,7 @@ class write_npz(Map[Episode, Outcome]):
         changed = [key for key, array in stored.items() if not array or (array.file.url, array.key) != (file.url, key)]
         if len(changed) == len(stored) and not npz.is_npz(file):
             raise DataError(f"{file}: is not an npz file, so it cannot be written back; give write_npz a folder.")
-        if episode.length != episode._length_in_file:  # noqa: SLF001  # a released argument
+        if not _is_whole(episode, file):
             raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
         if not changed:
             return False
@@ -134,6 +142,18 @@ class write_npz(Map[Episode, Outcome]):
         return True
 
 
+def _is_whole(episode: Episode, file: File) -> bool:
+    """Whether the episode has all the steps of its npz file."""
+    stored = filter(None, map(npz.stored_array, episode.columns.values()))
+    if not episode.first_step and any((array.file.url, array.rows) == (file.url, len(episode)) for array in stored):
+        return True
+    if untrimmed_extent(episode) != Extent.of(episode) or episode.location.startswith(f"{file}, episode "):
+        return False
+    rows = {key: array.rows for key, array in npz.all_arrays(file).items()}
+    replaced = [len(episode[key]) == rows[key] for key in episode if rows.get(key)]
+    return len(episode) in rows.values() and (any(replaced) or not replaced)
+
+
 def _name_of(episode: Episode) -> str:
     """Its file's path below the folder. An id that can be such a path is kept."""
     path = PurePosixPath(episode.id.replace("\\", "/") or str(episode.number))
@@ -146,9 +166,9 @@ def _name_of(episode: Episode) -> str:
 
 
 def _safe(part: str, longest: int) -> str:
-    """A part of an id, as a name that stays within its folder and that a file system takes."""
+    """A part of an id, as a name that stays within its folder, is not hidden, and that a file system takes."""
     with suppress(UnicodeError):
-        if part not in ("", ".", "..") and "\0" not in part and len(os.fsencode(part)) <= longest:
+        if part and not part.startswith(".") and "\0" not in part and len(os.fsencode(part)) <= longest:
             return part
     plain = re.sub(r"[^A-Za-z0-9-]", "_", part)[:64]
     return f"{plain}~{hashlib.blake2b(part.encode(errors='surrogatepass'), digest_size=8).hexdigest()}"

@@ -102,7 +102,7 @@ def recordings(
     episodes = (
         ep.source(logs)
         | reader
-        | ep.join("recording.mp4", ep.read_video("pov"), align="end", shorten=False)
+        | ep.join("recording.mp4", ep.read_video("pov"), align="end", shorten=False, max_cut=1)
         | ep.map(_nested_names)
         | ep.map(_with_last)
         | ep.scan(

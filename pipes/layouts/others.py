@@ -44,7 +44,9 @@ def gr1(found: Found) -> Recognised:
 def minerl(found: Found) -> Recognised:
     released = [file for file in found.files if file.name == "rendered.npz"]
     reader = found.reader(read_npz, length_from="reward") if released else found.reader(read_table, records="tick")
-    frames = join("recording.mp4", read_video("pov"), align="end", shorten=False, max_errors=found.max_errors)
+    frames = join(
+        "recording.mp4", read_video("pov"), align="end", shorten=False, max_cut=1, max_errors=found.max_errors
+    )
     return replace(found, files=released or found.files).read("MineRL", reader | frames)
 
 

@@ -104,7 +104,9 @@ def test_a_reader_goes_on_while_a_column_is_added(s3, tmp_path, monkeypatch):
 def test_exporting_keeps_what_is_there(s3, tmp_path):
     url = s3.publish(tmp_path)
     assert len((episodes(3, 4) | ep.write_npz(url, storage_options=s3.options)).run().written) == 2
-    report = (episodes(5, 5, 5) | ep.write_npz(url, storage_options=s3.options)).run()
+    with pytest.raises(ep.DataError, match="is there already"):
+        (episodes(5) | ep.write_npz(url, storage_options=s3.options)).run()
+    report = (episodes(3, 4, 5) | ep.write_npz(url, storage_options=s3.options)).run()
     assert report.written == [f"{url}/2.npz"] and len(loaded(s3, f"{url}/1.npz")["x"]) == 4
     (episodes(5, 5) | ep.write_npz(url, overwrite=True, storage_options=s3.options)).run()
     assert len(loaded(s3, f"{url}/1.npz")["x"]) == 5

@@ -48,6 +48,40 @@ def test_a_final_observation_counts_as_a_row(tmp_path, align, rows, length, obs,
     assert (len(episode), contents(episode)["obs"], contents(episode)["y"]) == (length, obs, y)
 
 
+@pytest.mark.parametrize(("align", "rows"), [("exact", 40), ("start", 37), ("start", 43), ("end", 37), ("end", 43)])
+@pytest.mark.parametrize("steps", [slice(10, None), slice(None, 30), slice(1, 39), slice(20, 25)], ids=str)
+def test_trimming_first_gives_the_same_pairs(tmp_path, align, rows, steps):
+    episodes, join = pair(tmp_path, 40, rows), ep.join(".csv", ep.read_table(), align=align)
+    expected = [(x, y) for x, y in pairs((episodes | join).peek()) if x in range(40)[steps]]
+    assert pairs((episodes | ep.map(lambda episode: episode[steps]) | join).peek()) == expected
+
+
+def pairs(episode):
+    return list(zip(*(episode[key][: len(episode)].tolist() for key in "xy"), strict=True))
+
+
+def test_pieces_get_their_own_rows(tmp_path):
+    flagged = pair(tmp_path, 9, 9) | ep.derive("end", lambda x: x % 3 == 2, "x")
+    pieces = flagged | ep.n_step(1, 1, offset=0, terminal="end", reward="x") | ep.join(".csv", ep.read_table())
+    assert [contents(piece)["y"] for piece in pieces] == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+
+
+def test_a_partner_that_was_made_after_trimming(tmp_path):
+    trimmed = pair(tmp_path, 5, 3) | ep.map(lambda episode: episode[2:])
+    for episodes in (trimmed, trimmed | ep.subsample(2, offset=0)):
+        with pytest.raises(ep.DataError, match="as_trimmed=True"):
+            list(episodes | ep.join(".csv", ep.read_table()))
+    assert pairs((trimmed | ep.join(".csv", ep.read_table(), as_trimmed=True)).peek()) == [(2, 0), (3, 1), (4, 2)]
+
+
+@pytest.mark.parametrize(("align", "steps", "rows"), [("start", 40, 10), ("end", 41, 21), ("start", 20, 40)])
+def test_most_of_either_side_is_cut_only_on_request(tmp_path, align, steps, rows):
+    episodes = pair(tmp_path, steps, rows)
+    with pytest.raises(ep.DataError, match=rf"has {steps} steps .* has {rows}, .*max_cut=1"):
+        list(episodes | ep.join(".csv", ep.read_table(), align=align))
+    assert len((episodes | ep.join(".csv", ep.read_table(), align=align, max_cut=1)).peek()) == min(steps, rows)
+
+
 def test_ends_that_are_in_doubt_and_an_empty_partner(tmp_path):
     with pytest.raises(ep.DataError, match="has 0, too few"):
         list(pair(tmp_path, 3, 0) | ep.join(".csv", ep.read_table(), align="start"))

@@ -94,7 +94,6 @@ class Episode:
     first_step: int = field(default=0, kw_only=True)
     source: int = field(default=-1, kw_only=True)
     about: About | None = field(default=None, kw_only=True)
-    _length_in_file: int = field(default=-1, kw_only=True)
 
     def __post_init__(self) -> None:
         if not self.location:
@@ -162,7 +161,8 @@ class Episode:
             raise ValueError("A slice of an episode has no step; use subsample() or resample().")
 
         def column(key: str) -> Column:
-            return Slice(self.columns[key], steps.start, len(steps) + len(self.columns[key]) - self.length)
+            rows = len(steps) + len(self.columns[key]) - self.length
+            return Slice(self.columns[key], steps.start, rows, trimmed=True)
 
         if len(steps) == self.length:
             return self

@@ -1,6 +1,7 @@
 """The arrays of an npz archive, as lazy columns."""
 
 import math
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -145,6 +146,11 @@ def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int
                 member = zips.member(stream, entries[key], "np.savez")
                 arrays[key] = NpzArray(file, key, member, _header(stream, member, max_bytes), verify)
     return arrays
+
+
+def all_arrays(file: File) -> dict[str, NpzArray]:
+    """Every array of the file, of whatever size, from the headers alone."""
+    return read_arrays(file, list, sys.maxsize, verify=False)
 
 
 def is_npz(file: File) -> bool:
