@@ -1,5 +1,6 @@
 """Working on a file while holding its lock."""
 
+import math
 import traceback
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -7,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from episodepipes.base.errors import ChangedError, DataError, PipeError, StorageError, UnsafeStoreError
+from episodepipes.base.errors import ChangedError, DataError, PipeError, StorageError, UnsafeStoreError, at_least
 from episodepipes.chain.bases import Context, Executor, Map
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.report import Outcome
@@ -24,9 +25,13 @@ from episodepipes.storage.writing import target
 class locked(Map[File | Location, Outcome]):
     """Run `stage` on each file while holding the lock `<file>.lck`, and give its `status`, `file` and `error`.
 
-    The file is opened inside the lock, so the stage sees what the last holder wrote. A file whose lock is taken is
-    tried again after all others, and is then "busy". One on which the stage raises is "failed", and the rest go on.
-    `workers` files are in hand at once, so that reading, computing and writing overlap.
+    The file is opened inside the lock, so the stage sees what the last holder wrote. `workers` files are in hand at
+    once, so that reading, computing and writing overlap.
+
+    - A file whose lock is taken comes after all others, and then waits for the holder. It is "busy" if it has waited
+      `wait` seconds, or if the holder is this very process.
+    - A file on which the stage raises is "failed", and the rest go on. If more than `max_errors` fail, `run()` ends
+      with a `JobError`.
 
     S3 has no locks. There `<file>.lck` only spares others the work, and the second try goes ahead despite it;
     `write_npz` replaces only the version that it read, and a file on which it loses that race is done anew.
@@ -45,10 +50,15 @@ class locked(Map[File | Location, Outcome]):
     workers: int | None = 3
     executor: Executor = "threads"
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    max_errors: int = 0
+    wait: float = math.inf
 
     def __post_init__(self) -> None:
         if not isinstance(self.stage, Stage):
             raise TypeError(f"locked takes a stage, such as read_npz() | ... | write_npz(), not {self.stage!r}.")
+        at_least(0, max_errors=self.max_errors)
+        if not self.wait >= 0:
+            raise ValueError(f"wait is 0 or more seconds, not {self.wait}.")
         self.workers = 0 if (self.workers, self.executor) == (1, "threads") else self.workers  # one needs no thread
 
     def _parts_(self) -> tuple[Stage[Any, Any], ...]:
@@ -63,8 +73,10 @@ class locked(Map[File | Location, Outcome]):
         place, listed = target(store, within), (item.id, item.number) if isinstance(item, File) else ()
         path = place.url
         try:
-            with place.claimed(last_try=last_try) as mine:
+            with place.claimed(last_try=last_try, seconds=self.wait) as mine:
                 results = self._winning(partial(file_at, store, within, *listed), context) if mine else None
+            if results is None and mine and last_try:
+                raise ChangedError(f"{path}: other writers keep replacing it; run the job again when they are done.")
             if results is None:
                 return Outcome("busy", path)
         except UnsafeStoreError:
@@ -117,7 +129,7 @@ def _last_try(busy: _Busy, stage: locked) -> Outcome:
 
 @dataclass(eq=False)
 class _BusyLast(Stage[Any, Outcome]):
-    """Tries the busy files again at the end."""
+    """Tries the busy files again at the end, and notes the failures that are allowed."""
 
     owner: locked
 
@@ -139,4 +151,13 @@ class _BusyLast(Stage[Any, Outcome]):
             again = (Job(_last_try, busy, (self.owner,)) for busy in waiting)
             yield from place.run.deliver(again, place.link.incoming.workers, live=True, blocking=True)
 
-        return replace(upstream.streamed(self._name_, outcomes()), size=upstream.size)
+        def within_budget() -> Generator[Outcome, None, None]:
+            left = self.owner.max_errors
+            with closing(outcomes()) as each:
+                for outcome in each:
+                    if outcome.error is not None and left:
+                        left -= 1
+                        place.run.skip(outcome.error)  # type: ignore[arg-type]  # a job may skip any error
+                    yield outcome
+
+        return replace(upstream.streamed(self._name_, within_budget()), size=upstream.size)

@@ -91,12 +91,14 @@ def add_embeddings(
     executor: Literal["threads", "processes"] | Executor = "threads",
     storage_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
+    max_errors: int = 0,
 ) -> ep.Report:
     """Add `encoder(episode[source])`, which is `[T, D]`, to each npz file below `url` that lacks it, as `key`.
 
     Several processes may share a folder, and a run that was stopped is finished by the next. `workers` files are in
     hand at once, of which one is with the encoder. `overwrite=True` replaces finished columns too. `url` is on a disk
     or on S3. With an `executor`, such as a Dask cluster's, each of its processes gets a copy of the encoder.
+    If more than `max_errors` files fail, the job ends with a `JobError`.
     """
     if key == source:
         raise ValueError(f'key and source are both "{key}", which would replace the frames.')
@@ -107,4 +109,4 @@ def add_embeddings(
     )
     files = ep.list_files(url, "**/*.npz", storage_options=storage_options)
     with _safe_for_cuda(executor, workers) as safe:
-        return (files | ep.locked(embed, workers=workers, executor=safe)).run(progress=progress)
+        return (files | ep.locked(embed, workers=workers, executor=safe, max_errors=max_errors)).run(progress=progress)

@@ -13,7 +13,7 @@ from episodepipes.base.errors import (
 )
 from episodepipes.chain.bases import Context, Expand, Map, Stream
 from episodepipes.chain.pipe import Pipe
-from episodepipes.chain.report import Report
+from episodepipes.chain.report import JobError, Report
 from episodepipes.chain.stage import Stage
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, Segment
@@ -91,6 +91,7 @@ __all__ = [
     "File",
     "Format",
     "Goal",
+    "JobError",
     "Map",
     "NotReadyError",
     "Pipe",

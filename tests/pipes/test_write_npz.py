@@ -14,9 +14,8 @@ import torch
 import episodepipes as ep
 from episodepipes.formats import zips
 from episodepipes.recipes import genrl
+from episodepipes.storage import locks
 from support import arrays, contents, count_bytes, episodes, in_fork, opened, write_npz
-
-pytestmark = pytest.mark.filterwarnings("ignore:The job is not finished")
 
 
 def adding(function=np.negative):
@@ -25,6 +24,12 @@ def adding(function=np.negative):
 
 def job(folder, function=np.negative, **options):
     return (ep.list_files(folder, "*.npz") | ep.locked(adding(function), **options)).run()
+
+
+def failing(work, *arguments, **options):
+    with pytest.raises(ep.JobError) as raised:
+        work(*arguments, **options)
+    return raised.value.report
 
 
 def counts(report):
@@ -84,12 +89,43 @@ def test_bad_files_and_results_are_reported_and_the_rest_go_on(tmp_path):
     write_npz(tmp_path, 3, 4, 5, 6)
     (tmp_path / "0.npz").write_bytes(b"PK broken")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.warns(ep.DataWarning, match="1 written, 0 skipped, 0 busy, 3 failed"):
-        report = job(tmp_path, lambda x: x[1:] if len(x) == 4 else x + 1 // (len(x) - 5))
+    with pytest.raises(
+        ep.JobError, match=r"(?s)1 written, 0 skipped, 0 busy, 3 failed.*damaged.*max_errors="
+    ) as raised:
+        job(tmp_path, lambda x: x[1:] if len(x) == 4 else x + 1 // (len(x) - 5))
+    report = raised.value.report
     for file, cause in zip(report.failed, ["damaged", "where 4 rows are needed", "ZeroDivisionError"], strict=True):
         assert cause in str(report.errors[file]) and file in str(report.errors[file])
     assert [path.read_bytes() == data for path, data in sorted(before.items())] == [True, True, True, False]
     assert len(os.listdir(tmp_path)) == 4
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_failures_within_the_budget_are_only_reported(tmp_path):
+    write_npz(tmp_path, 3, 4, 5)
+    assert counts(failing(job, tmp_path, lambda x: x[:3], max_errors=1)) == [1, 0, 0, 2]
+    with pytest.warns(ep.DataWarning, match="Skipped"):
+        assert counts(job(tmp_path, lambda x: x[:3], max_errors=2)) == [0, 1, 0, 2]
+    assert counts(genrl.add_embeddings(tmp_path, lambda x: x[:3], key="z", source="x", max_errors=2)) == [1, 0, 0, 2]
+
+
+def test_a_job_waits_for_another_process_unless_it_is_told_not_to(tmp_path, monkeypatch):
+    write_npz(tmp_path, 3)
+    context = multiprocessing.get_context("fork")
+    held, waited_for = context.Event(), context.Event()
+
+    def hold():
+        with locks.lock(f"{tmp_path}/0.npz.lck"):
+            held.set()
+            waited_for.wait(60)
+
+    (holder := context.Process(target=hold)).start()
+    assert held.wait(60)
+    with pytest.warns(ep.DataWarning, match="not finished"):
+        assert counts(job(tmp_path, wait=0)) == [0, 0, 1, 0]
+    monkeypatch.setattr(locks, "check_stopping", waited_for.set)
+    assert counts(job(tmp_path)) == [1, 0, 0, 0]
+    holder.join()
 
 
 def test_a_busy_file_is_tried_again_at_the_end(tmp_path):
@@ -97,7 +133,8 @@ def test_a_busy_file_is_tried_again_at_the_end(tmp_path):
     with open(tmp_path / "0.npz.lck", "w") as first, open(tmp_path / "1.npz.lck", "w") as second:
         fcntl.flock(first, fcntl.LOCK_EX)
         fcntl.flock(second, fcntl.LOCK_EX)
-        report = job(tmp_path, lambda x: fcntl.flock(first, fcntl.LOCK_UN) or x, workers=0)
+        with pytest.warns(ep.DataWarning, match="not finished"):  # this process has the lock, so none waits
+            report = job(tmp_path, lambda x: fcntl.flock(first, fcntl.LOCK_UN) or x, workers=0)
     assert [list(map(os.path.basename, files)) for files in (report.written, report.busy)] == [
         ["2.npz", "0.npz"],
         ["1.npz"],
@@ -150,7 +187,7 @@ def test_a_disk_that_takes_no_more_leaves_the_old_episode(tmp_path):
 
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(old) // 2,) * 2)
-        return str(job(tmp_path))
+        return str(failing(job, tmp_path))
 
     assert "0.npz: cannot be written: File too large" in in_fork(limited)
     assert (tmp_path / "0.npz").read_bytes() == old and os.listdir(tmp_path) == ["0.npz"]
@@ -175,7 +212,7 @@ def test_four_processes_encode_each_file_once(tmp_path):
 
 def test_a_file_that_another_program_changes_meanwhile_is_left_alone(tmp_path):
     write_npz(tmp_path, 3)
-    report = job(tmp_path, lambda x: np.savez(tmp_path / "0.npz", x=[7]) or x)
+    report = failing(job, tmp_path, lambda x: np.savez(tmp_path / "0.npz", x=[7]) or x)
     assert "changed after it was opened" in str(report) and loaded(tmp_path / "0.npz") == {"x": [7]}
 
 
@@ -215,11 +252,77 @@ def test_export_copies_npz_members_and_names_pieces(tmp_path):
         (files | ep.subsample(2, offset=0, sum=[]) | ep.write_npz()).run()
 
 
+def test_only_a_whole_episode_is_written_back(tmp_path):
+    np.savez(tmp_path / "0.npz", obs=np.arange(5), action=np.arange(4), end=[0, 1, 0, 1], grid=np.eye(4))
+    files, before = ep.list_files(tmp_path), (tmp_path / "0.npz").read_bytes()
+    whole = files | ep.read_npz(length_from="action")
+    for part in [
+        whole | ep.map(lambda episode: episode[:2]),
+        files | ep.read_npz(["obs"]) | ep.map(lambda episode: episode[:4]),
+        files | ep.read_npz(["obs"]) | ep.map(lambda episode: episode[:4]) | ep.rename({"obs": "new"}),
+        files | ep.read_npz(["grid"]) | ep.unstack(),
+    ]:
+        with pytest.raises(ep.DataError, match="only some of its steps"):
+            (part | ep.write_npz()).run()
+    assert (tmp_path / "0.npz").read_bytes() == before
+    (whole | ep.derive("obs", np.negative, "obs") | ep.select("obs") | ep.write_npz()).run()
+    assert loaded(tmp_path / "0.npz")["obs"] == [0, -1, -2, -3, -4]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "meta", "cause"),
+    [
+        ({"y": [1, 2]}, 0, "has the keys"),
+        ({"x": [1, 2, 3]}, 0, '2 rows of "x"'),
+        ({"x": [[1], [2]]}, 0, 'in "x"'),
+        ({"x": [1.0, 2.0]}, 0, 'in "x"'),
+        ({"x": [1, 3]}, 0, 'in "x"'),
+        ({"x": [1, 2]}, 1, 'in "seed"'),
+    ],
+)
+def test_a_file_that_holds_something_else_is_not_passed_over(tmp_path, arrays, meta, cause):
+    def export(arrays, seed, **options):
+        episode = ep.Episode.from_arrays(arrays, id="walk", meta={"seed": seed})
+        return counts((ep.source([episode]) | ep.write_npz(tmp_path, **options)).run())
+
+    export({"x": [1, 2]}, 0)
+    with pytest.raises(ep.DataError, match=rf"walk\.npz: is there already.*{cause}.*overwrite=True"):
+        export(arrays, meta)
+    assert export({"x": [7, 8]}, 9, compare=False) == [0, 1, 0, 0] and loaded(tmp_path / "walk.npz")["x"] == [1, 2]
+
+
+def test_resuming_an_export_runs_a_function_once_and_notices_another_or_a_changed_source(tmp_path):
+    def export(function):
+        source = ep.list_files(tmp_path / "in") | ep.read_npz() | ep.derive("y", function, "x")
+        return counts((source | ep.write_npz(tmp_path / "out")).run())
+
+    write_npz(tmp_path / "in", 3, 4, 5)
+    export(lambda x: np.float32(x) + 0.5)
+    calls = []
+    assert export(lambda x: calls.append(x) or np.float32(x) + 0.50001) == [0, 3, 0, 0]
+    assert {len(x) for x in calls} == {3}
+    with pytest.raises(ep.DataError, match='in "y"'):
+        export(np.float32)
+    np.savez(tmp_path / "in/2.npz", **arrays(7, 5))
+    with pytest.raises(ep.DataError, match=r"out/2\.npz: is there already"):
+        export(lambda x: np.float32(x) + 0.5)
+
+
+def test_a_large_column_of_another_format_is_compared_by_its_start(tmp_path):
+    def export(value):
+        torch.save({"image": torch.full((9, 512, 512), value, dtype=torch.uint8)}, tmp_path / "0.pt")
+        return counts((ep.list_files(tmp_path, "*.pt") | ep.read_torch() | ep.write_npz(tmp_path / "out")).run())
+
+    assert (export(1), export(1)) == ([1, 0, 0, 0], [0, 1, 0, 0])
+    with pytest.raises(ep.DataError, match='in "image"'):
+        export(2)
+
+
 def test_under_a_lock_two_episodes_of_one_name_and_any_error_fail_their_file(tmp_path):
     paths = [write_npz(tmp_path / name, 3).peek().url for name in "ab"]
     export = ep.read_npz() | ep.write_npz(tmp_path / "out")
-    assert counts((ep.source(paths) | ep.locked(export)).run()) == [1, 0, 0, 1]
-    assert counts((ep.source(paths) | ep.locked(ep.map(lambda _: 1 / 0))).run()) == [0, 0, 0, 2]
+    assert counts(failing((ep.source(paths) | ep.locked(export)).run)) == [1, 0, 0, 1]
+    assert counts(failing((ep.source(paths) | ep.locked(ep.map(lambda _: 1 / 0))).run)) == [0, 0, 0, 2]
 
 
 def test_what_cannot_be_exported(tmp_path):
@@ -284,10 +387,9 @@ def test_an_id_that_can_be_a_path_is_the_name(tmp_path, episode_id):
 
 
 @pytest.mark.parametrize("episode_id", [".a", ".old/a"])
-def test_a_hidden_name_is_kept_and_warned_of(tmp_path, episode_id):
-    with pytest.warns(ep.DataWarning, match="hidden name"):
-        (ep.source([ep.Episode.from_arrays({"x": [7]}, id=episode_id)]) | ep.write_npz(tmp_path)).run()
-    assert np.load(tmp_path / f"{episode_id}.npz")["x"].tolist() == [7]
+def test_an_id_never_makes_a_hidden_file(tmp_path, episode_id):
+    (ep.source([ep.Episode.from_arrays({"x": [7]}, id=episode_id)]) | ep.write_npz(tmp_path)).run()
+    assert ep.open_dataset(tmp_path).peek()["x"][:].tolist() == [7]
 
 
 def test_two_ids_of_one_path_are_refused(tmp_path):

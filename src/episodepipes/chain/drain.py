@@ -1,20 +1,24 @@
 """Going through a pipe for its effects, as `run` does."""
 
 import warnings
-from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from episodepipes.base.errors import DataWarning, Lines
+from episodepipes.base.errors import DataWarning, Lines, quoted
 from episodepipes.base.progress import watched
 from episodepipes.chain.filling import Fillable, Job, fill
-from episodepipes.chain.report import Outcome, Report
+from episodepipes.chain.report import JobError, Outcome, Report
 from episodepipes.core.episode import Episode
 
+if TYPE_CHECKING:
+    from episodepipes.chain.pipe import Pipe
 
-def drain(items: Iterable[Any], total: int | None, progress: bool | None) -> Report:
+_SHOWN = 10  # errors in a message
+
+
+def drain(items: "Pipe[Any]", total: int | None, progress: bool | None) -> Report:
     report, jobs = Report(), []
     progress = watched() if progress is None else progress
     with tqdm(total=total) if progress else nullcontext() as bar:  # even a disabled bar starts a thread
@@ -28,6 +32,19 @@ def drain(items: Iterable[Any], total: int | None, progress: bool | None) -> Rep
                 bar.update()
     for outcome in fill(jobs, progress):
         report._add_(outcome)
-    if report.busy or report.failed:
-        warnings.warn(Lines(f"The job is not finished: {report}"), DataWarning, stacklevel=3)
+    _check_failures(report, {str(error) for error in items.skipped})
+    if report.busy:
+        message = f"{len(report.busy)} busy files are not finished, and are left to others: {quoted(report.busy, 5)}."
+        warnings.warn(message, DataWarning, stacklevel=3)
     return report
+
+
+def _check_failures(report: Report, allowed: set[str]) -> None:
+    """Raise if a file failed whose error no `max_errors` let pass."""
+    if not (failed := [file for file in report.failed if str(report.errors.get(file)) not in allowed]):
+        return
+    causes = [str(report.errors.get(file, file)) for file in failed[:_SHOWN]]
+    cure = "This error's `report` lists them all. To allow some failures in locked(), pass it max_errors=."
+    error = JobError(Lines.of(f"The job is not finished: {report._counts_()}", *causes, cure))
+    error.report = report
+    raise error from report.errors.get(failed[0])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from episodepipes.base.errors import Lines
+from episodepipes.base.errors import Lines, PipeError
 
 Status = Literal["written", "skipped", "busy", "failed"]
 
@@ -36,3 +36,9 @@ class Report:
 
     def __str__(self) -> str:
         return Lines.of(self._counts_(), *(f"{file}: busy" for file in self.busy), *map(str, self.errors.values()))
+
+
+class JobError(PipeError, RuntimeError):
+    """Files failed in `run()`, which went on with the others. `report` says what became of each."""
+
+    report: Report

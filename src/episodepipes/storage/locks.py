@@ -31,6 +31,17 @@ def lock(path: str, *, wait: bool = False, seconds: float = math.inf) -> Iterato
             _release(path, descriptor)
 
 
+def is_open_here(path: str) -> bool:
+    """Whether this process has the lock's file open, so that a wait for the lock might never end."""
+    with suppress(OSError):  # Windows has no such list
+        status = os.stat(path)
+        for descriptor in os.listdir("/dev/fd"):
+            with suppress(OSError):  # it was closed meanwhile
+                if os.path.samestat(status, os.fstat(int(descriptor))):
+                    return True
+    return False
+
+
 def pin(file: IO[bytes]) -> None:
     """Keep `remove_unpinned` off a file until it is closed, as Windows does by itself. Any number may pin one."""
     if sys.platform != "win32":

@@ -10,7 +10,7 @@ from typing import IO
 from episodepipes.base.errors import ChangedError, StorageError, UnsafeStoreError
 from episodepipes.storage.atomic import clear_draft, replacing
 from episodepipes.storage.file import File, file_if_any
-from episodepipes.storage.locks import lock
+from episodepipes.storage.locks import is_open_here, lock
 from episodepipes.storage.remote.s3 import S3Store
 from episodepipes.storage.remote.store import Store
 
@@ -25,9 +25,10 @@ class Target:
         return os.path.exists(self.path)
 
     @contextmanager
-    def claimed(self, *, last_try: bool) -> Iterator[bool]:
-        """Whether nobody else is working on the file."""
-        with lock(f"{self.path}.lck") as mine:
+    def claimed(self, *, last_try: bool, seconds: float) -> Iterator[bool]:
+        """Whether nobody else is working on the file. A last try waits up to `seconds` for another process."""
+        path = f"{self.path}.lck"
+        with lock(path, wait=last_try and not is_open_here(path), seconds=seconds) as mine:
             yield mine
 
     @contextmanager
@@ -56,7 +57,7 @@ class _OnS3(Target):
         return file_if_any(self._store, self.path) is not None
 
     @contextmanager
-    def claimed(self, *, last_try: bool) -> Iterator[bool]:
+    def claimed(self, *, last_try: bool, seconds: float) -> Iterator[bool]:
         """An empty object beside the file. Nothing tells a dead holder from a slow one, so a last try goes ahead."""
         self._store.check_conditions(posixpath.dirname(self.path))
         try:
