@@ -63,17 +63,20 @@ class n_step(Cutter[Episode]):
         for item in items:
             episode = expect_episode(item, self)
             if earlier := [column for column in episode.columns.values() if isinstance(column, Discounts)]:
-                yield self._with_returns(episode, 0, len(episode), earlier[0].ended, extra=True)  # it is cut already
-                continue
+                yield self._with_returns(episode, 0, len(episode), earlier[0].ended, earlier[0].origin, extra=True)
+                continue  # it is cut already
             terminal, truncated = _flags(episode, self.terminal), _flags(episode, self.truncated)
             observed = self._observed_(episode)
             rows = min(observed, len(episode[self.reward]), len(terminal)) if self.offset else len(episode)
             cuts = np.flatnonzero((terminal[: rows - 1] | truncated[: rows - 1]) if rows else []) + 1
-            for start, stop in pairwise([0, *cuts.tolist(), rows]):
+            bounds = [0, *cuts.tolist(), rows]
+            several = np.count_nonzero(np.diff(bounds) > 1) > 1  # a flag that stays on only cuts off single rows
+            for start, stop in pairwise(bounds):
+                origin = episode.first_step + start if several else 0
                 ended = stop > start and bool(terminal[stop - 1])
                 whole = not self.offset and (ended or (stop == rows and observed > rows))
                 length = max(stop - start - (not whole), 0)
-                yield self._with_returns(episode, start, length, ended, extra=stop == rows or not whole)
+                yield self._with_returns(episode, start, length, ended, origin, extra=stop == rows or not whole)
 
     def _observed_(self, episode: Episode) -> int:
         """How many rows have an observation."""
@@ -84,11 +87,13 @@ class n_step(Cutter[Episode]):
             lengths += [len(episode[key]) for key in keys]
         return min(lengths, default=len(episode))
 
-    def _with_returns(self, episode: Episode, start: int, length: int, ended: bool, *, extra: bool) -> Episode:
+    def _with_returns(
+        self, episode: Episode, start: int, length: int, ended: bool, origin: int, *, extra: bool
+    ) -> Episode:
         rewards = Slice(episode[self.reward], start + self.offset, length)
         added = {
             f"{self.name}/return": Returns(rewards, self.n, self.gamma, f'{episode.location}: "{self.reward}"'),
-            f"{self.name}/discount": Discounts(length, self.n, self.gamma, ended),
+            f"{self.name}/discount": Discounts(length, self.n, self.gamma, ended, origin),
             f"{self.name}/done": Dones(length, self.n),
         }
         if taken := added.keys() & episode.keys():
@@ -132,11 +137,13 @@ class Returns(FromColumns):
 
 
 class Discounts(Column):
+    """`origin` is the step at which its episode starts, where several lie end to end under one id, and otherwise 0."""
+
     _stable_ = True
 
-    def __init__(self, length: int, n: int, gamma: float, ended: bool) -> None:
+    def __init__(self, length: int, n: int, gamma: float, ended: bool, origin: int) -> None:
         super().__init__(length, (), np.float32)
-        self._n, self._gamma, self.ended = n, float(gamma), ended
+        self._n, self._gamma, self.ended, self.origin = n, float(gamma), ended, origin
 
     def read(self, steps: Ints, out: Array) -> None:
         left = self._length_ - steps

@@ -2,17 +2,17 @@
 
 import hashlib
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from episodepipes.base.errors import DataError, DataWarning, at_least, one_of
+from episodepipes.base.errors import DataError, at_least, one_of
 from episodepipes.chain.link import Traits
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.filter import Sieve, Skip
+from episodepipes.pipes.n_step import Discounts
 from episodepipes.storage.file import File
 
 
@@ -23,9 +23,8 @@ class split(Sieve):
     An episode's part depends only on its id, the shares and `seed`, so it stays the same when others are added, removed
     or moved to another root. Sizes are therefore near the shares, not exactly at them. An empty part is an error.
 
-    The pieces that `n_step` or `scan` cut from an episode share its id. With `pieces=True` each falls on its own, and
-    with False they stay together. By default they fall on their own if all are from one episode, as from a flat file,
-    and otherwise stay together, with a warning.
+    Pieces share the id of what they were cut from, and so its part. But the episodes that `n_step` finds end to end in
+    one, as in a flat file, each fall on their own. With `pieces=True` all pieces do, and with False none.
 
     >>> import episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"x": [0]}, id=f"run {n}") for n in range(100)])
@@ -53,32 +52,33 @@ class split(Sieve):
             raise TypeError("split must see every episode once, to tell that a part is empty; move it earlier.")
         return super()._traits_(upstream, depth)
 
-    def _part(self, name: "_Name", apart: bool) -> str:
-        text = f"{name.id}\0{name.first_step}" if apart and name.first_step else name.id
+    def _name_of(self, item: object) -> "_Name":
+        if not isinstance(item, Episode | File):
+            raise TypeError(f"split takes episodes or files, not {type(item).__name__}: put it before segment.")
+        if not item.id:
+            raise DataError("split goes by ids, and an episode has none; pass id= to Episode.from_arrays.")
+        if isinstance(item, File) or self.pieces is False:
+            return _Name(item.id, 0)
+        return _Name(item.id, item.first_step if self.pieces else _origin(item))
+
+    def _part(self, name: "_Name") -> str:
+        text = f"{name.id}\0{name.start}" if name.start else name.id
         hashed = hashlib.blake2b(f"{self.seed}\0{text}".encode(errors="surrogatepass"), digest_size=8).digest()
         return next(part for part, end in self._ends.items() if int.from_bytes(hashed) / 2**64 < end)
 
     def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
-        apart = bool(self.pieces)
-        if self.pieces is None:
-            items, apart = _of_one_id(items)
         counts: Counter[str] = Counter()
         names = set()
         for position, item in enumerate(items):
-            names.add(name := _name_of(item))
-            counts[part := self._part(name, apart)] += 1
+            names.add(name := self._name_of(item))
+            counts[part := self._part(name)] += 1
             if part == self.part:
                 yield position, item
-        ids = len({name.id for name in names})
-        kept_together = self.pieces is None and not apart and ids < len(names)
-        alike = len(names) < counts.total() and len(counts) < len(self._ends)
-        if counts[self.part] and (kept_together or alike):
-            cure = "Pass pieces=True to split pieces one by one, or pieces=False if that is meant."
-            warnings.warn(
-                f"The {counts.total()} episodes have only {ids} ids among them, and those of one id fall in one part: "
-                f'"{self.part}" has {counts[self.part]}. {cure if kept_together else "Give each an id of its own."}',
-                DataWarning,
-                stacklevel=1,
+        if len(names) < counts.total() and len(counts) < len(self._ends) and self.pieces is not False:
+            raise DataError(
+                f"The {counts.total()} episodes have only {len(names)} ids among them, and those of one id stay "
+                "together, so a part is empty. Pass pieces=True to place the pieces of an episode one by one, give "
+                "each episode an id of its own, or pass pieces=False if this is meant."
             )
         if not counts[self.part]:
             raise DataError(
@@ -89,22 +89,12 @@ class split(Sieve):
 
 class _Name(NamedTuple):
     id: str
-    first_step: int
+    start: int
 
 
-def _name_of(item: object) -> _Name:
-    if not isinstance(item, Episode | File):
-        raise TypeError(f"split takes episodes or files, not {type(item).__name__}: put it before segment.")
-    if not item.id:
-        raise DataError("split goes by ids, and an episode has none; pass id= to Episode.from_arrays.")
-    return _Name(item.id, item.first_step if isinstance(item, Episode) else 0)
-
-
-def _of_one_id(items: Iterator[Any]) -> tuple[Iterator[Any], bool]:
-    """The same items, and whether they are several with one id. It looks only as far as a second id."""
-    seen = []
-    for item in items:
-        seen.append(item)
-        if _name_of(item).id != seen[0].id:
-            return chain(seen, items), False
-    return iter(seen), len(seen) > 1
+def _origin(episode: Episode) -> int:
+    """The step at which the episode starts, if `n_step` found it among others of its id, and otherwise 0."""
+    for key in episode:
+        if key.endswith("/discount") and isinstance(base := episode[key]._base_()[0], Discounts):
+            return base.origin
+    return 0

@@ -52,16 +52,27 @@ def test_the_pieces_of_one_file_are_split():
     assert 10 < len(valid) < 30 and sorted([*train, *valid]) == list(range(0, 1000, 10))
 
 
-def test_the_pieces_of_several_files_stay_together_with_a_warning():
-    episodes = pieces(*"abcdef")
-    with pytest.warns(ep.DataWarning, match="600 episodes have only 6 ids.*pieces=True"):
-        together = plain(episodes | ep.split(0.5, part="train"))
-    assert len(together) == 100 * len(set(together))
-    assert plain(episodes | ep.split(0.5, part="train", pieces=False)) == together
-    assert set(plain(episodes | ep.split(0.5, part="train", pieces=True))) == set("abcdef")
+def test_the_episodes_of_a_flat_file_keep_their_sides_when_files_are_added():
+    def valid(episodes, **options):
+        return [(e.id, e.first_step) for e in episodes | ep.split(0.5, part="valid", **options)]
+
+    alone, among = valid(pieces("c")), valid(pieces(*"abcdef"))
+    assert alone == [name for name in among if name[0] == "c"] and among == valid(pieces(*"abcdef"), pieces=True)
+    together = valid(pieces(*"abcdef"), pieces=False)
+    assert len(together) == 100 * len({id for id, _ in together})
 
 
-def test_episodes_that_nothing_tells_apart_warn():
+def test_the_pieces_of_one_episode_stay_together():
+    def held(pipe):
+        return {episode.id for episode in pipe | ep.split(0.5, part="valid")}
+
+    whole = episodes(*[9] * 20) | ep.derive("done", lambda x: x % 1000 > 5, "x")
+    halves = ep.source([half for episode in whole for half in (episode[:4], episode[4:])])
+    tails = whole | ep.n_step(1, 0.9, offset=0, terminal="done", reward="x")
+    assert len(tails) == 60 and held(whole) == held(halves) == held(tails)
+
+
+def test_episodes_that_nothing_tells_apart_are_refused():
     same = ep.source([ep.Episode.from_arrays({"x": [n]}, id="run") for n in range(9)])
-    with pytest.warns(ep.DataWarning, match="an id of its own"):
-        assert len(same | ep.split(0.001, part="train")) == 9
+    with pytest.raises(ep.DataError, match=r"pieces=True.*an id of its own"):
+        len(same | ep.split(0.001, part="train"))
