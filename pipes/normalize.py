@@ -29,8 +29,8 @@ class normalize(Map[Any, Any]):
 
     `by` is "std" for mean 0 and deviation 1, "range" to take the least and greatest value to -1 and 1, or "quantiles"
     to take the outermost two there. It applies to every key of `stats`, or is a mapping from some of them.
-    A constant channel becomes 0, and one that is constant only between its quantiles is scaled by its range. One that
-    only jitters between them, so that its extremes land beyond 100, is warned of.
+    A constant channel becomes 0, and one that is constant only between its quantiles is scaled by its range. It is an
+    error if quantiles would take an extreme beyond `max_scaled`, as they do for a gripper that mostly jitters.
 
     `unscaled` lists, by key, places on the last axis that stay as they are, such as a gripper's. `stats` may also be a
     dict like LeRobot's or openpi's, as in `{"action": {"mean": ..., "std": ...}}`.
@@ -54,7 +54,10 @@ class normalize(Map[Any, Any]):
         by: By | Mapping[str, By] = "std",
         *,
         unscaled: Mapping[str, Sequence[int]] | None = None,
+        max_scaled: float = 100,
     ) -> None:
+        if not max_scaled >= 1:
+            raise ValueError(f"max_scaled must be at least 1, not {max_scaled}.")
         if not isinstance(stats, Stats):
             if (
                 not isinstance(stats, Mapping)
@@ -69,10 +72,11 @@ class normalize(Map[Any, Any]):
         if others := [key for key in alone if key not in methods]:
             raise ValueError(f"unscaled names {quoted(others)}, but the keys that are scaled are {quoted(methods)}.")
         self._scalings = {
-            key: Scaling(key, stats[key], stats._precision_(key), method, alone.get(key, ()))
+            key: Scaling(key, stats[key], stats._precision_(key), method, alone.get(key, ()), max_scaled)
             for key, method in methods.items()
         }
         self.stats, self.by, self.unscaled = stats._renamed_({key: key for key in methods}), by, unscaled
+        self.max_scaled = max_scaled
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
         return super().__ror__(pipe)

@@ -53,8 +53,8 @@ class Stats(Mapping[str, Summary]):
 
     @classmethod
     def _of_(cls, plain: Mapping[str, Any]) -> "Stats":
-        """From LeRobot's or openpi's dict. What it lacks is NaN."""
-        entries = plain.get("norm_stats", plain)
+        """From LeRobot's or openpi's dict. What it lacks, or has no finite number for, is NaN."""
+        entries = {key: entry for key, entry in plain.get("norm_stats", plain).items() if entry != {}}  # as of text
         return cls({key: _foreign(entry) for key, entry in entries.items()}, dict.fromkeys(entries, "float32"))
 
     def __getitem__(self, key: str) -> Summary:
@@ -117,12 +117,13 @@ def _foreign(entry: Mapping[str, Any]) -> Summary:
         name for name, values in entry.items() if values is not None and re.fullmatch(r"mean|std|min|max|q\d\d", name)
     )
     arrays = {name: as_array(entry[name]).astype(np.float64) for name in known}
-    if len(shapes := {array.shape for array in arrays.values()}) != 1 or not np.isfinite(list(arrays.values())).all():
-        raise ValueError("a key needs finite arrays of one shape, named mean, std, min, max or as q01 is")
+    if len(shapes := {array.shape for array in arrays.values()}) != 1:
+        raise ValueError("a key needs arrays of one shape, named mean, std, min, max or as q01 is")
     if len(arrays) < 2:
         raise ValueError("a key needs two statistics to be scaled by")
     shape = shapes.pop()
-    scale = 255 if shape == (3, 1, 1) and np.max(list(arrays.values())) <= 1 else 1
+    arrays = {name: np.where(np.isfinite(array), array, np.nan) for name, array in arrays.items()}
+    scale = 255 if shape == (3, 1, 1) and not any((array > 1).any() for array in arrays.values()) else 1
     arrays = {name: scale * array.reshape(() if shape == (1,) else shape) for name, array in arrays.items()}
     quantiles = {int(name[1:]) / 100: array for name, array in arrays.items() if name[0] == "q"}
     lacking = np.full_like(next(iter(arrays.values())), np.nan)

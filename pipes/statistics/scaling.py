@@ -1,30 +1,28 @@
 """One key's centre and spread, applied alike to arrays and to tensors on any device."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from episodepipes.base.errors import DataError, DataWarning, one_of, quoted
+from episodepipes.base.errors import DataError, one_of, quoted
 from episodepipes.base.names import digest
 from episodepipes.base.per_process import PerProcess
 from episodepipes.core.arrays import Array
 from episodepipes.core.pictures import channel_axis
 from episodepipes.pipes.statistics.saved import Summary
 
-_FARTHEST = 100  # that an extreme may be scaled to without a warning
 _FEWEST_LEVELS = 1024  # that float32 must tell apart within a spread, or `inverse` gives float64
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16}  # whose values float32 holds
 
 
 class Scaling:
-    def __init__(self, key: str, summary: Summary, precision: str, by: str, unscaled: Sequence[int] = ()) -> None:
+    def __init__(
+        self, key: str, summary: Summary, precision: str, by: str, unscaled: Sequence[int], max_scaled: float
+    ) -> None:
         one_of(("std", "range", "quantiles"), by=by)
-        centre, spread = _centre_and_spread(key, summary, by)
-        if np.isnan([centre, spread]).any():
-            raise ValueError(f'The statistics of "{key}" lack what by="{by}" needs.')
+        centre, spread = _centre_and_spread(key, summary, by, precision, max_scaled)
         alone = np.zeros(np.shape(centre), bool)
         if len(unscaled):
             size = centre.shape[-1] if centre.ndim else 0
@@ -32,10 +30,15 @@ class Scaling:
                 raise ValueError(f'unscaled has {list(unscaled)} for "{key}", whose steps are {list(alone.shape)}.')
             alone[..., list(unscaled)] = True
         centre, spread = np.where(alone, 0, centre), np.where(alone, 1, spread)
+        if np.isnan([centre, spread]).any():
+            raise ValueError(
+                f'The statistics of "{key}" lack what by="{by}" needs, or are not finite. Compute them with stats(), '
+                'or name only the other keys, as in by={"action": "std"}.'
+            )
         moves = spread > np.finfo(precision).eps * np.abs(centre)  # any less is rounding, and must not be magnified
         spread = np.where(moves, spread, 1)
         if by == "quantiles":
-            _warn_if_idle(key, np.maximum(summary.max - centre, centre - summary.min) / spread * ~alone)
+            _check_extremes(key, _reach(summary, centre) / spread * ~alone, max_scaled)
         coarse = moves & (spread < _FEWEST_LEVELS * np.finfo(np.float32).eps * np.abs(centre))
         self._needs_float64 = precision == "float64" and bool(coarse.any())
         self._key, self._terms = key, np.stack([centre, spread])
@@ -87,23 +90,32 @@ class Scaling:
         return own
 
 
-def _centre_and_spread(key: str, summary: Summary, by: str) -> tuple[Array, Array]:
+def _centre_and_spread(key: str, summary: Summary, by: str, precision: str, max_scaled: float) -> tuple[Array, Array]:
     if by == "std":
         return summary.mean, summary.std
     low, high = summary.min, summary.max
     if by == "quantiles":
         if len(summary.quantiles) < 2:
             raise ValueError(f'by="quantiles" needs two quantiles of {quoted([key])}, and its statistics have fewer.')
-        inner = summary.quantiles[min(summary.quantiles)], summary.quantiles[max(summary.quantiles)]
-        low, high = np.where((inner[0] < inner[1]) | np.isnan(low), inner, (low, high))
+        lower, upper = summary.quantiles[min(summary.quantiles)], summary.quantiles[max(summary.quantiles)]
+        centre, spread = (lower + upper) / 2, (upper - lower) / 2
+        reach = _reach(summary, centre)
+        # The reach counts only up to 1, or beside one wild value all real movement would pass for rounding.
+        rounding = spread <= np.finfo(precision).eps * np.maximum(np.abs(centre), np.minimum(reach, 1))
+        idle = (spread <= 0) | (rounding & (reach / max_scaled > spread))
+        low, high = np.where(idle & ~np.isnan(low), (low, high), (lower, upper))
     return (low + high) / 2, (high - low) / 2
 
 
-def _warn_if_idle(key: str, extremes: Array) -> None:
-    if len(idle := np.flatnonzero(extremes > _FARTHEST)):
-        warnings.warn(
-            f'Element {idle[0]} of "{key}" hardly moves between its quantiles, so its extremes are scaled to '
-            f'{extremes.max():.3g}. Use by="range" or "std" for this key, or take wider quantiles.',
-            DataWarning,
-            stacklevel=1,
+def _reach(summary: Summary, centre: Array) -> Array:
+    """How far from `centre` the farthest value is."""
+    return np.asarray(np.maximum(summary.max - centre, centre - summary.min))
+
+
+def _check_extremes(key: str, extremes: Array, max_scaled: float) -> None:
+    if len(far := np.flatnonzero(extremes > max_scaled)):
+        raise DataError(
+            f'Element {far[0]} of "{key}" moves so little between its quantiles that its extremes would be scaled to '
+            f'{np.ravel(extremes)[far[0]]:.3g}. If it is mostly idle, use by="range" for this key, or unscaled=. '
+            "If those are outliers that you clip, pass max_scaled=math.inf."
         )

@@ -162,10 +162,28 @@ def test_a_key_is_scaled_at_its_own_precision_on_episodes_and_batches(values, tm
     np.testing.assert_allclose(stage.inverse("x", batch["x"]), values, rtol=0, atol=1e-4)
 
 
-def test_an_idle_channel_that_jitters_warns():
+def test_an_idle_channel_is_scaled_by_its_range_if_its_jitter_is_rounding():
     action = np.float32([*1e-9 * rng.normal(size=995), 1, 1, 1, 1, 1])
-    with pytest.warns(ep.DataWarning, match='Element 0 of "x" hardly moves.*by="range"'):
-        ep.normalize(ep.stats(of(action), ["x"]), "quantiles")
+    found = ep.stats(of(action), ["x"])
+    np.testing.assert_allclose(ep.normalize(found, "quantiles").forward("x", [0, 1]), [-1, 1], atol=1e-6)
+    assert ep.normalize(found, "quantiles", max_scaled=np.inf).forward("x", [1]) > 1e6
+
+
+@pytest.mark.parametrize(("jitter", "extreme"), [(1e-4, 1), (1, 1e9)])
+def test_what_may_be_jitter_or_an_outlier_is_refused(jitter, extreme):
+    found = ep.stats(of(np.float32([*jitter * rng.normal(size=999), extreme])), ["x"])
+    with pytest.raises(ep.DataError, match=r'Element 0 of "x" .*by="range".*max_scaled='):
+        ep.normalize(found, "quantiles")
+
+
+def test_stored_statistics_that_are_not_finite_spoil_only_their_key(tmp_path):
+    force = {"mean": [np.nan, 1], "std": [np.inf, 1], "max": [None, 2]}
+    (tmp_path / "a").write_text(json.dumps({"force": force, "note": {}, "x": {"mean": [1], "std": [2]}}))
+    found = ep.Stats.load(tmp_path / "a")
+    assert ep.normalize(found, {"x": "std"}).forward("x", [5]) == 2
+    assert ep.normalize(found, unscaled={"force": [0]}).forward("force", [3, 3]).tolist() == [3, 2]
+    with pytest.raises(ValueError, match=r'"force" .* not finite'):
+        ep.normalize(found)
 
 
 def test_the_statistics_are_copied_to_a_device_once(monkeypatch):
