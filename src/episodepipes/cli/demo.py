@@ -72,7 +72,8 @@ def demo(folder: Path) -> Result:
     """Run each recipe on made-up data, and save a picture of a batch of each."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (kept := folder / "episodes").exists():  # to try the other commands on
-        write_genrl(kept, [141] * 8)
+        write_genrl(draft := folder / ".episodes.unfinished", [141] * 8)
+        draft.rename(kept)
     runs, not_run = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, made_up in _RECIPES.items():
