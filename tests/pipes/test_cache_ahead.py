@@ -160,9 +160,9 @@ def test_a_damaged_episode_is_reported_and_the_others_are_stored():
 
     columns = Damaged(np.arange(5)), Counted(np.arange(5))
     episodes = ep.source([ep.Episode(str(number), 5, {"x": column}) for number, column in enumerate(columns)])
-    with pytest.warns(ep.DataWarning, match="torn"):
-        report = (episodes | ep.cache()).run()
-    assert len(report.failed) == len(report.written) == 1
+    with pytest.raises(ep.JobError, match="torn") as raised:
+        (episodes | ep.cache()).run()
+    assert len(raised.value.report.failed) == len(raised.value.report.written) == 1
 
 
 def test_wrong_settings_are_refused():
