@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, DataError
+from episodepipes.formats.picture_checks import check_pixels, open_picture
 from episodepipes.libraries import Image, simplejpeg
 
 _WITH_PILLOW = find_spec("simplejpeg") is None
@@ -29,27 +30,26 @@ def is_grey(data: Any) -> bool:
 def _header(data: Any) -> tuple[int, int, bool]:
     try:
         if _WITH_PILLOW:
-            image = _opened(data)
+            image = open_picture(data, ["JPEG"])
             return image.height, image.width, image.mode == "L"
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except DataError:
+        raise
     except _BAD_INPUT as error:
         raise DataError(f"not a JPEG ({error})") from error
+    check_pixels(height, width)
     return height, width, colours == "Gray"
-
-
-def _opened(data: Any) -> Any:
-    try:
-        return Image.open(io.BytesIO(data), formats=["JPEG"])
-    except Image.DecompressionBombError as error:
-        raise ValueError(error) from error
 
 
 def decode_jpeg(data: Any, out: Array | None = None) -> Array:
     """The image. If it has the shape of `out`, it is decoded into that, which is returned."""
+    image: Array
     try:
-        image: Array = (
-            np.array(_opened(data).convert("RGB")) if _WITH_PILLOW else simplejpeg.decode_jpeg(data, buffer=out)
-        )
+        if _WITH_PILLOW:
+            image = np.array(open_picture(data, ["JPEG"]).convert("RGB"))
+        else:
+            buffer = np.empty(jpeg_shape(data), np.uint8) if out is None else out  # a larger picture is refused
+            image = simplejpeg.decode_jpeg(data, buffer=buffer)
     except _BAD_INPUT as error:
         if jpeg_shape(data) and out is not None:  # it may only be too large
             return decode_jpeg(data)

@@ -1,13 +1,12 @@
 """Columns that store each step as an encoded picture."""
 
-import io
 from typing import Any
 
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session, layout_of
 from episodepipes.formats.jpeg import decode_jpeg, is_grey
-from episodepipes.libraries import Image
+from episodepipes.formats.picture_checks import open_picture
 
 JPEG_START = b"\xff\xd8\xff"
 
@@ -17,11 +16,13 @@ def decode_picture(data: Any, out: Array | None = None) -> Array:
     if bytes(data[:3]) == JPEG_START:
         return decode_jpeg(data, out)
     try:
-        with Image.open(io.BytesIO(data), formats=["PNG", "TIFF", "WEBP"]) as image:
+        with open_picture(data, ["PNG", "TIFF", "WEBP"]) as image:
             if image.mode in ("L", "I;16", "I", "F"):
                 return np.asarray(image)[..., None]
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except DataError:
+        raise
+    except (OSError, ValueError, SyntaxError) as error:
         raise DataError(f"not a JPEG, PNG, TIFF or WebP picture, or damaged ({error})") from error
 
 

@@ -1,6 +1,5 @@
 """From a feature's stored lists to its steps."""
 
-import io
 import math
 import zlib
 from collections.abc import Callable
@@ -11,10 +10,10 @@ import numpy as np
 
 from episodepipes.extending import Array, DataError
 from episodepipes.formats.jpeg import decode_jpeg
+from episodepipes.formats.picture_checks import open_picture
 from episodepipes.formats.pictures import JPEG_START
 from episodepipes.formats.rlds.description import Feature
 from episodepipes.formats.tables.table import objects
-from episodepipes.libraries import Image
 
 _LARGEST = 2**30  # bytes of a step whose shape is not declared
 _DEPTH_AT = 24  # the byte of a PNG that gives the bits of a channel
@@ -92,14 +91,14 @@ def _picture(feature: Feature, data: bytes, out: Array | None) -> Array:
     if data[:3] == JPEG_START and channels == 3:
         return decode_jpeg(data, out)
     try:
-        with Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]) as image:
+        with open_picture(data, ["PNG", "JPEG"]) as image:
             if image.format == "PNG" and data[_DEPTH_AT] == 16 and not image.mode.startswith("I"):
                 raise DataError("it is a PNG of several 16-bit channels, which is not read; leave it out of keys=")
             mode = "RGBA" if feature.dtype == np.float32 else {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}.get(channels)
             pixels: Any = np.array(image if image.mode.startswith("I") or mode is None else image.convert(mode))
     except DataError:
         raise
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError) as error:
         raise DataError(f"not a JPEG or PNG picture, or damaged ({error})") from error
     pixels = pixels.view("<f4") if feature.dtype == np.float32 else pixels.astype(feature.dtype, copy=False)
     return np.atleast_3d(pixels)

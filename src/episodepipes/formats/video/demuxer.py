@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from episodepipes.extending import CodecError, DataError, File
+from episodepipes.formats.picture_checks import MOST_PIXELS, check_pixels
 from episodepipes.formats.stored import placeholder
 from episodepipes.formats.video import versions
 from episodepipes.formats.watched import Watched
@@ -13,6 +14,7 @@ from episodepipes.libraries import av
 
 # Other formats include playlists, which would make FFmpeg open whatever files and URLs they name.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
+_LIMIT = {"max_pixels": str(MOST_PIXELS)}  # for the decoders that probe the file, and for frames that claim a new size
 
 Packet = Any
 
@@ -49,7 +51,9 @@ class Demuxer:
         self.close()
         self.source.seek(0)
         try:
-            self._container = av.open(self.source, "r", container_options=_OPTIONS, **versions.open_options())
+            self._container = av.open(
+                self.source, "r", options=_LIMIT, container_options=_OPTIONS, **versions.open_options()
+            )
         except av.FFmpegError as error:
             self.source.seek(0)
             other = f"not an MP4, MOV, Matroska, WebM or AVI video, or damaged ({error.strerror})"
@@ -61,14 +65,15 @@ class Demuxer:
         self.stream = streams[self._number]
         if self.stream.codec_context is None:
             raise self._no_codec()
+        check_pixels(self.stream.codec_context.height, self.stream.codec_context.width)
         for other_stream in self._container.streams:
             if other_stream is not self.stream:
                 versions.pass_over(other_stream)
         self.stream.codec_context.thread_count = 1  # the workers are the parallelism
         # Left to itself, a decoder paints over damage. H.264's marks such frames, and if told to stop instead,
         # it also stops at the sound key frames of open groups.
-        if self.stream.codec_context.name != "h264":
-            self.stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        strict = {} if self.stream.codec_context.name == "h264" else {"err_detect": "crccheck+explode"}
+        self.stream.codec_context.options = _LIMIT | strict
 
     def _no_codec(self) -> CodecError:
         context = self.stream and self.stream.codec_context
