@@ -14,7 +14,9 @@ from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.slices import Extent, sliced, untrimmed_extent
+from episodepipes.core.mapped import Mapped
+from episodepipes.core.slices import Extent, Slice, sliced, untrimmed_extent
+from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.pipes.opening import Opener
 from episodepipes.pipes.source import source
 from episodepipes.reading.encoded import FromColumns
@@ -122,9 +124,11 @@ class join(Opener[Episode]):
         """Both at one length. A final observation counts as a row, so n actions end with n + 1 frames."""
         ours, theirs = self._extent(episode), self._extent(partner)
         lengths = f"{episode.location} has {ours.steps} steps but {partner.location} has {theirs.steps}"
-        alike = ours.start == theirs.start and len(episode) == len(partner)
         if (ours, theirs) != (Extent.of(episode), Extent.of(partner)):
             lengths += " (before trimming; pass as_trimmed=True to join them as they are now)"
+        if self.align != "end" and not self.as_trimmed:
+            ours, theirs = self._count_lost_frames(episode, ours, partner, theirs)
+        alike = ours.start == theirs.start and len(episode) == len(partner)
         if self.align == "end" or not alike:
             self._check_lengths(ours, theirs, lengths)
         ahead = ours.start - theirs.start  # of the partner's row for the episode's first
@@ -146,6 +150,23 @@ class join(Opener[Episode]):
             )
         return extent
 
+    def _count_lost_frames(
+        self, episode: Episode, ours: Extent, partner: Episode, theirs: Extent
+    ) -> tuple[Extent, Extent]:
+        """Extend a video by the frames that it lost at its start, if the other's length shows rows for those."""
+        our_lost, their_lost = _lost_frames(episode), _lost_frames(partner)
+        recorded = Extent(*(count + our_lost for count in ours)), Extent(*(count + their_lost for count in theirs))
+        for one, other in recorded, (ours, theirs):
+            if one.steps == other.steps or one.rows == other.rows:
+                return one, other
+        if self.align == "start" and (our_lost or their_lost):
+            video, log = (episode, partner) if our_lost else (partner, episode)
+            raise DataError(
+                f"{video.location}: its first {our_lost or their_lost} frames cannot be decoded, and {log.location} "
+                'may or may not have rows for them. Pass align="end" or "nearest", or as_trimmed=True if it has none.'
+            )
+        return ours, theirs
+
     def _check_lengths(self, ours: Extent, theirs: Extent, lengths: str) -> None:
         fewer, more = sorted((ours.rows, theirs.rows))
         if fewer and more - fewer > max(self.max_cut * more, _FEW_ROWS) and self.align != "exact":
@@ -161,6 +182,16 @@ class join(Opener[Episode]):
                 f"{lengths}, and only one has a final row, so their ends are in doubt; if no row is missing, "
                 'pass align="exact".'
             )
+
+
+def _lost_frames(episode: Episode) -> int:
+    """Count the frames before the first that decodes, if the episode was opened from a video."""
+    for column in episode.columns.values():
+        while isinstance(column, Slice | Mapped):
+            column = column._column  # noqa: SLF001
+        if isinstance(column, FramesColumn) and column.video.file == episode.file:
+            return column.video.orphans
+    return 0
 
 
 class NearestRows(FromColumns):

@@ -128,10 +128,21 @@ def test_frames_that_need_a_group_which_was_cut_off_are_not_counted(made, tmp_pa
     check_any_order(path, expected)
 
 
-def test_frames_before_the_first_key_frame_are_reported(made, tmp_path):
+def test_frames_before_the_first_key_frame_shift_no_log(made, tmp_path):
+    def joined(logged, **options):
+        np.savez(tmp_path / "late.npz", number=logged)
+        episode = (ep.source([path]) | ep.read_video() | ep.join(".npz", ep.read_npz(), **options)).peek()
+        return episode["number"][: len(episode)].tolist()
+
     path = remux(made("h264"), tmp_path / "late.mkv", lambda packets: packets[5:])
-    with pytest.warns(ep.DataWarning, match=r"late\.mkv: 7 frames come before its first key frame"):
-        check_any_order(path, decoded(made("h264"))[12:])
+    check_any_order(path, decoded(made("h264"))[12:])
+    shown = list(range(12, 40))
+    assert joined(range(5, 40)) == joined(range(5, 40), align="start") == joined(shown) == shown
+    logs = ep.source([tmp_path / "late.npz"]) | ep.read_npz()
+    assert joined(range(12, 42), align="start", as_trimmed=True) == joined(range(5, 40), align="end") == shown
+    assert (logs | ep.join(".mkv", ep.read_video(), align="start")).peek()["number"][:].tolist() == shown
+    with pytest.raises(ep.DataError, match=r"late\.mkv: its first 7 frames cannot be decoded"):
+        joined(range(5, 42), align="start")
 
 
 @pytest.mark.parametrize("kind", ["h264", "h264 open groups", "h264.mkv", "hevc", "mpeg4", "mpeg4.avi", "av1"])

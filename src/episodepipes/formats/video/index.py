@@ -1,13 +1,12 @@
 """What is known of a video once it is opened: its length, its picture, and where decoding can start."""
 
-import warnings
 from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Literal
 
 import numpy as np
 
-from episodepipes.extending import DataError, DataWarning, File, Ints, Layout
+from episodepipes.extending import DataError, File, Ints, Layout
 from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start, time_of
@@ -43,7 +42,7 @@ class Video:
     hints: Ints
     """For each group, a time to seek to."""
     orphans: int
-    """Frames before the first key frame, which are not steps."""
+    """Frames at the start that were built on others which the file lacks. They are not steps."""
     pixels: Literal["rgb24", "gray12le"] = "rgb24"
     """What its frames are converted to."""
 
@@ -57,15 +56,12 @@ class Video:
 
 def open_video(file: File, number: int) -> Video:
     """A remote video is opened once, and from then on known from the index on disk."""
-    name = f"video {number}, PyAV {av.__version__}"
+    name = f"video {number}, form 2, PyAV {av.__version__}"
     video = _unpacked(file, number, file.recall(name)) if file.remote else None
     if video is None:
         video = _opened(file, number)
         if file.remote:
             file.remember(name, _packed(video))
-    if video.orphans:
-        message = f"{file}: {video.orphans} frames come before its first key frame, and cannot be decoded."
-        warnings.warn(message, DataWarning, stacklevel=1)
     return video
 
 
@@ -133,6 +129,7 @@ def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
     if max(dropped, default=key.pts - 1) >= key.pts or first.is_corrupt:
         raise DataError("the video is damaged: its first frames do not decode")
 
+    orphans += sum(time >= 0 for time in dropped)  # those before 0 were never meant to be shown
     shown = flags & DISCARD == 0
     keys = np.flatnonzero(flags & KEY)
     firsts = np.maximum((shown.cumsum() - shown)[keys] - len(dropped), 0)
