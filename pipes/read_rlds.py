@@ -14,8 +14,8 @@ class read_rlds(Reader, Rlds):
     and `dataset_info.json` must lie beside the shards. `open_dataset(url, split=)` finds the shards of a split.
 
     - `keys` leaves all others out. A name may stand for a group.
-    - An episode's checksum is checked when its pictures are first read, or any key if it has at most 1 MiB.
-      `verify=True` checks it for any key.
+    - An episode's checksum is checked before any of its values is given. For a large one that is done once, and noted
+      in the disk cache. `verify=True` checks again.
     - Up to `max_errors` damaged shards are skipped.
 
     >>> import episodepipes as ep

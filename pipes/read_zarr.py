@@ -8,13 +8,15 @@ from episodepipes.pipes.read import Reader
 
 @dataclass(eq=False)
 class read_zarr(Reader, Zarr):
-    """Open each Zarr store, of version 2 or 3, as its episodes. An item is the store's folder, or a zip of it.
+    """Open each Zarr store, of version 2 or 3, as its episodes. An item is a group's folder, or a zip of a store.
 
     With `meta/episode_ends`, as diffusion_policy and UMI write, the keys are the arrays in `data`. Otherwise each
     group such as "episode_3" is an episode, or else the whole store is one, which `cut` can divide.
 
-    A chunk that is not there reads as the fill value. `missing` says whether to "warn" of that on opening, to "fill"
-    without a word, or to give an "error" when it is read. The other arguments are those of `read_npz`.
+    - `missing` is for a chunk that is not there. By default it is the fill value in a key of one number a step, and in
+      any other key an error when it is read. "fill" fills all, "warn" also reports them, and "error" fills none.
+    - `tail` is for steps beyond the last of `episode_ends`: "keep" them as an episode, or "drop" them.
+    - The other arguments are those of `read_npz`.
 
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_zarr

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
+from episodepipes.pipes.layouts.named_folders import NamedFolders
 from episodepipes.pipes.source import source
 from episodepipes.storage.file import File
 
@@ -25,6 +26,7 @@ class Found:
     files: list[File]
     """Those that show the layout."""
     listing: list[File]
+    named: NamedFolders
     max_errors: int
     verify: bool
     options: Mapping[str, Any]

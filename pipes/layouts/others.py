@@ -2,27 +2,21 @@
 
 import posixpath
 import re
-import warnings
 from dataclasses import replace
-from itertools import groupby
 
-from episodepipes.base.errors import DataError, DataWarning, quoted
+from episodepipes.base.errors import DataError
 from episodepipes.formats.donkey import MANIFEST, Donkey
 from episodepipes.formats.lmdb_columns import kinds_of_key
 from episodepipes.formats.lmdb_handles import get_values
 from episodepipes.formats.minari_arrow import MinariArrow
-from episodepipes.formats.rlds.description import splits_beside
-from episodepipes.formats.zarr.format import INSIDE
 from episodepipes.pipes.join import join
-from episodepipes.pipes.layouts.arrays import named_arrays, shorter_key
+from episodepipes.pipes.layouts.arrays import shorter_key
 from episodepipes.pipes.layouts.found import Found, Recognised
 from episodepipes.pipes.read import read
 from episodepipes.pipes.read_lmdb import read_lmdb
 from episodepipes.pipes.read_npz import read_npz
-from episodepipes.pipes.read_rlds import read_rlds
 from episodepipes.pipes.read_table import read_table
 from episodepipes.pipes.read_video import read_video
-from episodepipes.pipes.read_zarr import read_zarr
 from episodepipes.storage.file import File
 
 TABLE = r"\.(csv|tsv|json|jsonl|ndjson|parquet|pq)$"
@@ -67,54 +61,6 @@ def videos(found: Found) -> Recognised:
     suffix = posixpath.splitext(partners.files[0].name)[1]
     joined = join(suffix, reader or partners.reader(read_table), max_errors=found.max_errors, **aligning)
     return found.read(f"videos with {'npz' if arrays else 'tables'}", read_video(max_errors=found.max_errors) | joined)
-
-
-def rlds(found: Found) -> Recognised:
-    asked, found = found.taking("split")
-    shards, names = [], dict[str, None]()
-    for _, files in groupby(found.files, lambda file: posixpath.dirname(file.url)):
-        name, chosen, others = _split(list(files), asked.get("split"), found.max_errors)
-        shards += chosen
-        names[f'split "{name}"' + (f" (there is also {quoted(others)})" if others else "")] = None
-    return replace(found, files=shards).read(f"RLDS, {', '.join(names)}", found.reader(read_rlds))
-
-
-def _split(files: list[File], name: str | None, max_errors: int) -> tuple[str, list[File], list[str]]:
-    """Of one folder: the split that is meant, its shards, and the other splits that are there."""
-    splits, folder = splits_beside(files[0]), posixpath.dirname(files[0].url)
-    shards = {
-        key: {number: file for file in files if (number := split.number_of(file)) is not None}
-        for key, split in splits.items()
-    }
-    there = [key for key in splits if shards[key]]
-    if (name := name or (there[0] if len(there) == 1 else "train")) not in there:
-        raise DataError(f'{folder}: has no shard of "{name}"; split= may be {quoted(there)}, of {quoted(splits)}.')
-    lacking = sorted(set(range(len(splits[name].counts))) - shards[name].keys())
-    message = f'{folder}: "{name}" lacks {len(lacking)} of its {len(splits[name].counts)} shards: {quoted(lacking, 8)}'
-    if len(lacking) > max_errors:
-        raise DataError(f"{message}. Fetch them, or pass max_errors={len(lacking)} to go without.")
-    if lacking:
-        warnings.warn(f"{message}.", DataWarning, stacklevel=1)
-    return name, list(shards[name].values()), [key for key in there if key != name]
-
-
-def zarr(found: Found) -> Recognised:
-    """One file stands for each store."""
-    stores: dict[str, File] = {}
-    for file in sorted(found.files, key=lambda file: len(INSIDE.sub("", file.url))):
-        root = INSIDE.sub("", file.url)
-        if root not in stores and not any(root.startswith(f"{other}/") for other in stores):
-            stores[root] = file
-    if films := [file for file in found.listing if re.search(VIDEO, file.name, re.IGNORECASE)]:
-        warnings.warn(
-            f"The videos beside the Zarr store, such as {films[0].id}, are not read. They have a rate of their own, so "
-            'add them with join(path, read_video(times="time"), align="nearest").',
-            DataWarning,
-            stacklevel=1,
-        )
-    kept = set(stores.values())
-    files = [file for file in found.files if file in kept]
-    return named_arrays(replace(found, files=files, alone=len(files) == 1), "Zarr", "zarr", read_zarr)
 
 
 def minari(found: Found) -> Recognised:

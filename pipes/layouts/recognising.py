@@ -13,7 +13,10 @@ from episodepipes.formats.lerobot.metadata import INFO
 from episodepipes.formats.step_files import ANNOTATIONS, SPLITS
 from episodepipes.pipes.layouts import arrays, others
 from episodepipes.pipes.layouts.found import Found, Recognised
+from episodepipes.pipes.layouts.named_folders import NamedFolders
 from episodepipes.pipes.layouts.places import files_of
+from episodepipes.pipes.layouts.rlds import rlds
+from episodepipes.pipes.layouts.zarr import zarr
 from episodepipes.pipes.read import read
 from episodepipes.pipes.read_calvin import read_calvin
 from episodepipes.pipes.read_lerobot import read_lerobot
@@ -58,9 +61,9 @@ _LAYOUTS = {
     "hdf5": _Layout("*.hdf5, *.h5", r"\.(hdf5|h5)$", arrays.hdf5_files, ("table",)),
     "video": _Layout("*.mp4, *.mkv, ...", others.VIDEO, others.videos, ("table",)),
     "table": _Layout("*.csv, *.jsonl, *.parquet, ...", others.TABLE, arrays.tables),
-    "rlds": _Layout("*.tfrecord-*", r"\.(tfrecords?|array_record|riegeli)(-[-\dof]+)?$", others.rlds, ("table",)),
+    "rlds": _Layout("*.tfrecord-*", r"\.(tfrecords?|array_record|riegeli)(-[-\dof]+)?$", rlds, ("table",)),
     "zarr": _Layout(
-        "*.zarr, *.zarr.zip", r"\.zarr(/|\.zip$)|/meta/episode_ends/|/zarr\.json$", others.zarr, ("table", "video")
+        "*.zarr, *.zarr.zip", r"\.zarr(/|\.zip$)|/meta/episode_ends/|/zarr\.json$", zarr, ("table", "video")
     ),
     "minari": _Layout("data/*/part-0.arrow", r"/data/\d+/part-0\.(arrow|parquet)$", others.minari, ("table",)),
     "donkey": _Layout("*.catalog", r"\.catalog$", others.donkey, ("table",)),
@@ -101,7 +104,8 @@ def located(
     where, guessing = ", ".join(redacted(str(place)) for place in places), layout in (None, "flat")
 
     def found(files: list[File], listing: list[File]) -> Found:
-        return Found(files, listing, max_errors, verify, options or {}, guessing, alone=len(files) == 1)
+        named = NamedFolders(Folder.at(place, storage_options).url for place in places)
+        return Found(files, listing, named, max_errors, verify, options or {}, guessing, alone=len(files) == 1)
 
     def calvin(found: Found) -> Recognised:
         return Recognised("CALVIN", source(places) | found.reader(read_calvin, storage_options=storage_options))

@@ -158,6 +158,72 @@ def test_a_flipped_bit_masks_just_its_episode(tmp_path, key):
     assert batch["mask"].tolist() == [False] * 3 + [True] * 2
 
 
+@pytest.mark.parametrize("key", ["reward", "wide", "name"])
+def test_a_large_record_is_checked_once_before_any_value_is_given(tmp_path, monkeypatch, key):
+    def first():
+        episode = ep.open_dataset(tmp_path).peek()
+        return episode.meta[key] if key == "name" else episode[key][0].max()
+
+    entries = {"steps/reward": np.ones(9), "steps/wide": np.ones((9, 2**15)), "name": np.array([1])}
+    (shard := tmp_path / "ball-train.tfrecord-00000-of-00001").write_bytes(data := bytearray(record(entries)))
+    steps = {"reward": tensor("float32"), "wide": tensor("float32", 2**15)}
+    describe_rlds(tmp_path, steps, {"name": tensor("int64")}, {"train": [1]})
+    assert first() == 1
+    read = count_bytes(monkeypatch)
+    assert first() == 1 and sum(read) < len(data) / 4
+    data[len(data) // 2] ^= 1
+    shard.unlink()
+    shard.write_bytes(data)
+    with pytest.raises(ep.DataError, match="checksum is wrong"):
+        first()
+
+
+@pytest.mark.parametrize("name", ["type", "features", "content"])
+def test_a_feature_may_be_named_like_a_field_of_the_description(tmp_path, name):
+    older = {"type": "features.Tensor", "content": {"shape": [], "dtype": "int64"}}
+    today = {"featuresDict": {"features": {name: tensor("int64")}}}
+    for declared in today, {"type": "features.FeaturesDict", "content": {name: older}}:
+        assert one_key(tmp_path, declared, {f"/{name}": np.arange(3)})[f"key/{name}"][2] == 2
+
+
+def change_info(folder, **fields):
+    (info := folder / "dataset_info.json").write_text(json.dumps(json.loads(info.read_text()) | fields))
+
+
+@pytest.mark.parametrize("prefix", ["ball", "re-named"])
+def test_a_split_has_only_its_own_shards(tmp_path, prefix):
+    splits = {"test": [4], "unseen-test": [7]}
+    for name, lengths in splits.items():
+        write_rlds(tmp_path, lengths, size=16)
+        shard = tmp_path / f"{prefix}-{name}.tfrecord-00000-of-00001"
+        (tmp_path / "ball-train.tfrecord-00000-of-00001").rename(shard)
+    change_info(tmp_path, splits=[{"name": name, "shardLengths": ["1"]} for name in splits])
+    assert {name: list(map(len, ep.open_dataset(tmp_path, split=name))) for name in splits} == splits
+
+
+def test_shards_that_an_earlier_run_left_are_not_read(tmp_path):
+    write_rlds(tmp_path, [1, 2, 3], size=16, per_shard=1)
+    write_rlds(tmp_path, [4], size=16)
+    assert list(map(len, ep.open_dataset(tmp_path))) == [4]
+
+
+def test_the_newest_version_is_read_unless_others_are_named(tmp_path):
+    for length, folder in enumerate(["ball/1.9.0", "ball/1.10.0", "ball/2.0.0.incompleteXY", "cube/1.0.0"], 1):
+        write_rlds(tmp_path / folder, [length], size=16)
+    assert list(map(len, ep.open_dataset(tmp_path))) == [2, 4]
+    assert list(map(len, ep.open_dataset(tmp_path / "ball/1.9.0"))) == [1]
+    assert list(map(len, ep.open_dataset([tmp_path / "ball/1.9.0", tmp_path / "ball/1.10.0"]))) == [1, 2]
+
+
+def test_several_configurations_must_be_named(tmp_path):
+    for config in "large", "small":
+        write_rlds(tmp_path / config / "1.0.0", [2], size=16)
+        change_info(tmp_path / config / "1.0.0", configName=config)
+    with pytest.raises(ep.DataError, match='small are two configurations of "ball"'):
+        ep.open_dataset(tmp_path)
+    assert len(ep.open_dataset([tmp_path / "large", tmp_path / "small"])) == 2
+
+
 def test_other_tfrecords_are_refused_by_name(tmp_path):
     (tmp_path / "a.tfrecord").write_bytes(record({"x": np.zeros(1)}))
     with pytest.raises(ep.DataError, match="dlimp"):

@@ -16,7 +16,7 @@ from episodepipes.formats.rlds.records import Record, reader
 from episodepipes.formats.stored import READ_WHOLE, RangeColumn, runs
 from episodepipes.formats.whole import parsing, understanding
 
-_CHECKED = 2**20  # a record up to this size is read whole for any key, which lets its checksum be checked
+_SMALL_RECORD = 2**20  # bytes up to which a record is read whole and checked for any key, with no note on disk
 _LARGE_STEP = 4096  # bytes
 
 
@@ -27,16 +27,16 @@ def by_step(feature: Feature) -> bool:
     return alone and feature.per_step and not feature.sequences
 
 
-def column(record: Record, feature: Feature, location: str, verify: bool) -> Column:
+def column(record: Record, feature: Feature, location: str) -> Column:
     label = f'{location}: "{feature.key}"'
     if by_step(feature) and record.length:
         return _Items(record, feature, label)
-    if feature.per_step and feature.regular and feature.dtype == np.float32 and not verify:
+    if feature.per_step and feature.regular and feature.dtype == np.float32:
         kind, start, stop = record.entries[feature.stored]
         size = 4 * record.length * math.prod(feature.shape)
         if kind == protobuf.FLOATS and size > READ_WHOLE and 0 < stop - start - size <= 6:  # packed as one field
-            return RangeColumn(record.file, feature.key, stop - size, (record.length, *feature.shape), feature.dtype)
-    return _Whole(record, feature, label, verify or record.stop - record.start <= _CHECKED)
+            return _Floats(record, feature, label, stop - size)
+    return _Whole(record, feature, label)
 
 
 @contextmanager
@@ -45,25 +45,55 @@ def _naming(label: str) -> Iterator[None]:
         yield
 
 
+def _after_check(record: Record, ranges: ByteRanges) -> ByteRanges:
+    """Have a remote record checked while it is downloaded ahead, and not when a batch waits for it."""
+
+    def check_first() -> ByteRanges:
+        record.check()
+        return ranges
+
+    return [check_first] if record.file.remote else ranges
+
+
+class _Floats(RangeColumn):
+    """Many floats, of which only the wanted steps are read."""
+
+    def __init__(self, record: Record, feature: Feature, label: str, offset: int) -> None:
+        super().__init__(record.file, feature.key, offset, (record.length, *feature.shape), feature.dtype)
+        self._record, self._label = record, label
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return _after_check(self._record, super().byte_ranges(block, rows))
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        with _naming(self._label):
+            self._record.check()
+        super().decode(block, rows, out, session)
+
+
 class _Whole(EncodedColumn):
     cheap_below = READ_WHOLE
 
-    def __init__(self, record: Record, feature: Feature, label: str, checked: bool) -> None:
+    def __init__(self, record: Record, feature: Feature, label: str) -> None:
         layout = (feature.shape, feature.dtype) if feature.regular else (None, None)
         length = record.length if feature.per_step else 1
         super().__init__(length, *layout, identity=(record.file, record.start, repr(feature)))
-        self._record, self._feature, self._label, self._checked = record, feature, label, checked
+        self._record, self._feature, self._label = record, feature, label
+        self._small = record.stop - record.start <= _SMALL_RECORD
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         record = self._record
-        if self._checked:
+        if self._small:
             return [(record.file, record.start, record.stop + 4)]
-        return [(record.file, *record.entries[name][1:]) for name in decoding.parts_of(self._feature)]
+        ranges = [(record.file, *record.entries[name][1:]) for name in decoding.parts_of(self._feature)]
+        return _after_check(record, ranges)
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         record = self._record
         with _naming(self._label), record.file.open() as stream:
-            read = session.once(record, record.checked) if self._checked else reader(stream)
+            if not self._small:
+                record.check()
+            read = session.once(record, record.checked) if self._small else reader(stream)
             return decoding.decoded(self._feature, len(self), lambda name: protobuf.values(read, record.entries[name]))
 
 

@@ -42,14 +42,35 @@ class Feature:
         return not self.sequences and -1 not in self.shape and self.encoding in ("none", "bytes", "zlib")
 
 
-class Split(NamedTuple):
-    pattern: re.Pattern[str]
-    """Of its shards' names, with the number as the group."""
-    counts: list[int]
-    """Of episodes in each shard."""
+class Shard(NamedTuple):
+    """What a file's name says of it."""
 
-    def number_of(self, file: File) -> int | None:
-        return int(found[1]) if (found := self.pattern.fullmatch(file.name)) else None
+    split: str
+    number: int
+    exact: bool
+    """Whether the name also has the dataset's own name and the split's number of shards, where it has any."""
+
+
+@dataclass(frozen=True)
+class Info:
+    """What `dataset_info.json` says."""
+
+    name: str
+    config: str
+    counts: dict[str, list[int]]
+    """For each split, the number of episodes in each shard."""
+    patterns: dict[str, tuple[re.Pattern[str], re.Pattern[str]]]
+    """For each split, the exact pattern of its shards' names, and one for shards that were renamed."""
+
+    def identify(self, file: File) -> Shard | None:
+        """Tell which shard a file is. The longest split wins, since "a-unseen-test" also ends as a shard of "test"."""
+        shards = [
+            Shard(split, int(found[1]), pattern is exact)
+            for split, (exact, loose) in self.patterns.items()
+            for pattern in (exact, loose)
+            if (found := pattern.fullmatch(file.name))
+        ]
+        return max(shards, key=lambda shard: (shard.exact, len(shard.split)), default=None)
 
 
 def _beside(file: File, name: str) -> File:
@@ -64,20 +85,22 @@ def _beside(file: File, name: str) -> File:
         ) from error
 
 
-def splits_beside(file: File) -> dict[str, Split]:
+def info_beside(file: File) -> Info:
     with parsing(described := _beside(file, INFO)), understanding("TensorFlow Datasets"):
         info = json.loads(content(described))
         if (stored_as := info.get("fileFormat", "tfrecord")) != "tfrecord" and "tfrecord" not in file.name:
             raise DataError(f'its shards are stored as "{stored_as}", and only "tfrecord" is read')
-        return {
-            split["name"]: Split(_pattern(split), list(map(int, split.get("shardLengths", ()))))
-            for split in info["splits"]
-        }
+        name, counts, patterns = str(info.get("name", "")), {}, {}
+        for split in info["splits"]:
+            counts[split["name"]] = listed = list(map(int, split.get("shardLengths", ())))
+            exact = _pattern(split, re.escape(name), f"0*{len(listed)}")
+            patterns[split["name"]] = exact, _pattern(split, ".+", r"\d+")
+        return Info(name, str(info.get("configName", "")), counts, patterns)
 
 
-def _pattern(split: dict[str, Any]) -> re.Pattern[str]:
-    meanings = {"DATASET": ".+", "SPLIT": re.escape(split["name"]), "FILEFORMAT": "tfrecord", "NUM_SHARDS": r"\d+"}
-    meanings |= {"SHARD_X_OF_Y": r"(\d+)(?:-of-\d+)?", "SHARD_INDEX": r"(\d+)"}
+def _pattern(split: dict[str, Any], dataset: str, total: str) -> re.Pattern[str]:
+    meanings = {"DATASET": dataset, "SPLIT": re.escape(split["name"]), "FILEFORMAT": "tfrecord", "NUM_SHARDS": total}
+    meanings |= {"SHARD_X_OF_Y": rf"(\d+)(?:-of-{total})?", "SHARD_INDEX": r"(\d+)"}
     parts = re.split(r"\{(\w+)\}", split.get("filepathTemplate") or _USUAL_NAME)
     pattern = re.compile("".join(meanings[part] if at % 2 else re.escape(part) for at, part in enumerate(parts)))
     if not pattern.groups or len(parts) > 13:
@@ -105,8 +128,9 @@ def _kind(node: dict[str, Any]) -> tuple[str, Any]:
 def _features(node: dict[str, Any], above: Feature) -> Iterator[Feature]:
     kind, inner = _kind(node)
     if kind == "featuresDict":
-        named = inner["features"] if inner.keys() == {"features"} and "type" not in inner["features"] else inner
-        for name, child in named.items():
+        # The older form lists the features at once. A lone one may be called "features", and its "type" is text.
+        nested = inner.keys() == {"features"} and not isinstance(inner["features"].get("type"), str)
+        for name, child in (inner["features"] if nested else inner).items():
             yield from _features(child, replace(above, stored=f"{above.stored}/{name}".removeprefix("/")))
     elif kind == "sequence":
         steps = above.stored == "steps" and not above.per_step

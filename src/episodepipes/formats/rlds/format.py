@@ -18,7 +18,7 @@ from episodepipes.extending import (
 from episodepipes.formats.named_arrays import named_keys
 from episodepipes.formats.rlds.columns import by_step, column
 from episodepipes.formats.rlds.decoding import parts_of
-from episodepipes.formats.rlds.description import Feature, Split, features_beside, splits_beside
+from episodepipes.formats.rlds.description import Feature, Info, features_beside, info_beside
 from episodepipes.formats.rlds.records import Index, Record
 from episodepipes.formats.whole import parsing
 
@@ -33,16 +33,16 @@ class Rlds(Format):
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
-        self._described: dict[str, tuple[list[Feature], dict[str, Split]]] = {}
+        self._described: dict[str, tuple[list[Feature], Info]] = {}
 
     def open(self, file: File) -> EpisodeTable:
         if (folder := posixpath.dirname(file.url)) not in self._described:
-            self._described[folder] = features_beside(file), splits_beside(file)
-        features, splits = self._described[folder]
+            self._described[folder] = features_beside(file), info_beside(file)
+        features, info = self._described[folder]
         with parsing(file):
             index = Index.of(file, features)
-            for split in splits.values():
-                listed = [] if (number := split.number_of(file)) is None else split.counts[number : number + 1]
+            if (named := info.identify(file)) is not None:
+                listed = info.counts[named.split][named.number : named.number + 1]
                 if listed not in ([], [len(index.records)]):
                     raise DataError(f"it has {len(index.records)} episodes, where {listed[0]} are listed")
         shard = _Shard(file, index, features, self._chosen(file, features), self.verify)
@@ -68,7 +68,8 @@ class _Shard:
         return f"{self._file.id or self._file.name}/{number}"
 
     def episode(self, number: int) -> Episode:
-        record, location = Record(self._file, self._index, number, self._by_step), f"{self._file}, episode {number}"
+        record = Record(self._file, self._index, number, self._by_step, self._verify)
+        location = f"{self._file}, episode {number}"
 
         def lazily(features: dict[str, Feature]) -> LazyColumns:
             present = {
@@ -80,4 +81,4 @@ class _Shard:
         return Episode(self.id(number), record.length, lazily(self._steps), meta_columns=meta, location=location)
 
     def _column(self, record: Record, features: dict[str, Feature], location: str, key: str) -> Column:
-        return column(record, features[key], location, self._verify)
+        return column(record, features[key], location)

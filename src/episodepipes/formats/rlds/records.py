@@ -96,14 +96,21 @@ def _steps(read: Read, entries: dict[str, Entry], features: Sequence[Feature]) -
 
 
 class Record:
-    """Its checksum covers it whole, so it is read once whole when a part of it is first wanted by the step."""
+    """One episode's bytes. Their checksum covers them all, so they are read whole before any part is first served.
 
-    def __init__(self, file: File, index: Index, number: int, by_step: Sequence[str]) -> None:
+    That is remembered on disk for this version of the file. With `verify`, it is done again.
+    """
+
+    def __init__(self, file: File, index: Index, number: int, by_step: Sequence[str], verify: bool) -> None:
         self.file, (self.start, self.stop, self.length) = file, index.records[number].tolist()
         rows = zip(index.names, index.entries[number].tolist(), strict=True)
         self.entries = {name: Entry(*row) for name, row in rows if row[0]}
         self._by_step = [name for name in by_step if name in self.entries]
-        self.places = Lazy(self._places)
+        self._verify, self.places = verify, Lazy(self._places)
+
+    def check(self) -> None:
+        """Refuse a record whose checksum is wrong."""
+        self.places()  # which are only ever noted for a sound one
 
     def checked(self) -> Read:
         with self.file.open() as stream:
@@ -115,7 +122,8 @@ class Record:
 
     def _places(self) -> dict[str, Ints]:
         """For each list of bytes that is read by the step: where each starts and stops."""
-        if (kept := self.file.recall(title := f"rlds places 1 {self.start} {self._by_step}")) is not None:
+        title = f"rlds places 1 {self.start} {self._by_step}"
+        if not self._verify and (kept := self.file.recall(title)) is not None:
             places = json.loads(kept)
         else:
             read = self.checked()

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.extending import Array, DataError, PipeError, quoted
-from episodepipes.libraries import google_crc32c, imagecodecs, numcodecs, pa
+from episodepipes.formats.zarr.pictures import PICTURES, check_picture_chunk, decode_chunk
+from episodepipes.libraries import google_crc32c, numcodecs, pa
 
 _MOST_TEXT = 2**30  # bytes in a chunk
 
@@ -87,10 +88,9 @@ _BYTES: dict[str, Callable[[Any, int], Any]] = {
     "crc32c": _crc32c,
 }
 _FILTERS = ("adler32", "astype", "crc32", "delta", "fixedscaleoffset", "fletcher32", "packbits", "quantize", "shuffle")
-_PICTURES = tuple(f"imagecodecs_{name}" for name in ("jpeg", "jpeg2k", "jpegxl", "png", "webp"))
 _TYPES = ("dtype", "astype", "encode_dtype", "decode_dtype")  # among the options of a filter
 _TEXTS = ("vlen-bytes", "vlen-utf8")
-_ALLOWED = (*_BYTES, *_FILTERS, *_PICTURES, *_TEXTS, "bitround")  # the last changes nothing when decoding
+_ALLOWED = (*_BYTES, *_FILTERS, *PICTURES, *_TEXTS, "bitround")  # the last changes nothing when decoding
 
 
 class Decoder:
@@ -106,6 +106,8 @@ class Decoder:
             raise DataError("it holds objects other than text; leave it out of keys=")
         if any(np.dtype(codec.options.get(name) or "u1").kind not in "biuf" for codec in codecs for name in _TYPES):
             raise DataError("one of its filters is not of numbers")
+        if any(codec.name in PICTURES for codec in codecs):
+            check_picture_chunk(shape)
         self._codecs, self._dtype, self._back = codecs, dtype, np.argsort(order).tolist()
         self._stored = tuple(shape[axis] for axis in order)
         self._count = math.prod(shape)
@@ -125,14 +127,19 @@ class Decoder:
             raise DataError(f"it is damaged ({error})") from error
 
     def _undone(self, codec: Codec, data: Any) -> Any:
+        if codec.name == "lzma" and codec.options.get("format") == lzma.FORMAT_RAW:  # which has no header
+            raw = partial(lzma.LZMADecompressor, lzma.FORMAT_RAW, filters=codec.options["filters"])
+            return _streamed(raw, data, self._most)
+        if codec.name == "crc32c" and codec.options.get("location") == "start":
+            return _crc32c(b"".join([data[4:], data[:4]]), self._most)
         if codec.name in _BYTES:
             return _BYTES[codec.name](data, self._most)
         if codec.name in _TEXTS:
             return _texts(data, self._count, codec.name)
         if codec.name in _FILTERS:
             return memoryview(numcodecs.get_codec({**codec.options, "id": codec.name}).decode(data)).cast("B")
-        if codec.name in _PICTURES:  # given a place for it, the decoder refuses a picture of another size
-            decode = getattr(imagecodecs, f"{codec.name.removeprefix('imagecodecs_')}_decode")
-            picture = decode(data, out=bytearray(self._count * self._dtype.itemsize))
-            return np.ascontiguousarray(picture, self._dtype).data.cast("B")
+        if codec.name in PICTURES:
+            picture = decode_chunk(codec.name, codec.options, data, self._stored, self._most)
+            dtype = self._dtype if codec is self._codecs[-1] else None  # a filter takes the picture's own numbers
+            return np.ascontiguousarray(picture, dtype).data.cast("B")
         return data

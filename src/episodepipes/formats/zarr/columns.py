@@ -27,8 +27,8 @@ class ZarrArray:
     store: Store
     path: str
     described: Described
-    may_lack: bool
-    """Whether a chunk that is not there reads as the fill value."""
+    refusal: str | None
+    """The error for a chunk that is not there. With None, such a chunk reads as the fill value."""
 
     max_bytes: int
 
@@ -39,6 +39,11 @@ class ZarrArray:
     @property
     def rows(self) -> int | None:
         return self.described.shape[0] if self.described.shape else None
+
+    @property
+    def identity(self) -> tuple[str, str, bool]:
+        """Names the array's values in a cache, where filled chunks must not serve a reader that refuses them."""
+        return self.store.identity, self.path, self.refusal is None
 
     def column(self, *, per_step: bool) -> Column:
         if per_step:
@@ -63,13 +68,17 @@ class ZarrArray:
         pairs = list(zip(self.described.shape, self.described.chunk, strict=True))[len(first) :]
         return ((*first, *rest) for rest in product(*(range(-(-size // part)) for size, part in pairs)))
 
+    def _locate_or_refuse(self, place: Place, session: Session) -> tuple[str, int, int | None] | None:
+        """Locate a chunk that is being read. None stands for the fill value."""
+        if (located := self._located(place, session)) is None and self.refusal is not None:
+            raise DataError(self.refusal)
+        return located
+
     def _located(self, place: Place, session: Session) -> tuple[str, int, int | None] | None:
         """A chunk's file and its bytes in that, if it is stored."""
         shards = self.described.shards
         outer = tuple(at // count for at, count in zip(place, shards.chunks, strict=True)) if shards else place
         if (name := self._name(outer)) not in self.store.names:
-            if not self.may_lack:
-                raise DataError("it is missing")
             return None
         if shards is None:
             return name, 0, None
@@ -101,7 +110,7 @@ class ZarrArray:
         shape, chunk = self.described.shape, self.described.chunk
         sizes = [min(part, size - at * part) for at, part, size in zip(place, chunk, shape, strict=True)]
         with self._naming(place):
-            if (located := self._located(place, session)) is None:
+            if (located := self._locate_or_refuse(place, session)) is None:
                 return np.full(sizes, self.described.fill, self.described.dtype)
             return _box(self.described.decoder(self.store.read(*located)), [0] * len(sizes), sizes)
 
@@ -109,10 +118,12 @@ class ZarrArray:
         """From row `first` of a Blosc chunk of whole steps."""
         place, step = (number, *[0] * (out.ndim - 1)), out[:1].nbytes
         with self._naming(place):
-            if (located := self._located(place, session)) is None:
+            if (located := self._locate_or_refuse(place, session)) is None:
                 out[...] = self.described.fill
                 return
             name, start, stop = located
+            if self.described.shards is None:  # a whole shard is too much to read for one step
+                self.store.check(name)
             size, decoded = (stop or self.store.size(name)) - start, step * self.described.chunk[0]
 
             def read(begin: int, end: int) -> Any:
@@ -139,8 +150,7 @@ class _Chunks(EncodedColumn):
 
     def __init__(self, array: ZarrArray) -> None:
         shape, chunk, dtype = array.described.shape, array.described.chunk, array.described.dtype
-        identity = array.store.identity, array.path
-        super().__init__(shape[0], shape[1:], dtype.newbyteorder("="), identity=identity, blocks=chunk[0])
+        super().__init__(shape[0], shape[1:], dtype.newbyteorder("="), identity=array.identity, blocks=chunk[0])
         self._array, self._single = array, chunk[1:] == shape[1:]
         self.unit = "step" if chunk[0] == 1 else "block"
 
@@ -177,8 +187,7 @@ class _Frames(_Chunks):
 
 class _Whole(EncodedColumn, WholeArray):
     def __init__(self, array: ZarrArray) -> None:
-        identity = array.store.identity, array.path
-        super().__init__(1, array.described.shape, array.described.dtype.newbyteorder("="), identity=identity)
+        super().__init__(1, array.described.shape, array.described.dtype.newbyteorder("="), identity=array.identity)
         self._array = array
 
     def by_rows(self) -> Column:

@@ -1,6 +1,7 @@
 """A store's episodes: by diffusion_policy's `meta/episode_ends`, by a group for each, or all as one."""
 
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -22,79 +23,106 @@ from episodepipes.extending import (
 )
 from episodepipes.formats.named_arrays import NamedArrays, length_key
 from episodepipes.formats.stored import Held, Stored
-from episodepipes.formats.whole import understanding
+from episodepipes.formats.whole import content, parsing, understanding
 from episodepipes.formats.zarr.columns import ZarrArray
-from episodepipes.formats.zarr.metadata import described
+from episodepipes.formats.zarr.metadata import Described, described
 from episodepipes.formats.zarr.stores import InFolder, InZip, Store
 from episodepipes.formats.zips import naming
 
 ENDS = "meta/episode_ends"
-INSIDE = re.compile(rf"(?<=\.zarr)/.*|/{ENDS}/.*|/(zarr\.json|\.zgroup)$")
-"""Of the path of a file that shows a store, the part within the store."""
+_INSIDE = re.compile(rf"(?<=\.zarr)/.*|/{ENDS}/.*|/(zarr\.json|\.zgroup)$")
 _EPISODE = re.compile(r"(episodes/)?((episode|ep|demo|traj)_?)?\d+(?=/)")
+_NAMED_EPISODE = re.compile(r"(.*?/)??((episode|ep|demo|traj)_?\d+|episodes/\d+)(?=/)")
+"""An episode's group at any depth, or beside other arrays. A bare number could there be a camera's."""
+_MISSING = "it is missing"
+_MISSING_OR_FILL = (
+    f"{_MISSING}. Zarr leaves out a chunk that holds only the fill value, but so does an unfinished copy; "
+    'if the store is whole, pass missing="fill"'
+)
+
+
+def path_in_store(url: str) -> str:
+    """Of the URL of a file that shows a store, give the part within the store."""
+    return found[0][1:] if (found := _INSIDE.search(url)) else ""
+
+
+def path_in_group(file: File) -> str:
+    """Give `path_in_store`, unless the file is the own description of a group within the store."""
+    path = path_in_store(file.url)
+    if file.name == "zarr.json" and path != file.name:
+        with parsing(file), understanding("Zarr"):
+            return file.name if json.loads(content(file)).get("node_type") == "group" else path
+    return file.name if file.name == ".zgroup" else path
 
 
 @dataclass(eq=False)
 class Zarr(NamedArrays):
     _: KW_ONLY
-    missing: Literal["warn", "fill", "error"] = "warn"
+    missing: Literal["auto", "fill", "warn", "error"] = "auto"
+    tail: Literal["error", "keep", "drop"] = "error"
 
     many = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of(("warn", "fill", "error"), missing=self.missing)
+        one_of(("auto", "fill", "warn", "error"), missing=self.missing)
+        one_of(("error", "keep", "drop"), tail=self.tail)
 
     def find(self, item: File | Location, storage_options: Mapping[str, Any] | None) -> Any:
         if str(item).partition("?")[0].lower().endswith(".zip"):
             return super().find(item, storage_options)
-        inside = INSIDE.search(item.url) if isinstance(item, File) else None
-        return Folder.at(item, storage_options, inside[0][1:] if inside else "")
+        return Folder.at(item, storage_options, path_in_group(item) if isinstance(item, File) else "")
 
     def arrays(self, file: File | Folder) -> Mapping[str, Stored]:
         store = _Contents(file)
-        return (
-            {} if ENDS in store.paths or store.groups() else self._arrays(store, {path: path for path in store.paths})
-        )
+        if store.buffers() or store.groups():
+            return {}
+        return self._arrays(store, {path: path for path in store.paths})
 
     def open(self, file: File | Folder) -> Sequence[Episode]:
         store = _Contents(file)
-        if ENDS in store.paths:
-            return self._by_ends(store)
-        groups = store.groups()
-        found = {name: self._arrays(store, paths) for name, paths in groups.items()}
-        found = found or {"": self._arrays(store, {path: path for path in store.paths})}
+        if buffers := store.buffers():
+            each = [self._by_ends(store, prefix) for prefix in buffers]
+            return each[0] if len(each) == 1 else [episode for episodes in each for episode in episodes]
+        groups = store.groups() or {"": {path: path for path in store.paths}}
+        grouped = {path for paths in groups.values() for path in paths.values()}
+        shared = {path: path for path in store.paths if path not in grouped}
+        found = {name: self._arrays(store, shared | paths) for name, paths in groups.items()}
         self._report(store, [array for arrays in found.values() for array in arrays.values()])
         return [
             self._sorted(
                 f"{store.url}, {name}" if name else store.url,
                 arrays,
-                usual=length_key(arrays) if name else None,
+                shared.keys() - groups[name].keys(),
+                usual=length_key(key for key in arrays if key in groups[name]) if name else None,
                 id=f"{store.id}/{name}".rstrip("/"),
             )
             for name, arrays in found.items()
         ]
 
-    def _by_ends(self, store: "_Contents") -> Sequence[Episode]:
-        paths = {re.sub("^data/", "", path): path for path in store.paths if path != ENDS}
-        arrays, listed = self._arrays(store, paths), self._array(store, ENDS)
+    def _by_ends(self, store: "_Contents", prefix: str) -> Sequence[Episode]:
+        """Cut up the arrays whose paths start with `prefix`."""
+        own = (path for path in store.paths if path.startswith(prefix) and path != prefix + ENDS)
+        paths = {path.removeprefix(prefix).removeprefix("data/"): path for path in own}
+        arrays, listed = self._arrays(store, paths), self._array(store, prefix + ENDS)
         self._report(store, [*arrays.values(), listed])
-        once = [key for key in arrays if not paths.get(key, "").startswith("data/")]
-        whole, ends = self._sorted(store.url, arrays, once, id=store.id), listed.column(per_step=False)[0]
+        once = [key for key in arrays if not paths.get(key, "").startswith(f"{prefix}data/")]
+        location, id = (f"{name}/{prefix}".rstrip("/") for name in (store.url, store.id))
+        whole, ends = self._sorted(location, arrays, once, id=id), listed.column(per_step=False)[0]
         if (
             ends.ndim != 1
             or ends.dtype.kind not in "iu"
             or (np.diff(bounds := np.append(0, ends.astype(int))) < 0).any()
         ):
-            raise DataError(f'{store.url}: "{ENDS}" is not a list of whole numbers that rise.')
+            raise DataError(f'{location}: "{ENDS}" is not a list of whole numbers that rise.')
         if bounds[-1] > len(whole):
-            raise DataError(f'{store.url}: "{ENDS}" goes up to {bounds[-1]}, but there are {len(whole)} steps.')
-        if bounds[-1] < len(whole):
-            warnings.warn(
-                f'{store.url}: the {len(whole) - bounds[-1]} steps beyond "{ENDS}" are taken for an episode.',
-                DataWarning,
-                stacklevel=1,
+            raise DataError(f'{location}: "{ENDS}" goes up to {bounds[-1]}, but there are {len(whole)} steps.')
+        if bounds[-1] < len(whole) and self.tail == "error":
+            raise DataError(
+                f'{location}: {len(whole) - bounds[-1]} steps lie beyond "{ENDS}". Pass tail="keep" if they are an '
+                'episode, or tail="drop" if they are spare room or an unfinished recording.'
             )
+        if bounds[-1] < len(whole) and self.tail == "keep":
             bounds = np.append(bounds, len(whole))
         return cut_up(whole, bounds, [key for key in once if arrays[key].rows == len(bounds) - 1])
 
@@ -108,15 +136,22 @@ class Zarr(NamedArrays):
     def _array(self, store: "_Contents", path: str) -> ZarrArray:
         with naming(store.url, path), understanding("Zarr"):
             found = described(store.paths[path], self.max_bytes)
-            return ZarrArray(store.entries, path, found, self.missing != "error", self.max_bytes)
+            return ZarrArray(store.entries, path, found, self._refusal(path, found), self.max_bytes)
+
+    def _refusal(self, path: str, array: Described) -> str | None:
+        """Give the error for a chunk that is not there, or None if it reads as the fill value."""
+        if self.missing in ("fill", "warn"):
+            return None
+        if self.missing == "error" or f"/{path}".endswith(f"/{ENDS}"):
+            return _MISSING
+        one_number = math.prod(array.shape[1:]) == 1 and array.dtype.kind in "biuf"
+        return None if one_number else _MISSING_OR_FILL  # flags and rewards are often zero for a whole chunk
 
     def _report(self, store: "_Contents", arrays: Sequence[Stored]) -> None:
         chunked = [array for array in arrays if isinstance(array, ZarrArray) and self.missing == "warn"]
         if lacking := [f'{count} of "{array.path}"' for array in chunked if (count := array.lacking())]:
             warnings.warn(
-                f"{store.url}: some chunks are not there ({', '.join(lacking[:8])}), and read as the fill value. Zarr "
-                'leaves out chunks that hold nothing else, but so does an unfinished copy. Pass missing="fill" if the '
-                'store is whole, or missing="error".',
+                f"{store.url}: some chunks are not there ({', '.join(lacking[:8])}), and read as the fill value.",
                 DataWarning,
                 stacklevel=1,
             )
@@ -142,11 +177,19 @@ class _Contents:
                 f"{self.url}: is no Zarr group with arrays. If it is a copy, see that it has the hidden .zarray files."
             )
 
+    def buffers(self) -> list[str]:
+        """List the groups that have `episode_ends`, each as the start of its arrays' paths."""
+        if ENDS in self.paths:
+            return [""]
+        return sorted((path.removesuffix(ENDS) for path in self.paths if path.endswith(f"/{ENDS}")), key=natural)
+
     def groups(self) -> dict[str, dict[str, str]]:
-        """If each episode has one: its arrays' paths by key."""
+        """If each episode has a group: its arrays' paths by key."""
+        pattern = _EPISODE if all(map(_EPISODE.match, self.paths)) else _NAMED_EPISODE
+        if length_key(path for path in self.paths if not pattern.match(path)):  # the steps lie outside those groups
+            return {}
         found: dict[str, dict[str, str]] = {}
         for path in sorted(self.paths, key=natural):
-            if not (group := _EPISODE.match(path)):
-                return {}
-            found.setdefault(group[0], {})[path[group.end() + 1 :]] = path
+            if group := pattern.match(path):
+                found.setdefault(group[0], {})[path[group.end() + 1 :]] = path
         return found

@@ -31,6 +31,9 @@ class Store(ABC):
     @abstractmethod
     def byte_ranges(self, name: str, start: int, stop: int) -> ByteRanges: ...
 
+    def check(self, name: str) -> None:  # noqa: B027  # a folder has no checksums
+        """Check an entry's checksum, before only a part of the entry is read."""
+
     def __str__(self) -> str:
         return self.url
 
@@ -67,6 +70,7 @@ class InZip(Store):
                 entries = zips.directory(file, stream, _diagnosis)
             members = {entry.orig_filename: [getattr(entry, name) for name in _OF_MEMBER] for entry in entries}
             file.remember("zip 1", zlib.compress(json.dumps(members).encode(), 1))
+        self._checked: set[str] = set()
         marked = [name for name in members if name.rpartition("/")[2] in MARKERS]
         self._root = min(marked, key=len, default="").removesuffix(MARKERS[0]).removesuffix(MARKERS[1])
         self.names = self._members = {
@@ -89,6 +93,11 @@ class InZip(Store):
             assert stop is not None
             zips.fill(stream, member.offset + start, memoryview(data := bytearray(stop - start)))
             return data
+
+    def check(self, name: str) -> None:
+        if name not in self._checked:
+            self.read(name)
+            self._checked.add(name)
 
     def byte_ranges(self, name: str, start: int, stop: int) -> ByteRanges:
         offset, stored, size = self._members[name][:3]
