@@ -20,8 +20,9 @@ def open_dataset(
 ) -> Pipe[Episode]:
     """The episodes of a folder, file, glob or fsspec URL, or of a list of them, in whichever layout they have.
 
-    Keys are as stored. A file that holds many episodes end to end is `cut` into them, with a warning if its flags leave
-    doubt. Up to `max_errors` damaged files are skipped, where each file is opened on its own.
+    Keys are as stored. A file that holds many episodes is divided into them, by `cut` or `unstack`. If it can be read
+    in several ways, an error gives the line for each. Up to `max_errors` damaged files are skipped, where each file is
+    opened on its own.
 
     - `layout` picks one where a folder holds several, and then no more is guessed: "lerobot", "calvin", "gr1",
       "minerl", "diamond", "npz", "torch", "hdf5", "video", "table", "rlds", "zarr", "minari", "donkey", "tensordict",

@@ -10,9 +10,12 @@ from episodepipes.pipes.read import Reader
 class read_pickle(Reader, EpisodeLists):
     """Open each pickled list of episodes: a `.pkl`, a `.pt`, or an npz with one array of objects. No code is run.
 
-    An episode is a dict of arrays, or a list of steps that are dicts; a file may also hold just one. Its length is that
-    of its actions. Tensors in a `.pt` are read when they are wanted, and all else stays in memory. The arguments are
-    those of `read_npz`.
+    An episode is a dict of arrays, or a list of steps; a file may also hold just one. Its length is that of its
+    actions. Tensors in a `.pt` are read when they are wanted, and all else stays in memory.
+
+    - `items` says whether the list holds "episodes" or "steps". An error asks for it where the shapes do not tell.
+    - `fields` names the parts of steps or episodes that are tuples.
+    - The other arguments are those of `read_npz`.
 
     >>> import pickle, numpy as np, episodepipes as ep
     >>> _ = (folder / "demos.pkl").write_bytes(pickle.dumps([{"action": np.zeros((n, 2))} for n in (4, 6)]))

@@ -1,26 +1,29 @@
 """The layouts whose files hold named arrays or tables, of one episode or of many."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from episodepipes.base.errors import DataError, DataWarning, quoted
+from episodepipes.base.errors import DataError, quoted
+from episodepipes.base.names import keys_named
 from episodepipes.core.column import Column
 from episodepipes.formats import hdf5
-from episodepipes.formats.episode_lists import holds_list
+from episodepipes.formats.episode_lists import holds_list, suggest_names
 from episodepipes.formats.mapped_tensordict import MappedTensorDict
 from episodepipes.formats.npz import read_arrays
 from episodepipes.formats.picture_files import PICTURE, rule_for
 from episodepipes.formats.stored import BATCH_DIMS, Stored
+from episodepipes.formats.usual_names import ACTIONS, REWARDS
 from episodepipes.formats.whole import content
 from episodepipes.libraries import h5py
-from episodepipes.pipes.cut import cut, unstack
-from episodepipes.pipes.layouts.flat import Guess, guess, padded_lengths
+from episodepipes.pipes.cut import cut
+from episodepipes.pipes.layouts.flat import guess_flat
 from episodepipes.pipes.layouts.found import Found, Recognised
+from episodepipes.pipes.layouts.guess import Guess, Sample, call
+from episodepipes.pipes.layouts.stacked import guess_stacked, guess_tensordict
 from episodepipes.pipes.load_pictures import load_pictures
 from episodepipes.pipes.read import Reader
 from episodepipes.pipes.read_hdf5 import read_hdf5
@@ -28,6 +31,7 @@ from episodepipes.pipes.read_npz import read_npz
 from episodepipes.pipes.read_pickle import read_pickle
 from episodepipes.pipes.read_table import read_table
 from episodepipes.pipes.read_torch import read_torch
+from episodepipes.pipes.unstack import unstack
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.file import File
 
@@ -37,53 +41,66 @@ _UDACITY = ["center", "left", "right", "steering", "throttle", "brake", "speed"]
 def named_arrays(found: Found, name: str, layout: str, kind: Callable[..., Any], **chosen: Any) -> Recognised:
     """Read by `kind`, and divided if the files hold many episodes each. `layout` is the one that leaves them whole."""
     plain = found.reader(kind, **chosen)
-    with scratch_reading():
-        for file in _samples(found):
-            with suppress(DataError):  # which the reader reports
-                arrays = plain.arrays(plain.find(file, None))
-                columns = {key: array.column(per_step=True) for key, array in arrays.items() if array.rows is not None}
-                if (stacked := _stacked(found, arrays, columns)) is not None:
-                    return found.read(f"{name}, with an episode in each row", plain | stacked)
-                shown = _told(guess(columns, found.alone), file, layout)
-                if shown.length_from is not None:
-                    chosen |= {"length_from": shown.length_from, "meta": shown.meta, "optional": shown.meta}
-                    return _cut(found, name, found.reader(kind, **chosen), shown)
+    for file in _samples(found):
+        shown = Guess()
+        with scratch_reading(), suppress(DataError):  # which the reader reports
+            shown = _guess_arrays(plain.arrays(plain.find(file, None)), found.alone)
+        _refuse_doubt(found, shown, file, layout)
+        if shown.length_from is not None:
+            chosen |= {"length_from": shown.length_from, "meta": shown.meta, "optional": shown.meta}
+        if shown != Guess():
+            return _divide(found, name, found.reader(kind, **chosen), shown)
     return found.read(name, plain)
 
 
 def _samples(found: Found) -> list[File]:
-    """The largest is the likeliest to hold several episodes."""
-    return list(dict.fromkeys([max(found.files, key=lambda file: file.size), found.files[0]])) * found.guessing
+    """The files to guess from. The largest is the likeliest to hold several episodes."""
+    if not found.guessing:
+        return []
+    return list(dict.fromkeys([max(found.files, key=lambda file: file.size), found.files[0]]))
 
 
-def _told(shown: Guess, file: File, layout: str) -> Guess:
-    if shown.doubt:
-        warnings.warn(f"{file}: {shown.doubt.replace('{layout}', layout)}", DataWarning, stacklevel=1)
-    return shown
+def _guess_arrays(arrays: Mapping[str, Stored], alone: bool) -> Guess:
+    columns = {key: array.column(per_step=True) for key, array in arrays.items() if array.rows is not None}
+    sample = Sample(columns, alone)
+    if BATCH_DIMS not in arrays:
+        return guess_stacked(sample) or guess_flat(sample)
+    return guess_tensordict(sample) if arrays[BATCH_DIMS].column(per_step=False)[0] == 2 else guess_flat(sample)
 
 
-def _cut(found: Found, name: str, reader: Any, shown: Guess) -> Recognised:
-    if shown.cut is None:
-        return found.read(name, reader)
-    keys = next(iter(shown.cut.values()))
-    name += f", cut by {quoted([keys] if isinstance(keys, str) else keys)}"
-    return found.read(name, reader | cut(**shown.cut, max_errors=found.max_errors))
+def _refuse_doubt(found: Found, shown: Guess, file: File, layout: str) -> None:
+    """Refuse a file that can be read in several ways, and give the line for each."""
+    if shown.doubt is None:
+        return
+    whole = call("open_dataset", "url", layout=layout, **found.options)
+    if layout == "pickle" and not file.name.lower().endswith((".pkl", ".pickle")):
+        whole = f"list_files(url) | {call('read_pickle', **found.options)}"
+    lines = {case: f"{whole} | {stages}" if stages else whole for case, stages in shown.doubt.choices.items()}
+    raise DataError(
+        f"{file}: {shown.doubt.cause}. " + " ".join(f"If {case}, use {line}." for case, line in lines.items())
+    )
 
 
-def _stacked(found: Found, arrays: Mapping[str, Stored], columns: Mapping[str, Column]) -> Any:
-    """The stages for `[episodes, T, ...]`. A TensorDict says that it is so, and its rows may be environments."""
-    if BATCH_DIMS not in arrays or arrays[BATCH_DIMS].column(per_step=False)[0] != 2:
-        return (lengths := padded_lengths(columns)) and unstack(lengths, max_errors=found.max_errors)
-    lengths = next((key for key in ("collector/mask", "mask") if key in columns), None) or padded_lengths(columns)
-    rows = unstack(lengths, max_errors=found.max_errors)
-    ends = [key for key in ("next/done", "done") if key in columns][:1]
-    return rows | cut(ends=ends, max_errors=found.max_errors) if ends and not lengths else rows
+def _divide(found: Found, name: str, stages: Any, shown: Guess) -> Recognised:
+    if shown.unstack is not None:
+        name += (
+            ", with environments on the second axis"
+            if "time_first" in shown.unstack
+            else ", with an episode in each row"
+        )
+        stages |= unstack(**shown.unstack, max_errors=found.max_errors)
+    if shown.cut is not None:
+        rule = next(iter(shown.cut.values()))
+        keys = [rule] if isinstance(rule, str) else [key for key in rule if isinstance(key, str)]
+        name += f", cut by {quoted(keys)}" if keys else ", cut where the observations jump"
+        stages |= cut(**shown.cut, max_errors=found.max_errors)
+    return found.read(name, stages)
 
 
 def shorter_key(file: File) -> str | None:
     arrays = read_arrays(file, lambda keys: keys, 2**62, False)
     rows = {key: array.rows for key, array in arrays.items() if array.rows is not None}
-    action = next((key for key in rows if re.match("act(ions?)?$|rewards?$", key)), None)
+    action = next((key for key in rows if key in keys_named((*ACTIONS, *REWARDS), rows)), None)
     return action if action and {count - rows[action] for count in rows.values()} == {0, 1} else None
 
 
@@ -150,16 +167,33 @@ def tables(found: Found) -> Recognised:
     reader = found.reader(read_table, **({"header": _UDACITY} if headless else {}))
     stages: Any = reader
     shown = Guess()
-    with scratch_reading():
-        for file in _samples(found):
-            with suppress(DataError):
-                with warnings.catch_warnings(action="ignore"):  # which the reader gives in its turn
-                    columns = reader.open(file).columns
-                names = [key for key, column in columns.items() if _names_pictures(file, column)]
-                stages = reader | load_pictures(names) if names else reader
-                if (shown := _told(guess(columns, found.alone), file, "table")).cut is not None:
-                    break
-    return _cut(found, "tables", stages, shown)
+    for file in _samples(found):
+        columns: Mapping[str, Column] = {}
+        with scratch_reading(), suppress(DataError):  # which the reader reports
+            columns = reader.open(file).columns
+            names = [key for key, column in columns.items() if _names_pictures(file, column)]
+            stages = reader | load_pictures(names) if names else reader
+            shown = guess_stacked(sample := Sample(columns, found.alone)) or guess_flat(sample)
+        _refuse_unnamed_steps(file, columns)
+        _refuse_doubt(found, shown, file, "table")
+        if shown.cut is not None or shown.unstack is not None:
+            break
+    return _divide(found, "tables", stages, shown)
+
+
+def _refuse_unnamed_steps(file: File, columns: Mapping[str, Column]) -> None:
+    """Refuse JSON whose rows are transitions as lists, which end in a flag that nothing would cut by."""
+    if (
+        list(columns) != ["value"]
+        or not len(columns["value"])
+        or not file.name.lower().endswith((".json", ".jsonl", ".ndjson"))
+    ):
+        return
+    first = columns["value"][0]
+    if not isinstance(first, list) or len(first) < 3:
+        return
+    if isinstance(first[0], list | dict) and isinstance(first[-1], bool | int | float):
+        raise DataError(f"{file}: its rows are steps whose parts have no names; pass {suggest_names('header', first)}.")
 
 
 def _names_pictures(file: File, column: Column) -> bool:

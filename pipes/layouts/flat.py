@@ -1,135 +1,171 @@
-"""Whether a file's arrays hold many episodes, and the arguments of the stage that tells them apart."""
+"""Whether a file's steps are those of many episodes, and the arguments of the `cut` that tells them apart."""
 
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, quoted
+from episodepipes.base.errors import quoted
+from episodepipes.base.names import keys_named
 from episodepipes.core.arrays import Array
-from episodepipes.core.column import Column
-from episodepipes.formats.named_arrays import length_key
-from episodepipes.pipes.cut import usual_width
-from episodepipes.pipes.n_step import as_flags
+from episodepipes.formats import usual_names
+from episodepipes.pipes.boundaries import Stretches
+from episodepipes.pipes.layouts.guess import Doubt, Guess, Sample, call, differ, holds_counts, stays_true, try_flags
 
-_INDICES = ("episode_ends", "indices", "episode_starts")
-_LENGTHS = ("episode_lengths", "lengths", "traj_lengths", "traj_lens", "ep_lengths", "length")
-_NUMBERS = (
-    *("episode_index", "episode_idx", "episode_id", "episode_ids", "episode", "episode_number", "ep_id"),
-    *("traj_id", "traj_ids", "trajectory_id", "collector/traj_ids"),
-)
-_STARTS = ("episode_starts", "episode_start", "is_first")
-ENDS = (
-    *("terminals", "terminal", "terminated", "terminations", "is_terminal", "dones", "done", "next/done"),
-    *("timeouts", "timeout", "truncated", "truncations", "is_last"),
-)
-_OTHERWISE = 'To choose otherwise, use open_dataset(url, layout="{layout}") | cut(...), or leave out the cut.'
+_LONGEST_EPISODE = 100_000  # steps. With more, and end flags that are never true, the boundaries were left out.
+_WHOLE = {"each file is one episode": ""}
 
 
-class Guess(NamedTuple):
+class _Rule(NamedTuple):
     cut: dict[str, Any] | None = None
-    """The arguments of `cut`, if it is needed."""
-    length_from: str | None = None
-    meta: tuple[str, ...] = ()
-    doubt: str = ""
-    """What to warn of, with a field for the layout."""
+    episodes: int = 1
+    """How many the cut gives."""
+    doubt: Doubt | None = None
 
 
-def padded_lengths(columns: Mapping[str, Column]) -> str | None:
-    """The key with the lengths, if the arrays are `[episodes, T, ...]`."""
-    for key in (key for key in _LENGTHS if key in columns and _whole_numbers(columns[key])):
-        others = {name: column for name, column in columns.items() if len(column) == len(columns[key]) and name != key}
-        widths = [column.step_shape[0] for column in others.values() if column.step_shape]
-        timed = [others[name] for name in (length_key(others), "reward", "rewards", *ENDS) if name in others]
-        if len(others) == len(columns) - 1 and widths and all(column.step_shape for column in timed):
-            width = usual_width(widths)
-            if sum(own - width in (0, 1) for own in widths) > 1 and 0 < columns[key][:].max() <= width:
-                return key
-    return None
-
-
-def guess(columns: Mapping[str, Column], alone: bool) -> Guess:
-    """From the arrays of one file, which may be `alone` in its dataset. What is explicit goes before flags."""
-    own = {key: column for key, column in columns.items() if not key.startswith("metadata/")}
-    if not own:
+def guess_flat(sample: Sample) -> Guess:
+    """Go by what is most explicit: a list of boundaries, then numbers, then flags, then jumps in the observations."""
+    if not sample.columns:
         return Guess()
-    counts = Counter(map(len, own.values()))
-    key = length_key(own) or max(own, key=lambda key: (counts[len(own[key])], len(own[key])))
-    steps = len(own[key])
-    timed = {name: column for name, column in own.items() if len(column) - steps in (0, 1)}
-    untimed = {name: column for name, column in own.items() if name not in timed}
-    found = _by_list(untimed, steps) or _by_steps(timed, steps, alone)
-    aside = tuple(name for name in columns if name not in own)
-    rule, count, doubt = found or (None, 1, "")
-    if rule is None:
-        sound = all(len(columns[name]) - steps in (0, 1) for name in aside)
-        return Guess(None, None if sound else key, () if sound else aside, doubt)
-    said = [name for name in untimed if name in rule.values()]
-    rule["each"] = [name for name in untimed if len(untimed[name]) == count and name not in said]
-    rule["final"] = [name for name in untimed if len(untimed[name]) == steps + count]
-    return Guess(rule, key, (*aside, *untimed), doubt)
+    rule = _by_list(sample) or _by_steps(sample)
+    if rule.cut is None:
+        if all(len(column) - sample.steps in (0, 1) for column in sample.aside.values()):
+            return Guess(doubt=rule.doubt)
+        return Guess(length_from=sample.lead, meta=tuple(sample.aside), doubt=rule.doubt)
+    said = [value for value in rule.cut.values() if isinstance(value, str)]
+    each = [key for key, column in sample.untimed.items() if len(column) == rule.episodes and key not in said]
+    final = [key for key, column in sample.untimed.items() if len(column) == sample.steps + rule.episodes]
+    cut = rule.cut | {"each": each, "final": final}
+    return Guess(cut=cut, length_from=sample.lead, meta=(*sample.aside, *sample.untimed))
 
 
-_Rule = tuple[dict[str, Any] | None, int, str]
-"""The arguments that say where to cut, the episodes that this gives, and what is in doubt."""
-
-
-def _whole_numbers(column: Column) -> bool:
-    return column.step_shape in ((), (1,)) and column.dtype.kind in "iu"
-
-
-def _by_list(columns: Mapping[str, Column], steps: int) -> _Rule | None:
-    for key in (key for key in (*_INDICES, *_LENGTHS) if key in columns and len(columns[key]) < steps):
-        if not len(columns[key]):
-            return {"indices": key}, 1, ""
-        if not _whole_numbers(columns[key]):
+def _by_list(sample: Sample) -> _Rule | None:
+    steps, lengths = sample.steps, sample.find(usual_names.LENGTHS, sample.untimed)
+    for key in [*sample.find(usual_names.BOUNDARIES, sample.untimed), *lengths]:
+        column = sample.untimed[key]
+        if not len(column):
+            return _Rule({"indices": key})
+        if len(column) >= steps or not holds_counts(column):
             continue
-        values = columns[key][:].reshape(-1).astype(np.int64)
-        if key in _LENGTHS and values.sum() == steps:
-            return {"lengths": key}, len(values), ""
-        if key in _INDICES and (np.diff([0, *values, steps]) >= 0).all():
-            inclusive = key == "episode_ends" and values[-1] == steps - 1
-            doubt = f'"{key}" is taken for the steps after the ends, so the last step is an episode. {_OTHERWISE}'
-            return {"indices": key}, len(values) + 1 - (values[0] == 0) - (values[-1] == steps), doubt * bool(inclusive)
+        values = column[:].reshape(-1).astype(np.int64)
+        if key in lengths:
+            if values.sum() == steps:
+                return _Rule({"lengths": key}, len(values))
+        elif (np.diff([0, *values, steps]) >= 0).all():
+            if _lists_last_steps(sample, key, values):
+                return _Rule({"lasts": key}, len(values))
+            return _Rule({"indices": key}, len(np.setdiff1d(values, [0, steps])) + 1)
     return None
 
 
-def _by_steps(columns: Mapping[str, Column], steps: int, alone: bool) -> _Rule | None:
-    for key in (key for key in _NUMBERS if key in columns and columns[key].step_shape in ((), (1,))):
-        values = columns[key][:steps]
-        changes = int((values[1:] != values[:-1]).sum())
-        return {"by": key} if changes else None, changes + 1, ""
-    flags = {}
-    for key in (key for key in (*_STARTS, *ENDS) if key in columns and columns[key].step_shape in ((), (1,))):
-        with suppress(DataError):
-            flags[key] = as_flags(columns[key][:steps], "", key)
-    for key in (key for key in _STARTS if key in flags and flags[key].any()):
-        return {"starts": key} if flags[key][1:].any() else None, int(flags[key][1:].sum()) + 1, ""
-    return _by_ends({key: flag for key, flag in flags.items() if key in ENDS}, steps, alone)
+def _lists_last_steps(sample: Sample, key: str, values: Array) -> bool:
+    """Whether "episode_ends" has the episodes' last steps, and not the steps after them."""
+    if not keys_named(["episode_ends"], [key.rpartition("/")[2]]) or values[-1] != sample.steps - 1:
+        return False
+    flags = _read_flags(sample, usual_names.END_FLAGS).values()
+    return not any(flag[values - 1].any() and not flag[values].any() for flag in flags)
 
 
-def _by_ends(flags: dict[str, Array], steps: int, alone: bool) -> _Rule | None:
-    if not any(flag.any() for flag in flags.values()):
-        doubt = f"{quoted(flags)} is never true, so its {steps:,} steps are taken for one episode. {_OTHERWISE}"
-        return None, 1, doubt * (alone and bool(flags))
-    running = [key for key, flag in flags.items() if _stays_true(flag)]
-    sure = [key for key, flag in flags.items() if key not in running and flag.any()]
-    doubt = f"{quoted(running)} stays true for many steps running, so " if running else ""
-    if sure:
-        count = int(np.any([flags[key][:-1] for key in sure], 0).sum()) + 1
-        doubt += f"episodes end only at {quoted(sure)}. {_OTHERWISE}" if running else ""
-        rule = {"ends": [key for key in flags if key not in running]}
-        return (rule, count, doubt) if count > 1 else (None, 1, doubt * alone)
-    count = int(np.any([flags[key][:-1] > flags[key][1:] for key in running], 0).sum()) + 1
-    if alone and count > 1:
-        return {"ends": running, "merge_runs": True}, count, f"{doubt}an episode ends where each run does. {_OTHERWISE}"
-    return None, 1, f"{doubt}each file is taken for one episode. {_OTHERWISE}" * (alone or count > 1)
+def _by_steps(sample: Sample) -> _Rule:
+    """Use the columns. Where a column names the environment of each row, use each environment's rows on their own."""
+    environment, logs = None, np.zeros(sample.steps, np.int64)
+    for key, values in _read_labels(sample, usual_names.ENVIRONMENT_NUMBERS).items():
+        if environment is None and (stretches := Stretches.of(values)).count > 1:
+            environment, logs = key, stretches.label_rows()
+    rows, within = np.argsort(logs, kind="stable"), {} if environment is None else {"within": environment}
+    firsts = np.diff(logs[rows], prepend=-1) != 0
+    starts = {key: flag[rows] for key, flag in _read_flags(sample, usual_names.START_FLAGS).items() if flag.any()}
+    ends = {key: flag[rows] for key, flag in _read_flags(sample, usual_names.END_FLAGS).items()}
+    if numbers := _read_labels(sample, usual_names.EPISODE_NUMBERS):
+        key = next(iter(numbers))
+        return _by_numbers(key, Stretches.of(numbers[key][rows], logs[rows]), ends, within)
+    if starts:
+        key = next(iter(starts))
+        return _cut_if_several({"starts": key, **within}, starts[key] | firsts)
+    if any(flag.any() for flag in ends.values()):
+        return _by_ends(ends, firsts, within)
+    return _cut_if_several(within, firsts) if within else _without_ends(sample, list(ends))
 
 
-def _stays_true(flag: Array) -> bool:
-    """As a flag of success does, where a few episodes of one step would not."""
-    again, places = flag[1:] & flag[:-1], np.flatnonzero(flag)
-    to_the_end = len(places) > 1 and places[0] + len(places) == len(flag)
-    return bool(to_the_end or ((again[1:] & again[:-1]).any() and 2 * again.sum() > len(places)))
+def _read_labels(sample: Sample, names: tuple[str, ...]) -> dict[str, Array]:
+    """The columns with these names that hold one label a step: text or a whole number."""
+    keys = [key for key in sample.find(names) if sample.timed[key].step_shape in ((), (1,))]
+    found = {key: sample.timed[key][: sample.steps] for key in keys}
+    return {key: values for key, values in found.items() if not _holds_measurements(values)}
+
+
+def _holds_measurements(values: Array) -> bool:
+    """Fractions that change at most steps. A time of recording may well name an episode."""
+    return values.dtype.kind == "f" and bool((values % 1).any()) and 2 * len(np.unique(values)) > len(values)
+
+
+def _read_flags(sample: Sample, names: tuple[str, ...]) -> dict[str, Array]:
+    keys = [key for key in sample.find(names) if len(sample.timed[key].step_shape) <= 2]
+    return {key: flag for key in keys if (flag := try_flags(sample.timed[key][: sample.steps])) is not None}
+
+
+def _cut_if_several(cut: dict[str, Any], firsts: Array) -> _Rule:
+    count = int(firsts.sum())
+    return _Rule(cut, count) if count > 1 else _Rule()
+
+
+def _by_numbers(key: str, stretches: Stretches, ends: dict[str, Array], within: dict[str, str]) -> _Rule:
+    """Where a number comes back, end flags show whether its episode had ended before."""
+    if len(stretches.starts) <= 1:
+        return _Rule()
+    if not stretches.recur or stretches.take_turns:
+        return _Rule({"by": key, **within}, stretches.count)
+    lasts = stretches.starts + stretches.lengths - 1
+    ended = np.any([np.zeros(len(lasts), bool), *(flag[lasts] for flag in ends.values())], 0)
+    anew = {"by": key, "reused": True, **within}
+    if ended[stretches.interrupted].all():
+        return _Rule(anew, len(lasts))
+    if not within and not ended[stretches.interrupted].any() and 2 * ended.sum() >= stretches.count:
+        return _Rule({"within": key}, stretches.count)
+    choices = {
+        "all rows with one value are one episode": call("cut", within=key),
+        "the numbering starts anew": call("cut", **anew),
+    }
+    return _Rule(doubt=Doubt(f'values of "{key}" come back after others', choices))
+
+
+def _by_ends(flags: dict[str, Array], firsts: Array, within: dict[str, str]) -> _Rule:
+    """A flag that stays true may be one of success. It is passed over only where that cannot hide a reset."""
+    running = [key for key, flag in flags.items() if stays_true(flag)]
+    sure = [key for key in flags if key not in running]
+    firsts, after_runs = firsts.copy(), np.zeros(len(firsts), bool)
+    for key in sure:
+        firsts[1:] |= flags[key][:-1]
+    for key in running:
+        after_runs[1:] |= flags[key][:-1] & ~flags[key][1:]
+    lengths = np.diff(np.flatnonzero(firsts), append=len(firsts))
+    has_time_limit = len(lengths) > 1 and len(set(lengths[: max(len(lengths) - 1, 2)])) == 1
+    always = not any(flags[key].any() for key in sure) and any(flags[key].all() for key in running)
+    if not always and (has_time_limit or not (after_runs & ~firsts).any()):
+        return _cut_if_several({"ends": sure, **within} if sure else within, firsts)
+    choices = {
+        "an episode ends with each run": call("cut", ends=list(flags), merge_runs=True, **within),
+        "each true step ends one": call("cut", ends=list(flags), **within),
+    }
+    choices |= {"it ends none": call("cut", ends=sure, **within)} if sure else _WHOLE
+    return _Rule(doubt=Doubt(f"{quoted(running)} stays true for many steps running", choices))
+
+
+def _without_ends(sample: Sample, never_true: list[str]) -> _Rule:
+    """Look for signs of resets that no flag marks."""
+    for key, flag in _read_flags(sample, usual_names.CONTINUE_FLAGS).items():
+        if not flag[:-1].all():
+            stages = f'derive("ends", lambda goes_on: goes_on == 0, "{key}") | cut(ends="ends")'
+            return _Rule(
+                doubt=Doubt(f'"{key}" is false before the last step', {"episodes end there": stages, **_WHOLE})
+            )
+    if not sample.alone:
+        return _Rule()
+    if transitions := sample.read_transitions(sample.steps):
+        observations, following = transitions
+        jumps = np.flatnonzero(differ(observations[1:], following[:-1])) + 1
+        if 2 * len(jumps) < sample.steps - 1:  # with more, the steps are shuffled or the two keys are not alike
+            return _Rule({"indices": jumps.tolist()}, len(jumps) + 1) if len(jumps) else _Rule()
+    if never_true and sample.steps > _LONGEST_EPISODE:
+        choices = {"its episodes have, say, 1,000 steps": f"cut(indices=range(0, {sample.steps}, 1000))", **_WHOLE}
+        return _Rule(doubt=Doubt(f"{quoted(never_true)} is never true in {sample.steps:,} steps", choices))
+    return _Rule()

@@ -28,7 +28,7 @@ from episodepipes.pipes.collect import collect
 from episodepipes.pipes.concat import concat
 from episodepipes.pipes.conform import conform
 from episodepipes.pipes.consecutive import consecutive
-from episodepipes.pipes.cut import cut, unstack
+from episodepipes.pipes.cut import cut
 from episodepipes.pipes.describe import describe
 from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
@@ -70,6 +70,7 @@ from episodepipes.pipes.statistics.saved import Stats
 from episodepipes.pipes.stats import stats
 from episodepipes.pipes.subsample import subsample
 from episodepipes.pipes.take import take
+from episodepipes.pipes.unstack import unstack
 from episodepipes.pipes.write_lerobot import write_lerobot
 from episodepipes.pipes.write_lmdb import write_lmdb
 from episodepipes.pipes.write_npz import write_npz

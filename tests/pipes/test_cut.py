@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 
 import h5py
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 import episodepipes as ep
 from episodepipes.extending import cut_up
+from episodepipes.testing import check_column
 from support import Counted, check_resumes, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*episodes are left out")
@@ -41,6 +43,8 @@ def steps(episodes, key="x"):
         {"indices": ENDS},
         {"indices": [0, 4, 5, 12]},
         {"lengths": LENGTHS},
+        {"lasts": ENDS - 1},
+        {"within": "name"},
     ],
 )
 def test_every_rule_gives_the_same_episodes(rule):
@@ -85,12 +89,19 @@ def test_a_rule_that_does_not_fit(rule, message):
         list(flat() | ep.cut(**rule))
 
 
-def test_one_rule_is_needed_and_alternating_rows_are_noticed():
-    for rule in [{}, {"ends": "a", "by": "b"}, {"by": "a", "merge_runs": True}]:
+def test_one_rule_is_needed():
+    for rule in [{}, {"ends": "a", "by": "b"}, {"by": "a", "merge_runs": True}, {"lengths": [1], "within": "a"}]:
         with pytest.raises(TypeError):
             ep.cut(**rule)
-    with pytest.warns(ep.DataWarning, match="2 values in 15 stretches"):
-        list(flat(env=X % 2) | ep.cut(by="env"))
+
+
+def test_a_number_that_comes_back():
+    assert steps(flat(env=X % 2) | ep.cut(by="env")) == [X[::2].tolist(), X[1::2].tolist()]
+    again = flat(number=np.repeat([0, 1, 0, 1], LENGTHS))
+    with pytest.raises(ep.DataError, match=r'cut\(within="number"\).*reused=True'):
+        list(again | ep.cut(by="number"))
+    assert steps(again | ep.cut(by="number", reused=True)) == PIECES
+    assert steps(again | ep.cut(within="number")) == [PIECES[0] + PIECES[2], PIECES[1] + PIECES[3]]
 
 
 def save_hdf5(path, arrays):
@@ -146,15 +157,145 @@ def test_listed_boundaries_and_final_observations(tmp_path, suffix, told):
     ]
 
 
-def test_doubt_is_told_and_its_advice_works(tmp_path):
+def each_advice(path, cause, **options):
+    """The steps that each line of the refusal gives."""
+    with pytest.raises(ep.DataError, match=cause) as refusal:
+        ep.open_dataset(path, **options)
+    lines = re.findall(r", use (.*?\))\.(?: If|$)", str(refusal.value))
+    return [steps(eval(line, vars(ep) | {"url": path})) for line in lines]
+
+
+def test_a_flag_that_stays_true(tmp_path):
     success = np.isin(X, [1, 2, 3, 8, 9, 10, 11])
-    with pytest.warns(ep.DataWarning, match='"terminals" stays true.*only at "timeouts".*layout="hdf5"'):
-        assert steps(ep.open_dataset(saved(tmp_path, terminals=success, timeouts=LAST))) == PIECES
-    with pytest.warns(ep.DataWarning, match="ends where each run does"):
-        assert list(map(len, ep.open_dataset(saved(tmp_path, terminals=success)))) == [4, 8, 3]
-    assert len(ep.open_dataset(tmp_path, layout="hdf5") | ep.cut(ends="terminals")) == 8
-    with pytest.warns(ep.DataWarning, match="is never true, so its 15 steps are taken for one episode"):
-        assert len(ep.open_dataset(saved(tmp_path, terminals=X < 0))) == 1
+    assert steps(ep.open_dataset(saved(tmp_path, terminals=success, timeouts=LAST))) == PIECES
+    assert list(map(len, ep.open_dataset(saved(tmp_path, terminals=success, timeouts=X % 5 == 4)))) == [5, 5, 5]
+    assert len(ep.open_dataset(saved(tmp_path, terminals=X > 9))) == 1
+    runs, each, whole = each_advice(saved(tmp_path, terminals=success), '"terminals" stays true')
+    assert (list(map(len, runs)), len(each), len(whole)) == ([4, 8, 3], 8, 1)
+    *_, by_timeouts = each_advice(saved(tmp_path, terminals=success, timeouts=X == 5), '"terminals" stays true')
+    assert list(map(len, by_timeouts)) == [6, 9]
+    assert len(each_advice(saved(tmp_path, done=X >= 0), '"done" stays true')[1]) == 15
+
+
+def test_resets_that_no_end_flag_marks(tmp_path):
+    assert len(ep.open_dataset(saved(tmp_path, terminals=X < 0, obs=X, next_obs=X + 1))) == 1
+    assert steps(ep.open_dataset(saved(tmp_path, terminals=X < 0, obs=X, next_obs=X + 1 + LAST))) == PIECES
+    assert each_advice(saved(tmp_path, not_done=~LAST), "not_done") == [PIECES, [X.tolist()]]
+    np.savez(tmp_path / "long.npz", x=np.zeros(100_001, bool), terminals=np.zeros(100_001, bool))
+    assert list(map(len, each_advice(tmp_path / "long.npz", "never true"))) == [101, 1]
+    with pytest.raises(ep.DataError, match="one flag a step"):
+        list(ep.open_dataset(saved(tmp_path, done=LAST * 2)))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "told"),
+    [
+        ("csv", {"Episode ID": FIRST.cumsum()}),
+        ("csv", {"Done": np.where(LAST, "Yes", "No")}),
+        ("parquet", {"episode-id": FIRST.cumsum().astype(str)}),
+        ("parquet", {"next.done": LAST}),
+        ("npz", {"EpisodeID": FIRST.cumsum()}),
+        ("npz", {"episode_ends": ENDS - 1}),
+        ("hdf5", {"Episode Lengths": LENGTHS}),
+        ("hdf5", {"Terminal": LAST}),
+        ("pt", {"is_done": LAST}),
+        ("pt", {"IsFirst": FIRST}),
+    ],
+)
+def test_names_in_any_spelling(tmp_path, suffix, told):
+    assert steps(ep.open_dataset(saved(tmp_path, suffix, **told))) == PIECES
+
+
+def test_flags_in_the_group_of_the_actions(tmp_path):
+    save_hdf5(tmp_path / "a.h5", {"data/action": X, "data/done": LAST})
+    assert steps(ep.open_dataset(tmp_path), "data/action") == PIECES
+
+
+IN_TURN = [[0, 2, 4], [1, 3, 5, 7, 9], [6, 8, 10, 12, 14], [11, 13]]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "told"),
+    [
+        ("csv", {"episode": np.array([0, 1, 0, 1, 0, 1, 2, 1, 2, 1, 2, 3, 2, 3, 2])}),
+        ("parquet", {"Env ID": X % 2, "episode": np.array([0, 0, 0, 0, 0, 0, 1, 0, 1, 0, 1, 1, 1, 1, 1])}),
+        ("npz", {"env": X % 2, "done": np.isin(X, [4, 9])}),
+        ("hdf5", {"env_idx": X % 2, "is_first": np.isin(X, [0, 1, 6, 11])}),
+    ],
+)
+def test_environments_that_take_turns(tmp_path, suffix, told, workers):
+    episodes = ep.open_dataset(saved(tmp_path, suffix, **told))
+    assert steps(episodes) == IN_TURN
+    batch = (episodes | ep.segment(5, pad="end") | ep.batch(4) | ep.collate(["x"], **workers)).peek()
+    assert batch["x"].tolist() == [piece + [0] * (5 - len(piece)) for piece in IN_TURN]
+
+
+def test_flags_show_whether_a_number_that_comes_back_is_a_new_episode(tmp_path):
+    number, joined = np.repeat([0, 1, 0, 1], LENGTHS), [PIECES[0] + PIECES[2], PIECES[1] + PIECES[3]]
+    assert steps(ep.open_dataset(saved(tmp_path, episode=number, done=LAST))) == PIECES
+    assert steps(ep.open_dataset(saved(tmp_path, episode=number, done=LAST & (X > 5)))) == joined
+    assert each_advice(saved(tmp_path, episode=number), '"episode" come back') == [joined, PIECES]
+
+
+GRID = np.arange(14).reshape(2, 7).T + 1  # [T, environments]
+GRID_ENDS = np.isin(GRID, [3, 12, 13])
+GRID_PIECES = [[1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11, 12], [13], [14]]
+
+
+@pytest.mark.parametrize("time_first", [True, False])
+@pytest.mark.parametrize(
+    ("suffix", "told"),
+    [
+        ("npz", {"dones": GRID_ENDS | (GRID % 7 == 0)}),
+        ("pt", {"episode_starts": np.isin(GRID, [1, 4, 8, 13, 14])[..., None]}),
+        ("hdf5", {"dones": GRID_ENDS, "obs": GRID, "next_obs": GRID + 1}),
+        ("npz", {"dones": GRID_ENDS, "obs": np.zeros((8, 2, 3))}),
+    ],
+)
+def test_environments_on_an_axis(tmp_path, suffix, told, time_first):
+    arrays = {
+        key: array if time_first else array.swapaxes(0, 1)
+        for key, array in {"x": GRID, "actions": GRID, **told}.items()
+    }
+    episodes = ep.open_dataset(saved(tmp_path, suffix, **arrays))
+    assert steps(episodes) == GRID_PIECES
+    check_column(episodes.peek()["x"])
+
+
+def test_an_axis_that_nothing_shows_is_asked_for(tmp_path):
+    by_column, by_row, whole = each_advice(saved(tmp_path, x=GRID, actions=GRID, dones=GRID_ENDS), "either axis")
+    assert (by_column, by_row[0], whole) == (GRID_PIECES, [1, 8], [GRID.tolist()])
+    assert each_advice(saved(tmp_path, x=GRID, actions=GRID, rewards=GRID), "either axis")[1] == GRID.tolist()
+    assert steps(ep.open_dataset(saved(tmp_path, x=GRID, actions=GRID, rewards=GRID, episode=X[:7]))) == GRID.tolist()
+
+
+def test_agents_stay_together(tmp_path):
+    both = np.stack([X, -X], 1)
+    team = saved(tmp_path, "npz", actions=both, reward=X, done=np.stack([LAST, LAST], 1))
+    assert steps(ep.open_dataset(team)) == PIECES
+    numbered = saved(tmp_path, "npz", actions=both, reward=both, episode=FIRST.cumsum())
+    assert steps(ep.open_dataset(numbered)) == PIECES
+    for name in ("data", "more"):
+        saved(tmp_path, "npz", name, actions=both, reward=both, done=np.stack([X > 8, X > 13], 1))
+    assert steps(ep.open_dataset(tmp_path)) == [X.tolist()] * 2
+
+
+@pytest.mark.parametrize("time_first", [True, False])
+@pytest.mark.parametrize("sign", ["done", "done from then on", "mask", "lengths"])
+def test_padding_is_left_out(tmp_path, sign, time_first):
+    place, lengths = np.arange(7), np.array([[4], [2], [7]])
+    rows = (np.arange(21).reshape(3, 7) + 1) * (place < lengths)
+    told = {
+        "done": {"done": place == lengths - 1},
+        "done from then on": {"done": place >= lengths - 1},
+        "mask": {"mask": (place < lengths) * 1.0},
+        "lengths": {"lengths": lengths[:, 0]},
+    }[sign]
+    arrays = {
+        key: array.T if time_first else array
+        for key, array in {"x": rows, "actions": rows, "rewards": rows, **told}.items()
+    }
+    assert steps(ep.open_dataset(saved(tmp_path, **arrays))) == [[1, 2, 3, 4], [8, 9], list(range(15, 22))]
 
 
 def test_a_folder_of_whole_episodes_is_as_it_was(tmp_path):

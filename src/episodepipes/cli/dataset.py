@@ -33,6 +33,7 @@ def option(text: str) -> tuple[str, Any]:
 
 def advice(text: str) -> list[str]:
     """How to follow a message that names an argument."""
+    text = re.sub(r"\b(cut|unstack)\(.*?\)", "", text)  # whose arguments are not the reader's
     if not (named := re.search(r"\b(?!layout)([a-z_]+)=", text)):
         return []
     if named[1] in ("fps", "task", "overwrite"):

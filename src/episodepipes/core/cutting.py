@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from episodepipes.base.errors import DataError
-from episodepipes.core.arrays import Ints
-from episodepipes.core.column import Column, ConstantColumn
+from episodepipes.base.names import digest
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import Column, ConstantColumn, Needs
 from episodepipes.core.episode import Episode, LazyColumns, missing_key
 from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
@@ -34,7 +35,10 @@ def rows_of(episode: Episode, key: str) -> Column:
 
 
 def cut_up(episode: Episode, bounds: Ints, each: Sequence[str] = (), final: Sequence[str] = ()) -> EpisodeTable:
-    """`bounds` rise from 0 to its length. Arrays in `each` have a row for each piece, and in `final` one row more."""
+    """Cut an episode into pieces at `bounds`, which rise from 0 to its length.
+
+    Arrays in `each` have a row for each piece, and those in `final` one row more for each than it has steps.
+    """
     count = len(bounds) - 1
     arrays = {key: rows_of(episode, key) for key in (*each, *final)}
     for key, array in arrays.items():
@@ -46,6 +50,29 @@ def cut_up(episode: Episode, bounds: Ints, each: Sequence[str] = (), final: Sequ
     columns = {key: (column, bounds[:-1], 0) for key, column in episode.columns.items() if key not in arrays}
     columns |= {key: (arrays[key], bounds[:-1] + np.arange(count), 1) for key in final}
     return Pieces(episode, np.diff(bounds), columns, {key: arrays[key] for key in each}).table()
+
+
+class Reordered(Column):
+    """The rows of another column in the order of `rows`, which are distinct."""
+
+    def __init__(self, column: Column, rows: Ints) -> None:
+        self._column, self._rows = column, rows
+        self._length_, self._stable_ = len(rows), column._stable_
+        self._key_ = "reordered", column._key_, digest(rows)
+
+    def _layout_(self) -> Layout:
+        return self._column._layout_()
+
+    def _needs_(self, start: int, stop: int) -> Needs:
+        rows = self._rows[start:stop]
+        return self._column._needs_(int(rows.min()), int(rows.max()) + 1)
+
+    def read(self, steps: Ints, out: Array) -> None:
+        rows = self._rows[steps]
+        if (rows[1:] > rows[:-1]).all():
+            self._column._fill_(rows, out)
+        else:
+            out[...] = self._column._take_(rows)
 
 
 class Pieces:

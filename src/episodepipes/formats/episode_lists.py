@@ -1,26 +1,39 @@
 """Pickled lists of episodes: on their own, from `torch.save`, or as an array of objects in an npz."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 import numpy as np
 
-from episodepipes.extending import DataError, Episode, File, flattened, quoted
+from episodepipes.extending import DataError, Episode, File, flattened, lists_of_names, one_of, quoted
 from episodepipes.formats import pickles, torch_pickle
-from episodepipes.formats.named_arrays import NamedArrays, length_key
+from episodepipes.formats.list_items import tell_items
+from episodepipes.formats.named_arrays import NamedArrays, keys_in_groups, length_key
 from episodepipes.formats.npz import NpzArray, read_arrays
 from episodepipes.formats.stored import Stored, check_claim, in_memory
 from episodepipes.formats.torch_file import stored_tensor, with_values
+from episodepipes.formats.usual_names import ACTIONS
 from episodepipes.formats.whole import content, parsing
 
 _Store = Callable[[str, Any], Stored]
+_LACKING = object()
+"""Stands for the values of a key that only some of an episode's steps have."""
 
 
 @dataclass(eq=False)
 class EpisodeLists(NamedArrays):
+    _: KW_ONLY
+    items: Literal["episodes", "steps"] | None = None
+    fields: Sequence[str] | None = None
+
     suffixes = (".pkl", ".pickle", ".pt", ".pth", ".npz")
     many = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of((None, "episodes", "steps"), items=self.items)
+        lists_of_names(fields=self.fields)
 
     def arrays(self, file: File) -> Mapping[str, Stored]:
         episodes = self._episodes(file)
@@ -35,8 +48,56 @@ class EpisodeLists(NamedArrays):
     def _episodes(self, file: File) -> list[dict[str, Stored]]:
         value, store = self._loaded(file)
         with parsing(file):
-            found = [dict(flattened(episode)) for episode in _listed(value)]
-        return [{key: store(key, one[key]) for key in self._chosen(file, list(one))} for one in found]
+            found = [dict(flattened(episode)) for episode in self._list_episodes(value, store)]
+        chosen = [{key: episode[key] for key in self._chosen(file, list(episode))} for episode in found]
+        if lacking := {key: None for episode in chosen for key, values in episode.items() if values is _LACKING}:
+            raise DataError(
+                f"{file}: only some of an episode's steps have {quoted(lacking)}; pass the others as keys=."
+            )
+        return [{key: store(key, values) for key, values in episode.items()} for episode in chosen]
+
+    def _list_episodes(self, value: Any, store: _Store) -> list[Mapping[str, Any]]:
+        """Each episode, as a dict of all its steps."""
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            if (key := _find_inner_list(value)) is None:
+                return [value]
+            notes = {name: entry for name, entry in value.items() if name != key}
+            return [{**notes, **episode} for episode in self._list_episodes(value[key], store)]
+        if not isinstance(value, list | tuple):
+            raise DataError(
+                f"it holds a {type(value).__name__}, where a list of episodes or a dict of arrays is needed"
+            )
+        items = list(map(self._name_parts, value))
+        if items and all(isinstance(item, Mapping) for item in items):
+            kind = self.items or tell_items(items, lambda values: store("", values).column(per_step=True)[:])
+            return [_transpose(items)] if kind == "steps" else items
+        return [item if isinstance(item, Mapping) else _transpose(list(map(self._name_step, item))) for item in items]
+
+    def _name_parts(self, item: Any) -> Any:
+        """An item of the outer list as a dict, unless it is a list of steps."""
+        if isinstance(item, list | tuple):
+            of_dicts = all(isinstance(step, Mapping) for step in item)
+            of_tuples = isinstance(item, list) and all(isinstance(step, tuple) for step in item)
+            of_fields = all(isinstance(step, list | tuple) and len(step) == len(self.fields or ()) for step in item)
+            if of_dicts or of_tuples or of_fields:
+                return item
+        return self._name_step(item)
+
+    def _name_step(self, step: Any) -> Mapping[str, Any]:
+        if isinstance(step, Mapping):
+            return step
+        if not isinstance(step, list | tuple):
+            raise DataError(
+                f"its list holds a {type(step).__name__}; an episode is a dict of arrays, or a list of steps"
+            )
+        if self.fields is None or len(self.fields) != len(step):
+            raise DataError(
+                f"its list holds a {type(step).__name__} whose {len(step)} parts have no names; "
+                f"pass {suggest_names('fields', step)}"
+            )
+        return dict(zip(self.fields, step, strict=True))
 
     def _loaded(self, file: File) -> tuple[Any, _Store]:
         if file.name.lower().endswith((".pt", ".pth")):
@@ -66,18 +127,38 @@ def holds_list(file: File) -> bool:
     """For an npz or a torch file: whether it holds a list, as opposed to named arrays."""
     if not file.name.lower().endswith(".npz"):
         with file.headers_kept():
-            return isinstance(torch_pickle.load(file, 2**62)[0], list | tuple)
+            value = torch_pickle.load(file, 2**62)[0]
+        return isinstance(value, list | tuple) or (isinstance(value, Mapping) and _find_inner_list(value) is not None)
     with file.headers_kept():
         array = _only_objects(file, 2**62)
-    return array is not None and _of_episodes(array.values().tolist())
+    return array is not None and _starts_with_steps(array.values().tolist())
 
 
-def _of_episodes(value: Any) -> bool:
-    """Not of steps, which `read_npz` gives as they are."""
+def _starts_with_steps(value: Any) -> bool:
+    """Whether a list starts with a step or an episode. `read_npz` gives any other objects as they are."""
     first = value[0] if isinstance(value, list) and value else None
-    if isinstance(first, list):
-        return bool(first) and isinstance(first[0], Mapping)
-    return isinstance(first, Mapping) and length_key(map(str, first)) is not None and not _is_step(first)
+    if isinstance(first, list | tuple) and first:
+        ends_in_flag = len(first) > 2 and isinstance(first[-1], bool | np.bool_)
+        return ends_in_flag or isinstance(first[0], Mapping) or _starts_with_steps([first[0]])
+    return isinstance(first, Mapping) and length_key(map(str, first)) is not None
+
+
+def _find_inner_list(entries: Mapping[Any, Any]) -> Any:
+    """The key of a dict's one list of steps or episodes, as in `{"transitions": [...], "seed": 1}`."""
+    lists = [
+        key for key, value in entries.items() if isinstance(value, list) and value and isinstance(value[0], Mapping)
+    ]
+    if len(lists) != 1 or length_key(map(str, entries)) is not None:
+        return None
+    return lists[0] if keys_in_groups(ACTIONS, list(map(str, entries[lists[0]][0]))) else None
+
+
+def suggest_names(argument: str, step: Sequence[Any]) -> str:
+    """The argument that names the parts of a step, as a message shows it."""
+    usual = ["observation", "action", "reward", "next_observation", "done"]
+    if len(step) == len(usual):
+        return f"{argument}=[{quoted(usual)}], or whichever they are"
+    return f'their names in order, as in {argument}=["observation", "action", ...]'
 
 
 def _only_objects(file: File, max_bytes: int) -> NpzArray | None:
@@ -86,40 +167,12 @@ def _only_objects(file: File, max_bytes: int) -> NpzArray | None:
     return first if first.header.dtype.hasobject and not others else None
 
 
-def _listed(value: Any) -> list[Mapping[str, Any]]:
-    """Each episode, as a dict of all its steps."""
-    if isinstance(value, np.ndarray) and value.dtype.hasobject:
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return [value]
-    if not isinstance(value, list | tuple):
-        raise DataError(f"it holds a {type(value).__name__}, where a list of episodes or a dict of arrays is needed")
-    if value and all(map(_is_step, value)):
-        return [_transposed(value)]
-    return [item if isinstance(item, Mapping) else _transposed(item) for item in value]
-
-
-def _is_step(item: Any) -> bool:
-    """Its action is one number; or its reward or end flag is, and its action has a single axis."""
-    if not isinstance(item, Mapping):
-        return False
-    shapes = {
-        key: getattr(value, "shape", np.shape(value[:1]) if isinstance(value, list) else ())
-        for key, value in item.items()
-    }
-    single = {key for key, value in item.items() if not shapes[key] and not isinstance(value, Mapping | tuple)}
-    action = length_key(map(str, item))
-    return action in single or (bool(single & {"reward", "done"}) and len(shapes.get(action, ())) < 2)
-
-
-def _transposed(steps: Any) -> dict[str, list[Any]]:
-    if not isinstance(steps, list | tuple) or not all(isinstance(step, Mapping) for step in steps):
-        raise DataError(
-            f"its list holds a {type(steps).__name__} whose parts have no names; an episode is a dict of arrays, or a "
-            "list of steps that are dicts"
-        )
+def _transpose(steps: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Each key's values over the steps. What `infos` holds at only some steps is None at the others."""
     rows = [dict(flattened(step)) for step in steps]
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    if lacking := [key for key in keys if not all(key in row for row in rows)]:
-        raise DataError(f"only some of an episode's steps have {quoted(lacking)}")
-    return {key: [row[key] for row in rows] for key in keys}
+    infos = keys_in_groups(("info", "infos"), keys)
+    return {
+        key: [row.get(key) for row in rows] if key in infos or all(key in row for row in rows) else _LACKING
+        for key in keys
+    }

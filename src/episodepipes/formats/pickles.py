@@ -196,6 +196,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "numpy._core.numeric._frombuffer": _from_buffer,
     "_codecs.encode": lambda text, encoding: str.encode(text, "latin-1"),
     "collections.OrderedDict": _of_plain_data(OrderedDict),
+    "collections.deque": _of_plain_data(lambda items=(), maxlen=None: list(items)),
     "collections.Counter": _of_plain_data(Counter),
     "collections.defaultdict": lambda factory=None: defaultdict(factory and inspect.unwrap(factory.function)),
     "builtins.bytes": lambda: b"",

@@ -45,8 +45,8 @@ class Tar(NamedArrays):
         location, arrays = f"{file}, {name}", dict[str, Stored]()
         if len(parts := {field: Part.of(file, f"{name}.{field}", *place) for field, *place in members}) < len(members):
             raise DataError(f"{location}: two of its members have one name; give each sample a name of its own.")
-        for key, frames in _group_frames(parts).items():
-            in_order = _order_frames(frames, location) if self._wanted(f"{key}.png") else list(frames)
+        for key, numbers in _group_frames(parts).items():
+            in_order = _order_frames(numbers, location) if self._wanted(f"{key}.png") else list(numbers)
             files = [parts.pop(field) for field in in_order]
             arrays[key] = Timed(
                 Pictures(Contents(len(files), files.__getitem__, (files[0], len(files))), location), location

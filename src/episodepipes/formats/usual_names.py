@@ -25,6 +25,6 @@ ENVIRONMENT_NUMBERS = (
     *("env", "env_id", "env_ids", "env_idx", "env_index", "env_num", "environment", "environment_id"),
     *("worker_id", "actor_id", "agent_id", "agent_index"),
 )
-BOUNDARIES = ("episode_ends", "indices", "episode_starts")
+BOUNDARIES = ("episode_ends", "indices", "episode_starts", "meta/episode_ends")
 LENGTHS = ("episode_lengths", "lengths", "traj_lengths", "traj_lens", "ep_lengths", "length")
 MASKS = ("collector/mask", "mask", "valid", "filled")

@@ -1,0 +1,193 @@
+"""The episodes of arrays that have an axis for them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from statistics import mode
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.errors import DataError, quoted
+from episodepipes.base.session import Session
+from episodepipes.core.arrays import Array, Ints, Layout, as_steps
+from episodepipes.core.column import Column, page_length
+from episodepipes.core.cutting import Pieces, Reordered, rows_of
+from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.table import EpisodeTable
+from episodepipes.formats.named_arrays import length_key
+from episodepipes.pipes.boundaries import read_flags
+from episodepipes.pipes.cut import Divider, read_counts
+from episodepipes.reading.encoded import ByteRanges, EncodedColumn, FromColumns
+
+
+@dataclass(eq=False)
+class unstack(Divider):
+    """Make an episode of each row of arrays that are `[episodes, T, ...]`. One with T + 1 has final rows.
+
+    - `lengths` names the key with each one's length, or with a mask of its real steps. `ends` names flags instead,
+      after the first of which all is padding. With neither, all have T steps.
+    - Arrays with no second axis become meta, and so do those whose second axis is not T or T + 1.
+    - With `time_first`, the arrays are `[T, environments, ...]`, and each environment is an episode. All of them get an
+      array that lacks that axis.
+    - Rows that are lists of different lengths are episodes of those lengths.
+
+    >>> import episodepipes as ep
+    >>> padded = ep.source([ep.Episode.from_arrays({"x": [[1, 2, 0], [3, 4, 5]], "n": [2, 3]})])
+    >>> [episode["x"][:].tolist() for episode in padded | ep.unstack("n")]
+    [[1, 2], [3, 4, 5]]
+    """
+
+    lengths: str | None = None
+    _: KW_ONLY
+    ends: str | Sequence[str] | None = None
+    time_first: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lengths is not None and self.ends is not None:
+            raise TypeError("unstack takes lengths= or ends=, not both.")
+
+    def _table(self, episode: Episode) -> EpisodeTable:
+        widths = {key: column.step_shape[0] for key, column in episode.columns.items() if column.step_shape}
+        action = length_key(episode)
+        plain = not self.time_first and self.lengths is None and self.ends is None
+        if plain and action not in widths and (lists := count_steps_in_lists(episode.columns)):
+            return _unstack_lists(episode, lists, lists.get(action or "", min(lists.values(), key=np.sum)))
+        if not widths:
+            raise DataError(f"{episode.location}: none of its arrays has a second axis, for time.")
+        if self.time_first:
+            return self._by_second_axis(episode, widths, widths.get(action or "", mode(widths.values())))
+        width = usual_width(list(widths.values()))
+        columns = {
+            key: (Unstacked(episode[key]), np.arange(len(episode)) * own, own - width)
+            for key, own in widths.items()
+            if own - width in (0, 1)
+        }
+        each = {key: episode[key] for key in episode if key not in columns}
+        return Pieces(episode, self._find_lengths(episode, len(episode), width), columns, each).table()
+
+    def _by_second_axis(self, episode: Episode, widths: Mapping[str, int], count: int) -> EpisodeTable:
+        columns: dict[str, tuple[Column, Ints, int]] = {}
+        orders = {
+            rows: np.arange(rows * count).reshape(rows, count).T.ravel()
+            for rows in set(map(len, episode.columns.values()))
+        }
+        for key, column in episode.columns.items():
+            final = len(column) - len(episode)
+            if widths.get(key) == count:
+                columns[key] = Reordered(Unstacked(column), orders[len(column)]), np.arange(count) * len(column), final
+            else:
+                columns[key] = column, np.zeros(count, np.int64), final
+        each = {
+            key: rows_of(episode, key) for key, meta in episode.meta_columns.items() if meta.step_shape[:1] == (count,)
+        }
+        return Pieces(episode, self._find_lengths(episode, count, len(episode)), columns, each).table()
+
+    def _find_lengths(self, episode: Episode, count: int, width: int) -> Ints:
+        """The real steps of each of `count` episodes, which have room for `width`."""
+        lengths = np.full(count, width)
+        for key in [self.ends] if isinstance(self.ends, str) else self.ends or ():
+            flags = self._read_grid(episode, key)
+            lengths = np.minimum(lengths, np.where(flags.any(1), flags.argmax(1) + 1, width))
+        if self.lengths is not None:
+            lengths = self._read_lengths(episode, self.lengths)
+        if len(lengths) != count:
+            raise DataError(f'{episode.location}: "{self.lengths}" has {len(lengths)} lengths for {count} episodes.')
+        if lengths.max(initial=0) > width:
+            raise DataError(f"{episode.location}: an episode of {lengths.max()} steps does not fit in rows of {width}.")
+        return lengths
+
+    def _read_lengths(self, episode: Episode, key: str) -> Ints:
+        column = rows_of(episode, key)
+        if column.dtype != bool and column.step_shape in ((), (1,)):
+            return read_counts(episode, key)
+        mask = self._read_grid(episode, key)
+        if (mask[:, 1:] > mask[:, :-1]).any():
+            raise DataError(f'{episode.location}: "{key}" has a real step after padding.')
+        lengths: Ints = mask.sum(1)
+        return lengths
+
+    def _read_grid(self, episode: Episode, key: str) -> Array:
+        """A key's flags as `[episodes, T]`."""
+        values = episode[key][: len(episode)]
+        grid = read_flags(values.ravel(), episode.location, key).reshape(len(episode), -1)
+        return grid.T if self.time_first else grid
+
+
+def usual_width(widths: list[int]) -> int:
+    """The T for which most are T or T + 1."""
+    return max(sorted(set(widths), reverse=True), key=lambda width: widths.count(width) + widths.count(width + 1))
+
+
+class Unstacked(EncodedColumn):
+    """The rows of `[N, T, ...]`, end to end."""
+
+    cheap_below = np.inf  # the inner column tells of its own decoding
+
+    def __init__(self, column: Column) -> None:
+        self._column, self._width, self._stable_ = column, max(column.step_shape[0], 1), column._stable_
+        rows_in_block = page_length(column._layout_())
+        super().__init__(len(column) * column.step_shape[0], identity=column, blocks=self._width * rows_in_block)
+
+    def layout(self) -> Layout:
+        return Layout(self._column.step_shape[1:], self._column.dtype)
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [(self._column, rows[0] // self._width, rows[-1] // self._width + 1)]
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        inner = rows[:: self._width] // self._width
+        self._column._fill_(inner, out.reshape(len(inner), *self._column.step_shape))
+
+
+def is_list(cell: object) -> bool:
+    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
+
+
+def count_steps_in_lists(columns: Mapping[str, Column]) -> dict[str, Ints]:
+    """For each column that has a list in every row, the lengths of those lists."""
+    counts = {}
+    for key, column in columns.items():
+        if len(column) and column.dtype.hasobject and not column.step_shape and is_list(column[0]):
+            cells = column[:]
+            if all(map(is_list, cells)):
+                counts[key] = np.array(list(map(len, cells)), np.int64)
+    return counts
+
+
+def keys_of_steps(column: Column) -> list[str]:
+    """For a column of lists: the keys of the first step, if steps are dicts."""
+    first = next((cell[0] for cell in column if len(cell)), None)
+    return [key for key, _ in flattened(first)] if isinstance(first, Mapping) else []
+
+
+def _unstack_lists(episode: Episode, counts: Mapping[str, Ints], lengths: Ints) -> EpisodeTable:
+    timed = {key: own for key, own in counts.items() if set((own - lengths).tolist()) in ({0}, {1})}
+    columns: dict[str, tuple[Column, Ints, int]] = {}
+    for key, own in timed.items():
+        parts = keys_of_steps(episode[key])
+        prefix = "" if length_key(parts) else f"{key}/"  # whole steps keep their own keys
+        names: dict[str, str | None] = {prefix + part: part for part in parts} or {key: None}
+        for name, part in names.items():
+            chained = Chained(episode[key], int(own.sum()), parts, part, f'{episode.location}: "{key}"')
+            columns[name] = chained, own.cumsum() - own, int(own[0] - lengths[0])
+    each = {key: episode[key] for key in episode if key not in timed and key not in columns}
+    return Pieces(episode, lengths, columns, each).table()
+
+
+class Chained(FromColumns):
+    """The lists in a column's rows, end to end. If their items are dicts with the keys `parts`, it has one `part`."""
+
+    def __init__(self, column: Column, length: int, parts: list[str], part: str | None, label: str) -> None:
+        super().__init__(length, identity=(column, part))
+        self._sources, self._parts, self._part, self._label = [column], set(parts), part, label
+
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        steps = [step for cell in self._sources[0][:] for step in cell]
+        return as_steps(steps if self._part is None else list(map(self._take_part, steps)))
+
+    def _take_part(self, step: Any) -> Any:
+        entries = dict(flattened(step)) if isinstance(step, Mapping) else {}
+        if odd := entries.keys() ^ self._parts:
+            raise DataError(f"{self._label}: only some of its steps have {quoted(sorted(odd))}.")
+        return entries[self._part or ""]
