@@ -23,6 +23,7 @@ from episodepipes.libraries import av
 from episodepipes.pipes.lerobot_writing.features import Feature
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.atomic import replacing, write_errors
+from episodepipes.storage.many_files import key_on_disk
 
 ENCODERS = {
     "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12"}),
@@ -65,7 +66,7 @@ class VideoFile:
         """A note beside it says what it was made of, so that a later run can tell whether it will do."""
         encoder, usual = ENCODERS[self.codec]
         options = {**usual, **options}
-        content = [(episode[self.feature.key]._key_, len(episode)) for episode in self.episodes.values()]
+        content = [(key_on_disk(episode[self.feature.key]._key_), len(episode)) for episode in self.episodes.values()]
         digest, note = (
             hashlib.blake2b(ascii((content, fps, encoder, options, self.original is None)).encode()).hexdigest(),
             path.with_suffix(".made"),

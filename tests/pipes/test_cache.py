@@ -3,13 +3,15 @@ import pickle
 import time
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 import episodepipes as ep
 from episodepipes.storage import disk_cache
 from episodepipes.testing.made_research import write_mp4
-from episodepipes.testing.made_robots import write_calvin
+from episodepipes.testing.made_robots import write_calvin, write_lerobot
 from support import Counted, count_bytes, plain, resources, write_lmdb, write_npz
 from videos import painted
 
@@ -195,6 +197,19 @@ def test_a_step_of_calvin_that_is_rewritten_in_place_is_noticed(tmp_path):
     np.savez(step, **arrays | {"actions": np.full_like(arrays["actions"], 7)})
     after = (ep.open_dataset(tmp_path) | ep.cache()).peek()["actions"][:]
     assert (after == 7).all(1).sum() == (after != before).any(1).sum() == 1
+
+
+def test_lerobot_notices_its_tasks_and_a_data_file_that_the_metadata_does_not_name(tmp_path):
+    write_lerobot(tmp_path, [3, 2])
+    rows = pq.read_table(named := tmp_path / "data/chunk-000/file-000.parquet")
+    pq.write_table(rows[:3], named)
+    for value in (1.0, 2.0):
+        moved = rows[3:].set_column(rows.column_names.index("action"), "action", [[[value]] * 2])
+        pq.write_table(moved, named.with_name("file-001.parquet"))
+        assert list(ep.open_dataset(tmp_path) | ep.cache(["action"]))[1]["action"][:].tolist() == [[value]] * 2
+    before = ep.open_dataset(tmp_path).peek()["task"].identity
+    pq.write_table(pa.table({"task_index": [0, 1], "task": ["up", "down"]}), tmp_path / "meta/tasks.parquet")
+    assert ep.open_dataset(tmp_path).peek()["task"].identity != before
 
 
 def test_members_of_an_archive_with_one_name_are_told_apart(tmp_path):

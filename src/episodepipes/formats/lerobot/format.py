@@ -1,6 +1,6 @@
 """A dataset's episodes, which are made only when they are wanted."""
 
-import os
+import posixpath
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +65,7 @@ class LeRobot(Format):
             for listed, key in product(chosen, [key for key in keys if key in dataset.videos]):
                 if (message := builder.absence(listed, key)) is not None:
                     raise DataError(message)
-        ids = [os.path.join(file.id, str(listed.index)) for listed in chosen]
+        ids = [posixpath.join(file.id, str(listed.index)) for listed in chosen]
         lengths, numbers = [listed.length for listed in chosen], [listed.index for listed in chosen]
         return EpisodeTable(ids, lengths, partial(builder.episode, ids, chosen), numbers)
 

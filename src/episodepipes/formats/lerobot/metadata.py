@@ -1,5 +1,6 @@
 """What a dataset's `meta` folder says, and which of its files that means."""
 
+import hashlib
 import json
 import posixpath
 import re
@@ -18,6 +19,7 @@ from episodepipes.formats.whole import content, parsing, understanding
 
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
+_DESCRIBING = re.compile(r"meta/(info\.|tasks\.|episodes[./])")
 _FIELD = re.compile(r"\{(\w+)(?::(0?[0-9]{0,2}d))?\}")  # str.format would follow attributes, and pad to any width
 
 
@@ -44,7 +46,7 @@ class Metadata:
         for file in files:
             self._named[file.name].append(file)
         with self._reading(INFO) as file:
-            self._info, self.stamp = json.loads(_text(file)), file.identity
+            self._info = json.loads(_text(file))
             if (version := self._info["codebase_version"]) not in _VERSIONS:
                 raise DataError(f"it is of version {version}, and those that are read are {quoted(_VERSIONS)}")
             self.shared = version == "v3.0"
@@ -103,6 +105,15 @@ class Metadata:
     def shared_files(self) -> list[File]:
         """The data files, if episodes share them."""
         return [file for id, file in self._files.items() if self.shared and re.fullmatch(r"data/.*\.parquet", id)]
+
+    @cached_property
+    def stamp(self) -> str:
+        """Names the versions of the files that any episode's steps may depend on, beside its own data file and videos.
+
+        All shared data files count, as an episode is looked for in each if the metadata names the wrong one.
+        """
+        files = [file for id, file in self._files.items() if _DESCRIBING.match(id)] + self.shared_files
+        return hashlib.blake2b(ascii(sorted(file.identity for file in files)).encode(), digest_size=16).hexdigest()
 
     def file(self, path: str, camera: str | None = None) -> File | None:
         """Folders may depart from the template, so failing that, the one file of that name that can be meant."""
