@@ -158,16 +158,27 @@ def test_a_flipped_bit_masks_just_its_episode(tmp_path, key):
     assert batch["mask"].tolist() == [False] * 3 + [True] * 2
 
 
+def large_record(folder):
+    entries = {"steps/reward": np.ones(9), "steps/wide": np.ones((9, 2**15)), "name": np.array([1])}
+    (shard := folder / "ball-train.tfrecord-00000-of-00001").write_bytes(record(entries))
+    steps = {"reward": tensor("float32"), "wide": tensor("float32", 2**15)}
+    describe_rlds(folder, steps, {"name": tensor("int64")}, {"train": [1]})
+    return shard
+
+
+def test_a_large_record_from_a_store(tmp_path, cloud):
+    large_record(tmp_path)
+    steps = ep.open_dataset(cloud.publish(tmp_path), storage_options=cloud.options) | ep.segment(None) | ep.batch(3)
+    assert [batch["wide"].mean() + batch["reward"].mean() for batch in steps | ep.collate()] == [2, 2, 2]
+
+
 @pytest.mark.parametrize("key", ["reward", "wide", "name"])
 def test_a_large_record_is_checked_once_before_any_value_is_given(tmp_path, monkeypatch, key):
     def first():
         episode = ep.open_dataset(tmp_path).peek()
         return episode.meta[key] if key == "name" else episode[key][0].max()
 
-    entries = {"steps/reward": np.ones(9), "steps/wide": np.ones((9, 2**15)), "name": np.array([1])}
-    (shard := tmp_path / "ball-train.tfrecord-00000-of-00001").write_bytes(data := bytearray(record(entries)))
-    steps = {"reward": tensor("float32"), "wide": tensor("float32", 2**15)}
-    describe_rlds(tmp_path, steps, {"name": tensor("int64")}, {"train": [1]})
+    data = bytearray((shard := large_record(tmp_path)).read_bytes())
     assert first() == 1
     read = count_bytes(monkeypatch)
     assert first() == 1 and sum(read) < len(data) / 4

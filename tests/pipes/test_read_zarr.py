@@ -268,3 +268,11 @@ def test_a_group_within_a_store_is_opened_alone(tmp_path, version):
     assert plain(markers | ep.read_zarr()) == ["valid/0", "valid/1"]
     with pytest.raises(ep.DataError, match="is no Zarr group"):
         actions("a.zarr/data/demo_2/action")
+
+
+def test_a_group_of_a_remote_store_is_opened_alone(tmp_path, cloud):
+    root = zarr.open_group(tmp_path / "a.zarr", mode="w")
+    for number in 1, 2:
+        root.create_array(f"episode_{number}/action", data=np.array([number]))
+    group = ep.open_dataset(f"{cloud.publish(tmp_path).rstrip('/')}/a.zarr/episode_2", storage_options=cloud.options)
+    assert [episode["action"][0] for episode in group] == [2]
