@@ -17,7 +17,7 @@ dist.init_process_group("gloo")
 episodes = ep.list_files(url, "**/*.npz") | ep.read_npz()
 tensors = ep.batch(4) | ep.collate(["action", "reward"])
 train = episodes | ep.split(0.25, part="train") | ep.segment(5) | ep.shuffle() | ep.shard() | tensors
-valid = episodes | ep.split(0.25, part="valid") | ep.segment(5) | ep.shard("pad") | tensors
+valid = episodes | ep.split(0.25, part="valid") | ep.segment(5, pad="end") | ep.shard("pad") | tensors
 
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -17,7 +17,7 @@ from episodepipes.base.errors import DataError, at_least, quoted
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import Session, Workspace, count
 from episodepipes.chain.bases import Context, Executor, Map
-from episodepipes.chain.link import Place
+from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, Segment
@@ -116,6 +116,20 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             )
         return dict(zip(names, made, strict=True))
 
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        if self._draws_other_episodes(upstream) and upstream.tables == "none":
+            raise TypeError(
+                "Goal(other=) draws from all episodes, and these windows are not cut from one list of them. Put "
+                "segment or sample straight after the stages that choose the episodes, and shuffle, shuffle_buffer "
+                "and repeat after that."
+            )
+        return super()._traits_(upstream, depth)
+
+    def _draws_other_episodes(self, upstream: Traits) -> bool:
+        """Whether a goal needs the table of all episodes. A buffer's goals are drawn from the batch."""
+        named = self._fields.named.values() if self._fields else ()
+        return upstream.live is None and any(field.goal and field.goal.other for field in named)
+
     def _hides_(self, unseen: bool = True) -> bool:
         return type(self).apply is collate.apply
 
@@ -128,9 +142,11 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             run.lookaheads[id(self)] = partial(_download_ahead, ReadAhead(self._fields, run.workspace), run.workspace)
 
         def get(positions: Ints) -> list[Any]:
-            return [item if type(item) is Windows else later(partial(_over, home), item) for item in lists(positions)]
+            return [item if type(item) is Windows else later(over_home, item) for item in lists(positions)]
 
-        if home is not None and self._hides_():
+        needs_home = self._draws_other_episodes(place.link.incoming)
+        over_home = partial(_only_over if needs_home else _over, home)
+        if needs_home or (home is not None and self._hides_()):
             upstream = replace(upstream, get=get)
         return replace(super()._view_(upstream, place), table=None)
 
@@ -248,6 +264,16 @@ def _over(home: EpisodeTable | None, item: Any) -> Any:
         if (windows := Windows.of(_segments(item), home)).table is home:
             return windows
     return item
+
+
+def _only_over(home: EpisodeTable | None, item: Any) -> Windows:
+    """A list of segments as windows over that table, from which their episodes must be."""
+    if (windows := Windows.of(_segments(item), home)).table is not home:
+        raise TypeError(
+            "Goal(other=) draws from the episodes that segment or sample was given, and a later stage has made others; "
+            "move that stage earlier."
+        )
+    return windows
 
 
 def _segments(item: object) -> list[Segment]:

@@ -1,7 +1,7 @@
 """Many episodes as one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class concat(Stage[Episode, Episode]):
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         self._need_index_(upstream)
-        return self._recounted_(upstream)
+        return replace(self._recounted_(upstream), joined=True)
 
     def _open_(self, place: Place, start: int) -> View:
         if (live := place.link.traits.live) is not None and live.stages == (self,):

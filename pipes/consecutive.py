@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from episodepipes.base.errors import at_least
-from episodepipes.chain.bases import summary
+from episodepipes.chain.bases import located, summary
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
@@ -23,7 +23,8 @@ class consecutive(Stage[Episode | Segment, Segment]):
 
     It takes episodes, or windows whose length is a multiple of `length`, as `sample` draws from files or a buffer.
     A row that has finished one takes the next, and `collate` gives "is_first", true at the step where it does. An
-    episode's last window is padded, and rows that have run out at the end of an epoch are masked.
+    episode's last window is padded, and rows that have run out at the end of an epoch are masked. What `concat` has
+    joined is cut into equal stretches, one for each row.
 
     The rows are those of the `batch` and `shard` that follow. A state resumes where batch size times ranks is the same.
 
@@ -43,7 +44,8 @@ class consecutive(Stage[Episode | Segment, Segment]):
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         if not upstream.endless:
             self._need_index_(upstream)
-            upstream = self._recounted_(upstream)
+            tables = upstream.tables_of_windows() if upstream.catalogue else upstream.tables
+            upstream = replace(self._recounted_(upstream), tables=tables)
         elif upstream.span is None:
             raise TypeError(
                 "consecutive takes a pipe that ends, or the windows that sample(length) draws; "
@@ -51,7 +53,7 @@ class consecutive(Stage[Episode | Segment, Segment]):
             )
         else:
             self._check_multiples([upstream.span])
-        return replace(upstream, catalogue=False, scattered=False, span=None)
+        return replace(upstream, catalogue=False, scattered=False, span=None, carried=True)
 
     def _check_multiples(self, lengths: list[int]) -> None:
         if odd := [length for length in lengths if length % self.length]:
@@ -59,7 +61,7 @@ class consecutive(Stage[Episode | Segment, Segment]):
 
     def _open_(self, place: Place, start: int) -> View:
         if (stage := place.rows.upset_by) is not None:
-            raise TypeError(f"{stage} would move consecutive windows out of their rows; put it before consecutive.")
+            place.link.traits.check_reordering(stage)
         rows, upstream = place.rows.size * place.rows.ranks, place.upstream()
         mark = f"consecutive({self.length}) in {rows} rows"
         if place.link.incoming.endless:
@@ -91,6 +93,8 @@ class consecutive(Stage[Episode | Segment, Segment]):
         items, lengths = place.once(lambda: self._items(upstream, place))
         place.run.share(place.link, [items.table])
         counts = -(-lengths // self.length)
+        if place.link.incoming.joined and place.link.incoming.catalogue and place.rules.spread_rows:
+            items, counts = self._spread(items, counts, rows)
         own_rows, first_turns = _deal(counts, rows)
         turns = int((first_turns + counts).max(initial=0))
         slots = own_rows * turns + first_turns
@@ -108,6 +112,13 @@ class consecutive(Stage[Episode | Segment, Segment]):
 
         view = upstream.renumbered(f"{mark} of {summary(items.table, counts)}", get, turns * rows)
         return replace(view, table=items.table)
+
+    def _spread(self, items: Windows, counts: Ints, rows: int) -> tuple[Windows, Ints]:
+        """Cut the items where a row has had its share of all windows. Gives the stretches, and the windows of each."""
+        bounds = np.append(0, counts.cumsum())
+        cuts = np.union1d(bounds, bounds[-1] * np.arange(rows) // rows)
+        owners, parts = located(bounds, cuts[:-1])
+        return self._cut(items[owners], parts), np.diff(cuts)
 
     def _items(self, upstream: View, place: Place) -> tuple[Windows, Ints]:
         """Those that have steps, and their lengths."""

@@ -45,7 +45,7 @@ def describe(episodes: Pipe[Episode]) -> Description:
     Tasks and statistics are those of the files, whatever was filtered or changed since.
 
     >>> import episodepipes as ep
-    >>> from episodepipes.testing.made_robots import write_lerobot
+    >>> from episodepipes.testing import write_lerobot
     >>> write_lerobot(folder, [4, 6])
     >>> found = ep.describe(ep.open_dataset(folder))
     >>> found.steps, found.fps, found.cameras, found.keys["action"].shape, found.tasks[0]

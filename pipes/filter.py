@@ -26,6 +26,7 @@ class Sieve(Passthrough):
         """The items that stay, with their positions. `skip` reports one that goes because it is damaged."""
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        upstream.check_reordering(self._name_)
         traits = self._recounted_(upstream)
         if upstream.indexable and upstream.catalogue:
             return replace(traits, workers=upstream.workers)

@@ -53,15 +53,17 @@ class _Merge(Stage[Any, Episode]):
         if any(traits.endless or traits.sharded for traits in each):
             raise TypeError("merge takes pipes that end and have no shard(); put those stages after it.")
         fixed = all(traits.fixed for traits in each)
-        return Traits(fixed=fixed, steady=fixed or all(traits.steady and traits.sized for traits in each))
+        steady = fixed or all(traits.steady and traits.sized for traits in each)
+        return Traits(fixed=fixed, steady=steady, drawn=any(traits.drawn for traits in each))
 
     def _view_(self, upstream: View, place: Place) -> View:
         memo = place.link.memo
         if not (memo and place.link.traits.fixed):
             table = EpisodeTable._of_(self._episodes(place))
-            memo[:] = table, f"merge of {summary(table, table._sources_)}"
-        place.run.share(place.link, memo[:1])
-        return replace(upstream.listing(memo[1], memo[0]), table=memo[0])
+            memo.update(table=table, mark=f"merge of {summary(table, table._sources_)}")
+        table = memo["table"]
+        place.run.share(place.link, [table])
+        return replace(upstream.listing(memo["mark"], table), table=table)
 
     def _episodes(self, place: Place) -> list[Episode]:
         found: list[Episode] = []

@@ -1,20 +1,19 @@
 """Several pipes as one."""
 
 import math
-import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from textwrap import indent
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, DataWarning, at_least, one_of
+from episodepipes.base.errors import DataError, at_least, one_of
 from episodepipes.chain.describe import chain_of
-from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.link import Link, Place, Tables, Traits
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
@@ -141,6 +140,7 @@ class _Mix(Stage[Any, Any]):
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         each = [link.traits for link in self._once]
         for number, traits in enumerate(each):
+            traits.check_reordering("mix")
             if not traits.sized and self._weights is None:
                 raise TypeError(f"Pipe {number} has no length to weigh it by; give mix weights.")
             if not (traits.sized or traits.endless or self._until == "never"):
@@ -148,7 +148,9 @@ class _Mix(Stage[Any, Any]):
                     f"After {traits.forward_only}, pipe {number} has no length, so mix cannot tell when it will end; "
                     'pass until="never", and end the epoch with take().'
                 )
-        if len({(traits.sharded, traits.balanced) for traits in each}) > 1:
+        # Each rank has a buffer of its own, which needs no shard.
+        shared = [traits for traits in each if traits.live is None or traits.drawn or traits.sharded] or each
+        if len({(traits.sharded, traits.balanced) for traits in shared}) > 1:
             raise TypeError("Some of mix's pipes are sharded and others not, or not alike; put one shard() after mix.")
         endless = self._until == "never" or all(traits.endless for traits in each)
         live = next((traits.live for traits in each if traits.live), None)
@@ -162,8 +164,10 @@ class _Mix(Stage[Any, Any]):
             scattered=any(traits.scattered for traits in each),
             weight=max(traits.weight for traits in each),
             span=each[0].span if len({traits.span for traits in each}) == 1 else None,
-            sharded=each[0].sharded,
-            balanced=each[0].balanced,
+            drawn=any(traits.drawn or traits.live is None for traits in each),
+            tables=min((link.traits.tables for link in self._again), key=get_args(Tables).index),
+            sharded=shared[0].sharded,
+            balanced=shared[0].balanced,
             blocking=any(traits.blocking for traits in each),
             bare_cuda=any(traits.bare_cuda for traits in each),
             live=live and live._replace(stages=None),
@@ -185,11 +189,9 @@ class _Mix(Stage[Any, Any]):
         schedule = _Schedule(shares, place.key, self._per, phases)
         total = schedule.total_until(sizes, self._until)
         if total is not None and 0 in (counts := schedule.given(total)):
-            warnings.warn(
+            raise ValueError(
                 f"Pipe {counts.index(0)} of mix never comes: its weight earns it no item in an epoch of {total}. "
-                'Raise its weight, or pass until="never" and end the epoch with take().',
-                DataWarning,
-                stacklevel=1,
+                'Raise its weight, or pass until="never" and end the epoch with take().'
             )
 
         table = self._joined([view.table for view in views], place)
@@ -224,20 +226,20 @@ class _Mix(Stage[Any, Any]):
         """One table for the windows of all pipes, which is the same as long as theirs are."""
         if None in tables:
             return None
-        if not place.link.memo or place.link.memo[0] != tables:
-            place.link.memo[:] = tables, EpisodeTable._joined_(tables)
-        place.run.share(place.link, place.link.memo[1:])
-        joined: EpisodeTable = place.link.memo[1]
+        memo = place.link.memo
+        if memo.get("parts") != tables:
+            memo.update(parts=tables, joined=EpisodeTable._joined_(tables))
+        joined: EpisodeTable = memo["joined"]
+        place.run.share(place.link, [joined])
         return joined
 
 
 def _first_size(link: Link, place: Place) -> int | None:
-    """Of the pass that `repeat` gives first. Release 0.1 measured another, whose size may differ."""
+    """The size of the pass that `repeat` gives first."""
     if not link.traits.sized:
         return None
-    return (
-        replace(place, link=link, pass_=place.pass_ if place.run.legacy else inner_pass(place.pass_, 0)).opened().size
-    )
+    pass_ = inner_pass(place.pass_, 0) if place.rules.fair_mix else place.pass_
+    return replace(place, link=link, pass_=pass_).opened().size
 
 
 def _phases(shares: Sequence[Fraction], per: int, place: Place) -> list[Fraction] | None:
@@ -246,7 +248,7 @@ def _phases(shares: Sequence[Fraction], per: int, place: Place) -> list[Fraction
     From one epoch to the next they advance by the golden ratio, which spreads them evenly. The first has none.
     """
     tiny = min(shares) * per < sum(shares)
-    if not (tiny and place.link.traits.endless) or place.run.legacy or (place.epoch, place.pass_) == (0, 0):
+    if not (tiny and place.link.traits.endless and place.rules.fair_mix) or (place.epoch, place.pass_) == (0, 0):
         return None
     starts = draw(replace(place, epoch=0).key ^ 1, np.arange(len(shares))).tolist()
     return [Fraction((start + place.epoch * GOLDEN) % 2**64, 2**64) for start in starts]

@@ -30,7 +30,7 @@ def open_dataset(
     - `options` go to the layout's reader, as in `keys=` or `header=`. RLDS also takes `split=`, by default "train".
 
     >>> import episodepipes as ep
-    >>> from episodepipes.testing.made_robots import write_robomimic
+    >>> from episodepipes.testing import write_robomimic
     >>> write_robomimic(folder / "lift.hdf5", [4, 6])
     >>> [(episode.id, len(episode)) for episode in ep.open_dataset(folder)]
     [('lift.hdf5/demo_0', 4), ('lift.hdf5/demo_1', 6)]

@@ -15,7 +15,7 @@ class read_calvin(Reader, Calvin):
     `keys` leaves all other arrays out, and `annotations` is the path of another file of them within each split.
 
     >>> import episodepipes as ep
-    >>> from episodepipes.testing.made_robots import write_calvin
+    >>> from episodepipes.testing import write_calvin
     >>> write_calvin(folder / "training", [4, 6])
     >>> [(len(episode), episode.meta["instruction"]) for episode in ep.source([folder]) | ep.read_calvin(["actions"])]
     [(4, 'follow ball 0'), (6, 'follow ball 1')]

@@ -20,7 +20,7 @@ class read_lerobot(Reader, LeRobot):
       the episode's frame i.
 
     >>> import episodepipes as ep
-    >>> from episodepipes.testing.made_robots import write_lerobot
+    >>> from episodepipes.testing import write_lerobot
     >>> write_lerobot(folder, [4, 6])
     >>> episode = (ep.source([folder]) | ep.read_lerobot(episodes=[1])).peek()
     >>> episode.number, episode["observation.images.top"][:2].shape, episode["task"][0]

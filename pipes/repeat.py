@@ -51,6 +51,8 @@ class repeat(Passthrough):
             raise TypeError("This pipe is endless already, so repeat would never start a second pass.")
         if not (upstream.sized and upstream.steady):
             upstream = replace(upstream.as_stream("repeat over passes of unknown length"), workers=upstream.workers)
+        if upstream.tables == "one a pass":
+            upstream = replace(upstream, tables="none")  # a batch may span two passes
         endless = self.count is None
         return replace(upstream, endless=endless, sized=upstream.sized and not endless, windows=False)
 

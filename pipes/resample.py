@@ -8,12 +8,10 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, lists_of_names
 from episodepipes.chain.bases import Context, Map
-from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.arrays import SAME_TIME, Array, Ints, Layout, nearest_steps
 from episodepipes.core.column import Column, Needs, held
 from episodepipes.core.episode import Episode, LazyColumns, expect_episode, keys_under, missing_key, rate_of
 from episodepipes.pipes.subsample import Merged, merges
-
-_NEAR = 1e-6  # steps, within which two times count as one
 
 
 @dataclass(eq=False)
@@ -56,12 +54,12 @@ class resample(Map[Episode, Episode]):
         meta = {**episode.meta_columns, "fps": held(float(self.fps))}
         if stride == 1 or not steps:
             return replace(episode, meta_columns=meta)
-        length = int((steps - 1 + _NEAR) / stride) + 1
+        length = int((steps - 1 + SAME_TIME) / stride) + 1
         smooth = {key for name in self.interpolate for key in keys_under(name, episode)}
 
         def column(key: str) -> Column:
             if key in merged:
-                return Merged(episode[key], steps, length, merged[key], stride, _NEAR)
+                return Merged(episode[key], steps, length, merged[key], stride, SAME_TIME)
             return (_Between if key in smooth else _Nearest)(episode[key], steps, length, stride)
 
         return replace(episode, length=length, columns=LazyColumns(episode.keys(), column), meta_columns=meta)
@@ -87,7 +85,7 @@ class _Nearest(Column):
         return self._column._needs_(math.floor(first), math.ceil(last) + 1)
 
     def read(self, steps: Ints, out: Array) -> None:
-        rows = np.ceil(self._places(steps) - 0.5 - _NEAR).astype(np.int64)  # of two, the earlier
+        rows = nearest_steps(self._places(steps))
         if self._stride > 1:  # so they are distinct, and need no copy
             self._column._fill_(rows, out)
         else:

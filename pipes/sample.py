@@ -82,7 +82,9 @@ class sample(Stage[Episode, Segment]):
         # As a stream, a live pipe is asked for one batch at a time.
         forward_only = "a ReplayBuffer" if upstream.live else None
         endless = replace(upstream, sized=False, endless=True, fixed=False, workers=None, forward_only=forward_only)
-        return replace(endless, catalogue=False, windows=False, scattered=True, span=self.length)
+        tables = replace(upstream, catalogue=True).tables_of_windows()  # it goes through whatever it is given
+        drawn = endless.as_drawn("sample")
+        return replace(drawn, catalogue=False, windows=False, scattered=True, span=self.length, tables=tables)
 
     def _by_step(self) -> bool:
         stepwise = isinstance(self.weights, StepWeights) or (

@@ -1,7 +1,8 @@
 """Every window of each episode."""
 
+import copy
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
@@ -30,7 +31,8 @@ class segment(Expand[Episode, Segment]):
 
     - `stride` is the distance between starts; by default windows do not overlap.
     - `pad` lets windows hang over the "start", the "end" or "both", while `min_steps` of their steps are real.
-      Without it, steps at the end that do not fill a window are unused.
+    - Without it, where the stride would miss an episode's last steps, one more window ends with them, and overlaps
+      the one before. `drop_last` leaves those steps out instead.
     - `margin=(before, after)` keeps windows that far from the ends, which leaves room for a `Field`'s offsets.
     - `length=None` gives single steps, whose batches have no time axis.
     - `where` keeps only the windows at whose first step it is true. It names a column, or is a function from the
@@ -41,7 +43,7 @@ class segment(Expand[Episode, Segment]):
     >>> import episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"x": range(7)})])
     >>> [window.start for window in episodes | ep.segment(3)]
-    [0, 3]
+    [0, 3, 4]
     >>> [window.start for window in episodes | ep.segment(3, pad="start")]
     [-2, 1, 4]
     """
@@ -53,6 +55,7 @@ class segment(Expand[Episode, Segment]):
     min_steps: int = 1
     margin: tuple[int, int] = (0, 0)
     where: PerStep | None = None
+    drop_last: bool = False
 
     def __post_init__(self) -> None:
         none_or_at_least(1, length=self.length, stride=self.stride)
@@ -69,6 +72,9 @@ class segment(Expand[Episode, Segment]):
         at_start, at_end = self.pad in ("start", "both"), self.pad in ("end", "both")
         if (before and at_start) or (after and at_end):
             raise ValueError(f"pad={self.pad!r} and margin={self.margin} ask for opposite things at the same end.")
+        if self.drop_last and self.pad:
+            raise ValueError(f"drop_last is for windows without padding, and cannot go with pad={self.pad!r}.")
+        self._adds_last = self.pad is None and self._stride > 1 and not self.drop_last
         overhang = self._steps_ - self.min_steps
         self._first_ = int(before - overhang * at_start)  # the least start
         self._slack_ = int(self._steps_ + after - overhang * at_end)  # the episode's length less the greatest start
@@ -79,14 +85,19 @@ class segment(Expand[Episode, Segment]):
         return int(self._counts_(len(expect_episode(item, self))))
 
     def pick(self, item: Episode, k: int) -> Segment:
-        return Segment(item, self._starts_(item.length, k), self.length)
+        return Segment(item, int(self._starts_(item.length, k)), self.length)
 
     def _counts_(self, steps: Any) -> Any:
         """For one length, or an array of them."""
-        return ((steps - self._slack_ - self._first_) // self._stride + 1) * (steps >= self._shortest_)
+        reach = steps - self._slack_ - self._first_
+        if self._adds_last:
+            reach = reach + self._stride - 1
+        return (reach // self._stride + 1) * (steps >= self._shortest_)
 
     def _starts_(self, steps: Any, k: Any) -> Any:
-        """With `pad="start"` the last window ends with the episode, so that no step is unused."""
+        """Of the windows `k` of episodes of `steps`. With `pad="start"` all are moved, so the last ends at the end."""
+        if self._adds_last:
+            return np.minimum(self._first_ + k * self._stride, steps - self._slack_)
         skipped = (steps - self._slack_ - self._first_) % self._stride if self.pad == "start" else 0
         return self._first_ + skipped + k * self._stride
 
@@ -113,28 +124,34 @@ class segment(Expand[Episode, Segment]):
             raise DataError(f"Of the {len(values):,} windows, none starts at a step that is wanted.")
         return values
 
-    def _kept_index(self, table: EpisodeTable) -> tuple[Sequence[Any], Ints, str, Ints | None]:
-        """With the positions of the windows that are kept, unless all are."""
-        items, bounds, mark = self._index_(self._checked_(table, self))
+    def _kept_index(self, table: EpisodeTable) -> tuple[Ints, str, Ints | None]:
+        """Each episode's first position, the fingerprint, and the positions that are kept, unless all are."""
+        _, bounds, mark = self._index_(table)
         if self.where is None:
-            return items, bounds, mark, None
+            return bounds, mark, None
         kept = np.flatnonzero(self._of_all_windows_(table, self.where))
-        return items, bounds, f"{mark}, where {len(kept)} are kept, {digest(kept)}", kept
+        return bounds, f"{mark}, where {len(kept)} are kept, {digest(kept)}", kept
 
     def _mark_(self) -> str:
         before, after = self.margin
         options = f"pad={self.pad!r}, min_steps={self.min_steps}, margin=({before}, {after})"
+        if self._adds_last:
+            options += ", drop_last=False"
         return f"segment({self.length}, stride={self._stride}, {options})"
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         traits = super()._traits_(upstream, depth)
-        return replace(traits, catalogue=False, windows=traits.indexable)
+        return replace(traits, catalogue=False, windows=traits.indexable, tables=upstream.tables_of_windows())
 
     def _view_(self, upstream: View, place: Place) -> View:
+        if self._adds_last and not place.rules.last_window:
+            dropping = copy.copy(self)
+            dropping._adds_last = False  # noqa: SLF001
+            return dropping._view_(upstream, place)
         if not place.link.traits.indexable:
             return super()._view_(upstream, place)
-        table, bounds, mark, kept = place.once(lambda: self._kept_index(place.episodes(upstream)))
-        assert isinstance(table, EpisodeTable)
+        table = place.once(lambda: self._checked_(place.episodes(upstream), self))
+        bounds, mark, kept = place.once(lambda: self._kept_index(table), self._mark_())
         place.run.share(place.link, [table])
 
         def get(positions: Ints) -> Items:

@@ -48,7 +48,7 @@ class shuffle(Passthrough):
         if self.lanes is not None and not upstream.windows:
             raise TypeError("shuffle(lanes=) orders the windows of episodes: put it after segment, and before shard.")
         scattered = upstream.scattered or (self.lanes is None and not upstream.catalogue)
-        return replace(upstream, fixed=False, windows=False, scattered=scattered)
+        return replace(upstream.as_drawn("shuffle"), fixed=False, windows=False, scattered=scattered)
 
     def _view_(self, upstream: View, place: Place) -> View:
         size, key = upstream.size, place.key
@@ -111,6 +111,9 @@ class shuffle_buffer(Stream[Any, Any], Passthrough):
 
     def _mark_(self) -> str:
         return f"shuffle_buffer({self.size}, seed={self.seed})"
+
+    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+        return super()._traits_(upstream.as_drawn("shuffle_buffer"), depth)
 
     def run(self, items: Iterator[Any], context: Context) -> Iterator[Any]:
         key = int(draw(context._draws_, np.array([context.position]))[0])

@@ -27,14 +27,16 @@ def episodes(
     *,
     full_res: Url | None = None,
     full_res_bgr: bool = True,
+    max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ep.Pipe[ep.Episode]:
     """One split's episodes in order, as stored, each with its id as `number` and its `info` in `meta["info/..."]`.
 
     With `full_res`, the folder of HDF5 recordings, each also has its `[H, W, 3]` frames under that key.
+    Up to `max_errors` ids may be missing.
     """
     files = list(ep.list_files(url, "**/*.pt", storage_options=storage_options))
-    found = ep.source(_by_id(url, files)) | ep.read_torch(meta=["info"])
+    found = ep.source(_by_id(url, files, max_errors)) | ep.read_torch(meta=["info"])
     _check_against_info([file for file in files if file.id == "info.pt"], found)
     if full_res is None:
         return found
@@ -44,7 +46,7 @@ def episodes(
     return found | ep.join(partial(_recording, named, full_res), ep.read_hdf5({key: "frame_{step}_x"}))
 
 
-def _by_id(url: Url, files: list[ep.File]) -> list[ep.File]:
+def _by_id(url: Url, files: list[ep.File], max_errors: int) -> list[ep.File]:
     found: dict[int, ep.File] = {}
     for file in files:
         stem = file.name.removesuffix(".pt")
@@ -54,7 +56,10 @@ def _by_id(url: Url, files: list[ep.File]) -> list[ep.File]:
         raise ep.DataError(f"{url}: holds no episode, such as 000/00/0/0.pt.")
     if absent := max(found) + 1 - len(found):
         first = next(id for id in range(max(found)) if id not in found)
-        warnings.warn(f"{url}: {absent} episodes are missing, from {first}.pt on.", ep.DataWarning, stacklevel=4)
+        gap = f"{url}: {absent} episodes are missing, from {first}.pt on"
+        if absent > max_errors:
+            raise ep.DataError(f"{gap}. To go on without them, pass max_errors={absent}.")
+        warnings.warn(f"{gap}.", ep.DataWarning, stacklevel=4)
     return [replace(found[id], number=id) for id in sorted(found)]
 
 
@@ -114,6 +119,7 @@ def traverse(
     executor: Literal["threads", "processes"] | Executor = "threads",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 2 * 2**30,
+    max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
     rank: int | None = None,
     world_size: int | None = None,
@@ -123,7 +129,9 @@ def traverse(
 
     Nothing is random, so `seed` changes nothing. Set `full_res_bgr=False` for recordings that are stored as RGB.
     """
-    found = episodes(url, full_res=full_res, full_res_bgr=full_res_bgr, storage_options=storage_options)
+    found = episodes(
+        url, full_res=full_res, full_res_bgr=full_res_bgr, max_errors=max_errors, storage_options=storage_options
+    )
     batches = (
         found
         | ep.segment(chunk_size, pad="end", min_steps=min(chunk_size, 2))
@@ -162,6 +170,7 @@ def sample(
     executor: Literal["threads", "processes"] | Executor = "threads",
     device: torch.device | str | int | None = None,
     cache_bytes: int = 2 * 2**30,
+    max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
     rank: int | None = None,
     world_size: int | None = None,
@@ -172,7 +181,9 @@ def sample(
     """
     if sample_weights is not None and not len(sample_weights):
         raise ValueError("sample_weights is empty; pass None to weigh episodes by their length.")
-    found = episodes(url, full_res=full_res, full_res_bgr=full_res_bgr, storage_options=storage_options)
+    found = episodes(
+        url, full_res=full_res, full_res_bgr=full_res_bgr, max_errors=max_errors, storage_options=storage_options
+    )
     starts = partial(_starts, seq_length, can_sample_beyond_end)
     batches = (
         found

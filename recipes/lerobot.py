@@ -32,7 +32,7 @@ def batches(
     Pictures are float32 `[C, H, W]` from 0 to 1. A key of `delta_timestamps` gains an axis, and a key "..._is_pad".
     `image_transforms` gets each camera of each row on its own.
 
-    >>> from episodepipes.testing.made_robots import write_lerobot
+    >>> from episodepipes.testing import write_lerobot
     >>> write_lerobot(folder, [4, 6])
     >>> batch = batches(folder, 2, delta_timestamps={"action": [0, 0.05, 0.15]}, shuffle=False).peek()
     >>> batch["action"].shape, batch["action_is_pad"].tolist()

@@ -53,7 +53,7 @@ def sequences(
     """
     handlers = observables, actionables, mission_handlers
     episodes, fields = recordings(url, handlers, None, max_errors, workers, storage_options)
-    windows = episodes | ep.segment(max_sequence_len)
+    windows = episodes | ep.segment(max_sequence_len, drop_last=True)
     options: dict[str, Any] = {"workers": workers, "executor": executor, "cache_bytes": cache_bytes}
     batches = (
         (windows | ep.shuffle(seed, lanes=lanes) if shuffle else windows)

@@ -18,7 +18,9 @@ from episodepipes.recipes import diamond, dreamer, genrl, gr1, lerobot, minerl
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 HEAD = """# API
 
-These names and arguments, and the attributes that the manual shows, are public, and later releases keep them.
+These names and arguments are public. A program that uses them as the manual shows goes on working in later releases,
+but for the upgrade steps in the [changelog](../CHANGELOG.md). Nothing else is promised, even if it can be imported.
+
 `help(ep.segment)` explains a name's arguments, with an example. `tests/api.py` writes this page, and a test holds the
 code to it.
 """

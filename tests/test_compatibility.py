@@ -68,6 +68,12 @@ def test_a_pipes_state(name):
     assert rest(pipe) == saved["rest"].split() != []
 
 
+def test_a_state_that_noted_other_arguments_is_refused():
+    state = json.loads((SAVED / "curating_states.json").read_text())["own stage with its arguments"]["state"]
+    with pytest.raises(ep.StateError, match="Every: step was 3, and is 2"):
+        chains()["own stage"].load_state_dict(state)
+
+
 def check_buffer(buffer):
     found = [{key: episode[key][:].tolist() for key in episode} for episode in buffer.episodes()]
     assert [episode["obs/x"] for episode in found] == [[0, 1, 2, 3], [100, 101, 102], [10, 11]]

@@ -11,12 +11,14 @@ import episodepipes as ep
 from support import write_npz
 
 
-def starts_of(steps, length, stride, pad, least):
+def starts_of(steps, length, stride, pad, least, drop_last):
     if steps < (least if pad else length):
         return []
     first = least - length if pad in ("start", "both") else 0
     last = steps - (least if pad in ("end", "both") else length)
-    return list(range(last, first - 1, -stride))[::-1] if pad == "start" else list(range(first, last + 1, stride))
+    if pad == "start":
+        return list(range(last, first - 1, -stride))[::-1]
+    return sorted({*range(first, last + 1, stride), *([] if pad or drop_last else [last])})
 
 
 def row_of(number, steps, start, length, offsets, edge):
@@ -55,8 +57,13 @@ def test_a_random_chain_gives_what_the_model_does(seed, tmp_path):
     least, lengths = rng.randint(1, length), [rng.randint(0, 14) for _ in range(rng.randint(0, 5))] + [9]
     rng.shuffle(lengths)
     files = write_npz(tmp_path, *lengths, save=rng.choice([np.savez, np.savez_compressed]))
-    pipe = files | ep.read_npz() | ep.segment(length, stride, pad=pad, min_steps=least)
-    model = [(n, start) for n, steps in enumerate(lengths) for start in starts_of(steps, length, stride, pad, least)]
+    drop_last = pad is None and seed % 3 == 0
+    pipe = files | ep.read_npz() | ep.segment(length, stride, pad=pad, min_steps=least, drop_last=drop_last)
+    model = [
+        (n, start)
+        for n, steps in enumerate(lengths)
+        for start in starts_of(steps, length, stride, pad, least, drop_last)
+    ]
     for _ in range(rng.randint(0, 4)):
         pipe, model = reordered(rng, pipe, model)
 

@@ -113,3 +113,35 @@ def test_a_stateful_dataloader_saved_after_an_epoch_goes_on_with_the_next(worker
     resumed.load_state_dict(loader.state_dict())
     resumed.dataset.set_epoch(1)
     assert plain(list(resumed)) == two_epochs()[1]
+
+
+def loader_of(seed=0, size=2, **options):
+    pipe = episodes(7, 8) | ep.segment(3, **options) | ep.shuffle(seed) | ep.batch(size, drop_last=True)
+    return StatefulDataLoader(pipe.dataset(), batch_size=None)
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize(("change", "message"), [({"seed": 1}, "seed=1"), ({"size": 3}, r"batch\(3")])
+def test_a_stateful_dataloader_refuses_another_order_or_batch_size(change, message):
+    loader, resumed = loader_of(), loader_of(**change)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(ep.StateError, match=message):
+        list(resumed)
+
+
+def test_a_dataset_takes_no_position():
+    next(iter(pipe := batches()))
+    with pytest.raises(ep.StateError, match="load it into the pipe"):
+        pipe.dataset().load_state_dict(pipe.state_dict())
+
+
+def test_a_dataset_finishes_an_epoch_of_version_1_or_says_how_to():
+    old, new = (episodes(7, 8) | ep.segment(3, drop_last=drop) | ep.shuffle() for drop in (True, False))
+    state = old.state_dict() | {"version": 1}
+    (dataset := (new | ep.batch(6)).dataset()).load_state_dict(state)
+    assert plain(dataset[0]) == plain(old) and dataset.state_dict() == state
+    dataset.set_epoch(1)
+    assert len(dataset[0]) == 6
+    with pytest.raises(ep.StateError, match="drop_last=True"):
+        new.dataset().load_state_dict(state)

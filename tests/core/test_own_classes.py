@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
+from episodepipes.testing import check_stage
 from support import episodes, plain
 
 PRIVATE = ["_key", "_length", "_layout", "_known_layout", "_take", "_needs", "_skew", "_name", "_view", "_traits"]
@@ -70,40 +71,88 @@ def test_a_read_that_gives_no_rows_is_refused(rows, message):
 
 
 class Chunks(ep.Stream):
-    def __init__(self, size, skip=(), token=None, workers=0):
-        self.size = size
+    def __init__(self, size, skip=(), **more):
+        self._size, self.skip, self.calls = size, skip, 0
+        vars(self).update(more)
 
     def run(self, items, context):
+        self.calls += 1
         for episode in items:
-            yield from (ep.Segment(episode, start, self.size) for start in range(0, len(episode), self.size))
+            yield from (ep.Segment(episode, start, self._size) for start in range(0, len(episode), self._size))
 
 
-@dataclasses.dataclass
-class Scaled(ep.Map):
-    factor: float = 1
+@dataclasses.dataclass(slots=True)
+class Turned(ep.Expand):
+    by: int = 0
 
-    def apply(self, item, context):
-        return item
+    def count(self, item):
+        return len(item)
+
+    def pick(self, item, k):
+        return ep.Segment(item, (k + self.by) % len(item), 1)
+
+
+def with_class_attribute(size):
+    return type("Chunks", (Chunks,), {"size": size})(4)
 
 
 @pytest.mark.parametrize(
     ("saved", "other", "message"),
     [
-        (Chunks(4), Chunks(2), "Chunks: size was 4, and is 2"),
-        (Chunks(4), Chunks(4, skip={"b", "a"}), r"skip was \[\], and is \{'a', 'b'\}"),
-        (Chunks(4, np.arange(99)), Chunks(4, np.arange(1, 100)), "skip was <digest"),
-        (Scaled(), Scaled(factor=0.5), r"Scaled: factor was 1, and is 0\.5"),
+        (Chunks(4), Chunks(2), "_size=4.*\n.*_size=2"),
+        (Chunks(4), Chunks(4, skip={"b", "a"}), r"skip=\[\]\n.*skip=\['a', 'b'\]"),
+        (Chunks(4, np.arange(99)), Chunks(4, np.arange(1, 100)), "skip=<digest"),
+        (Chunks(4, tokens=8), Chunks(4, tokens=9), "tokens=9"),
+        (Turned(), Turned(3), "Turned with by=3"),
+        (with_class_attribute(1), with_class_attribute(2), " size=2"),
     ],
 )
 @pytest.mark.parametrize("around", [lambda pipe: pipe, lambda pipe: ep.mix([pipe], [1], until="never")])
-def test_a_state_from_other_arguments_warns(saved, other, message, around):
+def test_a_state_from_a_stage_with_other_attributes_is_refused(saved, other, message, around):
     state = json.loads(json.dumps(around(episodes(8) | saved).state_dict()))
-    with pytest.warns(ep.DataWarning, match=message):
+    with pytest.raises(ep.StateError, match=message):
         around(episodes(8) | other).load_state_dict(state)
 
 
-def test_the_same_arguments_resume_in_silence_and_no_secret_is_saved():
-    pipe, resumed = episodes(8) | Chunks(4, token="hush"), episodes(8) | Chunks(size=4, token="hush", workers=3)
+def test_what_decides_no_order_may_change_and_no_secret_is_saved():
+    pipe = episodes(8) | Chunks(4, token="hush", root="/here", url="s3://me:hush@a", function=min)
+    resumed = episodes(8) | Chunks(4, token="new", root="/there", url="s3://b", function=max, workers=3)
     next(iter(pipe))
     resumed.load_state_dict(state := pipe.state_dict())
     assert plain(resumed) == [(0, 4)] and "hush" not in json.dumps(state)
+
+
+class Scaled(ep.Map):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, item, context):
+        return item * self.factor
+
+
+def test_a_maps_attributes_are_free_like_any_function():
+    pipe, resumed = (ep.source([1, 2]) | Scaled(factor) for factor in (1, 10))
+    next(iter(pipe))
+    resumed.load_state_dict(pipe.state_dict())
+    assert list(resumed) == [20]
+
+
+class Cropped(ep.Map):
+    constant = True
+
+    def __init__(self, start):
+        self.start = start
+
+    def apply(self, item, context):
+        return item[int(self.start(context)) :]
+
+
+def test_a_constant_map_that_draws_is_refused():
+    with pytest.raises(TypeError, match="set constant = False"):
+        list(episodes(8) | Cropped(lambda context: context.rng.integers(4)) | ep.segment(2))
+
+
+@pytest.mark.parametrize("start", [lambda context: context.epoch % 2, lambda context: context.position % 2])
+def test_check_stage_names_a_constant_map_that_goes_by_its_context(start):
+    with pytest.raises(AssertionError, match="Cropped sets constant = True"):
+        check_stage(Cropped(start))

@@ -133,6 +133,52 @@ def test_version_1_of_the_state_keeps_its_form(tmp_path):
     }
     pipe.load_state_dict(state)
     assert pipe.state_dict() == state and plain(pipe) == [[(1, 0), (1, 2)], [(0, 0)]]
+    assert pipe.state_dict()["version"] == 2 and (0, 3) in [row for batch in plain(pipe) for row in batch]
+
+
+def test_version_2_of_the_state_keeps_its_form(tmp_path):
+    pipe = write_npz(tmp_path, 5, 6) | ep.read_npz() | ep.segment(2) | ep.shuffle(4) | ep.shard() | ep.batch(2)
+    state = {
+        "version": 2,
+        "fingerprint": [
+            "list_files of 2 files, fd2b3a8d6f8e",
+            "segment(2, stride=2, pad=None, min_steps=1, margin=(0, 0), drop_last=False) of 2 episodes with 11 steps, "
+            "518cd5a4f1f3",
+            "shuffle(seed=4, lanes=None, span=None)",
+        ],
+        "epoch": 3,
+        "position": 2,
+    }
+    whole = pipe | ep.take(9)
+    whole.set_epoch(3)
+    pipe.load_state_dict(state)
+    assert pipe.state_dict() == state and plain(pipe) == plain(whole)[1:]
+
+
+def as_version_1(pipe, done):
+    """The state that release 0.1 saved for a chain that orders as this one does."""
+    list(itertools.islice(pipe, done))
+    return pipe.state_dict() | {"version": 1}
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda cut: episodes(7, 8) | cut | ep.shuffle() | ep.repeat(2),
+        lambda cut: episodes(7, 8) | ep.shuffle_buffer(2) | cut,
+        lambda cut: ep.mix([episodes(7, 8) | cut, episodes(4) | cut]),
+        lambda cut: episodes(7, 8) | cut | ep.consecutive(1) | ep.batch(2),
+    ],
+)
+def test_a_state_of_version_1_ends_its_epoch_without_last_windows_however_often_it_is_saved(chain):
+    expected = plain(chain(ep.segment(3, drop_last=True)))
+    first, second, fresh = (chain(ep.segment(3)) for _ in range(3))
+    first.peek()  # so that it has built today's index
+    first.load_state_dict(as_version_1(chain(ep.segment(3, drop_last=True)), 1))
+    assert plain(next(iter(first))) == expected[1]
+    second.load_state_dict(first.state_dict())
+    fresh.set_epoch(1)
+    assert plain(second) == expected[2:] and plain(second) == plain(fresh)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +210,7 @@ def test_batch_size_counts_once_batches_are_counted():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "upgrade"), ({"epoch": -1}, "epoch is -1"), ({"position": "3"}, "position is '3'"),
+    [({"version": 3}, "upgrade"), ({"epoch": -1}, "epoch is -1"), ({"position": "3"}, "position is '3'"),
      ({"fingerprint": None}, "no fingerprint"), ({"position": 14}, "ends at 13")],
 )  # fmt: skip
 def test_a_damaged_state_is_refused_and_changes_nothing(change, message):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.base.memory import Memory
+from episodepipes.base.memory import Memory, leases
 from episodepipes.recipes import gr1
 from episodepipes.runtime.transport import Receiver, Sender
 from episodepipes.testing.made_research import write_gr1
@@ -375,3 +375,20 @@ def test_too_few_descriptors_are_reported_as_that(tmp_path):
             print(error)
     """
     assert "too many open files" in run_script(tmp_path, code)[0]
+
+
+def test_a_forked_child_keeps_its_batch_while_the_parent_reads_on():
+    pipe = episodes(60, side=256) | ep.segment(1) | ep.batch(2) | ep.collate(["image"], workers=1, executor="processes")
+    context = multiprocessing.get_context("fork")
+    batches, go = iter(pipe), context.Event()
+    held = [next(batches)["image"]]
+    expected = held[0].numpy().copy()
+    child = context.Process(target=lambda: os._exit(int(not go.wait(60) or (held[0].numpy() != expected).any())))
+    child.start()
+    held.clear()
+    assert sum(1 for _ in batches) == 29
+    go.set()
+    child.join()
+    assert child.exitcode == 0
+    child.close()
+    assert sum(1 for _ in pipe) == 30 and not leases.get().children._holds

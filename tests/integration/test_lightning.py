@@ -34,7 +34,7 @@ def batches(*stages):
 
 
 def trainer(**options):
-    return lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, **options)
+    return lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing="callbacks" in options, **options)
 
 
 @pytest.mark.parametrize("action", ["validate", "test", "predict"])
@@ -51,3 +51,30 @@ def test_validation_inside_fit_is_whole_after_the_sanity_check(interval, times):
     model = Recording()
     trainer(max_epochs=2, val_check_interval=interval).fit(model, batches(), batches())
     assert model.trained == list(range(6)) * 2 and model.seen == list(range(4)) + list(range(6)) * times
+
+
+def fitted(pipe, folder, start=None, every=None, **limits):
+    when = {"every_n_train_steps": every} if every else {}
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
+    trainer(callbacks=[saving], **limits).fit(model := Recording(), pipe, ckpt_path=start)
+    return model.trained
+
+
+@pytest.mark.parametrize(
+    ("stages", "every", "limits"),
+    [
+        ([ep.shuffle(), ep.repeat()], 1, {"max_steps": 5}),
+        ([ep.shuffle_buffer(4)], 1, {"max_epochs": 2}),
+        ([ep.shuffle_buffer(4)], None, {"max_epochs": 2}),
+        ([ep.shuffle(), ep.repeat()], None, {"max_epochs": 3, "limit_train_batches": 2}),
+        ([ep.shuffle()], 1, {"max_epochs": 2}),
+    ],
+    ids=["endless", "stream", "stream by epochs", "endless in epochs", "sized"],
+)
+def test_a_resumed_run_trains_on_the_rest_although_lightning_reads_ahead(tmp_path, stages, every, limits):
+    whole = fitted(batches(*stages), tmp_path / "whole", every=every, **limits)
+    checkpoints = sorted((tmp_path / "whole").iterdir())[:-1]
+    assert checkpoints
+    for path in checkpoints:
+        step = int(path.stem.removeprefix("step="))
+        assert fitted(batches(*stages), tmp_path / path.stem, path, every, **limits) == whole[2 * step :], step

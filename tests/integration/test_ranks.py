@@ -143,7 +143,7 @@ def test_unequal_and_damaged_episodes_keep_ranks_in_step_and_an_unsharded_pipe_w
     body[9000] ^= 1
     (tmp_path / "damaged/3.npz").write_bytes(body)
     code = """
-        import json, warnings, torch, torch.distributed as dist, episodepipes as ep
+        import json, torch, torch.distributed as dist, episodepipes as ep
         dist.init_process_group("gloo")
         found, kept = {}, []  # torch 2.7 hangs or aborts at the end if gloo's thread is the last to hold a tensor
         for folder in ("sound", "damaged"):
@@ -156,10 +156,11 @@ def test_unequal_and_damaged_episodes_keep_ranks_in_step_and_an_unsharded_pipe_w
                 found[folder] += [row for row in torch.cat(rows).tolist() if row[0] >= 0]
         own = windows | ep.shard(rank=0, world_size=1)
         for name, pipe in {"whole": windows, "node": windows.node(), "own": own}.items():
-            with warnings.catch_warnings(record=True) as warned:
-                warnings.simplefilter("always")
+            try:
                 next(iter(pipe))
-            found[name] = sum("no shard()" in str(warning.message) for warning in warned)
+                found[name] = 0
+            except TypeError as error:
+                found[name] = int("no shard()" in str(error))
         if dist.get_rank() == 0:
             print(json.dumps(found))
         dist.destroy_process_group()

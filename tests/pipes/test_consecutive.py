@@ -138,3 +138,32 @@ def test_refusals():
     with pytest.raises(TypeError, match="mix would move"):
         list(ep.mix([episodes() | ep.consecutive(2)]) | ep.batch(2))
     assert list(ep.source([]) | ep.consecutive(2) | ep.batch(2)) == []
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        lambda pipe: pipe | ep.shuffle(),
+        lambda pipe: pipe | ep.collate() | ep.shuffle_buffer(2),
+        lambda pipe: pipe | ep.filter(len),
+        lambda pipe: ep.mix([pipe, pipe]),
+        lambda pipe: pipe[::2],
+    ],
+)
+def test_batches_may_not_be_moved_either(moved):
+    with pytest.raises(TypeError, match="would move consecutive windows"):
+        moved(episodes() | ep.consecutive(2) | ep.batch(2))
+
+
+@pytest.mark.parametrize(("size", "world"), [(1, 1), (4, 1), (3, 2), (30, 1)])
+def test_joined_episodes_are_spread_over_all_rows(size, world):
+    rows = []
+    for rank in range(world):
+        windows = episodes() | ep.concat() | ep.consecutive(3) | ep.shard(rank=rank, world_size=world)
+        batches = list(windows | ep.batch(size) | ep.collate(["x"]))
+        assert len(batches) == -(-14 // (size * world))
+        x, mask, first = (torch.cat([batch[key] for batch in batches], 1) for key in ("x", "mask", "is_first"))
+        rows += [row[real].tolist() for row, real in zip(x, mask, strict=True)]
+        assert first[mask].equal(((x % 100 == 0) | (torch.arange(x.shape[1]) == 0))[mask])
+    steps = [100 * number + step for number, length in enumerate(LENGTHS, 1) for step in range(length)]
+    assert [x for row in sorted(rows) for x in row] == steps

@@ -186,3 +186,11 @@ def test_a_group_stands_for_its_keys(tmp_path, capsys):
     np.savez(tmp_path / "0.npz", **contents(nested))
     for command in (["check"], ["bench", "--seconds", "0.01"], ["view", "-o", str(tmp_path / "a.png")]):
         assert main([*command, str(tmp_path), "--keys", "obs"]) == 0, capsys.readouterr()
+
+
+@pytest.mark.parametrize("fps", [5, 15, 25])
+def test_a_time_halfway_between_two_steps_reads_the_earlier(fps):
+    episode = ep.source([ep.Episode.from_arrays({"x": np.arange(40)}, meta={"fps": fps})])
+    chunk = ep.Field("x", seconds=[k / (2 * fps) for k in range(-20, 20)])
+    batch = (episode | ep.segment(None) | ep.take(10, 11) | ep.batch(1) | ep.collate([chunk])).peek()
+    assert batch["x"][0].tolist() == np.arange(20).repeat(2).tolist()

@@ -335,7 +335,8 @@ def test_padded_episodes(tmp_path, suffix, workers):
     assert steps(episodes) == [row[:length] for row, length in zip(rows.tolist(), LENGTHS, strict=True)]
     assert [e["obs"].shape for e in episodes] == [(n + 1, 2) for n in LENGTHS]
     batch = (episodes | ep.segment(3) | ep.batch(9) | ep.collate(["x", "goal"], **workers)).peek()
-    assert batch["x"][:, 0].tolist() == [0, 14, 17, 21] and batch["goal"].argmax(1).tolist() == [0, 2, 2, 3]
+    assert batch["x"][:, 0].tolist() == [0, 1, 14, 17, 18, 21]
+    assert batch["goal"].argmax(1).tolist() == [0, 0, 2, 2, 2, 3]
 
 
 def test_unstacking_by_a_mask():

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -130,3 +131,37 @@ def test_refusals():
         ep.collate([ep.Field("x", goal=ep.Goal(), distance="x")])
     with pytest.raises(ep.DataError, match="is meta, so it has no goal"):
         drawn(episodes(), ep.Goal(), task=ep.Field("task", goal=ep.Goal()))
+
+
+def others(steps, size):
+    fields = {"x": "x", "goal": ep.Field("x", goal=ep.Goal(other=1))}
+    batches = list(steps | ep.take(60) | ep.batch(size) | ep.collate(fields))
+    return [np.concatenate([batch[key] for batch in batches]) for key in fields]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        episodes() | ep.segment(None) | ep.shuffle_buffer(5) | ep.repeat(),
+        episodes() | ep.shuffle() | ep.select("x") | ep.segment(None) | ep.filter(lambda step: step.start),
+        ep.mix([episodes() | ep.shuffle() | ep.take(9) | ep.sample(None)], [1]),
+    ],
+)
+def test_another_episode_is_the_same_at_any_batch_size_after_a_stream(steps):
+    (x, small), (_, large) = others(steps, 1), others(steps, 20)
+    assert (small == large).all() and (small // 100 != x // 100).all()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        episodes() | ep.shuffle() | ep.segment(None) | ep.repeat(),
+        episodes() | ep.repeat() | ep.segment(None),
+        episodes() | ep.shuffle_buffer(2) | ep.segment(None),
+        ep.mix([episodes() | ep.shuffle_buffer(2) | ep.segment(None)], [1], until="never"),
+        episodes() | ep.segment(None) | ep.map(lambda step: ep.Segment(replace(step.episode), step.start, None)),
+    ],
+)
+def test_another_episode_is_refused_where_no_one_list_has_them_all(steps):
+    with pytest.raises(TypeError, match=r"Goal\(other=\) draws from"):
+        others(steps, 4)

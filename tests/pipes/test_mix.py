@@ -149,6 +149,6 @@ def test_tiny_weights_resume():
     check_resumes(lambda: ep.mix([numbers(0, 3), numbers(1, 3)], [999, 1], until="never") | ep.take(6))
 
 
-def test_a_pipe_that_never_comes_in_a_finite_mix_warns():
-    with pytest.warns(ep.DataWarning, match="Pipe 0 of mix never comes"):
-        assert len(ep.mix([numbers(0, 5), numbers(1, 5)], [1, 999], until="first")) == 5
+def test_a_pipe_that_never_comes_in_a_finite_mix_is_refused():
+    with pytest.raises(ValueError, match="Pipe 0 of mix never comes"):
+        len(ep.mix([numbers(0, 5), numbers(1, 5)], [1, 999], until="first"))

@@ -2,6 +2,8 @@ import itertools
 import json
 
 import pytest
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import episodepipes as ep
 from support import episodes, plain, run_script, write_npz
@@ -157,3 +159,31 @@ def test_ids_are_right_for_bare_paths_that_are_shuffled(tmp_path, mixer):
     paths = [file.url for file in write_npz(tmp_path, 2, 2, 2, 2)]
     for batch in ep.source(paths) | mixer | ep.read_npz() | ep.segment(2) | ep.batch(4) | ep.collate() | ep.repeat(3):
         assert plain(batch["segment_id"][:, 0]) == plain(batch["x"][:, 0] // 1000)
+
+
+@pytest.fixture
+def two_ranks():
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "stage", [ep.segment(1) | ep.shuffle(), ep.segment(1) | ep.shuffle_buffer(2), ep.shuffle(), ep.sample(1)]
+)
+def test_ranks_may_not_all_draw_the_same_order_unless_they_say_so(two_ranks, stage):
+    pipe = episodes(2, 2) | stage | ep.take(2)
+    with pytest.raises(TypeError, match=r"no shard\(\).*shard\(rank=0, world_size=1\)"):
+        iter(pipe)
+    assert len(list(pipe | ep.shard())) == 1 and len(list(pipe | ep.shard(rank=0, world_size=1))) == 2
+
+
+def test_ranks_may_all_read_in_order_and_draw_from_their_own_buffers(two_ranks):
+    (buffer := ep.ReplayBuffer(9)).extend(episodes(2, 2))
+    own, recorded = buffer | ep.sample(1), episodes(2, 2) | ep.sample(1)
+    assert len(list(episodes(2, 2) | ep.segment(1))) == 4 and next(iter(own))
+    assert ep.stats(episodes(2, 2) | ep.shuffle(), ["x"])["x"].samples == 4
+    with pytest.raises(TypeError, match=r"no shard\(\)"):
+        iter(ep.mix([recorded, own], [1, 1]))
+    both = ep.mix([recorded | ep.shard(), own], [1, 1], per=4) | ep.batch(4) | ep.collate(["x"])
+    assert next(iter(both))["source"].sum() == 2

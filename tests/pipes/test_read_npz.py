@@ -222,7 +222,7 @@ def test_headers_are_read_once_even_if_files_are_shuffled(metered):
     pipe = metered | ep.shuffle() | ep.read_npz() | ep.segment(16)
     list(pipe)
     Metered.count = 0
-    assert len(list(pipe)) == 62 and Metered.count == 0
+    assert len(list(pipe)) == 63 and Metered.count == 0
 
 
 def test_an_io_error_is_never_skipped(metered, monkeypatch):

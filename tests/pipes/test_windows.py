@@ -13,7 +13,9 @@ def starts(steps, *arguments, **options):
 
 
 def test_starts_by_example():
-    assert starts(7, 3) == [0, 3]
+    assert starts(7, 3) == [0, 3, 4]
+    assert starts(7, 3, drop_last=True) == starts(6, 3) == [0, 3]
+    assert starts(12, 3, 4, margin=(1, 2)) == [1, 5, 7]
     assert starts(7, 3, pad="end") == [0, 3, 6]
     assert starts(7, 3, pad="end", min_steps=2) == [0, 3]
     assert starts(7, 3, pad="start", min_steps=2) == [1, 4]
@@ -42,6 +44,20 @@ def test_padding_leaves_no_step_unused(pad):
     for steps, length in itertools.product(range(1, 9), range(1, 5)):
         covered = [step for start in starts(steps, length, pad=pad) for step in range(start, start + length)]
         assert [step for step in covered if 0 <= step < steps] == list(range(steps))
+
+
+@pytest.mark.parametrize("before", [ep.take(1), ep.shuffle_buffer(1)], ids=["seeking", "stream"])
+def test_every_ending_comes_without_padding(before):
+    for steps, length, stride in itertools.product(range(4, 10), range(1, 5), range(1, 6)):
+        found = [window.start for window in episodes(steps) | before | ep.segment(length, stride)]
+        assert found == sorted({*range(0, steps - length, stride), steps - length})
+
+
+def test_the_last_window_can_be_chosen_and_read():
+    windows = episodes(7) | ep.segment(3, where=lambda episode: np.arange(7) > 3)
+    assert (windows | ep.batch(2) | ep.collate(["x"])).peek()["x"].tolist() == [[4, 5, 6]]
+    with pytest.raises(ValueError, match="cannot go with pad="):
+        ep.segment(3, pad="end", drop_last=True)
 
 
 @pytest.mark.parametrize("stage", [ep.segment(5), ep.shuffle_buffer(1) | ep.segment(5), ep.sample(5) | ep.take(1)])

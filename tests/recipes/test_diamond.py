@@ -160,8 +160,10 @@ def test_lost_episodes_are_reported(tmp_path):
     with pytest.raises(ep.DataError, match=r"lists 5 steps for 1\.pt, which has 4"):
         listed(3, 5)
     save(tmp_path, 4, 4)
-    with pytest.warns(ep.DataWarning, match=r"2 episodes are missing, from 2\.pt on"):
-        assert listed(3, 4) == [0, 1, 4]
+    with pytest.raises(ep.DataError, match=r"2 episodes are missing, from 2\.pt on.*max_errors=2"):
+        listed(3, 4)
+    with pytest.warns(ep.DataWarning, match="2 episodes are missing"):
+        assert [episode.number for episode in diamond.episodes(tmp_path, max_errors=2)] == [0, 1, 4]
     save(tmp_path / "test", 0, 3)
     with pytest.raises(ep.DataError, match="give the folder of one split"):
         listed(3, 4)

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from episodepipes.base.errors import StorageError
+from episodepipes.base.forks import ChildHolds
 from episodepipes.base.per_process import PerProcess
 
 Array = NDArray[Any]
@@ -51,6 +52,7 @@ class Leases:
         self._open: dict[int, tuple[weakref.ref[Array], weakref.ref[Array], int]] = {}
         """By the id of the reference to each lease: that reference, its slab and its holder."""
         self.held = {MAKER: 0, CONSUMER: 0}
+        self.children = ChildHolds()
 
     def take(self, slab: Array, holder: int) -> Array:
         """A slab's bytes, until the last view of them dies."""
@@ -64,6 +66,7 @@ class Leases:
 
     def settle(self) -> None:
         """Note in their slabs the leases that have ended."""
+        self.children.release_ended()
         with self._lock:
             while self._ended:
                 _, slab_if_alive, holder = self._open.pop(id(self._ended.popleft()))
@@ -71,8 +74,18 @@ class Leases:
                 if (slab := slab_if_alive()) is not None:
                     _counts(slab)[holder + 1] += 1
 
+    def hold_for_child(self) -> None:
+        """A forked child sees the very memory of the workers' batches, which must not be reused while it runs."""
+        with self._lock:
+            shared = [reference() for reference, _, holder in self._open.values() if holder == CONSUMER]
+        self.children.before_fork([leased for leased in shared if leased is not None])
+
 
 leases = PerProcess(Leases)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: leases.get().hold_for_child(), after_in_parent=lambda: leases.get().children.after_fork()
+    )
 
 
 def _free(counts: memoryview) -> bool:

@@ -2,10 +2,10 @@
 
 import operator
 import pickle
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import cloudpickle
@@ -14,10 +14,11 @@ import torch
 from torch.utils.data import Dataset
 from torchdata.nodes import BaseNode
 
-from episodepipes.base.errors import DataWarning, Lines, StateError, at_least
+from episodepipes.base.errors import StateError, at_least
 from episodepipes.base.per_process import PerProcess
-from episodepipes.chain.cursor import Cursor, check_arguments, differences, parsed, saved
+from episodepipes.chain.cursor import State, parse_state
 from episodepipes.chain.link import Link
+from episodepipes.chain.migrations import ALL_RULES, CURRENT, Rules
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
 
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from episodepipes.chain.pipe import Pipe
 
 T = TypeVar("T", covariant=True)
+
+_EPOCH, _ASKED, _RULES = range(3)
+"""What a dataset shares: its epoch, whether that was asked for and is not yet begun, and the number of its rules."""
 
 
 class PipeNode(BaseNode, Generic[T]):  # type: ignore[misc]
@@ -54,41 +58,56 @@ class PipeNode(BaseNode, Generic[T]):  # type: ignore[misc]
 class PipeDataset(Dataset[T]):
     """One epoch of a pipe, by position. For a pipe of batches, give the DataLoader `batch_size=None`."""
 
-    def __init__(self, link: Link, epoch: int) -> None:
+    def __init__(self, link: Link, epoch: int, rules: Rules) -> None:
         self._link = link
-        # The epoch, and whether it was asked for and is not yet begun. Shared, so as to reach persistent workers.
-        self._shared = torch.tensor([epoch, False], device="cpu").share_memory_()
-        self._opened: PerProcess[dict[int, tuple[Run, View]]] = PerProcess(dict)
+        # Shared, so as to reach persistent workers.
+        self._shared = torch.tensor([epoch, False, ALL_RULES.index(rules)], device="cpu").share_memory_()
+        self._opened: PerProcess[dict[tuple[int, Rules], tuple[Run, View]]] = PerProcess(dict)
         self._open()  # workers inherit the index, and bad input is reported here
+
+    @property
+    def _epoch(self) -> int:
+        return int(self._shared[_EPOCH])
+
+    @property
+    def _rules(self) -> Rules:
+        return ALL_RULES[int(self._shared[_RULES])]
 
     def set_epoch(self, epoch: int) -> None:
         """Give this epoch's order and draws from now on."""
         at_least(0, epoch=epoch)
-        self._shared.numpy()[:] = epoch, True
+        rules = self._rules if epoch == self._epoch else CURRENT
+        self._shared.numpy()[:] = epoch, True, ALL_RULES.index(rules)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, which `StatefulDataLoader` saves beside its own position."""
-        return saved(int(self._shared[0]), 0, self._open()[1].order, self._link.arguments)
+        _, view = self._open()
+        return State(self._rules.version, _fingerprint(view, self._rules), self._epoch, 0).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on in the saved epoch, unless `set_epoch` has just asked for the one after it.
 
         `StatefulDataLoader` calls this only as its loop starts, so after the `set_epoch` that follows a finished epoch.
         """
-        epoch, _, fingerprint = parsed(state)
-        check_arguments(state, self._link.arguments)
-        if self._shared.tolist() == [epoch + 1, True]:
+        saved = parse_state(state)
+        if saved.position:
+            raise StateError("This is a pipe's state, and a dataset has no position to take; load it into the pipe.")
+        if self._shared[_ASKED] and self._epoch == saved.epoch + 1:
             return
-        size = self._open()[1].size
-        self._shared[0] = epoch
-        view = self._open()[1]
-        if view.size != size:
+        with Run(inline=True) as run:
+            open_under = partial(self._link.open, run, saved.epoch, 0)
+            rules = saved.find_rules(lambda rules: _fingerprint(open_under(rules), rules))
+            size = open_under(rules).size
+        self._link.check_arguments(state)
+        _, counted = self._open()
+        if size != counted.size:
+            cure = f"call dataset.set_epoch({saved.epoch}) before iterating it"
+            if not rules.last_window:
+                cure += ", and give segment drop_last=True, as this state is from before it added a last window"
             raise StateError(
-                f"Epoch {epoch} has {view.size} items, but the loader has counted on {size}; call "
-                f"dataset.set_epoch({epoch}) before iterating it."
+                f"Epoch {saved.epoch} has {size} items, but the loader has counted on {counted.size}; {cure}."
             )
-        if lines := differences(fingerprint, view.order):
-            warnings.warn(Lines.of("The state was saved from other data or another order:", *lines), DataWarning, 2)
+        self._shared[_EPOCH], self._shared[_RULES] = saved.epoch, ALL_RULES.index(rules)
 
     def __getstate__(self) -> dict[str, Any]:
         """From Python 3.14 on, a DataLoader pickles its dataset for its workers, and a chain may hold lambdas."""
@@ -98,14 +117,15 @@ class PipeDataset(Dataset[T]):
         vars(self).update(state, _link=pickle.loads(state["_link"]))
 
     def _open(self) -> tuple[Run, View]:
-        epoch, opened = int(self._shared[0]), self._opened.get()
-        if epoch not in opened:
+        epoch, rules, opened = self._epoch, self._rules, self._opened.get()
+        if (epoch, rules) not in opened:
             while opened:
-                opened.popitem()[1][0].close()
+                _, (run, _) = opened.popitem()
+                run.close()
             run = Run(inline=True)
             weakref.finalize(self, run.workspace.close)
-            opened[epoch] = run, self._link.open(run, epoch)
-        return opened[epoch]
+            opened[epoch, rules] = run, self._link.open(run, epoch, 0, rules)
+        return opened[epoch, rules]
 
     def __len__(self) -> int:
         size = self._open()[1].size
@@ -118,21 +138,12 @@ class PipeDataset(Dataset[T]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[T]:
         run, view = self._open()
-        self._shared[1] = False
+        self._shared[_ASKED] = False
         valid = range(2**62 if view.size is None else view.size)
         positions = np.array([valid[operator.index(index)] for index in indices], np.int64)
         return [run.perform(item) for item in view.get(positions)]
 
 
-class Sampler:
-    """Lightning resumes a checkpoint from the end of an epoch in the next one, where the pipe would be empty.
-
-    It names the epoch after it has made its iterator, which does not look at the cursor until it is first used.
-    """
-
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch > self._cursor.epoch and not self._cursor.yielded:
-            self._cursor.move(epoch, 0)
+def _fingerprint(view: View, rules: Rules) -> tuple[str, ...]:
+    """A loader counts one rank's batches, so their size and the number of ranks must stay as they were."""
+    return (*view.order, *view.grouping) if rules.attributes else view.order

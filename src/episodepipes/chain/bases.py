@@ -16,6 +16,7 @@ from episodepipes.base.cpus import default_workers
 from episodepipes.base.errors import none_or_at_least
 from episodepipes.base.names import digest
 from episodepipes.base.session import count
+from episodepipes.chain.attributes import plain_attributes
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import A, B, Stage
 from episodepipes.chain.view import View
@@ -144,6 +145,11 @@ def _apply(item: Any, stage: Map[Any, Any], context: Context, paths: Mapping[Any
         result = stage.apply(item, context)
     except StopIteration as error:  # would pass for the end of the epoch
         raise RuntimeError(f"{stage._name_} raised StopIteration on item {context.position}.") from error
+    if stage.constant and "rng" in vars(context):
+        raise TypeError(
+            f"{stage._name_} draws from context.rng but sets constant = True, so every epoch would get the first one's "
+            "draws; set constant = False."
+        )
     count(("job", context._where_[0]), perf_counter() - began)
     return (
         numbered(result, number_of(item, paths, context.position)) if isinstance(result, Episode | Several) else result
@@ -181,6 +187,9 @@ class Expand(Stage[A, B]):
 
     def _mark_(self) -> str:
         return self._name_
+
+    def _attributes_(self) -> dict[str, str]:
+        return _own_attributes(self)
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         traits = replace(self._recounted_(upstream), weight=1)
@@ -220,6 +229,11 @@ class Expand(Stage[A, B]):
         return part
 
 
+def _own_attributes(stage: Stage[Any, Any]) -> dict[str, str]:
+    """A built-in stage's mark says all that its order depends on."""
+    return {} if type(stage).__module__.startswith("episodepipes.") else plain_attributes(stage)
+
+
 def located(bounds: Ints, positions: Ints) -> tuple[Ints, Ints]:
     """The item whose part each position is, and which of its parts."""
     owners = bounds.searchsorted(positions, "right") - 1
@@ -257,6 +271,9 @@ class Stream(Stage[A, B]):
 
     def _mark_(self) -> str:
         return f"{self._name_}(seed={self.seed})"
+
+    def _attributes_(self) -> dict[str, str]:
+        return _own_attributes(self)
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         return (upstream if self.keeps_count else self._recounted_(upstream)).as_stream(self._name_)

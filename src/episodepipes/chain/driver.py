@@ -72,16 +72,16 @@ class Driver(Iterator[T]):
 
 def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None, runs: list[Run]) -> Generator[Any, None, None]:
     epoch, start = cursor.epoch, cursor.position
-    with Run(memory, cursor.meter, legacy=epoch == cursor.legacy_epoch, gpu=gpu) as run:
+    with Run(memory, cursor.meter, gpu=gpu) as run:
         runs.append(run)
         cursor.skipped = run.skipped
-        view = link.open(run, epoch, start=start)
+        view = link.open(run, epoch, start, cursor.rules_of(epoch))
         cursor.fingerprint = epoch, view.order
         values = link.values(view, run)
         try:
             counts = itertools.count(1)  # enumerate would hold on to the last item
             for value in values:
-                cursor.position, cursor.yielded = view.reached(next(counts)), True
+                cursor.advance(view.reached(next(counts)))
                 yield value
                 del value  # if the consumer is done with it, its memory serves the next
         finally:

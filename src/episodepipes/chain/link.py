@@ -2,11 +2,12 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
+from episodepipes.chain.migrations import CURRENT, Rules, check_arguments
 from episodepipes.chain.view import NOTHING, View, each
 from episodepipes.core.draws import stage_key
 from episodepipes.core.episode import expect_episode
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from episodepipes.chain.stage import Stage
 
 T = TypeVar("T")
+Tables = Literal["none", "one a pass", "one"]
 
 _CHUNK, _BATCHED_CHUNK = 512, 16384  # references that are asked for at once: at first, and later if in batches
 
@@ -59,6 +61,14 @@ class Traits:
     """The items are each episode's windows in turn."""
     scattered: bool = False
     """Windows come from anywhere, so the steps beside one are not wanted soon."""
+    drawn: bool = False
+    """The order is random and the same on every rank, so ranks that do not shard would train on the same items."""
+    joined: bool = False
+    """The episodes are those of `concat`, which may be cut anywhere."""
+    carried: bool = False
+    """Each row of a batch goes on where that of the last batch ended."""
+    tables: Tables = "none"
+    """How many tables of all episodes the windows refer to. Those that were cut from a stream refer to none."""
     span: int | None = None
     """The length of every item, if they are the windows that `sample` drew."""
     weight: int = 1
@@ -78,6 +88,22 @@ class Traits:
     @property
     def indexable(self) -> bool:
         return self.sized and self.forward_only is None
+
+    def tables_of_windows(self) -> Tables:
+        """The `tables` of windows that are cut from these episodes."""
+        if not (self.indexable and self.catalogue):
+            return "none"
+        return "one" if self.fixed else "one a pass"
+
+    def check_reordering(self, stage: str) -> None:
+        """Refuse a stage that moves items or leaves some out, if each must follow the one before."""
+        if self.carried:
+            raise TypeError(f"{stage} would move consecutive windows out of their rows; put it before consecutive.")
+
+    def as_drawn(self, stage: str) -> "Traits":
+        """After a stage that draws the order. Each rank has a buffer of its own, so draws from one differ anyway."""
+        self.check_reordering(stage)
+        return replace(self, drawn=self.drawn or self.live is None)
 
     def as_stream(self, stage: str) -> "Traits":
         return replace(
@@ -107,7 +133,9 @@ class Link:
             self.traits = replace(self.traits, workers=self.traits.workers._replace(link=self.token))
         if upstream is not None and self.traits.live is not None:
             self.traits = replace(self.traits, live=self.traits.live.then(stage))
-        self.memo: list[Any] = []
+        self.attributes = stage._attributes_()
+        """As they are now, since a stage may count in them as it runs."""
+        self.memo: dict[Hashable, Any] = {}
 
     def named(self) -> "dict[str, Link]":
         """This link and all that it draws on, sources first. Stages of one name are told apart by a number."""
@@ -123,15 +151,12 @@ class Link:
             yield from earlier.walked()
         yield self
 
-    @cached_property
-    def arguments(self) -> dict[str, str]:
-        """Those of the user's own stages, as in {"Chunks: size": "20"}."""
-        stages = ((name, link.stage._arguments_) for name, link in self.named().items())
-        return {f"{stage}: {name}": text for stage, arguments in stages for name, text in arguments.items()}
+    def check_arguments(self, state: Mapping[str, Any]) -> None:
+        check_arguments(state, {name: link.attributes for name, link in self.named().items()})
 
-    def open(self, run: Run, epoch: int, start: int = 0) -> View:
+    def open(self, run: Run, epoch: int, start: int = 0, rules: Rules = CURRENT) -> View:
         """An epoch, from the saved position `start`. Opening starts no threads, except to build an index."""
-        return Place(self, run, epoch, 0, epoch).opened(start)
+        return Place(self, run, epoch, 0, epoch, rules=rules).opened(start)
 
     def items(self, view: View) -> Generator[Any, None, None]:
         """The view's items, jobs left undone."""
@@ -162,6 +187,7 @@ class Place:
     unseen: bool = False
     """Whether its items go to `collate` with no user's code between, so that a batch need not be a list."""
     rows: Rows = Rows()
+    rules: Rules = CURRENT
 
     @cached_property
     def key(self) -> int:
@@ -179,6 +205,9 @@ class Place:
         """The stage's view, whose time is metered."""
         stage, timed = self.link.stage, partial(self.run.meter.timed, self.link.token)
         view: View = timed(stage._open_, self, start)
+        if self.link.attributes and self.rules.attributes:
+            shown = ", ".join(f"{name}={text}" for name, text in self.link.attributes.items())
+            view = replace(view, order=(*view.order, f"{stage._name_} with {shown}"))
         return replace(view, get=partial(timed, view.get))
 
     def upstream(self, start: int = 0) -> View:
@@ -200,11 +229,12 @@ class Place:
     def values(self, upstream: View) -> Generator[Any, None, None]:
         return self.before.values(upstream, self.run)
 
-    def once(self, work: Callable[[], T]) -> T:
-        """`work()`, remembered for all later epochs and derived pipes if the upstream never changes."""
+    def once(self, work: Callable[[], T], name: Hashable = None) -> T:
+        """`work()`, remembered under `name` for all later epochs and derived pipes if the upstream never changes."""
         if not self.link.incoming.fixed:
             return work()
-        if not self.link.memo:
-            self.link.memo.append(work())
-        remembered: T = self.link.memo[0]
+        key = name if self.link.incoming.catalogue else (name, self.rules)  # the rules decide which windows come
+        if key not in self.link.memo:
+            self.link.memo[key] = work()
+        remembered: T = self.link.memo[key]
         return remembered

@@ -2,7 +2,6 @@
 
 import operator
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -13,15 +12,17 @@ import torch
 import torch.distributed as distributed
 from torch.utils.data import get_worker_info
 
-from episodepipes.base.errors import DataError, DataWarning, at_least
+from episodepipes.base.errors import DataError, at_least
 from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
-from episodepipes.chain.adapters import PipeDataset, PipeNode, Sampler
-from episodepipes.chain.cursor import Cursor, check_arguments, other_order, parsed, saved
+from episodepipes.chain.adapters import PipeDataset, PipeNode
+from episodepipes.chain.cursor import Cursor, State, parse_state
 from episodepipes.chain.describe import chain_of
 from episodepipes.chain.drain import drain
 from episodepipes.chain.driver import Driver
+from episodepipes.chain.lightning import Sampler, find_fetcher, holds_batch
 from episodepipes.chain.link import Link
+from episodepipes.chain.migrations import Rules
 from episodepipes.chain.profile import Profile, profile_of
 from episodepipes.chain.report import Report
 from episodepipes.chain.view import View
@@ -67,6 +68,7 @@ class Pipe(Generic[T]):
             self._check_sharded()
         self._stop()
         self._cursor.move(*self._cursor.upcoming())
+        self._cursor.fetcher = None if own or (fetcher := find_fetcher()) is None else weakref.ref(fetcher)
         driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._current_gpu_())
         self._driver = weakref.ref(driver)
         return driver
@@ -76,16 +78,14 @@ class Pipe(Generic[T]):
         return torch.cuda.current_device() if self._link.traits.bare_cuda and torch.cuda.is_available() else None
 
     def _check_sharded(self) -> None:
-        """Each rank has its own buffer."""
         traits = self._link.traits
-        if traits.sharded or traits.live or not (distributed.is_available() and distributed.is_initialized()):
+        if traits.sharded or not traits.drawn or not (distributed.is_available() and distributed.is_initialized()):
             return
         if (ranks := distributed.get_world_size()) > 1:
-            warnings.warn(
-                f"This pipe has no shard(), so each of the {ranks} ranks gets every item. Add one, or, if that is "
-                "meant, shard(rank=0, world_size=1).",
-                DataWarning,
-                stacklevel=3,
+            raise TypeError(
+                f"This pipe is shuffled or sampled but has no shard(), so all {ranks} ranks would train on the same "
+                "items. Put ep.shard() before batch; or, to give every rank all the data, "
+                "ep.shard(rank=0, world_size=1)."
             )
 
     def __len__(self) -> int:
@@ -134,8 +134,8 @@ class Pipe(Generic[T]):
     def peek(self) -> T:
         """The item that a new iterator would give first. Moves nothing."""
         epoch, start = self._cursor.upcoming()
-        with Run(inline=True, legacy=epoch == self._cursor.legacy_epoch, gpu=self._current_gpu_()) as run:
-            view = self._link.open(run, epoch, start=start)
+        with Run(inline=True, gpu=self._current_gpu_()) as run:
+            view = self._link.open(run, epoch, start, self._cursor.rules_of(epoch))
             with closing(self._link.values(view, run)) as values:
                 for value in values:
                     first: T = value
@@ -143,7 +143,7 @@ class Pipe(Generic[T]):
         raise IndexError("There is nothing to peek at: the rest of this epoch is empty.")
 
     def run(self, *, progress: bool | None = None) -> Report:
-        """Go through one epoch for its effects, and report what became of each file. Work left undone is warned of.
+        """Go through one epoch for its effects, and report what became of each file. Failures raise a `JobError`.
 
         Episodes that come from `cache` are stored in it.
         A progress bar shows on a terminal and in a notebook, or as `progress` says.
@@ -194,20 +194,19 @@ class Pipe(Generic[T]):
         cursor = self._cursor
         if cursor.fingerprint is None or cursor.fingerprint[0] != cursor.epoch:
             cursor.fingerprint = cursor.epoch, self._look(cursor.epoch).order
-        return saved(cursor.epoch, cursor.position, cursor.fingerprint[1], self._link.arguments)
+        position = cursor.previous if holds_batch(cursor) else cursor.position
+        return State(cursor.rules_of(cursor.epoch).version, cursor.fingerprint[1], cursor.epoch, position).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`. One saved from other data or another order is refused."""
-        epoch, position, fingerprint = parsed(state)
-        order = self._opened(epoch, 0, legacy=False).order
-        legacy = tuple(fingerprint) != order
-        if legacy and tuple(fingerprint) != self._opened(epoch, 0, legacy=True).order:
-            raise other_order(fingerprint, order)
-        self._opened(epoch, position, legacy=legacy)  # refuses a position past the end
-        check_arguments(state, self._link.arguments)
+        saved = parse_state(state)
+        rules = saved.find_rules(lambda rules: self._opened(saved.epoch, 0, rules).order)
+        self._opened(saved.epoch, saved.position, rules)  # refuses a position past the end
+        self._link.check_arguments(state)
         self._stop()
-        self._cursor.move(epoch, position)
-        self._cursor.legacy_epoch, self._cursor.fingerprint = epoch if legacy else None, None
+        cursor = self._cursor
+        cursor.move(saved.epoch, saved.position)
+        cursor.loaded_epoch, cursor.loaded_rules, cursor.fingerprint = saved.epoch, rules, None
 
     def node(self) -> PipeNode[T]:
         """This pipe as a `torchdata.nodes.BaseNode`, for their `Loader` and nodes. It moves this pipe's cursor."""
@@ -217,7 +216,7 @@ class Pipe(Generic[T]):
         """This pipe's current epoch as a map-style `Dataset`, which builds any item by position, without workers."""
         if (stage := self._link.traits.forward_only) is not None:
             raise TypeError(f"After {stage} a pipe only reads forwards, so it has no dataset(); call it earlier.")
-        return PipeDataset(self._link, self.epoch)
+        return PipeDataset(self._link, self.epoch, self._cursor.rules_of(self.epoch))
 
     def close(self) -> None:
         """Stop the running iteration, if any, and release its threads, processes, handles, cache and spare memory."""
@@ -232,11 +231,11 @@ class Pipe(Generic[T]):
         self._driver = None
 
     def _look(self, epoch: int) -> View:
-        return self._opened(epoch, 0, legacy=epoch == self._cursor.legacy_epoch)
+        return self._opened(epoch, 0, self._cursor.rules_of(epoch))
 
-    def _opened(self, epoch: int, start: int, *, legacy: bool) -> View:
-        with Run(legacy=legacy) as run:
-            return self._link.open(run, epoch, start=start)
+    def _opened(self, epoch: int, start: int, rules: Rules) -> View:
+        with Run() as run:
+            return self._link.open(run, epoch, start, rules)
 
     def __enter__(self) -> Self:
         return self
@@ -245,7 +244,7 @@ class Pipe(Generic[T]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cursor": replace(self._cursor), "_driver": None}
+        return {**self.__dict__, "_cursor": replace(self._cursor, fetcher=None), "_driver": None}
 
     def __repr__(self) -> str:
         return chain_of(self._link)

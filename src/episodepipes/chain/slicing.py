@@ -20,6 +20,8 @@ class Sliced(Passthrough):
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         self._need_index_(upstream, ", or use take()")
+        if self._some.step not in (None, 1):
+            upstream.check_reordering("A slice with a step")
         return replace(upstream, windows=False)
 
     def _view_(self, upstream: View, place: Place) -> View:

@@ -3,9 +3,8 @@
 from abc import ABC
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Self, TypeVar, overload
+from typing import Any, ClassVar, Generic, TypeVar, overload
 
-from episodepipes.chain.arguments import arguments_of
 from episodepipes.chain.describe import call_of
 from episodepipes.chain.link import Link, Place, Rows, Traits
 from episodepipes.chain.pipe import Pipe
@@ -45,16 +44,10 @@ class Stage(ABC, Generic[A, B]):
     """Whether its items are just those of its view's table."""
     _stepwise_: bool = False
     """Whether `sample` can draw through it from a live buffer, whose episodes are not complete."""
-    _arguments_: Mapping[str, str] = {}
-    """For a stage of the user's: what it was made with, which a saved state notes."""
 
-    def __new__(cls, *positional: Any, **named: Any) -> Self:
-        if (positional or named) and cls.__init__ is object.__init__:
-            raise TypeError(f"{cls.__name__}() takes no arguments")
-        stage = super().__new__(cls)
-        if not cls.__module__.startswith("episodepipes."):
-            vars(stage)["_arguments_"] = arguments_of(cls, positional, named)
-        return stage
+    def _attributes_(self) -> dict[str, str]:
+        """For a user's stage that decides the order: what the fingerprint says of it."""
+        return {}
 
     @property
     def _name_(self) -> str:

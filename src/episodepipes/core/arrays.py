@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
 
+SAME_TIME = 1e-6  # steps, within which two times count as one
+
 
 class Layout(NamedTuple):
     """The shape and dtype of one step."""
@@ -30,6 +32,11 @@ class Layout(NamedTuple):
 def layout_of(steps: Array) -> Layout:
     """That of an array whose first axis is time."""
     return Layout(steps.shape[1:], steps.dtype)
+
+
+def nearest_steps(places: Array) -> Ints:
+    """The step that is nearest to each place between steps. Of two that are equally near, it is the earlier."""
+    return np.ceil(places - 0.5 - SAME_TIME).astype(np.int64)
 
 
 def read_only(array: Array) -> Array:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.arrays import Array, Ints, nearest_steps
 from episodepipes.core.draws import Bits
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
@@ -140,7 +140,7 @@ class ReadPlan:
     def _in_seconds(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
         episodes, rates, final = self.windows.episode, np.zeros(len(self.windows)), np.zeros(len(self.windows), bool)
         rates[self.live], final[self.live] = self.table._rates_(episodes[self.live]), has_final_row(episodes[self.live])
-        offsets = np.rint(rates[:, None, None] * np.atleast_1d(field.seconds or 0.0)).astype(np.int64)
+        offsets = nearest_steps(rates[:, None, None] * np.atleast_1d(field.seconds or 0.0))
         steps = self.windows.start[:, None, None] + np.arange(self.width)[:, None] + offsets
         ends = self._lengths[:, None, None] + (final[:, None, None] & (offsets > 0))
         return self._padded(field, episodes[:, None], steps, ends)

@@ -99,6 +99,7 @@ class Processes:
             worker.dismiss()
         while self._workers:
             self._workers.pop().join()
+        leases.get().settle()  # lets go of the earlier batches that they inherited
 
 
 class _Worker:

@@ -46,7 +46,6 @@ class Run:
         meter: Meter | None = None,
         *,
         inline: bool = False,
-        legacy: bool = False,
         gpu: int | None = None,
     ) -> None:
         self.workspace = Workspace(memory or Memory())
@@ -58,8 +57,6 @@ class Run:
         self.at_end: list[Callable[[], None]] = []
         """Checks to make when the epoch is exhausted."""
         self.skipped: dict[str, DataError] = {}
-        self.legacy = legacy
-        """Whether a `mix` is to give the order of release 0.1, for the sake of a state that was saved by it."""
         self.gpu = gpu
         """The consumer's current device, which a bare "cuda" means on whatever thread."""
         self.inline = inline

@@ -3,6 +3,7 @@
 from episodepipes.testing.columns import check_column
 from episodepipes.testing.guarantees import check_stage
 from episodepipes.testing.made_formats import write_rlds, write_tar, write_zarr
+from episodepipes.testing.made_robots import write_calvin, write_lerobot, write_robomimic
 from episodepipes.testing.made_up import ReadCounter, episodes, run_stage
 
 __all__ = [
@@ -11,7 +12,10 @@ __all__ = [
     "check_stage",
     "episodes",
     "run_stage",
+    "write_calvin",
+    "write_lerobot",
     "write_rlds",
+    "write_robomimic",
     "write_tar",
     "write_zarr",
 ]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from episodepipes.chain.bases import Context, Map
 from episodepipes.chain.link import Link
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
@@ -30,6 +31,7 @@ def check_stage(stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: I
     """Raise an `AssertionError` that names each guarantee that the stage breaks on `items`, a short list or pipe.
 
     - "repeatable": an epoch gives the same items every time, and the global generators are left alone.
+    - "constant": a `Map` that sets `constant` gives the same for an item at any position and in any epoch.
     - "workers": it gives them inline, on threads and on processes.
     - "resume": from every position it gives the rest.
     - "ranks": two and three ranks share them out, and get equal counts if it may follow `shard`.
@@ -114,6 +116,20 @@ def _repeatable(trial: _Trial) -> None:
     trial.compare(_seen(trial.pipe()), "after another epoch")
 
 
+def _constant(trial: _Trial) -> None:
+    for link in trial.pipe()._link_.walked():
+        stage = link.stage
+        built_in = type(stage).__module__.startswith("episodepipes.")
+        if built_in or not (isinstance(stage, Map) and stage.constant) or link.upstream is None:
+            continue
+        with Pipe[Any](link.upstream) | take(_OF_ENDLESS) as before:
+            for position, item in enumerate(list(before)):
+                contexts = [Context(turn, position + turn, turn, link.token, 0, False) for turn in range(4)]
+                first, *later = (snapshot(stage.apply(copy.copy(item), context)) for context in contexts)
+                if any(result != first for result in later):
+                    raise Broken(f"{stage._name_} sets constant = True, but its result depends on more than the item")
+
+
 def _workers(trial: _Trial) -> None:
     for workers, executor in ((1, "threads"), (3, "threads"), (2, "processes")):
         trial.compare(_seen(trial.pipe(None, workers, executor)), f"on {workers} {executor}")
@@ -149,4 +165,11 @@ def _leaks(trial: _Trial) -> None:
                 break
 
 
-_CHECKS = {"repeatable": _repeatable, "workers": _workers, "resume": _resume, "ranks": _ranks, "leaks": _leaks}
+_CHECKS = {
+    "repeatable": _repeatable,
+    "constant": _constant,
+    "workers": _workers,
+    "resume": _resume,
+    "ranks": _ranks,
+    "leaks": _leaks,
+}

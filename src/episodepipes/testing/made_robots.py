@@ -19,7 +19,7 @@ def made_up(rng: np.random.Generator, length: int, size: int) -> tuple[Array, Ar
 
 
 def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int = 64) -> None:
-    """v3.0, with all episodes in one Parquet file and one video."""
+    """Write a made-up LeRobot v3.0 dataset, with all episodes in one Parquet file and one video."""
     rng, camera, count = np.random.default_rng(seed), "observation.images.top", len(lengths)
     frames, states, actions = map(np.concatenate, zip(*(made_up(rng, n, size) for n in lengths), strict=True))
     owners, firsts = np.repeat(np.arange(count), lengths), np.cumsum([0, *lengths])[:-1]
@@ -58,7 +58,7 @@ def write_lerobot(folder: Path, lengths: Sequence[int], seed: int = 0, size: int
 
 
 def write_robomimic(path: Path, lengths: Sequence[int], seed: int = 0) -> None:
-    """The first episode is the subset "valid", and the others are "train"."""
+    """Write a made-up robomimic file, whose first episode is the subset "valid" and whose others are "train"."""
     rng, names = np.random.default_rng(seed), [f"demo_{number}" for number in range(len(lengths))]
     with h5py.File(path, "w") as file:
         for name, length in zip(names, lengths, strict=True):
@@ -70,7 +70,7 @@ def write_robomimic(path: Path, lengths: Sequence[int], seed: int = 0) -> None:
 
 
 def write_calvin(folder: Path, lengths: Sequence[int], seed: int = 0) -> None:
-    """One split: a file a step, with a step that has no annotation before each episode."""
+    """Write a made-up split of CALVIN: a file a step, with a step that has no annotation before each episode."""
     rng, ranges, step = np.random.default_rng(seed), [], 358_000
     (folder / "lang_annotations").mkdir(parents=True, exist_ok=True)
     for length in lengths:

@@ -55,7 +55,7 @@ def run_stage(stage: Stage[A, B], items: Iterable[A], *, epoch: int = 0) -> list
 
     >>> import episodepipes as ep
     >>> [window["step"].tolist() for window in run_stage(ep.segment(2), episodes(5))]
-    [[0, 1], [2, 3]]
+    [[0, 1], [2, 3], [3, 4]]
     """
     with source(list(items)) | stage as pipe:
         if pipe._link_.traits.endless:
