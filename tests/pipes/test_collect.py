@@ -4,6 +4,7 @@ from itertools import islice
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
@@ -69,3 +70,75 @@ def test_the_mode_of_resetting_is_the_environments_own():
         [0, 1, 2],
         [100, 101, 102],
     ]
+
+
+class Doubling(gymnasium.ActionWrapper):
+    def action(self, action):
+        action *= 2
+        return action
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_what_is_changed_in_place_is_stored_as_it_was(vector):
+    def policy(observation):
+        observation["x"] *= 0
+        return observation["x"] + 1
+
+    buffer, env = ep.ReplayBuffer(99), SyncVectorEnv([lambda: Doubling(Counting(4))], copy=False)
+    list(islice(ep.collect(env if vector else env.envs[0], policy, buffer, action_repeat=2), 2))
+    found = contents(buffer.episodes().peek())
+    assert (found["observation/x"], found["action"], found["reward"]) == ([[0], [2], [4]], [[1], [1]], [4, 4])
+
+
+class Resetting:
+    """Tensors from two environments, which reset in the step that ends their episodes of 2 and 3 steps."""
+
+    num_envs = 2
+
+    def __init__(self, info, **metadata):
+        self.info, self.metadata, self.time = info, metadata, torch.zeros(2, 1)
+
+    def reset(self, seed=None):
+        return {"x": self.time}, {}
+
+    def step(self, actions):
+        self.time += 1
+        final, ended = self.time.clone(), self.time[:, 0] == torch.tensor([2, 3])
+        self.time[ended] = 0
+        info = self.info(final, ended) if ended.any() else {}
+        return {"x": self.time}, actions.mul_(2)[:, 0], ended, torch.zeros(2, dtype=torch.bool), info
+
+
+INFOS = {
+    "all": lambda final, ended: {"final_observation": {"x": final}},
+    "those that ended": lambda final, ended: {"final_obs": {"x": final[ended]}},
+    "objects": lambda final, ended: {"final_observation": np.where(ended, [{"x": x} for x in final], None)},
+    "each its info": lambda final, ended: [
+        {"terminal_observation": {"x": x}} if end else {} for x, end in zip(final, ended, strict=True)
+    ],
+}
+
+
+@pytest.mark.parametrize("repeat", [1, 2])
+@pytest.mark.parametrize("info", INFOS)
+def test_tensors_and_final_observations_of_any_form_with_no_declared_mode(info, repeat):
+    buffer, actions = ep.ReplayBuffer(99), torch.ones(2, 1, requires_grad=True)
+    acting = ep.collect(Resetting(INFOS[info]), lambda _: actions * 1, buffer, action_repeat=repeat)
+    assert {total for totals in islice(acting, 12) for total in totals} == {4, 6}
+    seen = {tuple(episode["observation/x"][:, 0]) for episode in buffer.episodes() if episode["is_last"][-1]}
+    assert seen == {(*range(0, length, repeat), length) for length in (2, 3)}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"), [({}, "does not say when it resets"), ({"autoreset_mode": "same_step"}, "is lost")]
+)
+def test_an_end_with_no_true_last_observation_is_refused(metadata, cause):
+    buffer = ep.ReplayBuffer(99)
+    with pytest.raises(ep.DataError, match=cause):
+        list(islice(ep.collect(Resetting(lambda *_: {}, **metadata), lambda _: torch.ones(2, 1), buffer), 3))
+    assert len(buffer) == 2
+
+
+def test_an_environment_of_arrays_gets_a_policys_tensors_as_arrays():
+    env, buffer = gymnasium.make_vec("CartPole-v1", 2, "sync"), ep.ReplayBuffer(99)
+    assert sum(map(len, islice(ep.collect(env, lambda _: torch.zeros(2, dtype=torch.int64), buffer), 30))) >= 4
