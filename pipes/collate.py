@@ -126,7 +126,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         return super()._traits_(upstream, depth)
 
     def _draws_other_episodes(self, upstream: Traits) -> bool:
-        """Whether a goal needs the table of all episodes. A buffer's goals are drawn from the batch."""
+        """Whether a goal needs the table of all episodes. A buffer draws the other episodes itself."""
         named = self._fields.named.values() if self._fields else ()
         return upstream.live is None and any(field.goal and field.goal.other for field in named)
 
@@ -148,7 +148,10 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         over_home = partial(_only_over if needs_home else _over, home)
         if needs_home or (home is not None and self._hides_()):
             upstream = replace(upstream, get=get)
-        return replace(super()._view_(upstream, place), table=None)
+        batches = replace(super()._view_(upstream, place), table=None)
+        if (live := place.link.incoming.live) is not None and self.segment_id is not None:
+            batches = live.feed(()).note_ids(batches, place, self.segment_id)
+        return batches
 
     def apply(self, item: Sequence[Segment | Episode] | Windows, context: Context) -> Batch:
         return self._batches(_windows(item), [context], type(item) is Windows)[0]

@@ -47,7 +47,7 @@ class concat(Stage[Episode, Episode]):
 
     def _open_(self, place: Place, start: int) -> View:
         if (live := place.link.traits.live) is not None and live.stages == (self,):
-            return NOTHING.listing("concat of a ReplayBuffer", live.feed(live.stages).episodes()).resumed(start)
+            return NOTHING.listing("concat of a ReplayBuffer", live.feed(live.stages, place).episodes()).resumed(start)
         return super()._open_(place, start)
 
     def _view_(self, upstream: View, place: Place) -> View:

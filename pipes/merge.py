@@ -18,8 +18,8 @@ from episodepipes.core.table import EpisodeTable
 def merge(datasets: Sequence[Pipe[Episode]] | Mapping[str, Pipe[Episode]]) -> Pipe[Episode]:
     """The episodes of each pipe in turn, as one dataset. To draw from them in set proportions, use `mix`.
 
-    Each id gains its dataset's name, or its place in the list, so all stay distinct. Episodes are numbered anew, and
-    `collate` gives each row's dataset as "source".
+    Each id gains its dataset's name, or its place in the list, so all stay distinct. Episodes are numbered anew, but
+    for a buffer's, and `collate` gives each row's dataset as "source".
 
     >>> import episodepipes as ep
     >>> one = ep.source([ep.Episode.from_arrays({"x": [1]}, id="0")])
@@ -70,7 +70,6 @@ class _Merge(Stage[Any, Episode]):
         for source, (name, link) in enumerate(self._links.items()):
             for item in link.values(replace(place, link=link, unseen=False).opened(), place.run):
                 episode = expect_episode(item, self)
-                found.append(
-                    replace(episode, id=f"{name}/{episode.id or len(found)}", number=len(found), source=source)
-                )
+                number = episode.number if episode.number < -1 else len(found)  # a buffer's mark must stay
+                found.append(replace(episode, id=f"{name}/{episode.id or len(found)}", number=number, source=source))
         return found

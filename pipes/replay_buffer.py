@@ -18,19 +18,19 @@ from episodepipes.core.episode import Episode
 from episodepipes.pipes.replay import saved
 from episodepipes.pipes.replay.folder import Saver
 from episodepipes.pipes.replay.follower import Follower
-from episodepipes.pipes.replay.imported import Following, pieces_of
+from episodepipes.pipes.replay.ids import NamedRows, Owner
+from episodepipes.pipes.replay.imported import Following, pieces_of, steps_before
+from episodepipes.pipes.replay.lanes import EXTENDED
 from episodepipes.pipes.replay.newest import NewestFirst, Queue
 from episodepipes.pipes.replay.priorities import Priorities, SavedPriorities
 from episodepipes.pipes.replay.source import BufferSource
-from episodepipes.pipes.replay.steps import Rules, Step, arrays_in, flags, ids_of, parsed, parsed_batch
-from episodepipes.pipes.replay.store import Store
+from episodepipes.pipes.replay.steps import Rules, Step, arrays_in, flags, parsed, parsed_batch
+from episodepipes.pipes.replay.store import Restored, Store
 from episodepipes.pipes.replay.weights import Recency, StepWeights
 from episodepipes.pipes.replay.write_back import write_back
 from episodepipes.storage.file import Location, resolve
 
 T = TypeVar("T")
-
-_EXTENDED = 2**47  # the environment that `extend` adds to
 
 
 class ReplayBuffer:
@@ -41,7 +41,7 @@ class ReplayBuffer:
     - Sampling needs `min_steps` steps and one whole window. It waits up to `wait` seconds for them, and then raises.
     - The first step sets each key's shape, and its dtype unless `dtypes` does.
     - With `directory`, an episode is saved when it ends and every `save_every` steps until then, and what is there is
-      restored. Episodes that were open come back as truncated.
+      restored. Episodes that were open come back as truncated. What `update` writes is saved too.
     - A written row never changes, but for the `writable` keys, which `update` replaces.
 
     >>> import episodepipes as ep
@@ -76,8 +76,11 @@ class ReplayBuffer:
         self._followers: list[Follower] = []
         self._warned = self._queues = False
         self._saver: Saver | None = None
+        self._owner_ = Owner()
         if directory is not None:
-            self._saver = Saver(_local(directory, "is saved only to"), self._store_, save_every, self._lock_)
+            path = _local(directory, "is saved only to")
+            self._saver = Saver(path, self._store_, save_every, self._lock_)
+            self._owner_ = Owner.of_folder(path)
             self._queue_ = Queue.loaded(None, self._store_)
 
     def add(
@@ -92,8 +95,8 @@ class ReplayBuffer:
         """Copy in one step of environment number `env`. A step that does not fit is refused, and changes nothing.
 
         `following` gives the next value of some keys, which an offset of 1 then reaches; it is stored once. A step
-        that does not start from it begins a new episode. The keys "is_first", "is_last" and "is_terminal" are the
-        buffer's own: in a step, they act as flags.
+        that starts elsewhere begins a new episode, and one that has only drifted a little goes on from it. The keys
+        "is_first", "is_last" and "is_terminal" are the buffer's own: in a step, they act as flags.
         """
         checked = parsed(step, following, terminated, truncated)
         with self._lock_:
@@ -152,13 +155,15 @@ class ReplayBuffer:
         with self._lock_:
             schema = self._store_.schema
         try:
-            pieces = list(pieces_of(episode, following, schema, start))
+            pieces, origin = list(pieces_of(episode, following, schema, start)), steps_before(episode, start)
             with self._lock_:
                 store = self._store_
                 for piece in [store.accepted(piece, len(piece.first)) for piece in pieces]:
-                    lane = store.lanes.of([_EXTENDED])[0]
+                    lane = store.lanes.of([EXTENDED])[0]
+                    add = partial(store.add_stretch, restored=Restored(store.begun, origin) if origin else None)
                     for some in map(piece.some, self._parts(len(piece.first))):
-                        self._put(store.add_stretch, some, lane, len(some.first))
+                        self._put(add, some, lane, len(some.first))
+                    origin = 0
         except DataError as error:
             error.add_note(printable(f"while adding {episode.location} to a buffer"))
             raise
@@ -195,12 +200,12 @@ class ReplayBuffer:
     def _finish(self) -> None:
         if (saver := self._saver) is not None:
             saver.save()
-        if self._store_.drifted is not None and not self._warned:
+        if self._store_.drifted and not self._warned:
             self._warned = True
             warnings.warn(
-                f'Episodes are being cut short: a step\'s "{self._store_.drifted}" is not the following= value of the '
-                "step before. Pass the very same values both times, and normalise after sampling, not before adding. "
-                "Where an episode does end, pass terminated= or truncated=.",
+                f"Adding is slow: {quoted(self._store_.drifted)} differs a little from the following= value of the "
+                "step before, so the two must be compared closely before the episode goes on from that value. "
+                "Pass the very same values both times.",
                 DataWarning,
                 stacklevel=3,
             )
@@ -217,26 +222,35 @@ class ReplayBuffer:
     def update(
         self, segment_ids: Any, values: Mapping[str, Any], *, time_first: bool = False, mask: Any = None
     ) -> None:
-        """Replace `writable` keys of a batch's rows, by its `segment_id`. Steps that have left are passed over.
+        """Replace `writable` keys of a batch's rows, by its `segment_id`.
 
         Values are `[B, T, ...]` from each row's start, or `[B, ...]` for one step each. Give the batch's `mask` if
-        it has padding. Where rows overlap, the later holds. Batches that were delivered do not change.
+        it has padding. Rows of other sources, and steps that have left, are passed over. Where rows overlap, the later
+        holds. Batches that were delivered do not change.
         """
-        (numbers, starts), arrays = ids_of(segment_ids), arrays_in(values)
+        arrays = arrays_in(values)
         with self._lock_:
-            store = self._store_
+            store, rows = self._store_, self._find_rows_(segment_ids)
             if other := [key for key in arrays if key not in store.rules.writable]:
                 raise DataError(f"update() cannot replace {quoted(other)}; name such keys in the buffer's writable=.")
             if store.schema is not None and arrays:
-                write_back(store, numbers, starts, arrays, time_first, mask)
+                written = write_back(store, rows, arrays, time_first, mask)
+                if self._saver is not None:
+                    self._saver.note_updated(written)
+        self._finish()
+
+    def _find_rows_(self, segment_ids: Any) -> NamedRows:
+        return self._owner_.find_rows(segment_ids, self._store_)
+
+    def _takes_ids_(self) -> bool:
+        return bool(self._store_.rules.writable or self._priorities)
 
     def close(self) -> None:
-        """Save the open episodes, and let go of the directory. What is added afterwards is only in memory."""
+        """Save the open episodes and all updates, and let go of the directory. Later changes are only in memory."""
         self._followers = []
         if (saver := self._saver) is not None:
             with self._lock_:
-                own = self._store_.lanes.run
-                saver.note(own[own >= 0])
+                saver.note_all()
             saver.save()
             saver.folder.close()
             self._saver = None
@@ -269,6 +283,7 @@ class ReplayBuffer:
             store, weights, runs = self._store_, self._priorities, self._store_.runs.here()
             snapshots = saved.snapshots(store, runs, store.runs.start[runs], self._lock_)
             state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights._state_()}
+            state |= {"owner": self._owner_.state(), "gone": saved.steps_gone(store)}
             state |= {"newest": self._queue_.state(store)} if self._queues else {}
         episodes = (saved.arrays_of(*snapshot) for snapshot in snapshots)
         return state | {"episodes": [{key: torch.from_numpy(array) for key, array in e.items()} for e in episodes]}
@@ -280,13 +295,15 @@ class ReplayBuffer:
         store = Store(self.capacity, self._store_.rules)
         with saved.damage_named("The state"):
             saved.check_version(state.get("version") if "episodes" in state else None, "The state")
-            saved.restore(store, map(saved.from_state, state["episodes"]))
+            saved.restore(store, map(saved.from_state, state["episodes"]), state.get("gone", ()))
             weights = SavedPriorities.of(state["priorities"], store.size) if state["priorities"] else None
             queue = Queue.loaded(state.get("newest"), store)
+            owner = Owner.loaded(state.get("owner"))
         if weights:
             self.priorities(weights.alpha)
         with self._lock_:
             self._store_, self._queue_, self._batch_lanes_ = store, queue, self._batch_lanes_[:0]
+            self._owner_ = owner
             if self._priorities:
                 self._priorities._load_(weights)
 

@@ -145,7 +145,7 @@ class sample(Stage[Episode, Segment]):
     def _open_(self, place: Place, start: int) -> View:
         if (live := place.link.incoming.live) is None:
             return super()._open_(place, start)
-        feed: Feed = live.feed(live.stages)
+        feed: Feed = live.feed(live.stages, place)
         windows, by_step, generators = self._windows, self._by_step(), Generators(place.key)
         weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.buffer)
 

@@ -19,6 +19,7 @@ from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.core.episode import Episode, Segment, expect_episode
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
+from episodepipes.pipes.replay.demand import demand_at
 from episodepipes.reading.pages import scratch_reading
 
 PerStep = str | Callable[[Episode], Any]
@@ -132,6 +133,15 @@ class segment(Expand[Episode, Segment]):
         kept = np.flatnonzero(self._of_all_windows_(table, self.where))
         return bounds, f"{mark}, where {len(kept)} are kept, {digest(kept)}", kept
 
+    def _without_lost_steps(self, table: EpisodeTable, bounds: Ints, kept: Ints | None, reach: int) -> Ints | None:
+        """The kept positions, but for windows whose fields `reach` back to steps that a buffer has dropped."""
+        if not reach or not table._first_steps_.any():
+            return kept
+        positions: Ints = np.arange(bounds[-1]) if kept is None else kept
+        owners, parts = located(bounds, positions)
+        whole: Array = (table._first_steps_[owners] == 0) | (self._starts_(table.lengths[owners], parts) >= reach)
+        return positions[whole]
+
     def _mark_(self) -> str:
         before, after = self.margin
         options = f"pad={self.pad!r}, min_steps={self.min_steps}, margin=({before}, {after})"
@@ -152,6 +162,8 @@ class segment(Expand[Episode, Segment]):
             return super()._view_(upstream, place)
         table = place.once(lambda: self._checked_(place.episodes(upstream), self))
         bounds, mark, kept = place.once(lambda: self._kept_index(table), self._mark_())
+        if (live := place.link.incoming.live) is not None and live.stages is not None:
+            kept = self._without_lost_steps(table, bounds, kept, demand_at(place).reach)
         place.run.share(place.link, [table])
 
         def get(positions: Ints) -> Items:

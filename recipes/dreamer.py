@@ -46,7 +46,7 @@ class ReplayBuffer:
         )
         self._shapes, self._stack, self._batch_size = (tuple(obs_shape), (action_size,)), frame_stack, batch_size
         self._latest: Any = None  # the stack that the last step led to
-        self._rng = np.random.default_rng(seed)
+        self._rng, self._crosses = np.random.default_rng(seed), cross_episodes
         stacks = {"obs": range(1 - frame_stack, 1), "next_obs": range(2 - frame_stack, 2)}
         plain = {"action": "action", "reward": "reward", "terminal": "is_terminal"}
         self._fields = {
@@ -78,7 +78,14 @@ class ReplayBuffer:
                 "that begin each episode with copies of its first frame."
             )
         step = {"obs": obs[-depth:], "action": action, "reward": reward, "is_first": first}
-        self.buffer.add(step, following={"obs": next_obs[-depth:]}, terminated=done)
+        following = {"obs": next_obs[-depth:]}
+        try:
+            self.buffer.add(step, following=following, terminated=done)
+        except ep.DataError:
+            if not self._crosses or self._stack > 1:
+                raise
+            # Where episodes begin then changes no window, so unrelated transitions are taken, as by the original.
+            self.buffer.add(step | {"is_first": True}, following=following, terminated=done)
         self._latest = next_obs.copy() if self._stack > 1 and not done else None
 
     def _stored_stack(self) -> Any:

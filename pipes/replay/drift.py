@@ -1,41 +1,60 @@
-"""Steps that do not start from where the last one led: a reset, or a mistake. All arrays have an axis of steps."""
+"""Steps that do not start from where the last one led: a reset, or values that drift. Arrays have an axis of steps."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints
+from episodepipes.base.errors import DataError, quoted
+from episodepipes.core.arrays import Array
 
-_MOST_CUTS = 5
+Values = Mapping[str, Array]
+
+MOST_MISFITS = 5
+"""So many steps in a row that each start elsewhere are no resets."""
 
 
-def differing(values: Mapping[str, Array], led_to: Mapping[str, Array]) -> Array:
+def find_misfits(values: Values, led_to: Values) -> Array:
+    """Mark the steps whose values are not those that the step before led to."""
     found = np.zeros(1, bool)
     for key, value in led_to.items():
-        found = found | _differs(values[key], value)
+        found = found | _differ(values[key], value)
     return found
 
 
-def drifted(values: Mapping[str, Array], led_to: Mapping[str, Array], cuts: Ints) -> str | None:
-    """For steps that all differ: a key at fault, unless they look like resets.
+def find_jumps(values: Values, led_to: Values, before: Values) -> Array:
+    """Mark the steps that start too far from `led_to` to go on with its episode. `before` is the last step's start.
 
-    A reset is seldom within a hundredth of where the last episode ended, or after a single step many times running.
+    A key has only drifted if it is off by at most a hundredth of its size, and by half of what the last step moved it.
+    The second bound keeps a reset apart where an episode hardly leaves its start.
     """
-    differs = {key: _differs(values[key], value) for key, value in led_to.items()}
-    near = np.all([~differs[key] | _near(values[key], value) for key, value in led_to.items()], axis=0)
-    suspect = near | (cuts >= _MOST_CUTS)
-    return next((key for key in differs if (differs[key] & suspect).any()), None)
+    found = np.zeros(1, bool)
+    for key, value in led_to.items():
+        jumped = _differ(values[key], value)
+        if value.dtype.kind in "fc":
+            with np.errstate(all="ignore"):
+                size = np.maximum(_largest(value), _largest(before[key]))
+                jumped &= ~(_largest(values[key] - value) <= np.minimum(size / 100, _largest(value - before[key]) / 2))
+        found = found | jumped
+    return found
 
 
-def _differs(one: Array, other: Array) -> Array:
-    """By their bytes, so that a NaN equals itself."""
+def misfit_keys(values: Values, led_to: Values) -> list[str]:
+    return [key for key, value in led_to.items() if _differ(values[key], value).any()]
+
+
+def too_many_misfits(keys: list[str]) -> DataError:
+    return DataError(
+        f"In {MOST_MISFITS} steps in a row, {quoted(keys)} is not the following= value of the step before, so resets "
+        "cannot be told from changed values. Pass the very same values both times, and normalise after sampling. "
+        'If the steps are unrelated, give each "is_first": True.'
+    )
+
+
+def _differ(one: Array, other: Array) -> Array:
+    """Compare steps by their bytes, so that a NaN equals itself."""
     one, other = (np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8) for array in (one, other))
     return np.asarray((one != other).any(axis=1))
 
 
-def _near(one: Array, other: Array) -> Array:
-    if one.dtype.kind not in "fc":
-        return np.zeros(len(one), bool)
-    with np.errstate(all="ignore"):
-        gap, size = (np.abs(array).reshape(len(array), -1).max(axis=1, initial=0) for array in (one - other, other))
-        return np.asarray(gap <= size / 100)
+def _largest(steps: Array) -> Array:
+    return np.asarray(np.abs(steps).reshape(len(steps), -1).max(axis=1, initial=0))

@@ -2,38 +2,52 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, NotReadyError, WorkerError
+from episodepipes.chain.link import Place
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.windows import Windows
 from episodepipes.pipes.concat import concat
 from episodepipes.pipes.n_step import n_step
 from episodepipes.pipes.replay.columns import whole_of
+from episodepipes.pipes.replay.demand import Demand, demand_at
+from episodepipes.pipes.replay.ids import Owner
 from episodepipes.pipes.replay.lanes import ranges
 from episodepipes.pipes.replay.returns import with_returns
 from episodepipes.pipes.replay.spans import Spans
 from episodepipes.pipes.replay.store import SERIAL
 from episodepipes.pipes.replay.weights import Candidates, StepWeights
 from episodepipes.pipes.segment import segment
+from episodepipes.runtime.job import later
 from episodepipes.runtime.run import Run
 
 if TYPE_CHECKING:
     from episodepipes.pipes.replay_buffer import ReplayBuffer
 
 _ROUNDS = 6  # each with twice the draws, after which listing all windows costs less than guessing
+_LEAST_OTHERS = 64  # random steps, among whose episodes a batch's goals are drawn
 _POLL = 0.005  # seconds between two looks at a buffer that is waited for
 
 
 class Feed:
-    """A buffer, seen through the stages that follow it. They treat each step alone, so they apply to all at once."""
+    """A buffer, seen through the stages that follow it. They treat each step alone, so they apply to all at once.
 
-    def __init__(self, buffer: "ReplayBuffer", stages: Sequence[Any] = ()) -> None:
+    `place` is that of the stage that draws from it, in a pipe that is being opened.
+    """
+
+    def __init__(self, buffer: "ReplayBuffer", stages: Sequence[Any] = (), place: Place | None = None) -> None:
         self.buffer = buffer
+        self._demand = Demand() if place is None else demand_at(place)
+        if place is not None and self._demand.shared:
+            lives = filter(None, (link.traits.live for link in place.path[0].walked()))
+            Owner.tell_apart(live.feed(()).buffer._owner_ for live in lives)
         self._shifted = stages[0].shifted if stages and isinstance(stages[0], concat) else None
         self._stages = stages[self._shifted is not None :]
         if any(isinstance(stage, concat) for stage in self._stages):
@@ -43,16 +57,24 @@ class Feed:
         self._returns = tuple(stage.n for stage in self._stages if isinstance(stage, n_step))
         if self._returns and self._shifted is not None:
             raise TypeError("n_step cannot follow a ReplayBuffer's concat, whose windows cross the ends of episodes.")
+        self._shift_reach = max([0, *(-int(np.min(offsets)) for _, offsets in (self._shifted or {}).values())])
         self._moment: tuple[Any, int] = None, 0
         self._applied: dict[int, tuple[Episode, Episode]] = {}
 
-    def _spans(self, owners: Ints) -> Spans:
-        """Of these runs, or after `concat` of these lanes."""
+    def _spans(self, owners: Ints, marked: bool = True) -> Spans:
+        """The spans of these runs, or after `concat` of these lanes."""
         store = self.buffer._store_
         if self._moment[0] is not store.lanes.index or self._moment[1] != store.clock:
             self._whole = whole_of(store, self._shifted, self.buffer._lock_)
             self._moment = store.lanes.index, store.clock
         spans = (Spans.of_runs if self._shifted is None else Spans.of_lanes)(store, self._whole, owners)
+        if marked:
+            spans.numbers = self.buffer._owner_.mark_numbers(spans.numbers, joined=self._shifted is not None)
+        if reach := self._demand.reach:
+            spans.early = np.where(spans._first_steps_ > 0, reach, 0)
+        if self._shift_reach and store.lanes.headless.any():  # a running buffer keeps these steps, a saved one not
+            lacking = store.lanes.first[owners] + self._shift_reach + reach - spans._first_steps_
+            spans.early = np.maximum(spans.early, np.where(store.lanes.headless[owners], lacking, 0))
         for place, stage in enumerate(self._stages):
             if isinstance(stage, n_step):
                 with_returns(spans, stage)
@@ -62,16 +84,29 @@ class Feed:
             spans._whole_ = self._applied[place][1]
         return spans
 
-    def _all(self) -> Spans:
+    def _all(self, marked: bool = True) -> Spans:
         store = self.buffer._store_
-        lanes = store.lanes
-        return self._spans(store.runs.here() if self._shifted is None else np.flatnonzero(lanes.oldest < lanes.end))
+        owners = store.runs.here() if self._shifted is None else np.flatnonzero(store.lanes.oldest < store.lanes.end)
+        return self._spans(owners, marked)
 
     def episodes(self) -> list[Episode]:
+        """The episodes that are there. Their numbers are marked only if they will lie beside those of others."""
         self.buffer._catch_up_()
         with self.buffer._lock_:
-            spans = self._all() if len(self.buffer) else []
+            spans = self._all(marked=self._demand.shared) if len(self.buffer) else []
         return list(spans)
+
+    def note_ids(self, batches: View, place: Place, name: str) -> View:
+        """The view of `collate`, such that the buffer knows the unmarked ids under `name` for its own."""
+        sampled = any(link.stage._name_ == "sample" or link.stage._sources_() for link in place.link.walked())
+        if sampled or demand_at(place).shared or not self.buffer._takes_ids_():
+            return batches
+
+        def note(batch: Any) -> Any:
+            self.buffer._owner_.note_unmarked(dict(flattened(batch))[name])
+            return batch
+
+        return replace(batches, get=lambda positions: [later(note, item) for item in batches.get(positions)])
 
     def when_ready(self, windows: segment, run: Run, draw: Callable[[], Windows | None]) -> Windows:
         """`draw()`, under the lock and with enough steps there. It gives None if there is no window yet."""
@@ -91,11 +126,15 @@ class Feed:
 
     def _lack(self, windows: segment) -> str:
         size, least, needed = len(self.buffer), self.buffer.min_steps, windows._shortest_
-        longest = int(_usable(self._all()).max()) if size else 0
+        longest = int(_whole_lengths(self._all(), windows).max()) if size else 0
         if size < least and max(least, longest) >= needed:
             return f"The buffer has {size} steps, and needs {least - size} more for min_steps={least}."
         within = "episode" if self._shifted is None else "environment"
         within += f", each with the {max(self._returns)} steps of its return" if self._returns else ""
+        if longest >= needed and self._demand.other_episodes:
+            return f"Goal(other=) needs the steps of a second {within}, and the buffer has only one."
+        if self._demand.reach:
+            within += f", after the {self._demand.reach} that its fields read before it"
         return (
             f"A window needs {needed} steps of one {within}, and the buffer has at most {longest}: "
             f"add {needed - longest} more."
@@ -103,20 +142,31 @@ class Feed:
 
     def by_episode(self, windows: segment, choose: Callable[[Ints], tuple[Ints, Ints]]) -> Windows | None:
         """`choose` gives episodes and starts from the lengths of all, so this costs more with more of them."""
-        lengths = _usable(spans := self._all())
-        return Windows(spans, *choose(lengths), windows.length) if lengths.max() >= windows._shortest_ else None
+        spans = self._all()
+        lengths, skipped = _whole_lengths(spans, windows), _skipped(spans, windows)
+        if lengths.max() < windows._shortest_ or (self._demand.other_episodes and _offering_goals(spans).sum() < 2):
+            return None
+        chosen, starts = choose(lengths)
+        if skipped.any():  # a user's rule for starts may hang over by any amount
+            least = np.broadcast_to(spans.early, len(spans))[chosen]
+            starts = np.where(skipped[chosen] > 0, np.maximum(starts + skipped[chosen], least), starts)
+        return Windows(spans, chosen, starts, windows.length)
 
     def by_step(
         self, windows: segment, weights: StepWeights, count: int, rng: np.random.Generator, peeking: bool
     ) -> Windows | None:
         """Draws steps and keeps those that start a window, which costs the same at any size."""
+        others = self._draw_others(count, rng) if self._demand.other_episodes else None
+        if others is not None and not len(others):
+            return None
         weights._serve_((windows._first_, windows._slack_, self._shifted is None, self._returns))
         serials = weights._queued_(count, partial(self._candidates, windows), windows._steps_, peeking)
         if (windows._first_, windows._slack_, windows._shortest_, self._returns) == (0, 1, 1, ()):
             drawn = weights._draw_(rng.random(count - len(serials)))
             if len(serials := np.append(serials, drawn) if len(serials) else drawn) == count:  # and any step will do
-                spans, starts = self._around(serials)
-                return Windows(spans, np.arange(count), starts, windows.length, room=windows._room_)
+                spans, starts = self._around(serials, others)
+                if isinstance(spans.early, int) or (starts >= spans.early[:count]).all():
+                    return Windows(spans, np.arange(count), starts, windows.length, room=windows._room_)
         for round_ in range(_ROUNDS + 1):
             lacking = count - len(serials)
             if round_ < _ROUNDS:
@@ -130,18 +180,36 @@ class Feed:
             found = _judged(spans, starts, windows)
             weights._never_(serials[found.never])
             if len(fit := np.flatnonzero(found.fit)[:count]) == count:
+                if others is not None:
+                    (spans, starts), fit = self._around(serials[fit], others), np.arange(count)
                 return Windows(spans, fit, starts[fit], windows.length, room=windows._room_)
             serials = serials[fit]
         return None
 
-    def _around(self, serials: Ints) -> tuple[Spans, Ints]:
-        """What each of these steps lies in, and where."""
+    def _draw_others(self, count: int, rng: np.random.Generator) -> Ints:
+        """The serials of random steps that may be goals, of two episodes at least. Empty if there is no second."""
+        store = self.buffer._store_
+        serials: Ints = store.added - 1 - rng.integers(store.size, size=max(count, _LEAST_OTHERS))
+        spans, steps = self._around(serials)
+        fit = (spans.early <= steps) & (steps < spans.lengths)
+        if len(np.unique(spans.numbers[fit])) >= 2:
+            return serials[fit]
+        spans = self._all()  # one episode has nearly all steps
+        if len(offering := np.flatnonzero(_offering_goals(spans))) < 2:
+            return serials[:0]
+        return np.append(serials[fit], self._serials_at((spans._origins_ + spans.early)[offering]))
+
+    def _around(self, serials: Ints, others: Ints | None = None) -> tuple[Spans, Ints]:
+        """What each of these steps lies in, and where. The spans of `others` come after theirs."""
+        if others is not None:
+            spans, starts = self._around(np.append(serials, others))
+            spans.others = len(serials) + np.arange(len(others))
+            return spans, starts[: len(serials)]
         store = self.buffer._store_
         owners, steps = store.places(serials)
         if self._shifted is not None:
             owners, steps = store.runs.lane[owners], store.runs.position[owners] + steps
         spans = self._spans(owners)
-        spans.drawn = True
         return spans, steps - spans._first_steps_
 
     def _candidates(self, windows: segment, serials: Ints) -> Candidates:
@@ -149,10 +217,30 @@ class Feed:
 
     def _listed(self, windows: segment) -> Ints:
         """The serials of all steps that start a window."""
-        spans, store = self._all(), self.buffer._store_
-        places, index = ranges(spans._origins_ + windows._first_, windows._counts_(_usable(spans))), store.lanes.index
+        spans = self._all()
+        firsts = spans._origins_ + windows._first_ + _skipped(spans, windows)
+        return self._serials_at(ranges(firsts, windows._counts_(_whole_lengths(spans, windows))))
+
+    def _serials_at(self, places: Ints) -> Ints:
+        """The serials of these rows, or after `concat` of these places in the walk."""
+        store = self.buffer._store_
+        index = store.lanes.index
         serials: Ints = store.pool.arrays[SERIAL][index.slots[places if self._shifted is None else index.walk[places]]]
         return serials
+
+
+def _skipped(spans: Spans, windows: segment) -> Ints:
+    """How many starts of each span are left out, as their windows would pad where there were steps."""
+    return np.where(spans._first_steps_ > 0, np.maximum(spans.early - windows._first_, 0), 0)
+
+
+def _whole_lengths(spans: Spans, windows: segment) -> Ints:
+    """For each span, the length of a whole episode with as many windows."""
+    return np.maximum(_usable(spans) - _skipped(spans, windows), 0)
+
+
+def _offering_goals(spans: Spans) -> Array:
+    return spans.lengths > spans.early
 
 
 def _usable(spans: Spans) -> Array:
@@ -160,7 +248,7 @@ def _usable(spans: Spans) -> Array:
 
 
 def _judged(spans: Spans, starts: Ints, windows: segment) -> Candidates:
-    lengths, early, growing = _usable(spans), starts < windows._first_, spans.growing > 0
+    lengths, early, growing = _usable(spans), starts < np.maximum(windows._first_, spans.early), spans.growing > 0
     room = lengths - windows._slack_ - starts
     fit = (room >= 0) & ~early & (lengths >= windows._shortest_)
     steps = spans._first_steps_ + starts - windows._first_

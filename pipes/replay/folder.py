@@ -4,18 +4,23 @@ import os
 import re
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from episodepipes.base.errors import StorageError
+from episodepipes.core.arrays import Ints
+from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.npz_writer import NpzWriter
 from episodepipes.pipes.read_npz import read_npz
 from episodepipes.pipes.replay.saved import Snapshot, arrays_of, left_open, restore, snapshots
 from episodepipes.pipes.replay.store import Store
+from episodepipes.pipes.replay.updates import Patch, Updates
 from episodepipes.pipes.source import source
 from episodepipes.storage.atomic import clear_draft, replacing, write_errors
 from episodepipes.storage.locks import lock
@@ -27,6 +32,7 @@ class Saver:
     def __init__(self, path: str, store: Store, every: int, guard: AbstractContextManager[Any]) -> None:
         self._store, self._every, self._guard = store, every, guard
         self._unsaved: dict[tuple[int, int], Snapshot] = {}
+        self._updates = Updates(store, every)
         self._saving, self.folder = threading.Lock(), Folder(path)
         try:
             restore(store, found := self.folder.episodes())
@@ -42,6 +48,18 @@ class Saver:
         if (leaving := self._store.leaving(count)) is not None:
             own, steps = np.atleast_1d(*leaving)
             self.note(own[(self._store.runs.open[own] > 0) & (self._store.runs.saved[own] <= steps)])
+            self._updates.keep_leaving(own, steps)
+        self._updates.advance(count or 1)
+
+    def note_updated(self, slots: Ints) -> None:
+        self._updates.note(slots)
+        self._updates.advance(1)
+
+    def note_all(self) -> None:
+        """Everything that the folder lacks is to be saved."""
+        own = self._store.lanes.run
+        self.note(own[own >= 0])
+        self._updates.queue_all()
 
     def note_grown(self, own: Any) -> None:
         """A file is written whole each time, so a long episode is saved at ever greater intervals."""
@@ -63,7 +81,7 @@ class Saver:
 
     def save(self) -> None:
         """Outside the lock, so that sampling goes on. What fails is tried again with the next step."""
-        if not self._unsaved:
+        if not self._unsaved and not self._updates.queue:
             return
         with self._saving:
             for name, snapshot in list(self._unsaved.items()):
@@ -71,6 +89,9 @@ class Saver:
                 with self._guard:
                     if self._unsaved[name] is snapshot:
                         del self._unsaved[name]
+            for _ in range(self._updates.count_due()):
+                self.folder.patch(self._updates.queue[0])
+                self._updates.drop_first()
 
 
 class Folder:
@@ -81,6 +102,8 @@ class Folder:
 
     def __init__(self, path: str) -> None:
         self._path, held = path, ExitStack()
+        self._later_parts: defaultdict[int, set[int]] = defaultdict(set)
+        """The first steps of an episode's files, but for 0."""
         with write_errors(path):
             os.makedirs(path, exist_ok=True)
             mine = held.enter_context(lock(os.path.join(path, ".buffer.lck")))
@@ -92,15 +115,38 @@ class Folder:
         names = os.listdir(self._path)
         for draft in filter(None, (re.fullmatch(r"\.(.*)\.tmp\.lck", name) for name in names)):
             clear_draft(os.path.join(self._path, draft[1]))
+        for part in filter(None, (re.fullmatch(r"(\d+)_(\d+)\.npz", name) for name in names)):
+            self._later_parts[int(part[1])].add(int(part[2]))
         paths = [os.path.join(self._path, name) for name in names if name.endswith(".npz") and name[0] != "."]
         return list(source(sorted(paths)) | read_npz())
 
     def write(self, episode: Episode, marks: Mapping[str, int]) -> None:
         number, start = marks["replay/episode"], marks["replay/first_step"]
-        path = os.path.join(self._path, f"{number}_{start}.npz" if start else f"{number}.npz")
+        path = self._path_of(number, start)
         with write_errors(path), replacing(path) as stream, NpzWriter(stream) as writer:
             for key, array in arrays_of(episode, marks).items():
                 writer.add(key, array, compress=True)
+        if start:
+            self._later_parts[number].add(int(start))
+
+    def patch(self, patch: Patch) -> None:
+        """Replace values in the files of an episode. Steps that are in none, or whose file was removed, are left."""
+        starts = np.array(sorted({0, *self._later_parts.get(patch.number, ())}))
+        parts = starts[starts.searchsorted(patch.steps, "right") - 1]
+        for start in np.unique(parts).tolist():
+            if not os.path.exists(path := self._path_of(patch.number, start)):
+                continue
+            (episode,) = source([path]) | read_npz()
+            inside = (parts == start) & (patch.steps < start + len(episode))
+            columns = dict(episode.columns)
+            for key, values in patch.values.items():
+                array = episode[key][:].copy()
+                array[patch.steps[inside] - start] = values[inside]
+                columns[key] = ArrayColumn(array)
+            self.write(replace(episode, columns=columns), episode.meta)
+
+    def _path_of(self, number: int, start: int) -> str:
+        return os.path.join(self._path, f"{number}_{start}.npz" if start else f"{number}.npz")
 
 
 _inherited: list[ExitStack] = []

@@ -3,12 +3,11 @@
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from episodepipes.base.errors import DataError, DataWarning, StorageError
+from episodepipes.base.errors import DataError, StorageError
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.read_npz import read_npz
 from episodepipes.pipes.source import source
@@ -56,8 +55,8 @@ class Follower:
         except (DataError, StorageError) as error:
             if time.time() - version[0] / 1e9 < _PATIENCE or not path.exists():
                 return None
-            warnings.warn(f"Skipped {error}", DataWarning, stacklevel=1)
-            return []
+            error.add_note("A buffer follows its folder; mend that file, or move it away.")
+            raise
 
     def _add(self, path: Path, version: tuple[int, int], episodes: list[Episode]) -> None:
         try:

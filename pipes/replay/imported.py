@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from episodepipes.core.episode import Episode, keys_under, missing_key
-from episodepipes.pipes.replay.drift import differing
+from episodepipes.pipes.replay.drift import find_jumps
 from episodepipes.pipes.replay.steps import SAVED_KEYS, Schema, Step, parsed_batch
 from episodepipes.reading.pages import scratch_reading
 
@@ -27,6 +27,13 @@ def _sources(episode: Episode, following: Following, schema: Schema | None) -> d
     return sources
 
 
+def steps_before(episode: Episode, start: int) -> int:
+    """How many steps of its episode lie before `start` and are not copied, as far as the episode shows."""
+    if start >= len(episode) or "is_first" not in episode or episode["is_first"][start].any():
+        return 0
+    return episode.first_step + int(episode.meta.get("replay/first_step", 0)) + start
+
+
 def pieces_of(episode: Episode, following: Following, schema: Schema | None, start: int = 0) -> Iterator[Step]:
     """The steps from `start` on, cut wherever a flag or a next value says that an episode ends.
 
@@ -45,7 +52,8 @@ def pieces_of(episode: Episode, following: Following, schema: Schema | None, sta
     ends = steps.last[:-1] | steps.first[1:]
     if count > 1:
         led_to = {key: after[key][:-1].astype(rows[key].dtype) for key in after if key not in own}
-        ends |= differing({key: rows[key][1:count] for key in led_to}, led_to)
+        before = {key: rows[key][: count - 1] for key in led_to}
+        ends |= find_jumps({key: rows[key][1:count] for key in led_to}, led_to, before)
     for first, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), count]):
         lacking = [key for key in own if stop < count or len(rows[key]) == count]
         for key in lacking:

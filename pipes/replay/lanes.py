@@ -16,6 +16,7 @@ from episodepipes.core.arrays import Ints
 HISTORY = 16  # rows kept from before the oldest step, for its frame stack
 LANES = 2**48
 """Added to an environment's number, the number of the one episode that `concat` makes of its steps."""
+EXTENDED = 2**47  # the environment that `extend` adds to
 
 
 class Index(NamedTuple):
@@ -39,17 +40,23 @@ class Lanes:
     """The positions from `oldest` to `end` are in the buffer."""
     shift: Ints
     """From a position to its place in `walk`."""
-    cuts: Ints
-    """How many episodes in a row were cut short after one step."""
+    first: Ints
+    """The position of its first step that was ever here: 0, unless it was restored without its beginning."""
+    headless: Ints
+    """Whether that step was not the first of its episode."""
+    misfits: Ints
+    last_misfit: Ints
+    """How many steps in a row did not start from where the one before led, and the position of the last of them."""
 
     def __init__(self) -> None:
         self.index = Index(np.zeros(3, np.int64), np.zeros(3, np.int64))
         self.by_env: dict[int, int] = {}
-        self._hold(np.zeros((8, 0), np.int64))
+        self._hold(np.zeros((11, 0), np.int64))
 
     def _hold(self, table: Ints) -> None:
         self._table = table
-        self.env, self.run, self.row, self.limit, self.oldest, self.end, self.shift, self.cuts = table
+        self.env, self.run, self.row, self.limit, self.oldest, self.end, self.shift = table[:7]
+        self.first, self.headless, self.misfits, self.last_misfit = table[7:]
 
     def of(self, envs: range | list[int]) -> Ints:
         """Their lanes, which are added if need be."""
@@ -59,6 +66,11 @@ class Lanes:
             self._hold(np.hstack([self._table, added]))
             self.by_env.update(zip(new, range(len(self.by_env), len(self.env)), strict=True))
         return np.array([self.by_env[env] for env in envs], np.int64)
+
+    def skip(self, lanes: Ints, steps: int) -> None:
+        """Count so many steps as gone from lanes that have had none here."""
+        self.shift[lanes] += self.end[lanes] - steps
+        self.first[lanes] = self.oldest[lanes] = self.end[lanes] = steps
 
     def kept(self) -> tuple[Ints, Ints]:
         """The first row that each lane needs, and how many."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from episodepipes.core.arrays import Array, Ints, as_array
-from episodepipes.pipes.replay.steps import ids_of
+from episodepipes.pipes.replay.ids import NamedRows
 from episodepipes.pipes.replay.store import SERIAL
 from episodepipes.pipes.replay.sums import Sums
 from episodepipes.pipes.replay.weights import StepWeights
@@ -48,23 +48,32 @@ class Priorities(StepWeights):
         self._seen, self._highest = 0, 1.0
 
     def update(self, segment_ids: Any, priorities: Any) -> None:
-        """Set the priorities of a batch's rows, by its `segment_id`. Rows that have left the buffer are passed over."""
+        """Set the priorities of a batch's rows, by its `segment_id`.
+
+        Rows of other sources, and those that have left the buffer, are passed over.
+        """
         values = as_array(priorities).astype(np.float64).reshape(-1)
         if len(values) != len(segment_ids) or not (np.isfinite(values) & (values >= 0)).all():
             raise ValueError(f"priorities must be {len(segment_ids)} finite numbers, one a row, and none negative.")
         with self._buffer_._lock_:
-            serials = self._serials(segment_ids)
+            serials = self._serials(self._buffer_._find_rows_(segment_ids))
             weights = np.maximum(values[serials >= 0], 1e-6) ** self.alpha  # at 0, a window would never come again
             self._set(serials[serials >= 0], weights)
             self._highest = float(weights.max(initial=self._highest))
 
     def importance(self, segment_ids: Any, beta: float) -> torch.Tensor:
-        """Weights for the losses, which undo the bias at `beta=1`. They are at most 1, and 0 for a row now gone."""
+        """Weights for the losses, which undo the bias at `beta=1`.
+
+        They are at most 1. A row of another source gets 1, and one that is gone or masked gets 0.
+        """
         with self._buffer_._lock_:
-            serials = self._serials(segment_ids)
-            here, weights = serials >= 0, np.zeros(len(serials))
-            weights[here] = np.maximum(self._of_(serials[here]), 1e-300) ** -beta
-        return torch.from_numpy(weights / (weights.max(initial=0) or 1)).float()
+            rows = self._buffer_._find_rows_(segment_ids)
+            serials = self._serials(rows)
+            chances = np.where(serials >= 0, self._of_(serials), 0)
+        weights = np.power(chances, -beta, out=np.zeros(len(chances)), where=chances > 0)
+        weights /= weights.max(initial=0) or 1
+        weights[rows.foreign] = 1
+        return torch.from_numpy(weights).float()
 
     def _held(self) -> Ints:
         store = self._buffer_._store_
@@ -80,10 +89,10 @@ class Priorities(StepWeights):
             self._set(self._held(), saved.weights)
             self._seen, self._highest = self._buffer_._store_.added, saved.highest
 
-    def _serials(self, segment_ids: Any) -> Ints:
+    def _serials(self, rows: NamedRows) -> Ints:
         self._catch_up()
         store = self._buffer_._store_
-        slots = store.slots_at(*ids_of(segment_ids))
+        slots = store.slots_at(rows.numbers, rows.starts)
         return np.where(slots, store.pool.arrays[SERIAL][slots], -1)
 
     def _catch_up(self) -> None:

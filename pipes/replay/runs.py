@@ -19,20 +19,22 @@ class Runs:
     open: Ints
     lane: Ints
     origin: Ints
-    """Its first step that was ever here: 0, unless it was restored without its beginning."""
+    """Its first step that was ever here: 0, unless it came without its beginning."""
     saved: Ints
     """How many of its steps are on disk."""
     part: Ints
     """The first step of its latest file."""
+    updated: Ints
+    """When `update` first changed it since it was saved, by the saver's count, or 0."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._hold(np.zeros((10, 0), np.int64))
+        self._hold(np.zeros((11, 0), np.int64))
 
     def _hold(self, table: Ints) -> None:
         self._table, self.spans = table, table[:5]
         self.number, self.row, self.start, self.stop, self.open = self.spans
-        self.position, self.lane, self.origin, self.saved, self.part = table[5:]
+        self.position, self.lane, self.origin, self.saved, self.part, self.updated = table[5:]
         self._by_number: Ints = np.empty(0, np.int64)
 
     def begin(self, numbers: Ints, lanes: Ints, rows: Ints, positions: Ints, origin: int) -> Ints:
@@ -40,7 +42,7 @@ class Runs:
         new = slice(self.count, self.count + len(numbers))
         self.number[new], self.lane[new], self.open[new] = numbers, lanes, True
         self.row[new], self.position[new] = rows - origin, positions - origin
-        self.origin[new] = self.start[new] = self.stop[new] = origin
+        self.origin[new] = self.start[new] = self.stop[new] = self.saved[new] = self.part[new] = origin
         self.count = new.stop
         return np.arange(new.start, new.stop)
 

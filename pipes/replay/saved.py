@@ -2,7 +2,8 @@
 
 import heapq
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -77,9 +78,14 @@ def damage_named(what: str) -> Iterator[None]:
         raise StateError(f"{what} is damaged ({error!r}).") from error
 
 
-def restore(store: Store, episodes: Iterable[Episode]) -> None:
-    """Add the newest steps again, in the order in which they came."""
-    serials = {}
+def steps_gone(store: Store) -> list[list[int]]:
+    """Each environment with the number of its steps that have left, from which `concat` goes on counting."""
+    return [[env, gone] for env, gone in zip(store.lanes.env.tolist(), store.lanes.oldest.tolist(), strict=True)]
+
+
+def restore(store: Store, episodes: Iterable[Episode], gone: Iterable[Sequence[int]] = ()) -> None:
+    """Add the newest steps again, in the order in which they came. `gone` is what `steps_gone` gave beside them."""
+    serials, skipped = {}, Counter({_count(env): _count(steps) for env, steps in gone})
     for episode in episodes:
         check_version(episode.meta.get("replay/version"), episode.location)
         with damage_named(episode.location):
@@ -91,6 +97,10 @@ def restore(store: Store, episodes: Iterable[Episode]) -> None:
         if count < store.capacity or serials[episode][1] >= end - store.capacity:
             recent.append(episode)
             count += len(episode)
+        else:
+            skipped[_count(episode.meta["replay/env"])] += len(episode)
+    for env, steps_before in skipped.items():
+        store.lanes.skip(store.lanes.of([env]), steps_before)
     store.added = max(end - count, 0)  # so that the next step's serial follows all that are saved
     stretches = (_stretches(episode, serials[episode][0], store) for episode in recent)
     for _, steps, (env, number, origin) in heapq.merge(*stretches, key=lambda item: item[0]):

@@ -24,4 +24,4 @@ class BufferSource(Stage[Any, Episode]):
         return replace(upstream, fixed=False, steady=False, blocking=True, live=Live(partial(Feed, self._buffer), ()))
 
     def _view_(self, upstream: View, place: Place) -> View:
-        return upstream.listing(self._name_, Feed(self._buffer).episodes())
+        return upstream.listing(self._name_, Feed(self._buffer, (), place).episodes())

@@ -7,7 +7,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import ArrayColumn, Column
-from episodepipes.core.draws import Bits, other_than
+from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode
 from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
@@ -26,8 +26,10 @@ class Spans(EpisodeTable):
     shortened: Array | None = None
     """Whether each one's last row has stopped being a step. None unless `n_step` has been at them."""
     terminated: Array | None = None
-    drawn = False
-    """Whether there is one entry for each of some random steps, rather than one for each episode."""
+    others: Ints | None = None
+    """The entries of random steps from which goals in other episodes are drawn, if any are."""
+    early: Ints | int = 0
+    """How many of each one's first steps cannot be drawn, as a field would read steps before them that are gone."""
     unready: Ints | int = 0
     """How many of each one's last steps cannot be drawn yet."""
 
@@ -36,6 +38,8 @@ class Spans(EpisodeTable):
     ) -> None:
         self._whole_, self._pin, self.growing = whole, pin, growing
         self.numbers, self._origins_, self._first_steps_, self.lengths = numbers, origins, first_steps, lengths
+        self.in_store = numbers
+        """The store's numbers, which stay as they are when `numbers` are marked."""
         self._episodes: dict[int, Episode] = {}
 
     @classmethod
@@ -57,10 +61,17 @@ class Spans(EpisodeTable):
         return cls(whole, pin, LANES + held.env[lanes], origins, starts, lengths, np.ones(len(lanes), bool))
 
     def _others_(self, places: Ints, bits: Bits) -> Ints:
-        _, firsts, distinct, counts = np.unique(self.numbers, True, True, True)
-        shares = counts if self.drawn else self.lengths[firsts]
+        _, firsts, distinct = np.unique(self.numbers, return_index=True, return_inverse=True)
+        if self.others is None:
+            shares = np.maximum(self.lengths - self.early, 0)[firsts]
+        else:
+            shares = np.bincount(distinct[self.others], minlength=len(firsts))
         others: Ints = firsts[other_than(distinct[places], np.concatenate([[0], shares.cumsum()]), bits)]
         return others
+
+    def _goal_steps_(self, places: Ints, bits: Bits) -> Ints:
+        early: Ints = np.broadcast_to(self.early, len(self))[places]
+        return early + below(bits, np.maximum(self.lengths[places] - early, 1))
 
     def _final_rows_(self, column: Column, places: Ints) -> Array:
         extra = len(column) - self._whole_.length
@@ -70,12 +81,12 @@ class Spans(EpisodeTable):
         return None
 
     def __getitem__(self, place: Any) -> Any:
-        if place not in self._episodes:
-            self._episodes[place] = self._episode(place)
-        return self._episodes[place]
+        if (number := int(self.in_store[place])) not in self._episodes:
+            self._episodes[number] = self._episode(place)
+        return self._episodes[number]
 
     def _episode(self, place: int) -> Episode:
-        pin, number = self._pin.only(place), int(self.numbers[place])
+        pin, number = self._pin.only(place), int(self.in_store[place])
         origin, length = int(self._origins_[place]), int(self.lengths[place])
         shortest = self._whole_.length - (self.shortened is not None and bool(self.shortened[place]))
         columns = {
@@ -84,7 +95,8 @@ class Spans(EpisodeTable):
         }
         names: Sequence[str] = str(number), f"episode {number} of the buffer"
         id, location = [f"environment {number - LANES}"] * 2 if pin.walked else names
-        return Episode(id, length, columns, location=location, number=number, first_step=int(self._first_steps_[place]))
+        first_step = int(self._first_steps_[place])
+        return Episode(id, length, columns, location=location, number=int(self.numbers[place]), first_step=first_step)
 
     def __iter__(self) -> Iterator[Episode]:
         return map(self._episode, range(len(self)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.core.arrays import Array, Ints, Layout, as_array
+from episodepipes.core.arrays import Array, Layout, as_array
 from episodepipes.core.episode import flattened
 from episodepipes.formats.npz_writer import check_key
 
@@ -141,12 +141,3 @@ def conform(values: dict[str, Array], layouts: dict[str, Layout], lead: tuple[in
                 f'{what} has values for "{key}" that its {dtype} cannot hold; the first step set that dtype, '
                 "and dtypes= sets another."
             )
-
-
-def ids_of(segment_ids: Any) -> tuple[Ints, Ints]:
-    """The episode numbers and the starts in a batch's `segment_id`."""
-    ids = as_array(segment_ids)
-    if ids.size and (ids.shape[1:] != (2,) or ids.dtype.kind not in "iu"):
-        raise ValueError(f"segment_ids must be whole numbers of shape [B, 2], not {Layout(ids.shape, ids.dtype)}.")
-    numbers, starts = ids.reshape(-1, 2).astype(np.int64).T
-    return numbers, starts

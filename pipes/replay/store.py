@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.pipes.replay.drift import differing, drifted
+from episodepipes.pipes.replay.drift import MOST_MISFITS, find_jumps, find_misfits, misfit_keys, too_many_misfits
 from episodepipes.pipes.replay.lanes import LANES, Lanes, ranges
 from episodepipes.pipes.replay.pins import Pins
 from episodepipes.pipes.replay.pool import Pool
+from episodepipes.pipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, is_reset, reset_error
 from episodepipes.pipes.replay.runs import Runs
 from episodepipes.pipes.replay.steps import Rules, Schema, Step, conformed, schema_of
 
@@ -19,11 +20,12 @@ AGE, SERIAL, ENDED = "\0age", "\0serial", "\0ended"
 FLAG, NUMBER = Layout((), np.dtype(bool)), Layout((), np.dtype(np.int64))
 _OWN = {"is_first": FLAG, "is_terminal": FLAG, AGE: NUMBER, SERIAL: NUMBER, ENDED: NUMBER}
 _NEVER = 2**62
+_MOST_SUSPECTS = 8  # among the steps of one call, that are looked at as resets
 _NONE = np.empty(0, np.int64)
 
 
 class Restored(NamedTuple):
-    """The episode that saved steps belong to, and the first of their places in it."""
+    """The episode that saved or copied steps belong to, and the first of their places in it."""
 
     number: int
     origin: int
@@ -43,8 +45,9 @@ class Store:
         self.added = self.size = self.begun = 0
         self.clock = 0
         """Advances when an episode is ended after its last step was added, which earlier snapshots must not see."""
-        self.drifted: str | None = None
-        """A key whose `following` value seems to end episodes by mistake."""
+        self.drifted: list[str] = []
+        """The keys that first differed a little from their `following` values."""
+        self._starts_seen = 0
         self._order = np.zeros((capacity, 2), np.int64)  # a run and a step in it, by serial modulo the capacity
 
     def accepted(self, step: Step, count: int | None = None) -> Step:
@@ -95,18 +98,47 @@ class Store:
         if count is None:
             step, led_to = step.some(None), {key: np.asarray(value)[None] for key, value in led_to.items()}
         lanes, anew = np.atleast_1d(lanes, anew)
-        jumped = differing(step.values, led_to) & ~anew
-        if restored is None and self.drifted is None and jumped.any():
-            self._watch(step.some(jumped), {key: value[jumped] for key, value in led_to.items()}, lanes[jumped])
-        beginning = anew | jumped
+        misfit = find_misfits(step.values, led_to)
+        jumped = misfit & ~anew
+        if restored is None and led_to:
+            if self._starts_seen < WATCHED_STARTS:
+                self._refuse_resets(step, lanes, anew, misfit)
+            if jumped.any():
+                led_to = {key: value[jumped] for key, value in led_to.items()}
+                jumped[jumped.copy()] = self._find_jumps(step.some(jumped), led_to, lanes[jumped])
+        if not (beginning := anew | jumped).any():
+            return _NONE
         cut = self.end(lanes[beginning])
         self._begin(step.some(beginning), lanes[beginning], restored)
         return cut
 
-    def _watch(self, step: Step, led_to: dict[str, Array], lanes: Ints) -> None:
-        runs = self.lanes.run[lanes]
-        cuts = self.lanes.cuts[lanes] = (self.lanes.cuts[lanes] + 1) * (self.runs.stop[runs] == 1)
-        self.drifted = drifted(step.values, led_to, cuts)
+    def _refuse_resets(self, step: Step, lanes: Ints, anew: Array, misfit: Array) -> None:
+        """Raise if a step that follows the end of an episode is one that its environment spent on resetting."""
+        held = self.lanes
+        after_end = anew & ~step.first & (held.oldest[lanes] < held.end[lanes])
+        for place in np.flatnonzero(after_end & ~misfit)[:_MOST_SUSPECTS]:
+            lane = lanes[place]
+            positions = np.arange(max(held.oldest[lane], held.end[lane] - RECENT_STEPS), held.end[lane])
+            rows = held.index.walk[positions + held.shift[lane]]
+            if is_reset(step.some(place), Recent(self.pool.arrays, held.index.slots[rows], held.index.slots[rows + 1])):
+                raise reset_error(int(held.env[lane]))
+        if after_end.any():
+            self._starts_seen += 1
+
+    def _find_jumps(self, step: Step, led_to: dict[str, Array], lanes: Ints) -> Array:
+        """Mark the resets among steps that do not start from `led_to`. The others have drifted, and go on from it."""
+        held, ends = self.lanes, self.lanes.end[lanes]
+        before = {key: self.pool.arrays[key][held.index.slots[held.row[lanes] - 1]] for key in led_to}
+        jumped = find_jumps(step.values, led_to, before)
+        apart = ends - held.last_misfit[lanes]
+        in_a_row = (apart == 1) | ((apart == 2) & (self.runs.stop[held.run[lanes]] == 1))  # a first step always fits
+        misfits = np.where(in_a_row, held.misfits[lanes] + 1, 1)
+        if (jumped & (misfits >= MOST_MISFITS)).any():
+            raise too_many_misfits(misfit_keys(step.values, led_to))
+        held.misfits[lanes], held.last_misfit[lanes] = misfits, ends
+        if not self.drifted and not jumped.all():
+            self.drifted = misfit_keys(step.some(~jumped).values, {key: led_to[key][~jumped] for key in led_to})
+        return jumped
 
     def _begin(self, step: Step, lanes: Ints, restored: Restored | None) -> None:
         held, arrays, slots = self.lanes, self.pool.arrays, self.pool.take(len(lanes))
@@ -114,9 +146,13 @@ class Store:
         held.index.slots[rows] = slots
         for key in step.following:
             arrays[key][slots] = step.values[key]
-        # Only the oldest episode of a restored lane may go on from steps that are gone.
-        arrays["is_first"][slots] = restored is None or step.first | (held.end[lanes] > 0)
         number, origin = restored or (self.begun, 0)
+        if restored is not None and held.end[lanes[0]] == held.first[lanes[0]]:
+            # Only the oldest episode of a restored lane may go on from steps that are gone.
+            arrays["is_first"][slots], held.headless[lanes] = step.first, origin > 0
+            held.skip(lanes, max(origin, int(held.first[lanes[0]])))
+        else:
+            arrays["is_first"][slots] = True
         held.run[lanes] = self.runs.begin(number + np.arange(len(lanes)), lanes, rows, held.end[lanes], origin)
         self.begun = max(self.begun, number + len(lanes))
 

@@ -6,14 +6,17 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, as_array
+from episodepipes.pipes.replay.ids import NamedRows
 from episodepipes.pipes.replay.steps import conform
 from episodepipes.pipes.replay.store import Store
 
 
-def write_back(
-    store: Store, numbers: Ints, starts: Ints, values: dict[str, Array], time_first: bool, mask: Any
-) -> None:
-    """All is checked before anything is written. The first key says whether there is a time axis."""
+def write_back(store: Store, rows: NamedRows, values: dict[str, Array], time_first: bool, mask: Any) -> Ints:
+    """Write the values, and give the slots that changed.
+
+    All is checked before anything is written. The first key says whether there is a time axis.
+    """
+    numbers, starts = rows.numbers, rows.starts
     assert store.schema is not None
     layouts, key = {key: store.schema.layouts[key] for key in values}, next(iter(values))
     timed = values[key].ndim == len(layouts[key].shape) + 2
@@ -27,5 +30,7 @@ def write_back(
         if mask.shape != lead:
             raise DataError(f"The mask must have one flag for each of the update's {lead} steps, not {mask.shape}.")
         real &= mask.astype(bool)
+    written: Ints = slots[real]
     for key, array in values.items():
-        store.pool.arrays[key][slots[real]] = (array.swapaxes(0, 1) if flipped else array)[real]
+        store.pool.arrays[key][written] = (array.swapaxes(0, 1) if flipped else array)[real]
+    return written

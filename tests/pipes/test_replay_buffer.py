@@ -315,12 +315,3 @@ def test_keys_that_a_folder_cannot_keep_are_refused_at_add(step):
         buffer.add(step)
     buffer.add({"x": 1})
     assert len(buffer) == 1
-
-
-@pytest.mark.parametrize("led_to", [lambda t: np.float32(t + 1.0001), lambda t: np.float32(-t)], ids=["near", "far"])
-def test_a_following_that_drifts_warns_once(led_to):
-    buffer = ep.ReplayBuffer(99)
-    with pytest.warns(ep.DataWarning, match='"x" is not the following= value') as said:
-        for t in range(1, 20):
-            buffer.add({"x": np.float32(t)}, following={"x": led_to(t)})
-    assert len(said) == 1

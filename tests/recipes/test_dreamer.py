@@ -43,6 +43,20 @@ def test_an_episode_of_stacks_goes_on_after_a_state_is_loaded():
     assert len(list(new.buffer.episodes())[-1]) == 7
 
 
+def test_the_oldest_stacks_are_true_or_not_drawn():
+    buffer, added = filled(3, cross_episodes=False)
+    obs, *_, reward, _ = buffer.sample()
+    assert reward.min() == 14 and np.array_equal(obs, added[0][reward.long()])
+
+
+def test_unrelated_transitions_are_taken():
+    buffer = dreamer.ReplayBuffer(20, (1,), 1, 20, 1)
+    for t in range(20):
+        buffer.add([t], [0], [t + 100], 0, False)
+    obs, _, next_obs, *_ = buffer.sample()
+    assert obs.flatten().tolist() == (next_obs - 100).flatten().tolist() == list(range(20))
+
+
 def test_whole_episodes_with_a_shift():
     buffer, added = filled(3)
     buffer._batch_size = 2

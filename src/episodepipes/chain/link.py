@@ -24,8 +24,8 @@ _CHUNK, _BATCHED_CHUNK = 512, 16384  # references that are asked for at once: at
 
 
 class Live(NamedTuple):
-    feed: Callable[[Any], Any]
-    """From the stages since the buffer, the means to draw from it."""
+    feed: Callable[..., Any]
+    """From the stages since the buffer, and the place of the one that asks, the means to draw from it."""
     stages: "tuple[Stage[Any, Any], ...] | None"
     """None once any of them needs whole episodes."""
 
@@ -188,6 +188,8 @@ class Place:
     """Whether its items go to `collate` with no user's code between, so that a batch need not be a list."""
     rows: Rows = Rows()
     rules: Rules = CURRENT
+    path: tuple[Link, ...] = ()
+    """The links that are being opened, from the pipe's last to this one."""
 
     @cached_property
     def key(self) -> int:
@@ -204,7 +206,7 @@ class Place:
     def opened(self, start: int = 0) -> View:
         """The stage's view, whose time is metered."""
         stage, timed = self.link.stage, partial(self.run.meter.timed, self.link.token)
-        view: View = timed(stage._open_, self, start)
+        view: View = timed(stage._open_, replace(self, path=(*self.path, self.link)), start)
         if self.link.attributes and self.rules.attributes:
             shown = ", ".join(f"{name}={text}" for name, text in self.link.attributes.items())
             view = replace(view, order=(*view.order, f"{stage._name_} with {shown}"))

@@ -75,7 +75,7 @@ class Episode:
     `file` is the file that a reader opened it from. A piece of an episode keeps the number, and says in `first_step`
     where it starts. A column may have one row more than `length` (a final observation), which only an offset reaches.
     After a `mix` of episodes, `source` is the place of the pipe that it came from.
-
+    A number below -1 is a replay buffer's, and holds its mark.
 
     `episode[a:b]` is the episode of those steps, and reads nothing.
 
@@ -251,7 +251,7 @@ def common_length(lengths: Mapping[str, int], length_from: str | None, location:
 
 def numbered(item: T, number: int) -> T:
     """The item, with `number` if it is an episode that has none yet."""
-    return replace(item, number=number) if isinstance(item, Episode | Several) and item.number < 0 else item
+    return replace(item, number=number) if isinstance(item, Episode | Several) and item.number == -1 else item
 
 
 def expect_episode(item: object, stage: Any) -> Episode:

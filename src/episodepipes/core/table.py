@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
-from episodepipes.core.draws import Bits, other_than
+from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode, rate_of
 
 _KEPT = 4096  # episodes that were made lately, whose columns may have found something out
@@ -102,6 +102,10 @@ class EpisodeTable(Sequence[Episode]):
     def _others_(self, places: Ints, bits: Bits) -> Ints:
         """For each of these episodes another, as likely as it has steps."""
         return other_than(places, self._steps_before, bits)
+
+    def _goal_steps_(self, places: Ints, bits: Bits) -> Ints:
+        """A random step of each of these episodes, as the goal of another."""
+        return below(bits, np.maximum(self.lengths[places], 1))
 
     def _final_rows_(self, column: Column, places: Ints) -> Array:
         """For a column of `_whole_`: which of these episodes have a final row in it."""

@@ -29,5 +29,5 @@ def targets_of(goal: Goal, number: int, plan: ReadPlan, final_rows: Array) -> Ta
     episodes, steps = np.repeat(own, plan.width, 1), now + distances
     if (other := distances < 0).any():
         episodes[other] = plan.table._others_(episodes[other], for_episode[other])
-        steps[other] = below(for_step[other], np.maximum(lengths[episodes[other]], 1))
+        steps[other] = plan.table._goal_steps_(episodes[other], for_step[other])
     return Targets(episodes, steps, distances)
