@@ -7,7 +7,7 @@ from episodepipes.base.errors import at_least, lists_of_names, one_of
 from episodepipes.chain.bases import Context, Map
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.formats.stored import RangeColumn
+from episodepipes.formats.common.stored import RangeColumn
 from episodepipes.pipes.cache_column import keep_on_disk
 from episodepipes.pipes.cache_forms import Codec
 

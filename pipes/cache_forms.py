@@ -15,9 +15,9 @@ from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import copy_steps
 from episodepipes.core.pictures import channel_axis, is_picture
-from episodepipes.formats import npy
-from episodepipes.formats.jpeg import decode_jpeg, encode_jpeg
-from episodepipes.formats.stored import bytes_of, runs
+from episodepipes.formats.common import npy
+from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
+from episodepipes.formats.common.stored import bytes_of, runs
 from episodepipes.libraries import deflate, pa
 
 Codec = Literal["jpeg", "zstd"]

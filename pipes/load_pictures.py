@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from episodepipes.base.errors import lists_of_names
 from episodepipes.chain.bases import Context, Map
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.formats.picture_files import named_pictures
+from episodepipes.formats.common.picture_files import named_pictures
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from episodepipes.formats.step_files import Calvin
+from episodepipes.formats.calvin.format import Calvin
 from episodepipes.pipes.read import Reader
 
 

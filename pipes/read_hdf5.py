@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from episodepipes.formats.hdf5_format import Hdf5
+from episodepipes.formats.hdf5.format import Hdf5
 from episodepipes.pipes.read import Reader
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from episodepipes.formats.lmdb_format import Lmdb
+from episodepipes.formats.lmdb.format import Lmdb
 from episodepipes.pipes.read import Reader
 
 

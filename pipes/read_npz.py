@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from episodepipes.formats.npz import Npz
+from episodepipes.formats.npz.format import Npz
 from episodepipes.pipes.read import Reader
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from episodepipes.formats.episode_lists import EpisodeLists
+from episodepipes.formats.pickle_lists.format import EpisodeLists
 from episodepipes.pipes.read import Reader
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from episodepipes.formats.tar import Tar
+from episodepipes.formats.tar.format import Tar
 from episodepipes.pipes.read import Reader
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from episodepipes.formats.torch_file import TorchFile
+from episodepipes.formats.torch.format import TorchFile
 from episodepipes.pipes.read import Reader
 
 

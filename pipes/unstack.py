@@ -14,7 +14,7 @@ from episodepipes.core.column import Column, page_length
 from episodepipes.core.cutting import Pieces, Reordered, rows_of
 from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.table import EpisodeTable
-from episodepipes.formats.named_arrays import length_key
+from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.pipes.boundaries import read_flags
 from episodepipes.pipes.cut import Divider, read_counts
 from episodepipes.reading.encoded import ByteRanges, EncodedColumn, FromColumns

@@ -28,7 +28,7 @@ import psutil
 import torch
 
 import episodepipes as ep
-from episodepipes.formats import npy, pickles
+from episodepipes.formats.common import npy, pickles
 from episodepipes.formats.rlds.records import checksum
 from episodepipes.formats.video import index as video_index
 from episodepipes.formats.video.columns import FramesColumn

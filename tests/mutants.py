@@ -15,17 +15,17 @@ import episodepipes
 PACKAGE, TESTS = Path(episodepipes.__file__).parent, Path(__file__).parent
 MUTANTS = {
     "two_pipes_one_through_a_link_then_a_fork_then_a_spawn": (
-        "formats/lmdb_handles.py", "(status.st_dev, status.st_ino),", "path,",
+        "formats/lmdb/handles.py", "(status.st_dev, status.st_ino),", "path,",
     ),
     "two_forked_children_read_different_members_at_once": (
         "storage/file.py", "with _Metered(self._path) as local:",
         "with nullcontext(vars(self).setdefault('shared', _Metered(self._path))) as local:",
     ),
     "a_reader_gets_the_old_episode_or_the_new_and_never_a_mixture": (
-        "formats/npz.py", "if replace(member, offset=0) == replace(self.member, offset=0):", "if True:",
+        "formats/npz/format.py", "if replace(member, offset=0) == replace(self.member, offset=0):", "if True:",
     ),
     "sixteen_steps_of_a_long_uncompressed_file_cost_about_their_bytes": (
-        "formats/npz.py", "member.size > READ_WHOLE", "False",
+        "formats/npz/format.py", "member.size > READ_WHOLE", "False",
     ),
     "any_order_gives_the_frames_of_decoding_from_the_start": (
         "formats/video/decoder.py", "int(video.firsts[group]) + len(dropped)", "int(video.firsts[group])",
@@ -36,7 +36,7 @@ MUTANTS = {
         "pipes/filter.py", "if errors and len(errors) == position + 1:", "if False:",
     ),
     "one_image_and_a_hundred_actions_decode_one_image": (
-        "formats/lmdb_columns.py", "blocks=1 if series.codec.costly else 64", "blocks=64",
+        "formats/lmdb/columns.py", "blocks=1 if series.codec.costly else 64", "blocks=64",
     ),
     "thousands_of_videos_under_a_low_limit_on_open_files": (
         "formats/video/pool.py", "        self._remove(decoder)\n        decoder.close()",

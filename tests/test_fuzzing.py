@@ -13,7 +13,7 @@ import torch
 
 import episodepipes as ep
 import fuzz
-from episodepipes.formats import npy, pickles
+from episodepipes.formats.common import npy, pickles
 from support import opened
 
 

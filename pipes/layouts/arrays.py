@@ -10,14 +10,14 @@ from typing import Any
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.names import keys_named
 from episodepipes.core.column import Column
-from episodepipes.formats import hdf5
-from episodepipes.formats.episode_lists import holds_list, suggest_names
-from episodepipes.formats.mapped_tensordict import MappedTensorDict
-from episodepipes.formats.npz import read_arrays
-from episodepipes.formats.picture_files import PICTURE, rule_for
-from episodepipes.formats.stored import BATCH_DIMS, Stored
+from episodepipes.formats.common.picture_files import PICTURE, rule_for
+from episodepipes.formats.common.stored import BATCH_DIMS, Stored
+from episodepipes.formats.common.whole import content
+from episodepipes.formats.hdf5 import access as hdf5
+from episodepipes.formats.npz.format import read_arrays
+from episodepipes.formats.pickle_lists.format import holds_list, suggest_names
+from episodepipes.formats.tensordict.format import MappedTensorDict
 from episodepipes.formats.usual_names import ACTIONS, REWARDS
-from episodepipes.formats.whole import content
 from episodepipes.libraries import h5py
 from episodepipes.pipes.cut import cut
 from episodepipes.pipes.layouts.flat import guess_flat

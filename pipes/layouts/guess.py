@@ -11,7 +11,7 @@ from episodepipes.base.errors import DataError
 from episodepipes.base.names import keys_named
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
-from episodepipes.formats.named_arrays import length_key
+from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.usual_names import NEXT_OBSERVATIONS, OBSERVATIONS
 from episodepipes.pipes.boundaries import read_flags
 

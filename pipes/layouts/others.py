@@ -5,10 +5,10 @@ import re
 from dataclasses import replace
 
 from episodepipes.base.errors import DataError
-from episodepipes.formats.donkey import MANIFEST, Donkey
-from episodepipes.formats.lmdb_columns import kinds_of_key
-from episodepipes.formats.lmdb_handles import get_values
-from episodepipes.formats.minari_arrow import MinariArrow
+from episodepipes.formats.donkey.format import MANIFEST, Donkey
+from episodepipes.formats.lmdb.columns import kinds_of_key
+from episodepipes.formats.lmdb.handles import get_values
+from episodepipes.formats.minari.format import MinariArrow
 from episodepipes.pipes.join import join
 from episodepipes.pipes.layouts.arrays import shorter_key
 from episodepipes.pipes.layouts.found import Found, Recognised

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from episodepipes.base.errors import DataError, StorageError, at_least, one_of, quoted, redacted
+from episodepipes.formats.calvin.format import ANNOTATIONS, SPLITS
 from episodepipes.formats.lerobot.metadata import INFO
-from episodepipes.formats.step_files import ANNOTATIONS, SPLITS
 from episodepipes.pipes.layouts import arrays, others
 from episodepipes.pipes.layouts.found import Found, Recognised
 from episodepipes.pipes.layouts.named_folders import NamedFolders

@@ -7,7 +7,7 @@ import numpy as np
 from episodepipes.base.errors import quoted
 from episodepipes.core.arrays import Array
 from episodepipes.formats import usual_names
-from episodepipes.formats.named_arrays import length_key
+from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.pipes.boundaries import Stretches
 from episodepipes.pipes.layouts.guess import (
     MOST_READ,

@@ -16,7 +16,7 @@ from episodepipes.base.errors import StorageError
 from episodepipes.core.arrays import Ints
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
-from episodepipes.formats.npz_writer import NpzWriter
+from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.read_npz import read_npz
 from episodepipes.pipes.replay.saved import Snapshot, arrays_of, left_open, restore, snapshots
 from episodepipes.pipes.replay.store import Store

@@ -15,7 +15,7 @@ from episodepipes.base.errors import PipeError, StateError
 from episodepipes.core.arrays import Ints, as_array
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
-from episodepipes.formats.stored import REPLAY_STEP
+from episodepipes.formats.common.stored import REPLAY_STEP
 from episodepipes.pipes.replay.columns import Stored, whole_of
 from episodepipes.pipes.replay.spans import Spans
 from episodepipes.pipes.replay.steps import Step, parsed_batch

@@ -8,7 +8,7 @@ import numpy as np
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, Layout, as_array
 from episodepipes.core.episode import flattened
-from episodepipes.formats.npz_writer import check_key
+from episodepipes.formats.npz.writer import check_key
 
 FLAGS = "is_first", "is_last", "is_terminal"
 SAVED_KEYS = {f"replay/{name}" for name in ("step", "version", "episode", "env", "first_step")}

@@ -11,7 +11,7 @@ from PIL import Image
 
 from episodepipes.cli import apart
 from episodepipes.cli.main import main
-from episodepipes.formats import hdf5
+from episodepipes.formats.hdf5 import access as hdf5
 from episodepipes.testing import made_research, made_robots
 from episodepipes.testing.made_robots import write_robomimic
 from robots import write_lerobot

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from episodepipes.formats import jpeg
+from episodepipes.formats.common import jpeg
 from support import run_script, write_npz
 from videos import painted, write_video
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.formats import pickles
-from episodepipes.formats.pickled_vectors import stack_vectors, vector
+from episodepipes.formats.common import pickles
+from episodepipes.formats.common.pickled_vectors import stack_vectors, vector
 
 PROTOCOLS = pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 GRID = torch.arange(24.0).reshape(2, 3, 4)

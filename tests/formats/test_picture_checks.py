@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import episodepipes as ep
-from episodepipes.formats import jpeg, picture_checks
-from episodepipes.formats.codecs import Codec
-from episodepipes.formats.pictures import decode_picture
+from episodepipes.formats.common import jpeg, picture_checks
+from episodepipes.formats.common.pictures import decode_picture
+from episodepipes.formats.lmdb.codecs import Codec
 from episodepipes.formats.rlds.decoding import item
 from episodepipes.formats.rlds.description import Feature
 from episodepipes.formats.video import demuxer

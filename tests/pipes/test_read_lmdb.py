@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import episodepipes as ep
-from episodepipes.formats import codecs
-from episodepipes.formats.lmdb_handles import get_values, transaction
+from episodepipes.formats.lmdb import codecs
+from episodepipes.formats.lmdb.handles import get_values, transaction
 from support import in_fork, plain, resources, run_script, write_lmdb
 
 OWNERS = [0] * 12 + [1] + [2] * 3

@@ -134,7 +134,7 @@ def test_garbage_from_h5py_does_not_stop_a_download(tmp_path, http):
         file.create_dataset("x", data=np.ones((50, 100_000), np.uint8), chunks=(1, 100_000))
     code = """
         import faulthandler, gc, sys, h5py, episodepipes as ep
-        from episodepipes.formats.watched import Watched
+        from episodepipes.formats.hdf5.watched import Watched
         from fsspec.asyn import get_loop
 
         def read(self, count, real=Watched.read):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.formats import zips
+from episodepipes.formats.common import zips
 from episodepipes.recipes import genrl
 from episodepipes.storage import locks
 from support import arrays, contents, count_bytes, episodes, in_fork, opened, write_npz

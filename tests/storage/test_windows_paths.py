@@ -10,7 +10,7 @@ from PIL import Image
 
 import episodepipes as ep
 from episodepipes.cli.main import main
-from episodepipes.formats import picture_files
+from episodepipes.formats.common import picture_files
 from episodepipes.storage import file, listing
 from episodepipes.testing import made_formats, made_robots
 from support import contents, write_npz

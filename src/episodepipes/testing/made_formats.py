@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.formats.jpeg import encode_jpeg
+from episodepipes.formats.common.jpeg import encode_jpeg
 from episodepipes.formats.rlds.records import checksum
 from episodepipes.testing.made_research import write_mp4
 from episodepipes.testing.made_robots import made_up

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from episodepipes.core.arrays import Array
-from episodepipes.formats.jpeg import encode_jpeg
+from episodepipes.formats.common.jpeg import encode_jpeg
 from episodepipes.libraries import av, h5py, lmdb
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session, Slice
+from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.lerobot.columns import DataFile
 from episodepipes.formats.lerobot.depth import DepthCodes, Millimetres
 from episodepipes.formats.lerobot.metadata import Listed
-from episodepipes.formats.once import Lazy
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.formats.video.index import open_video
 from episodepipes.formats.video.times import listed_times

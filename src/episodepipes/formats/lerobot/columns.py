@@ -13,10 +13,10 @@ from episodepipes.extending import (
     Session,
     Slice,
 )
+from episodepipes.formats.common.once import Lazy
+from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.lerobot.depth import Millimetres
 from episodepipes.formats.lerobot.features import Feature
-from episodepipes.formats.once import Lazy
-from episodepipes.formats.pictures import Pictures
 from episodepipes.formats.tables.row_groups import RowGroups
 
 

@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from episodepipes.extending import DataError, File, quoted
+from episodepipes.formats.common.whole import content, parsing, understanding
 from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.tables.json_table import from_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
-from episodepipes.formats.whole import content, parsing, understanding
 
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")

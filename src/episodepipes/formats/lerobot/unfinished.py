@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from episodepipes.extending import DataError, File, Folder
+from episodepipes.formats.common.whole import content, parsing
 from episodepipes.formats.lerobot.metadata import INFO
-from episodepipes.formats.whole import content, parsing
 
 WORK = ".write_lerobot"
 OLD = f"{WORK}/old"

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session, layout_of
-from episodepipes.formats.jpeg import jpeg_shape
-from episodepipes.formats.pictures import JPEG_START
+from episodepipes.formats.common.jpeg import jpeg_shape
+from episodepipes.formats.common.pictures import JPEG_START
+from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, runs
+from episodepipes.formats.common.whole import parsing, understanding
 from episodepipes.formats.rlds import decoding, protobuf
 from episodepipes.formats.rlds.description import Feature
 from episodepipes.formats.rlds.records import Record, reader
-from episodepipes.formats.stored import READ_WHOLE, RangeColumn, runs
-from episodepipes.formats.whole import parsing, understanding
 
 _SMALL_RECORD = 2**20  # bytes up to which a record is read whole and checked for any key, with no note on disk
 _LARGE_STEP = 4096  # bytes

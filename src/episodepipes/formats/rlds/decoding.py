@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, DataError
-from episodepipes.formats.jpeg import decode_jpeg
-from episodepipes.formats.picture_checks import open_picture
-from episodepipes.formats.pictures import JPEG_START
+from episodepipes.formats.common.jpeg import decode_jpeg
+from episodepipes.formats.common.picture_checks import open_picture
+from episodepipes.formats.common.pictures import JPEG_START
 from episodepipes.formats.rlds.description import Feature
 from episodepipes.formats.tables.table import objects
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.extending import DataError, File, StorageError
-from episodepipes.formats.shapes import check_shape
-from episodepipes.formats.whole import content, parsing, understanding
+from episodepipes.formats.common.shapes import check_shape
+from episodepipes.formats.common.whole import content, parsing, understanding
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 _USUAL_NAME = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

@@ -15,12 +15,12 @@ from episodepipes.extending import (
     LazyColumns,
     lists_of_names,
 )
-from episodepipes.formats.named_arrays import named_keys
+from episodepipes.formats.common.named_arrays import named_keys
+from episodepipes.formats.common.whole import parsing
 from episodepipes.formats.rlds.columns import by_step, column
 from episodepipes.formats.rlds.decoding import parts_of
 from episodepipes.formats.rlds.description import Feature, Info, features_beside, info_beside
 from episodepipes.formats.rlds.records import Index, Record
-from episodepipes.formats.whole import parsing
 
 
 @dataclass(eq=False)

@@ -11,12 +11,12 @@ from typing import IO
 import numpy as np
 
 from episodepipes.extending import DataError, File, Ints, SlowProgress
-from episodepipes.formats.once import Lazy
+from episodepipes.formats.common.once import Lazy
+from episodepipes.formats.common.stored import placeholder
 from episodepipes.formats.rlds import protobuf
 from episodepipes.formats.rlds.decoding import parts_of
 from episodepipes.formats.rlds.description import Feature
 from episodepipes.formats.rlds.protobuf import BYTES, Entry, Read
-from episodepipes.formats.stored import placeholder
 from episodepipes.libraries import google_crc32c
 
 _HEADER, _CHECK = struct.Struct("<QI"), struct.Struct("<I")

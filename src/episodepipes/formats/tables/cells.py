@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session
+from episodepipes.formats.common.whole import parsing
 from episodepipes.formats.tables.pages import CODECS, decompressed, pages
 from episodepipes.formats.tables.parquet_table import ParquetTable
-from episodepipes.formats.whole import parsing
 from episodepipes.libraries import pa
 
 _MOST_WASTE = 2 * 2**20  # bytes decompressed beside a cell. With more, its group is read whole, and cached.

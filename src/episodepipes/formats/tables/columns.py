@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, DataError, EncodedColumn, File, Ints, Session, layout_of
+from episodepipes.formats.common.whole import parsing
 from episodepipes.formats.tables.table import Table, objects
-from episodepipes.formats.whole import parsing
 
 
 @dataclass(frozen=True)

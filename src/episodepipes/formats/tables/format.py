@@ -25,12 +25,12 @@ from episodepipes.extending import (
     one_of,
     quoted,
 )
+from episodepipes.formats.common.whole import content, parsing
 from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
 from episodepipes.formats.tables.csv_table import CsvTable
 from episodepipes.formats.tables.json_table import from_json, from_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.formats.tables.table import Table
-from episodepipes.formats.whole import content, parsing
 
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _FORMATS |= {".parquet": "parquet", ".pq": "parquet"}

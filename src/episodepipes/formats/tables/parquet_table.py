@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, CodecError, DataError, File, PipeError
+from episodepipes.formats.hdf5.watched import Watched
 from episodepipes.formats.tables.table import Table, objects
-from episodepipes.formats.watched import Watched
 from episodepipes.libraries import pa, pq
 
 

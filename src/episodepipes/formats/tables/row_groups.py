@@ -15,9 +15,9 @@ from episodepipes.extending import (
     layout_of,
     quoted,
 )
+from episodepipes.formats.common.whole import parsing
 from episodepipes.formats.tables.cells import Cells
 from episodepipes.formats.tables.parquet_table import ParquetTable
-from episodepipes.formats.whole import parsing
 
 
 class RowGroups:

@@ -17,7 +17,7 @@ from episodepipes.extending import (
     Ints,
     PerProcess,
 )
-from episodepipes.formats.stored import bytes_of, runs
+from episodepipes.formats.common.stored import bytes_of, runs
 from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start

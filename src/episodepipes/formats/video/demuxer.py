@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any
 
 from episodepipes.extending import CodecError, DataError, File
-from episodepipes.formats.picture_checks import MOST_PIXELS, check_pixels
-from episodepipes.formats.stored import placeholder
+from episodepipes.formats.common.picture_checks import MOST_PIXELS, check_pixels
+from episodepipes.formats.common.stored import placeholder
+from episodepipes.formats.hdf5.watched import Watched
 from episodepipes.formats.video import versions
-from episodepipes.formats.watched import Watched
 from episodepipes.libraries import av
 
 # Other formats include playlists, which would make FFmpeg open whatever files and URLs they name.

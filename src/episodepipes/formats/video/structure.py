@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 
 from episodepipes.extending import DataError
-from episodepipes.formats.watched import Watched
+from episodepipes.formats.hdf5.watched import Watched
 
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
 # What a Matroska segment and its clusters may hold. A live recording leaves their sizes open, so both come as one run.

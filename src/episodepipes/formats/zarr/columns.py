@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
-from episodepipes.formats.stored import READ_WHOLE, bytes_of, check_claim, runs
-from episodepipes.formats.whole import parsing
+from episodepipes.formats.common.stored import READ_WHOLE, bytes_of, check_claim, runs
+from episodepipes.formats.common.whole import parsing
+from episodepipes.formats.common.zips import naming
 from episodepipes.formats.zarr import blosc
 from episodepipes.formats.zarr.metadata import Described, Place
 from episodepipes.formats.zarr.stores import Store
-from episodepipes.formats.zips import naming
 
 _MOST_LACKING = 2**20
 _LARGE_STEP = 8192  # bytes

@@ -21,13 +21,13 @@ from episodepipes.extending import (
     natural,
     one_of,
 )
-from episodepipes.formats.named_arrays import NamedArrays, length_key
-from episodepipes.formats.stored import Held, Stored
-from episodepipes.formats.whole import content, parsing, understanding
+from episodepipes.formats.common.named_arrays import NamedArrays, length_key
+from episodepipes.formats.common.stored import Held, Stored
+from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.zips import naming
 from episodepipes.formats.zarr.columns import ZarrArray
 from episodepipes.formats.zarr.metadata import Described, described
 from episodepipes.formats.zarr.stores import InFolder, InZip, Store
-from episodepipes.formats.zips import naming
 
 ENDS = "meta/episode_ends"
 _INSIDE = re.compile(rf"(?<=\.zarr)/.*|/{ENDS}/.*|/(zarr\.json|\.zgroup)$")

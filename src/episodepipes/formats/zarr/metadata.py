@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import DataError
-from episodepipes.formats.shapes import check_shape
-from episodepipes.formats.stored import check_claim
+from episodepipes.formats.common.shapes import check_shape
+from episodepipes.formats.common.stored import check_claim
 from episodepipes.formats.zarr.codecs import Codec, Decoder
 
 Place = tuple[int, ...]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, DataError
-from episodepipes.formats.picture_checks import MOST_PIXELS
+from episodepipes.formats.common.picture_checks import MOST_PIXELS
 from episodepipes.libraries import imagecodecs
 
 PICTURES = {

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 from episodepipes.extending import ByteRanges, File, Folder
-from episodepipes.formats import zips
-from episodepipes.formats.stored import placeholder
+from episodepipes.formats.common import zips
+from episodepipes.formats.common.stored import placeholder
 
 _OF_MEMBER = ("header_offset", "compress_size", "file_size", "compress_type", "flag_bits", "CRC")
 _LOCAL_HEADER = 1024  # bytes that one is taken to stay within, when downloading ahead

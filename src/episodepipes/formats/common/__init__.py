@@ -1,0 +1,1 @@
+"""What several formats share: zip, npy, pickles, pictures and named arrays."""

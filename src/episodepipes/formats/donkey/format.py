@@ -1,0 +1,53 @@
+"""Donkey Car's tubs: `manifest.json`, catalogues with a line for each step, and `images/`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from episodepipes.extending import DataError, Episode, File, Format, cut_up
+from episodepipes.formats.common.picture_files import named_pictures
+from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.tables.json_table import JsonTable, from_json_lines
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(eq=False, kw_only=True)
+class Donkey(Format):
+    """An episode is a stretch of one session with no step deleted."""
+
+    columns: Sequence[str] | None = None
+    missing: float | None = None
+
+    suffixes = (MANIFEST,)
+    many = True
+
+    def open(self, file: File) -> Sequence[Episode]:
+        with parsing(file), understanding("Donkey Car"):
+            keys, kinds, _, _, catalogues = map(json.loads, content(file).splitlines()[:5])
+            deleted = set(catalogues.get("deleted_indexes", ()))
+            parts = [file.sibling(path.rpartition("/")[2]) for path in catalogues["paths"]]
+            pictures = [key for key, kind in zip(keys, kinds, strict=True) if kind == "image_array"]
+        rows = []
+        for part in parts:
+            with parsing(part), understanding("Donkey Car"):
+                rows += [
+                    row for row in from_json_lines(content(part).decode()).records() if row["_index"] not in deleted
+                ]
+        with parsing(file), understanding("Donkey Car"):
+            if not rows:
+                raise DataError("it has no steps that are not deleted")
+            table = JsonTable(rows, lambda row: f"step {rows[row]['_index']}")
+            arrays = {key: table.array(key, self.missing) for key in self.columns or table.names}
+            goes_on = [
+                (row["_index"] + 1, row.get("_session_id")) == (after["_index"], after.get("_session_id"))
+                for row, after in pairwise(rows)
+            ]
+        whole = Episode.from_arrays(arrays, id=file.id.removesuffix(MANIFEST).rstrip("/") or "tub")
+        columns = {key: named_pictures(file, whole[key], key) if key in pictures else whole[key] for key in whole}
+        return cut_up(
+            replace(whole, columns=columns, location=file.url), np.flatnonzero(~np.array([False, *goes_on, False]))
+        )

@@ -1,0 +1,1 @@
+"""HDF5 files, with the conventions of robomimic, ALOHA and Minari."""

@@ -1,0 +1,162 @@
+"""The datasets of an HDF5 file, as lazy columns."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    EncodedColumn,
+    File,
+    Ints,
+    Layout,
+    Session,
+    WholeArray,
+    as_step,
+)
+from episodepipes.formats.common.stored import READ_WHOLE, Held, RangeColumn, Stored, check_claim, runs
+from episodepipes.formats.common.zips import naming
+from episodepipes.formats.hdf5.access import dataset_at, layout_at, place_of, reading, values_of
+from episodepipes.libraries import h5py
+
+_LEAST_READ = 2**16  # bytes
+_LONGEST_HELD = 256  # characters
+
+
+@dataclass(frozen=True, slots=True)
+class Dataset:
+    """One dataset, whose first axis may be time."""
+
+    file: File
+    path: str
+    whole: Layout
+    offset: int | None
+    block: int | None
+    """The rows that are read together."""
+
+    @classmethod
+    def at(cls, file: File, root: h5py.File, path: str, max_bytes: int) -> Stored:
+        dataset = dataset_at(file, root, path)
+        if dataset.shape is None:
+            return Held(None)
+        step = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
+        block = dataset.chunks[0] if dataset.chunks and dataset.id.get_create_plist().get_nfilters() else None
+        with naming(file, path):
+            check_claim(step * (block or 1), max_bytes)
+        if step < _LEAST_READ and not dataset.dtype.hasobject:  # h5py is too slow to be asked for less
+            block = block or (dataset.chunks[0] if dataset.chunks and step * dataset.chunks[0] <= 2**24 else 1)
+            block *= -(-_LEAST_READ // max(step * block, 1))
+        return cls(file, path, layout_at(dataset, dataset.shape), place_of(dataset), block)
+
+    @property
+    def rows(self) -> int | None:
+        return self.whole.shape[0] if self.whole.shape else None
+
+    def column(self, *, per_step: bool) -> Column:
+        shape, dtype = self.whole
+        if not per_step or self.whole.nbytes <= READ_WHOLE // (64 if dtype.hasobject else 1):
+            return _Whole(self, per_step)
+        return _Sliced(self) if self.offset is None else RangeColumn(self.file, self.path, self.offset, shape, dtype)
+
+    def byte_ranges(self, start: int, stop: int) -> ByteRanges:
+        """Where these rows lie, in a remote file."""
+        if not self.file.remote:
+            return []
+        if self.offset is not None:
+            return [(self.file, self.offset, self.offset + self.whole.nbytes)]
+        with reading(self.file) as root:
+            return stored_at(self.file, root[self.path], start, stop)
+
+    def read(self, rows: Any, out: Array) -> None:
+        with reading(self.file) as root:
+            out[...] = values_of(root[self.path], rows)
+
+
+def stored_at(file: File, dataset: h5py.Dataset, start: int, stop: int) -> list[tuple[File, int, int]]:
+    if dataset.chunks is None:
+        return [(file, offset := dataset.id.get_offset() or 0, offset + dataset.id.get_storage_size())]
+    rows, *rest = dataset.chunks
+    across = (range(0, size, part) for size, part in zip(dataset.shape[1:], rest, strict=True))
+    chunks = map(dataset.id.get_chunk_info_by_coord, product(range(start - start % rows, stop, rows), *across))
+    return [(file, chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks if chunk.size]
+
+
+class _Whole(EncodedColumn, WholeArray):
+    cheap_below = math.inf
+
+    def __init__(self, dataset: Dataset, per_step: bool) -> None:
+        shape = dataset.whole.shape if per_step else (1, *dataset.whole.shape)
+        super().__init__(shape[0], shape[1:], dataset.whole.dtype, identity=(dataset.file, dataset.path, per_step))
+        self._dataset = dataset
+
+    def by_rows(self) -> Column:
+        return self._dataset.column(per_step=True)
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return self._dataset.byte_ranges(0, self._dataset.rows or 1)
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        self._dataset.read((), out.reshape(self._dataset.whole.shape))
+
+
+class _Sliced(EncodedColumn):
+    """Read through HDF5: by the chunk, unless each step is large and stored on its own."""
+
+    unit = "step"
+    cheap_below = 2**20
+
+    def __init__(self, dataset: Dataset) -> None:
+        (shape, dtype), size = dataset.whole, dataset.block or 1
+        identity = dataset.file, dataset.path
+        super().__init__(shape[0], shape[1:], dtype, identity=identity, blocks=size, unit="block" if size > 1 else None)
+        self._dataset = dataset
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return self._dataset.byte_ranges(int(rows[0]), int(rows[-1]) + 1)
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        for first, run in runs(rows, out):
+            self._dataset.read(slice(first, first + len(run)), run)
+
+
+class Attribute(EncodedColumn):
+    """A large one, such as the description of its scene that robomimic gives each episode."""
+
+    rows = None
+    cheap_below = math.inf
+
+    def __init__(self, file: File, owner: str, name: str) -> None:
+        super().__init__(1, identity=(file, owner, name))
+        self._file, self.owner, self.name = file, owner, name
+
+    def column(self, *, per_step: bool) -> Column:
+        return self
+
+    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+        with reading(self._file) as root:
+            return as_step(_value_of(root[self.owner], self.name))[None]
+
+
+def attribute(file: File, owner: h5py.Group, name: str) -> Stored:
+    value = _value_of(owner, name)
+    small = len(value) <= _LONGEST_HELD if isinstance(value, str) else isinstance(value, np.number | np.bool_ | None)
+    return Held(value) if small else Attribute(file, owner.name, name)
+
+
+def attributes_above(file: File, root: h5py.File, path: str) -> dict[str, Stored]:
+    """Those of the groups that hold `path`, of which the nearest prevails."""
+    parts = path.split("/")
+    owners = [root["/" + "/".join(parts[:depth])] for depth in range(len(parts))]
+    return {name: attribute(file, owner, name) for owner in owners for name in owner.attrs}
+
+
+def _value_of(owner: h5py.Group, name: str) -> Any:
+    value = owner.attrs[name]
+    return None if isinstance(value, h5py.Empty) else bytes(value) if isinstance(value, bytes) else value

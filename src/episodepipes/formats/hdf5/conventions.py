@@ -1,0 +1,111 @@
+"""The conventions of robomimic, ALOHA and Minari within HDF5."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from episodepipes.extending import (
+    Column,
+    DataError,
+    File,
+    MissingKeyError,
+    natural,
+    quoted,
+)
+from episodepipes.formats.common.pictures import JPEG_START, Pictures
+from episodepipes.formats.common.stored import Stored
+from episodepipes.formats.hdf5.columns import Dataset
+from episodepipes.libraries import h5py
+
+_LENGTHS = ("num_samples", "total_steps")  # robomimic's and Minari's
+_SMALLEST_JPEG = 100  # bytes
+UNTIMED = ("compress_len",)  # ALOHA's is [cameras, T]
+
+
+def episode_groups(file: File, root: h5py.File, template: str, subset: str | None) -> dict[str, int]:
+    """The path of each episode's group, in order, with its number: its own, or else its place among all."""
+    folder, _, name = template.rpartition("/")
+    pattern, parent = re.compile("(.+)".join(map(re.escape, name.split("{episode}")))), root.get(folder or "/")
+    names = sorted(filter(pattern.fullmatch, parent), key=natural) if isinstance(parent, h5py.Group) else []
+    if not (names := [name for name in names if isinstance(parent.get(name), h5py.Group)]):
+        there = parent if isinstance(parent, h5py.Group) else root
+        raise DataError(f'{file}: no group is named like "{template}"; "{there.name}" has {quoted(there, 8)}.')
+    labels = [pattern.sub(r"\1", name) for name in names]
+    own = [int(label) for label in labels if label.isdecimal() and len(label) < 10]
+    numbers = dict(zip(names, own if len(set(own)) == len(names) else range(len(names)), strict=True))
+    chosen = set(names) if subset is None else _subset(file, root, subset)
+    if absent := sorted(chosen - set(names), key=natural):
+        raise DataError(f'{file}: the subset "{subset}" names {quoted(absent, 5)}, which it lacks.')
+    return {f"{folder}/{name}".lstrip("/"): number for name, number in numbers.items() if name in chosen}
+
+
+def _subset(file: File, root: h5py.File, subset: str) -> set[str]:
+    if not isinstance(listed := root.get(f"mask/{subset}"), h5py.Dataset):
+        raise MissingKeyError(f'{file}: no subset "{subset}"; it has {quoted(root.get("mask", ()))}.')
+    if not len(listed):
+        raise DataError(f'{file}: the subset "{subset}" is empty.')
+    return set(listed.asstr("utf-8")[()])
+
+
+def declared_length(group: h5py.Group) -> int | None:
+    for name in _LENGTHS:
+        if isinstance(value := group.attrs.get(name), int | np.integer):
+            return int(value)
+    return None
+
+
+def once_an_episode(episodes: list[Mapping[str, Stored]], lengths: list[int | None]) -> set[str]:
+    """The keys with one row however long their episode is. In an episode of one step, only the others can tell."""
+    longer = [
+        arrays
+        for arrays, length in zip(episodes, lengths, strict=True)
+        if (max((array.rows or 0 for array in arrays.values()), default=0) if length is None else length) > 1
+    ]
+    single = {key for arrays in longer for key, array in arrays.items() if array.rows == 1}
+    return single - {key for arrays in longer for key, array in arrays.items() if array.rows != 1} | set(UNTIMED)
+
+
+def with_pictures(stored: Stored, root: h5py.File, order: str | None) -> Stored:
+    """A dataset whose rows are JPEGs as those pictures.
+
+    ALOHA has OpenCV encode RGB, which takes it for BGR. Minari stores one channel just where it declares `[H, W]`.
+    """
+    if order is None or not isinstance(stored, Dataset) or not stored.rows or not _starts_as_jpeg(stored, root):
+        return stored
+    aloha = "compress" in root.attrs or UNTIMED[0] in root
+    minari = "total_steps" in root[stored.path.partition("/")[0]].attrs
+    return JpegRows(stored, order == "bgr" or (order == "auto" and aloha), () if minari else (3,))
+
+
+def _starts_as_jpeg(stored: Dataset, root: h5py.File) -> bool:
+    shape, dtype = stored.whole
+    first: Any
+    if dtype == np.uint8 and len(shape) == 2 and shape[1] >= _SMALLEST_JPEG:
+        first = root[stored.path][0, :3]
+    elif dtype.hasobject and len(shape) == 1:
+        first = root[stored.path][0]
+        if not isinstance(first, bytes | np.ndarray) or len(first) < _SMALLEST_JPEG:
+            return False
+    else:
+        return False
+    return bytes(first[:3]) == JPEG_START
+
+
+@dataclass(frozen=True)
+class JpegRows:
+    dataset: Dataset
+    swapped: bool
+    grey: tuple[int, ...]
+
+    @property
+    def rows(self) -> int | None:
+        return self.dataset.rows
+
+    def column(self, *, per_step: bool) -> Column:
+        rows, label = self.dataset.column(per_step=per_step), f'{self.dataset.file}: "{self.dataset.path}"'
+        return Pictures(rows, label, swapped=self.swapped, grey=self.grey) if per_step else rows

@@ -1,0 +1,1 @@
+"""LMDB databases with one key for each step."""

@@ -1,0 +1,131 @@
+"""How an LMDB's keys are named and its values coded, and the episodes that they make."""
+
+import os
+import posixpath
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from episodepipes.extending import (
+    DataError,
+    Episode,
+    File,
+    Folder,
+    Format,
+    Location,
+    Slice,
+    StorageError,
+    common_length,
+    quoted,
+)
+from episodepipes.formats.common.key_templates import Template
+from episodepipes.formats.lmdb.codecs import Codec, CodecSpec
+from episodepipes.formats.lmdb.columns import LmdbColumn, Series, fetch
+from episodepipes.formats.lmdb.index import Span, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
+
+
+class Keys:
+    def __init__(
+        self,
+        keys: Mapping[str, str],
+        codec: CodecSpec,
+        codecs: Mapping[str, CodecSpec],
+        episode_key: str | None,
+        done_key: str | None,
+        last_step_key: str | None,
+    ) -> None:
+        self.templates = {name: Template(text) for name, text in keys.items()}
+        self.per_step = [name for name, template in self.templates.items() if "step" in template.names]
+        self.markers = {key: Template(key) for key in (episode_key, done_key) if key is not None}
+        if not self.per_step:
+            raise ValueError('An LMDB needs at least one key with {step} in it, such as "image_{step}".')
+        nested = {"episode" in self.templates[name].names for name in self.per_step}
+        self.nested = True in nested
+        """Whether the columns' keys name their episode."""
+        if len(nested) > 1 or (self.markers and self.nested):
+            raise ValueError("Tell episodes apart in one way: episode_key, done_key, or {episode} in every column.")
+        for marker, template in self.markers.items():
+            if template.names != ["step"]:
+                raise ValueError(f'episode_key and done_key are templates with {{step}}; "{marker}" is not.')
+        names = [*keys, *self.markers, *([last_step_key] if last_step_key else [])]
+        if unknown := codecs.keys() - set(names):
+            raise ValueError(f"codecs names {quoted(sorted(unknown))}, but the keys are {quoted(names)}.")
+        self.codecs = {name: Codec(codecs.get(name, codec)) for name in names}
+
+
+@dataclass(eq=False)
+class Lmdb(Format):
+    keys: Mapping[str, str]
+    _: KW_ONLY
+    codec: CodecSpec = "pickle"
+    codecs: Mapping[str, CodecSpec] = field(default_factory=dict)
+    episode_key: str | None = None
+    done_key: str | None = None
+    last_step_key: str | None = None
+    length_from: str | None = None
+
+    suffixes = (".mdb",)
+    many = True
+
+    def __post_init__(self) -> None:
+        keys = Keys(self.keys, self.codec, self.codecs, self.episode_key, self.done_key, self.last_step_key)
+        self._templates, self._per_step, self._codecs = keys.templates, keys.per_step, keys.codecs
+        if len(keys.markers) > 1:
+            raise ValueError("Tell episodes apart in one way: episode_key, done_key, or {episode} in every column.")
+        if self.length_from is not None and (keys.markers or self.length_from not in self._per_step):
+            raise ValueError("length_from must name a column, and goes with neither episode_key nor done_key.")
+
+    def _spans(self, file: File) -> dict[str, list[Span]]:
+        """Each column's steps in each episode."""
+        templates = {name: self._templates[name] for name in self._per_step}
+        marker = self.episode_key or self.done_key
+        if marker is None:
+            return scan_alike(file, templates)
+        (whole,) = scan(file, Template(marker))
+        check_nothing_outside(file, whole, templates.values(), marker)
+        spans = (by_label if self.episode_key else by_flag)(file, whole, Template(marker), self._codecs[marker])
+        return dict.fromkeys(templates, spans)
+
+    def _check_last_step(self, file: File, key: str, final: Span) -> None:
+        stored = single(file, key.encode(), fetch(file, [key.encode()])[0], self._codecs[key])
+        if str(stored) != str(found := final.first + final.length - 1):
+            raise DataError(f'{file}: "{key}" says the last step is {stored}, but the keys end at {found}.')
+
+    def find(self, item: File | Location, storage_options: Mapping[str, Any] | None) -> Hashable:
+        if not isinstance(item, File) and not os.fspath(item).endswith(".mdb"):
+            with suppress(StorageError):  # a store has no sure way to tell a folder
+                return Folder.at(item, storage_options).file("data.mdb")
+        if not isinstance(item, File) and os.path.isdir(item):
+            item = os.path.join(item, "data.mdb")
+        return super().find(item, storage_options)
+
+    def open(self, file: File) -> list[Episode]:
+        spans = self._spans(file)
+        leading = spans[self.length_from or self._per_step[0]]
+        if self.last_step_key is not None:
+            self._check_last_step(file, self.last_step_key, leading[-1])
+        series = {}
+        for name, template in self._templates.items():
+            key = template.key(leading[0].episode, leading[0].first)
+            fetch(file, [key])  # a wrong template is reported now
+            series[name] = Series(file, template, self._codecs[name], key)
+        folder = posixpath.dirname(file.id) if file.name == "data.mdb" else file.id
+        # Steps that are numbered over the whole database make one column, so that a batch is read in one go.
+        first, stop = leading[0].first, leading[-1].first + leading[-1].length
+        marked = self.episode_key or self.done_key
+        spanning = {name: LmdbColumn(series[name], 0, first, stop - first) for name in spans if marked}
+        episodes = []
+        for number, (label, first_step, _) in enumerate(leading):
+            id, location = f"{folder}/{label}" if folder else str(label), f"{file}, episode {label}"
+            lengths = {name: found[number].length for name, found in spans.items()}
+            columns = {
+                name: Slice(spanning[name], first_step - first, size)
+                if marked
+                else LmdbColumn(series[name], label, first_step, size)
+                for name, size in lengths.items()
+            }
+            meta = {name: LmdbColumn(series[name], label, first_step, 1) for name in series if name not in spans}
+            length = common_length(lengths, self.length_from, location)
+            episodes.append(Episode(id, length, columns, meta_columns=meta, location=location))
+        return episodes

@@ -1,0 +1,1 @@
+"""Pickled lists of episodes or of steps."""

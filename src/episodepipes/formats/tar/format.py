@@ -1,0 +1,116 @@
+"""Tar shards in WebDataset's convention, with each sample as an episode."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from episodepipes.extending import DataError, Episode, EpisodeTable, File, Part, SlowProgress, natural, quoted
+from episodepipes.formats.common.named_arrays import NamedArrays, length_key
+from episodepipes.formats.common.picture_files import PICTURE, Contents
+from episodepipes.formats.common.pictures import Pictures
+from episodepipes.formats.common.stored import Stored
+from episodepipes.formats.tar.members import Timed, contents, key_of, listed
+
+Sample = tuple[str, list[tuple[str, int, int]]]
+"""A name, and each of its members' field, start and size."""
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+_FRAME = re.compile(r"(?P<key>.*?)(?P<number>[._-]?[-+]?\d+)\.\w+")
+_OFFSET_FROM_T = re.compile(r"(.*[._-])?t-(0|[1-9]\d*)\.\w+", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Tar(NamedArrays):
+    suffixes = (".tar",)
+    many = True
+
+    def arrays(self, file: File) -> Mapping[str, Stored]:
+        return {}
+
+    def open(self, file: File) -> EpisodeTable:
+        title = f"tar 2 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
+        if (kept := file.recall(title)) is not None:
+            samples, lengths = json.loads(zlib.decompress(kept))
+            shard = _Shard(self, file, samples)
+        else:
+            shard = _Shard(self, file, samples := _samples(listed(file)))
+            with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
+                lengths = [len(shard.episode(place)) for place in progress.over(range(len(samples)))]
+            file.remember(title, zlib.compress(json.dumps([samples, lengths]).encode()))
+        return EpisodeTable([_id(file, name) for name, _ in samples], lengths, shard.episode)
+
+    def episode(self, file: File, sample: Sample) -> Episode:
+        name, members = sample
+        location, arrays = f"{file}, {name}", dict[str, Stored]()
+        if len(parts := {field: Part.of(file, f"{name}.{field}", *place) for field, *place in members}) < len(members):
+            raise DataError(f"{location}: two of its members have one name; give each sample a name of its own.")
+        for key, numbers in _group_frames(parts).items():
+            in_order = _order_frames(numbers, location) if self._wanted(f"{key}.png") else list(numbers)
+            files = [parts.pop(field) for field in in_order]
+            arrays[key] = Timed(
+                Pictures(Contents(len(files), files.__getitem__, (files[0], len(files))), location), location
+            )
+        for field, part in parts.items():
+            if self._wanted(field):
+                found = contents(part, field, self.max_bytes)
+                arrays |= {f"{field}/{key}" if key in arrays else key: array for key, array in found.items()}
+        arrays = {key: arrays[key] for key in self._chosen(location, list(arrays))}
+        timed = {key: array.rows for key, array in arrays.items() if array.rows is not None}
+        frames = [key for key in timed if isinstance(arrays[key], Timed)]
+        usual = min([*filter(None, [length_key(timed)]), *frames], key=timed.__getitem__, default=None)
+        return self._sorted(location, arrays, usual=usual, id=_id(file, name))
+
+    def _wanted(self, field: str) -> bool:
+        """Whether to open it. A bare npz or pickle may hold any key."""
+        asked = {name.partition("/")[0] for name in (*(self.keys or ()), *self.meta, self.length_from or "")}
+        return self.keys is None or key_of(field) in (*asked, "npz", "pkl", "pickle", "pyd", "pt", "pth")
+
+
+def _id(file: File, name: str) -> str:
+    return f"{file.id or file.name}/{name}"
+
+
+def _samples(members: Iterable[tuple[str, int, int]]) -> list[Sample]:
+    """Group the members whose names agree up to the first dot of their last part, wherever in the tar they lie."""
+    samples: dict[str, list[tuple[str, int, int]]] = {}
+    for name, start, size in members:
+        if (found := _NAME.fullmatch(name.removeprefix("./"))) and not re.match("__[^/]*__(/|$)", name):
+            samples.setdefault(found[1], []).append((found[2], start, size))
+    return list(samples.items())
+
+
+def _group_frames(fields: Iterable[str]) -> dict[str, dict[str, str]]:
+    """The pictures that are frames, such as "wrist_001.jpg", by key. Each has its number, with what leads it."""
+    groups: dict[str, dict[str, str]] = {}
+    for field in sorted(fields, key=natural):
+        if PICTURE.search(field) and (found := _FRAME.fullmatch(field)):
+            groups.setdefault(found["key"] or "image", {})[field] = found["number"]
+    return groups
+
+
+def _order_frames(frames: Mapping[str, str], location: str) -> list[str]:
+    """Put frames in the order of time. A hyphen that every one of them has is a separator, and any other is a minus."""
+    hyphenated = all(number.startswith("-") for number in frames.values())
+    if len(frames) > 1 and all(map(_OFFSET_FROM_T.fullmatch, frames)):
+        raise DataError(
+            f"{location}: in {quoted(frames, 3)} the hyphen may be a minus or a separator, so time may run either way; "
+            'name them like "t_-1" or "t_1", or leave them out of keys=.'
+        )
+    times = {int(number[1:] if hyphenated else number.lstrip("._")): field for field, number in frames.items()}
+    if len(times) < len(frames):
+        raise DataError(f"{location}: two of {quoted(frames, 5)} have one number; leave them out of keys=.")
+    return [times[time] for time in sorted(times)]
+
+
+class _Shard:
+    """Opening a video costs as much as reading a window of it, so episodes are kept."""
+
+    def __init__(self, format: Tar, file: File, samples: list[Sample]) -> None:
+        self._format, self._file, self._samples = format, file, samples
+        self._made: dict[int, Episode] = {}
+
+    def episode(self, place: int) -> Episode:
+        if place not in self._made:
+            self._made.setdefault(place, self._format.episode(self._file, self._samples[place]))
+        return self._made[place]

@@ -1,0 +1,1 @@
+"""TensorDicts that were saved as folders."""

@@ -1,0 +1,1 @@
+"""Files from `torch.save`."""
