@@ -15,19 +15,19 @@ from episodepipes.chain.link import Link
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Passthrough, Stage
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.replay import saved
-from episodepipes.pipes.replay.folder import Saver
-from episodepipes.pipes.replay.follower import Follower
-from episodepipes.pipes.replay.ids import NamedRows, Owner
-from episodepipes.pipes.replay.imported import Following, pieces_of, steps_before
-from episodepipes.pipes.replay.lanes import EXTENDED
-from episodepipes.pipes.replay.newest import NewestFirst, Queue
-from episodepipes.pipes.replay.priorities import Priorities, SavedPriorities
-from episodepipes.pipes.replay.source import BufferSource
-from episodepipes.pipes.replay.steps import Rules, Step, arrays_in, flags, parsed, parsed_batch
-from episodepipes.pipes.replay.store import Restored, Store
-from episodepipes.pipes.replay.weights import Recency, StepWeights
-from episodepipes.pipes.replay.write_back import write_back
+from episodepipes.replay import saved
+from episodepipes.replay.folder import Saver
+from episodepipes.replay.follower import Follower
+from episodepipes.replay.ids import NamedRows, Owner
+from episodepipes.replay.imported import Following, pieces_of, steps_before
+from episodepipes.replay.lanes import EXTENDED
+from episodepipes.replay.newest import NewestFirst, Queue
+from episodepipes.replay.priorities import Priorities, SavedPriorities
+from episodepipes.replay.source import BufferSource
+from episodepipes.replay.steps import Rules, Step, arrays_in, flags, parsed, parsed_batch
+from episodepipes.replay.store import Restored, Store
+from episodepipes.replay.weights import Recency, StepWeights
+from episodepipes.replay.write_back import write_back
 from episodepipes.storage.file import Location, resolve
 
 T = TypeVar("T")

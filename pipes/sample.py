@@ -19,9 +19,9 @@ from episodepipes.core.draws import Bits, Generators, below, draw, fraction
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
-from episodepipes.pipes.replay.feed import Feed
-from episodepipes.pipes.replay.weights import StepWeights
 from episodepipes.pipes.segment import Pad, PerStep, segment
+from episodepipes.replay.feed import Feed
+from episodepipes.replay.weights import StepWeights
 
 Weights = Literal["windows", "steps", "episodes"] | Sequence[float] | Array | Callable[[Ints], Any] | StepWeights
 Start = Callable[[Ints, Callable[[int | Ints], Ints]], Ints]

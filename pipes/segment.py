@@ -19,8 +19,8 @@ from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.core.episode import Episode, Segment, expect_episode
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
-from episodepipes.pipes.replay.demand import demand_at
 from episodepipes.reading.pages import scratch_reading
+from episodepipes.replay.demand import demand_at
 
 PerStep = str | Callable[[Episode], Any]
 Pad = Literal["start", "end", "both"] | None

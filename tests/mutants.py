@@ -56,7 +56,7 @@ MUTANTS = {
         "chain/driver.py", "            items.close()\n    else:", "            _inherited.append(items)\n    else:",
     ),
     "no_window_crosses_unless_asked_and_every_start_occurs": (
-        "pipes/replay/feed.py", "room >= 0", "room > 0",
+        "replay/feed.py", "room >= 0", "room > 0",
     ),
     "nothing_leaks_across_a_time_limit": ("pipes/n_step.py", " | truncated[: rows - 1])", ")"),
     "one_chosen_episode_keeps_its_number_and_its_ends": (

@@ -13,7 +13,7 @@ from episodepipes.base.errors import DataError
 from episodepipes.base.names import keys_named
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.formats.usual_names import REWARDS
-from episodepipes.pipes.replay.steps import Step
+from episodepipes.replay.steps import Step
 
 WATCHED_STARTS = 32
 """A loop that adds reset steps does so every time. Looking at later starts would only find coincidences."""

@@ -21,8 +21,8 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout, as_array
-from episodepipes.pipes.replay.lanes import EXTENDED, LANES
-from episodepipes.pipes.replay.store import Store
+from episodepipes.replay.lanes import EXTENDED, LANES
+from episodepipes.replay.store import Store
 
 _MARKS = 64  # that fit the low bits, and that buffers take in turn
 _JOINED, _PLACE, _FURTHER_MARKS = 2**6, 2**7, 2**56

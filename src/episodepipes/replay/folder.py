@@ -18,10 +18,10 @@ from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.read_npz import read_npz
-from episodepipes.pipes.replay.saved import Snapshot, arrays_of, left_open, restore, snapshots
-from episodepipes.pipes.replay.store import Store
-from episodepipes.pipes.replay.updates import Patch, Updates
 from episodepipes.pipes.source import source
+from episodepipes.replay.saved import Snapshot, arrays_of, left_open, restore, snapshots
+from episodepipes.replay.store import Store
+from episodepipes.replay.updates import Patch, Updates
 from episodepipes.storage.atomic import clear_draft, replacing, write_errors
 from episodepipes.storage.locks import lock
 

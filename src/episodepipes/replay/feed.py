@@ -16,15 +16,15 @@ from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.windows import Windows
 from episodepipes.pipes.concat import concat
 from episodepipes.pipes.n_step import n_step
-from episodepipes.pipes.replay.columns import whole_of
-from episodepipes.pipes.replay.demand import Demand, demand_at
-from episodepipes.pipes.replay.ids import Owner
-from episodepipes.pipes.replay.lanes import ranges
-from episodepipes.pipes.replay.returns import with_returns
-from episodepipes.pipes.replay.spans import Spans
-from episodepipes.pipes.replay.store import SERIAL
-from episodepipes.pipes.replay.weights import Candidates, StepWeights
 from episodepipes.pipes.segment import segment
+from episodepipes.replay.columns import whole_of
+from episodepipes.replay.demand import Demand, demand_at
+from episodepipes.replay.ids import Owner
+from episodepipes.replay.lanes import ranges
+from episodepipes.replay.returns import with_returns
+from episodepipes.replay.spans import Spans
+from episodepipes.replay.store import SERIAL
+from episodepipes.replay.weights import Candidates, StepWeights
 from episodepipes.runtime.job import later
 from episodepipes.runtime.run import Run
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.pipes.replay.drift import MOST_MISFITS, find_jumps, find_misfits, misfit_keys, too_many_misfits
-from episodepipes.pipes.replay.lanes import LANES, Lanes, ranges
-from episodepipes.pipes.replay.pins import Pins
-from episodepipes.pipes.replay.pool import Pool
-from episodepipes.pipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, is_reset, reset_error
-from episodepipes.pipes.replay.runs import Runs
-from episodepipes.pipes.replay.steps import Rules, Schema, Step, conformed, schema_of
+from episodepipes.replay.drift import MOST_MISFITS, find_jumps, find_misfits, misfit_keys, too_many_misfits
+from episodepipes.replay.lanes import LANES, Lanes, ranges
+from episodepipes.replay.pins import Pins
+from episodepipes.replay.pool import Pool
+from episodepipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, is_reset, reset_error
+from episodepipes.replay.runs import Runs
+from episodepipes.replay.steps import Rules, Schema, Step, conformed, schema_of
 
 AGE, SERIAL, ENDED = "\0age", "\0serial", "\0ended"
 """Kept with each step: its place in its episode, its place among all steps, and when it became its episode's last."""

@@ -12,9 +12,9 @@ from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
 from episodepipes.core.mapped import Mapped
 from episodepipes.pipes.concat import Offsets, stacked_layout
-from episodepipes.pipes.replay.lanes import HISTORY
-from episodepipes.pipes.replay.store import AGE, ENDED, FLAG, Store
 from episodepipes.reading.copies import Located
+from episodepipes.replay.lanes import HISTORY
+from episodepipes.replay.store import AGE, ENDED, FLAG, Store
 
 Shifted = Mapping[str, tuple[str, Offsets]]
 

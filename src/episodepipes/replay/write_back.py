@@ -6,9 +6,9 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, as_array
-from episodepipes.pipes.replay.ids import NamedRows
-from episodepipes.pipes.replay.steps import conform
-from episodepipes.pipes.replay.store import Store
+from episodepipes.replay.ids import NamedRows
+from episodepipes.replay.steps import conform
+from episodepipes.replay.store import Store
 
 
 def write_back(store: Store, rows: NamedRows, values: dict[str, Array], time_first: bool, mask: Any) -> Ints:

@@ -7,8 +7,8 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.pipes.repeat import grouped
-from episodepipes.pipes.replay.lanes import ranges
-from episodepipes.pipes.replay.store import SERIAL, Store
+from episodepipes.replay.lanes import ranges
+from episodepipes.replay.store import SERIAL, Store
 
 
 class Patch(NamedTuple):

@@ -8,7 +8,7 @@ from weakref import WeakSet
 import numpy as np
 
 from episodepipes.core.arrays import Ints
-from episodepipes.pipes.replay.lanes import HISTORY, Index, ranges
+from episodepipes.replay.lanes import HISTORY, Index, ranges
 
 
 class Pins:

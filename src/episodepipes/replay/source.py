@@ -8,7 +8,7 @@ from episodepipes.chain.link import Live, Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.replay.feed import Feed
+from episodepipes.replay.feed import Feed
 
 if TYPE_CHECKING:
     from episodepipes.pipes.replay_buffer import ReplayBuffer

@@ -16,11 +16,11 @@ from episodepipes.core.arrays import Ints, as_array
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.common.stored import REPLAY_STEP
-from episodepipes.pipes.replay.columns import Stored, whole_of
-from episodepipes.pipes.replay.spans import Spans
-from episodepipes.pipes.replay.steps import Step, parsed_batch
-from episodepipes.pipes.replay.store import SERIAL, Restored, Store
 from episodepipes.reading.pages import scratch_reading
+from episodepipes.replay.columns import Stored, whole_of
+from episodepipes.replay.spans import Spans
+from episodepipes.replay.steps import Step, parsed_batch
+from episodepipes.replay.store import SERIAL, Restored, Store
 
 VERSION = 1
 

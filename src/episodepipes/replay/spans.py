@@ -11,9 +11,9 @@ from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode
 from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
-from episodepipes.pipes.replay.lanes import LANES
-from episodepipes.pipes.replay.pins import Pin
-from episodepipes.pipes.replay.store import Store
+from episodepipes.replay.lanes import LANES
+from episodepipes.replay.pins import Pin
+from episodepipes.replay.store import Store
 
 
 class Spans(EpisodeTable):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from episodepipes.core.arrays import Array, Ints, as_array
-from episodepipes.pipes.replay.ids import NamedRows
-from episodepipes.pipes.replay.store import SERIAL
-from episodepipes.pipes.replay.sums import Sums
-from episodepipes.pipes.replay.weights import StepWeights
+from episodepipes.replay.ids import NamedRows
+from episodepipes.replay.store import SERIAL
+from episodepipes.replay.sums import Sums
+from episodepipes.replay.weights import StepWeights
 
 if TYPE_CHECKING:
     from episodepipes.pipes.replay_buffer import ReplayBuffer

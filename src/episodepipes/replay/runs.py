@@ -3,7 +3,7 @@
 import numpy as np
 
 from episodepipes.core.arrays import Ints
-from episodepipes.pipes.replay.lanes import places_of
+from episodepipes.replay.lanes import places_of
 
 
 class Runs:

@@ -10,8 +10,8 @@ from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.n_step import as_flags, as_rewards, n_step
-from episodepipes.pipes.replay.spans import Spans
-from episodepipes.pipes.replay.steps import FLAGS
+from episodepipes.replay.spans import Spans
+from episodepipes.replay.steps import FLAGS
 
 
 def with_returns(spans: Spans, stage: n_step) -> None:

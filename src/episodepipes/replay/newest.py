@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from episodepipes.core.arrays import Array, Ints, as_array
-from episodepipes.pipes.replay.store import Store
-from episodepipes.pipes.replay.weights import Candidates, StepWeights
+from episodepipes.replay.store import Store
+from episodepipes.replay.weights import Candidates, StepWeights
 
 
 class Queue:

@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from episodepipes.core.episode import Episode, keys_under, missing_key
-from episodepipes.pipes.replay.drift import find_jumps
-from episodepipes.pipes.replay.steps import SAVED_KEYS, Schema, Step, parsed_batch
 from episodepipes.reading.pages import scratch_reading
+from episodepipes.replay.drift import find_jumps
+from episodepipes.replay.steps import SAVED_KEYS, Schema, Step, parsed_batch
 
 Following = str | Sequence[str] | Mapping[str, str] | None
 
