@@ -5,6 +5,7 @@ from episodepipes.base.errors import (
     CodecError,
     DataError,
     DataWarning,
+    Lines,
     MissingKeyError,
     PipeError,
     StorageError,
@@ -21,17 +22,23 @@ from episodepipes.core.about import About
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
 from episodepipes.core.column import Column, held
 from episodepipes.core.cutting import WholeArray, cut_up
-from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under
+from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under, rate_of
+from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
+from episodepipes.core.walking import parts_of
+from episodepipes.pipes.statistics.tally import Tally
 from episodepipes.reading.encoded import ByteRanges, EncodedColumn
 from episodepipes.reading.format import Format
 from episodepipes.reading.lazy import LazyColumn
+from episodepipes.reading.pages import scratch_reading
+from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.downloads import download
 from episodepipes.storage.file import File, Location
 from episodepipes.storage.listing import Folder
-from episodepipes.storage.many_files import ManyFiles
+from episodepipes.storage.locks import lock
+from episodepipes.storage.many_files import ManyFiles, key_on_disk
 from episodepipes.storage.part import Part
 from episodepipes.storage.whole_files import local_copy
 
@@ -54,6 +61,7 @@ __all__ = [
     "Layout",
     "LazyColumn",
     "LazyColumns",
+    "Lines",
     "Location",
     "ManyFiles",
     "MissingKeyError",
@@ -64,22 +72,32 @@ __all__ = [
     "Slice",
     "SlowProgress",
     "StorageError",
+    "Tally",
     "WholeArray",
     "as_step",
     "as_steps",
     "at_least",
+    "channel_axis",
     "collector_paused",
     "common_length",
     "cut_up",
     "download",
     "flattened",
     "held",
+    "is_picture",
+    "key_on_disk",
     "keys_named",
     "keys_under",
     "layout_of",
     "lists_of_names",
     "local_copy",
+    "lock",
     "natural",
     "one_of",
+    "parts_of",
     "quoted",
+    "rate_of",
+    "replacing",
+    "scratch_reading",
+    "write_errors",
 ]

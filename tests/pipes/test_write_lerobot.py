@@ -12,7 +12,7 @@ import torch
 
 import episodepipes as ep
 from episodepipes.cli.main import main
-from episodepipes.pipes.lerobot_writing import videos
+from episodepipes.formats.lerobot.writing import videos
 from episodepipes.recipes import lerobot as recipe
 from episodepipes.testing import made_formats, made_robots
 from support import contents, plain, start_script
@@ -199,7 +199,7 @@ def test_the_same_job_finishes_after_a_stop_at_any_rename(tmp_path, monkeypatch,
 
 KILLED = """
 import time, episodepipes as ep
-from episodepipes.pipes.lerobot_writing import videos
+from episodepipes.formats.lerobot.writing import videos
 videos._FEWEST = 1
 for outcome in ep.open_dataset("in") | ep.write_lerobot("out/new", fps=5, task="go", workers=0):
     print(outcome.status, flush=True)

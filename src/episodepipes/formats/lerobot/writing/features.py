@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, DataWarning, Lines, quoted
-from episodepipes.core.arrays import Layout
-from episodepipes.core.episode import Episode
-from episodepipes.core.pictures import channel_axis, is_picture
-from episodepipes.pipes.describe import names_of
+from episodepipes.extending import DataError, DataWarning, Episode, Layout, Lines, channel_axis, is_picture, quoted
 
 COUNTED = {"timestamp": "float32", **dict.fromkeys(["frame_index", "episode_index", "index", "task_index"], "int64")}
 _TASK = re.compile(r"(.*[./])?(tasks?|(natural_)?(language_)?instruction|txt)")
@@ -55,7 +51,7 @@ def features_of(episodes: Sequence[Episode], names: Mapping[str, Sequence[str]])
             if name in features:
                 raise DataError(f'would have the same name as "{features[name].key}"')
             layout = _layout(episodes, key)
-            own = names.get(key) or next(filter(None, (names_of(episode, key) for episode in episodes)), None)
+            own = names.get(key) or next(filter(None, (_names_of(episode, key) for episode in episodes)), None)
             if own is not None and (layout.shape or (1,)) != (len(own),):
                 raise DataError(f"is {layout}, and is given {len(own)} names")
             features[name] = Feature(key, layout, own)
@@ -68,6 +64,11 @@ def features_of(episodes: Sequence[Episode], names: Mapping[str, Sequence[str]])
             Lines.of("LeRobot cannot hold these keys; leave them out with select(), or conform() them:", *lines)
         )
     return features
+
+
+def _names_of(episode: Episode, key: str) -> list[str] | None:
+    names = episode.about and episode.about.names.get(episode.about.original(key))
+    return list(names) if names and episode[key].step_shape == (len(names),) else None
 
 
 def _made_anew(episode: Episode, key: str) -> bool:

@@ -12,18 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.chain.report import Outcome
-from episodepipes.core.episode import Episode
-from episodepipes.core.walking import parts_of
+from episodepipes.extending import Episode, key_on_disk, parts_of, replacing, scratch_reading, write_errors
+from episodepipes.formats.lerobot.writing.features import Feature
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.index import Video
 from episodepipes.formats.video.times import listed_times
 from episodepipes.libraries import av
-from episodepipes.pipes.lerobot_writing.features import Feature
-from episodepipes.reading.pages import scratch_reading
-from episodepipes.storage.atomic import replacing, write_errors
-from episodepipes.storage.many_files import key_on_disk
 
 ENCODERS = {
     "av1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12"}),
@@ -46,6 +41,13 @@ def in_files(episodes: Sequence[Episode], numbers: Sequence[int]) -> Iterator[li
             run, steps = [], 0
 
 
+class Written(NamedTuple):
+    """A file of the dataset, and whether this run made it."""
+
+    path: Path
+    anew: bool
+
+
 class _Encoding(NamedTuple):
     """What the files of a camera must have in common, since LeRobot joins them without decoding."""
 
@@ -62,7 +64,7 @@ class VideoFile:
     codec: str
     original: Video | None = None
 
-    def write(self, path: Path, fps: float, options: Mapping[str, str]) -> Outcome:
+    def write(self, path: Path, fps: float, options: Mapping[str, str]) -> Written:
         """A note beside it says what it was made of, so that a later run can tell whether it will do."""
         encoder, usual = ENCODERS[self.codec]
         options = {**usual, **options}
@@ -73,7 +75,7 @@ class VideoFile:
         )
         with write_errors(str(path)):
             if note.exists() and note.read_text() == digest and path.exists():
-                return Outcome("skipped", str(path))
+                return Written(path, anew=False)
             path.parent.mkdir(parents=True, exist_ok=True)
             note.unlink(missing_ok=True)
             with replacing(str(path)) as stream:
@@ -83,7 +85,7 @@ class VideoFile:
                     with self.original.file.open() as source:
                         shutil.copyfileobj(source, stream)
             note.write_text(digest)
-        return Outcome("written", str(path))
+        return Written(path, anew=True)
 
     def _encode(self, file: Any, fps: float, encoder: str, options: Mapping[str, str]) -> None:
         os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for each file

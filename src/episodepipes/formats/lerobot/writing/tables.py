@@ -10,13 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, layout_of
-from episodepipes.core.episode import Episode
+from episodepipes.extending import Array, Episode, Tally, layout_of, replacing, scratch_reading, write_errors
+from episodepipes.formats.lerobot.writing.features import Feature, tasks_of
 from episodepipes.libraries import Image, pa, pq
-from episodepipes.pipes.lerobot_writing.features import Feature, tasks_of
-from episodepipes.pipes.statistics.tally import Tally
-from episodepipes.reading.pages import scratch_reading
-from episodepipes.storage.atomic import replacing, write_errors
 
 DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEOS = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"

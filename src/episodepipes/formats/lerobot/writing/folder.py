@@ -13,12 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from episodepipes.base.errors import StorageError, quoted
+from episodepipes.extending import StorageError, lock, quoted, write_errors
 from episodepipes.formats.lerobot.metadata import INFO
 from episodepipes.formats.lerobot.unfinished import OLD, WORK, added_files, note_of
-from episodepipes.pipes.lerobot_writing.tables import new_file
-from episodepipes.storage.atomic import write_errors
-from episodepipes.storage.locks import lock
+from episodepipes.formats.lerobot.writing.tables import new_file
 
 _META_V3 = ["meta/stats.json", "meta/tasks.parquet", "meta/episodes/chunk-{}/file-{}.parquet"]
 _META_V2 = ["meta/stats.json", "meta/tasks.jsonl", "meta/episodes.jsonl", "meta/episodes_stats.jsonl"]

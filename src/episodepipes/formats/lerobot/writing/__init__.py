@@ -1,0 +1,1 @@
+"""Writing a LeRobot v3.0 dataset."""
