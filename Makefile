@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 SOURCES := $(sort $(shell find src/episodepipes pipes recipes -name '*.py'))
 
 .PHONY: demo test integration environments newest torture bench site install
@@ -13,10 +14,10 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/mypy tests/typing_of_chains.py
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m 'not integration'
+	$(PYTEST) -m 'not integration'
 
 integration: install
-	$(BIN)/pytest -m integration
+	$(PYTEST) -m integration
 
 # The tests with the oldest versions that are supported, with the newest, and beside LeRobot. It needs micromamba.
 environments:

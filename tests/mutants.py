@@ -52,7 +52,7 @@ MUTANTS = {
     "a_chain_of_resumes_gives_the_uninterrupted_sequence": (
         "chain/view.py", "self.reached(count + start),", "self.reached(count),",
     ),
-    "a_hundred_breaks_leave_nothing_behind": (
+    "many_breaks_leave_nothing_behind": (
         "chain/driver.py", "            items.close()\n    else:", "            _inherited.append(items)\n    else:",
     ),
     "no_window_crosses_unless_asked_and_every_start_occurs": (

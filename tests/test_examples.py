@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import episodepipes as ep
@@ -49,6 +50,7 @@ def test_drq_v2(tmp_path):
             )
 
 
+@pytest.mark.integration
 def test_sac_swings_the_pendulum_up(tmp_path):
     script = f"""
         import runpy, torch

@@ -17,6 +17,7 @@ from episodepipes.formats.common import npy, pickles
 from support import opened
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("target", fuzz.TARGETS)
 def test_damaged_input_gives_data_or_our_error_within_the_caps(target):
     run = subprocess.run([sys.executable, fuzz.__file__, target, "1000"], capture_output=True, text=True)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from PIL import Image
 
 from support import run_script
@@ -16,6 +17,7 @@ WITHOUT_EXTRAS = """
 """
 
 
+@pytest.mark.integration
 def test_the_demo_runs_each_recipe_with_no_optional_package(tmp_path):
     printed, errors = run_script(tmp_path, WITHOUT_EXTRAS)
     assert "gr1.windows: 361 windows" in printed and "[19, 10, 3, 200, 200]" in printed

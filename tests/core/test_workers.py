@@ -63,7 +63,7 @@ def test_a_slab_that_two_results_share_is_free_only_after_both():
 def test_a_kept_batch_or_view_is_never_overwritten(workers, keep):
     kept = [keep(batch["image"]) for batch in large(**workers)]
     for view, wanted in zip(kept, torch.from_numpy(np.stack(expected_images())).split(2), strict=True):
-        np.testing.assert_array_equal(view, keep(wanted))
+        assert np.array_equal(view, keep(wanted))
 
 
 def test_memory_is_reused_once_a_batch_is_dropped(workers, no_gc):
@@ -171,11 +171,12 @@ def test_an_upstream_error_waits_for_the_items_before_it(workers):
     assert found == ["0", "1", "2"]
 
 
-def test_a_hundred_breaks_leave_nothing_behind(workers, tmp_path, no_gc):
+@pytest.mark.parametrize("breaks", [5, pytest.param(100, marks=pytest.mark.integration)])
+def test_many_breaks_leave_nothing_behind(workers, breaks, tmp_path, no_gc):
     write_gr1(tmp_path, [30])
     pipe = gr1.windows(tmp_path, batch_size=1, sequence_length=2, device="cpu", **{"executor": "threads", **workers})
     before = resources()
-    for _ in range(100):
+    for _ in range(breaks):
         for _ in pipe | ep.repeat():
             break
         del _
