@@ -1,8 +1,6 @@
 """The dataset that a command is about."""
 
-import ast
 import re
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from episodepipes.pipes.layouts.found import Recognised
@@ -21,14 +19,6 @@ class Dataset(NamedTuple):
         options = dict(self.options)
         max_errors, storage = options.pop("max_errors", max_errors), options.pop("storage_options", None)
         return located(self.url, self.layout, max_errors, storage, options, verify=verify)
-
-
-def option(text: str) -> tuple[str, Any]:
-    """From NAME=VALUE, where the value is written as in Python, or is plain text."""
-    name, value = text.split("=", 1)
-    with suppress(ValueError, SyntaxError):
-        return name, ast.literal_eval(value)
-    return name, value
 
 
 def advice(text: str) -> list[str]:

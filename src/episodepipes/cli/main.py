@@ -1,24 +1,30 @@
 """Look at episodic data in any layout that open_dataset knows."""
 
 import argparse
+import ast
+import importlib
 import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from episodepipes.base.errors import PipeError, printable, redacted
-from episodepipes.cli.bench import bench
-from episodepipes.cli.check import check
-from episodepipes.cli.convert import convert
-from episodepipes.cli.dataset import Dataset, advice, option
-from episodepipes.cli.demo import demo
-from episodepipes.cli.inspect import inspect
-from episodepipes.cli.view import view
 
 _MISTAKE, _INTERRUPTED = 2, 130
+
+# Each command is the function of that name in the module of that name, which is imported only to run it.
+_COMMANDS = {
+    "inspect": "Show a dataset's episodes and keys, and a chain to start from.",
+    "check": "Read everything, and report damage, unequal lengths, differing shapes and NaNs. It changes nothing.",
+    "view": "Draw frames over time, with actions and rewards plotted beneath.",
+    "bench": "Read shuffled windows for a while, and report the rate, the memory and the slowest stage.",
+    "convert": "Write a dataset in another format. After a kill, the same command goes on from what was done.",
+    "demo": "Run each recipe on made-up data, and save a picture of a batch of each.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,15 +32,23 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_MISTAKE, f"{self.prog}: {printable(redacted(message))}; see {self.prog} --help\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def option(text: str) -> tuple[str, Any]:
+    """Parse NAME=VALUE, where the value is written as in Python, or is plain text."""
+    name, value = text.split("=", 1)
+    with suppress(ValueError, SyntaxError):
+        return name, ast.literal_eval(value)
+    return name, value
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="episodepipes", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add = {}
-    for command in (inspect, check, view, bench, convert, demo):
-        own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+    for command, summary in _COMMANDS.items():
+        own = commands.add_parser(command, help=summary, description=summary)
         own.set_defaults(command=command)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
-        if command is not demo:
+        if command != "demo":
             own.add_argument("url", metavar="URL", help="a folder, a file, a glob or an fsspec URL")
             own.add_argument("--layout", help="which of the layouts in a folder to read, such as npz")
             own.add_argument(
@@ -45,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="NAME=VALUE",
                 help="an argument of its reader, such as split=val",
             )
-        add[command.__name__] = own.add_argument
+        add[command] = own.add_argument
     for name in ("check", "view", "bench", "convert"):
         add[name]("--keys", nargs="+", metavar="KEY", help="only these keys, or groups of keys")
     for name in ("check", "bench"):
@@ -74,14 +88,20 @@ def _say(message: object, *_: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    options = vars(_make_parser().parse_args(arguments))
     command, as_json = options.pop("command"), options.pop("json")
-    if command is not demo:
+    from episodepipes.cli.dataset import (  # after parsing, so that --help and a typo are answered at once
+        Dataset,
+        advice,
+    )
+
+    run_command = getattr(importlib.import_module(f"episodepipes.cli.{command}"), command)
+    if command != "demo":
         options["dataset"] = Dataset(options.pop("url"), options.pop("layout"), dict(options.pop("set")))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _say  # type: ignore[assignment]
-            result = command(**options)
+            result = run_command(**options)
         print(json.dumps(result.data, indent=1) if as_json else "\n".join(map(printable, result.lines)), flush=True)
     except BrokenPipeError:  # as under `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
