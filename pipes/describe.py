@@ -7,10 +7,9 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, Lines
 from episodepipes.chain.pipe import Pipe
-from episodepipes.core.about import About
 from episodepipes.core.episode import Episode, rate_of
-from episodepipes.core.pictures import is_picture
-from episodepipes.pipes.statistics.saved import Stats
+from episodepipes.core.schema import Meaning
+from episodepipes.statistics.saved import Stats
 
 
 class Key(NamedTuple):
@@ -32,6 +31,7 @@ class Description:
     fps: float | None
     tasks: list[str]
     stats: Stats | None
+    schema: dict[str, Meaning]
 
     def __str__(self) -> str:
         rate = "" if self.fps is None else f", {self.fps:g} a second"
@@ -61,24 +61,25 @@ def describe(episodes: Pipe[Episode]) -> Description:
         first = first or episode  # the first that has steps
         lengths.append(len(episode))
         rates.add(rate_of(episode) if "fps" in episode.meta else None)
-        files.add(episode.about and episode.about.statistics)
-        if episode.about is not None and id(episode.about.tasks) not in seen:
-            seen.add(id(episode.about.tasks))
-            tasks |= dict.fromkeys(episode.about.tasks)
+        files.add(episode.schema.statistics)
+        if id(episode.schema.tasks) not in seen:
+            seen.add(id(episode.schema.tasks))
+            tasks |= dict.fromkeys(episode.schema.tasks)
     if not first:
         raise DataError("No step reached describe: the stages before it left none.")
-    about = first.about or About()
+    schema = {key: first.meaning(key) for key in first}
     keys = {key: Key(*first[key]._layout_(), names_of(first, key)) for key in first}
-    cameras = [name for name, key in keys.items() if is_picture(key.shape)]
+    cameras = [key for key, meaning in schema.items() if meaning.is_image]
     stats = None
-    if len(files) == 1 and about.statistics is not None:
-        stored = Stats.load(about.statistics)
-        stats = stored._renamed_({key: about.original(key) for key in keys if about.original(key) in list(stored)})
+    if len(files) == 1 and (statistics := first.schema.statistics) is not None:
+        stored = Stats._of_(statistics()) if callable(statistics) else Stats.load(statistics)
+        names = {key: meaning.stored_as or key for key, meaning in schema.items()}
+        stats = stored._renamed_({key: name for key, name in names.items() if name in list(stored)})
     return Description(
-        len(lengths), sum(lengths), keys, cameras, rates.pop() if len(rates) == 1 else None, list(tasks), stats
+        len(lengths), sum(lengths), keys, cameras, rates.pop() if len(rates) == 1 else None, list(tasks), stats, schema
     )
 
 
 def names_of(episode: Episode, key: str) -> list[str] | None:
-    names = episode.about and episode.about.names.get(episode.about.original(key))
+    names = episode.schema[key].names
     return list(names) if names and episode[key].step_shape == (len(names),) else None

@@ -16,8 +16,8 @@ from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
 from episodepipes.core.mapped import Mapped
 from episodepipes.pipes.entries import changed
-from episodepipes.pipes.statistics.saved import Stats
-from episodepipes.pipes.statistics.scaling import Scaling
+from episodepipes.statistics.saved import Stats
+from episodepipes.statistics.scaling import Scaling
 
 T = TypeVar("T")
 Values = TypeVar("Values", Array, torch.Tensor)

@@ -20,9 +20,9 @@ from episodepipes.pipes.collate import collate
 from episodepipes.pipes.map import map
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.source import source
-from episodepipes.pipes.statistics.saved import Stats
-from episodepipes.pipes.statistics.tally import Tally, looks_like_a_picture
 from episodepipes.reading.pages import scratch_reading
+from episodepipes.statistics.saved import Stats
+from episodepipes.statistics.tally import Tally, looks_like_a_picture
 
 
 def stats(

@@ -11,9 +11,9 @@ from episodepipes.chain.adapters import PipeDataset
 from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
 from episodepipes.pipes.describe import Description
-from episodepipes.pipes.statistics.saved import Summary
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, lerobot, minerl
 from episodepipes.replay.priorities import Priorities
+from episodepipes.statistics.saved import Summary
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 HEAD = """# API

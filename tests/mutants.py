@@ -62,7 +62,7 @@ MUTANTS = {
     "one_chosen_episode_keeps_its_number_and_its_ends": (
         "formats/lerobot/format.py", "[listed.index for listed in chosen]", "range(len(chosen))",
     ),
-    "the_values_are_numpys": ("pipes/statistics/sketch.py", "(high - low) * (ranks % 1)", "0"),
+    "the_values_are_numpys": ("statistics/sketch.py", "(high - low) * (ranks % 1)", "0"),
     "a_bucket_that_the_parent_listed_is_read_in_a_fork": ("base/per_process.py", "pid = os.getpid()", "pid = 0"),
     "two_robots_of_which_one_lacks_a_camera": ("pipes/conform.py", "out[...] = False", "out[...] = True"),
 }  # fmt: skip

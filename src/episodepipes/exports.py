@@ -66,7 +66,6 @@ from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
 from episodepipes.pipes.source import source
 from episodepipes.pipes.split import split
-from episodepipes.pipes.statistics.saved import Stats
 from episodepipes.pipes.stats import stats
 from episodepipes.pipes.subsample import subsample
 from episodepipes.pipes.take import take
@@ -76,6 +75,7 @@ from episodepipes.pipes.write_lmdb import write_lmdb
 from episodepipes.pipes.write_npz import write_npz
 from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.format import Format
+from episodepipes.statistics.saved import Stats
 from episodepipes.storage.file import File
 
 # `map` and `filter` are public too, but a star import of them would hide the built-ins.

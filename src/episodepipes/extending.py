@@ -18,20 +18,21 @@ from episodepipes.base.names import keys_named, natural
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
-from episodepipes.core.about import About
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
 from episodepipes.core.column import Column, held
 from episodepipes.core.cutting import WholeArray, cut_up
 from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under, rate_of
+from episodepipes.core.inference import USUAL_NAMES
 from episodepipes.core.pictures import channel_axis, is_picture
+from episodepipes.core.schema import About, Meaning, Schema
 from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.walking import parts_of
-from episodepipes.pipes.statistics.tally import Tally
 from episodepipes.reading.encoded import ByteRanges, EncodedColumn
 from episodepipes.reading.format import Format
 from episodepipes.reading.lazy import LazyColumn
 from episodepipes.reading.pages import scratch_reading
+from episodepipes.statistics.tally import Tally
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.downloads import download
@@ -43,6 +44,7 @@ from episodepipes.storage.part import Part
 from episodepipes.storage.whole_files import local_copy
 
 __all__ = [
+    "USUAL_NAMES",
     "About",
     "Array",
     "ByteRanges",
@@ -64,10 +66,12 @@ __all__ = [
     "Lines",
     "Location",
     "ManyFiles",
+    "Meaning",
     "MissingKeyError",
     "Part",
     "PerProcess",
     "PipeError",
+    "Schema",
     "Session",
     "Slice",
     "SlowProgress",

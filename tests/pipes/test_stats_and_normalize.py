@@ -65,7 +65,7 @@ def test_a_small_deviation_beside_a_large_mean():
 
 
 def test_past_the_budget_quantiles_are_within_their_stated_error(monkeypatch):
-    monkeypatch.setattr("episodepipes.pipes.statistics.sketch._VALUES", 0)
+    monkeypatch.setattr("episodepipes.statistics.sketch._VALUES", 0)
     parts = [rng.lognormal(n % 7, 1, (n * 97 % 6001, 2)) for n in range(1, 90)]
     found, whole = ep.stats(of(*parts), ["x"])["x"], np.concatenate(parts)
     assert 0 < found.rank_error < 0.002

@@ -99,7 +99,7 @@ class Pieces:
             location=f"{self._whole.location}, episode {place}",
             file=self._whole.file,
             source=self._whole.source,
-            about=self._whole.about,
+            schema=self._whole.schema,
         )
 
     def _column(self, place: int, key: str) -> Column:

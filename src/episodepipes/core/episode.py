@@ -1,15 +1,16 @@
 """An episode, and a reference to some of its steps."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, MissingKeyError, quoted
-from episodepipes.core.about import About
-from episodepipes.core.arrays import as_step
+from episodepipes.core.arrays import Layout, as_step
 from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.inference import infer
+from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema
 from episodepipes.core.slices import Slice
 from episodepipes.storage.file import File
 
@@ -75,7 +76,8 @@ class Episode:
     `file` is the file that a reader opened it from. A piece of an episode keeps the number, and says in `first_step`
     where it starts. A column may have one row more than `length` (a final observation), which only an offset reaches.
     After a `mix` of episodes, `source` is the place of the pipe that it came from.
-    A number below -1 is a replay buffer's, and holds its mark.
+    A number below -1 is a replay buffer's, and holds its mark. `schema` has what the dataset declares of its keys
+    (`about=` also sets it).
 
     `episode[a:b]` is the episode of those steps, and reads nothing.
 
@@ -93,9 +95,12 @@ class Episode:
     file: File | None = field(default=None, kw_only=True)
     first_step: int = field(default=0, kw_only=True)
     source: int = field(default=-1, kw_only=True)
-    about: About | None = field(default=None, kw_only=True)
+    schema: Schema = field(default=NO_SCHEMA, kw_only=True)
+    about: InitVar[Schema | None] = field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, about: Schema | None) -> None:
+        if about is not None:
+            object.__setattr__(self, "schema", about)
         if not self.location:
             object.__setattr__(self, "location", self.id or "episode")
         if type(self.columns) is not LazyColumns:
@@ -135,6 +140,11 @@ class Episode:
     @property
     def _all_columns_(self) -> dict[str, Column]:
         return {**self.columns, **self.meta_columns}
+
+    def meaning(self, key: str) -> Meaning:
+        """What a key means: what the schema declares, and the rest as its name, shape and dtype suggest."""
+        column = self.meta_columns[key] if key in self.meta_columns else self[key]
+        return infer(key, self.schema[key], Layout(column.step_shape, column.dtype))
 
     def keys(self) -> KeysView[str]:
         """The per-step keys."""

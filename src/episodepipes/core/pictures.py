@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-
-def channel_axis(shape: Sequence[int]) -> int:
-    """-1 for `[..., H, W, C]` and -3 for `[..., C, H, W]`, going by which is shorter, or else by a square."""
-    return -3 if shape[-1] > shape[-3] or shape[-1] == shape[-2] > 4 else -1
+from episodepipes.core.inference import channel_axis as channel_axis
 
 
 def is_picture(shape: Sequence[int]) -> bool:

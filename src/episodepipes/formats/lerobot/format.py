@@ -108,7 +108,7 @@ class _Builder:
             meta_columns=meta,
             location=location,
             number=listed.index,
-            about=self._about,
+            schema=self._about,
         )
 
     def _column(self, listed: Listed, key: str) -> Column:

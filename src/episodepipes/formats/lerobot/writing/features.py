@@ -67,7 +67,7 @@ def features_of(episodes: Sequence[Episode], names: Mapping[str, Sequence[str]])
 
 
 def _names_of(episode: Episode, key: str) -> list[str] | None:
-    names = episode.about and episode.about.names.get(episode.about.original(key))
+    names = episode.schema[key].names
     return list(names) if names and episode[key].step_shape == (len(names),) else None
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.pictures import channel_axis, is_picture
-from episodepipes.pipes.statistics.saved import Summary
-from episodepipes.pipes.statistics.sketch import Histogram, Sketch
+from episodepipes.statistics.saved import Summary
+from episodepipes.statistics.sketch import Histogram, Sketch
 
 _MOST_CELLS = 1024  # in a matrix that is not taken for a picture of one channel, such as depth
 

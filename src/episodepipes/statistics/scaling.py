@@ -11,7 +11,7 @@ from episodepipes.base.names import digest
 from episodepipes.base.per_process import PerProcess
 from episodepipes.core.arrays import Array
 from episodepipes.core.pictures import channel_axis
-from episodepipes.pipes.statistics.saved import Summary
+from episodepipes.statistics.saved import Summary
 
 _FEWEST_LEVELS = 1024  # that float32 must tell apart within a spread, or `inverse` gives float64
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16}  # whose values float32 holds

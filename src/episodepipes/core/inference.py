@@ -1,0 +1,181 @@
+"""The one place where a key's meaning is inferred from its name, shape and dtype."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from episodepipes.base.names import keys_named
+from episodepipes.core.arrays import Layout
+from episodepipes.core.schema import Kind, Meaning, Role, Schema
+
+_OBSERVATIONS = ("observation", "observations", "obs", "state", "states")
+USUAL_NAMES: Mapping[Role, tuple[str, ...]] = {
+    "observation": _OBSERVATIONS,
+    "next": tuple(f"next_{name}" for name in _OBSERVATIONS),
+    "action": ("action", "actions", "act", "acts"),
+    "reward": ("reward", "rewards", "rew", "rews", "next/reward"),
+    "discount": ("discount", "discounts"),
+    "first": ("episode_starts", "episode_start", "is_first"),
+    "terminal": (
+        *("terminals", "terminal", "terminated", "terminateds", "terminations", "termination"),
+        *("is_terminal", "is_terminals", "is_terminated"),
+    ),
+    "last": (
+        *("dones", "done", "is_done", "dones_float", "next/done", "episode_done", "episode_end", "end_of_episode"),
+        "is_last",
+    ),
+    "truncated": (
+        *("timeouts", "timeout", "is_timeout", "truncated", "truncateds", "truncations", "truncation", "is_truncated"),
+        "TimeLimit.truncated",
+    ),
+    "continues": ("not_done", "not_dones", "nonterminal", "nonterminals"),
+    "success": ("success", "is_success"),
+}
+"""The names under which datasets keep the keys of each role. `keys_named` finds them in any spelling."""
+
+RAISED_FLAGS: tuple[Role, ...] = ("first", "terminal", "last", "truncated", "success")
+"""The roles of flags that are false but for an event."""
+
+_SHORT_FLAGS: Mapping[str, Role] = {"end": "terminal", "trunc": "truncated"}  # DIAMOND's; too vague to cut a file by
+_PICTURE_WORDS = {"image", "images", "img", "imgs", "rgb", "pixels", "camera", "cam", "frame", "frames", "video", "pov"}
+_DEPTH_WORDS = {"depth", "depths", "disparity"}
+_VECTOR_WORDS = {"state", "states", "qpos", "qvel", "joint", "joints", "proprio", "points", "keypoints", "tokens"}
+_QUATERNION_WORDS = {"quat", "quats", "quaternion", "quaternions", "xquat", "wxyz", "xyzw"}
+_ROTATION_WORDS = {"rot", "rotation", "rotations", "orientation", "ori", "orn", "rotvec", "rotmat", "euler", "rpy"}
+_RATE_WORDS = {"vel", "velocity", "velocities", "speed", "rate", "acc", "acceleration", "delta", "error", "covariance"}
+_MOST_CELLS = 1024  # of an array that is too small to pass for a picture on its shape alone
+_LEAST_SIDE = 16
+
+
+@lru_cache(4096)  # stages ask for each episode, and a dataset's episodes have the same keys
+def infer(key: str, declared: Meaning, layout: Layout | None = None) -> Meaning:
+    """The declared meaning, with what it leaves open inferred. Without a `layout`, only the role is inferred.
+
+    A renamed key is also known by its stored name. The kind stays None for a large array that may be a picture or not.
+
+    >>> infer("next.done", Meaning(), Layout((), np.dtype(bool)))
+    Meaning(kind='flag', role='last')
+    """
+    role = declared.role or _infer_role(key) or _infer_role(declared.stored_as or "")
+    if layout is None:
+        return replace(declared, role=role)
+    words = _split_words(key) | _split_words(declared.stored_as or "")
+    meaning = replace(declared, role=role, kind=declared.kind or _infer_kind(words, role, layout, declared))
+    shape = declared.unpadded or layout.shape
+    if meaning.names is not None and (shape[-1:] or (1,)) != (len(meaning.names),):
+        meaning = replace(meaning, names=None)
+    if meaning.is_image and meaning.channels is None and len(shape) >= 3:
+        meaning = replace(meaning, channels="last" if channel_axis(shape) == -1 else "first")
+    if meaning.kind == "vector" and meaning.rotations is None and shape and layout.dtype.kind == "f":
+        meaning = replace(meaning, rotations=_infer_rotations(words, meaning.names or (), shape) or None)
+    return meaning
+
+
+def keys_with_role(schema: Schema, keys: Collection[str], *roles: Role) -> list[str]:
+    """The keys that have one of these roles. No file is opened."""
+    return [key for key in keys if infer(key, schema[key]).role in roles]
+
+
+def next_keys(schema: Schema, keys: Collection[str]) -> Mapping[str, str]:
+    """For each key whose next value is held by another, as "obs" is by "next_obs": that other key."""
+    return _pair_next_keys(schema, tuple(keys))
+
+
+@lru_cache(1024)
+def _pair_next_keys(schema: Schema, keys: tuple[str, ...]) -> Mapping[str, str]:
+    pairs = {}
+    for key in keys:
+        if (own := schema[key].next_of) is not None:
+            pairs[own] = key
+        elif schema[key].role in (None, "next"):
+            for found in _find_present(key, {other: other for other in keys}) or _find_present(
+                schema[key].stored_as or "", {schema[other].stored_as or other: other for other in keys}
+            ):
+                pairs.setdefault(found, key)
+    return {key: following for key, following in pairs.items() if key in keys}
+
+
+def _find_present(name: str, keys: Mapping[str, str]) -> list[str]:
+    """Of `keys` by their names, the one that is named as `name` is without its "next"."""
+    bare = re.sub(r"(?<![a-z])next[\W_]?|[\W_]next$", "", name, count=1, flags=re.IGNORECASE)
+    if bare == name or _infer_role(bare) in ("reward", "continues", *RAISED_FLAGS):  # these belong to the same step
+        return []
+    return [keys[found] for found in keys_named([bare], keys)[:1]]
+
+
+def _infer_role(key: str) -> Role | None:
+    parts = re.split(r"[./]", key)
+    for role, names in USUAL_NAMES.items():
+        if keys_named(names, [key]):
+            return role
+    for role in ("observation", "next", "action"):  # a group gives its role to its members
+        if keys_named(USUAL_NAMES[role], [parts[0], "/".join(parts[:2])]):
+            return role
+    for role in RAISED_FLAGS:
+        if keys_named(USUAL_NAMES[role], parts[-1:]):
+            return role
+    return _SHORT_FLAGS.get(key.casefold())
+
+
+def _split_words(name: str) -> set[str]:
+    return {word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+
+
+def _infer_kind(words: set[str], role: Role | None, layout: Layout, declared: Meaning) -> Kind | None:
+    shape, dtype = layout
+    if dtype.kind in "OUS":
+        return "text"
+    if declared.texts is not None:
+        return "index"
+    if math.prod(shape) == 1 and (dtype.kind == "b" or role in ("continues", *RAISED_FLAGS)):
+        return "flag"
+    if declared.channels or declared.pixels:
+        return "picture"
+    if len(shape) < 2 or role == "action" or declared.names:
+        return "vector"
+    large = math.prod(shape) > _MOST_CELLS
+    if words & _DEPTH_WORDS and (len(shape) == 2 or (len(shape) == 3 and shape[channel_axis(shape)] != 3)):
+        return "depth"
+    if len(shape) == 3 and (dtype == np.uint8 or words & (_PICTURE_WORDS | _DEPTH_WORDS)):
+        return "picture"
+    if large and (dtype == np.uint8 or (words & _PICTURE_WORDS and min(shape[-2:]) >= _LEAST_SIDE)):
+        return "picture"
+    if len(shape) == 3 and shape[channel_axis(shape)] in (1, 3, 4) and sorted(shape)[1] >= _LEAST_SIDE:
+        return "picture"
+    return "vector" if not large or words & _VECTOR_WORDS or sorted(shape)[-2] < _LEAST_SIDE else None
+
+
+def _infer_rotations(words: set[str], names: Sequence[str], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The places on the last axis that make up rotations. One angle, as of a joint, is no rotation in this sense."""
+    size = shape[-1]
+    if words & _RATE_WORDS:
+        return ()
+    if places := _find_named_rotations(names):
+        return places
+    if words & _QUATERNION_WORDS and size % 4 == 0:
+        return tuple(range(size))
+    if words & ({"pose", "poses"} | _QUATERNION_WORDS) and not words & {"joint", "joints"} and not names:
+        return {(6,): (3, 4, 5), (7,): (3, 4, 5, 6), (4, 4): (0, 1, 2, 3)}.get(shape, ())
+    if (words & _ROTATION_WORDS or {"axis", "angle"} <= words) and size in (3, 4, 6, 9):
+        return tuple(range(size))
+    return ()
+
+
+def _find_named_rotations(names: Sequence[str]) -> tuple[int, ...]:
+    """Three or more neighbours that are named like the parts of a rotation."""
+    part = re.compile(r"(.*[\W_])?([qr][\W_]?[wxyz])|((ee|eef|tcp|left|right)[\W_])*(roll|pitch|yaw)", re.IGNORECASE)
+    marks = ""
+    for name in names:
+        words = _split_words(name)
+        named = part.fullmatch(name) or words & (_QUATERNION_WORDS | _ROTATION_WORDS) or {"axis", "angle"} <= words
+        marks += "r" if named and not words & _RATE_WORDS else " "
+    return tuple(place for run in re.finditer("r{3,}", marks) for place in range(*run.span()))
+
+
+def channel_axis(shape: Sequence[int]) -> int:
+    """-1 for `[..., H, W, C]` and -3 for `[..., C, H, W]`, going by which is shorter, or else by a square."""
+    return -3 if shape[-1] > shape[-3] or shape[-1] == shape[-2] > 4 else -1

@@ -1,0 +1,1 @@
+"""Tallies, sketches and scaling: the machinery of `stats` and `normalize`."""
