@@ -11,10 +11,9 @@ from episodepipes.chain.bases import located, summary
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Ints, grouped
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.windows import Items, Windows
-from episodepipes.pipes.repeat import grouped
 
 
 @dataclass(eq=False)

@@ -17,12 +17,12 @@ from episodepipes.chain.link import Link, Place, Tables, Traits
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Ints, grouped
 from episodepipes.core.draws import GOLDEN, draw
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
-from episodepipes.pipes.repeat import grouped, inner_pass, repeat
+from episodepipes.pipes.repeat import inner_pass, repeat
 from episodepipes.runtime.job import later
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from episodepipes.base.errors import DataError, StateError, none_or_at_least
 from episodepipes.chain.link import Place, Rows, Traits
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.view import View
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Ints, grouped
 from episodepipes.core.windows import Items, Windows
 
 _EMPTY = "repeat() would never yield: the pipe before it is empty."
@@ -21,13 +21,6 @@ _EMPTY = "repeat() would never yield: the pipe before it is empty."
 def inner_pass(outer: int, number: int) -> int:
     """Keeps apart the passes of a repeat within a repeat."""
     return (outer * (2**32 + 15) + number) % 2**64
-
-
-def grouped(numbers: Ints) -> list[tuple[int, Ints]]:
-    """Each distinct number, with the places at which it stands."""
-    order = np.argsort(numbers, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
-    return [(int(numbers[places[0]]), places) for places in groups if len(places)]
 
 
 @dataclass(eq=False)

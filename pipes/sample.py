@@ -12,6 +12,7 @@ from episodepipes.base.errors import at_least, one_of
 from episodepipes.base.names import digest
 from episodepipes.chain.bases import located, summary
 from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.placement import Pad, PerStep, Placement
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Array, Ints
@@ -19,7 +20,7 @@ from episodepipes.core.draws import Bits, Generators, below, draw, fraction
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
-from episodepipes.pipes.segment import Pad, PerStep, segment
+from episodepipes.replay.chances import Uniform
 from episodepipes.replay.feed import Feed
 from episodepipes.replay.weights import StepWeights
 
@@ -62,7 +63,7 @@ class sample(Stage[Episode, Segment]):
             one_of(("windows", "steps", "episodes"), weights=self.weights)
         if self.where is not None and (self.start or not isinstance(self.weights, str) or self.weights != "windows"):
             raise ValueError("where= takes the place of weights= and start=.")
-        self._windows = segment(self.length, 1, pad=self.pad, min_steps=self.min_steps, margin=self.margin)
+        self._placement = Placement(self.length, 1, self.pad, self.min_steps, self.margin, drop_last=False)
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
         self._need_index_(upstream)
@@ -75,7 +76,7 @@ class sample(Stage[Episode, Segment]):
             raise TypeError("A ReplayBuffer's steps are weighed by its priorities(), and not by where=.")
         feed = upstream.live and upstream.live.feed(upstream.live.stages)
         if isinstance(self.weights, StepWeights):
-            if not feed or feed.buffer is not self.weights._buffer_:
+            if not feed or feed.ring is not self.weights.ring:
                 raise TypeError("These weights belong to a ReplayBuffer that is not this pipe's source.")
             if not self._by_step():
                 raise TypeError('A buffer\'s weights choose the start, so start= and pad="start" cannot go with them.')
@@ -90,7 +91,7 @@ class sample(Stage[Episode, Segment]):
         stepwise = isinstance(self.weights, StepWeights) or (
             isinstance(self.weights, str) and self.weights == "windows"
         )
-        return stepwise and self.start is None and self._windows._first_ >= 0
+        return stepwise and self.start is None and self._placement.first >= 0
 
     def _cumulative(self, lengths: Ints, counts: Ints) -> Array:
         if isinstance(self.weights, str):
@@ -110,34 +111,36 @@ class sample(Stage[Episode, Segment]):
         draws = (draw(keys, np.array([turn])) for turn in itertools.count())
         chosen = cumulative.searchsorted(fraction(next(draws)), "right")
         if self.start is None:
-            return chosen, self._windows._first_ + below(next(draws), self._windows._counts_(lengths[chosen]))
+            return chosen, self._placement.first + below(next(draws), self._placement.count_windows(lengths[chosen]))
         starts = np.asarray(self.start(lengths[chosen], lambda limit: below(next(draws), _positive(limit))))
         if starts.shape != chosen.shape or starts.dtype.kind not in "iu":
             raise ValueError("start must give one whole number for each length that it is given.")
         return chosen, starts.astype(np.int64)
 
     def _index(self, table: EpisodeTable) -> tuple[EpisodeTable, Array, str]:
-        counts = self._windows._counts_(self._windows._checked_(table, self).lengths)
+        counts = self._placement.count_windows(self._placement.check_lengths(table, self).lengths)
         if self.where is None:
             cumulative = self._cumulative(table.lengths, counts)
         else:  # of windows, rather than of episodes
-            cumulative = self._windows._of_all_windows_(table, self.where).cumsum(dtype=np.float64)
+            cumulative = self._placement.weigh_table(table, self.where).cumsum(dtype=np.float64)
             cumulative /= cumulative[-1]
         weights = digest((cumulative * 2**32).round().astype(np.int64))
-        mark = f"sample(seed={self.seed}, weights={weights}) from {self._windows._mark_()} of {summary(table, counts)}"
+        mark = (
+            f"sample(seed={self.seed}, weights={weights}) from {self._placement.describe()} of {summary(table, counts)}"
+        )
         return table, cumulative, mark
 
     def _view_(self, upstream: View, place: Place) -> View:
         table, cumulative, mark = place.once(lambda: self._index(place.episodes(upstream)))
         place.run.share(place.link, [table])
-        room = self._windows._room_ if self.start is None else (-1, -1)
-        bounds = np.append(0, self._windows._counts_(table.lengths).cumsum())
+        room = self._placement.room if self.start is None else (-1, -1)
+        bounds = np.append(0, self._placement.count_windows(table.lengths).cumsum())
 
         def get(positions: Ints) -> Windows:
             keys = draw(place.key, positions * upstream.world_size + upstream.rank)
             if self.where is not None:
                 episodes, parts = located(bounds, cumulative.searchsorted(fraction(keys), "right"))
-                return Windows(table, episodes, self._windows._first_ + parts, self.length, room=room)
+                return Windows(table, episodes, self._placement.first + parts, self.length, room=room)
             return Windows(table, *self._drawn(keys, table.lengths, cumulative), self.length, room=room)
 
         return replace(upstream.renumbered(mark, get, None), table=table)
@@ -146,11 +149,11 @@ class sample(Stage[Episode, Segment]):
         if (live := place.link.incoming.live) is None:
             return super()._open_(place, start)
         feed: Feed = live.feed(live.stages, place)
-        windows, by_step, generators = self._windows, self._by_step(), Generators(place.key)
-        weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.buffer)
+        windows, by_step, generators = self._placement, self._by_step(), Generators(place.key)
+        weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.ring, Uniform())
 
         def choose(positions: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-            cumulative = self._cumulative(lengths, windows._counts_(lengths))
+            cumulative = self._cumulative(lengths, windows.count_windows(lengths))
             return self._drawn(draw(place.key, positions), lengths, cumulative)
 
         def attempt(positions: Ints) -> Windows | None:
@@ -161,7 +164,7 @@ class sample(Stage[Episode, Segment]):
         def get(positions: Ints) -> Windows:
             return feed.when_ready(windows, place.run, partial(attempt, positions))
 
-        mark = f"sample(seed={self.seed}) from {self._windows._mark_()} of a ReplayBuffer"
+        mark = f"sample(seed={self.seed}) from {self._placement.describe()} of a ReplayBuffer"
         return NOTHING.renumbered(mark, get, None).resumed(start)
 
 

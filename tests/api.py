@@ -12,7 +12,7 @@ from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
 from episodepipes.pipes.describe import Description
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, lerobot, minerl
-from episodepipes.replay.priorities import Priorities
+from episodepipes.replay.weights import Priorities
 from episodepipes.statistics.saved import Summary
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"

@@ -132,7 +132,7 @@ def test_a_reference_keeps_its_rows_and_nothing_else_does(no_gc):
     assert crossing["before"][:].tolist() == [0, 0, *range(48)] and not crossing["is_last"][:-1].any()
     assert pickle.loads(pickle.dumps(window))["x"].tolist() == list(range(50))
     del window, crossing
-    assert not list(buffer._store_.pins.slots()) and buffer._store_.pool.size < 400
+    assert not list(buffer._ring.store.pins.slots()) and buffer._ring.store.pool.size < 400
 
 
 def test_one_thread_adds_while_another_samples_large_batches(no_gc):

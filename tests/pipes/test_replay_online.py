@@ -266,7 +266,7 @@ def test_closing_ends_a_wait(ahead):
     buffer, waiting, ended = ep.ReplayBuffer(9, wait=1e6), threading.Event(), []
     pipe = buffer | ep.sample(None) | ep.batch(1) | ep.collate()
     batches = iter(pipe := pipe | ep.prefetch("cpu") if ahead else pipe)
-    buffer._catch_up_ = waiting.set  # each look at the buffer calls it
+    buffer._ring.catch_up = waiting.set  # each look at the buffer calls it
 
     def wait():
         with pytest.raises((ep.WorkerError, StopIteration)) as error:
@@ -283,7 +283,7 @@ def test_closing_ends_a_wait(ahead):
 WAITER = """
 import sys, episodepipes as ep
 buffer = ep.ReplayBuffer(9, wait=1e6)
-buffer._catch_up_ = lambda: print("waiting", flush=True)
+buffer._ring.catch_up = lambda: print("waiting", flush=True)
 pipe = buffer | ep.sample(None) | ep.batch(1) | ep.collate()
 try:
     next(iter(pipe | ep.prefetch("cpu") if sys.argv[1] == "True" else pipe))

@@ -39,6 +39,13 @@ def nearest_steps(places: Array) -> Ints:
     return np.ceil(places - 0.5 - SAME_TIME).astype(np.int64)
 
 
+def grouped(numbers: Ints) -> list[tuple[int, Ints]]:
+    """Each distinct number, with the places at which it stands."""
+    order = np.argsort(numbers, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+    return [(int(numbers[places[0]]), places) for places in groups if len(places)]
+
+
 def read_only(array: Array) -> Array:
     """A view that cannot be written, for data that several readers share."""
     view = array.view()

@@ -14,7 +14,7 @@ from episodepipes.core.mapped import Mapped
 from episodepipes.pipes.concat import Offsets, stacked_layout
 from episodepipes.reading.copies import Located
 from episodepipes.replay.lanes import HISTORY
-from episodepipes.replay.store import AGE, ENDED, FLAG, Store
+from episodepipes.replay.store import AGE, ENDED, FLAG, StepStore
 
 Shifted = Mapping[str, tuple[str, Offsets]]
 
@@ -26,10 +26,10 @@ class Whole(Episode):
         """A column may also be one shorter, to say that it has none even where `n_step` left the others one."""
 
 
-def whole_of(store: Store, shifted: Shifted | None, lock: AbstractContextManager[Any]) -> Whole:
+def whole_of(store: StepStore, shifted: Shifted | None, lock: AbstractContextManager[Any]) -> Whole:
     """The buffer's rows, or after `concat(shifted)` the places of its walk."""
-    assert store.schema is not None
-    keys, observed = [*store.schema.layouts, "is_first", "is_terminal"], store.schema.observed
+    assert store.keys is not None
+    keys, observed = [*store.keys.layouts, "is_first", "is_terminal"], store.keys.observed
     length = len(store.lanes.index.slots) - 1
     columns: dict[str, Column] = {}
     for name, (key, offsets) in {**{key: (key, 0) for key in keys}, **(shifted or {})}.items():
@@ -50,7 +50,7 @@ def whole_of(store: Store, shifted: Shifted | None, lock: AbstractContextManager
 class Stored(Located):
     """One key, by row."""
 
-    def __init__(self, store: Store, key: str, length: int) -> None:
+    def __init__(self, store: StepStore, key: str, length: int) -> None:
         self._arrays, self._index, self._name = store.pool.arrays, store.lanes.index, key
         super().__init__(length, self._arrays[key].shape[1:], self._arrays[key].dtype)
 
@@ -65,7 +65,7 @@ class Stored(Located):
 class Walked(Stored):
     """One key by its place in the walk, at offsets that stay within each step's episode. Several give a stack."""
 
-    def __init__(self, store: Store, key: str, offsets: int | Sequence[int]) -> None:
+    def __init__(self, store: StepStore, key: str, offsets: int | Sequence[int]) -> None:
         super().__init__(store, key, len(store.lanes.index.walk) - 1)
         self._known_layout_, self._offsets = stacked_layout(self, offsets), np.array(offsets)
 

@@ -4,33 +4,33 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, NotReadyError, WorkerError
 from episodepipes.chain.link import Place
+from episodepipes.chain.placement import Placement
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.windows import Windows
 from episodepipes.pipes.concat import concat
 from episodepipes.pipes.n_step import n_step
-from episodepipes.pipes.segment import segment
 from episodepipes.replay.columns import whole_of
 from episodepipes.replay.demand import Demand, demand_at
 from episodepipes.replay.ids import Owner
 from episodepipes.replay.lanes import ranges
+from episodepipes.replay.newest import Candidates
 from episodepipes.replay.returns import with_returns
+from episodepipes.replay.ring import Ring
 from episodepipes.replay.spans import Spans
 from episodepipes.replay.store import SERIAL
-from episodepipes.replay.weights import Candidates, StepWeights
+from episodepipes.replay.weights import StepWeights
 from episodepipes.runtime.job import later
 from episodepipes.runtime.run import Run
 
-if TYPE_CHECKING:
-    from episodepipes.pipes.replay_buffer import ReplayBuffer
-
+_NONE = np.empty(0, np.int64)
 _ROUNDS = 6  # each with twice the draws, after which listing all windows costs less than guessing
 _LEAST_OTHERS = 64  # random steps, among whose episodes a batch's goals are drawn
 _POLL = 0.005  # seconds between two looks at a buffer that is waited for
@@ -42,12 +42,12 @@ class Feed:
     `place` is that of the stage that draws from it, in a pipe that is being opened.
     """
 
-    def __init__(self, buffer: "ReplayBuffer", stages: Sequence[Any] = (), place: Place | None = None) -> None:
-        self.buffer = buffer
+    def __init__(self, ring: Ring, stages: Sequence[Any] = (), place: Place | None = None) -> None:
+        self.ring = ring
         self._demand = Demand() if place is None else demand_at(place)
         if place is not None and self._demand.shared:
             lives = filter(None, (link.traits.live for link in place.path[0].walked()))
-            Owner.tell_apart(live.feed(()).buffer._owner_ for live in lives)
+            Owner.tell_apart(live.feed(()).ring.owner for live in lives)
         self._shifted = stages[0].shifted if stages and isinstance(stages[0], concat) else None
         self._stages = stages[self._shifted is not None :]
         if any(isinstance(stage, concat) for stage in self._stages):
@@ -63,13 +63,13 @@ class Feed:
 
     def _spans(self, owners: Ints, marked: bool = True) -> Spans:
         """The spans of these runs, or after `concat` of these lanes."""
-        store = self.buffer._store_
+        store = self.ring.store
         if self._moment[0] is not store.lanes.index or self._moment[1] != store.clock:
-            self._whole = whole_of(store, self._shifted, self.buffer._lock_)
+            self._whole = whole_of(store, self._shifted, self.ring.lock)
             self._moment = store.lanes.index, store.clock
         spans = (Spans.of_runs if self._shifted is None else Spans.of_lanes)(store, self._whole, owners)
         if marked:
-            spans.numbers = self.buffer._owner_.mark_numbers(spans.numbers, joined=self._shifted is not None)
+            spans.numbers = self.ring.owner.mark_numbers(spans.numbers, joined=self._shifted is not None)
         if reach := self._demand.reach:
             spans.early = np.where(spans._first_steps_ > 0, reach, 0)
         if self._shift_reach and store.lanes.headless.any():  # a running buffer keeps these steps, a saved one not
@@ -85,47 +85,47 @@ class Feed:
         return spans
 
     def _all(self, marked: bool = True) -> Spans:
-        store = self.buffer._store_
+        store = self.ring.store
         owners = store.runs.here() if self._shifted is None else np.flatnonzero(store.lanes.oldest < store.lanes.end)
         return self._spans(owners, marked)
 
     def episodes(self) -> list[Episode]:
         """The episodes that are there. Their numbers are marked only if they will lie beside those of others."""
-        self.buffer._catch_up_()
-        with self.buffer._lock_:
-            spans = self._all(marked=self._demand.shared) if len(self.buffer) else []
+        self.ring.catch_up()
+        with self.ring.lock:
+            spans = self._all(marked=self._demand.shared) if self.ring.store.size else []
         return list(spans)
 
     def note_ids(self, batches: View, place: Place, name: str) -> View:
         """The view of `collate`, such that the buffer knows the unmarked ids under `name` for its own."""
         sampled = any(link.stage._name_ == "sample" or link.stage._sources_() for link in place.link.walked())
-        if sampled or demand_at(place).shared or not self.buffer._takes_ids_():
+        if sampled or demand_at(place).shared or not self.ring.takes_ids():
             return batches
 
         def note(batch: Any) -> Any:
-            self.buffer._owner_.note_unmarked(dict(flattened(batch))[name])
+            self.ring.owner.note_unmarked(dict(flattened(batch))[name])
             return batch
 
         return replace(batches, get=lambda positions: [later(note, item) for item in batches.get(positions)])
 
-    def when_ready(self, windows: segment, run: Run, draw: Callable[[], Windows | None]) -> Windows:
+    def when_ready(self, windows: Placement, run: Run, draw: Callable[[], Windows | None]) -> Windows:
         """`draw()`, under the lock and with enough steps there. It gives None if there is no window yet."""
-        buffer, began = self.buffer, time.monotonic()
-        if windows._shortest_ > buffer.capacity:
-            raise DataError(f"A window needs {windows._shortest_} steps, and the capacity is {buffer.capacity}.")
+        ring, began = self.ring, time.monotonic()
+        if windows.shortest > ring.capacity:
+            raise DataError(f"A window needs {windows.shortest} steps, and the capacity is {ring.capacity}.")
         while True:
-            buffer._catch_up_()
-            with buffer._lock_:
-                if buffer._store_.size >= buffer.min_steps and (found := draw()) is not None:
+            ring.catch_up()
+            with ring.lock:
+                if ring.store.size >= ring.min_steps and (found := draw()) is not None:
                     return found
-                if time.monotonic() - began >= buffer.wait:
+                if time.monotonic() - began >= ring.wait:
                     raise NotReadyError(self._lack(windows))
             if run.workspace.stopping:
                 raise WorkerError("The wait for the buffer's steps was given up, as its pipe was closed.")
             time.sleep(_POLL)
 
-    def _lack(self, windows: segment) -> str:
-        size, least, needed = len(self.buffer), self.buffer.min_steps, windows._shortest_
+    def _lack(self, windows: Placement) -> str:
+        size, least, needed = self.ring.store.size, self.ring.min_steps, windows.shortest
         longest = int(_whole_lengths(self._all(), windows).max()) if size else 0
         if size < least and max(least, longest) >= needed:
             return f"The buffer has {size} steps, and needs {least - size} more for min_steps={least}."
@@ -140,11 +140,11 @@ class Feed:
             f"add {needed - longest} more."
         )
 
-    def by_episode(self, windows: segment, choose: Callable[[Ints], tuple[Ints, Ints]]) -> Windows | None:
+    def by_episode(self, windows: Placement, choose: Callable[[Ints], tuple[Ints, Ints]]) -> Windows | None:
         """`choose` gives episodes and starts from the lengths of all, so this costs more with more of them."""
         spans = self._all()
         lengths, skipped = _whole_lengths(spans, windows), _skipped(spans, windows)
-        if lengths.max() < windows._shortest_ or (self._demand.other_episodes and _offering_goals(spans).sum() < 2):
+        if lengths.max() < windows.shortest or (self._demand.other_episodes and _offering_goals(spans).sum() < 2):
             return None
         chosen, starts = choose(lengths)
         if skipped.any():  # a user's rule for starts may hang over by any amount
@@ -153,42 +153,45 @@ class Feed:
         return Windows(spans, chosen, starts, windows.length)
 
     def by_step(
-        self, windows: segment, weights: StepWeights, count: int, rng: np.random.Generator, peeking: bool
+        self, windows: Placement, weights: StepWeights, count: int, rng: np.random.Generator, peeking: bool
     ) -> Windows | None:
         """Draws steps and keeps those that start a window, which costs the same at any size."""
         others = self._draw_others(count, rng) if self._demand.other_episodes else None
         if others is not None and not len(others):
             return None
-        weights._serve_((windows._first_, windows._slack_, self._shifted is None, self._returns))
-        serials = weights._queued_(count, partial(self._candidates, windows), windows._steps_, peeking)
-        if (windows._first_, windows._slack_, windows._shortest_, self._returns) == (0, 1, 1, ()):
-            drawn = weights._draw_(rng.random(count - len(serials)))
+        store, chances, serials = self.ring.store, weights.chances, _NONE
+        chances.serve(kind := (windows.first, windows.slack, self._shifted is None, self._returns))
+        if weights.newest_first:
+            self.ring.queue.serve(kind)
+            serials = self.ring.queue.take(store, count, partial(self._candidates, windows), windows.steps, peeking)
+        if (windows.first, windows.slack, windows.shortest, self._returns) == (0, 1, 1, ()):
+            drawn = chances.draw(store, rng.random(count - len(serials)))
             if len(serials := np.append(serials, drawn) if len(serials) else drawn) == count:  # and any step will do
                 spans, starts = self._around(serials, others)
                 if isinstance(spans.early, int) or (starts >= spans.early[:count]).all():
-                    return Windows(spans, np.arange(count), starts, windows.length, room=windows._room_)
+                    return Windows(spans, np.arange(count), starts, windows.length, room=windows.room)
         for round_ in range(_ROUNDS + 1):
             lacking = count - len(serials)
             if round_ < _ROUNDS:
-                drawn = weights._draw_(rng.random((lacking + lacking // 4 + 4) << round_))
+                drawn = chances.draw(store, rng.random((lacking + lacking // 4 + 4) << round_))
             elif len(listed := self._listed(windows)):
-                chances = weights._of_(listed) + 1e-300
-                drawn = rng.choice(listed, lacking, p=chances / chances.sum())
+                shares = chances.weigh(listed) + 1e-300
+                drawn = rng.choice(listed, lacking, p=shares / shares.sum())
             else:
                 break
             spans, starts = self._around(serials := np.append(serials, drawn))
             found = _judged(spans, starts, windows)
-            weights._never_(serials[found.never])
+            chances.rule_out(serials[found.never])
             if len(fit := np.flatnonzero(found.fit)[:count]) == count:
                 if others is not None:
                     (spans, starts), fit = self._around(serials[fit], others), np.arange(count)
-                return Windows(spans, fit, starts[fit], windows.length, room=windows._room_)
+                return Windows(spans, fit, starts[fit], windows.length, room=windows.room)
             serials = serials[fit]
         return None
 
     def _draw_others(self, count: int, rng: np.random.Generator) -> Ints:
         """The serials of random steps that may be goals, of two episodes at least. Empty if there is no second."""
-        store = self.buffer._store_
+        store = self.ring.store
         serials: Ints = store.added - 1 - rng.integers(store.size, size=max(count, _LEAST_OTHERS))
         spans, steps = self._around(serials)
         fit = (spans.early <= steps) & (steps < spans.lengths)
@@ -205,36 +208,36 @@ class Feed:
             spans, starts = self._around(np.append(serials, others))
             spans.others = len(serials) + np.arange(len(others))
             return spans, starts[: len(serials)]
-        store = self.buffer._store_
+        store = self.ring.store
         owners, steps = store.places(serials)
         if self._shifted is not None:
             owners, steps = store.runs.lane[owners], store.runs.position[owners] + steps
         spans = self._spans(owners)
         return spans, steps - spans._first_steps_
 
-    def _candidates(self, windows: segment, serials: Ints) -> Candidates:
+    def _candidates(self, windows: Placement, serials: Ints) -> Candidates:
         return _judged(*self._around(serials), windows)
 
-    def _listed(self, windows: segment) -> Ints:
+    def _listed(self, windows: Placement) -> Ints:
         """The serials of all steps that start a window."""
         spans = self._all()
-        firsts = spans._origins_ + windows._first_ + _skipped(spans, windows)
-        return self._serials_at(ranges(firsts, windows._counts_(_whole_lengths(spans, windows))))
+        firsts = spans._origins_ + windows.first + _skipped(spans, windows)
+        return self._serials_at(ranges(firsts, windows.count_windows(_whole_lengths(spans, windows))))
 
     def _serials_at(self, places: Ints) -> Ints:
         """The serials of these rows, or after `concat` of these places in the walk."""
-        store = self.buffer._store_
+        store = self.ring.store
         index = store.lanes.index
         serials: Ints = store.pool.arrays[SERIAL][index.slots[places if self._shifted is None else index.walk[places]]]
         return serials
 
 
-def _skipped(spans: Spans, windows: segment) -> Ints:
+def _skipped(spans: Spans, windows: Placement) -> Ints:
     """How many starts of each span are left out, as their windows would pad where there were steps."""
-    return np.where(spans._first_steps_ > 0, np.maximum(spans.early - windows._first_, 0), 0)
+    return np.where(spans._first_steps_ > 0, np.maximum(spans.early - windows.first, 0), 0)
 
 
-def _whole_lengths(spans: Spans, windows: segment) -> Ints:
+def _whole_lengths(spans: Spans, windows: Placement) -> Ints:
     """For each span, the length of a whole episode with as many windows."""
     return np.maximum(_usable(spans) - _skipped(spans, windows), 0)
 
@@ -247,9 +250,9 @@ def _usable(spans: Spans) -> Array:
     return np.asarray(np.maximum(spans.lengths - spans.unready, 0))
 
 
-def _judged(spans: Spans, starts: Ints, windows: segment) -> Candidates:
-    lengths, early, growing = _usable(spans), starts < np.maximum(windows._first_, spans.early), spans.growing > 0
-    room = lengths - windows._slack_ - starts
-    fit = (room >= 0) & ~early & (lengths >= windows._shortest_)
-    steps = spans._first_steps_ + starts - windows._first_
+def _judged(spans: Spans, starts: Ints, windows: Placement) -> Candidates:
+    lengths, early, growing = _usable(spans), starts < np.maximum(windows.first, spans.early), spans.growing > 0
+    room = lengths - windows.slack - starts
+    fit = (room >= 0) & ~early & (lengths >= windows.shortest)
+    steps = spans._first_steps_ + starts - windows.first
     return Candidates(fit, early | ~(fit | growing), fit & (room == 0), growing, steps)

@@ -17,10 +17,8 @@ from episodepipes.core.arrays import Ints
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.npz.writer import NpzWriter
-from episodepipes.pipes.read_npz import read_npz
-from episodepipes.pipes.source import source
-from episodepipes.replay.saved import Snapshot, arrays_of, left_open, restore, snapshots
-from episodepipes.replay.store import Store
+from episodepipes.replay.saved import Snapshot, close_open_episodes, open_npz, read_arrays, restore, take_snapshots
+from episodepipes.replay.store import StepStore
 from episodepipes.replay.updates import Patch, Updates
 from episodepipes.storage.atomic import clear_draft, replacing, write_errors
 from episodepipes.storage.locks import lock
@@ -29,23 +27,23 @@ from episodepipes.storage.locks import lock
 class Saver:
     """Restores a store from a folder, and from then on saves it there. It takes notes under the buffer's lock."""
 
-    def __init__(self, path: str, store: Store, every: int, guard: AbstractContextManager[Any]) -> None:
+    def __init__(self, path: str, store: StepStore, every: int, guard: AbstractContextManager[Any]) -> None:
         self._store, self._every, self._guard = store, every, guard
         self._unsaved: dict[tuple[int, int], Snapshot] = {}
         self._updates = Updates(store, every)
-        self._saving, self.folder = threading.Lock(), Folder(path)
+        self._saving, self.folder = threading.Lock(), EpisodeFolder(path)
         try:
             restore(store, found := self.folder.episodes())
             store.end(np.arange(len(store.lanes.env)))
-            for episode in left_open(found):
+            for episode in close_open_episodes(found):
                 self.folder.write(episode, episode.meta)
         except BaseException:
             self.folder.close()
             raise
 
     def note_leaving(self, count: int | None) -> None:
-        """Before so many steps are added, while the unsaved steps that they push out are still here."""
-        if (leaving := self._store.leaving(count)) is not None:
+        """Keep the unsaved steps that `count` new ones are about to push out."""
+        if (leaving := self._store.find_leaving(count)) is not None:
             own, steps = np.atleast_1d(*leaving)
             self.note(own[(self._store.runs.open[own] > 0) & (self._store.runs.saved[own] <= steps)])
             self._updates.keep_leaving(own, steps)
@@ -56,31 +54,31 @@ class Saver:
         self._updates.advance(1)
 
     def note_all(self) -> None:
-        """Everything that the folder lacks is to be saved."""
+        """Queue everything that the folder lacks."""
         own = self._store.lanes.run
         self.note(own[own >= 0])
         self._updates.queue_all()
 
     def note_grown(self, own: Any) -> None:
-        """A file is written whole each time, so a long episode is saved at ever greater intervals."""
+        """Queue the grown runs that are due. A file is written whole, so a long episode is due ever more rarely."""
         runs, own = self._store.runs, np.atleast_1d(own)
         stops = runs.stop[own]
         due = stops - runs.saved[own] >= np.maximum(self._every, (stops - runs.start[own]) // 8)
         self.note(own[due | (runs.open[own] == 0)])
 
     def note(self, own: Any) -> None:
-        """These runs are to be saved as they are now. A file is never rewritten with fewer steps."""
+        """Queue these runs as they are now. A file is never rewritten with fewer steps."""
         if not len(own):
             return
         runs, own = self._store.runs, np.unique(own)
         starts = np.where(runs.part[own] >= runs.start[own], runs.part[own], runs.saved[own])
         own, starts = own[starts < runs.stop[own]], starts[starts < runs.stop[own]]
-        for snapshot in snapshots(self._store, own, starts, self._guard):
-            self._unsaved[snapshot[0].number, snapshot[0].first_step] = snapshot
+        for snapshot in take_snapshots(self._store, own, starts, self._guard):
+            self._unsaved[snapshot.episode.number, snapshot.episode.first_step] = snapshot
         runs.part[own], runs.saved[own] = starts, runs.stop[own]
 
     def save(self) -> None:
-        """Outside the lock, so that sampling goes on. What fails is tried again with the next step."""
+        """Write what is queued, outside the lock so that sampling goes on. A failure is tried again next time."""
         if not self._unsaved and not self._updates.queue:
             return
         with self._saving:
@@ -94,8 +92,8 @@ class Saver:
                 self._updates.drop_first()
 
 
-class Folder:
-    """One npz file an episode, named by its number; one that outgrows the buffer has several.
+class EpisodeFolder:
+    """A folder with one npz file an episode, named by its number; one that outgrows the buffer has several.
 
     One buffer has the folder at a time.
     """
@@ -118,13 +116,13 @@ class Folder:
         for part in filter(None, (re.fullmatch(r"(\d+)_(\d+)\.npz", name) for name in names)):
             self._later_parts[int(part[1])].add(int(part[2]))
         paths = [os.path.join(self._path, name) for name in names if name.endswith(".npz") and name[0] != "."]
-        return list(source(sorted(paths)) | read_npz())
+        return list(map(open_npz, sorted(paths)))
 
     def write(self, episode: Episode, marks: Mapping[str, int]) -> None:
         number, start = marks["replay/episode"], marks["replay/first_step"]
         path = self._path_of(number, start)
         with write_errors(path), replacing(path) as stream, NpzWriter(stream) as writer:
-            for key, array in arrays_of(episode, marks).items():
+            for key, array in read_arrays(episode, marks).items():
                 writer.add(key, array, compress=True)
         if start:
             self._later_parts[number].add(int(start))
@@ -136,7 +134,7 @@ class Folder:
         for start in np.unique(parts).tolist():
             if not os.path.exists(path := self._path_of(patch.number, start)):
                 continue
-            (episode,) = source([path]) | read_npz()
+            episode = open_npz(path)
             inside = (parts == start) & (patch.steps < start + len(episode))
             columns = dict(episode.columns)
             for key, values in patch.values.items():

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from episodepipes.base.errors import DataError, StorageError
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.read_npz import read_npz
-from episodepipes.pipes.source import source
+from episodepipes.replay.saved import open_npz
 
 _PATIENCE = 60.0  # seconds for which a file that does not open may be one that is still being written
 
@@ -20,7 +19,7 @@ class Follower:
 
     def __init__(self, folder: str, every: float, capacity: int, take: Callable[[Episode, int], None]) -> None:
         self._folder, self._every, self._capacity, self._take = Path(folder), every, capacity, take
-        self._seen: dict[Path, tuple[int, int]] = {}  # each one's time and size
+        self._seen: dict[Path, tuple[int, int]] = {}  # each file's time and size
         self._taken: dict[tuple[Path, str], int] = {}
         self._due, self._busy = 0.0, threading.Lock()
 
@@ -29,8 +28,8 @@ class Follower:
             if time.monotonic() < self._due:
                 return
             found, room = [], self._capacity
-            for version, path in sorted(self._changed(), reverse=True):
-                episodes = self._opened(path, version) if room > 0 else []  # older ones would only be pushed out
+            for version, path in sorted(self._find_changed(), reverse=True):
+                episodes = self._open_file(path, version) if room > 0 else []  # older ones would only be pushed out
                 if episodes is not None:
                     found.append((path, version, episodes))
                     room -= sum(len(episode) - self._taken.get((path, episode.id), 0) for episode in episodes)
@@ -38,7 +37,7 @@ class Follower:
                 self._add(path, version, episodes)
             self._due = time.monotonic() + self._every
 
-    def _changed(self) -> list[tuple[tuple[int, int], Path]]:
+    def _find_changed(self) -> list[tuple[tuple[int, int], Path]]:
         changed = []
         for folder, _, names in os.walk(self._folder):
             for path in (Path(folder, name) for name in names if name.endswith(".npz") and name[0] != "."):
@@ -48,10 +47,10 @@ class Follower:
                         changed.append((version, path))
         return changed
 
-    def _opened(self, path: Path, version: tuple[int, int]) -> list[Episode] | None:
-        """None if it is to be tried again."""
+    def _open_file(self, path: Path, version: tuple[int, int]) -> list[Episode] | None:
+        """The file's episodes, or None if the file is to be tried again."""
         try:
-            return list(source([path]) | read_npz())
+            return [open_npz(path)]
         except (DataError, StorageError) as error:
             if time.time() - version[0] / 1e9 < _PATIENCE or not path.exists():
                 return None

@@ -22,7 +22,7 @@ import numpy as np
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout, as_array
 from episodepipes.replay.lanes import EXTENDED, LANES
-from episodepipes.replay.store import Store
+from episodepipes.replay.store import StepStore
 
 _MARKS = 64  # that fit the low bits, and that buffers take in turn
 _JOINED, _PLACE, _FURTHER_MARKS = 2**6, 2**7, 2**56
@@ -61,7 +61,7 @@ class Owner:
         return owner
 
     @classmethod
-    def loaded(cls, state: Mapping[str, Any] | None) -> "Owner":
+    def load(cls, state: Mapping[str, Any] | None) -> "Owner":
         """The owner of a saved buffer, with its mark unless an unrelated buffer has that by now."""
         if state is None:  # saved before there were marks, as were any ids that lie beside it
             owner = cls()
@@ -93,7 +93,7 @@ class Owner:
         _holders.add(self)
 
     def take_mark(self) -> int:
-        """Marks go round, so that the ids of a buffer that is gone do not pass for those of the next."""
+        """Take a free mark. Marks go round, so that a dropped buffer's ids do not pass for those of the next."""
         with _lock:
             taken = {other.mark for other in _holders if other.lineage != self.lineage}
             earlier = [mark for mark, lineage in _last_lineages.items() if lineage == self.lineage]
@@ -115,12 +115,12 @@ class Owner:
 
     def note_unmarked(self, segment_ids: Any) -> None:
         """Remember a batch of `buffer.episodes()`, whose ids look like those of files."""
-        self._unmarked_batches[hash(_checked_ids(segment_ids).tobytes())] = None
+        self._unmarked_batches[hash(_check_ids(segment_ids).tobytes())] = None
         if len(self._unmarked_batches) > _REMEMBERED:
             self._unmarked_batches.pop(next(iter(self._unmarked_batches)), None)
 
-    def find_rows(self, segment_ids: Any, store: Store) -> NamedRows:
-        ids = _checked_ids(segment_ids)
+    def find_rows(self, segment_ids: Any, store: StepStore) -> NamedRows:
+        ids = _check_ids(segment_ids)
         numbers, starts = ids.T
         if self._unmarked_are_own(ids, store):
             return NamedRows(numbers, starts, np.zeros(len(ids), bool))
@@ -133,7 +133,7 @@ class Owner:
             return NamedRows(places, starts, ~own)
         return NamedRows(np.where(own, places, -1), starts, ~own & (ids != -1).any(axis=1))
 
-    def _unmarked_are_own(self, ids: Ints, store: Store) -> bool:
+    def _unmarked_are_own(self, ids: Ints, store: StepStore) -> bool:
         if not (self._stored_unmarked or self._unmarked_batches) or (ids[:, 0] < -1).any():
             return False
         if self._stored_unmarked or hash(ids.tobytes()) in self._unmarked_batches:
@@ -153,7 +153,7 @@ def _mark_bits(mark: int) -> int:
     return further * _FURTHER_MARKS + low
 
 
-def _checked_ids(segment_ids: Any) -> Ints:
+def _check_ids(segment_ids: Any) -> Ints:
     ids = as_array(segment_ids)
     if ids.size and (ids.shape[1:] != (2,) or ids.dtype.kind not in "iu"):
         raise ValueError(f"segment_ids must be whole numbers of shape [B, 2], not {Layout(ids.shape, ids.dtype)}.")

@@ -8,15 +8,17 @@ import numpy as np
 from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.replay.drift import find_jumps
-from episodepipes.replay.steps import SAVED_KEYS, Schema, Step, parsed_batch
+from episodepipes.replay.steps import SAVED_KEYS, Step, StepKeys, parse_steps
 
 Following = str | Sequence[str] | Mapping[str, str] | None
 
 
-def _sources(episode: Episode, following: Following, schema: Schema | None) -> dict[str, str]:
+def _sources(episode: Episode, following: Following, step_keys: StepKeys | None) -> dict[str, str]:
     """For each key that has a next value, the key that holds it: itself, if that is its next row."""
     if following is None:
-        following = list(schema.observed) if schema else [key for key in episode if len(episode[key]) > len(episode)]
+        following = (
+            list(step_keys.observed) if step_keys else [key for key in episode if len(episode[key]) > len(episode)]
+        )
     if not isinstance(following, Mapping):
         following = {name: name for name in ([following] if isinstance(following, str) else following)}
     sources: dict[str, str] = {}
@@ -34,12 +36,12 @@ def steps_before(episode: Episode, start: int) -> int:
     return episode.first_step + int(episode.meta.get("replay/first_step", 0)) + start
 
 
-def pieces_of(episode: Episode, following: Following, schema: Schema | None, start: int = 0) -> Iterator[Step]:
+def pieces_of(episode: Episode, following: Following, step_keys: StepKeys | None, start: int = 0) -> Iterator[Step]:
     """The steps from `start` on, cut wherever a flag or a next value says that an episode ends.
 
     Where a piece's last step has no next value, it repeats its own if it is terminal, and is otherwise the final row.
     """
-    sources, count = _sources(episode, following, schema), len(episode) - start
+    sources, count = _sources(episode, following, step_keys), len(episode) - start
     if count <= 0:
         return
     left_out = SAVED_KEYS | (set(sources.values()) - sources.keys())
@@ -48,7 +50,7 @@ def pieces_of(episode: Episode, following: Following, schema: Schema | None, sta
         after = {key: episode[source][start : len(episode)] for key, source in sources.items() if source != key}
     own = [key for key in sources if key not in after]
     after |= {key: rows[key].take(np.arange(1, count + 1), 0, mode="clip") for key in own}
-    steps, _ = parsed_batch({key: array[:count] for key, array in rows.items()}, after, False, False)
+    steps, _ = parse_steps({key: array[:count] for key, array in rows.items()}, after, False, False)
     ends = steps.last[:-1] | steps.first[1:]
     if count > 1:
         led_to = {key: after[key][:-1].astype(rows[key].dtype) for key in after if key not in own}
@@ -58,7 +60,7 @@ def pieces_of(episode: Episode, following: Following, schema: Schema | None, sta
         lacking = [key for key in own if stop < count or len(rows[key]) == count]
         for key in lacking:
             after[key][stop - 1] = rows[key][stop - 1]
-        piece = steps.some(slice(first, stop - bool(lacking and not steps.terminal[stop - 1])))
+        piece = steps.pick(slice(first, stop - bool(lacking and not steps.terminal[stop - 1])))
         if len(piece.first):
             piece.first[0] = piece.last[-1] = True
             yield piece

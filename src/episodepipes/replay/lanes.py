@@ -19,8 +19,8 @@ LANES = 2**48
 EXTENDED = 2**47  # the environment that `extend` adds to
 
 
-class Index(NamedTuple):
-    """Row 0 is no lane's, and has slot 0."""
+class LaneIndex(NamedTuple):
+    """The slot of each row, and the row of each place in the walk. Row 0 is no lane's, and has slot 0."""
 
     slots: Ints
     walk: Ints
@@ -33,7 +33,7 @@ class Lanes:
     run: Ints
     """The episode that is open, or -1."""
     row: Ints
-    """That of the next step, which holds the last one's following values."""
+    """The row of the next step, which holds the last step's following values."""
     limit: Ints
     oldest: Ints
     end: Ints
@@ -41,7 +41,7 @@ class Lanes:
     shift: Ints
     """From a position to its place in `walk`."""
     first: Ints
-    """The position of its first step that was ever here: 0, unless it was restored without its beginning."""
+    """The position of the lane's first step that was ever here: 0, unless it was restored without its beginning."""
     headless: Ints
     """Whether that step was not the first of its episode."""
     misfits: Ints
@@ -49,7 +49,7 @@ class Lanes:
     """How many steps in a row did not start from where the one before led, and the position of the last of them."""
 
     def __init__(self) -> None:
-        self.index = Index(np.zeros(3, np.int64), np.zeros(3, np.int64))
+        self.index = LaneIndex(np.zeros(3, np.int64), np.zeros(3, np.int64))
         self.by_env: dict[int, int] = {}
         self._hold(np.zeros((11, 0), np.int64))
 
@@ -59,7 +59,7 @@ class Lanes:
         self.first, self.headless, self.misfits, self.last_misfit = table[7:]
 
     def of(self, envs: range | list[int]) -> Ints:
-        """Their lanes, which are added if need be."""
+        """The lanes of these environments, which are added if need be."""
         if new := [env for env in envs if env not in self.by_env]:
             added = np.zeros((len(self._table), len(new)), np.int64)
             added[0], added[1] = new, -1
@@ -86,7 +86,7 @@ class Lanes:
         starts = 1 + sizes.cumsum() - sizes
         moved: Ints = starts - first
         steps = self.end - self.oldest
-        index = Index(*np.zeros((2, sizes.sum() + 3), np.int64))
+        index = LaneIndex(*np.zeros((2, sizes.sum() + 3), np.int64))
         index.slots[ranges(starts, held)] = self.index.slots[ranges(first, held)]
         walked = self.index.walk[ranges(self.oldest + self.shift, steps)]
         index.walk[ranges(starts, steps)] = walked + moved.repeat(steps)
@@ -95,20 +95,20 @@ class Lanes:
         return moved
 
     def rows_at(self, numbers: Ints, positions: Ints) -> Ints:
-        """Of the steps that `concat` names so, or 0 for those that are not here."""
-        lanes = places_of(numbers - LANES, self.env, self.env.argsort())
+        """The rows of the steps that `concat` names so, or 0 for those that are not here."""
+        lanes = find_places(numbers - LANES, self.env, self.env.argsort())
         here = (lanes >= 0) & (self.oldest[lanes] <= positions) & (positions < self.end[lanes])
         rows: Ints = self.index.walk[np.where(here, positions + self.shift[lanes], 0)]
         return rows
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """One `arange` after another."""
+    """Join `arange(start, start + count)` for each start and count."""
     joined: Ints = np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
     return joined
 
 
-def places_of(wanted: Ints, among: Ints, order: Ints) -> Ints:
-    """Where each is, or -1. `order` sorts `among`, which is not empty."""
+def find_places(wanted: Ints, among: Ints, order: Ints) -> Ints:
+    """Where each wanted number is `among` others, or -1. `order` sorts `among`, which is not empty."""
     places = order.take(among.searchsorted(wanted, sorter=order), mode="clip")
     return np.where(among[places] == wanted, places, -1)

@@ -1,26 +1,48 @@
 """Windows over new steps, before any is drawn at random."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from episodepipes.core.arrays import Array, Ints, as_array
-from episodepipes.replay.store import Store
-from episodepipes.replay.weights import Candidates, StepWeights
+from episodepipes.replay.store import StepStore
 
 
-class Queue:
+class Candidates(NamedTuple):
+    """What is known of some steps as the starts of windows."""
+
+    fit: Array
+    """Whether the step starts a window now."""
+    never: Array
+    """Whether it will never start one."""
+    last: Array
+    """Whether that window is, so far, the last of its episode."""
+    growing: Array
+    """Whether its episode is still open."""
+    steps: Ints
+    """How far it is from its episode's first possible start."""
+
+
+class NewSteps:
     """The serials of the steps that start a window over new steps: those that are ready, and those that may yet be."""
 
     def __init__(self) -> None:
         self._seen = 0
         self._waiting = self._ready = np.empty(0, np.int64)
-        self.windows: Hashable = None
+        self._kind: Hashable = None
 
-    def take(self, store: Store, count: int, judge: Callable[[Ints], Candidates], length: int, peeking: bool) -> Ints:
-        """The windows follow one another without overlap, and an episode's last ends with it."""
+    def serve(self, kind: Hashable) -> None:
+        """Take note of the kind of window that is drawn, for which the steps are queued."""
+        if self._kind not in (None, kind):
+            raise ValueError("A buffer's newest_first serves one kind of window, and has been used for another.")
+        self._kind = kind
+
+    def take(
+        self, store: StepStore, count: int, judge: Callable[[Ints], Candidates], length: int, peeking: bool
+    ) -> Ints:
+        """Give up to `count` starts. Their windows do not overlap, but for the last of an episode."""
         oldest = store.added - store.size
         serials = np.append(self._waiting[self._waiting >= oldest], np.arange(max(self._seen, oldest), store.added))
         found = judge(serials)
@@ -33,14 +55,14 @@ class Queue:
         self._ready = self._ready if peeking else self._ready[count:]
         return taken
 
-    def state(self, store: Store) -> dict[str, Any]:
-        """By age, as serials may change when a state is loaded."""
+    def state(self, store: StepStore) -> dict[str, Any]:
+        """Name the steps by their age, as serials may change when a state is loaded."""
         ages = {name: store.added - serials for name, serials in [("waiting", self._waiting), ("ready", self._ready)]}
         return {"unseen": store.added - self._seen} | {name: torch.from_numpy(age) for name, age in ages.items()}
 
     @classmethod
-    def loaded(cls, state: Mapping[str, Any] | None, store: Store) -> "Queue":
-        """With no state, no step that is there counts as new."""
+    def load(cls, state: Mapping[str, Any] | None, store: StepStore) -> "NewSteps":
+        """The queue of a restored store. With no state, no step that is there counts as new."""
         queue = cls()
         queue._seen = store.added - (int(state["unseen"]) if state else 0)
         if state:
@@ -49,27 +71,3 @@ class Queue:
                 raise ValueError("the queue of new steps names steps that were never added")
             queue._waiting, queue._ready = (np.sort(store.added - age) for age in ages)
         return queue
-
-
-class NewestFirst(StepWeights):
-    def __init__(self, then: StepWeights) -> None:
-        super().__init__(then._buffer_)
-        self._then = then
-
-    def _queued_(self, count: int, judge: Callable[[Ints], Candidates], length: int, peeking: bool) -> Ints:
-        return self._buffer_._queue_.take(self._buffer_._store_, count, judge, length, peeking)
-
-    def _draw_(self, fractions: Array) -> Ints:
-        return self._then._draw_(fractions)
-
-    def _of_(self, serials: Ints) -> Array:
-        return self._then._of_(serials)
-
-    def _never_(self, serials: Ints) -> None:
-        self._then._never_(serials)
-
-    def _serve_(self, windows: Hashable) -> None:
-        if (queue := self._buffer_._queue_).windows not in (None, windows):
-            raise ValueError("A buffer's newest_first serves one kind of window, and has been used for another.")
-        self._then._serve_(windows)
-        queue.windows = windows

@@ -8,10 +8,12 @@ from weakref import WeakSet
 import numpy as np
 
 from episodepipes.core.arrays import Ints
-from episodepipes.replay.lanes import HISTORY, Index, ranges
+from episodepipes.replay.lanes import HISTORY, LaneIndex, ranges
 
 
 class Pins:
+    """The pins of one store that are alive."""
+
     def __init__(self) -> None:
         self._alive: WeakSet[Pin] = WeakSet()
         self._lock = threading.Lock()
@@ -21,6 +23,7 @@ class Pins:
             self._alive.add(pin)
 
     def slots(self) -> Iterator[Ints]:
+        """The slots that the pins hold."""
         by_index = defaultdict(list)
         with self._lock:
             for pin in self._alive:
@@ -36,7 +39,7 @@ class Pins:
 class Pin:
     """Holds `lengths` steps from each of `origins` for as long as it lives. Those are rows, or places in the walk."""
 
-    def __init__(self, pins: Pins, index: Index, walked: bool, origins: Ints, lengths: Ints) -> None:
+    def __init__(self, pins: Pins, index: LaneIndex, walked: bool, origins: Ints, lengths: Ints) -> None:
         self.index, self.walked, self._pins, self._origins, self._lengths = index, walked, pins, origins, lengths
         pins.add(self)
 

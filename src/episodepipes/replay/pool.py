@@ -13,8 +13,8 @@ from episodepipes.core.arrays import Array, Ints, Layout
 _SPARE_BYTES = 16 * 2**20  # that are worth having free, for the sake of fewer sweeps
 
 
-class Pool:
-    """Slot 0 holds zeros. Free slots are found by a sweep when there are too few, not as steps leave."""
+class SlotPool:
+    """The arrays of a buffer's keys. Slot 0 holds zeros. A sweep finds free slots when there are too few."""
 
     def __init__(self, layouts: Mapping[str, Layout], capacity: int) -> None:
         self.arrays: dict[str, Array] = {key: np.zeros((1, *shape), dtype) for key, (shape, dtype) in layouts.items()}
@@ -38,7 +38,7 @@ class Pool:
         self._free, self._taken, self.size = np.append(free, np.arange(self.size, size)), 0, size
 
     def _grow(self, least: int) -> None:
-        """In large strides, so that little is copied and the old arrays are small beside the new."""
+        """Enlarge the arrays in large strides, so that little is copied and the old arrays are small beside the new."""
         room = next((room for room in (self._full // 64, self._full // 8, self._full) if room >= least), least * 3 // 2)
         try:
             self._move(room)
@@ -53,7 +53,7 @@ class Pool:
         self._room = room
 
     def take(self, count: int | None) -> Ints:
-        """Slots for which room was made. None gives one, with no axis."""
+        """Take slots for which room was made. A count of None gives one slot, with no axis."""
         first = self._taken
         self._taken += 1 if count is None else count
         return self._free[first if count is None else slice(first, self._taken)]

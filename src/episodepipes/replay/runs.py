@@ -3,29 +3,29 @@
 import numpy as np
 
 from episodepipes.core.arrays import Ints
-from episodepipes.replay.lanes import places_of
+from episodepipes.replay.lanes import find_places
 
 
 class Runs:
-    """An episode's entry is its run. The first `count` are in use, and some of those have left the buffer."""
+    """Each array has an entry, a run, for each episode. Of the `count` in use, some have left the buffer."""
 
     number: Ints
     row: Ints
     position: Ints
-    """Those that its step 0 has, or would have, in its lane."""
+    """The row and the position that the episode's step 0 has, or would have, in its lane."""
     start: Ints
     stop: Ints
     """The steps from `start` to `stop` are in the buffer."""
     open: Ints
     lane: Ints
     origin: Ints
-    """Its first step that was ever here: 0, unless it came without its beginning."""
+    """The episode's first step that was ever here: 0, unless it came without its beginning."""
     saved: Ints
-    """How many of its steps are on disk."""
+    """How many of the episode's steps are on disk."""
     part: Ints
-    """The first step of its latest file."""
+    """The first step of the episode's latest file."""
     updated: Ints
-    """When `update` first changed it since it was saved, by the saver's count, or 0."""
+    """When `update` first changed the episode since it was saved, by the saver's count, or 0."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -47,11 +47,11 @@ class Runs:
         return np.arange(new.start, new.stop)
 
     def here(self) -> Ints:
-        """Those with a step in the buffer."""
+        """The runs with a step in the buffer."""
         return np.flatnonzero(self.start[: self.count] < self.stop[: self.count])
 
     def compact(self, room: int) -> Ints:
-        """Forget those that have left, and make room for as many again and `room` more. Gives each one's new run."""
+        """Forget the runs that have left, and make room for as many again and `room` more. Gives the new places."""
         stays = ((self.start < self.stop) | (self.open > 0))[: self.count]
         count = int(stays.sum())
         table = np.zeros((len(self._table), 2 * count + room), np.int64)
@@ -61,10 +61,10 @@ class Runs:
         return np.append(stays.cumsum() - 1, -1)  # so that -1 stays -1
 
     def rows_at(self, numbers: Ints, steps: Ints) -> Ints:
-        """Of these steps of these episodes, or 0 for those that are not here."""
+        """The rows of these steps of these episodes, or 0 for those that are not here."""
         known = self.number[: self.count]
         if len(self._by_number) != self.count:
             self._by_number = known.argsort(kind="stable")  # which takes no time for what is sorted already
-        runs = places_of(numbers, known, self._by_number)
+        runs = find_places(numbers, known, self._by_number)
         here = (runs >= 0) & (self.start[runs] <= steps) & (steps < self.stop[runs])
         return np.where(here, self.row[runs] + steps, 0)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,19 +17,25 @@ from episodepipes.core.arrays import Ints, as_array
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.common.stored import REPLAY_STEP
+from episodepipes.formats.npz.format import Npz
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.replay.columns import Stored, whole_of
 from episodepipes.replay.spans import Spans
-from episodepipes.replay.steps import Step, parsed_batch
-from episodepipes.replay.store import SERIAL, Restored, Store
+from episodepipes.replay.steps import Step, parse_steps
+from episodepipes.replay.store import SERIAL, Restored, StepStore
+from episodepipes.storage.file import as_file
 
 VERSION = 1
 
 
-Snapshot = tuple[Episode, dict[str, int]]
+class Snapshot(NamedTuple):
+    """An episode as it was at one moment, and the scalars that are saved beside its steps."""
+
+    episode: Episode
+    marks: dict[str, int]
 
 
-def snapshots(store: Store, runs: Ints, starts: Ints, lock: AbstractContextManager[Any]) -> list[Snapshot]:
+def take_snapshots(store: StepStore, runs: Ints, starts: Ints, lock: AbstractContextManager[Any]) -> list[Snapshot]:
     """The episodes as they are now, from these steps on, each with the marks that it is saved with."""
     if not len(runs):
         return []
@@ -36,9 +43,19 @@ def snapshots(store: Store, runs: Ints, starts: Ints, lock: AbstractContextManag
     whole = replace(whole, columns={**whole.columns, REPLAY_STEP: Stored(store, SERIAL, whole.length)})
     envs, names = store.lanes.env[store.runs.lane[runs]].tolist(), ("version", "episode", "env", "first_step")
     return [
-        (e, {f"replay/{name}": mark for name, mark in zip(names, (VERSION, e.number, env, e.first_step), strict=True)})
+        Snapshot(
+            e,
+            {f"replay/{name}": mark for name, mark in zip(names, (VERSION, e.number, env, e.first_step), strict=True)},
+        )
         for e, env in zip(Spans.of_runs(store, whole, runs, starts), envs, strict=True)
     ]
+
+
+def open_npz(path: str | Path) -> Episode:
+    """Open one local npz file, as `read_npz()` does."""
+    episode = Npz().open(as_file(path, None))
+    assert isinstance(episode, Episode)
+    return episode
 
 
 def from_state(tensors: Mapping[str, Any]) -> Episode:
@@ -47,11 +64,11 @@ def from_state(tensors: Mapping[str, Any]) -> Episode:
     return Episode.from_arrays(arrays, id="An episode of the state", meta=meta, length_from=REPLAY_STEP)
 
 
-def arrays_of(episode: Episode, marks: Mapping[str, Any]) -> dict[str, Any]:
+def read_arrays(episode: Episode, marks: Mapping[str, Any]) -> dict[str, Any]:
     return {key: episode[key][:] for key in episode} | {key: np.array(value) for key, value in marks.items()}
 
 
-def left_open(episodes: list[Episode]) -> Iterator[Episode]:
+def close_open_episodes(episodes: list[Episode]) -> Iterator[Episode]:
     """The last file of each episode that never ended, with its end marked."""
     parts = sorted(episodes, key=lambda episode: int(episode.meta["replay/first_step"]))
     for last in {int(episode.meta["replay/episode"]): episode for episode in parts}.values():
@@ -69,7 +86,7 @@ def check_version(version: object, what: str) -> None:
 
 
 @contextmanager
-def damage_named(what: str) -> Iterator[None]:
+def name_damage(what: str) -> Iterator[None]:
     try:
         yield
     except PipeError:
@@ -78,17 +95,17 @@ def damage_named(what: str) -> Iterator[None]:
         raise StateError(f"{what} is damaged ({error!r}).") from error
 
 
-def steps_gone(store: Store) -> list[list[int]]:
+def count_gone_steps(store: StepStore) -> list[list[int]]:
     """Each environment with the number of its steps that have left, from which `concat` goes on counting."""
     return [[env, gone] for env, gone in zip(store.lanes.env.tolist(), store.lanes.oldest.tolist(), strict=True)]
 
 
-def restore(store: Store, episodes: Iterable[Episode], gone: Iterable[Sequence[int]] = ()) -> None:
-    """Add the newest steps again, in the order in which they came. `gone` is what `steps_gone` gave beside them."""
+def restore(store: StepStore, episodes: Iterable[Episode], gone: Iterable[Sequence[int]] = ()) -> None:
+    """Add the newest steps again, in the order in which they came. `gone` is from `count_gone_steps`."""
     serials, skipped = {}, Counter({_count(env): _count(steps) for env, steps in gone})
     for episode in episodes:
         check_version(episode.meta.get("replay/version"), episode.location)
-        with damage_named(episode.location):
+        with name_damage(episode.location):
             store.begun = max(store.begun, _marks(episode)[1] + 1)
             serials[episode] = list(map(_count, episode[REPLAY_STEP][[0, -1]]))
     end = max((last for _, last in serials.values()), default=-1) + 1
@@ -118,7 +135,7 @@ def _marks(episode: Episode) -> list[int]:
     return [_count(episode.meta[f"replay/{name}"]) for name in ("env", "episode", "first_step")]
 
 
-def _stretches(episode: Episode, first: int, store: Store) -> Iterator[tuple[int, Step | None, list[int]]]:
+def _stretches(episode: Episode, first: int, store: StepStore) -> Iterator[tuple[int, Step | None, list[int]]]:
     """The steps between which no other episode's came, each with the serial of their first."""
     marks, length = _marks(episode), len(episode)
     yield first, None, marks  # the episode is not read until its turn comes
@@ -126,8 +143,8 @@ def _stretches(episode: Episode, first: int, store: Store) -> Iterator[tuple[int
         arrays = {key: episode[key][:] for key in episode}
     serials = arrays.pop(REPLAY_STEP)
     following = {key: array[1:] for key, array in arrays.items() if len(array) > length}
-    steps, _ = parsed_batch({key: array[:length] for key, array in arrays.items()}, following, False, False)
-    steps = store.accepted(steps, length)
+    steps, _ = parse_steps({key: array[:length] for key, array in arrays.items()}, following, False, False)
+    steps = store.accept(steps, length)
     breaks = np.flatnonzero((np.diff(serials) != 1) | steps.last[:-1] | steps.first[1:]) + 1
     for start, stop in pairwise([*np.union1d(breaks, range(0, length, store.capacity)).tolist(), length]):
-        yield int(serials[start]), steps.some(slice(start, stop)), marks
+        yield int(serials[start]), steps.pick(slice(start, stop)), marks

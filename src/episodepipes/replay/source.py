@@ -2,26 +2,24 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from episodepipes.chain.link import Live, Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
 from episodepipes.core.episode import Episode
 from episodepipes.replay.feed import Feed
-
-if TYPE_CHECKING:
-    from episodepipes.pipes.replay_buffer import ReplayBuffer
+from episodepipes.replay.ring import Ring
 
 
 class BufferSource(Stage[Any, Episode]):
     _name_ = "ReplayBuffer"
 
-    def __init__(self, buffer: "ReplayBuffer") -> None:
-        self._buffer = buffer
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
 
     def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        return replace(upstream, fixed=False, steady=False, blocking=True, live=Live(partial(Feed, self._buffer), ()))
+        return replace(upstream, fixed=False, steady=False, blocking=True, live=Live(partial(Feed, self._ring), ()))
 
     def _view_(self, upstream: View, place: Place) -> View:
-        return upstream.listing(self._name_, Feed(self._buffer, (), place).episodes())
+        return upstream.listing(self._name_, Feed(self._ring, (), place).episodes())

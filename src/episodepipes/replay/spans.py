@@ -13,7 +13,7 @@ from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
 from episodepipes.replay.lanes import LANES
 from episodepipes.replay.pins import Pin
-from episodepipes.replay.store import Store
+from episodepipes.replay.store import StepStore
 
 
 class Spans(EpisodeTable):
@@ -43,7 +43,7 @@ class Spans(EpisodeTable):
         self._episodes: dict[int, Episode] = {}
 
     @classmethod
-    def of_runs(cls, store: Store, whole: Episode, runs: Ints, starts: Ints | None = None) -> "Spans":
+    def of_runs(cls, store: StepStore, whole: Episode, runs: Ints, starts: Ints | None = None) -> "Spans":
         """From their oldest steps, or from `starts`."""
         numbers, rows, oldest, stops, growing = store.runs.spans.take(runs, 1)
         starts = oldest if starts is None else starts
@@ -52,7 +52,7 @@ class Spans(EpisodeTable):
         return cls(whole, pin, numbers, origins, starts, lengths, growing)
 
     @classmethod
-    def of_lanes(cls, store: Store, whole: Episode, lanes: Ints) -> "Spans":
+    def of_lanes(cls, store: StepStore, whole: Episode, lanes: Ints) -> "Spans":
         """Each environment's steps as one episode, as `concat` makes it."""
         held = store.lanes
         starts = held.oldest[lanes]

@@ -24,44 +24,46 @@ class Step(NamedTuple):
     last: Any
     terminal: Any
 
-    def some(self, index: Any) -> "Step":
-        """Indexed along that axis. None adds it."""
-        values, following = ({key: array[index] for key, array in part.items()} for part in self[:2])
-        return Step(values, following, *(np.asarray(flag)[index] for flag in self[2:]))
+    def pick(self, index: Any) -> "Step":
+        """The steps at `index` of the first axis. None adds that axis to one step."""
+        values, following = (
+            {key: array[index] for key, array in part.items()} for part in (self.values, self.following)
+        )
+        return Step(values, following, *(np.asarray(flag)[index] for flag in (self.first, self.last, self.terminal)))
 
 
-class Rules(NamedTuple):
+class KeyRules(NamedTuple):
     """What the buffer was told of its keys."""
 
     dtypes: Mapping[str, Any]
     writable: tuple[str, ...]
 
 
-class Schema(NamedTuple):
-    """What the first step had, and so every step needs."""
+class StepKeys(NamedTuple):
+    """The keys of the first step, which every step needs. The `observed` ones come with a `following` value."""
 
     layouts: dict[str, Layout]
     observed: dict[str, Layout]
 
 
-def parsed(step: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any) -> Step:
+def parse_step(step: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any) -> Step:
     try:
-        values = arrays_in(step)
+        values = flatten_arrays(step)
         first, last = bool(values.pop("is_first", False)), bool(values.pop("is_last", False)) or bool(truncated)
         terminal = bool(values.pop("is_terminal", False)) or bool(terminated)
-        return Step(values, arrays_in(following or {}), first, last or terminal, terminal)
+        return Step(values, flatten_arrays(following or {}), first, last or terminal, terminal)
     except DataError:
         raise
     except (ValueError, AttributeError) as error:
         raise DataError(f"A step is a dict of arrays, and each flag is one true or false ({error}).") from error
 
 
-def parsed_batch(
+def parse_steps(
     steps: Mapping[str, Any], following: Mapping[str, Any] | None, terminated: Any, truncated: Any
 ) -> tuple[Step, int]:
-    """Several steps, and how many they are."""
+    """Parse steps that have a first axis, and give their count too."""
     try:
-        values, after = arrays_in(steps), arrays_in(following or {})
+        values, after = flatten_arrays(steps), flatten_arrays(following or {})
     except DataError:
         raise
     except (ValueError, AttributeError) as error:
@@ -84,7 +86,7 @@ def flags(given: Any, count: int, name: str) -> Array:
     return array.reshape(count).astype(bool) if array.ndim else np.full(count, bool(array))
 
 
-def arrays_in(tree: Mapping[str, Any]) -> dict[str, Array]:
+def flatten_arrays(tree: Mapping[str, Any]) -> dict[str, Array]:
     arrays = {key: np.asarray(value) for key, value in tree.items() if type(key) is str and isinstance(value, _PLAIN)}
     if len(arrays) == len(tree):
         return arrays
@@ -96,7 +98,7 @@ def arrays_in(tree: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def schema_of(step: Step, rules: Rules, count: int | None) -> Schema:
+def learn_keys(step: Step, rules: KeyRules, count: int | None) -> StepKeys:
     if not step.values:
         raise DataError("A step needs at least one key beside its flags.")
     if taken := [key for key in step.values if key in SAVED_KEYS]:
@@ -113,18 +115,18 @@ def schema_of(step: Step, rules: Rules, count: int | None) -> Schema:
     }
     if other := [key for key, layout in layouts.items() if layout.dtype.kind not in "biufc"]:
         raise DataError(f"{quoted(other)} is not an array of numbers, and a buffer holds nothing else.")
-    return Schema(layouts, {key: layouts[key] for key in step.following})
+    return StepKeys(layouts, {key: layouts[key] for key in step.following})
 
 
-def conformed(step: Step, schema: Schema, count: int | None) -> Step:
+def conform_step(step: Step, step_keys: StepKeys, count: int | None) -> Step:
     lead = () if count is None else (count,)
-    conform(step.values, schema.layouts, lead, "The step")
-    conform(step.following, schema.observed, lead, "following=")
+    conform(step.values, step_keys.layouts, lead, "The step")
+    conform(step.following, step_keys.observed, lead, "following=")
     return step
 
 
 def conform(values: dict[str, Array], layouts: dict[str, Layout], lead: tuple[int, ...], what: str) -> None:
-    """Cast them in place, or refuse them. `lead` is the shape that comes before that of a step."""
+    """Cast the values to the layouts in place, or refuse them. `lead` is the shape that comes before that of a step."""
     if values.keys() != layouts.keys():
         raise DataError(f"{what} has the keys {quoted(values)}, but the buffer holds {quoted(layouts)} there.")
     for key, (shape, dtype) in layouts.items():

@@ -9,10 +9,10 @@ from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.replay.drift import MOST_MISFITS, find_jumps, find_misfits, misfit_keys, too_many_misfits
 from episodepipes.replay.lanes import LANES, Lanes, ranges
 from episodepipes.replay.pins import Pins
-from episodepipes.replay.pool import Pool
+from episodepipes.replay.pool import SlotPool
 from episodepipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, is_reset, reset_error
 from episodepipes.replay.runs import Runs
-from episodepipes.replay.steps import Rules, Schema, Step, conformed, schema_of
+from episodepipes.replay.steps import KeyRules, Step, StepKeys, conform_step, learn_keys
 
 AGE, SERIAL, ENDED = "\0age", "\0serial", "\0ended"
 """Kept with each step: its place in its episode, its place among all steps, and when it became its episode's last."""
@@ -31,17 +31,17 @@ class Restored(NamedTuple):
     origin: int
 
 
-class Store:
-    """A step's serial counts all steps before it.
+class StepStore:
+    """The steps of a buffer. A step's serial counts all steps before it.
 
     Where a method takes `lanes`, that is one number with one step, or an array with a step for each entry.
     """
 
-    def __init__(self, capacity: int, rules: Rules) -> None:
+    def __init__(self, capacity: int, rules: KeyRules) -> None:
         self.capacity, self.rules = capacity, rules
         self.lanes, self.runs, self.pins = Lanes(), Runs(), Pins()
-        self.schema: Schema | None = None
-        self.pool = Pool(_OWN, capacity)
+        self.keys: StepKeys | None = None
+        self.pool = SlotPool(_OWN, capacity)
         self.added = self.size = self.begun = 0
         self.clock = 0
         """Advances when an episode is ended after its last step was added, which earlier snapshots must not see."""
@@ -50,27 +50,27 @@ class Store:
         self._starts_seen = 0
         self._order = np.zeros((capacity, 2), np.int64)  # a run and a step in it, by serial modulo the capacity
 
-    def accepted(self, step: Step, count: int | None = None) -> Step:
-        """The step, or `count` of them, in the buffer's dtypes. The first that is accepted sets those."""
-        schema = self.schema or schema_of(step, self.rules, count)
-        step = conformed(step, schema, count)
-        if self.schema is None:
-            self.schema, self.pool = schema, Pool(schema.layouts | _OWN, self.capacity)
+    def accept(self, step: Step, count: int | None = None) -> Step:
+        """Check one step, or `count` of them, and cast to the buffer's dtypes, which the first step sets."""
+        step_keys = self.keys or learn_keys(step, self.rules, count)
+        step = conform_step(step, step_keys, count)
+        if self.keys is None:
+            self.keys, self.pool = step_keys, SlotPool(step_keys.layouts | _OWN, self.capacity)
         return step
 
     def add(self, step: Step, lanes: Any, count: int | None) -> tuple[Ints, Any]:
-        """A step for each of at most `capacity` lanes. Gives the runs that were cut short, and those that grew."""
+        """Add a step to each of at most `capacity` lanes. Gives the runs that were cut short, and those that grew."""
         self._make_room(lanes, count or 1, 1)
         return self._enter(step, lanes, count), self._append(step, lanes, count, 0)
 
     def add_stretch(self, steps: Step, lane: int, count: int, restored: Restored | None = None) -> tuple[Ints, Any]:
         """`add`, for at most `capacity` consecutive steps of one episode."""
         self._make_room(lane, count, count)
-        cut = self._enter(steps.some(0), lane, None, restored)
+        cut = self._enter(steps.pick(0), lane, None, restored)
         return cut, self._append(steps, np.full(count, lane), count, np.arange(count))[:1]
 
     def _make_room(self, lanes: Any, count: int, each: int) -> None:
-        """All that can fail in adding, so that it fails before anything has changed."""
+        """Do all that can fail in adding, so that it fails before anything has changed."""
         self.pool.make_room(2 * count, self._in_use)
         runs, held = self.runs, self.lanes
         if _any(held.row[lanes] + each + 1 >= held.limit[lanes]):
@@ -96,7 +96,7 @@ class Store:
         if not _any(anew) and all(led_to[key].tobytes() == step.values[key].tobytes() for key in led_to):
             return _NONE
         if count is None:
-            step, led_to = step.some(None), {key: np.asarray(value)[None] for key, value in led_to.items()}
+            step, led_to = step.pick(None), {key: np.asarray(value)[None] for key, value in led_to.items()}
         lanes, anew = np.atleast_1d(lanes, anew)
         misfit = find_misfits(step.values, led_to)
         jumped = misfit & ~anew
@@ -105,11 +105,11 @@ class Store:
                 self._refuse_resets(step, lanes, anew, misfit)
             if jumped.any():
                 led_to = {key: value[jumped] for key, value in led_to.items()}
-                jumped[jumped.copy()] = self._find_jumps(step.some(jumped), led_to, lanes[jumped])
+                jumped[jumped.copy()] = self._find_jumps(step.pick(jumped), led_to, lanes[jumped])
         if not (beginning := anew | jumped).any():
             return _NONE
         cut = self.end(lanes[beginning])
-        self._begin(step.some(beginning), lanes[beginning], restored)
+        self._begin(step.pick(beginning), lanes[beginning], restored)
         return cut
 
     def _refuse_resets(self, step: Step, lanes: Ints, anew: Array, misfit: Array) -> None:
@@ -120,7 +120,7 @@ class Store:
             lane = lanes[place]
             positions = np.arange(max(held.oldest[lane], held.end[lane] - RECENT_STEPS), held.end[lane])
             rows = held.index.walk[positions + held.shift[lane]]
-            if is_reset(step.some(place), Recent(self.pool.arrays, held.index.slots[rows], held.index.slots[rows + 1])):
+            if is_reset(step.pick(place), Recent(self.pool.arrays, held.index.slots[rows], held.index.slots[rows + 1])):
                 raise reset_error(int(held.env[lane]))
         if after_end.any():
             self._starts_seen += 1
@@ -137,7 +137,7 @@ class Store:
             raise too_many_misfits(misfit_keys(step.values, led_to))
         held.misfits[lanes], held.last_misfit[lanes] = misfits, ends
         if not self.drifted and not jumped.all():
-            self.drifted = misfit_keys(step.some(~jumped).values, {key: led_to[key][~jumped] for key in led_to})
+            self.drifted = misfit_keys(step.pick(~jumped).values, {key: led_to[key][~jumped] for key in led_to})
         return jumped
 
     def _begin(self, step: Step, lanes: Ints, restored: Restored | None) -> None:
@@ -157,7 +157,7 @@ class Store:
         self.begun = max(self.begun, number + len(lanes))
 
     def _append(self, step: Step, lanes: Any, count: int | None, ahead: Any) -> Any:
-        """Each step goes `ahead` rows past its lane's next. Of several assignments to one entry, the last holds."""
+        """Write each step `ahead` rows past its lane's next. Of several assignments to one entry, the last holds."""
         held, runs, arrays = self.lanes, self.runs, self.pool.arrays
         own, rows, positions = held.run[lanes], held.row[lanes] + ahead, held.end[lanes] + ahead
         steps, serials = runs.stop[own] + ahead, self.added if count is None else self.added + np.arange(count)
@@ -179,16 +179,16 @@ class Store:
         return own
 
     def _arrive(self, own: Any, steps: Any, places: Any, count: int | None) -> None:
-        """The steps take the places of the oldest."""
-        if (leaving := self.leaving(count)) is not None:
+        """Give new steps the places of the oldest, which leave."""
+        if (leaving := self.find_leaving(count)) is not None:
             runs, gone = leaving
             self.runs.start[runs] = gone + 1
             self.lanes.oldest[self.runs.lane[runs]] = self.runs.position[runs] + gone + 1
         self._order[places, 0], self._order[places, 1] = own, steps
         self.added, self.size = self.added + (count or 1), min(self.size + (count or 1), self.capacity)
 
-    def leaving(self, count: int | None) -> tuple[Any, Any] | None:
-        """The runs and steps that so many more push out, if any."""
+    def find_leaving(self, count: int | None) -> tuple[Any, Any] | None:
+        """The runs and steps that `count` new steps would push out, if any."""
         if (excess := self.size + (count or 1) - self.capacity) <= 0:
             return None
         if count is None:
@@ -197,7 +197,7 @@ class Store:
         return self.places(self.added - self.size + np.arange(excess))
 
     def end(self, lanes: Ints) -> Ints:
-        """Close their open episodes, and give those runs."""
+        """Close the open episodes of these lanes, and give those runs."""
         own = self.lanes.run[lanes]
         if len(own := own[own >= 0]):
             runs, self.clock = self.runs, self.clock + 1
@@ -213,7 +213,7 @@ class Store:
         return found[:, 0], found[:, 1]
 
     def slots_at(self, numbers: Ints, steps: Ints) -> Ints:
-        """Of the steps that a `segment_id` names, or 0 for those that are not here."""
+        """The slots of the steps that a `segment_id` names, or 0 for steps that are not here."""
         if not self.size:
             return np.zeros(np.broadcast(numbers, steps).shape, np.int64)
         rows = self.runs.rows_at(numbers, steps)
@@ -223,5 +223,5 @@ class Store:
 
 
 def _any(flags: Any) -> bool:
-    """`np.any` takes longer for one flag than all else in adding a step."""
+    """A quick `np.any`, which itself takes longer for one flag than all else in adding a step."""
     return bool(flags.any() if type(flags) is np.ndarray else flags)

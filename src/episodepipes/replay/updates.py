@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.pipes.repeat import grouped
+from episodepipes.core.arrays import Array, Ints, grouped
 from episodepipes.replay.lanes import ranges
-from episodepipes.replay.store import SERIAL, Store
+from episodepipes.replay.store import SERIAL, StepStore
 
 
 class Patch(NamedTuple):
@@ -34,7 +33,7 @@ class Updates:
     saved again as were added, those that have waited longest first, and their files are written one at a time.
     """
 
-    def __init__(self, store: Store, every: int) -> None:
+    def __init__(self, store: StepStore, every: int) -> None:
         self._store, self._every = store, every
         self._clock = self._period_began = 1  # counts steps and calls of `update`
         self._left: list[_Copied] = []
@@ -70,7 +69,7 @@ class Updates:
         self._written += 1
 
     def _queue_oldest(self, least: int) -> None:
-        """Queue the steps that have left, and whole runs until they have `least` steps."""
+        """NewSteps the steps that have left, and whole runs until they have `least` steps."""
         runs = self._store.runs
         own = runs.here()
         own = own[runs.updated[own] > 0]

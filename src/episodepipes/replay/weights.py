@@ -1,67 +1,60 @@
-"""How likely each step of a buffer is to start a window."""
+"""The weights that a buffer hands to users, for `sample`."""
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 
-from episodepipes.core.arrays import Array, Ints
-
-if TYPE_CHECKING:
-    from episodepipes.pipes.replay_buffer import ReplayBuffer
-
-
-_NONE = np.empty(0, np.int64)
-
-
-class Candidates(NamedTuple):
-    """For each of some steps, whether it starts a window."""
-
-    fit: Array
-    never: Array
-    last: Array
-    """Whether that is, so far, the last window of its episode."""
-    growing: Array
-    steps: Ints
-    """How far it is from its episode's first possible start."""
+from episodepipes.core.arrays import Ints, as_array
+from episodepipes.replay.chances import PriorityTree, Uniform
+from episodepipes.replay.ids import NamedRows
+from episodepipes.replay.ring import Ring
+from episodepipes.replay.store import SERIAL
 
 
 class StepWeights:
-    """All steps alike. Its methods are called under the buffer's lock."""
+    """The chances of one buffer's steps. With `newest_first`, each new step comes once before any is drawn."""
 
-    def __init__(self, buffer: "ReplayBuffer") -> None:
-        self._buffer_ = buffer
-
-    def _draw_(self, fractions: Array) -> Ints:
-        """Serials, from numbers that are uniform in [0, 1)."""
-        store = self._buffer_._store_
-        return np.asarray(store.added - 1 - (fractions * store.size).astype(np.int64))
-
-    def _of_(self, serials: Ints) -> Array:
-        return np.ones(len(serials))
-
-    def _queued_(self, count: int, judge: Callable[[Ints], Candidates], length: int, peeking: bool) -> Ints:
-        """Up to `count` steps whose windows of this length come before any is drawn."""
-        return _NONE
-
-    def _never_(self, serials: Ints) -> None:
-        """These steps will never start a window."""
-
-    def _serve_(self, windows: Hashable) -> None:
-        """Says which steps start one."""
+    def __init__(self, ring: Ring, chances: Uniform, newest_first: bool = False) -> None:
+        self.ring, self.chances, self.newest_first = ring, chances, newest_first
 
 
-class Recency(StepWeights):
-    def __init__(self, buffer: "ReplayBuffer", half_life: float) -> None:
-        if not 0 < half_life < np.inf:
-            raise ValueError(f"half_life must be a positive number of steps, not {half_life}.")
-        super().__init__(buffer)
-        self._rate = np.log(2) / half_life
+class Priorities(StepWeights):
+    """A window is as likely as its priority to the power of `alpha`. A new one has the highest that was ever given."""
 
-    def _draw_(self, fractions: Array) -> Ints:
-        store = self._buffer_._store_
-        ages = -np.log1p(fractions * np.expm1(-self._rate * store.size)) / self._rate
-        return np.asarray(store.added - 1 - np.minimum(ages.astype(np.int64), store.size - 1))
+    def __init__(self, ring: Ring, tree: PriorityTree) -> None:
+        super().__init__(ring, tree)
+        self.alpha, self._tree = tree.alpha, tree
 
-    def _of_(self, serials: Ints) -> Array:
-        return np.asarray(np.exp(self._rate * (serials - serials.max())))
+    def update(self, segment_ids: Any, priorities: Any) -> None:
+        """Set the priorities of a batch's rows, by its `segment_id`.
+
+        Rows of other sources, and those that have left the buffer, are passed over.
+        """
+        values = as_array(priorities).astype(np.float64).reshape(-1)
+        if len(values) != len(segment_ids) or not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError(f"priorities must be {len(segment_ids)} finite numbers, one a row, and none negative.")
+        with self.ring.lock:
+            serials = self._find_serials(self.ring.find_rows(segment_ids))
+            self._tree.update(serials[serials >= 0], values[serials >= 0])
+
+    def importance(self, segment_ids: Any, beta: float) -> torch.Tensor:
+        """Weights for the losses, which undo the bias at `beta=1`.
+
+        They are at most 1. A row of another source gets 1, and one that is gone or masked gets 0.
+        """
+        with self.ring.lock:
+            rows = self.ring.find_rows(segment_ids)
+            serials = self._find_serials(rows)
+            chances = np.where(serials >= 0, self._tree.weigh(serials), 0)
+        weights = np.power(chances, -beta, out=np.zeros(len(chances)), where=chances > 0)
+        weights /= weights.max(initial=0) or 1
+        weights[rows.foreign] = 1
+        return torch.from_numpy(weights.astype(np.float32))
+
+    def _find_serials(self, rows: NamedRows) -> Ints:
+        """The serial of each row's first step, or -1 if that is not in the buffer."""
+        store = self.ring.store
+        self._tree.catch_up(store)
+        slots = store.slots_at(rows.numbers, rows.starts)
+        return np.where(slots, store.pool.arrays[SERIAL][slots], -1)

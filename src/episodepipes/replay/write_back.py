@@ -8,17 +8,17 @@ from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.replay.ids import NamedRows
 from episodepipes.replay.steps import conform
-from episodepipes.replay.store import Store
+from episodepipes.replay.store import StepStore
 
 
-def write_back(store: Store, rows: NamedRows, values: dict[str, Array], time_first: bool, mask: Any) -> Ints:
+def write_back(store: StepStore, rows: NamedRows, values: dict[str, Array], time_first: bool, mask: Any) -> Ints:
     """Write the values, and give the slots that changed.
 
     All is checked before anything is written. The first key says whether there is a time axis.
     """
     numbers, starts = rows.numbers, rows.starts
-    assert store.schema is not None
-    layouts, key = {key: store.schema.layouts[key] for key in values}, next(iter(values))
+    assert store.keys is not None
+    layouts, key = {key: store.keys.layouts[key] for key in values}, next(iter(values))
     timed = values[key].ndim == len(layouts[key].shape) + 2
     flipped, width = timed and time_first, values[key].shape[not time_first] if timed else 1
     lead = (len(starts), width) if timed else (len(starts),)
