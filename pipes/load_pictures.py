@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from episodepipes.base.errors import lists_of_names
-from episodepipes.chain.bases import Context, Map
-from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.chain.tables import EpisodeMap
+from episodepipes.core.episode import Episode
 from episodepipes.formats.common.picture_files import named_pictures
 
 
 @dataclass(eq=False)
-class load_pictures(Map[Episode, Episode]):
+class load_pictures(EpisodeMap):
     """Replace columns of file names with the pictures that they name, which are read when they are wanted.
 
     Names count from the folder of the episode's file, or from `images` in that. Of an absolute path, as many of the
@@ -26,13 +26,10 @@ class load_pictures(Map[Episode, Episode]):
 
     keys: Sequence[str]
 
-    constant = True
-
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
 
-    def apply(self, item: Episode, context: Context) -> Episode:
-        episode = expect_episode(item, self)
+    def edit(self, episode: Episode) -> Episode:
         if episode.file is None:
             raise ValueError(f"{episode.location!r} did not come from a file, so its pictures cannot be found.")
         pictures = {key: named_pictures(episode.file, episode[key], key) for key in self.keys}

@@ -5,6 +5,8 @@ from dataclasses import replace
 from textwrap import indent
 from typing import Any
 
+import numpy as np
+
 from episodepipes.chain.bases import summary
 from episodepipes.chain.describe import chain_of
 from episodepipes.chain.link import Link, Place, Traits
@@ -36,7 +38,6 @@ def merge(datasets: Sequence[Pipe[Episode]] | Mapping[str, Pipe[Episode]]) -> Pi
 
 class _Merge(Stage[Any, Episode]):
     _name_ = "merge"
-    _lists_table_ = True
 
     def __init__(self, links: dict[str, Link]) -> None:
         self._links = links
@@ -59,17 +60,18 @@ class _Merge(Stage[Any, Episode]):
     def _view_(self, upstream: View, place: Place) -> View:
         memo = place.link.memo
         if not (memo and place.link.traits.fixed):
-            table = EpisodeTable._of_(self._episodes(place))
-            memo.update(table=table, mark=f"merge of {summary(table, table._sources_)}")
-        table = memo["table"]
-        place.run.share(place.link, [table])
-        return replace(upstream.listing(memo["mark"], table), table=table)
+            table = self._merge_tables(place)
+            memo.update(table=table, mark=f"merge of {summary(table, table.sources)}")
+        return place.show_table(upstream.listing(memo["mark"], memo["table"]), memo["table"])
 
-    def _episodes(self, place: Place) -> list[Episode]:
-        found: list[Episode] = []
+    def _merge_tables(self, place: Place) -> EpisodeTable:
+        tables, before = [], 0
         for source, (name, link) in enumerate(self._links.items()):
-            for item in link.values(replace(place, link=link, unseen=False).opened(), place.run):
-                episode = expect_episode(item, self)
-                number = episode.number if episode.number < -1 else len(found)  # a buffer's mark must stay
-                found.append(replace(episode, id=f"{name}/{episode.id or len(found)}", number=number, source=source))
-        return found
+            view = replace(place, link=link, unseen=False).opened()
+            if (table := view.episodes) is None:
+                table = EpisodeTable.of([expect_episode(item, self) for item in link.values(view, place.run)])
+            ids = [f"{name}/{id or number}" for number, id in enumerate(table.ids, before)]
+            anew = np.arange(before, before := before + len(table))
+            numbers = np.where(table.numbers < -1, table.numbers, anew)  # a buffer's mark must stay
+            tables.append(table.relabel(ids, numbers, source))
+        return EpisodeTable.concatenate(tables)

@@ -228,7 +228,7 @@ class _Mix(Stage[Any, Any]):
             return None
         memo = place.link.memo
         if memo.get("parts") != tables:
-            memo.update(parts=tables, joined=EpisodeTable._joined_(tables))
+            memo.update(parts=tables, joined=EpisodeTable.concatenate(tables))
         joined: EpisodeTable = memo["joined"]
         place.run.share(place.link, [joined])
         return joined

@@ -133,7 +133,7 @@ class OneByOne(Stage[Several, Episode]):
     """Episode k of item f has the number f * 2**32 + k, where k is the episode's own number if it has one."""
 
     _name_ = "episodes"
-    _helper_ = _lists_table_ = True
+    _helper_ = True
 
     def __init__(self, mark: str) -> None:
         self._mark = mark
@@ -146,23 +146,22 @@ class OneByOne(Stage[Several, Episode]):
         def tables() -> Generator[tuple[EpisodeTable, Ints], None, None]:
             with closing(place.values(upstream)) as items:
                 for item in items:
-                    table = EpisodeTable._of_(item.episodes)
+                    table = EpisodeTable.of(item.episodes)
                     yield table, item.number * 2**32 + np.where(table.numbers < 0, np.arange(len(table)), table.numbers)
 
         def stream() -> Generator[Episode, None, None]:
             with closing(tables()) as each:
                 for table, numbers in each:
-                    yield from EpisodeTable._joined_([table], numbers)
+                    yield from table.relabel(numbers=numbers)
 
         def index() -> tuple[EpisodeTable, str]:
             with SlowProgress("Opening", upstream.size, "file") as progress:  # remote files have a bar already
                 found = list(tables() if any_remote() else progress.over(tables()))
             parts, numbers = [table for table, _ in found], [numbers for _, numbers in found]
-            table = EpisodeTable._joined_(parts, np.concatenate([np.empty(0, np.int64), *numbers]))
+            table = EpisodeTable.concatenate(parts).relabel(numbers=np.concatenate([np.empty(0, np.int64), *numbers]))
             return table, f"{self._mark} of {summary(table, np.cumsum([0, *map(len, parts)]))}"
 
         if not place.link.traits.indexable:
             return replace(upstream.streamed(self._mark, stream()), table=None)
         table, mark = place.once(index)
-        place.run.share(place.link, [table])
-        return replace(upstream.listing(mark, table), table=table)
+        return place.show_table(upstream.listing(mark, table), table)

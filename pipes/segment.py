@@ -71,11 +71,11 @@ class segment(Expand[Episode, Segment]):
 
     def _without_lost_steps(self, table: EpisodeTable, bounds: Ints, kept: Ints | None, reach: int) -> Ints | None:
         """The kept positions, but for windows whose fields `reach` back to steps that a buffer has dropped."""
-        if not reach or not table._first_steps_.any():
+        if not reach or not table.first_steps.any():
             return kept
         positions: Ints = np.arange(bounds[-1]) if kept is None else kept
         owners, parts = located(bounds, positions)
-        whole: Array = (table._first_steps_[owners] == 0) | (
+        whole: Array = (table.first_steps[owners] == 0) | (
             self._placement.find_starts(table.lengths[owners], parts) >= reach
         )
         return positions[whole]

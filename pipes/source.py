@@ -22,6 +22,7 @@ from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, numbered
+from episodepipes.core.table import EpisodeTable
 from episodepipes.storage.file import File
 
 T = TypeVar("T")
@@ -55,7 +56,11 @@ class _Listed(Stage[Any, Any]):
 
     def __init__(self, items: Sequence[Any]) -> None:
         self._mark = f"source of {len(items)} items"
-        self._episodes: list[Episode] = []
+        self._episodes: Sequence[Episode] = []
+        if isinstance(items, list | tuple) and items and all(isinstance(item, Episode) for item in items):
+            items = self._episodes = _number_table(EpisodeTable.of(list(items)))
+        elif isinstance(items, EpisodeTable):
+            items = _number_table(items)
         if isinstance(items, list | tuple):  # a copy, since an index built on it is kept
             items = [numbered(item, number) for number, item in enumerate(items)]
             self._paths_ = {item: number for number, item in enumerate(items) if isinstance(item, str | PurePath)}
@@ -73,12 +78,18 @@ class _Listed(Stage[Any, Any]):
 
     def _view_(self, upstream: View, place: Place) -> View:
         items = self._items
+        if isinstance(items, EpisodeTable):
+            return place.show_table(upstream.listing(self._mark, items), items)
         place.run.share(place.link, self._episodes)
 
         def get(positions: Ints) -> list[Any]:
             return [numbered(items[position], position) for position in positions.tolist()]
 
         return upstream.renumbered(self._mark, get, len(items))
+
+
+def _number_table(table: EpisodeTable) -> EpisodeTable:
+    return table.relabel(numbers=np.where(table.numbers == -1, np.arange(len(table)), table.numbers))
 
 
 class _Fetch(Map[int, Any]):

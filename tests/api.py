@@ -25,6 +25,7 @@ but for the upgrade steps in the [changelog](../CHANGELOG.md). Nothing else is p
 code to it.
 """
 NOT_CALLED = (ep.Context, ep.File, ep.Pipe, ep.Report, ep.Stats)
+KINDS = (ep.EpisodeMap, ep.Expand, ep.Stream)
 RETURNED = (Description, PipeDataset, Priorities, Profile, Sheet, Summary)
 
 
@@ -41,7 +42,9 @@ def _members(kind):
     """A built-in stage's fields are its arguments, and what it has from its base is not for calling."""
     built_in = kind.__name__.islower()
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    hidden = {*fields, *(name for base in (ep.Map, ep.Expand, ep.Stream) for name in dir(base))} if built_in else ()
+    hidden = (
+        {*fields, *(name for base in (ep.EpisodeMap, ep.Expand, ep.Stream) for name in dir(base))} if built_in else ()
+    )
     for name in dict.fromkeys(name for name in [*fields, *vars(kind)] if name[0] != "_" and name not in hidden):
         member = getattr(kind, name, None)
         yield f"`{name}{_arguments(member) if callable(member) else ''}`"

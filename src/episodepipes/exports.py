@@ -15,6 +15,7 @@ from episodepipes.chain.bases import Context, Expand, Map, Stream
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.report import JobError, Report
 from episodepipes.chain.stage import Stage
+from episodepipes.chain.tables import EpisodeMap, TableStage
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.field import Field
@@ -29,8 +30,8 @@ from episodepipes.pipes.concat import concat
 from episodepipes.pipes.conform import conform
 from episodepipes.pipes.consecutive import consecutive
 from episodepipes.pipes.cut import cut
+from episodepipes.pipes.derive import derive
 from episodepipes.pipes.describe import describe
-from episodepipes.pipes.episodes import derive, rename, select
 from episodepipes.pipes.filter import filter as filter
 from episodepipes.pipes.join import join
 from episodepipes.pipes.list_files import list_files
@@ -56,12 +57,14 @@ from episodepipes.pipes.read_tar import read_tar
 from episodepipes.pipes.read_torch import read_torch
 from episodepipes.pipes.read_video import read_video
 from episodepipes.pipes.read_zarr import read_zarr
+from episodepipes.pipes.rename import rename
 from episodepipes.pipes.repeat import repeat
 from episodepipes.pipes.replay_buffer import ReplayBuffer
 from episodepipes.pipes.resample import resample
 from episodepipes.pipes.sample import sample
 from episodepipes.pipes.scan import scan
 from episodepipes.pipes.segment import segment
+from episodepipes.pipes.select import select
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
 from episodepipes.pipes.source import source
@@ -87,6 +90,7 @@ __all__ = [
     "DataWarning",
     "EncodedColumn",
     "Episode",
+    "EpisodeMap",
     "Expand",
     "Field",
     "File",
@@ -105,6 +109,7 @@ __all__ = [
     "Stats",
     "StorageError",
     "Stream",
+    "TableStage",
     "WorkerError",
     "augment",
     "batch",

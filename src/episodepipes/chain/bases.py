@@ -245,7 +245,7 @@ def summary(items: Sequence[Any], counts: Ints) -> str:
     episodes = items if isinstance(items, EpisodeTable) else [item for item in items if isinstance(item, Episode)]
     if not episodes:
         return f"{len(items)} items with {counts.sum()} parts, {digest(counts)}"
-    table = EpisodeTable._of_(episodes)
+    table = EpisodeTable.of(episodes)
     return f"{len(table)} episodes with {table.lengths.sum()} steps, {digest(table.ids, table.lengths, counts)}"
 
 

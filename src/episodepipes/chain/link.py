@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from episodepipes.chain.migrations import CURRENT, Rules, check_arguments
-from episodepipes.chain.view import NOTHING, View, each
+from episodepipes.chain.view import NOTHING, TableItems, View, each
 from episodepipes.core.draws import stage_key
 from episodepipes.core.episode import expect_episode
 from episodepipes.core.table import EpisodeTable
@@ -210,7 +210,7 @@ class Place:
         if self.link.attributes and self.rules.attributes:
             shown = ", ".join(f"{name}={text}" for name, text in self.link.attributes.items())
             view = replace(view, order=(*view.order, f"{stage._name_} with {shown}"))
-        return replace(view, get=partial(timed, view.get))
+        return view if view.episodes is not None else replace(view, get=partial(timed, view.get))
 
     def upstream(self, start: int = 0) -> View:
         if self.link.upstream is None:
@@ -222,11 +222,23 @@ class Place:
 
     def episodes(self, upstream: View) -> EpisodeTable:
         """All items of the upstream, which must be episodes."""
-        table = upstream.table
-        if table is None or not self.before.stage._lists_table_:
-            table = EpisodeTable._of_([expect_episode(item, self.link.stage) for item in self.values(upstream)])
-        table._lasting_ = self.link.incoming.fixed
+        if (table := upstream.episodes) is None:
+            table = EpisodeTable.of([expect_episode(item, self.link.stage) for item in self.values(upstream)])
+        table.check()
+        table.lasting = self.link.incoming.fixed
         return table
+
+    def show_table(self, view: View, table: EpisodeTable) -> View:
+        """The view with the table's episodes for its items."""
+        self.run.share(self.link, [table])
+        return replace(view, get=TableItems(table), table=table)
+
+    def transform_once(self, given: EpisodeTable, transform: Callable[[EpisodeTable], EpisodeTable]) -> EpisodeTable:
+        """`transform(given)`, remembered for as long as the upstream gives that very table."""
+        before, table = self.link.memo.get("table", (None, given))
+        if before is not given:
+            self.link.memo["table"] = given, (table := transform(given))
+        return table  # type: ignore[no-any-return]
 
     def values(self, upstream: View) -> Generator[Any, None, None]:
         return self.before.values(upstream, self.run)

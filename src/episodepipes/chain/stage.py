@@ -40,8 +40,6 @@ class Stage(ABC, Generic[A, B]):
 
     _moves_only_: ClassVar[bool] = False
     """Whether it only picks and orders items, without a look at them."""
-    _lists_table_: ClassVar[bool] = False
-    """Whether its items are just those of its view's table."""
     _stepwise_: bool = False
     """Whether `sample` can draw through it from a live buffer, whose episodes are not complete."""
 

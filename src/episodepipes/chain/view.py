@@ -19,6 +19,16 @@ class Groups(NamedTuple):
     stride: int
 
 
+@dataclass(frozen=True)
+class TableItems:
+    """The `get` of a view whose items are a table's episodes."""
+
+    table: EpisodeTable
+
+    def __call__(self, positions: Ints) -> Items:
+        return [self.table[place] for place in positions.tolist()]
+
+
 @dataclass(frozen=True, kw_only=True)
 class View:
     """One pass over a pipe's items.
@@ -51,6 +61,11 @@ class View:
     table: EpisodeTable | None = None
     """Where the items' episodes come from, unless a later stage has changed them."""
     close: Callable[[], None] = lambda: None
+
+    @property
+    def episodes(self) -> EpisodeTable | None:
+        """All items as a table, if that takes no work."""
+        return self.get.table if isinstance(self.get, TableItems) else None
 
     def renumbered(self, mark: str, get: Callable[[Ints], Items], size: int | None) -> "View":
         """A view made from this one that counts positions anew; `mark` is what its order depends on."""

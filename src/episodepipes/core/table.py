@@ -1,5 +1,7 @@
 """Many episodes, as arrays."""
 
+# ruff: noqa: SLF001  # a table looks into the tables that it is made from
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -20,10 +22,11 @@ _KEPT = 4096  # episodes that were made lately, whose columns may have found som
 class EpisodeTable(Sequence[Episode]):
     """Episodes whose ids and lengths are known from metadata. Episode k is made by `make(k)` when it is wanted.
 
-    `numbers` are their own, if they have any.
+    `ids`, `lengths`, `numbers`, `first_steps` and `sources` have one entry for each episode. Give `numbers` if the
+    episodes have their own. `take`, `map`, `relabel` and `concatenate` give new tables, and make no episode.
 
     >>> table = EpisodeTable(["a", "b"], [3, 1], lambda k: Episode.from_arrays({"x": [k] * (3 - 2 * k)}, id="ab"[k]))
-    >>> table[1]["x"][:]
+    >>> table.take(table.lengths < 2)[0]["x"][:]
     array([1])
     """
 
@@ -37,44 +40,123 @@ class EpisodeTable(Sequence[Episode]):
         self.numbers: Ints = np.full(len(ids), -1) if numbers is None else np.asarray(numbers, np.int64)
         if not self.lengths.shape == self.numbers.shape == (len(ids),):
             raise ValueError("An EpisodeTable needs one length and one number for each id.")
-        self._first_steps_ = np.zeros(len(ids), np.int64)
-        self._sources_ = np.full(len(ids), -1)
-        self._mixed_ = False
-        """Whether any has a source."""
-        self._lasting_ = False
-        """Whether it serves every epoch."""
-        self._parts: Sequence[EpisodeTable] = ()
+        self.first_steps: Ints = np.zeros(len(ids), np.int64)
+        self.sources: Ints = np.full(len(ids), -1)
+        self.has_sources = False
+        self.lasting = False
+        """Whether the table serves every epoch."""
+        self._listed = False
+        """Whether all its episodes were in memory to begin with, so that keeping what is made of them is no burden."""
+        self._mapped = False
+        self._joined: Sequence[EpisodeTable] = ()
         self._forget()
 
     def _forget(self) -> None:
         self._made: WeakValueDictionary[int, Episode] = WeakValueDictionary()
         self._places: WeakKeyDictionary[Episode, int] = WeakKeyDictionary()
-        self._lately = lru_cache(_KEPT)(partial(_checked, self._make, self.ids, self.lengths, self.numbers))
+        make = partial(_make_checked, self._make, self.ids, self.lengths, self.numbers)
+        self._lately = lru_cache(None if self._listed else _KEPT)(make)
 
     @classmethod
-    def _of_(cls, episodes: Sequence[Episode]) -> "EpisodeTable":
+    def of(cls, episodes: Sequence[Episode]) -> "EpisodeTable":
+        """The table of episodes that are made already."""
         if isinstance(episodes, EpisodeTable):
             return episodes
         rows = [(episode.length, episode.number, episode.first_step, episode.source) for episode in episodes]
         lengths, numbers, first_steps, sources = np.array(rows, np.int64).reshape(-1, 4).T.copy()
         table = cls([episode.id for episode in episodes], lengths, episodes.__getitem__, numbers)
-        table._first_steps_, table._sources_, table._mixed_ = first_steps, sources, bool((sources >= 0).any())
+        table.first_steps, table.sources, table.has_sources = first_steps, sources, bool((sources >= 0).any())
+        table._listed = True
         return table
 
     @classmethod
-    def _joined_(cls, parts: Sequence["EpisodeTable"], numbers: Ints | None = None) -> "EpisodeTable":
-        """One after another, with their own numbers or with these."""
+    def concatenate(cls, tables: Sequence["EpisodeTable"]) -> "EpisodeTable":
+        """The episodes of each table in turn."""
 
-        def all_of(name: str) -> Ints:
-            return np.concatenate([np.empty(0, np.int64), *(getattr(part, name) for part in parts)])
+        def join(arrays: list[Ints]) -> Ints:
+            return np.concatenate([np.empty(0, np.int64), *arrays])
 
-        make = partial(_in_part, parts, np.cumsum([0, *map(len, parts)]))
-        ids = [id for part in parts for id in part.ids]
-        table = cls(ids, all_of("lengths"), make, all_of("numbers") if numbers is None else numbers)
-        table._first_steps_, table._sources_ = all_of("_first_steps_"), all_of("_sources_")
-        table._mixed_ = any(part._mixed_ for part in parts)
-        table._lasting_, table._parts = all(part._lasting_ for part in parts), parts if numbers is None else ()
+        bounds = np.cumsum([0, *map(len, tables)])
+        ids = [id for table in tables for id in table.ids]
+        lengths, numbers = join([table.lengths for table in tables]), join([table.numbers for table in tables])
+        whole = cls(ids, lengths, partial(_make_in_turn, tables, bounds), numbers)
+        rows = join([table.first_steps for table in tables]), join([table.sources for table in tables])
+        groups = [np.unique(table._groups, return_inverse=True)[1] + bounds[k] for k, table in enumerate(tables)]
+        whole._inherit(tables, *rows, join(groups))
+        whole.lasting, whole._joined = all(table.lasting for table in tables), tables
+        return whole
+
+    def take(self, places: ArrayLike) -> "EpisodeTable":
+        """The episodes at these places, or where this mask is true."""
+        given = np.asarray(places)
+        chosen: Ints = np.arange(len(self))[given if given.size else given.astype(np.int64)]
+        ids = list(map(self.ids.__getitem__, chosen.tolist()))
+        table = EpisodeTable(ids, self.lengths[chosen], partial(_make_chosen, self, chosen), self.numbers[chosen])
+        return table._inherit([self], self.first_steps[chosen], self.sources[chosen], self._groups[chosen])
+
+    def map(self, function: Callable[[Episode], Episode], lengths: ArrayLike | None = None) -> "EpisodeTable":
+        """Each episode as `function` edits it once it is wanted. Its id stays, and by default its length."""
+        lengths = self.lengths if lengths is None else lengths
+        table = EpisodeTable(self.ids, lengths, partial(_make_mapped, self, function), self.numbers)
+        table._inherit([self], self.first_steps, self.sources, self._groups)._mapped = True
         return table
+
+    def relabel(
+        self, ids: Sequence[str] | None = None, numbers: ArrayLike | None = None, source: int | None = None
+    ) -> "EpisodeTable":
+        """The same episodes with other ids or numbers, or as those of one source."""
+        ids = self.ids if ids is None else ids
+        numbers = np.asarray(self.numbers if numbers is None else numbers, np.int64)
+        sources = self.sources if source is None else np.full(len(self), source)
+        table = EpisodeTable(ids, self.lengths, partial(_make_relabelled, self, ids, numbers, sources), numbers)
+        return table._inherit([self], self.first_steps, sources, self._groups)
+
+    def _inherit(
+        self, parents: Sequence["EpisodeTable"], first_steps: Ints, sources: Ints, groups: Ints
+    ) -> "EpisodeTable":
+        self.first_steps, self.sources, self.has_sources = first_steps, sources, bool((sources >= 0).any())
+        self._groups = groups
+        self._listed, self._mapped = all(one._listed for one in parents), any(one._mapped for one in parents)
+        self._forget()
+        return self
+
+    @cached_property
+    def _groups(self) -> Ints:
+        """A number for each episode, shared by those that are taken to have the same keys, as those of one file are."""
+        if not self._listed:
+            return np.zeros(len(self), np.int64)
+        known: dict[tuple[Any, ...], int] = {}
+        episodes = map(self._make, range(len(self)))
+        outlines = ((*one.columns, id(one.meta_columns.get("fps")), *one.meta_columns) for one in episodes)
+        return np.array([known.setdefault(outline, len(known)) for outline in outlines], np.int64)
+
+    def check(self) -> None:
+        """Make one episode of each file, so that a wrong key in a function given to `map` shows now."""
+        if self._mapped:
+            for place in np.sort(np.unique(self._groups, return_index=True)[1]).tolist():
+                self[place]
+
+    def rates(self, places: Ints | None = None) -> Array:
+        """The steps a second of these episodes, or of all."""
+        rates = self._known_rates
+        if places is None:
+            self._find_shared_rates()
+            places = np.arange(len(self))
+        for place in sorted(set(places[rates[places] == 0].tolist())):
+            rates[place] = rate_of(self[place])
+        return rates[places]
+
+    @cached_property
+    def _known_rates(self) -> Array:
+        return np.zeros(len(self))
+
+    def _find_shared_rates(self) -> None:
+        """A file that declares one rate gives all its episodes the very same column for it."""
+        order = np.argsort(self._groups, kind="stable")
+        for places in filter(len, np.split(order, np.flatnonzero(np.diff(self._groups[order])) + 1)):
+            first, last = self[int(places[0])], self[int(places[-1])]
+            if first.meta_columns.get("fps") is last.meta_columns.get("fps"):
+                self._known_rates[places] = rate_of(first)
 
     @cached_property
     def _origins_(self) -> Ints:
@@ -88,17 +170,6 @@ class EpisodeTable(Sequence[Episode]):
     def _steps_before(self) -> Ints:
         return np.concatenate([[0], self.lengths.cumsum()])
 
-    @cached_property
-    def _known_rates(self) -> Array:
-        return np.zeros(len(self))
-
-    def _rates_(self, places: Ints) -> Array:
-        """Of these episodes, in steps a second."""
-        rates = self._known_rates
-        for place in set(places[rates[places] == 0].tolist()):
-            rates[place] = rate_of(self[place])
-        return rates[places]
-
     def _others_(self, places: Ints, bits: Bits) -> Ints:
         """For each of these episodes another, as likely as it has steps."""
         return other_than(places, self._steps_before, bits)
@@ -111,15 +182,15 @@ class EpisodeTable(Sequence[Episode]):
         """For a column of `_whole_`: which of these episodes have a final row in it."""
         raise NotImplementedError
 
-    def _place_of_(self, episode: Episode) -> int | None:
-        """Its place, if it was taken from this table."""
+    def find(self, episode: Episode) -> int | None:
+        """The place of an episode that was taken from this table, and otherwise None."""
         if (place := self._places.get(episode)) is not None:
             return place
         before = 0
-        for part in self._parts:
-            if (place := part._place_of_(episode)) is not None:
+        for table in self._joined:
+            if (place := table.find(episode)) is not None:
                 return before + place
-            before += len(part)
+            before += len(table)
         return None
 
     @overload
@@ -149,13 +220,30 @@ class EpisodeTable(Sequence[Episode]):
         self._forget()
 
 
-def _checked(make: Callable[[int], Episode], ids: Sequence[str], lengths: Ints, numbers: Ints, place: int) -> Episode:
+def _make_checked(
+    make: Callable[[int], Episode], ids: Sequence[str], lengths: Ints, numbers: Ints, place: int
+) -> Episode:
     episode = make(place)
     if (episode.id, episode.length) != (ids[place], lengths[place]):
         raise ValueError(f"The table lists {ids[place]!r} with {lengths[place]} steps, but {episode!r} was made.")
     return episode if episode.number == numbers[place] else replace(episode, number=int(numbers[place]))
 
 
-def _in_part(parts: Sequence[EpisodeTable], bounds: Ints, place: int) -> Episode:
-    part = int(bounds.searchsorted(place, "right")) - 1
-    return parts[part][place - int(bounds[part])]
+def _make_in_turn(tables: Sequence[EpisodeTable], bounds: Ints, place: int) -> Episode:
+    owner = int(bounds.searchsorted(place, "right")) - 1
+    return tables[owner][place - int(bounds[owner])]
+
+
+def _make_chosen(table: EpisodeTable, chosen: Ints, place: int) -> Episode:
+    return table[int(chosen[place])]
+
+
+def _make_mapped(table: EpisodeTable, function: Callable[[Episode], Episode], place: int) -> Episode:
+    return function(table[place])
+
+
+def _make_relabelled(table: EpisodeTable, ids: Sequence[str], numbers: Ints, sources: Ints, place: int) -> Episode:
+    episode, id, number, source = table[place], ids[place], int(numbers[place]), int(sources[place])
+    if (episode.id, episode.number, episode.source) == (id, number, source):
+        return episode
+    return replace(episode, id=id, number=number, source=source)

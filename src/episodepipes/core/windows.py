@@ -113,6 +113,6 @@ Items = list[Any] | Windows
 
 
 def _table_with(episodes: list[Episode], home: EpisodeTable | None) -> tuple[EpisodeTable, Sequence[int | None]]:
-    if home is not None and None not in (places := [home._place_of_(episode) for episode in episodes]):
+    if home is not None and None not in (places := [home.find(episode) for episode in episodes]):
         return home, places
-    return EpisodeTable._of_(episodes), range(len(episodes))
+    return EpisodeTable.of(episodes), range(len(episodes))

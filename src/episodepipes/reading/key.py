@@ -117,7 +117,7 @@ class Key:
                     out = resident.values[origin + steps.start : origin + steps.stop]
                     rows = np.arange(start + steps.start, start + steps.stop)
                     # Where each epoch has a new table, the blocks must outlast it.
-                    read_rows(base, rows, out, request, keep=not request.plan.table._lasting_)
+                    read_rows(base, rows, out, request, keep=not request.plan.table.lasting)
                     resident.mark(origin + steps.start, end if steps.stop == len(column) else origin + steps.stop)
         return True
 

@@ -139,7 +139,7 @@ class ReadPlan:
 
     def _in_seconds(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
         episodes, rates, final = self.windows.episode, np.zeros(len(self.windows)), np.zeros(len(self.windows), bool)
-        rates[self.live], final[self.live] = self.table._rates_(episodes[self.live]), has_final_row(episodes[self.live])
+        rates[self.live], final[self.live] = self.table.rates(episodes[self.live]), has_final_row(episodes[self.live])
         offsets = nearest_steps(rates[:, None, None] * np.atleast_1d(field.seconds or 0.0))
         steps = self.windows.start[:, None, None] + np.arange(self.width)[:, None] + offsets
         ends = self._lengths[:, None, None] + (final[:, None, None] & (offsets > 0))
@@ -207,7 +207,7 @@ class ReadPlan:
         """`[batches, B, 2]`: each row's episode number and start, or -1 and -1 if it is masked."""
         episode, ids = self.windows.episode, np.empty((len(self._firsts), 2), np.int64)
         ids[:, 0] = self.table.numbers.take(episode)
-        ids[:, 1] = self.table._first_steps_.take(episode) + self.windows.start
+        ids[:, 1] = self.table.first_steps.take(episode) + self.windows.start
         if self.windows.masked is not None:
             ids[self.windows.masked] = -1
         return ids.reshape(self.batches, -1, 2)
@@ -215,9 +215,9 @@ class ReadPlan:
     def sources(self) -> Ints | None:
         """`[batches, B]`: each row's pipe in a `mix`, or -1 if it is masked. None without a mix."""
         own = self.windows.source
-        if not self.table._mixed_ and (own is None or own[0] < 0):
+        if not self.table.has_sources and (own is None or own[0] < 0):
             return None
-        sources = self.table._sources_[self.windows.episode] if self.table._mixed_ else -1
+        sources = self.table.sources[self.windows.episode] if self.table.has_sources else -1
         sources = sources if own is None else np.where(own < 0, sources, own)
         return np.where(self.live, sources, -1).reshape(self.batches, -1)
 

@@ -71,9 +71,9 @@ class Feed:
         if marked:
             spans.numbers = self.ring.owner.mark_numbers(spans.numbers, joined=self._shifted is not None)
         if reach := self._demand.reach:
-            spans.early = np.where(spans._first_steps_ > 0, reach, 0)
+            spans.early = np.where(spans.first_steps > 0, reach, 0)
         if self._shift_reach and store.lanes.headless.any():  # a running buffer keeps these steps, a saved one not
-            lacking = store.lanes.first[owners] + self._shift_reach + reach - spans._first_steps_
+            lacking = store.lanes.first[owners] + self._shift_reach + reach - spans.first_steps
             spans.early = np.maximum(spans.early, np.where(store.lanes.headless[owners], lacking, 0))
         for place, stage in enumerate(self._stages):
             if isinstance(stage, n_step):
@@ -213,7 +213,7 @@ class Feed:
         if self._shifted is not None:
             owners, steps = store.runs.lane[owners], store.runs.position[owners] + steps
         spans = self._spans(owners)
-        return spans, steps - spans._first_steps_
+        return spans, steps - spans.first_steps
 
     def _candidates(self, windows: Placement, serials: Ints) -> Candidates:
         return _judged(*self._around(serials), windows)
@@ -234,7 +234,7 @@ class Feed:
 
 def _skipped(spans: Spans, windows: Placement) -> Ints:
     """How many starts of each span are left out, as their windows would pad where there were steps."""
-    return np.where(spans._first_steps_ > 0, np.maximum(spans.early - windows.first, 0), 0)
+    return np.where(spans.first_steps > 0, np.maximum(spans.early - windows.first, 0), 0)
 
 
 def _whole_lengths(spans: Spans, windows: Placement) -> Ints:
@@ -254,5 +254,5 @@ def _judged(spans: Spans, starts: Ints, windows: Placement) -> Candidates:
     lengths, early, growing = _usable(spans), starts < np.maximum(windows.first, spans.early), spans.growing > 0
     room = lengths - windows.slack - starts
     fit = (room >= 0) & ~early & (lengths >= windows.shortest)
-    steps = spans._first_steps_ + starts - windows.first
+    steps = spans.first_steps + starts - windows.first
     return Candidates(fit, early | ~(fit | growing), fit & (room == 0), growing, steps)

@@ -20,8 +20,8 @@ class Spans(EpisodeTable):
     """Each entry is a stretch of the columns of `whole`, and entries may repeat. One is made for every batch."""
 
     _whole_: Episode
-    _lasting_ = False
-    _mixed_ = False
+    lasting = False
+    has_sources = False
 
     shortened: Array | None = None
     """Whether each one's last row has stopped being a step. None unless `n_step` has been at them."""
@@ -37,7 +37,7 @@ class Spans(EpisodeTable):
         self, whole: Episode, pin: Pin, numbers: Ints, origins: Ints, first_steps: Ints, lengths: Ints, growing: Array
     ) -> None:
         self._whole_, self._pin, self.growing = whole, pin, growing
-        self.numbers, self._origins_, self._first_steps_, self.lengths = numbers, origins, first_steps, lengths
+        self.numbers, self._origins_, self.first_steps, self.lengths = numbers, origins, first_steps, lengths
         self.in_store = numbers
         """The store's numbers, which stay as they are when `numbers` are marked."""
         self._episodes: dict[int, Episode] = {}
@@ -77,7 +77,7 @@ class Spans(EpisodeTable):
         extra = len(column) - self._whole_.length
         return np.full(len(places), extra > 0) if self.shortened is None else self.shortened[places] + extra > 0
 
-    def _place_of_(self, episode: Episode) -> None:
+    def find(self, episode: Episode) -> None:
         return None
 
     def __getitem__(self, place: Any) -> Any:
@@ -95,7 +95,7 @@ class Spans(EpisodeTable):
         }
         names: Sequence[str] = str(number), f"episode {number} of the buffer"
         id, location = [f"environment {number - LANES}"] * 2 if pin.walked else names
-        first_step = int(self._first_steps_[place])
+        first_step = int(self.first_steps[place])
         return Episode(id, length, columns, location=location, number=int(self.numbers[place]), first_step=first_step)
 
     def __iter__(self) -> Iterator[Episode]:

@@ -39,7 +39,7 @@ class Known:
     def name(self, value: Any) -> Name | None:
         if type(value) is Episode:
             for number, table in self._tables:
-                if (place := table._place_of_(value)) is not None:
+                if (place := table.find(value)) is not None:
                     return f"{number} {place}"
         return self._numbers.get(id(value))
 

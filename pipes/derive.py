@@ -1,0 +1,54 @@
+"""A column that is computed from others."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from episodepipes.base.errors import functions
+from episodepipes.chain.tables import EpisodeMap
+from episodepipes.core.episode import Episode, missing_key
+from episodepipes.core.renaming import add_columns
+from episodepipes.pipes.derived import Derivation, DerivedColumn, DerivedSteps
+
+
+@dataclass(eq=False)
+class derive(EpisodeMap):
+    """Add the column `key`, computed as `function(*inputs)` from whole columns or meta values.
+
+    It is computed when first read, and cached like any decoded block. The result needs one row for each step of
+    the shortest per-step input. With `overwrite=False`, an episode that has such a column already keeps its own.
+    `overwrite` may also be a function that says of each episode whether to compute the column.
+
+    With `per_step=True` the function treats each step alone. It then gets only the steps that are read, and the
+    stage can follow a live `ReplayBuffer`.
+
+    >>> import episodepipes as ep
+    >>> episode = ep.Episode.from_arrays({"reward": [1, 2, 3]})
+    >>> (ep.source([episode]) | ep.derive("total", lambda reward: reward.cumsum(), ["reward"])).peek()["total"][:]
+    array([1, 3, 6])
+    """
+
+    key: str
+    function: Callable[..., Any]
+    inputs: str | Sequence[str]
+    _: KW_ONLY
+    overwrite: bool | Callable[[Episode], bool] = True
+    per_step: bool = False
+
+    def __post_init__(self) -> None:
+        functions(function=self.function)
+        self._token, self.stepwise = uuid.uuid4().hex, self.per_step and not callable(self.overwrite)
+
+    def edit(self, episode: Episode) -> Episode:
+        if not (self.overwrite(episode) if callable(self.overwrite) else self.overwrite or self.key not in episode):
+            return episode
+        inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
+        for name in inputs:
+            if name not in episode and name not in episode.meta_columns:
+                raise missing_key(episode, name)
+        derivation = Derivation(episode, self.key, self.function, inputs)
+        column = (DerivedSteps if self.per_step else DerivedColumn)(derivation, self._token)
+        meta = {key: value for key, value in episode.meta_columns.items() if key != self.key}
+        columns = add_columns(episode.columns, {self.key: column})
+        return replace(episode, columns=columns, meta_columns=meta, schema=episode.schema.forget(self.key))

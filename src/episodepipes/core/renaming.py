@@ -1,0 +1,34 @@
+"""Choosing, renaming and adding to an episode's keys, without making any column."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from episodepipes.core.column import Column
+from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_key
+
+
+def find_keys(episode: Episode, name: str) -> list[str]:
+    """The key of that name, per step or meta, or all keys in the group of that name. There must be one."""
+    if not (found := keys_under(name, (*episode.columns, *episode.meta_columns))):
+        raise missing_key(episode, name)
+    return found
+
+
+def rename_keys(episode: Episode, names: Mapping[str, str]) -> Episode:
+    """The episode with only the keys of `names`, under their new names."""
+
+    def pick(columns: Mapping[str, Column]) -> Mapping[str, Column]:
+        olds = {new: old for old, new in names.items() if old in columns}
+        if isinstance(columns, LazyColumns):
+            return LazyColumns(olds, lambda new: columns[olds[new]])
+        return {new: columns[old] for new, old in olds.items()}
+
+    columns, meta = pick(episode.columns), pick(episode.meta_columns)
+    return replace(episode, columns=columns, meta_columns=meta, schema=episode.schema.rename(names))
+
+
+def add_columns(columns: Mapping[str, Column], added: Mapping[str, Column]) -> Mapping[str, Column]:
+    """The columns of both, of which the added take the place of others under their keys."""
+    if not isinstance(columns, LazyColumns):
+        return {**columns, **added}
+    return LazyColumns(dict.fromkeys([*columns, *added]), lambda key: (added if key in added else columns)[key])
