@@ -1,28 +1,21 @@
 """Random changes to the pictures of a batch."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Literal
 
-import torch
-from torch.overrides import TorchFunctionMode
-
 from episodepipes.base.errors import at_least, one_of, quoted
 from episodepipes.chain.bases import Context, Map
-from episodepipes.core.augmentations import RowWise
-from episodepipes.core.autocast import without_autocast
 from episodepipes.core.pictures import channel_axis
+from episodepipes.libraries import torch
 from episodepipes.pipes.entries import changed
+from episodepipes.tensors.autocast import without_autocast
+from episodepipes.tensors.values import is_tensor
 
 _MOST_CHANNELS = 12  # of four stacked frames
-_FILLS = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
-_DRAWS = {
-    *("rand", "randn", "randint", "randperm", "multinomial", "poisson", *_FILLS),
-    *("normal", "bernoulli", "normal_", "bernoulli_", "uniform_", "random_", "exponential_", "log_normal_"),
-    *("cauchy_", "geometric_", "binomial", "_sample_dirichlet", "_standard_gamma"),
-}
 
 
 @dataclass(eq=False)
@@ -38,7 +31,7 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
 
     `channels` says where they are, if the shape leaves that in doubt. Frames that have no such axis count as "first".
 
-    >>> import episodepipes as ep
+    >>> import torch, episodepipes as ep
     >>> from torchvision.transforms import v2
     >>> frames = torch.arange(2.0).expand(50, 4, 1, 2, 2)  # 50 rows of 4 steps
     >>> flipped = (ep.source([{"rgb": frames}]) | ep.augment(v2.RandomHorizontalFlip(), ["rgb"])).peek()["rgb"]
@@ -58,27 +51,21 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
         one_of((None, "first", "last"), channels=self.channels)
         if isinstance(self.keys, str) or not callable(self.transform):
             raise TypeError("augment takes a transform, and then a list of keys.")
+        from episodepipes.tensors.augmenting import augment_rows  # which imports torch
+
+        self._augment_rows = augment_rows
 
     def apply(self, item: dict[str, Any], context: Context) -> dict[str, Any]:
         with without_autocast():
             return changed(item, {key: partial(self._augmented, key, item, context) for key in self.keys}, "augment")
 
     def _augmented(self, key: str, batch: dict[str, Any], context: Context, pictures: Any) -> torch.Tensor:
-        if not isinstance(pictures, torch.Tensor) or pictures.ndim < 4 + self.time_first:
+        if not is_tensor(pictures) or pictures.ndim < 4 + self.time_first:
             raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
-        axis, rows = self._channel_axis(key, pictures.shape, batch.get("mask")), []
-        if isinstance(self.transform, RowWise):
-            whole = pictures.movedim(axis, -3).movedim(int(self.time_first), 0)
-            whole = self.transform._of_rows_(whole, context._row_seeds_(len(whole)).tolist())
-            return whole.movedim(0, int(self.time_first)).movedim(-3, axis).contiguous()
-        # Draws are made on the CPU whatever the default device, so that they are the same everywhere.
-        on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        with on_cpu, _Seeded() as draws:
-            each = pictures.movedim(axis, -3).unbind(int(self.time_first))
-            for row, seed in zip(each, context._row_seeds_(len(each)).tolist(), strict=True):
-                draws.restart(seed)
-                rows.append(self.transform(row).movedim(-3, axis))
-        return torch.stack(rows, int(self.time_first))
+        axis = self._channel_axis(key, pictures.shape, batch.get("mask"))
+        row_axis = int(self.time_first)
+        seeds = context._row_seeds_(pictures.shape[row_axis]).tolist()
+        return self._augment_rows(self.transform, pictures, seeds, row_axis, axis)
 
     def _channel_axis(self, key: str, shape: torch.Size, mask: Any) -> int:
         """Long windows of frames with no channel axis, `[B, T, H, W]`, look like pictures with W channels."""
@@ -86,7 +73,7 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
             return -3 if self.channels == "first" else -1
         if channel_axis(shape) == -3 or shape[-1] <= 4:
             return channel_axis(shape)
-        if len(shape) == 4 and isinstance(mask, torch.Tensor) and mask.shape == shape[:2]:
+        if len(shape) == 4 and is_tensor(mask) and mask.shape == shape[:2]:
             return -3
         if shape[-1] > _MOST_CHANNELS and (shape[-3] != shape[-2] or (len(shape) == 4 and mask is None)):
             raise ValueError(
@@ -94,36 +81,3 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
                 'width; pass channels="last", or "first" if it ends in height and width.'
             )
         return -1
-
-
-class _Seeded(TorchFunctionMode):
-    """Gives this thread's draws a generator of their own. Seeding the global one would race with other threads."""
-
-    def restart(self, seed: int) -> None:
-        self._seed, self._generators = seed, dict[torch.device, torch.Generator]()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _DRAWS and kwargs.get("generator") is None:
-            own = next((value.device for value in args if isinstance(value, torch.Tensor)), "cpu")
-            if (device := torch.device(kwargs.get("device") or own)) not in self._generators:
-                self._generators[device] = torch.Generator(device).manual_seed(self._seed)
-            kwargs = {**kwargs, "generator": self._generators[device]}
-            if func.__name__ in _FILLS:
-                return _draw_like(_FILLS[func.__name__], *args, **kwargs)
-        return func(*args, **kwargs)
-
-
-def _draw_like(
-    fill: str,
-    input: torch.Tensor,
-    *bounds: Any,
-    generator: torch.Generator,
-    requires_grad: bool = False,
-    **options: Any,
-) -> torch.Tensor:
-    """Do what `rand_like` and its kin do, which take a generator only from torch 2.10 on."""
-    bounds += tuple(options.pop(name) for name in ("low", "high") if name in options)
-    values = torch.empty_like(input, **options)
-    getattr(values, fill)(*map(int, bounds), generator=generator)
-    return values.requires_grad_(requires_grad)

@@ -42,6 +42,7 @@ from episodepipes.reading.review import Findings, Review
 from episodepipes.runtime.job import Job, Merger, later
 from episodepipes.runtime.lookahead import Upcoming
 from episodepipes.storage.remote.store import any_remote
+from episodepipes.tensors.values import import_torch
 
 Batch = dict[str, Any]
 _Read = tuple[ReadPlan, dict[str, list[Any]], Layouts]
@@ -90,6 +91,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
 
     def __post_init__(self) -> None:
         at_least(0, cache_bytes=self.cache_bytes, max_errors=self.max_errors)
+        import_torch()
         self._fields = None if self.fields is None else Fields(self._named(self.fields))
         named = self._fields.named.values() if self._fields else ()
         self._masks = self.mask is not None or any(field.mask for field in named)

@@ -16,7 +16,7 @@ from episodepipes.core.mapped import Mapped
 from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.formats.lerobot.columns import Absent
 from episodepipes.reading.shrunk import SLAB
-from episodepipes.transforms import resize
+from episodepipes.tensors.resizing import resize_pictures
 
 
 @dataclass(eq=False)
@@ -124,7 +124,7 @@ class _Fitted(Mapped):
         if is_picture(self.step_shape):
             values, out = (np.moveaxis(array, channel_axis(array.shape), 1) for array in (values, out))
             inside = out[:, :, *place]
-            inside[...] = values if values.shape == inside.shape else resize(*inside.shape[2:])._of_(values)
+            inside[...] = values if values.shape == inside.shape else resize_pictures(values, *inside.shape[2:])
         else:
             out[:, *place] = values.reshape(out[:, *place].shape)
 

@@ -8,10 +8,10 @@ import numpy as np
 from episodepipes.base.errors import DataError, PipeError
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_array, layout_of
-from episodepipes.core.autocast import without_autocast
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.episode import Episode
 from episodepipes.reading.encoded import FromColumns
+from episodepipes.tensors.autocast import without_autocast
 
 
 class Derivation:

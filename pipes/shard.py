@@ -4,7 +4,6 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-import torch.distributed as distributed
 
 from episodepipes.base.errors import none_or_at_least, one_of
 from episodepipes.chain.link import Place, Rows, Traits
@@ -14,6 +13,7 @@ from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Segment
 from episodepipes.core.windows import Items, Windows
 from episodepipes.runtime.job import later
+from episodepipes.tensors.ranks import find_process_group
 
 
 @dataclass(eq=False)
@@ -61,9 +61,7 @@ class shard(Passthrough):
     def _resolved(self) -> tuple[int, int]:
         if self.rank is not None and self.world_size is not None:
             return int(self.rank), int(self.world_size)
-        if distributed.is_available() and distributed.is_initialized():
-            return distributed.get_rank(), distributed.get_world_size()
-        return 0, 1
+        return find_process_group()
 
     def _rows_(self, rows: Rows) -> Rows:
         return replace(rows, ranks=rows.ranks * self._resolved()[1])

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import episodepipes as ep
 from episodepipes import extending, testing, transforms
-from episodepipes.chain.adapters import PipeDataset
 from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
 from episodepipes.pipes.describe import Description
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, lerobot, minerl
 from episodepipes.replay.weights import Priorities
 from episodepipes.statistics.saved import Summary
+from episodepipes.tensors.dataset import PipeDataset
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 HEAD = """# API

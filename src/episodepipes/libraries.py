@@ -1,11 +1,16 @@
-"""The formats' libraries, each imported on first use, so that a missing or broken one stops only its own format."""
+"""Other people's libraries, each imported on first use.
+
+A program pays only for those that it uses, and a missing or broken one stops only what needs it.
+"""
 
 import importlib
-from functools import cached_property
+import sys
+import threading
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from episodepipes.base.errors import CodecError
+from episodepipes.base.per_process import PerProcess
 
 __all__ = [
     "Image",
@@ -16,34 +21,59 @@ __all__ = [
     "google_crc32c",
     "h5py",
     "imagecodecs",
+    "import_lock",
+    "is_imported",
     "lmdb",
+    "load_library",
     "numcodecs",
     "pa",
     "pq",
     "simplejpeg",
+    "torch",
+    "torchvision_v2",
 ]
+
+
+import_lock = PerProcess(threading.RLock)
+"""Held to import a library, and to start a worker. A child forked in mid-import would wait for that import for ever."""
 
 
 class _Library:
     """Stands in for the module `name`, which `purpose` needs and `package` installs."""
 
+    __slots__ = ("__dict__", "_name", "_package", "_purpose")
+
     def __init__(self, name: str, package: str, purpose: str) -> None:
         self._name, self._package, self._purpose = name, package, purpose
 
-    @cached_property
-    def _module(self) -> ModuleType:
+    def import_module(self) -> ModuleType:
+        """Import the module, and share its namespace, so that a name costs no more here than it does there."""
         try:
-            return importlib.import_module(self._name)
+            with import_lock.get():
+                module = importlib.import_module(self._name)
         except Exception as error:  # one that was built for another NumPy or FFmpeg may raise anything
             raise CodecError(
                 f"{self._purpose} needs the package {self._package}, which cannot be imported ({error}); "
                 f"run pip install --upgrade {self._package}."
             ) from error
+        self.__dict__ = vars(module)
+        return module
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name != "__version__":  # doctest and pickle probe every object for these
             raise AttributeError(name)
-        return getattr(self._module, name)
+        return getattr(sys.modules[self._name] if vars(self) else self.import_module(), name)
+
+
+def load_library(library: Any) -> ModuleType:
+    """Import one of this module's libraries now, rather than on first use."""
+    module: ModuleType = library.import_module()
+    return module
+
+
+def is_imported(name: str) -> bool:
+    """Whether the program has imported a module. If it has not, no value can be of that module's types."""
+    return sys.modules.get(name) is not None
 
 
 if TYPE_CHECKING:
@@ -57,6 +87,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.parquet as pq
     import simplejpeg
+    import torch
+    import torchvision.transforms.v2 as torchvision_v2
     from PIL import Image, ImageDraw, ImageFont
 else:
     av = _Library("av", "av", "Video")
@@ -69,6 +101,8 @@ else:
     pa = _Library("pyarrow", "pyarrow", "Parquet")
     pq = _Library("pyarrow.parquet", "pyarrow", "Parquet")
     simplejpeg = _Library("simplejpeg", "simplejpeg", "JPEG")
+    torch = _Library("torch", "torch", "A tensor")
+    torchvision_v2 = _Library("torchvision.transforms.v2", "torchvision", "Resizing")
     Image = _Library("PIL.Image", "pillow", "A picture")
     ImageDraw = _Library("PIL.ImageDraw", "pillow", "Drawing")
     ImageFont = _Library("PIL.ImageFont", "pillow", "Drawing")

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from episodepipes.base.errors import at_least
 from episodepipes.core.arrays import Array, as_array
-from episodepipes.core.augmentations import color_jitter, random_crop, random_resized_crop, random_shift
-from episodepipes.core.autocast import without_autocast
+from episodepipes.tensors.augmentations import color_jitter, random_crop, random_resized_crop, random_shift
+from episodepipes.tensors.resizing import resize_pictures
 
 __all__ = [
     "causal_windows",
@@ -95,34 +94,7 @@ class resize:
     def __call__(self, images: Array) -> Array:
         if images.ndim != 4 or images.shape[3] <= 4 < images.shape[1]:
             raise ValueError(f"resize takes [N, C, H, W], not {list(images.shape)}; put channels_first before it.")
-        return self._of_(images)
-
-    def _of_(self, images: Array) -> Array:
-        # torchvision takes whole numbers other than bytes through float32, and casts them back without clamping.
-        whole = images.dtype.kind in "iu" and images.dtype != np.uint8
-        working = np.result_type(images.dtype, np.float32) if whole else images.dtype
-        unchanged = images.shape[-2:] == (self.height, self.width)  # torchvision then returns its input
-        copy = unchanged or not images.flags.writeable or min(images.strides) < 0  # torch has no such tensors
-        tensor = torch.from_numpy(images.astype(working, "K", copy=copy))
-        with without_autocast():
-            resized: Array = self._of_tensor(tensor).numpy()
-        return _rounded(resized, images.dtype) if whole else resized
-
-    def _of_tensor(self, images: torch.Tensor) -> torch.Tensor:
-        size = [self.height, self.width]
-        if images.dtype == torch.uint8 and self.interpolation == "bilinear" and images.ndim == 4 and images.numel():
-            resized: torch.Tensor = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
-            return resized  # as torchvision gives, whose checks cost a third as much again
-        from torchvision.transforms import v2  # takes seconds to import
-
-        resized = v2.functional.resize(images, size, v2.InterpolationMode(self.interpolation))
-        return resized
-
-
-def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:
-    limits = np.iinfo(dtype)
-    most = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)  # which float64 rounds up
-    return values.round().clip(float(limits.min), float(most)).astype(dtype)
+        return resize_pictures(images, self.height, self.width, self.interpolation)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from episodepipes.base.cpus import cpu_share
+from episodepipes.tensors.ranks import cpu_share
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import episodepipes as ep
 from episodepipes.base.memory import Memory, leases
 from episodepipes.recipes import gr1
 from episodepipes.runtime.transport import Receiver, Sender
+from episodepipes.tensors.workers import WorkerMemory
 from episodepipes.testing.made_research import write_gr1
 from support import Broken, Pickled, arrays, episodes, eventually, plain, resources, run_script, start_script
 
@@ -43,7 +44,7 @@ def test_neighbouring_maps_run_on_the_workers():
 
 
 def test_a_slab_that_two_results_share_is_free_only_after_both():
-    memory, receiver, size = Memory(shared=True), Receiver(), 2**18
+    memory, receiver, size = WorkerMemory(), Receiver(), 2**18
     sender, whole = Sender(memory), memory.empty((2, size), np.dtype(np.uint8))
     whole[:] = 7
     receiver.register(messages := [sender.pack(half) for half in whole])

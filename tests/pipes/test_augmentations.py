@@ -6,7 +6,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 import episodepipes as ep
-from episodepipes.core import augmentations
+from episodepipes.tensors import augmentations
 from episodepipes.transforms import color_jitter, random_crop, random_resized_crop, random_shift
 
 ALL = [random_crop(9, 11), random_shift(3), random_resized_crop(8, 10), color_jitter(0.4, 0.4, 0.4, 0.2)]
@@ -48,10 +48,12 @@ def test_what_a_gpu_runs_equals_what_a_cpu_runs():
     expected = [
         functional.resized_crop(row.float(), *box, [8, 10]) for row, box in zip(images, boxes.tolist(), strict=True)
     ]
-    for form in crop._by_row, crop._by_matrices:
+    for form in crop._resize_each, crop._resize_by_matrices:
         torch.testing.assert_close(form(images.float(), boxes), torch.stack(expected), atol=0.01, rtol=0)
     corners = boxes[:, :2]
-    assert torch.equal(augmentations._indexed(images, corners, 6, 7), augmentations._windows(images, corners, 6, 7))
+    assert torch.equal(
+        augmentations._index_windows(images, corners, 6, 7), augmentations._cut_windows(images, corners, 6, 7)
+    )
 
 
 @pytest.mark.cuda

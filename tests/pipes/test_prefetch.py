@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.runtime import devices
+from episodepipes.tensors import devices
 from support import episodes
 
 Pair = namedtuple("Pair", "left right")
@@ -161,7 +161,7 @@ def test_expanded_and_turned_tensors_are_pinned_whole(monkeypatch, size, dtype):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: t.new_empty_strided(t.shape, t.stride()).copy_(t))
     row = (torch.arange(size) % 7).to(dtype)
     for tensor in (row.expand(3, size), row.repeat(3, 1).T):
-        assert torch.equal(devices._pinned(tensor), tensor)
+        assert torch.equal(devices._pin_tensor(tensor), tensor)
 
 
 def filled(count, size):

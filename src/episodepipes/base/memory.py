@@ -1,21 +1,15 @@
 """Reused memory for batches, since fresh pages cost as much as the copy that fills them."""
 
-import errno
 import math
 import os
-import shutil
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from episodepipes.base.errors import StorageError
 from episodepipes.base.forks import ChildHolds
 from episodepipes.base.per_process import PerProcess
 
@@ -26,9 +20,7 @@ HEADER = 64
 # Counts in a slab's header, each written by one process: leases that its maker has taken and ended, and the same for
 # the consumer. Batches that were made as one share a slab, so the consumer may have several.
 MAKER, CONSUMER = 0, 2
-_LARGEST_REGION = 32 * 2**20
-_SHARED = "/dev/shm"
-_MOST_PRIVATE = 256  # slabs; a consumer that keeps more batches than this gets ordinary memory
+_MOST_SLABS = 256  # a consumer that keeps more batches than this gets ordinary memory
 
 
 def _counts(slab: Array) -> memoryview:
@@ -41,7 +33,7 @@ def promise(slab: Array, holder: int) -> None:
 
 
 class Leases:
-    """Those of one process: a forked child's copy of a batch must not free the parent's.
+    """The leases of one process: a forked child's copy of a batch must not free the parent's.
 
     No Python code runs when a lease ends, since a Ctrl-C that came during a finalizer would be lost.
     """
@@ -88,43 +80,18 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _free(counts: memoryview) -> bool:
+def _is_free(counts: memoryview) -> bool:
     return counts[MAKER] == counts[MAKER + 1] and counts[CONSUMER] == counts[CONSUMER + 1]
-
-
-@contextmanager
-def descriptor_errors() -> Iterator[None]:
-    """torch tells of too few only in its text, and multiprocessing as "ancdata" that did not come."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        if not any(sign in str(error) for sign in (os.strerror(errno.EMFILE), "ancdata")):
-            raise
-        raise StorageError(
-            "There are too many open files for worker processes and their shared memory. Raise the limit "
-            '(ulimit -n), or use fewer workers, or executor="threads".'
-        ) from error
-
-
-def _check_room(size: int) -> None:
-    """Before 2.10, torch takes shared memory that is not there, and the first write to it ends in a bus error."""
-    if torch.__version__ < "2.10" and os.path.isdir(_SHARED) and shutil.disk_usage(_SHARED).free < size:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), _SHARED)
 
 
 class Memory:
     """A pool of slabs, none of which is reused while any view of it lives, in this process or the consumer's."""
 
-    def __init__(self, *, shared: bool = False) -> None:
-        self._shared = shared
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self.slabs: list[Array] = []
-        self._by_size: dict[int, list[tuple[memoryview, Array]]] = {}  # each with its counts
         self.addresses: list[int] = []
-        self.regions: list[torch.Tensor] = []
-        """Shared memory, in the form that torch sends between processes. Each takes a descriptor in both."""
-        self.places: list[tuple[int, int, int]] = []
-        """Each shared slab's region, and its start and stop in that."""
+        self._by_size: dict[int, list[tuple[memoryview, Array]]] = {}  # each slab with its counts
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[np.generic], skew: int = 0) -> Array:
         """An uninitialised array. A large one starts `skew` bytes after a cache line does."""
@@ -135,44 +102,25 @@ class Memory:
         leases.get().settle()
         with self._lock:
             sizes = (known for known in sorted(self._by_size) if size <= known - HEADER <= 2 * size)
-            slab = next((s for known in sizes for counts, s in self._by_size[known] if _free(counts)), None)
-            if slab is None:
-                if not self._shared and len(self.slabs) >= _MOST_PRIVATE:
-                    return np.empty(shape, dtype)
-                slab = self._grow(size)
+            slab = next((s for known in sizes for counts, s in self._by_size[known] if _is_free(counts)), None)
+            if slab is None and (slab := self._add_slab(size)) is None:
+                return np.empty(shape, dtype)
             promise(slab, MAKER)
         return leases.get().take(slab, MAKER)[skew:size].view(dtype).reshape(shape)
 
-    def _grow(self, size: int) -> Array:
+    def _add_slab(self, size: int) -> Array | None:
         step = 1 << (size.bit_length() - 4)  # sizes that vary a little share slabs
         size = HEADER + -(-size // step) * step
-        if self._shared:
-            slab = self._shared_slab(size)
-        else:
-            slab = np.empty(size + HEADER, np.uint8)
-            slab = slab[-slab.ctypes.data % HEADER :][:size]
-        slab[:HEADER] = 0
-        self.addresses.append(slab.ctypes.data)
-        self.slabs.append(slab)
-        self._by_size.setdefault(size, []).append((_counts(slab), slab))
+        if (slab := self._allocate(size)) is not None:
+            slab[:HEADER] = 0
+            self.addresses.append(slab.ctypes.data)
+            self.slabs.append(slab)
+            self._by_size.setdefault(size, []).append((_counts(slab), slab))
         return slab
 
-    def _shared_slab(self, size: int) -> Array:
-        """Regions grow with what is held, so that a batch of many keys needs few."""
-        start = self.places[-1][2] if self.places else 0
-        if not self.regions or start + size > len(self.regions[-1]):
-            held, start = sum(map(len, self.regions)), 0
-            try:
-                _check_room(wanted := max(min(held // 4, _LARGEST_REGION) // size, 1) * size)
-                with descriptor_errors():
-                    self.regions.append(torch.empty(wanted, dtype=torch.uint8, device="cpu").share_memory_())
-            except StorageError:
-                raise
-            except (RuntimeError, OSError) as error:
-                raise StorageError(
-                    f"A worker process needs {size / 2**20:.1f} MiB of shared memory for a batch, on top of the "
-                    f"{held / 2**20:.1f} MiB that it holds, and cannot get it. Allow about four batches a worker, "
-                    'and at least 60 MB, in /dev/shm (docker run --shm-size), or use executor="threads".'
-                ) from error
-        self.places.append((len(self.regions) - 1, start, start + size))
-        return self.regions[-1].numpy()[start : start + size]
+    def _allocate(self, size: int) -> Array | None:
+        """The bytes of a new slab, which start on a cache line, or None if the pool is full."""
+        if len(self.slabs) >= _MOST_SLABS:
+            return None
+        slab = np.empty(size + HEADER, np.uint8)
+        return slab[-slab.ctypes.data % HEADER :][:size]

@@ -1,18 +1,14 @@
-"""A pipe in the forms that torchdata, DataLoader and trainers take."""
+"""A pipe's items by position, which `pipe.dataset()` gives to a DataLoader."""
 
 import operator
 import pickle
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 import numpy as np
-import torch
-from torch.utils.data import Dataset
-from torchdata.nodes import BaseNode
 
 from episodepipes.base.errors import StateError, at_least
 from episodepipes.base.per_process import PerProcess
@@ -21,9 +17,7 @@ from episodepipes.chain.link import Link
 from episodepipes.chain.migrations import ALL_RULES, CURRENT, Rules
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
-
-if TYPE_CHECKING:
-    from episodepipes.chain.pipe import Pipe
+from episodepipes.tensors.workers import share_integers
 
 T = TypeVar("T", covariant=True)
 
@@ -31,37 +25,13 @@ _EPOCH, _ASKED, _RULES = range(3)
 """What a dataset shares: its epoch, whether that was asked for and is not yet begun, and the number of its rules."""
 
 
-class PipeNode(BaseNode, Generic[T]):  # type: ignore[misc]
-    """`reset()` starts the pipe's next iteration, and the node's state is the pipe's."""
-
-    def __init__(self, pipe: "Pipe[T]") -> None:
-        super().__init__()
-        self._pipe = pipe
-        self._items: Iterator[T] = iter(())
-        # torchdata's Prefetcher resets its source on a thread of its own, where the current device is the first.
-        self._gpu = pipe._current_gpu_() if torch.cuda.is_initialized() else None
-
-    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
-        super().reset(initial_state)
-        if initial_state is not None:
-            self._pipe.load_state_dict(initial_state)
-        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
-            self._items = iter(self._pipe)
-
-    def next(self) -> T:
-        return next(self._items)
-
-    def get_state(self) -> dict[str, Any]:
-        return self._pipe.state_dict()
-
-
-class PipeDataset(Dataset[T]):
-    """One epoch of a pipe, by position. For a pipe of batches, give the DataLoader `batch_size=None`."""
+class EpochItems(Generic[T]):
+    """The inside of a `PipeDataset`: one epoch of a pipe by position, and which epoch that is."""
 
     def __init__(self, link: Link, epoch: int, rules: Rules) -> None:
         self._link = link
         # Shared, so as to reach persistent workers.
-        self._shared = torch.tensor([epoch, False, ALL_RULES.index(rules)], device="cpu").share_memory_()
+        self._shared = share_integers([epoch, False, ALL_RULES.index(rules)])
         self._opened: PerProcess[dict[tuple[int, Rules], tuple[Run, View]]] = PerProcess(dict)
         self._open()  # workers inherit the index, and bad input is reported here
 
@@ -133,10 +103,7 @@ class PipeDataset(Dataset[T]):
             raise TypeError("This dataset has no length: its pipe is endless. Add take().")
         return size
 
-    def __getitem__(self, index: int) -> T:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[T]:
+    def make_items(self, indices: Sequence[int]) -> list[T]:
         run, view = self._open()
         self._shared[_ASKED] = False
         valid = range(2**62 if view.size is None else view.size)

@@ -1,5 +1,7 @@
 """The plain attributes of a user's stage, as text for the fingerprint."""
 
+from __future__ import annotations
+
 import dataclasses
 import enum
 import os
@@ -7,10 +9,11 @@ import re
 from typing import Any
 
 import numpy as np
-import torch
 
 from episodepipes.base.names import digest
 from episodepipes.core.arrays import as_array
+from episodepipes.libraries import torch
+from episodepipes.tensors.values import is_tensor
 
 _FREE = {"workers", "executor", "device", "rank", "world_size", "storage_options"}
 """A state resumes whatever these are."""
@@ -59,7 +62,7 @@ def _describe(value: Any, depth: int) -> str | None:
     if isinstance(value, list | tuple | set | frozenset):
         items = [_describe(item, depth + 1) or "..." for item in value]
         return f"[{', '.join(items if isinstance(value, list | tuple) else sorted(items))}]"
-    if isinstance(value, np.ndarray | torch.Tensor):
+    if isinstance(value, np.ndarray) or is_tensor(value):
         return _describe(as_array(value).tolist(), depth) if _is_readable(value) else f"<array of {list(value.shape)}>"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from episodepipes.base.cpus import default_workers
 from episodepipes.base.errors import none_or_at_least
 from episodepipes.base.names import digest
 from episodepipes.base.session import count
@@ -26,6 +25,7 @@ from episodepipes.core.episode import Episode, Several, numbered
 from episodepipes.core.table import EpisodeTable
 from episodepipes.runtime.job import Job, Merger
 from episodepipes.runtime.run import Workers
+from episodepipes.tensors.ranks import default_workers
 
 Executor = Literal["threads", "processes"] | futures.Executor
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from episodepipes.base.cpus import cpu_share
 from episodepipes.base.errors import DataError, StorageError
 from episodepipes.chain.report import Outcome
 from episodepipes.core.column import Column
 from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
+from episodepipes.tensors.ranks import cpu_share
 
 _STRETCH = 16  # pieces that one thread decodes without a seek
 _PROBES = 8  # columns of each key that are tried with the codec

@@ -8,14 +8,10 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, overload
 
-import torch
-import torch.distributed as distributed
-from torch.utils.data import get_worker_info
-
 from episodepipes.base.errors import DataError, at_least
 from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
-from episodepipes.chain.adapters import PipeDataset, PipeNode
+from episodepipes.chain.adapters import EpochItems
 from episodepipes.chain.cursor import Cursor, State, parse_state
 from episodepipes.chain.describe import chain_of
 from episodepipes.chain.drain import drain
@@ -27,6 +23,12 @@ from episodepipes.chain.profile import Profile, profile_of
 from episodepipes.chain.report import Report
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
+from episodepipes.tensors.devices import find_current_gpu, is_cuda_started
+from episodepipes.tensors.ranks import find_process_group, in_loader_worker
+
+if TYPE_CHECKING:
+    from episodepipes.tensors.dataset import PipeDataset
+    from episodepipes.tensors.node import PipeNode
 
 T = TypeVar("T", covariant=True)
 
@@ -61,27 +63,27 @@ class Pipe(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         # The library's own walks over files and episodes are meant to be whole.
         caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001  # documented, despite its name
-        own = caller.startswith("episodepipes.") and not caller.endswith(".adapters")
-        if not own and get_worker_info() is not None:
+        own = caller.startswith("episodepipes.") and not caller.endswith(".node")
+        if not own and in_loader_worker():
             raise RuntimeError(f"Every DataLoader worker would read the whole pipe. {_NOT_A_DATASET}")
         if not own:
             self._check_sharded()
         self._stop()
         self._cursor.move(*self._cursor.upcoming())
         self._cursor.fetcher = None if own or (fetcher := find_fetcher()) is None else weakref.ref(fetcher)
-        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._current_gpu_())
+        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._find_gpu())
         self._driver = weakref.ref(driver)
         return driver
 
-    def _current_gpu_(self) -> int | None:
+    def _find_gpu(self) -> int | None:
         """Each thread has a current device of its own, and only this one's is sure to be the rank's."""
-        return torch.cuda.current_device() if self._link.traits.bare_cuda and torch.cuda.is_available() else None
+        return find_current_gpu() if self._link.traits.bare_cuda else None
 
     def _check_sharded(self) -> None:
         traits = self._link.traits
-        if traits.sharded or not traits.drawn or not (distributed.is_available() and distributed.is_initialized()):
+        if traits.sharded or not traits.drawn:
             return
-        if (ranks := distributed.get_world_size()) > 1:
+        if (ranks := find_process_group().world_size) > 1:
             raise TypeError(
                 f"This pipe is shuffled or sampled but has no shard(), so all {ranks} ranks would train on the same "
                 "items. Put ep.shard() before batch; or, to give every rank all the data, "
@@ -134,7 +136,7 @@ class Pipe(Generic[T]):
     def peek(self) -> T:
         """The item that a new iterator would give first. Moves nothing."""
         epoch, start = self._cursor.upcoming()
-        with Run(inline=True, gpu=self._current_gpu_()) as run:
+        with Run(inline=True, gpu=self._find_gpu()) as run:
             view = self._link.open(run, epoch, start, self._cursor.rules_of(epoch))
             with closing(self._link.values(view, run)) as values:
                 for value in values:
@@ -208,15 +210,19 @@ class Pipe(Generic[T]):
         cursor.move(saved.epoch, saved.position)
         cursor.loaded_epoch, cursor.loaded_rules, cursor.fingerprint = saved.epoch, rules, None
 
-    def node(self) -> PipeNode[T]:
+    def node(self) -> "PipeNode[T]":
         """This pipe as a `torchdata.nodes.BaseNode`, for their `Loader` and nodes. It moves this pipe's cursor."""
-        return PipeNode(self)
+        from episodepipes.tensors.node import PipeNode  # which imports torchdata
 
-    def dataset(self) -> PipeDataset[T]:
+        return PipeNode(self, self._find_gpu() if is_cuda_started() else None)
+
+    def dataset(self) -> "PipeDataset[T]":
         """This pipe's current epoch as a map-style `Dataset`, which builds any item by position, without workers."""
         if (stage := self._link.traits.forward_only) is not None:
             raise TypeError(f"After {stage} a pipe only reads forwards, so it has no dataset(); call it earlier.")
-        return PipeDataset(self._link, self.epoch, self._cursor.rules_of(self.epoch))
+        from episodepipes.tensors.dataset import PipeDataset  # which imports torch
+
+        return PipeDataset(EpochItems(self._link, self.epoch, self._cursor.rules_of(self.epoch)))
 
     def close(self) -> None:
         """Stop the running iteration, if any, and release its threads, processes, handles, cache and spare memory."""

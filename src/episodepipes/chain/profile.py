@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from episodepipes.base import meter
-from episodepipes.base.cpus import cpu_share
 from episodepipes.base.errors import printable
 from episodepipes.base.meter import Totals
 from episodepipes.chain.link import Link
+from episodepipes.tensors.ranks import cpu_share
 
 _NEGLIGIBLE = 0.05  # of the consumer's time
 

@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+from episodepipes.libraries import is_imported, torch
 
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
@@ -55,7 +56,7 @@ def read_only(array: Array) -> Array:
 
 def as_array(value: Any) -> Array:
     """What a user's function gave, which may be a tensor on any device. NumPy has no bfloat16."""
-    if isinstance(value, torch.Tensor):
+    if is_imported("torch") and isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
 

@@ -1,18 +1,20 @@
 """One key of a batch."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import one_of
 from episodepipes.core.arrays import Array
 from episodepipes.core.goal import Goal
+from episodepipes.libraries import is_imported, torch
 
 Transform = Callable[[Array], Any]
 
@@ -96,7 +98,7 @@ class Field:
     @cached_property
     def _numpy_dtype_(self) -> np.dtype[Any] | None:
         """NumPy has no bfloat16, so that is gathered as float32 and cast at the end."""
-        if isinstance(self.dtype, torch.dtype):
+        if is_imported("torch") and isinstance(self.dtype, torch.dtype):
             dtype = torch.float32 if self.dtype == torch.bfloat16 else self.dtype
             return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-        return None if self.dtype is None else np.dtype(self.dtype)
+        return None if self.dtype is None else np.dtype(cast(DTypeLike, self.dtype))

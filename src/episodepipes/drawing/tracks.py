@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from episodepipes.base.errors import MissingKeyError, quoted
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.pictures import channel_axis
 from episodepipes.formats.lerobot.columns import Absent
+from episodepipes.tensors.values import is_tensor
 
 _LEAST_SIDE = 8
 _MOST_CURVES = 6
@@ -91,7 +91,7 @@ def of_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, ti
 
 
 def _first_rows(value: Any, rows: int, time_first: bool) -> Array:
-    values = value if isinstance(value, torch.Tensor | np.ndarray) else np.array(value, object)
+    values = value if is_tensor(value) or isinstance(value, np.ndarray) else np.array(value, object)
     values = values.swapaxes(0, 1) if time_first and values.ndim > 1 else values
     return as_array(values[:rows] if values.ndim else values)
 

@@ -1,5 +1,7 @@
 """The entries of a batch, as tensors."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,7 +10,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Workspace
@@ -17,6 +18,7 @@ from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
 from episodepipes.core.table import EpisodeTable
+from episodepipes.libraries import torch
 from episodepipes.reading.cache import BlockCache
 from episodepipes.reading.copies import Copies
 from episodepipes.reading.gather import gather
@@ -47,7 +49,7 @@ class Fields:
             if field.relative_to is not None:
                 self.by_key.setdefault(field.relative_to, {})[_anchor(name)] = Field(field.relative_to, pad="edge")
 
-    def within(self, episode: Episode) -> "Fields":
+    def within(self, episode: Episode) -> Fields:
         """With a field for each key of a group."""
         named = {}
         for name, field in self.named.items():

@@ -9,11 +9,11 @@ from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
-from episodepipes.base.cpus import default_workers
 from episodepipes.base.session import Session, count
 from episodepipes.base.thread_pool import ThreadPool
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
+from episodepipes.tensors.ranks import default_workers
 
 _PIECE = 2 * 2**20  # bytes of one copy in one turn
 _A_THREAD = 4 * 2**20  # bytes that are worth waking one

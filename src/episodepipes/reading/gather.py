@@ -16,7 +16,6 @@ import numpy as np
 from episodepipes.base.errors import DataError, printable, quoted
 from episodepipes.base.memory import SMALLEST
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
-from episodepipes.core.autocast import without_autocast
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.field import Field
 from episodepipes.reading.copies import Copies
@@ -24,6 +23,7 @@ from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.key import Key, Read, Request, each_in_turn, read_rows
 from episodepipes.reading.plan import Cells
 from episodepipes.reading.shrunk import MOVES, shrinking, shrunk
+from episodepipes.tensors.autocast import without_autocast
 from episodepipes.transforms import scale_pixels
 
 _LONG_RUN = 8 * 1024  # bytes from which a run is read straight into its cells

@@ -15,14 +15,16 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 import cloudpickle
-import torch
 
 from episodepipes.base.errors import WorkerError
-from episodepipes.base.memory import descriptor_errors, leases
+from episodepipes.base.memory import leases
+from episodepipes.libraries import import_lock
 from episodepipes.reading.shared import file_in_memory
 from episodepipes.runtime.job import Outcome, Submitted
 from episodepipes.runtime.transport import Failure, Known, Message, Receiver, Sent
 from episodepipes.runtime.worker_process import Setup, serve
+from episodepipes.tensors.values import import_torch
+from episodepipes.tensors.workers import descriptor_errors, read_seed
 
 _LARGEST_BUNDLE, _BUNDLE_SECONDS = 32, 0.03
 _BUNDLED_BYTES = 36 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
@@ -47,6 +49,7 @@ class Processes:
     """Each worker gets the `known` objects (stages, tables, episodes) once, at its start, so a job is a few numbers."""
 
     def __init__(self, count: int, known: list[Any]) -> None:
+        import_torch()  # once for all forked workers, whose shared memory is torch's
         self.ahead, self._bundle = 2 * count, 1
         self._workers: list[_Worker] = []
         self._serials = itertools.count()
@@ -55,7 +58,7 @@ class Processes:
             if (shared := file_in_memory()) is not None:
                 opened.callback(os.close, shared)
             opened.callback(self._end_workers)
-            setup = _Inherited(Setup(known, count, torch.initial_seed(), shared))
+            setup = _Inherited(Setup(known, count, read_seed(), shared))
             numbered = Known(known)
             for _ in range(count):
                 self._workers.append(_Worker(setup, stop_signal, numbered))
@@ -110,7 +113,7 @@ class _Worker:
         self._answers: dict[int, list[Message]] = {}
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
+        with theirs, import_lock.get():
             context: Any = _context()
             self._process = context.Process(target=_serve, args=(setup, theirs, stop), daemon=True)
             self._process.start()

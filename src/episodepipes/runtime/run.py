@@ -9,7 +9,6 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
-from episodepipes.base.cpus import default_workers
 from episodepipes.base.errors import DataError, DataWarning
 from episodepipes.base.memory import Memory
 from episodepipes.base.meter import Meter
@@ -19,6 +18,7 @@ from episodepipes.runtime.job import METER, Job, Outcome, Submitted, outcomes_of
 from episodepipes.runtime.lookahead import Lookahead, looked_ahead
 from episodepipes.runtime.processes import Processes
 from episodepipes.runtime.threads import Threads
+from episodepipes.tensors.ranks import default_workers
 
 
 class Workers(NamedTuple):

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-import torch
 
 from episodepipes.base.errors import WorkerError
-from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, Memory, leases, promise
+from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, leases, promise
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
+from episodepipes.tensors.values import to_tensor, view_as_array
+from episodepipes.tensors.workers import SlabPlace, WorkerMemory
 
 _MOST_SENT, _MOST_SENT_BYTES = 4096, 256 * 2**20  # of the objects that one worker keeps
 _MOST_LEASED = 32  # shared tensors that a consumer may keep; further ones are copied out, which bounds /dev/shm
@@ -120,9 +121,9 @@ class Message(NamedTuple):
 
     pickled: bytes
     slabs_used: list[int]
-    slabs_new: list[tuple[int, int, int]]
-    """Each one's region, and its start and stop in that."""
-    regions_new: list[torch.Tensor]
+    slabs_new: list[SlabPlace]
+    regions_new: list[Any]
+    """Tensors in shared memory."""
     size: int
     seconds: float
     """That its job took."""
@@ -131,7 +132,7 @@ class Message(NamedTuple):
 class Sender:
     """A worker's side of returning results."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: WorkerMemory) -> None:
         self._memory = memory
         self._slabs = self._regions = 0  # how many the consumer has been told of
 
@@ -148,7 +149,7 @@ class Sender:
 
 
 class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, memory: Memory) -> None:
+    def __init__(self, file: io.BytesIO, memory: WorkerMemory) -> None:
         super().__init__(file)
         self._memory = memory
         self.used: dict[int, Array] = {}  # holding the arrays keeps their slabs from being handed out again
@@ -157,11 +158,7 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Tensors and large arrays, as bytes, into which the pickler does not look. Its own way is far slower."""
         if type(value) is np.ndarray:
             return self._placed(value, False) if value.nbytes >= SMALLEST and not value.dtype.hasobject else None
-        if type(value) is not torch.Tensor or not value.is_cpu or value.requires_grad:
-            return None
-        try:
-            array = value.numpy()
-        except (TypeError, RuntimeError):  # a dtype or layout that NumPy lacks
+        if (array := view_as_array(value)) is None:
             return None
         if array.nbytes >= SMALLEST:
             return self._placed(array, True)
@@ -210,7 +207,7 @@ class _ResultUnpickler(pickle.Unpickler):
         leased = isinstance(where, int)
         array: Array = np.ndarray(shape, dtype, self._leases[where] if leased else where, offset, strides)
         array = array.copy() if leased and self._copy else array
-        return torch.from_numpy(array) if tensor else array
+        return to_tensor(array) if tensor else array
 
 
 class Failure:

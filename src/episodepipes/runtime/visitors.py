@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cloudpickle
-import torch
 
 from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import Workspace
 from episodepipes.runtime.job import perform_away
 from episodepipes.runtime.transport import Failure, unpacked
+from episodepipes.tensors.values import to_tensor, view_as_array
 
 _IDLE = 60.0  # seconds after which a pipe's caches and handles are let go, since no word comes of its end
 
@@ -101,11 +101,6 @@ class _TensorsAsArrays(cloudpickle.Pickler):  # type: ignore[misc]
     """torch's own way is slow, sends a view's whole storage, and fails on uint16."""
 
     def reducer_override(self, value: Any) -> Any:
-        plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
-        if plain and value.dtype != torch.bfloat16 and value.layout == torch.strided:
-            return _tensor, (value.numpy(force=True),)
+        if (array := view_as_array(value)) is not None:
+            return to_tensor, (array,)
         return super().reducer_override(value)
-
-
-def _tensor(array: Any) -> torch.Tensor:
-    return torch.from_numpy(array)

@@ -15,13 +15,12 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from episodepipes.base.errors import StorageError, WorkerError
-from episodepipes.base.memory import Memory, descriptor_errors
 from episodepipes.base.session import Workspace
 from episodepipes.runtime.job import Job, outcomes_of, perform_away
 from episodepipes.runtime.transport import Failure, Message, Order, Sender
+from episodepipes.tensors.workers import WorkerMemory, descriptor_errors, set_seed, use_one_thread
 
 _PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
 
@@ -66,10 +65,11 @@ def _send(pipe: Any, answers: SimpleQueue[Any]) -> None:
 class _Worker:
     def __init__(self, setup: Setup, stop: Any) -> None:
         gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        use_one_thread()
         self._objects, self._seed = dict(enumerate(setup.known)), setup.seed
-        self._workspace = Workspace(Memory(shared=True), setup.workers, setup.shared)
-        self._sender = Sender(self._workspace.memory)
+        memory = WorkerMemory()
+        self._workspace = Workspace(memory, setup.workers, setup.shared)
+        self._sender = Sender(memory)
         self._busy = self._stopping = self._overdue = False
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's inherited handler would keep a broken pool alive
@@ -123,7 +123,7 @@ class _Worker:
             seeds = np.random.SeedSequence([self._seed, job.seed]).generate_state(3).tolist()
             random.seed(seeds[0])
             np.random.seed(seeds[1])
-            torch.default_generator.manual_seed(seeds[2])
+            set_seed(seeds[2])
         try:
             self._busy = True
             if self._stopping:

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 
 from episodepipes.extending import Array, DataError, Layout, as_step, one_of
 from episodepipes.formats.common import npy, pickles
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg, jpeg_shape
 from episodepipes.formats.common.pickled_vectors import stack_vectors, vector
+from episodepipes.libraries import torch
 
 CodecStep = str | Callable[[Any], Any]
 CodecSpec = CodecStep | Sequence[CodecStep]

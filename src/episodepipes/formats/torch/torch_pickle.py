@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import IO, Any, NoReturn
 
 import numpy as np
-import torch
 
 from episodepipes.extending import DataError, File
 from episodepipes.formats.common import zips
 from episodepipes.formats.common.pickled_vectors import STORAGES
 from episodepipes.formats.common.pickles import TORCH_MAGIC, Restricted, Sealed, check_within, finish
 from episodepipes.formats.common.stored import BATCH_DIMS, check_claim, placeholder
+from episodepipes.libraries import load_library, torch
 
 _KINDS = {f"{kind}Storage": code for kind, code in STORAGES.items()}
 _KINDS |= {"UntypedStorage": "u1", "uint16": "<u2", "uint32": "<u4", "uint64": "<u8"}
@@ -94,8 +94,11 @@ _FUNCTIONS: dict[str, Any] = {
     "_rebuild_from_type_v2": Sealed(lambda rebuild, _type, arguments, _attributes: rebuild(*arguments)),
     "device": Sealed(lambda *parts: ":".join(map(str, parts))),
 }
-_NAMES = {*_KINDS, "Tensor", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))}
-"""What a pickle may name but not call. Each becomes its name."""
+
+
+def _is_inert(name: str) -> bool:
+    """Whether a name of torch is one that a pickle may give but not call. Each such name stands for itself."""
+    return name in _KINDS or name == "Tensor" or isinstance(vars(load_library(torch)).get(name), torch.dtype)
 
 
 class _Unpickler(Restricted):
@@ -104,7 +107,7 @@ class _Unpickler(Restricted):
         self.storages: dict[str, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "torch" and (name in _NAMES or name in _FUNCTIONS):
+        if module.split(".")[0] == "torch" and (name in _FUNCTIONS or _is_inert(name)):
             return _FUNCTIONS.get(name, name)
         if module.split(".")[0] == "tensordict" and name in _OF_TENSORDICT:
             return _OF_TENSORDICT[name]

@@ -1,67 +1,67 @@
 """Random changes to pictures that treat a whole batch at once, on its device, with one draw for each row."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-import torch
-from torch import Tensor
-
 from episodepipes.base.errors import at_least
-from episodepipes.core.autocast import without_autocast
+from episodepipes.libraries import torch
+from episodepipes.tensors.autocast import without_autocast
 
 _CPU_ELEMENTS = 2**18  # with more at once, a CPU waits for memory
 
 
 class RowWise(ABC):
-    """Called, it treats `[..., C, H, W]` as one row. `augment` gives it all rows at once, with the same result."""
+    """A random change that `augment` makes to all rows at once. A call treats `[..., C, H, W]` as one row."""
 
     @abstractmethod
     def _draw(self, height: int, width: int, generator: torch.Generator | None) -> Sequence[float]: ...
 
     @abstractmethod
-    def _apply(self, rows: Tensor, draws: Tensor) -> Tensor:
+    def _apply(self, rows: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         """`rows` is `[B, ..., H, W]`, and `draws` is `[B, N]` on the CPU."""
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
         height, width = images.shape[-2:]
         with without_autocast():
             return self._apply(images[None], torch.tensor([self._draw(height, width, None)], device="cpu"))[0]
 
-    def _of_rows_(self, rows: Tensor, seeds: Sequence[int]) -> Tensor:
+    def change_rows(self, rows: torch.Tensor, seeds: Sequence[int]) -> torch.Tensor:
         (height, width), generator = rows.shape[-2:], torch.Generator()
         draws = [self._draw(height, width, generator.manual_seed(seed)) for seed in seeds]
         return self._apply(rows, torch.tensor(draws, device="cpu"))
 
 
-def _uniform(count: int, generator: torch.Generator | None) -> list[float]:
+def _draw_uniform(count: int, generator: torch.Generator | None) -> list[float]:
     return torch.rand(count, generator=generator, device="cpu").tolist()
 
 
-def _channels_last(rows: Tensor) -> bool:
+def _has_channels_last(rows: torch.Tensor) -> bool:
     return rows.ndim > 3 and rows.stride(-3) == 1 < rows.shape[-3]
 
 
-def _cropped(rows: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
-    """Each row from its own corner on. Channels that lie last in memory stay there."""
-    if _channels_last(rows):
+def _crop_rows(rows: torch.Tensor, corners: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Crop each row from its own corner on. Channels that lie last in memory stay there."""
+    if _has_channels_last(rows):
         lines = rows.movedim(-3, -1).flatten(-2)
         channels = rows.shape[-3]
         places = corners * torch.tensor([1, channels], device="cpu")
-        lines = _windows(lines, places, height, width * channels)
+        lines = _cut_windows(lines, places, height, width * channels)
         return lines.reshape(*lines.shape[:-1], width, channels).movedim(-1, -3)
-    return _windows(rows, corners, height, width)
+    return _cut_windows(rows, corners, height, width)
 
 
-def _windows(rows: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
+def _cut_windows(rows: torch.Tensor, corners: torch.Tensor, height: int, width: int) -> torch.Tensor:
     if rows.is_cpu:  # where copying lines beats indexing elements
         places = zip(rows, corners.tolist(), strict=True)
         return torch.stack([row[..., top : top + height, left : left + width] for row, (top, left) in places])
-    return _indexed(rows, corners.to(rows.device), height, width)
+    return _index_windows(rows, corners.to(rows.device), height, width)
 
 
-def _indexed(rows: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
+def _index_windows(rows: torch.Tensor, corners: torch.Tensor, height: int, width: int) -> torch.Tensor:
     every = rows.unfold(-2, height, 1).unfold(-2, width, 1).movedim((-4, -3), (1, 2))
     return every[torch.arange(len(rows), device=rows.device), corners[:, 0], corners[:, 1]]
 
@@ -83,11 +83,11 @@ class random_crop(RowWise):
     def _draw(self, height: int, width: int, generator: torch.Generator | None) -> Sequence[float]:
         if height < self.height or width < self.width:
             raise ValueError(f"{self} does not fit pictures of {height} by {width}.")
-        down, across = _uniform(2, generator)
+        down, across = _draw_uniform(2, generator)
         return int(down * (height - self.height + 1)), int(across * (width - self.width + 1))
 
-    def _apply(self, rows: Tensor, draws: Tensor) -> Tensor:
-        return _cropped(rows, draws, self.height, self.width)
+    def _apply(self, rows: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+        return _crop_rows(rows, draws, self.height, self.width)
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ class random_shift(RowWise):
     def _draw(self, height: int, width: int, generator: torch.Generator | None) -> Sequence[float]:
         return torch.randint(-self.pad, self.pad + 1, (2,), generator=generator, device="cpu").tolist()
 
-    def _apply(self, rows: Tensor, draws: Tensor) -> Tensor:
+    def _apply(self, rows: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         (height, width), pad = rows.shape[-2:], self.pad
-        if _channels_last(rows):
+        if _has_channels_last(rows):
             padded = rows.new_empty(*rows.shape[:-3], height + 2 * pad, width + 2 * pad, rows.shape[-3]).movedim(-1, -3)
         else:
             padded = rows.new_empty(*rows.shape[:-2], height + 2 * pad, width + 2 * pad)
@@ -118,7 +118,7 @@ class random_shift(RowWise):
         middle[..., pad : pad + width] = rows
         middle[..., :pad], middle[..., pad + width :] = rows[..., :1], rows[..., -1:]
         padded[..., :pad, :], padded[..., pad + height :, :] = middle[..., :1, :], middle[..., -1:, :]
-        return _cropped(padded, draws + pad, height, width)
+        return _crop_rows(padded, draws + pad, height, width)
 
 
 @dataclass(frozen=True)
@@ -144,46 +144,46 @@ class random_resized_crop(RowWise):
             raise ValueError("scale and ratio are each (least, most), above 0, and scale is at most 1.")
 
     def _draw(self, height: int, width: int, generator: torch.Generator | None) -> Sequence[float]:
-        size, shape, down, across = _uniform(4, generator)
+        size, shape, down, across = _draw_uniform(4, generator)
         area = height * width * (self.scale[0] + size * (self.scale[1] - self.scale[0]))
         ratio = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** shape
         tall = min(max(round(math.sqrt(area / ratio)), 1), height)
         wide = min(max(round(math.sqrt(area * ratio)), 1), width)
         return int(down * (height - tall + 1)), int(across * (width - wide + 1)), tall, wide
 
-    def _apply(self, rows: Tensor, draws: Tensor) -> Tensor:
+    def _apply(self, rows: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         flat = rows.reshape(len(rows), -1, *rows.shape[-3:])
         native = rows.is_cpu and rows.dtype in (torch.uint8, torch.float32, torch.float64)
-        resized = self._by_row(flat, draws) if native else self._by_matrices(flat, draws.to(rows.device))
+        resized = self._resize_each(flat, draws) if native else self._resize_by_matrices(flat, draws.to(rows.device))
         return resized.reshape(*rows.shape[:-2], self.height, self.width)
 
-    def _by_row(self, rows: Tensor, boxes: Tensor) -> Tensor:
-        """A CPU has a quick resize, and pays little for each call."""
+    def _resize_each(self, rows: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        """Resize row by row. A CPU has a quick resize, and pays little for each call."""
         size, resize = [self.height, self.width], torch.nn.functional.interpolate
         places = zip(rows, boxes.tolist(), strict=True)
         crops = (row[..., top : top + tall, left : left + wide] for row, (top, left, tall, wide) in places)
         return torch.stack([resize(crop, size, mode="bilinear", antialias=True) for crop in crops])
 
-    def _by_matrices(self, rows: Tensor, boxes: Tensor) -> Tensor:
-        down = _weights(boxes[:, 0], boxes[:, 2], rows.shape[-2], self.height)
-        across = _weights(boxes[:, 1], boxes[:, 3], rows.shape[-1], self.width)
+    def _resize_by_matrices(self, rows: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        down = _filter_weights(boxes[:, 0], boxes[:, 2], rows.shape[-2], self.height)
+        across = _filter_weights(boxes[:, 1], boxes[:, 3], rows.shape[-1], self.width)
         resized = torch.einsum("byh,btchw,bxw->btcyx", down.float(), rows.float(), across.float())
         if not rows.is_floating_point() and rows.dtype != torch.bool:  # TF32 can round past the range, which would wrap
             resized.clamp_(torch.iinfo(rows.dtype).min, torch.iinfo(rows.dtype).max)
-        return _as(resized, rows.dtype)
+        return _round_to(resized, rows.dtype)
 
 
-def _weights(first: Tensor, length: Tensor, before: int, after: int) -> Tensor:
+def _filter_weights(first: torch.Tensor, length: torch.Tensor, before: int, after: int) -> torch.Tensor:
     """`[B, after, before]`: how much each old pixel of a line gives to each new one, by a triangle filter."""
     first, length = first[:, None, None], length[:, None, None]
     old = torch.arange(before, device=first.device) + 0.5 - first
     centres = (torch.arange(after, device=first.device)[:, None] + 0.5) * (step := length / after)
     weights = (1 - (old - centres).abs() / step.clamp(min=1)).clamp(min=0) * ((old > 0) & (old < length))
-    shares: Tensor = weights / weights.sum(-1, keepdim=True)
+    shares: torch.Tensor = weights / weights.sum(-1, keepdim=True)
     return shares
 
 
-def _as(values: Tensor, dtype: torch.dtype) -> Tensor:
+def _round_to(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (values if dtype.is_floating_point else values.round_()).to(dtype)
 
 
@@ -209,41 +209,48 @@ class color_jitter(RowWise):
 
     def _draw(self, height: int, width: int, generator: torch.Generator | None) -> Sequence[float]:
         ranges = [(max(1 - most, 0), 1 + most) for most in (self.brightness, self.contrast, self.saturation)]
-        shares = zip([*ranges, (-self.hue, self.hue)], _uniform(4, generator), strict=True)
+        shares = zip([*ranges, (-self.hue, self.hue)], _draw_uniform(4, generator), strict=True)
         return [least + share * (most - least) for (least, most), share in shares]
 
-    def _apply(self, rows: Tensor, draws: Tensor) -> Tensor:
+    def _apply(self, rows: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         if rows.ndim < 4 or rows.shape[-3] != 3 or not (rows.is_floating_point() or rows.dtype == torch.uint8):
             raise ValueError(f"color_jitter takes [..., 3, H, W] of uint8 or floats, not {rows.dtype} {rows.shape[1:]}")
         factors, out = draws.to(rows.device).reshape(*draws.shape, *[1] * (rows.ndim - 1)), torch.empty_like(rows)
         count = max(_CPU_ELEMENTS // max(rows[0].numel(), 1), 1) if rows.is_cpu else len(rows)
         for first in range(0, len(rows), count):
             some = slice(first, first + count)
-            out[some] = self._jittered(rows[some], *factors[some].unbind(1))
+            out[some] = self._jitter_rows(rows[some], *factors[some].unbind(1))
         return out
 
-    def _jittered(self, rows: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
+    def _jitter_rows(
+        self,
+        rows: torch.Tensor,
+        brightness: torch.Tensor,
+        contrast: torch.Tensor,
+        saturation: torch.Tensor,
+        hue: torch.Tensor,
+    ) -> torch.Tensor:
         white = 255 if rows.dtype == torch.uint8 else 1
         values = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if self.brightness:
             values.mul_(brightness).clamp_(0, white)
         if self.contrast:
-            mean = _grey(values).mean((-2, -1), keepdim=True)
+            mean = _to_grey(values).mean((-2, -1), keepdim=True)
             values.mul_(contrast).add_(mean * (1 - contrast)).clamp_(0, white)
         if self.saturation:
-            grey = _grey(values).mul_(1 - saturation)
+            grey = _to_grey(values).mul_(1 - saturation)
             values.mul_(saturation).add_(grey).clamp_(0, white)
-        return _as(_turned(values, hue) if self.hue else values, rows.dtype)
+        return _round_to(_turn_hue(values, hue) if self.hue else values, rows.dtype)
 
 
-def _grey(values: Tensor) -> Tensor:
+def _to_grey(values: torch.Tensor) -> torch.Tensor:
     red, green, blue = values.split(1, -3)
-    grey: Tensor = (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+    grey: torch.Tensor = (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
     return grey
 
 
-def _turned(values: Tensor, turn: Tensor) -> Tensor:
-    """The hue turned, with each pixel's largest and smallest channel kept. Angles are in sixths of a turn."""
+def _turn_hue(values: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
+    """Turn the hue, and keep each pixel's largest and smallest channel. Angles are in sixths of a turn."""
     red, green, blue = values.split(1, -3)
     most = values.amax(-3, keepdim=True)
     chroma = most - values.amin(-3, keepdim=True)
