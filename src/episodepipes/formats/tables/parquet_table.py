@@ -86,6 +86,17 @@ class ParquetTable(Table):
         cells: list[Any] = self._column(name).to_pylist()
         return cells
 
+    def typed_cells(self, name: str) -> list[Any]:
+        """`cells`, in which a number or a regular list of numbers is an array of the column's own dtype."""
+        column = self._column(name)
+        cells, kind = column.to_pylist(), column.type
+        while _is_list(kind):
+            kind = kind.value_type
+        if not _is_number(kind):
+            return list(cells)
+        dtype = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+        return [_as_numbers(cell, dtype) for cell in cells]
+
     def records(self) -> list[Any]:
         return list(self.each_record(None))
 
@@ -122,6 +133,13 @@ def _check_row_counts(footer: Any, group_lengths: list[int], size: int) -> None:
         )
     if not sound:
         raise DataError(f"it is damaged: its footer claims {footer.num_rows:,} rows, which its columns do not hold")
+
+
+def _as_numbers(cell: Any, dtype: np.dtype[Any]) -> Any:
+    try:
+        return None if cell is None else np.array(cell, dtype)
+    except (ValueError, TypeError):  # ragged, or with gaps
+        return cell
 
 
 def _extent(chunk: Any) -> tuple[int, int]:
