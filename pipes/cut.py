@@ -13,7 +13,7 @@ from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.cutting import Reordered, cut_up, rows_of
 from episodepipes.core.episode import Episode, Several, expect_episode
 from episodepipes.core.table import EpisodeTable
-from episodepipes.pipes.boundaries import Stretches, read_flags
+from episodepipes.formats.flat.boundaries import Stretches, read_flags
 from episodepipes.pipes.opening import Opener
 from episodepipes.pipes.read import OneByOne
 

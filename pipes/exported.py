@@ -8,7 +8,7 @@ from episodepipes.base.errors import quoted
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.episode import Episode
-from episodepipes.formats.npz import format as npz
+from episodepipes.formats.npz import arrays as npz
 from episodepipes.reading.encoded import EncodedColumn, FromColumns
 from episodepipes.storage.file import File
 

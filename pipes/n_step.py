@@ -13,6 +13,7 @@ from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
 from episodepipes.core.slices import Slice, piece
+from episodepipes.formats.flat.boundaries import as_flags
 from episodepipes.pipes.filter import Skip
 from episodepipes.pipes.pieces import Cutter
 from episodepipes.reading.encoded import FromColumns
@@ -106,12 +107,6 @@ def _flags(episode: Episode, key: str | None) -> Array:
     if key is None:
         return np.zeros(len(episode) + 1, bool)
     return as_flags(episode[key][:], episode.location, key)
-
-
-def as_flags(flags: Array, location: str, key: str) -> Array:
-    if flags.size != len(flags) or (flags.dtype != bool and not np.isin(flags, (0, 1)).all()):
-        raise DataError(f'{location}: "{key}" must hold one flag a step, true or false; derive() one.')
-    return flags.reshape(-1).astype(bool)
 
 
 def as_rewards(rewards: Array, label: str) -> Array:

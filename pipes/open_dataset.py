@@ -1,13 +1,19 @@
 """A dataset in any known layout as a source."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.layouts.recognising import located
-from episodepipes.reading.format import Format
-from episodepipes.storage.file import Location
+from episodepipes.extending import File, Format, Location, Places, scratch_reading
+from episodepipes.formats.known import Recognised, recognise_dataset
+from episodepipes.pipes.cut import cut
+from episodepipes.pipes.join import join
+from episodepipes.pipes.load_pictures import load_pictures
+from episodepipes.pipes.read import read
+from episodepipes.pipes.source import source
+from episodepipes.pipes.unstack import unstack
 
 
 def open_dataset(
@@ -35,4 +41,24 @@ def open_dataset(
     >>> [(episode.id, len(episode)) for episode in ep.open_dataset(folder)]
     [('lift.hdf5/demo_0', 4), ('lift.hdf5/demo_1', 6)]
     """
-    return located(url, layout, max_errors, storage_options, options).opened().episodes
+    _, episodes = open_recognised(recognise_dataset(Places(url, storage_options), layout, options, max_errors))
+    return episodes
+
+
+def open_recognised(dataset: Recognised) -> tuple[str, Pipe[Episode]]:
+    """Give the layout in words, and the stages that the format's arrangement stands for."""
+    with scratch_reading():
+        arranged = dataset.arrange()
+    max_errors, storage_options = dataset.found.max_errors, dataset.found.places.storage_options
+    files = [replace(file, number=k) if isinstance(file, File) else file for k, file in enumerate(arranged.files)]
+    skipped_files = max_errors if arranged.may_skip_files else 0
+    episodes = source(files) | read(arranged.format, max_errors=skipped_files, storage_options=storage_options)
+    if partner := arranged.partner:
+        episodes |= join(partner.path, read(partner.format), max_errors=max_errors, **partner.alignment)
+    if arranged.pictures:
+        episodes |= load_pictures(arranged.pictures)
+    if arranged.unstack is not None:
+        episodes |= unstack(**arranged.unstack, max_errors=max_errors)
+    if arranged.cut is not None:
+        episodes |= cut(**arranged.cut, max_errors=max_errors)
+    return arranged.title, episodes

@@ -11,56 +11,78 @@ import numpy as np
 
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import summary
+from episodepipes.chain.describe import call_of
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
+from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.pipes.opening import Opener
 from episodepipes.reading.format import Format
 from episodepipes.storage.file import File, Location
 from episodepipes.storage.remote.store import any_remote
 
+_NAMED_IN_STATES = ("read_lerobot", "read_calvin", "read_lmdb")
+"""A saved state has these readers' episodes under the reader's name, and those of any other under "episodes"."""
 
-class Reader(Opener[File | Location]):
-    """Opens each file once. `read_npz` and its kin are each their own format, whose arguments they thereby take."""
 
-    _one_by_one_ = "episodes"
-    """The name, in a saved state, of the stage that gives out the episodes of a format with many."""
+@dataclass(eq=False)
+class read(Opener[File | Location]):
+    """Open each file as `format` says. Remote files are opened many at a time, and a slow start shows its progress.
+
+    Up to `max_errors` damaged files are skipped. `storage_options` serves items that are URLs.
+
+    >>> import episodepipes as ep
+    >>> class Sizes(ep.Format):
+    ...     def open(self, file):
+    ...         return ep.Episode.from_arrays({"size": [file.size]})
+    >>> _ = (folder / "a").write_text("abc")
+    >>> (ep.list_files(folder) | ep.read(Sizes())).peek()["size"][:]
+    array([3])
+    """
+
+    format: Format
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (checks := getattr(super(Opener, self), "__post_init__", None)) is not None:  # a format's own
-            checks()
+        if not isinstance(self.format, Format):
+            raise TypeError(f"read takes an instance of a Format, not {self.format!r}.")
         self._opened: dict[Hashable, Episode | Several] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": {}}  # a column may refer to its reader, and must not bring all others along
 
     @property
-    def _format_(self) -> Format:
-        assert isinstance(self, Format)
-        return self
+    def _name_(self) -> str:
+        """A built-in format is read under the name that the user calls, such as `read_npz`."""
+        return (isinstance(self.format, KnownFormat) and self.format.reader) or "read"
+
+    def _described_(self) -> str:
+        if self._name_ == "read":
+            return super()._described_()
+        return call_of(self._name_, self.format, *([f"max_errors={self.max_errors}"] if self.max_errors else []))
 
     def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        return (*super()._parts_(), OneByOne(self._one_by_one_)) if self._format_.many else super()._parts_()
+        mark = self._name_ if self._name_ in _NAMED_IN_STATES else "episodes"
+        return (*super()._parts_(), OneByOne(mark)) if self.format.many else super()._parts_()
 
     def _episode(self, item: File | Location) -> Episode | Several:
-        if (file := self._format_.find(item, self.storage_options)) not in self._opened:
-            self._opened[file] = self._checked(self._format_.open(file), file)
+        if (file := self.format.find(item, self.storage_options)) not in self._opened:
+            self._opened[file] = self._checked(self.format.open(file), file)
         return self._opened[file]
 
     def _checked(self, found: object, file: Any) -> Episode | Several:
-        if isinstance(found, Episode) and not self._format_.many:
+        if isinstance(found, Episode) and not self.format.many:
             return _named(found, file)
-        if isinstance(found, Sequence) and self._format_.many:
+        if isinstance(found, Sequence) and self.format.many:
             if isinstance(found, EpisodeTable):
                 return Several(_name_table(found, file))
             if all(isinstance(episode, Episode) for episode in found):
                 return Several([_named(one, file, k) if _lacks_name(one.id) else one for k, one in enumerate(found)])
         raise TypeError(
-            f"{type(self._format_).__name__}.open gave {type(found).__name__}; it gives an Episode, or a list of them "
+            f"{type(self.format).__name__}.open gave {type(found).__name__}; it gives an Episode, or a list of them "
             "if the format sets many = True."
         )
 
@@ -100,33 +122,6 @@ def _named(episode: Episode, file: Any, k: int | None = None) -> Episode:
         number=getattr(file, "number", -1) if k is None else episode.number,
         file=file if isinstance(file, File) else None,
     )
-
-
-@dataclass(eq=False)
-class read(Reader):
-    """Open each file as `format` says. Remote files are opened many at a time, and a slow start shows its progress.
-
-    Up to `max_errors` damaged files are skipped. `storage_options` serves items that are URLs.
-
-    >>> import episodepipes as ep
-    >>> class Sizes(ep.Format):
-    ...     def open(self, file):
-    ...         return ep.Episode.from_arrays({"size": [file.size]})
-    >>> _ = (folder / "a").write_text("abc")
-    >>> (ep.list_files(folder) | ep.read(Sizes())).peek()["size"][:]
-    array([3])
-    """
-
-    format: Format
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.format, Format):
-            raise TypeError(f"read takes an instance of a Format, not {self.format!r}.")
-
-    @property
-    def _format_(self) -> Format:
-        return self.format
 
 
 class OneByOne(Stage[Several, Episode]):

@@ -1,13 +1,19 @@
 """Episodes from CALVIN as it is published."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from episodepipes.formats.calvin.format import Calvin
-from episodepipes.pipes.read import Reader
+from episodepipes.formats.calvin.format import ANNOTATIONS, Calvin
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_calvin(Reader, Calvin):
+def read_calvin(
+    keys: Sequence[str] | None = None,
+    *,
+    annotations: str = ANNOTATIONS,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open a folder of CALVIN's `episode_0000000.npz` files, each one step, as an episode for each language annotation.
 
     The folder may also hold `training` and `validation`, which come in that order. Episodes may overlap, and steps with
@@ -20,5 +26,5 @@ class read_calvin(Reader, Calvin):
     >>> [(len(episode), episode.meta["instruction"]) for episode in ep.source([folder]) | ep.read_calvin(["actions"])]
     [(4, 'follow ball 0'), (6, 'follow ball 1')]
     """
-
-    _one_by_one_ = "read_calvin"
+    format = Calvin(keys, annotations=annotations)
+    return read(format, max_errors=max_errors, storage_options=storage_options)

@@ -1,13 +1,26 @@
 """Episodes from HDF5 files."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
 
+from episodepipes.formats.common.named_arrays import MAX_BYTES
 from episodepipes.formats.hdf5.format import Hdf5
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_hdf5(Reader, Hdf5):
+def read_hdf5(
+    keys: Collection[str] | None = None,
+    *,
+    meta: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    length_from: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    episodes: str | None = None,
+    subset: str | None = None,
+    jpeg: Literal["auto", "rgb", "bgr"] | None = "auto",
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each HDF5 file as a lazy episode, or as many, whose keys are the paths of its datasets.
 
     Attributes of groups, and datasets of one row, are meta.
@@ -31,3 +44,14 @@ class read_hdf5(Reader, Hdf5):
     >>> episode["action"][:], episode["image"][1]
     (array([5, 6]), array([1, 1]))
     """
+    format = Hdf5(
+        keys,
+        meta=meta,
+        optional=optional,
+        length_from=length_from,
+        max_bytes=max_bytes,
+        episodes=episodes,
+        subset=subset,
+        jpeg=jpeg,
+    )
+    return read(format, max_errors=max_errors, storage_options=storage_options)

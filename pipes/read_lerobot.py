@@ -1,13 +1,20 @@
 """Episodes from LeRobot datasets."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from episodepipes.formats.lerobot.format import LeRobot
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_lerobot(Reader, LeRobot):
+def read_lerobot(
+    *,
+    episodes: Iterable[int] | None = None,
+    keys: Collection[str] | None = None,
+    timestamps: bool = True,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each LeRobot dataset (v2.0, v2.1 or v3.0), by its folder or its meta/info.json, as lazy episodes.
 
     Only the metadata is read now. The keys are its features, with pictures as `[H, W, 3]` uint8 RGB and depth as
@@ -26,5 +33,5 @@ class read_lerobot(Reader, LeRobot):
     >>> episode.number, episode["observation.images.top"][:2].shape, episode["task"][0]
     (1, (2, 64, 64, 3), 'follow ball 1')
     """
-
-    _one_by_one_ = "read_lerobot"
+    format = LeRobot(episodes=episodes, keys=keys, timestamps=timestamps)
+    return read(format, max_errors=max_errors, storage_options=storage_options)

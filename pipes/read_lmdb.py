@@ -1,13 +1,25 @@
 """Episodes from LMDB databases."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
+from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.format import Lmdb
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_lmdb(Reader, Lmdb):
+def read_lmdb(
+    keys: Mapping[str, str],
+    *,
+    codec: CodecSpec = "pickle",
+    codecs: Mapping[str, CodecSpec] = {},
+    episode_key: str | None = None,
+    done_key: str | None = None,
+    last_step_key: str | None = None,
+    length_from: str | None = None,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each LMDB (its folder, or its data file) as lazy episodes, where every step of a column has its own key.
 
     - `keys` maps each name to a key template. One with `{step}` is a column; any other is meta. `{episode}` and format
@@ -21,7 +33,6 @@ class read_lmdb(Reader, Lmdb):
       or a sequence of these to apply in turn.
     - One in a store is downloaded whole into the disk cache. `storage_options` serves items that are URLs.
 
-
     >>> import lmdb, episodepipes as ep
     >>> with lmdb.open(str(folder)) as database, database.begin(write=True) as writer:
     ...     _ = writer.cursor().putmulti([(b"a/0", b"1.5"), (b"a/1", b"2.5"), (b"b/0", b"9.0")])
@@ -29,5 +40,13 @@ class read_lmdb(Reader, Lmdb):
     >>> {episode.id: episode["reward"][:].tolist() for episode in episodes}
     {'a': [1.5, 2.5], 'b': [9.0]}
     """
-
-    _one_by_one_ = "read_lmdb"
+    format = Lmdb(
+        keys,
+        codec=codec,
+        codecs=codecs,
+        episode_key=episode_key,
+        done_key=done_key,
+        last_step_key=last_step_key,
+        length_from=length_from,
+    )
+    return read(format, max_errors=max_errors, storage_options=storage_options)

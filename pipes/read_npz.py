@@ -1,13 +1,24 @@
 """Episodes from npz files."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
+from episodepipes.formats.common.named_arrays import MAX_BYTES
 from episodepipes.formats.npz.format import Npz
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_npz(Reader, Npz):
+def read_npz(
+    keys: Collection[str] | None = None,
+    *,
+    meta: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    length_from: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    verify: bool = False,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each npz file as a lazy episode. Only headers are read, once; arrays are read when asked for.
 
     - Arrays with a first axis are columns and must be equally long. Scalars, and the keys in `meta`, are meta.
@@ -19,10 +30,11 @@ class read_npz(Reader, Npz):
     - Up to `max_errors` damaged files are skipped, each with a warning and an entry in `pipe.skipped`.
     - `storage_options` serves items that are URLs; files from `list_files` bring their own.
 
-
     >>> import numpy as np, episodepipes as ep
     >>> np.savez_compressed(folder / "0.npz", reward=np.arange(4), seed=7)
     >>> episode = (ep.list_files(folder, "*.npz") | ep.read_npz()).peek()
     >>> episode.id, episode["reward"][1:3], int(episode.meta["seed"])
     ('0.npz', array([1, 2]), 7)
     """
+    format = Npz(keys, meta=meta, optional=optional, length_from=length_from, max_bytes=max_bytes, verify=verify)
+    return read(format, max_errors=max_errors, storage_options=storage_options)

@@ -1,13 +1,25 @@
 """Episodes from pickled lists."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
 
+from episodepipes.formats.common.named_arrays import MAX_BYTES
 from episodepipes.formats.pickle_lists.format import EpisodeLists
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_pickle(Reader, EpisodeLists):
+def read_pickle(
+    keys: Collection[str] | None = None,
+    *,
+    meta: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    length_from: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    items: Literal["episodes", "steps"] | None = None,
+    fields: Sequence[str] | None = None,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each pickled list of episodes: a `.pkl`, a `.pt`, or an npz with one array of objects. No code is run.
 
     An episode is a dict of arrays, or a list of steps; a file may also hold just one. Its length is that of its
@@ -22,3 +34,7 @@ class read_pickle(Reader, EpisodeLists):
     >>> [len(episode) for episode in ep.list_files(folder) | ep.read_pickle()]
     [4, 6]
     """
+    format = EpisodeLists(
+        keys, meta=meta, optional=optional, length_from=length_from, max_bytes=max_bytes, items=items, fields=fields
+    )
+    return read(format, max_errors=max_errors, storage_options=storage_options)

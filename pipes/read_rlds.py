@@ -1,13 +1,19 @@
 """Episodes from RLDS."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from episodepipes.formats.rlds.format import Rlds
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_rlds(Reader, Rlds):
+def read_rlds(
+    keys: Collection[str] | None = None,
+    *,
+    verify: bool = False,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each TFRecord shard of an RLDS dataset as its episodes, without TensorFlow. Any step can be read alone.
 
     The keys are those of the steps, without "steps/", and all that describes an episode is its meta. `features.json`
@@ -25,3 +31,5 @@ class read_rlds(Reader, Rlds):
     >>> episode["observation/image"].shape, episode.meta["episode_metadata/name"]
     ((4, 64, 64, 3), 'ball 0')
     """
+    format = Rlds(keys, verify=verify)
+    return read(format, max_errors=max_errors, storage_options=storage_options)

@@ -1,13 +1,30 @@
 """Episodes from logs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
 
 from episodepipes.formats.tables.format import Tables
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_table(Reader, Tables):
+def read_table(
+    columns: Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
+    *,
+    records: str | None = None,
+    dtypes: Mapping[str, DTypeLike] = {},
+    missing: float | None = None,
+    format: Literal["csv", "json", "jsonl", "parquet"] | None = None,
+    delimiter: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: int | Sequence[str] | None = None,
+    short_rows: bool = False,
+    encoding: str = "utf-8-sig",
+    max_bytes: int = 2 * 2**30,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each CSV, JSON, JSON lines or Parquet file as an episode of one step a row.
 
     - `columns` lists the columns to read; by default all, or none if `records` is given. As a mapping it renames
@@ -27,3 +44,17 @@ class read_table(Reader, Tables):
     >>> episode["action"][:].tolist(), episode["reward"][:].tolist()
     ([[1.5, 2.0], [3.0, 4.0]], [0.0, 1.0])
     """
+    chosen = Tables(
+        columns,
+        records=records,
+        dtypes=dtypes,
+        missing=missing,
+        format=format,
+        delimiter=delimiter,
+        decimal=decimal,
+        header=header,
+        short_rows=short_rows,
+        encoding=encoding,
+        max_bytes=max_bytes,
+    )
+    return read(chosen, max_errors=max_errors, storage_options=storage_options)

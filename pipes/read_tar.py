@@ -1,13 +1,23 @@
 """Episodes from tar shards."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
+from episodepipes.formats.common.named_arrays import MAX_BYTES
 from episodepipes.formats.tar.format import Tar
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_tar(Reader, Tar):
+def read_tar(
+    keys: Collection[str] | None = None,
+    *,
+    meta: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    length_from: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each tar shard in WebDataset's convention, with each sample as an episode. Members are read in place.
 
     "clip7.front.mp4" gives the sample "clip7" the key "front", and a bare "clip7.mp4" the key "image". Videos, arrays
@@ -20,3 +30,5 @@ class read_tar(Reader, Tar):
     >>> (ep.list_files(folder) | ep.read_tar()).peek()
     <Episode '0.tar/clip0': 4 steps of "action", "front">
     """
+    format = Tar(keys, meta=meta, optional=optional, length_from=length_from, max_bytes=max_bytes)
+    return read(format, max_errors=max_errors, storage_options=storage_options)

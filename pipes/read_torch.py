@@ -1,13 +1,24 @@
 """Episodes from `torch.save`."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
+from episodepipes.formats.common.named_arrays import MAX_BYTES
 from episodepipes.formats.torch.format import TorchFile
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_torch(Reader, TorchFile):
+def read_torch(
+    keys: Collection[str] | None = None,
+    *,
+    meta: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    length_from: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    verify: bool = False,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each dict from `torch.save` as a lazy episode. A window of a large tensor costs only its own bytes.
 
     None of the file's code is run, and tensors saved on any device come as NumPy arrays. Tensors, arrays and lists
@@ -19,3 +30,5 @@ class read_torch(Reader, TorchFile):
     >>> episode["rew"][1:3], episode.meta["info/game"]
     (array([1, 2]), 'Pong')
     """
+    format = TorchFile(keys, meta=meta, optional=optional, length_from=length_from, max_bytes=max_bytes, verify=verify)
+    return read(format, max_errors=max_errors, storage_options=storage_options)

@@ -1,13 +1,20 @@
 """Episodes from videos."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
-from episodepipes.formats.video.columns import Videos
-from episodepipes.pipes.read import Reader
+from episodepipes.formats.video.format import Videos
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_video(Reader, Videos):
+def read_video(
+    key: str = "image",
+    *,
+    times: str | None = None,
+    stream: int = 0,
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each video as a lazy episode whose `key` holds its frames, as upright `[H, W, 3]` uint8 RGB.
 
     Any step, read in any order, is the frame that decoding from the start gives. A batch decodes each group of frames
@@ -26,3 +33,5 @@ class read_video(Reader, Videos):
     >>> episode["image"][1:3].shape, episode["time"][1:3]
     ((2, 16, 32, 3), array([0.1, 0.2]))
     """
+    format = Videos(key, times=times, stream=stream)
+    return read(format, max_errors=max_errors, storage_options=storage_options)

@@ -1,13 +1,25 @@
 """Episodes from Zarr."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
 
+from episodepipes.formats.common.named_arrays import MAX_BYTES
 from episodepipes.formats.zarr.format import Zarr
-from episodepipes.pipes.read import Reader
+from episodepipes.pipes.read import read
 
 
-@dataclass(eq=False)
-class read_zarr(Reader, Zarr):
+def read_zarr(
+    keys: Collection[str] | None = None,
+    *,
+    meta: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    length_from: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    missing: Literal["auto", "fill", "warn", "error"] = "auto",
+    tail: Literal["error", "keep", "drop"] = "error",
+    max_errors: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> read:
     """Open each Zarr store, of version 2 or 3, as its episodes. An item is a group's folder, or a zip of a store.
 
     With `meta/episode_ends`, as diffusion_policy and UMI write, the keys are the arrays in `data`. Otherwise each
@@ -24,3 +36,7 @@ class read_zarr(Reader, Zarr):
     >>> [episode["action"].shape for episode in ep.source([folder / "push.zarr"]) | ep.read_zarr()]
     [(4, 2), (6, 2)]
     """
+    format = Zarr(
+        keys, meta=meta, optional=optional, length_from=length_from, max_bytes=max_bytes, missing=missing, tail=tail
+    )
+    return read(format, max_errors=max_errors, storage_options=storage_options)

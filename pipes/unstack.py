@@ -15,7 +15,8 @@ from episodepipes.core.cutting import Pieces, Reordered, rows_of
 from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.named_arrays import length_key
-from episodepipes.pipes.boundaries import read_flags
+from episodepipes.formats.flat.axes import count_steps_in_lists, keys_of_steps, usual_width
+from episodepipes.formats.flat.boundaries import read_flags
 from episodepipes.pipes.cut import Divider, read_counts
 from episodepipes.reading.encoded import ByteRanges, EncodedColumn, FromColumns
 
@@ -114,11 +115,6 @@ class unstack(Divider):
         return grid.T if self.time_first else grid
 
 
-def usual_width(widths: list[int]) -> int:
-    """The T for which most are T or T + 1."""
-    return max(sorted(set(widths), reverse=True), key=lambda width: widths.count(width) + widths.count(width + 1))
-
-
 class Unstacked(EncodedColumn):
     """The rows of `[N, T, ...]`, end to end."""
 
@@ -138,27 +134,6 @@ class Unstacked(EncodedColumn):
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
         inner = rows[:: self._width] // self._width
         self._column._fill_(inner, out.reshape(len(inner), *self._column.step_shape))
-
-
-def is_list(cell: object) -> bool:
-    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
-
-
-def count_steps_in_lists(columns: Mapping[str, Column]) -> dict[str, Ints]:
-    """For each column that has a list in every row, the lengths of those lists."""
-    counts = {}
-    for key, column in columns.items():
-        if len(column) and column.dtype.hasobject and not column.step_shape and is_list(column[0]):
-            cells = column[:]
-            if all(map(is_list, cells)):
-                counts[key] = np.array(list(map(len, cells)), np.int64)
-    return counts
-
-
-def keys_of_steps(column: Column) -> list[str]:
-    """For a column of lists: the keys of the first step, if steps are dicts."""
-    first = next((cell[0] for cell in column if len(cell)), None)
-    return [key for key, _ in flattened(first)] if isinstance(first, Mapping) else []
 
 
 def _unstack_lists(episode: Episode, counts: Mapping[str, Ints], lengths: Ints) -> EpisodeTable:

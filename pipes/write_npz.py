@@ -21,7 +21,7 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
 from episodepipes.formats.common import zips
-from episodepipes.formats.npz import format as npz
+from episodepipes.formats.npz import arrays as npz
 from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.exported import Comparison
 from episodepipes.pipes.filter import Sieve, Skip

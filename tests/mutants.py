@@ -22,10 +22,10 @@ MUTANTS = {
         "with nullcontext(vars(self).setdefault('shared', _Metered(self._path))) as local:",
     ),
     "a_reader_gets_the_old_episode_or_the_new_and_never_a_mixture": (
-        "formats/npz/format.py", "if replace(member, offset=0) == replace(self.member, offset=0):", "if True:",
+        "formats/npz/arrays.py", "if replace(member, offset=0) == replace(self.member, offset=0):", "if True:",
     ),
     "sixteen_steps_of_a_long_uncompressed_file_cost_about_their_bytes": (
-        "formats/npz/format.py", "member.size > READ_WHOLE", "False",
+        "formats/npz/arrays.py", "member.size > READ_WHOLE", "False",
     ),
     "any_order_gives_the_frames_of_decoding_from_the_start": (
         "formats/video/decoder.py", "int(video.firsts[group]) + len(dropped)", "int(video.firsts[group])",

@@ -41,6 +41,7 @@ from episodepipes.storage.listing import Folder
 from episodepipes.storage.locks import lock
 from episodepipes.storage.many_files import ManyFiles, key_on_disk
 from episodepipes.storage.part import Part
+from episodepipes.storage.places import Places
 from episodepipes.storage.whole_files import local_copy
 
 __all__ = [
@@ -71,6 +72,7 @@ __all__ = [
     "Part",
     "PerProcess",
     "PipeError",
+    "Places",
     "Schema",
     "Session",
     "Slice",

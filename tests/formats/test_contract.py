@@ -1,19 +1,27 @@
 """The format that the manual builds has all that a built-in one has, and the built-in ones keep its contract."""
 
 import ast
+import inspect
+import json
+import pickle
 import re
 from collections import Counter
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import episodepipes as ep
-from episodepipes.testing import check_column, made_research, made_robots
+from episodepipes.extending import Places
+from episodepipes.formats.known import FORMATS, recognise_dataset
+from episodepipes.testing import check_column, check_format, made_formats, made_research, made_robots
 from robots import write_aloha, write_lerobot
+from samples import write_minari, write_tub
 from support import Opening, arrays, plain
 from videos import painted
 
@@ -83,6 +91,21 @@ def write_tables(folder):
     (folder / "1.jsonl").write_text("".join(f'{{"a": [{n}, 1]}}\n' for n in range(6)))
 
 
+def write_tensordict(folder):
+    np.arange(8).tofile(folder / "action.memmap")
+    (folder / "meta.json").write_text(json.dumps({"action": {"shape": [8], "dtype": "torch.int64"}, "shape": [8]}))
+
+
+def write_released_minerl(folder):
+    made_research.write_mp4(folder / "recording.mp4", np.zeros((6, 16, 16, 3), np.uint8))
+    np.savez(folder / "rendered.npz", reward=np.arange(4.0), compass=np.arange(5.0))
+
+
+def write_videos(folder):
+    made_research.write_mp4(folder / "0.mp4", painted(6))
+    made_research.write_mp4(folder / "1.mkv", painted(4))
+
+
 WRITERS = {
     "npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12)),
     "large npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12, side=256)),
@@ -91,23 +114,64 @@ WRITERS = {
     "diamond": lambda folder: made_research.write_diamond(folder, [6]),
     "lmdb": lambda folder: made_research.write_gr1(folder, [6]),
     "minerl": lambda folder: made_research.write_minerl(folder, [12]),
+    "released minerl": write_released_minerl,
     "hdf5": write_hdf5,
     "aloha": lambda folder: write_aloha(folder / "0.hdf5", painted(6), compress=True),
     "robomimic": lambda folder: made_robots.write_robomimic(folder / "0.hdf5", [6]),
     "calvin": lambda folder: made_robots.write_calvin(folder, [6]),
     "lerobot": lambda folder: write_lerobot(folder, [7, 9]),
     "lerobot pictures": lambda folder: write_lerobot(folder, [7, 9], "v2.1", pictures=True),
-    "tables": write_tables,
+    "text tables": write_tables,
+    "parquet": lambda folder: pq.write_table(pa.table({"reward": [1.0, 2.0, 3.0]}), folder / "0.parquet"),
+    "videos": write_videos,
+    "rlds": lambda folder: made_formats.write_rlds(folder, [3, 1, 4], size=16),
+    "zarr": lambda folder: made_formats.write_zarr(folder / "a.zarr", [3, 6], size=16),
+    "tar": lambda folder: made_formats.write_tar(folder / "0.tar", [3, 6], size=16),
+    "pickle": lambda folder: (folder / "a.pkl").write_bytes(pickle.dumps([{"action": np.eye(n, 2)} for n in (4, 3)])),
+    "minari": write_minari,
+    "donkey": write_tub,
+    "tensordict": write_tensordict,
 }
 
 
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    """For each writer, its folder and the format that `open_dataset` chooses there."""
+    found = {}
+    for name, write in WRITERS.items():
+        write(folder := tmp_path_factory.mktemp("sample"))
+        found[name] = folder, recognise_dataset(Places(folder), None, {}, 0).format
+    return found
+
+
+def test_there_is_a_sample_of_every_built_in_format(samples):
+    assert {format for _, format in samples.values()} == set(FORMATS)
+
+
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_built_in_column_keeps_the_contract(name, tmp_path):
-    WRITERS[name](tmp_path)
-    columns = [column for episode in ep.open_dataset(tmp_path) for column in episode.columns.values()]
-    assert columns
-    for column in columns:
-        check_column(column)
+def test_every_built_in_format_keeps_the_contract(name, samples):
+    """A format takes none of the others' files, except where their format says that they pass for it."""
+    folder, format = samples[name]
+    others = [at for at, other in samples.values() if format.layout not in (other.layout, *other.companions)]
+    check_format(
+        format, folder, others=others, skip=["truncation"] if name in ("text tables", "lerobot pictures") else []
+    )
+
+
+def test_the_manuals_format_keeps_the_contract(manual, tmp_path, samples):
+    others = [folder for folder, _ in samples.values()]
+    check_format(manual, tmp_path / "data", [arrays(number, 40) for number in range(3)], others=others)
+
+
+@pytest.mark.parametrize("format", [one for one in FORMATS if one.reader], ids=lambda format: type(format).__name__)
+def test_a_reader_has_its_formats_arguments_and_defaults(format):
+    def defaults(function):
+        named = inspect.signature(function).parameters.values()
+        return {one.name: (one.kind, repr(one.default).replace("<factory>", "{}")) for one in named}
+
+    ours = defaults(getattr(ep, format.reader))
+    del ours["max_errors"], ours["storage_options"]
+    assert ours == defaults(type(format))
 
 
 @pytest.mark.parametrize(

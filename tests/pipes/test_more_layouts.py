@@ -5,21 +5,14 @@ import pickle
 import sys
 import types
 
-import gymnasium
-import h5py
-import minari
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import torch
-from minari.data_collector import EpisodeBuffer
-from PIL import Image
 
 import episodepipes as ep
 from episodepipes.cli.main import main
 from episodepipes.testing import check_column, made_formats
-from episodepipes.testing.made_research import write_mp4
-from robots import write_lerobot
+from samples import write_maniskill, write_minari, write_stale_lerobot, write_tub, write_udacity, write_videos_with_npz
 from support import contents, plain, write_npz
 
 DEMOS = [{"obs": {"x": np.arange(n + 1.0)}, "actions": np.arange(n), "goal": np.zeros(9), "id": n} for n in (4, 2)]
@@ -103,30 +96,6 @@ def test_a_tensor_dict_in_a_file_or_a_folder(tmp_path, tensor_dict, batch_size):
         assert [e["action"][:].tolist() for e in ep.open_dataset(tmp_path / name)] == [[0], [1, 2, 3], [4, 5], [6, 7]]
 
 
-def write_minari(folder, kind="arrow"):
-    rng, spaces = np.random.default_rng(0), gymnasium.spaces
-    pair = spaces.Tuple([spaces.Box(0, 1, (2, 3)), spaces.Discrete(3)])
-    space = spaces.Dict(pair=pair, image=spaces.Box(0, 255, (32, 32, 3), np.uint8))
-    buffers = [
-        EpisodeBuffer(
-            observations={
-                "pair": (rng.random((n + 1, 2, 3), np.float32), rng.integers(0, 3, n + 1)),
-                "image": rng.integers(0, 255, (n + 1, 32, 32, 3), np.uint8),
-            },
-            actions=rng.random((n, 1), np.float32),
-            rewards=rng.random(n),
-            terminations=np.arange(n) == n - 1,
-            truncations=np.zeros(n, bool),
-            infos={"depth": rng.random((n + 1, 2, 2))},
-        )
-        for n in (3, 5)
-    ]
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning):  # of the authors that it is not given
-        patch.setenv("MINARI_DATASETS_PATH", str(folder))
-        spaces = {"observation_space": space, "action_space": spaces.Box(0, 1, (1,))}
-        return minari.create_dataset_from_buffers("ball-v0", buffers, data_format=kind, **spaces)
-
-
 @pytest.mark.parametrize("kind", ["arrow", "parquet"])
 def test_minaris_arrow_as_its_own_library_reads_it(tmp_path, kind):
     dataset = write_minari(tmp_path, kind)
@@ -135,27 +104,6 @@ def test_minaris_arrow_as_its_own_library_reads_it(tmp_path, kind):
         expected |= {"observations/image": theirs.observations["image"], "infos/depth": theirs.infos["depth"]}
         expected |= {key: getattr(theirs, key) for key in ("actions", "rewards", "terminations", "truncations")}
         assert contents(ours) == plain(expected) and len(ours) == len(theirs)
-
-
-def write_pictures(folder, count):
-    folder.mkdir()
-    for number in range(count):
-        Image.new("RGB", (4, 2), (40 * number,) * 3).save(folder / f"{number}.jpg")
-
-
-def write_tub(folder):
-    write_pictures(folder / "images", 6)
-    catalogues = {"paths": ["catalog_0.catalog", "catalog_1.catalog"], "deleted_indexes": [1]}
-    (folder / "manifest.json").write_text("\n".join(map(json.dumps, [["cam"], ["image_array"], {}, {}, catalogues])))
-    rows = [json.dumps({"_index": n, "_session_id": f"s{n // 5}", "cam": f"{n}.jpg"}) for n in range(6)]
-    for number, name in enumerate(catalogues["paths"]):
-        (folder / name).write_text("\n".join(rows[3 * number : 3 * number + 3]))
-
-
-def write_udacity(folder):
-    write_pictures(folder / "IMG", 3)
-    rows = [", ".join([rf"C:\Users\me\run\IMG\{n}.jpg"] * 3) + f",0.{n},1,0,30.1\n" for n in range(3)]
-    (folder / "driving_log.csv").write_text("".join(rows))
 
 
 def test_a_tub_is_cut_where_steps_are_deleted_or_a_session_ends(tmp_path):
@@ -176,27 +124,6 @@ def test_a_log_finds_its_pictures_and_none_elsewhere(tmp_path):
         ep.open_dataset(run).peek()["left"][:]
     (run / "driving_log.csv").write_text(f"a,b\n../1.jpg,{tmp_path}/1.jpg\n")
     assert contents(ep.open_dataset(run).peek()) == {"a": ["../1.jpg"], "b": [f"{tmp_path}/1.jpg"]}
-
-
-def write_maniskill(folder):
-    with h5py.File(folder / "a.h5", "w") as file:
-        for number, length in enumerate([3, 3]):
-            file[f"traj_{number}/actions"], file[f"traj_{number}/obs"] = np.arange(length), np.arange(length + 1)
-
-
-def write_videos_with_npz(folder):
-    for number in range(2):
-        write_mp4(folder / f"{number}.mp4", np.zeros((3, 16, 16, 3), np.uint8))
-        np.savez(folder / f"{number}.npz", action=np.arange(3))
-
-
-def write_stale_lerobot(folder):
-    """The table of episodes says that all are in the first file."""
-    write_lerobot(folder, [3, 4, 2])
-    table = pq.read_table(path := next(folder.glob("meta/episodes/*/*.parquet")))
-    place = table.schema.get_field_index("data/file_index")
-    assert max(table[place].to_pylist()) > 0
-    pq.write_table(table.set_column(place, "data/file_index", [[0] * len(table)]), path)
 
 
 LAYOUTS = {

@@ -15,7 +15,7 @@ def chain_of(link: Link) -> str:
     return "\n| ".join(filter(None, (stage._described_() for stage in link.stages)))
 
 
-def call_of(name: str, instance: object) -> str:
+def call_of(name: str, instance: object, *more: str) -> str:
     """With the arguments that are not defaults, as far as it keeps them under their own names."""
     arguments = []
     for parameter in inspect.signature(type(instance)).parameters.values():
@@ -26,7 +26,7 @@ def call_of(name: str, instance: object) -> str:
         if required or shown not in (_shown(parameter.default), "{}"):
             bare = required and parameter.kind is not parameter.KEYWORD_ONLY
             arguments.append(shown if bare else f"{parameter.name}={shown}")
-    return f"{name}({', '.join(arguments)})"
+    return f"{name}({', '.join([*arguments, *more])})"
 
 
 def _shown(value: Any) -> str:

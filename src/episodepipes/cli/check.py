@@ -18,8 +18,11 @@ from episodepipes.cli.result import Result
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.walking import part_length, parts_of
-from episodepipes.pipes.layouts.recognising import Located
+from episodepipes.formats.hdf5.format import Hdf5
+from episodepipes.formats.known import Recognised
+from episodepipes.formats.lmdb.format import Lmdb
 from episodepipes.pipes.map import map
+from episodepipes.pipes.open_dataset import open_recognised
 from episodepipes.pipes.source import source
 from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.file import File
@@ -46,19 +49,20 @@ class _Read(NamedTuple):
 
 def check(dataset: Dataset, keys: list[str] | None, workers: int | None, executor: Executor) -> Result:
     """Read everything, and report damage, unequal lengths, differing shapes and NaNs. It changes nothing."""
-    found = dataset.located(sys.maxsize, verify=True)
+    recognised = dataset.recognise(sys.maxsize, verify=True)
     reads: list[_Read] = []
     findings: list[Finding] = []
-    if found.layout in ("hdf5", "gr1"):
-        results = each_apart(lambda file: _reads(found, [file], keys, 0, "threads"), found.found.files, workers)
-        with SlowProgress("Checking", len(found.found.files), "file") as progress:
+    if isinstance(recognised.format, Hdf5 | Lmdb):
+        files = list(recognised.found.files)
+        results = each_apart(lambda file: _reads(recognised, [file], keys, 0, "threads"), files, workers)
+        with SlowProgress("Checking", len(files), "file") as progress:
             for file, result in progress.over(results):
                 message = f"{file}: is damaged, and its library crashes or hangs on it."
                 more, unopened = result or ([], [Finding("crashes", file.url, None, None, message)])
                 reads += more
                 findings += unopened
     else:
-        reads, findings = _reads(found, None, keys, workers, executor)
+        reads, findings = _reads(recognised, None, keys, workers, executor)
     for key in keys or () if reads else ():
         if not any(keys_under(key, read.keys) for read in reads):
             raise MissingKeyError(f'{reads[0].location}: no key "{key}"; it has {quoted(reads[0].keys)}.')
@@ -73,13 +77,13 @@ def check(dataset: Dataset, keys: list[str] | None, workers: int | None, executo
 
 
 def _reads(
-    found: Located, files: list[File] | None, keys: list[str] | None, workers: int | None, executor: Executor
+    dataset: Recognised, files: list[File] | None, keys: list[str] | None, workers: int | None, executor: Executor
 ) -> tuple[list[_Read], list[Finding]]:
     """Of the episodes that open, and the findings of the files that do not."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipped ", DataWarning)
         try:
-            pipe = found.opened(files).episodes
+            _, pipe = open_recognised(dataset.narrow(files) if files else dataset)
             episodes, errors = list(pipe), pipe.skipped
         except DataError as error:
             episodes, errors = [], [error.__cause__ if files and isinstance(error.__cause__, DataError) else error]

@@ -5,18 +5,19 @@ from pathlib import Path
 import episodepipes as ep
 from episodepipes.cli.dataset import Dataset
 from episodepipes.cli.result import Result
+from episodepipes.pipes.open_dataset import open_recognised
 
 
 def convert(
     dataset: Dataset, target: str, to: str, keys: list[str] | None, fps: float | None, task: str | None, overwrite: bool
 ) -> Result:
     """Write a dataset in another format. After a kill, the same command goes on from what was done."""
-    located, folder = dataset.located(), Path(target).expanduser().resolve()
+    recognised, folder = dataset.recognise(), Path(target).expanduser().resolve()
     # A target within the source holds what a killed run wrote, which is no part of the source.
     sources = None
     if "://" not in dataset.url and Path(dataset.url).expanduser().resolve() in folder.parents:
-        sources = [file for file in located.found.files if folder not in Path(file).resolve().parents]
-    episodes = located.opened(sources or None).episodes
+        sources = [file for file in recognised.found.files if folder not in Path(file).resolve().parents]
+    _, episodes = open_recognised(recognised.narrow(sources) if sources else recognised)
     if keys:
         first = episodes.peek()
         episodes |= ep.select(

@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from episodepipes.pipes.layouts.found import Recognised
-from episodepipes.pipes.layouts.recognising import Located, located
+from episodepipes.formats.known import Recognised, recognise_dataset
+from episodepipes.storage.places import Places
 
 
 class Dataset(NamedTuple):
@@ -12,13 +12,10 @@ class Dataset(NamedTuple):
     layout: str | None = None
     options: dict[str, Any] = {}  # noqa: RUF012
 
-    def opened(self) -> Recognised:
-        return self.located().opened()
-
-    def located(self, max_errors: int = 0, *, verify: bool = False) -> Located:
+    def recognise(self, max_errors: int = 0, *, verify: bool = False) -> Recognised:
         options = dict(self.options)
         max_errors, storage = options.pop("max_errors", max_errors), options.pop("storage_options", None)
-        return located(self.url, self.layout, max_errors, storage, options, verify=verify)
+        return recognise_dataset(Places(self.url, storage), self.layout, options, max_errors, verify)
 
 
 def advice(text: str) -> list[str]:

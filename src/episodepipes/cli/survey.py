@@ -9,6 +9,7 @@ from episodepipes.cli.dataset import Dataset
 from episodepipes.core.arrays import Layout
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.collate import collate
+from episodepipes.pipes.open_dataset import open_recognised
 from episodepipes.reading.pages import scratch_reading
 
 SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening their videos
@@ -31,7 +32,7 @@ class Key:
 
 class Survey:
     def __init__(self, dataset: Dataset) -> None:
-        self.layout, self.pipe = dataset.opened()
+        self.layout, self.pipe = open_recognised(dataset.recognise())
         with SlowProgress("Opening", len(self.pipe), "episode") as progress:
             self.episodes = list(progress.over(self.pipe))
         self.lengths = sorted(map(len, self.episodes))

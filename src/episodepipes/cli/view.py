@@ -7,6 +7,7 @@ from episodepipes.cli.result import Result
 from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.slices import piece
 from episodepipes.drawing.sheet import draw
+from episodepipes.pipes.open_dataset import open_recognised
 
 
 def view(
@@ -19,7 +20,8 @@ def view(
     fps: float,
 ) -> Result:
     """Draw frames over time, with actions and rewards plotted beneath."""
-    every = dataset.opened().episodes.dataset()
+    _, pipe = open_recognised(dataset.recognise())
+    every = pipe.dataset()
     places = episodes or list(range(min(2, len(every))))
     if outside := [place for place in places if not 0 <= place < len(every)]:
         raise ValueError(f"There is no episode {outside[0]}: the dataset has {len(every)}, counted from 0.")

@@ -9,7 +9,8 @@ from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.n_step import as_flags, as_rewards, n_step
+from episodepipes.formats.flat.boundaries import as_flags
+from episodepipes.pipes.n_step import as_rewards, n_step
 from episodepipes.replay.spans import Spans
 from episodepipes.replay.steps import FLAGS
 

@@ -14,7 +14,6 @@ from episodepipes.extending import (
     Episode,
     File,
     Folder,
-    Format,
     Ints,
     Layout,
     Location,
@@ -26,8 +25,9 @@ from episodepipes.extending import (
     quoted,
 )
 from episodepipes.formats.common import npy
+from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.whole import content, parsing
-from episodepipes.formats.npz.format import NpzArray, read_arrays
+from episodepipes.formats.npz.arrays import NpzArray, read_arrays
 
 _LARGEST_STEP = 2**30
 _MOST_KNOWN = 2**16  # remote files whose versions are remembered, as each costs a request
@@ -38,16 +38,22 @@ SPLITS = ("training", "validation")
 
 
 @dataclass(eq=False)
-class Calvin(Format):
+class Calvin(KnownFormat):
     keys: Sequence[str] | None = None
     _: KW_ONLY
     annotations: str = ANNOTATIONS
 
-    suffixes = (posixpath.basename(ANNOTATIONS),)
-    many = True
+    layout, title, sign, reader = "calvin", "CALVIN", ANNOTATIONS, "read_calvin"
+    suffixes = (f"/{ANNOTATIONS}",)
+    companions = ("npz", "table")
+    markers = (ANNOTATIONS, *(f"{split}/{ANNOTATIONS}" for split in SPLITS))
+    many = too_large = True
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
+
+    def arrange(self, found: Found) -> Arrangement:
+        return Arrangement(self.title, found.files if found.listing else found.places.given, found.configure(self))
 
     def find(self, item: File | Location, storage_options: Mapping[str, Any] | None) -> Folder:
         return Folder.at(item, storage_options, self.annotations)

@@ -10,7 +10,6 @@ from episodepipes.extending import (
     DataError,
     Episode,
     File,
-    Format,
     MissingKeyError,
     at_least,
     common_length,
@@ -19,18 +18,22 @@ from episodepipes.extending import (
     lists_of_names,
     quoted,
 )
+from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.common.stored import REPLAY_STEP, Stored
 from episodepipes.formats.usual_names import ACTIONS, OBSERVATIONS, REWARDS
 
+MAX_BYTES = 16 * 2**30
+"""The most that an array may claim, by default."""
+
 
 @dataclass(eq=False)
-class NamedArrays(Format):
+class NamedArrays(KnownFormat):
     keys: Collection[str] | None = None
     _: KW_ONLY
     meta: Sequence[str] = ()
     optional: Sequence[str] = ()
     length_from: str | None = None
-    max_bytes: int = 16 * 2**30
+    max_bytes: int = MAX_BYTES
 
     def __post_init__(self) -> None:
         at_least(0, max_bytes=self.max_bytes)

@@ -1,5 +1,6 @@
 """Pickled 1-D tensors, recognised by their bytes, which is many times as fast as unpickling them.
 
+GR-1 keeps each JPEG in such a tensor, so no cache spares this work: its batches take 2 to 6 times the CPU without it.
 What is not spelled exactly as pickle protocols 4 and 5 spell a whole storage is left to `pickles`.
 """
 

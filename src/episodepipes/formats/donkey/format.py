@@ -1,13 +1,15 @@
 """Donkey Car's tubs: `manifest.json`, catalogues with a line for each step, and `images/`."""
 
 import json
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from episodepipes.extending import DataError, Episode, File, Format, cut_up
+from episodepipes.extending import DataError, Episode, File, cut_up
+from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.picture_files import named_pictures
 from episodepipes.formats.common.whole import content, parsing, understanding
 from episodepipes.formats.tables.json_table import JsonTable, from_json_lines
@@ -16,14 +18,29 @@ MANIFEST = "manifest.json"
 
 
 @dataclass(eq=False, kw_only=True)
-class Donkey(Format):
+class Donkey(KnownFormat):
     """An episode is a stretch of one session with no step deleted."""
 
     columns: Sequence[str] | None = None
     missing: float | None = None
 
-    suffixes = (MANIFEST,)
+    layout, title, sign = "donkey", "Donkey Car", "*.catalog"
+    suffixes = (".catalog",)
     many = True
+
+    def recognise(self, files: Sequence[File]) -> Sequence[File]:
+        """Give the manifests that lie beside catalogues. With none, give the catalogues, which `arrange` refuses."""
+        if not (catalogues := super().recognise(files)):
+            return []
+        folders = {posixpath.dirname(file.url) for file in catalogues}
+        return [
+            file for file in files if file.name == MANIFEST and posixpath.dirname(file.url) in folders
+        ] or catalogues
+
+    def arrange(self, found: Found) -> Arrangement:
+        if (first := found.files[0]).name != MANIFEST:
+            raise DataError(f"{first}: is a part of a Donkey Car tub; open the folder that has its {MANIFEST}.")
+        return super().arrange(found)
 
     def open(self, file: File) -> Sequence[Episode]:
         with parsing(file), understanding("Donkey Car"):

@@ -1,11 +1,11 @@
-"""The conventions of robomimic, ALOHA and Minari within HDF5."""
+"""The conventions of robomimic, ALOHA, Minari and others within HDF5."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from episodepipes.extending import (
 )
 from episodepipes.formats.common.pictures import JPEG_START, Pictures
 from episodepipes.formats.common.stored import Stored
+from episodepipes.formats.hdf5.access import opened
 from episodepipes.formats.hdf5.columns import Dataset
 from episodepipes.libraries import h5py
 
@@ -109,3 +110,25 @@ class JpegRows:
     def column(self, *, per_step: bool) -> Column:
         rows, label = self.dataset.column(per_step=per_step), f'{self.dataset.file}: "{self.dataset.path}"'
         return Pictures(rows, label, swapped=self.swapped, grey=self.grey) if per_step else rows
+
+
+class Convention(NamedTuple):
+    title: str
+    arguments: dict[str, Any]
+    """Those of `read_hdf5`."""
+
+
+def tell_convention(file: File, guessing: bool) -> Convention | None:
+    """Tell from the names of a file's groups who wrote it."""
+    with opened(file) as root:
+        if any(re.fullmatch(r"demo_\d+", name) for name in getattr(root.get("data"), "keys", list)()):
+            return Convention("robomimic", {"episodes": "data/demo_{episode}"})
+        if any(re.fullmatch(r"episode_\d+", name) for name in root):
+            return Convention("Minari", {"episodes": "episode_{episode}"})
+        if guessing and (first := next((name for name in root if re.fullmatch(r"traj_\d+", name)), None)):
+            lengths = {"length_from": "actions"} if isinstance(root[first].get("actions"), h5py.Dataset) else {}
+            return Convention("ManiSkill", {"episodes": "traj_{episode}", **lengths})
+        if "frame_0_x" in root:
+            keys = {"frame_bgr": "frame_{step}_x", "action": "frame_{step}_y"}
+            return Convention("DIAMOND's recordings", {"keys": keys})
+        return Convention("ALOHA", {}) if "observations/qpos" in root else None

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,8 +22,10 @@ from episodepipes.extending import (
     quoted,
 )
 from episodepipes.formats.common.key_templates import Template
+from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays
 from episodepipes.formats.common.stored import Held, Stored
+from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.hdf5 import access as hdf5
 from episodepipes.formats.hdf5.columns import Attribute, Dataset, attribute, attributes_above
 from episodepipes.formats.hdf5.conventions import (
@@ -30,6 +33,7 @@ from episodepipes.formats.hdf5.conventions import (
     declared_length,
     episode_groups,
     once_an_episode,
+    tell_convention,
     with_pictures,
 )
 from episodepipes.formats.hdf5.frames import Frames
@@ -55,6 +59,7 @@ class Hdf5(NamedArrays):
     subset: str | None = None
     jpeg: Literal["auto", "rgb", "bgr"] | None = "auto"
 
+    layout, title, sign, reader = "hdf5", "HDF5", "*.hdf5, *.h5", "read_hdf5"
     suffixes = (".hdf5", ".h5")
 
     def __post_init__(self) -> None:
@@ -72,6 +77,11 @@ class Hdf5(NamedArrays):
         ):
             raise ValueError('episodes is a path whose last part has {episode} in it, such as "data/demo_{episode}".')
         self.many = self.episodes is not None
+
+    def arrange(self, found: Found) -> Arrangement:
+        if (convention := found.poll_files(partial(tell_convention, guessing=found.guessing), None)) is None:
+            return arrange_arrays(self, found)
+        return Arrangement(convention.title, found.files, found.configure(self, **convention.arguments))
 
     def arrays(self, file: File) -> Mapping[str, Stored]:
         if self.episodes is not None:

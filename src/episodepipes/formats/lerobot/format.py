@@ -15,7 +15,6 @@ from episodepipes.extending import (
     EpisodeTable,
     File,
     Folder,
-    Format,
     LazyColumn,
     LazyColumns,
     Location,
@@ -24,6 +23,7 @@ from episodepipes.extending import (
     lists_of_names,
     quoted,
 )
+from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.lerobot.cameras import VideoFile
 from episodepipes.formats.lerobot.columns import Absent, DataFile, TaskText
 from episodepipes.formats.lerobot.metadata import INFO, Listed, Metadata
@@ -31,12 +31,14 @@ from episodepipes.formats.lerobot.unfinished import dataset_files
 
 
 @dataclass(eq=False, kw_only=True)
-class LeRobot(Format):
+class LeRobot(KnownFormat):
     episodes: Iterable[int] | None = None
     keys: Collection[str] | None = None
     timestamps: bool = True
 
-    suffixes = ("info.json",)
+    layout, title, sign, reader = "lerobot", "LeRobot", INFO, "read_lerobot"
+    suffixes = (f"/{INFO}",)
+    companions = ("video", "table")
     many = True
 
     def __post_init__(self) -> None:

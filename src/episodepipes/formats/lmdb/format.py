@@ -12,7 +12,6 @@ from episodepipes.extending import (
     Episode,
     File,
     Folder,
-    Format,
     Location,
     Slice,
     StorageError,
@@ -20,6 +19,7 @@ from episodepipes.extending import (
     quoted,
 )
 from episodepipes.formats.common.key_templates import Template
+from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.lmdb.codecs import Codec, CodecSpec
 from episodepipes.formats.lmdb.columns import LmdbColumn, Series, fetch
 from episodepipes.formats.lmdb.index import Span, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
@@ -55,7 +55,7 @@ class Keys:
 
 
 @dataclass(eq=False)
-class Lmdb(Format):
+class Lmdb(KnownFormat):
     keys: Mapping[str, str]
     _: KW_ONLY
     codec: CodecSpec = "pickle"
@@ -65,6 +65,7 @@ class Lmdb(Format):
     last_step_key: str | None = None
     length_from: str | None = None
 
+    title, reader = "LMDB", "read_lmdb"
     suffixes = (".mdb",)
     many = True
 

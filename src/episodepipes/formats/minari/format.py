@@ -2,7 +2,8 @@
 
 import json
 import posixpath
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,18 +17,19 @@ from episodepipes.extending import (
     EncodedColumn,
     Episode,
     File,
-    Format,
     Ints,
     Session,
     as_steps,
     held,
     lists_of_names,
 )
+from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.common.named_arrays import named_keys
 from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.common.whole import content, parsing, understanding
 from episodepipes.libraries import pa, pq
 
+_EPISODE_FILE = re.compile(r"/data/\d+/part-0\.(arrow|parquet)$", re.IGNORECASE)
 _WITH_FINAL_ROW = ("observations", "infos")
 
 
@@ -39,14 +41,17 @@ class _Leaf(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class MinariArrow(Format):
+class MinariArrow(KnownFormat):
     keys: Collection[str] | None = None
 
-    suffixes = (".arrow", ".parquet")
+    layout, title, sign = "minari", "Minari's Arrow", "data/*/part-0.arrow"
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
         self._spaces: dict[str, dict[str, Any]] = {}
+
+    def recognise(self, files: Sequence[File]) -> Sequence[File]:
+        return [file for file in files if _EPISODE_FILE.search(file.url)]
 
     def open(self, file: File) -> Episode:
         spaces = self._spaces_of(file)

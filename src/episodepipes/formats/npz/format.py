@@ -1,196 +1,39 @@
-"""The arrays of an npz archive, as lazy columns."""
+"""An npz archive as an episode."""
 
-import math
-import sys
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO
 
-from episodepipes.extending import (
-    Array,
-    ByteRanges,
-    ChangedError,
-    Column,
-    DataError,
-    EncodedColumn,
-    File,
-    Ints,
-    Session,
-    WholeArray,
-)
-from episodepipes.formats.common import npy, zips
+from episodepipes.extending import File, keys_named
+from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays
-from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, bytes_of, check_claim, placeholder
-from episodepipes.libraries import deflate
-
-NOT_ARRAYS = "__MACOSX/"  # where a Mac's archiver puts files of its own
+from episodepipes.formats.flat.dividing import arrange_arrays
+from episodepipes.formats.npz.arrays import NpzArray, all_arrays, read_arrays
+from episodepipes.formats.pickle_lists.format import EpisodeLists, holds_list
+from episodepipes.formats.usual_names import ACTIONS, REWARDS
 
 
 @dataclass(eq=False, kw_only=True)
 class Npz(NamedArrays):
     verify: bool = False
 
+    layout, title, sign, reader = "npz", "npz", "*.npz", "read_npz"
     suffixes = (".npz",)
 
-    def arrays(self, file: File) -> dict[str, "NpzArray"]:
+    def arrays(self, file: File) -> dict[str, NpzArray]:
         with file.headers_kept():
             return read_arrays(file, partial(self._chosen, file), self.max_bytes, self.verify)
 
+    def arrange(self, found: Found) -> Arrangement:
+        if found.guessing and found.poll_files(holds_list, False):
+            return EpisodeLists().arrange(found)
+        return arrange_arrays(self.allow_final_rows(found), found)
 
-@dataclass(frozen=True, slots=True)
-class NpzArray:
-    file: File
-    key: str
-    member: zips.Member
-    header: npy.Header
-    verify: bool
-
-    @property
-    def rows(self) -> int | None:
-        return self.header.shape[0] if self.header.shape else None
-
-    @contextmanager
-    def opened(self) -> Iterator[tuple[IO[bytes], zips.Member]]:
-        """The file, and the array's place in it. A file that was replaced serves if this array is the same in it,
-        so adding a column disturbs no reader, and none gets a mixture of two episodes.
-        """
-        with self.file.open_latest() as (stream, latest):
-            member = self.member if latest is self.file else self._moved(stream)
-            with zips.naming(self.file, self.key):
-                yield stream, member
-
-    def _moved(self, stream: IO[bytes]) -> zips.Member:
-        with suppress(DataError, KeyError):
-            member = zips.member(stream, _entries(self.file, stream)[self.key], "np.savez")
-            if replace(member, offset=0) == replace(self.member, offset=0):
-                return member
-        raise ChangedError(f"{self.file}: the file changed after it was listed; build the pipe again.")
-
-    @property
-    def byte_range(self) -> tuple[File, int, int]:
-        return self.file, self.member.offset, self.member.offset + self.member.stored_size
-
-    def values(self) -> Array:
-        return self.file.following(self._loaded)
-
-    def _loaded(self) -> Array:
-        with self.opened() as (stream, member):
-            return npy.loads(member.whole(stream))
-
-    def column(self, *, per_step: bool) -> Column:
-        header, member = self.header, self.member
-        plain = not (member.compressed or header.fortran or header.dtype.hasobject) and header.dtype.isnative
-        if per_step and plain and member.size > READ_WHOLE and not self.verify:
-            return _InRanges(self)
-        return _Whole(self, per_step)
+    def allow_final_rows(self, found: Found) -> "Npz":
+        """Let the actions set the length, if the observations have a row more. No other difference is guessed at."""
+        return replace(self, length_from=self.length_from or found.poll_files(_find_shorter_key, None))
 
 
-class _Whole(EncodedColumn, WholeArray):
-    def __init__(self, array: NpzArray, per_step: bool) -> None:
-        shape, member = array.header.shape if per_step else (1, *array.header.shape), array.member
-        identity = array.file, member.offset, member.crc, per_step
-        super().__init__(shape[0], shape[1:], array.header.native, identity=identity)
-        self._array = array
-
-    def by_rows(self) -> Column:
-        return self._array.column(per_step=True)
-
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        return [self._array.byte_range]
-
-    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array:
-        return self._array.values().reshape(self.shape)
-
-
-class _InRanges(RangeColumn):
-    def __init__(self, array: NpzArray) -> None:
-        header = array.header
-        super().__init__(array.file, array.key, array.member.offset + header.size, header.shape, header.dtype)
-        self._array = array
-
-    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        self._file.following(partial(super().decode, block, rows, out, session))
-
-    @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
-        with self._array.opened() as (stream, member):
-            yield stream, member.offset + self._array.header.size
-
-    def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
-        stream.seek(offset - self._array.header.size)
-        header = stream.read(self._array.header.size)
-        self._array.member.check(deflate.crc32(bytes_of(whole), deflate.crc32(header)))
-
-
-def stored_array(column: Column) -> NpzArray | None:
-    """The array of an npz file that the column is, if any."""
-    return column._array if isinstance(column, _Whole | _InRanges) else None  # noqa: SLF001  # its name is in pickles
-
-
-def read_arrays(
-    file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool
-) -> dict[str, NpzArray]:
-    """The arrays that `choose` picks from the keys of all, from their headers alone."""
-    return file.following(partial(_arrays, file, choose, max_bytes, verify))
-
-
-def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int, verify: bool) -> dict[str, NpzArray]:
-    with file.open_latest() as (stream, file):
-        entries = _entries(file, stream)
-        arrays = {}
-        for key in choose(list(entries)):
-            with zips.naming(file, key):
-                member = zips.member(stream, entries[key], "np.savez")
-                arrays[key] = NpzArray(file, key, member, _header(stream, member, max_bytes), verify)
-    return arrays
-
-
-def all_arrays(file: File) -> dict[str, NpzArray]:
-    """Every array of the file, of whatever size, from the headers alone."""
-    return read_arrays(file, list, sys.maxsize, verify=False)
-
-
-def is_npz(file: File) -> bool:
-    """A torch file is a zip archive too, but holds no npy array."""
-    with suppress(DataError), file.open_latest() as (stream, _):
-        return bool(_entries(file, stream))
-    return False
-
-
-def all_entries(file: File, stream: IO[bytes]) -> list[zipfile.ZipInfo]:
-    return zips.directory(file, stream, _diagnosis)
-
-
-def _entries(file: File, stream: IO[bytes]) -> dict[str, zipfile.ZipInfo]:
-    arrays = {}
-    for entry in all_entries(file, stream):
-        if entry.filename.endswith(".npy") and not entry.filename.startswith(NOT_ARRAYS):
-            arrays[entry.filename.removesuffix(".npy")] = entry
-        else:
-            with zips.naming(file, entry.filename):
-                zips.data_offset(stream, entry)  # it could be an array whose name is damaged
-    if not arrays:
-        raise DataError(f"{file}: the archive holds no arrays.")
-    return arrays
-
-
-def _diagnosis(start: bytes, error: Exception) -> str:
-    if start.startswith(b"PK"):
-        return f"the npz is cut short or damaged ({error})"
-    if start.startswith(b"\x93NUMPY"):
-        return "this is a single array from np.save, not an npz archive"
-    return placeholder(start) or "not an npz archive"
-
-
-def _header(stream: IO[bytes], member: zips.Member, max_bytes: int) -> npy.Header:
-    first = member.head(stream, 256)
-    header = npy.read_header(first if (size := npy.header_size(first)) <= len(first) else member.head(stream, size))
-    check_claim(max(header.data_size, member.size - size), max_bytes)
-    member.check_size()
-    too_many = math.prod(header.shape) > member.size  # a pickled object takes a byte at least
-    if too_many if header.dtype.hasobject else header.data_size != member.size - size:
-        raise DataError(f"its header claims {header.data_size:,} bytes, but it holds {member.size - size:,}")
-    return header
+def _find_shorter_key(file: File) -> str | None:
+    rows = {key: array.rows for key, array in all_arrays(file).items() if array.rows is not None}
+    action = next((key for key in rows if key in keys_named((*ACTIONS, *REWARDS), rows)), None)
+    return action if action and {count - rows[action] for count in rows.values()} == {0, 1} else None

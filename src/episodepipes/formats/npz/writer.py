@@ -10,7 +10,7 @@ import numpy as np
 
 from episodepipes.extending import Array, DataError
 from episodepipes.formats.common import zips
-from episodepipes.formats.npz.format import NOT_ARRAYS, NpzArray
+from episodepipes.formats.npz.arrays import NOT_ARRAYS, NpzArray
 from episodepipes.libraries import deflate
 
 _PIECE = 2**20

@@ -8,13 +8,15 @@ import numpy as np
 
 from episodepipes.extending import DataError, Episode, File, flattened, lists_of_names, one_of, quoted
 from episodepipes.formats.common import pickles
+from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, keys_in_groups, length_key
 from episodepipes.formats.common.stored import Stored, check_claim, in_memory
 from episodepipes.formats.common.whole import content, parsing
-from episodepipes.formats.npz.format import NpzArray, read_arrays
+from episodepipes.formats.flat.dividing import arrange_arrays
+from episodepipes.formats.npz.arrays import NpzArray, read_arrays
 from episodepipes.formats.pickle_lists.items import tell_items
 from episodepipes.formats.torch import torch_pickle
-from episodepipes.formats.torch.format import stored_tensor, with_values
+from episodepipes.formats.torch.entries import stored_tensor, with_values
 from episodepipes.formats.usual_names import ACTIONS
 
 _Store = Callable[[str, Any], Stored]
@@ -28,13 +30,17 @@ class EpisodeLists(NamedArrays):
     items: Literal["episodes", "steps"] | None = None
     fields: Sequence[str] | None = None
 
-    suffixes = (".pkl", ".pickle", ".pt", ".pth", ".npz")
-    many = True
+    layout, title, sign, reader = "pickle", "pickles", "*.pkl", "read_pickle"
+    suffixes = (".pkl", ".pickle")  # an npz or a torch file that holds a list is handed over by its own format
+    many = incidental = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of((None, "episodes", "steps"), items=self.items)
         lists_of_names(fields=self.fields)
+
+    def arrange(self, found: Found) -> Arrangement:
+        return arrange_arrays(self, found)
 
     def arrays(self, file: File) -> Mapping[str, Stored]:
         episodes = self._episodes(file)

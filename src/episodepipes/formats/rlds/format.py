@@ -1,7 +1,8 @@
 """A shard's episodes, which are made only when they are wanted."""
 
 import posixpath
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -11,29 +12,41 @@ from episodepipes.extending import (
     Episode,
     EpisodeTable,
     File,
-    Format,
     LazyColumns,
     lists_of_names,
 )
+from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.named_arrays import named_keys
 from episodepipes.formats.common.whole import parsing
 from episodepipes.formats.rlds.columns import by_step, column
 from episodepipes.formats.rlds.decoding import parts_of
 from episodepipes.formats.rlds.description import Feature, Info, features_beside, info_beside
 from episodepipes.formats.rlds.records import Index, Record
+from episodepipes.formats.rlds.shards import choose_shards
+
+_SHARD = re.compile(r"\.(tfrecords?|array_record|riegeli)(-[-\dof]+)?$", re.IGNORECASE)
 
 
 @dataclass(eq=False)
-class Rlds(Format):
+class Rlds(KnownFormat):
     keys: Collection[str] | None = None
     _: KW_ONLY
     verify: bool = False
 
+    layout, title, sign, reader = "rlds", "RLDS", "*.tfrecord-*", "read_rlds"
     many = True
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
         self._described: dict[str, tuple[list[Feature], Info]] = {}
+
+    def recognise(self, files: Sequence[File]) -> Sequence[File]:
+        return [file for file in files if _SHARD.search(file.url)]
+
+    def arrange(self, found: Found) -> Arrangement:
+        asked, found = found.take_options("split")
+        shards, which = choose_shards(found, asked.get("split"))
+        return Arrangement(f"{self.title}, {which}", shards, found.configure(self))
 
     def open(self, file: File) -> EpisodeTable:
         if (folder := posixpath.dirname(file.url)) not in self._described:

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import PurePath
@@ -15,7 +16,6 @@ from episodepipes.extending import (
     DataError,
     Episode,
     File,
-    Format,
     MissingKeyError,
     at_least,
     held,
@@ -25,11 +25,15 @@ from episodepipes.extending import (
     one_of,
     quoted,
 )
+from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.whole import content, parsing
+from episodepipes.formats.flat.dividing import choose_samples, divide, guess_division, refuse_doubt
+from episodepipes.formats.flat.guess import Guess, Sample
 from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
 from episodepipes.formats.tables.csv_table import CsvTable
 from episodepipes.formats.tables.json_table import from_json, from_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
+from episodepipes.formats.tables.signs import UDACITY_HEADER, is_udacity_log, names_pictures, refuse_unnamed_steps
 from episodepipes.formats.tables.table import Table
 
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
@@ -37,7 +41,7 @@ _FORMATS |= {".parquet": "parquet", ".pq": "parquet"}
 
 
 @dataclass(eq=False)
-class Tables(Format):
+class Tables(KnownFormat):
     columns: Sequence[str] | Mapping[str, str | Sequence[str]] | None = None
     _: KW_ONLY
     records: str | None = None
@@ -47,10 +51,11 @@ class Tables(Format):
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
     header: int | Sequence[str] | None = None
-    short_rows: bool = field(default=False, repr=False)  # it changes no value, so no name in a cache
+    short_rows: bool = False
     encoding: str = "utf-8-sig"
     max_bytes: int = 2 * 2**30
 
+    layout, title, sign, reader = "table", "tables", "*.csv, *.jsonl, *.parquet, ...", "read_table"
     suffixes = tuple(_FORMATS)
 
     def __post_init__(self) -> None:
@@ -66,6 +71,24 @@ class Tables(Format):
         self._dtypes = {key: np.dtype(dtype) for key, dtype in self.dtypes.items()}
         self._vectors: dict[str, Any] = {}
         self._token = repr(self)  # all that its columns depend on beside the file
+
+    def arrange(self, found: Found) -> Arrangement:
+        if found.guessing and found.poll_files(is_udacity_log, False):
+            format = found.configure(self, header=UDACITY_HEADER)
+        else:
+            format = found.configure(self)
+        pictures, guess = list[str](), Guess()
+        for file in choose_samples(found):
+            columns: Mapping[str, Column] = {}
+            with suppress(DataError):  # which the reader reports
+                columns = format.open(file).columns
+                pictures = [key for key, column in columns.items() if names_pictures(file, column)]
+                guess = guess_division(Sample(columns, found.alone))
+            refuse_unnamed_steps(file, columns)
+            refuse_doubt(guess, file, self.layout, found)
+            if guess.cut is not None or guess.unstack is not None:
+                break
+        return divide(Arrangement(self.title, found.files, format, pictures=pictures), guess)
 
     def open(self, file: File) -> Episode:
         with parsing(file), file.headers_kept():

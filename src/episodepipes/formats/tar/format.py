@@ -22,8 +22,9 @@ _OFFSET_FROM_T = re.compile(r"(.*[._-])?t-(0|[1-9]\d*)\.\w+", re.IGNORECASE)
 
 @dataclass(eq=False)
 class Tar(NamedArrays):
-    suffixes = (".tar",)
-    many = True
+    layout, title, sign, reader = "tar", "tar shards", "*.tar", "read_tar"
+    suffixes = (".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tgz")  # `open` says how to unpack the others
+    many = incidental = True
 
     def arrays(self, file: File) -> Mapping[str, Stored]:
         return {}

@@ -26,10 +26,10 @@ from episodepipes.formats.common.picture_files import PICTURE
 from episodepipes.formats.common.pictures import decode_picture
 from episodepipes.formats.common.stored import RangeColumn, Stored, check_claim, in_memory, placeholder
 from episodepipes.formats.common.whole import content, parsing, understanding
-from episodepipes.formats.npz.format import read_arrays
+from episodepipes.formats.npz.arrays import read_arrays
 from episodepipes.formats.torch import torch_pickle
-from episodepipes.formats.torch.format import with_values
-from episodepipes.formats.video.columns import Videos
+from episodepipes.formats.torch.entries import with_values
+from episodepipes.formats.video.format import Videos
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _MOST_INFLATED = 2**30  # bytes of a member that is gzipped

@@ -2,21 +2,39 @@
 
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from episodepipes.extending import Column, DataError, File
+from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays
 from episodepipes.formats.common.shapes import check_shape
 from episodepipes.formats.common.stored import BATCH_DIMS, Held, RangeColumn, Stored
 from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.flat.dividing import arrange_arrays
+
+_META = "meta.json"
 
 
 @dataclass(eq=False)
 class MappedTensorDict(NamedArrays):
-    suffixes = ("meta.json",)
+    layout, title, sign = "tensordict", "TensorDict", "*.memmap"
+    suffixes = (".memmap",)
+
+    def recognise(self, files: Sequence[File]) -> Sequence[File]:
+        """Give the outermost descriptions. With none, give the files of numbers, which `arrange` refuses."""
+        if not (numbers := super().recognise(files)):
+            return []
+        described = {file.url.removesuffix(_META): file for file in files if file.name == _META}
+        return [file for folder, file in described.items() if re.sub("[^/]*/$", "", folder) not in described] or numbers
+
+    def arrange(self, found: Found) -> Arrangement:
+        if (first := found.files[0]).name != _META:
+            raise DataError(f"{first}: has no {_META} beside it, which says what a TensorDict holds.")
+        return arrange_arrays(self, found)
 
     def arrays(self, file: File) -> dict[str, Stored]:
         found = dict(_entries(file, ""))
@@ -40,7 +58,7 @@ def _entries(file: File, prefix: str) -> Iterator[tuple[str, Stored]]:
                 dtype = np.dtype(entry["dtype"].removeprefix("torch."))
                 yield prefix + key, _Bare(file.sibling(f"{key}.memmap"), tuple(map(int, entry["shape"])), dtype)
             else:
-                yield from _entries(file.sibling(f"{key}/meta.json"), f"{prefix}{key}/")
+                yield from _entries(file.sibling(f"{key}/{_META}"), f"{prefix}{key}/")
 
 
 class _Bare:

@@ -1,49 +1,20 @@
-"""A video as an episode, with its frames and their times as columns."""
-
-from dataclasses import KW_ONLY, dataclass
+"""A video's frames and their times, as columns."""
 
 import numpy as np
 
 from episodepipes.extending import (
     Array,
     ByteRanges,
-    Column,
     EncodedColumn,
-    Episode,
-    File,
-    Format,
     Ints,
     Session,
-    at_least,
 )
-from episodepipes.formats.video.index import Video, open_video
+from episodepipes.formats.video.index import Video
 from episodepipes.formats.video.pool import pool_of
 from episodepipes.formats.video.times import frame_times
 
 _READ_ON = 32 * 1024  # bytes by which FFmpeg reads past a packet
 _CHEAP = 15  # frames in a block
-
-
-@dataclass(eq=False)
-class Videos(Format):
-    key: str = "image"
-    _: KW_ONLY
-    times: str | None = None
-    stream: int = 0
-
-    suffixes = (".mp4", ".mkv", ".mov", ".webm", ".avi")
-
-    def __post_init__(self) -> None:
-        at_least(0, stream=self.stream)
-        if self.times == self.key:
-            raise ValueError(f'The frames and their times cannot both be named "{self.key}".')
-
-    def open(self, file: File) -> Episode:
-        video = open_video(file, self.stream)
-        columns: dict[str, Column] = {self.key: FramesColumn(video)}
-        if self.times is not None:
-            columns[self.times] = TimesColumn(video)
-        return Episode("", video.length, columns, location=file.url)
 
 
 class FramesColumn(EncodedColumn):

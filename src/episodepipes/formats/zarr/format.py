@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -21,16 +21,17 @@ from episodepipes.extending import (
     natural,
     one_of,
 )
+from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, length_key
 from episodepipes.formats.common.stored import Held, Stored
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.whole import understanding
 from episodepipes.formats.common.zips import naming
+from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.zarr.columns import ZarrArray
+from episodepipes.formats.zarr.finding import ENDS, find_groups, find_members, path_in_group, refuse_cameras
 from episodepipes.formats.zarr.metadata import Described, described
 from episodepipes.formats.zarr.stores import InFolder, InZip, Store
 
-ENDS = "meta/episode_ends"
-_INSIDE = re.compile(rf"(?<=\.zarr)/.*|/{ENDS}/.*|/(zarr\.json|\.zgroup)$")
 _EPISODE = re.compile(r"(episodes/)?((episode|ep|demo|traj)_?)?\d+(?=/)")
 _NAMED_EPISODE = re.compile(r"(.*?/)??((episode|ep|demo|traj)_?\d+|episodes/\d+)(?=/)")
 """An episode's group at any depth, or beside other arrays. A bare number could there be a camera's."""
@@ -41,32 +42,30 @@ _MISSING_OR_FILL = (
 )
 
 
-def path_in_store(url: str) -> str:
-    """Of the URL of a file that shows a store, give the part within the store."""
-    return found[0][1:] if (found := _INSIDE.search(url)) else ""
-
-
-def path_in_group(file: File) -> str:
-    """Give `path_in_store`, unless the file is the own description of a group within the store."""
-    path = path_in_store(file.url)
-    if file.name == "zarr.json" and path != file.name:
-        with parsing(file), understanding("Zarr"):
-            return file.name if json.loads(content(file)).get("node_type") == "group" else path
-    return file.name if file.name == ".zgroup" else path
-
-
 @dataclass(eq=False)
 class Zarr(NamedArrays):
     _: KW_ONLY
     missing: Literal["auto", "fill", "warn", "error"] = "auto"
     tail: Literal["error", "keep", "drop"] = "error"
 
+    layout, title, sign, reader = "zarr", "Zarr", "*.zarr, *.zarr.zip", "read_zarr"
+    companions = ("table", "video")
+    markers = (".zgroup",)
     many = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of(("auto", "fill", "warn", "error"), missing=self.missing)
         one_of(("error", "keep", "drop"), tail=self.tail)
+
+    def recognise(self, files: Sequence[File]) -> Sequence[File]:
+        return find_groups(find_members(files))
+
+    def arrange(self, found: Found) -> Arrangement:
+        if found.guessing and "keys" not in found.options:
+            refuse_cameras(found.listing)
+        groups = find_groups(find_members(found.listing) or found.files, found.places.named_above)
+        return arrange_arrays(self, replace(found, files=groups, alone=len(groups) == 1))
 
     def find(self, item: File | Location, storage_options: Mapping[str, Any] | None) -> Any:
         if str(item).partition("?")[0].lower().endswith(".zip"):

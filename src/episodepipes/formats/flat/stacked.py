@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import quoted
-from episodepipes.core.arrays import Array
+from episodepipes.extending import Array, quoted
 from episodepipes.formats import usual_names
 from episodepipes.formats.common.named_arrays import length_key
-from episodepipes.pipes.boundaries import Stretches
-from episodepipes.pipes.layouts.guess import (
+from episodepipes.formats.flat.axes import count_steps_in_lists, keys_of_steps, usual_width
+from episodepipes.formats.flat.boundaries import Stretches
+from episodepipes.formats.flat.guess import (
     MOST_READ,
     Doubt,
     Guess,
@@ -18,9 +18,9 @@ from episodepipes.pipes.layouts.guess import (
     differ,
     holds_counts,
     stays_true,
+    step_bytes,
     try_flags,
 )
-from episodepipes.pipes.unstack import count_steps_in_lists, keys_of_steps, usual_width
 
 _FLAGS = (*usual_names.START_FLAGS, *usual_names.END_FLAGS)
 _MOST_LIMBS = 8  # a second axis up to this size may be one of arms, legs or joints
@@ -235,7 +235,7 @@ class _Grid:
         moved = np.zeros(after.shape, bool)
         for key in [sample.action, *sample.find_observations()[:1]]:
             column = sample.timed[key]
-            if key in self._shared or column.dtype.hasobject or len(column) * column._layout_().nbytes > MOST_READ:
+            if key in self._shared or column.dtype.hasobject or len(column) * step_bytes(column) > MOST_READ:
                 continue
             values = _by_lane(column[: sample.steps], time_first)
             blank = (values == 0) | (values != values)

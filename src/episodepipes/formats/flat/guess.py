@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.base.errors import DataError
-from episodepipes.base.names import keys_named
-from episodepipes.core.arrays import Array
-from episodepipes.core.column import Column
+from episodepipes.extending import Array, Column, DataError, Layout, keys_named
 from episodepipes.formats.common.named_arrays import length_key
+from episodepipes.formats.flat.boundaries import read_flags
 from episodepipes.formats.usual_names import NEXT_OBSERVATIONS, OBSERVATIONS
-from episodepipes.pipes.boundaries import read_flags
 
 MOST_READ = 2**28  # bytes of observations that are read for evidence
 
@@ -63,7 +60,7 @@ class Sample:
         groups = {key: self._group + key.removeprefix(self._group).partition("/")[0] for key in self.timed}
         found = self.find(names, groups.values())
         keys = [key for key, group in groups.items() if group in found and not self.timed[key].dtype.hasobject]
-        return sorted(keys, key=lambda key: self.timed[key]._layout_().nbytes)
+        return sorted(keys, key=lambda key: step_bytes(self.timed[key]))
 
     def read_transitions(self, rows: int) -> tuple[Array, Array] | None:
         """The first rows of the observations and of the next ones, if the file has both and they are not too large."""
@@ -72,7 +69,7 @@ class Sample:
             return None
         for key in reversed(self.find_observations()):
             column, following = self.timed[key], after.get(self._part(key))
-            fits = rows * column._layout_().nbytes <= MOST_READ
+            fits = rows * step_bytes(column) <= MOST_READ
             if fits and following is not None and following.step_shape == column.step_shape:
                 return column[:rows], following[:rows]
         return None
@@ -107,6 +104,10 @@ def differ(one: Array, other: Array, axes: int = 1) -> Array:
     unequal = (one != other) & ((one == one) | (other == other))
     differing: Array = unequal.any(tuple(range(axes, one.ndim)))
     return differing
+
+
+def step_bytes(column: Column) -> int:
+    return Layout(column.step_shape, column.dtype).nbytes
 
 
 def holds_counts(column: Column) -> bool:

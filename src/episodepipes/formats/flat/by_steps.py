@@ -4,12 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.base.errors import quoted
-from episodepipes.base.names import keys_named
-from episodepipes.core.arrays import Array
+from episodepipes.extending import Array, keys_named, quoted
 from episodepipes.formats import usual_names
-from episodepipes.pipes.boundaries import Stretches
-from episodepipes.pipes.layouts.guess import Doubt, Guess, Sample, call, differ, holds_counts, stays_true, try_flags
+from episodepipes.formats.flat.boundaries import Stretches
+from episodepipes.formats.flat.guess import Doubt, Guess, Sample, call, differ, holds_counts, stays_true, try_flags
 
 _LONGEST_EPISODE = 100_000  # steps. With more, and end flags that are never true, the boundaries were left out.
 _WHOLE = {"each file is one episode": ""}

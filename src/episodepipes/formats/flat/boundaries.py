@@ -4,10 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.pipes.n_step import as_flags
+from episodepipes.extending import Array, DataError, Ints
 
 _WORDS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0", ""], False)
+
+
+def as_flags(flags: Array, location: str, key: str) -> Array:
+    if flags.size != len(flags) or (flags.dtype != bool and not np.isin(flags, (0, 1)).all()):
+        raise DataError(f'{location}: "{key}" must hold one flag a step, true or false; derive() one.')
+    return flags.reshape(-1).astype(bool)
 
 
 def read_flags(values: Array, location: str, key: str) -> Array:

@@ -3,38 +3,34 @@
 import posixpath
 import re
 import warnings
-from dataclasses import replace
 
-from episodepipes.base.errors import DataError, DataWarning, quoted
-from episodepipes.base.names import natural
+from episodepipes.extending import DataError, DataWarning, File, natural, quoted
+from episodepipes.formats.common.known_format import Found
 from episodepipes.formats.rlds.description import Info, Shard, info_beside
-from episodepipes.pipes.layouts.found import Found, Recognised
-from episodepipes.pipes.read_rlds import read_rlds
-from episodepipes.storage.file import File
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 _UNFINISHED = re.compile(rf"{_VERSION.pattern}\.incomplete.*|incomplete\..*_{_VERSION.pattern}")
 
 
-def rlds(found: Found) -> Recognised:
-    asked, found = found.taking("split")
+def choose_shards(found: Found, split: str | None) -> tuple[list[File], str]:
+    """Give the shards that are meant, and say in words which those are."""
     folders: dict[str, list[File]] = {}
     for file in found.files:
         folders.setdefault(posixpath.dirname(file.url), []).append(file)
-    unnamed = [folder for folder in folders if found.named.above(folder)]
-    passed = _superseded(unnamed)
+    unnamed = [folder for folder in folders if found.places.named_above(folder)]
+    passed = _find_superseded(unnamed)
     infos = {folder: info_beside(files[0]) for folder, files in folders.items() if folder not in passed}
     _check_one_config({folder: info for folder, info in infos.items() if folder in unnamed}, found)
     shards, names = [], dict[str, None]()
     for folder, info in infos.items():
-        name, chosen, others = _choose_split(folders[folder], info, asked.get("split"), found.max_errors)
+        name, chosen, others = _choose_split(folders[folder], info, split, found.max_errors)
         shards += chosen
         names[f'split "{name}"' + (f" (there is also {quoted(others)})" if others else "")] = None
     newest = "the newest version, " if passed else ""
-    return replace(found, files=shards).read(f"RLDS, {newest}{', '.join(names)}", found.reader(read_rlds))
+    return shards, newest + ", ".join(names)
 
 
-def _superseded(folders: list[str]) -> set[str]:
+def _find_superseded(folders: list[str]) -> set[str]:
     """Find the folders beside a dataset's newest version, which is the one that TensorFlow Datasets loads."""
     versions = [folder for folder in folders if _VERSION.fullmatch(posixpath.basename(folder))]
     newest = {posixpath.dirname(folder): folder for folder in sorted(versions, key=natural)}
@@ -47,7 +43,7 @@ def _check_one_config(infos: dict[str, Info], found: Found) -> None:
     first: dict[tuple[str, str], str] = {}
     for folder, info in infos.items():
         config = posixpath.dirname(folder)
-        if info.config and found.named.above(config):
+        if info.config and found.places.named_above(config):
             other = first.setdefault((posixpath.dirname(config), info.name), config)
             if other != config:
                 raise DataError(

@@ -1,0 +1,21 @@
+"""DIAMOND's episodes: torch files that are named by a number, with a dict "info" that is not per step."""
+
+import re
+from collections.abc import Sequence
+
+from episodepipes.extending import File
+from episodepipes.formats.common.known_format import Arrangement, Found
+from episodepipes.formats.torch.format import TorchFile
+
+_NUMBERED = re.compile(r"/\d+\.pt$", re.IGNORECASE)
+
+
+class Diamond(TorchFile):
+    layout, title, sign = "diamond", "DIAMOND", "0.pt, 1.pt, ..."
+    companions = ("torch", "hdf5", "table")
+
+    def recognise(self, files: Sequence[File]) -> Sequence[File]:
+        return [file for file in files if _NUMBERED.search(file.url)]
+
+    def arrange(self, found: Found) -> Arrangement:
+        return Arrangement(self.title, found.files, found.configure(self, meta=["info"], optional=["info"]))

@@ -1,0 +1,1 @@
+"""The LMDB that GR-1 makes of CALVIN."""

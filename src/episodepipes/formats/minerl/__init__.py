@@ -1,0 +1,1 @@
+"""MineRL, as it is released and as it is recorded."""
