@@ -46,11 +46,23 @@ def test_a_reset_close_to_the_last_state_begins_an_episode_untold():
     assert lengths(buffer) == [3] * 9
 
 
-def run_plain_loop(name, buffer, leave_out=False, **options):
+@pytest.mark.filterwarnings("ignore::episodepipes.DataWarning")
+@pytest.mark.parametrize("pause", [range(20, 23), range(10), range(15, 40)])
+def test_sensors_that_are_read_again_may_rest(pause):
+    rng, added, extended = np.random.default_rng(0), ep.ReplayBuffer(99), ep.ReplayBuffer(99)
+    path = 1 + np.cumsum([0] + [0.02 * (t not in pause) for t in range(40)])
+    now, then = (np.tile(x, 2)[:, None] + rng.normal(0, 1e-4, (80, 7)) for x in (path[:-1], path[1:]))
+    for x, following in zip(now, then, strict=True):
+        added.add({"x": x}, following={"x": following})
+    extended.extend([ep.Episode.from_arrays({"x": now, "next": then})], following={"x": "next"})
+    assert lengths(added) == lengths(extended) == [40, 40]
+
+
+def run_plain_loop(name, buffer, leave_out=False, steps=90, **options):
     envs = gymnasium.make_vec(name, 2, "sync", **options)
     envs.action_space.seed(0)
     observation, ended = envs.reset(seed=0)[0], np.zeros(2, bool)
-    for _ in range(90):
+    for _ in range(steps):
         following, reward, terminated, truncated, _ = envs.step(action := envs.action_space.sample())
         step = {"obs": observation, "action": action, "reward": reward}
         flags = {"terminated": terminated, "truncated": truncated, "where": ~ended if leave_out else None}
@@ -64,6 +76,29 @@ def test_the_step_that_an_environment_spends_on_resetting_is_refused(name, optio
         run_plain_loop(name, buffer := ep.ReplayBuffer(999), **options)
     assert all(episode["reward"][:].all() for episode in buffer.episodes())
     run_plain_loop(name, ep.ReplayBuffer(999), leave_out=True, **options)
+
+
+CARDS = gymnasium.spaces.MultiDiscrete([32, 11, 2])
+
+
+def unrewarded(env):
+    return gymnasium.wrappers.TransformReward(env, lambda _: 0.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("FrozenLake-v1", {}),
+        ("FrozenLake-v1", {"wrappers": [gymnasium.wrappers.FlattenObservation]}),
+        ("Blackjack-v1", {"wrappers": [lambda env: gymnasium.wrappers.TransformObservation(env, np.array, CARDS)]}),
+        ("CliffWalking-v1", {"max_episode_steps": 12}),
+        ("Pendulum-v1", {"max_episode_steps": 20, "wrappers": [unrewarded]}),
+    ],
+)
+def test_reset_steps_that_only_their_repetition_shows_are_refused(name, options):
+    with pytest.raises(ep.DataError, match=r"resetting.*where="):
+        run_plain_loop(name, ep.ReplayBuffer(999), steps=150, **options)
+    run_plain_loop(name, ep.ReplayBuffer(999), leave_out=True, steps=150, **options)
 
 
 @pytest.mark.parametrize("kind", ["cells", "scaled cells", "truncated", "reset at once"])

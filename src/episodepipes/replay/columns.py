@@ -22,7 +22,7 @@ Shifted = Mapping[str, tuple[str, Offsets]]
 class Whole(Episode):
     """All rows of an index. A column that is one longer has a final row in each episode."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, about: object) -> None:
         """A column may also be one shorter, to say that it has none even where `n_step` left the others one."""
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.replay.drift import MOST_MISFITS, find_jumps, find_misfits, misfit_keys, too_many_misfits
+from episodepipes.replay import drift
 from episodepipes.replay.lanes import LANES, Lanes, ranges
 from episodepipes.replay.pins import Pins
 from episodepipes.replay.pool import SlotPool
-from episodepipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, is_reset, reset_error
+from episodepipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, ResetWatch
 from episodepipes.replay.runs import Runs
 from episodepipes.replay.steps import KeyRules, Step, StepKeys, conform_step, learn_keys
 
@@ -47,7 +47,8 @@ class StepStore:
         """Advances when an episode is ended after its last step was added, which earlier snapshots must not see."""
         self.drifted: list[str] = []
         """The keys that first differed a little from their `following` values."""
-        self._starts_seen = 0
+        self._noise: dict[str, float] = {}  # the most by which each key has drifted
+        self._starts_seen, self._reset_watch = 0, ResetWatch()
         self._order = np.zeros((capacity, 2), np.int64)  # a run and a step in it, by serial modulo the capacity
 
     def accept(self, step: Step, count: int | None = None) -> Step:
@@ -98,7 +99,7 @@ class StepStore:
         if count is None:
             step, led_to = step.pick(None), {key: np.asarray(value)[None] for key, value in led_to.items()}
         lanes, anew = np.atleast_1d(lanes, anew)
-        misfit = find_misfits(step.values, led_to)
+        misfit = drift.find_misfits(step.values, led_to)
         jumped = misfit & ~anew
         if restored is None and led_to:
             if self._starts_seen < WATCHED_STARTS:
@@ -116,12 +117,14 @@ class StepStore:
         """Raise if a step that follows the end of an episode is one that its environment spent on resetting."""
         held = self.lanes
         after_end = anew & ~step.first & (held.oldest[lanes] < held.end[lanes])
+        if (after_end & misfit).any():
+            self._reset_watch.clear()
         for place in np.flatnonzero(after_end & ~misfit)[:_MOST_SUSPECTS]:
             lane = lanes[place]
             positions = np.arange(max(held.oldest[lane], held.end[lane] - RECENT_STEPS), held.end[lane])
             rows = held.index.walk[positions + held.shift[lane]]
-            if is_reset(step.pick(place), Recent(self.pool.arrays, held.index.slots[rows], held.index.slots[rows + 1])):
-                raise reset_error(int(held.env[lane]))
+            recent = Recent(self.pool.arrays, held.index.slots[rows], held.index.slots[rows + 1])
+            self._reset_watch.check(step.pick(place), recent, int(held.env[lane]))
         if after_end.any():
             self._starts_seen += 1
 
@@ -129,15 +132,23 @@ class StepStore:
         """Mark the resets among steps that do not start from `led_to`. The others have drifted, and go on from it."""
         held, ends = self.lanes, self.lanes.end[lanes]
         before = {key: self.pool.arrays[key][held.index.slots[held.row[lanes] - 1]] for key in led_to}
-        jumped = find_jumps(step.values, led_to, before)
+        second = self.runs.stop[held.run[lanes]] == 1
+        noise = self._noise
+        if not noise and second.all():  # no step of these episodes has shown that the loop passes the same values
+            noise = drift.measure_noise(step.values, led_to)
+        jumped = drift.find_jumps(step.values, led_to, before, noise)
         apart = ends - held.last_misfit[lanes]
-        in_a_row = (apart == 1) | ((apart == 2) & (self.runs.stop[held.run[lanes]] == 1))  # a first step always fits
+        in_a_row = (apart == 1) | ((apart == 2) & second)  # a first step always fits
+        in_a_row &= second | ~drift.find_clear_jumps(step.values, led_to, noise)
         misfits = np.where(in_a_row, held.misfits[lanes] + 1, 1)
-        if (jumped & (misfits >= MOST_MISFITS)).any():
-            raise too_many_misfits(misfit_keys(step.values, led_to))
+        if (jumped & (misfits >= drift.MOST_MISFITS)).any():
+            raise drift.too_many_misfits(drift.misfit_keys(step.values, led_to))
         held.misfits[lanes], held.last_misfit[lanes] = misfits, ends
-        if not self.drifted and not jumped.all():
-            self.drifted = misfit_keys(step.pick(~jumped).values, {key: led_to[key][~jumped] for key in led_to})
+        if not jumped.all():
+            values, led_to = step.pick(~jumped).values, {key: led_to[key][~jumped] for key in led_to}
+            for key, usual in drift.measure_noise(values, led_to).items():
+                self._noise[key] = max(usual, self._noise.get(key, 0))
+            self.drifted = self.drifted or drift.misfit_keys(values, led_to)
         return jumped
 
     def _begin(self, step: Step, lanes: Ints, restored: Restored | None) -> None:
