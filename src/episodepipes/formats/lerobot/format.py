@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 from episodepipes.extending import (
-    About,
     Column,
     DataError,
     Episode,
@@ -26,7 +25,9 @@ from episodepipes.extending import (
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.lerobot.cameras import VideoFile
 from episodepipes.formats.lerobot.columns import Absent, DataFile, TaskText
+from episodepipes.formats.lerobot.further import FINAL
 from episodepipes.formats.lerobot.metadata import INFO, Listed, Metadata
+from episodepipes.formats.lerobot.schema import build_schema
 from episodepipes.formats.lerobot.unfinished import dataset_files
 
 
@@ -54,10 +55,10 @@ class LeRobot(KnownFormat):
         keys = present if self.keys is None else list(self.keys)
         if unknown := [key for key in keys if key not in present]:
             raise MissingKeyError(f"{dataset.root}: no key {quoted(unknown)}; it has {quoted(present)}.")
-        builder = _Builder(dataset, keys, self.timestamps)
-        if unlisted := sorted((self._indexes or set()) - {listed.index for listed in builder.listed}):
-            raise DataError(f"{dataset.root}: has no episode {unlisted[0]}; it lists {len(builder.listed)}.")
-        chosen = [listed for listed in builder.listed if self._indexes is None or listed.index in self._indexes]
+        maker = _EpisodeMaker(dataset, keys, self.timestamps)
+        if unlisted := sorted((self._indexes or set()) - {listed.index for listed in maker.listed}):
+            raise DataError(f"{dataset.root}: has no episode {unlisted[0]}; it lists {len(maker.listed)}.")
+        chosen = [listed for listed in maker.listed if self._indexes is None or listed.index in self._indexes]
         if absent := [listed for listed in chosen if dataset.file(listed.rows) is None]:
             raise DataError(
                 f"{dataset.root}: {len(absent)} of its episodes have no data file ({absent[0].rows}); "
@@ -65,25 +66,26 @@ class LeRobot(KnownFormat):
             )
         if self.keys is not None:
             for listed, key in product(chosen, [key for key in keys if key in dataset.videos]):
-                if (message := builder.absence(listed, key)) is not None:
+                if (message := maker.absence(listed, key)) is not None:
                     raise DataError(message)
         ids = [posixpath.join(file.id, str(listed.index)) for listed in chosen]
         lengths, numbers = [listed.length for listed in chosen], [listed.index for listed in chosen]
-        return EpisodeTable(ids, lengths, partial(builder.episode, ids, chosen), numbers)
+        return EpisodeTable(ids, lengths, partial(maker.episode, ids, chosen), numbers)
 
 
-class _Builder:
+class _EpisodeMaker:
+    """Makes the episodes of one dataset, which share its opened files and its schema."""
+
     def __init__(self, dataset: Metadata, keys: list[str], timestamps: bool) -> None:
         self._dataset, self._keys, self._timestamps = dataset, dict.fromkeys(keys), timestamps
-        self._tasks = dataset.tasks() if "task" in keys and "task" not in dataset.features else None
+        self._tasks = dataset.tasks if "task" in keys and "task" not in dataset.features else None
         self._meta = {"fps": held(dataset.fps), "robot_type": held(dataset.robot)}
         self._data: dict[File, DataFile] = {}
         self._shared: list[DataFile] = []
         self._shared += map(self._data_file, dataset.shared_files)
         self._videos: dict[str, VideoFile] = {}
         self.listed = dataset.episodes([key for key in keys if key in dataset.videos])
-        tasks = self._tasks.values() if self._tasks else (task for listed in self.listed for task in listed.tasks)
-        self._about = About(dataset.names, list(dict.fromkeys(tasks)), dataset.file("meta/stats.json"))
+        self._schema = build_schema(dataset, keys, (task for listed in self.listed for task in listed.tasks))
         for listed in self.listed:  # also those that are not chosen, which show where their neighbours end
             for key, (path, time) in listed.clips.items():
                 if path not in self._videos and (file := dataset.file(path, key)) is not None:
@@ -98,9 +100,12 @@ class _Builder:
 
     def episode(self, ids: list[str], chosen: list[Listed], place: int) -> Episode:
         listed = chosen[place]
-        meta = {
-            key: value for key, value in (self._meta | {"tasks": held(listed.tasks)}).items() if key not in self._keys
-        }
+        own = self._meta | {"tasks": held(listed.tasks)}
+        meta = {key: value for key, value in own.items() if key not in self._keys}
+        for name, value in self._dataset.further_values(listed.index).items():
+            if not (name.startswith(FINAL) and name.removeprefix(FINAL) in self._dataset.features):
+                is_taken = name in self._dataset.features or name in ("task", "fps")
+                meta[f"episode.{name}" if is_taken else name] = held(value)
         columns = LazyColumns(self._keys, partial(self._column, listed))
         location = f"{self._dataset.root}, episode {listed.index}"
         return Episode(
@@ -110,7 +115,7 @@ class _Builder:
             meta_columns=meta,
             location=location,
             number=listed.index,
-            schema=self._about,
+            schema=self._schema,
         )
 
     def _column(self, listed: Listed, key: str) -> Column:

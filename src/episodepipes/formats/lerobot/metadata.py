@@ -6,20 +6,25 @@ import posixpath
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from episodepipes.extending import DataError, File, quoted
+from episodepipes.extending import DataError, File, Meaning, quoted
 from episodepipes.formats.common.whole import content, parsing, understanding
 from episodepipes.formats.lerobot.features import Feature
+from episodepipes.formats.lerobot.further import FurtherColumns, is_further
 from episodepipes.formats.tables.json_table import from_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
 
-INFO = "meta/info.json"
+INFO, STATISTICS = "meta/info.json", "meta/stats.json"
+TASKS, SUBTASKS = "meta/tasks.parquet", "meta/subtasks.parquet"
+NOTES = "meta/episodepipes.json"
+"""What our writer has no place for in LeRobot's files: the meanings of "keys", and the meta that is "json"."""
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _DESCRIBING = re.compile(r"meta/(info\.|tasks\.|episodes[./])")
+_NEEDED = re.compile(r"episode_index|length|tasks|(data|videos)/.*")
 _FIELD = re.compile(r"\{(\w+)(?::(0?[0-9]{0,2}d))?\}")  # str.format would follow attributes, and pad to any width
 
 
@@ -40,6 +45,8 @@ class Listed(NamedTuple):
 
 
 class Metadata:
+    """The dataset at `root`, which has these `files`. Only `info.json` and the notes are read at once."""
+
     def __init__(self, root: str, files: Sequence[File]) -> None:
         self.root, self._files = root, {file.id: file for file in files}
         self._named: defaultdict[str, list[File]] = defaultdict(list)
@@ -51,11 +58,21 @@ class Metadata:
                 raise DataError(f"it is of version {version}, and those that are read are {quoted(_VERSIONS)}")
             self.shared = version == "v3.0"
             self.features = {key: Feature.declared(entry) for key, entry in self._info["features"].items()}
-            self.names = {key: names for key, entry in self._info["features"].items() if (names := _names(entry))}
+            self.meanings = {key: feature.meaning() for key, feature in self.features.items()}
             self.videos = [key for key, feature in self.features.items() if feature.kind == "video"]
             self.fps, self.robot = float(self._info["fps"]), self._info.get("robot_type") or ""
             if not self.fps > 0:
                 raise DataError(f"its fps is {self.fps}")
+        self._tasks_path = TASKS if self.shared else "meta/tasks.jsonl"
+        self.has_tasks = self._tasks_path in self._files
+        self._further: dict[int, tuple[FurtherColumns | Sequence[Mapping[str, Any]], int]] = {}
+        self.noted: dict[str, Meaning] = {}
+        self._as_json: list[str] = []
+        if NOTES in self._files:
+            with self._reading(NOTES) as file:
+                notes = json.loads(_text(file))
+                self.noted = {key: _parse_meaning(note) for key, note in notes["keys"].items()}
+                self._as_json = list(notes["json"])
 
     @contextmanager
     def _reading(self, path: str) -> Iterator[File]:
@@ -64,10 +81,19 @@ class Metadata:
         with parsing(file := self._files[path]), understanding("LeRobot"):
             yield file
 
+    @cached_property
     def tasks(self) -> dict[int, str]:
-        with self._reading("meta/tasks.parquet" if self.shared else "meta/tasks.jsonl") as file:
-            rows = _records(file, ("task_index", "task", "__index_level_0__"))
-            return {int(row["task_index"]): row["task" if "task" in row else "__index_level_0__"] for row in rows}
+        return self._read_texts(self._tasks_path, "task")
+
+    def read_subtasks(self) -> dict[int, str] | None:
+        paths = [path for path in (SUBTASKS, "meta/subtasks.jsonl") if path in self._files]
+        return self._read_texts(paths[0], "subtask") if paths else None
+
+    def _read_texts(self, path: str, column: str) -> dict[int, str]:
+        """The text is in `column`, or is the unnamed index of a pandas table."""
+        with self._reading(path) as file:
+            rows = _records(file, (column, "__index_level_0__"))
+            return {int(row[f"{column}_index"]): row[column if column in row else "__index_level_0__"] for row in rows}
 
     def episodes(self, cameras: Sequence[str]) -> list[Listed]:
         pattern = r"meta/episodes/.*\.parquet" if self.shared else r"meta/episodes\.jsonl"
@@ -76,11 +102,23 @@ class Metadata:
             f"meta/episodes{'/' if self.shared else '.jsonl'}"
         ]:
             with self._reading(path) as file:
-                for row in _records(file, ("episode_index", "length", "tasks", "data/", "videos/")):
+                rows, further = _read_episodes(file)
+                for place, row in enumerate(rows):
                     episode = self._listed(row, cameras)
+                    if further is not None:
+                        self._further[episode.index] = further, place
                     if found.setdefault(episode.index, episode) != episode:
                         raise DataError(f"it lists episode {episode.index} twice")
         return [found[index] for index in sorted(found)]
+
+    def further_values(self, index: int) -> dict[str, Any]:
+        """What an episode has in the further columns of the table of episodes, which `episodes` must have listed."""
+        if index not in self._further:
+            return {}
+        rows, place = self._further[index]
+        values = {name: value for name, value in rows[place].items() if value is not None and is_further(name)}
+        with parsing(f"{self.root}, episode {index}"), understanding("write_lerobot"):
+            return values | {name: json.loads(values[name]) for name in self._as_json if name in values}
 
     def _listed(self, row: dict[str, Any], cameras: Sequence[str]) -> Listed:
         index, length = int(row["episode_index"]), int(row["length"])
@@ -115,6 +153,10 @@ class Metadata:
         files = [file for id, file in self._files.items() if _DESCRIBING.match(id)] + self.shared_files
         return hashlib.blake2b(ascii(sorted(file.identity for file in files)).encode(), digest_size=16).hexdigest()
 
+    def own_file(self, path: str) -> File | None:
+        """The file at just this path."""
+        return self._files.get(path)
+
     def file(self, path: str, camera: str | None = None) -> File | None:
         """Folders may depart from the template, so failing that, the one file of that name that can be meant."""
         if path in self._files:
@@ -127,11 +169,19 @@ class Metadata:
         return found[0] if len(found) == 1 else None
 
 
-def _names(feature: dict[str, Any]) -> list[str]:
-    """Of a vector's dimensions. Older sets put them under a heading, as in {"motors": [...]}."""
-    names = feature.get("names") or []
-    names = next(iter(names.values())) if isinstance(names, dict) and len(names) == 1 else names
-    return list(map(str, names)) if isinstance(names, list) and feature.get("shape") == [len(names)] else []
+def _parse_meaning(note: Mapping[str, Any]) -> Meaning:
+    texts = {int(index): text for index, text in note["texts"].items()} if "texts" in note else None
+    return Meaning(texts=texts, **{name: note.get(name) for name in ("role", "next_of", "unit", "rotations")})
+
+
+def _read_episodes(file: File) -> tuple[Iterable[dict[str, Any]], FurtherColumns | list[Any] | None]:
+    """The rows of a table of episodes, and if it has further columns, what gives them by row."""
+    if file.name.endswith(".jsonl"):
+        rows = from_json_lines(_text(file)).records()
+        return rows, rows if any(map(is_further, set().union(*rows))) else None
+    table = ParquetTable(file)
+    needed = [name for name in table.names if _NEEDED.fullmatch(name)]
+    return table.each_record(needed), FurtherColumns(file) if any(map(is_further, table.names)) else None
 
 
 def _text(file: File) -> str:

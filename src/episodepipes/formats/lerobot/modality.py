@@ -1,0 +1,57 @@
+"""GR00T's `modality.json`, which names parts of vectors, cameras, and the columns that index the tasks."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from episodepipes.extending import DataError, File
+from episodepipes.formats.common.whole import content
+
+MODALITY = "modality.json"
+SLICED = ("state", "action")
+"""The sections whose entries are ranges of a vector."""
+_USUAL_KEYS = {
+    "state": "observation.state",
+    "action": "action",
+    "video": "observation.images.{}",
+    "annotation": "annotation.{}",
+}
+SECTIONS = tuple(_USUAL_KEYS)
+
+
+def load_modality(file: File | None) -> dict[str, Any] | None:
+    """None for a file that is not GR00T's. LeRobot itself does not know the name, so it may be anybody's."""
+    try:
+        modality = None if file is None else json.loads(content(file))
+    except (DataError, ValueError, RecursionError):
+        return None
+    if not isinstance(modality, dict):
+        return None
+    sections = [modality.get(section, {}) for section in SECTIONS]
+    is_sound = all(isinstance(one, dict) and all(isinstance(entry, dict) for entry in one.values()) for one in sections)
+    return modality if is_sound else None
+
+
+def key_of(section: str, group: str, entry: Mapping[str, Any]) -> str:
+    """The column that an entry speaks of."""
+    return str(entry.get("original_key") or _USUAL_KEYS[section].format(group))
+
+
+def is_annotation(key: str, modality: Mapping[str, Any]) -> bool:
+    """Whether a column of whole numbers indexes the table of tasks."""
+    return key.startswith("annotation.") or any(_entries_of(key, "annotation", modality))
+
+
+def find_rotations(key: str, modality: Mapping[str, Any]) -> list[int] | None:
+    """The places of a vector that are in a group with a `rotation_type`."""
+    places: set[int] = set()
+    for section in SLICED:
+        for _, entry in _entries_of(key, section, modality):
+            start, end = entry.get("start"), entry.get("end")
+            if entry.get("rotation_type") and isinstance(start, int) and isinstance(end, int) and 0 < end - start <= 9:
+                places.update(range(start, end))
+    return sorted(places) or None
+
+
+def _entries_of(key: str, section: str, modality: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    return (pair for pair in modality.get(section, {}).items() if key_of(section, *pair) == key)
