@@ -6,11 +6,11 @@ from functools import cached_property
 
 from episodepipes.base.errors import DataError
 from episodepipes.chain.filling import Fillable
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs, copy_steps
+from episodepipes.core.arrays import Array, Ints, Layout, copy_steps
+from episodepipes.core.blocks.batch import scratch_reading
+from episodepipes.core.column import Column, Needs
+from episodepipes.core.encoded import EncodedColumn
 from episodepipes.pipes.cache_forms import Codec, Form, Plain, form_for
-from episodepipes.reading.encoded import EncodedColumn
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.disk_cache import disk_cache
 from episodepipes.storage.file import storage_errors
 from episodepipes.storage.many_files import key_on_disk
@@ -32,7 +32,7 @@ class OnDisk(Fillable):
         self._key_ = (column._key_, repr(self.form)) if self.form.lossy else column._key_
         self._found: Layout | None = None
         self._piece = max(len(column), 1)
-        if not (isinstance(column, EncodedColumn) and column.unit == "block" and column._blocks_ is None):
+        if not (isinstance(column, EncodedColumn) and column.unit == "block" and len(column.blocks) < 2):
             self._found = column._layout_()
             self._piece = max(_PIECE // max(self._found.nbytes, 1), 1)
 
@@ -47,7 +47,7 @@ class OnDisk(Fillable):
             self._paths[disk, piece.start] = path
         return path
 
-    def _layout_(self) -> Layout:
+    def _layout_(self, near: int = 0) -> Layout:
         """From a stored piece if there is one, as some columns must be decoded to show it."""
         if self._found is None and (entry := disk_cache().open(self._path(range(0)))) is not None:
             with entry:

@@ -12,8 +12,7 @@ from typing import IO, Any, Literal, cast
 import numpy as np
 
 from episodepipes.base.errors import DataError
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import copy_steps
+from episodepipes.core.arrays import Array, Ints, Layout, copy_steps
 from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.formats.common import npy
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg

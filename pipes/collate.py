@@ -20,6 +20,7 @@ from episodepipes.chain.bases import Context, Executor, Map
 from episodepipes.chain.link import Place, Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
+from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
@@ -36,7 +37,6 @@ from episodepipes.reading.batches import (
     tensors,
 )
 from episodepipes.reading.key import Request
-from episodepipes.reading.pages import Reading
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.reading.review import Findings, Review
 from episodepipes.runtime.job import Job, Merger, later
@@ -229,7 +229,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
                 masked[row] = True
         return read(ReadPlan(replace(windows, masked=masked), 1, self.time_first, seeds)), failures
 
-    def _read(self, keys: TableKeys, reading: Reading, session: Session, plan: ReadPlan) -> _Read:
+    def _read(self, keys: TableKeys, reading: BatchCache, session: Session, plan: ReadPlan) -> _Read:
         if not self._masks and not plan.all_live:
             raise ValueError('shard("pad") and consecutive() add masked rows, so the batch needs a mask.')
         if (fields := self._fields) is None:

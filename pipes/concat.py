@@ -86,7 +86,7 @@ class Joined(Column):
             if len(episode[key]) < len(episode) + np.max(offsets):
                 raise DataError(f'{episode.location}: "{key}" has no final row, so its last step has no next value.')
 
-    def _layout_(self) -> Layout:
+    def _layout_(self, near: int = 0) -> Layout:
         return stacked_layout(self._episodes[0][self._name], self._offsets)
 
     def _block_of_(self, step: int) -> range:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -9,13 +10,12 @@ from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import DataError, at_least, one_of, quoted
 from episodepipes.chain.bases import Context, Map
-from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.column import Column
+from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.mapped import Mapped
 from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.formats.lerobot.columns import Absent
-from episodepipes.reading.shrunk import SLAB
 from episodepipes.tensors.resizing import resize_pictures
 
 
@@ -62,10 +62,9 @@ class conform(Map[Episode, Episode]):
             if (mask := f"{key}_mask") in episode:
                 raise DataError(f'{episode.location}: has "{mask}" already; rename() it first.')
             if key in self.optional and (key not in episode or isinstance(episode[key], Absent)):
-                columns[key], columns[mask] = _Zeros(len(episode), *target.layout), _Zeros(len(episode), *target.mask)
+                columns[key], columns[mask] = _zeros(len(episode), target.layout), _zeros(len(episode), target.mask)
             else:
-                fitted = _Fitted(episode[key], target, f'{episode.location}: "{key}"')
-                columns[key], columns[mask] = fitted, _Mask(fitted, target)
+                columns[key], columns[mask] = _fit_column(episode[key], target, f'{episode.location}: "{key}"')
         return replace(episode, columns=columns)
 
 
@@ -95,54 +94,58 @@ def _upright(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (shape[2], *shape[:2]) if channel_axis(shape) == -1 else shape
 
 
-class _Fitted(Mapped):
-    def __init__(self, column: Column, target: _Target, label: str) -> None:
-        super().__init__(column, repr(target))
-        self._target, self._label, self._known_layout_ = target, label, target.layout
-
-    def place(self) -> tuple[slice, ...]:
-        (own, dtype), (wanted, wanted_dtype) = self._column._layout_(), self._layout_()
-        if is_picture(wanted):
-            fits = is_picture(own) and _upright(own)[0] == _upright(wanted)[0]
-        else:
-            fits = not own or (len(own) == len(wanted) and all(map(int.__le__, own, wanted)))
-        if not fits or not np.can_cast(dtype, wanted_dtype, "same_kind" if wanted_dtype.kind == "f" else "safe"):
-            raise DataError(
-                f"{self._label} is {self._column._layout_()}, which {self._layout_()} cannot hold; "
-                f"give conform another {'dtype' if fits else 'shape'} for it."
-            )
-        return self._target.place(own)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        place, count = self.place(), max(SLAB // max(self._column._layout_().nbytes, 1), 1)
-        for first in range(0, len(steps), count):
-            self._fit(self._column._take_(steps[first : first + count]), place, out[first : first + count])
-
-    def _fit(self, values: Array, place: tuple[slice, ...], out: Array) -> None:
-        if self._target.proportional or not is_picture(self.step_shape):
-            out[...] = 0
-        if is_picture(self.step_shape):
-            values, out = (np.moveaxis(array, channel_axis(array.shape), 1) for array in (values, out))
-            inside = out[:, :, *place]
-            inside[...] = values if values.shape == inside.shape else resize_pictures(values, *inside.shape[2:])
-        else:
-            out[:, *place] = values.reshape(out[:, *place].shape)
+def _fit_column(column: Column, target: _Target, label: str) -> tuple[Column, Column]:
+    """The column in the target's layout, and its mask."""
+    fit, mask = partial(_fit_steps, target, label), partial(_mark_real, target, label, column)
+    picture = is_picture(target.layout.shape)
+    return (
+        Computed([column], fit, token=repr(target), layout=target.layout, resizes=picture),
+        Computed([range(len(column))], mask, token=("mask", repr(target), column), layout=target.mask),
+    )
 
 
-class _Mask(Column):
-    def __init__(self, fitted: _Fitted, target: _Target) -> None:
-        super().__init__(len(fitted), *target.mask)
-        self._fitted, self._key_, self._stable_ = fitted, ("mask", fitted._key_), True
+def _find_place(target: _Target, label: str, layout: Layout) -> tuple[slice, ...]:
+    """Where a step of this layout goes. Raises if the target cannot hold it."""
+    (own, dtype), (wanted, wanted_dtype) = layout, target.layout
+    if is_picture(wanted):
+        fits = is_picture(own) and _upright(own)[0] == _upright(wanted)[0]
+    else:
+        fits = not own or (len(own) == len(wanted) and all(map(int.__le__, own, wanted)))
+    if not fits or not np.can_cast(dtype, wanted_dtype, "same_kind" if wanted_dtype.kind == "f" else "safe"):
+        raise DataError(
+            f"{label} is {layout}, which {target.layout} cannot hold; "
+            f"give conform another {'dtype' if fits else 'shape'} for it."
+        )
+    return target.place(own)
 
-    def read(self, steps: Ints, out: Array) -> None:
-        out[...] = False
-        out[:, *(self._fitted.place() if self.step_shape else ())] = True
+
+def _fit_steps(target: _Target, label: str, values: Array) -> Array:
+    place, (shape, dtype) = _find_place(target, label, layout_of(values)), target.layout
+    if not is_picture(shape):
+        padded = np.zeros((len(values), *shape), dtype)
+        padded[:, *place] = values.reshape(padded[:, *place].shape)
+        return padded
+    pictures = np.moveaxis(values, channel_axis(values.shape), 1)
+    height, width = (side.stop - side.start for side in place)
+    if pictures.shape[2:] != (height, width):
+        pictures = resize_pictures(pictures, int(height), int(width))
+    if target.proportional:
+        framed = np.zeros((len(values), *shape), dtype)
+        np.moveaxis(framed, channel_axis(shape), 1)[:, :, *place] = pictures
+        return framed
+    return np.moveaxis(pictures, 1, channel_axis(shape))
 
 
-class _Zeros(Column):
-    def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        super().__init__(length, step_shape, dtype)
-        self._key_, self._stable_ = ("zeros", self.shape, self.dtype.str), True
+def _mark_real(target: _Target, label: str, column: Column, steps: Ints) -> Array:
+    """The mask of one step, which is that of all."""
+    mask = np.zeros(target.mask.shape, bool)
+    mask[_find_place(target, label, column._layout_()) if mask.ndim else ()] = True
+    return mask
 
-    def read(self, steps: Ints, out: Array) -> None:
-        out[...] = 0
+
+def _zeros(length: int, layout: Layout) -> Column:
+    return Computed([range(length)], _give_zero, token=("zeros", str(layout)), layout=layout)
+
+
+def _give_zero(steps: Ints) -> int:
+    return 0

@@ -10,8 +10,9 @@ import numpy as np
 from episodepipes.base.errors import DataError, lists_of_names
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.cutting import Reordered, cut_up, rows_of
+from episodepipes.core.cutting import cut_up, rows_of
 from episodepipes.core.episode import Episode, Several, expect_episode
+from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.flat.boundaries import Stretches, read_flags
 from episodepipes.pipes.opening import Opener
@@ -140,7 +141,7 @@ class cut(Divider):
             return episode
         if self.final:
             raise DataError(f"{episode.location}: the rows of its episodes are mixed, so final= cannot place its rows.")
-        return replace(episode, columns={key: Reordered(column, rows) for key, column in episode.columns.items()})
+        return replace(episode, columns={key: Rows(column, rows) for key, column in episode.columns.items()})
 
     def _listed(self, episode: Episode) -> Ints:
         total, where = len(episode), episode.location

@@ -9,7 +9,7 @@ from episodepipes.base.errors import functions
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.renaming import add_columns
-from episodepipes.pipes.derived import Derivation, DerivedColumn, DerivedSteps
+from episodepipes.reading.derived import derived_column
 
 
 @dataclass(eq=False)
@@ -47,8 +47,7 @@ class derive(EpisodeMap):
         for name in inputs:
             if name not in episode and name not in episode.meta_columns:
                 raise missing_key(episode, name)
-        derivation = Derivation(episode, self.key, self.function, inputs)
-        column = (DerivedSteps if self.per_step else DerivedColumn)(derivation, self._token)
+        column = derived_column(episode, self.key, self.function, inputs, token=self._token, whole=not self.per_step)
         meta = {key: value for key, value in episode.meta_columns.items() if key != self.key}
         columns = add_columns(episode.columns, {self.key: column})
         return replace(episode, columns=columns, meta_columns=meta, schema=episode.schema.forget(self.key))

@@ -7,9 +7,10 @@ import numpy as np
 from episodepipes.base.errors import quoted
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.encoded import EncodedColumn, FromColumns
 from episodepipes.core.episode import Episode
+from episodepipes.core.rows import base_of
 from episodepipes.formats.npz import arrays as npz
-from episodepipes.reading.encoded import EncodedColumn, FromColumns
 from episodepipes.storage.file import File
 
 _SMALL = 2**20  # bytes of a stored column that cost too little to leave unread
@@ -46,7 +47,7 @@ class Comparison:
         if (source := npz.stored_array(column)) is not None:
             copied = (source.header, source.member.crc) == (array.header, array.member.crc)
             return copied or _equal(source.values(), array.values())
-        base, _ = column._base_()
+        base, _ = base_of(column)
         if isinstance(base, ArrayColumn):
             return _equal(self._values(episode, key), array.values())
         if isinstance(base, EncodedColumn) and not isinstance(base, FromColumns):

@@ -3,23 +3,23 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, StorageError, one_of, quoted
-from episodepipes.base.session import Session
 from episodepipes.chain.stage import Stage
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs
+from episodepipes.core.arrays import Array
+from episodepipes.core.column import Column
+from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.mapped import Mapped
-from episodepipes.core.slices import Extent, Slice, sliced, untrimmed_extent
+from episodepipes.core.rows import INDEX, Rows
+from episodepipes.core.slices import Extent, sliced, untrimmed_extent, unwrap
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.pipes.opening import Opener
 from episodepipes.pipes.source import source
-from episodepipes.reading.encoded import FromColumns
 from episodepipes.storage.file import File, Location, as_file, is_absent
 
 _FEW_ROWS = 3  # that may be cut however short the episode, as recorders do not start together
@@ -86,8 +86,8 @@ class join(Opener[Episode]):
             )
         if self.align == "nearest":
             assert self.on is not None and self.tolerance is not None
-            rows = NearestRows(episode, timed, self.on, self.tolerance)
-            added: Mapping[str, Column] = {key: Picked(column, rows) for key, column in partner.columns.items()}
+            rows = _nearest_rows(episode, timed, self.on, self.tolerance)
+            added: Mapping[str, Column] = {key: Rows(column, rows) for key, column in partner.columns.items()}
         else:
             episode, aligned = self._aligned(episode, partner)
             added = aligned.columns
@@ -187,67 +187,43 @@ class join(Opener[Episode]):
 def _lost_frames(episode: Episode) -> int:
     """Count the frames before the first that decodes, if the episode was opened from a video."""
     for column in episode.columns.values():
-        while isinstance(column, Slice | Mapped):
-            column = column._column  # noqa: SLF001
-        if isinstance(column, FramesColumn) and column.video.file == episode.file:
-            return column.video.orphans
+        *_, base = unwrap(column)
+        if isinstance(base, FramesColumn) and base.video.file == episode.file:
+            return base.video.orphans
     return 0
 
 
-class NearestRows(FromColumns):
+def _nearest_rows(episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> Column:
     """For each step of an episode, the partner's row that is nearest in time; of two, the earlier."""
-
-    def __init__(self, episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> None:
-        self._episode, self._partner, self._on, self._tolerance = episode, partner, on, tolerance
-        self._sources = [episode[on[0]], partner[on[1]]]
-        super().__init__(len(episode), (), np.int64, identity=(self._sources, len(episode), len(partner)))
-        self._matched()  # so that a gap shows now
-
-    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        return self._matched()
-
-    def _matched(self) -> Array:
-        episode, partner = self._episode, self._partner
-        times, theirs = _times(episode, self._on[0]), _times(partner, self._on[1])
-        if not len(theirs):
-            raise DataError(f"{partner.location}: has no rows to match with {episode.location}.")
-        if len(back := np.flatnonzero(~(theirs[1:] >= theirs[:-1]))):
-            raise DataError(f'{partner.location}: "{self._on[1]}" does not rise from row {back[0]} to the next.')
-        after = np.minimum(theirs.searchsorted(times), len(theirs) - 1)
-        before = np.maximum(after - 1, 0)
-        rows = np.where(abs(theirs[after] - times) < abs(theirs[before] - times), after, before)
-        rounding = 4 * np.spacing(abs(times)) if times.dtype.kind == "f" else 0
-        if len(far := np.flatnonzero(~(abs(theirs[rows] - times) <= self._tolerance + rounding))):
-            raise DataError(
-                f"{episode.location}: step {far[0]} is at {times[far[0]]}, but the nearest row of {partner.location} "
-                f"is at {theirs[rows[far[0]]]}, beyond tolerance={self._tolerance} ({len(far)} steps are). "
-                "If the clocks differ in unit or start, derive() a key that agrees."
-            )
-        return rows
+    times, match = [episode[on[0]], partner[on[1]]], partial(_match_times, episode, partner, on, tolerance)
+    match(*(column[:] for column in times))  # so that a gap shows now
+    return Computed(times, match, token=("nearest", len(partner)), layout=INDEX, length=len(episode), whole=True)
 
 
-def _times(episode: Episode, key: str) -> Array:
-    times: Array = episode[key][: len(episode)]
+def _match_times(
+    episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float, times: Array, theirs: Array
+) -> Array:
+    times, theirs = _check_times(episode, on[0], times), _check_times(partner, on[1], theirs)
+    if not len(theirs):
+        raise DataError(f"{partner.location}: has no rows to match with {episode.location}.")
+    if len(back := np.flatnonzero(~(theirs[1:] >= theirs[:-1]))):
+        raise DataError(f'{partner.location}: "{on[1]}" does not rise from row {back[0]} to the next.')
+    after = np.minimum(theirs.searchsorted(times), len(theirs) - 1)
+    before = np.maximum(after - 1, 0)
+    rows = np.where(abs(theirs[after] - times) < abs(theirs[before] - times), after, before)
+    rounding = 4 * np.spacing(abs(times)) if times.dtype.kind == "f" else 0
+    if len(far := np.flatnonzero(~(abs(theirs[rows] - times) <= tolerance + rounding))):
+        raise DataError(
+            f"{episode.location}: step {far[0]} is at {times[far[0]]}, but the nearest row of {partner.location} "
+            f"is at {theirs[rows[far[0]]]}, beyond tolerance={tolerance} ({len(far)} steps are). "
+            "If the clocks differ in unit or start, derive() a key that agrees."
+        )
+    return rows
+
+
+def _check_times(episode: Episode, key: str, values: Array) -> Array:
+    """The times of an episode's steps, as one number each."""
+    times = values[: len(episode)]
     if times.dtype.kind not in "iuf" or times.size != len(times):
         raise DataError(f'{episode.location}: "{key}" is {episode[key]._layout_()}, where times are one number a step.')
     return times.reshape(-1).astype(np.float64 if times.dtype.kind == "f" else np.int64)
-
-
-class Picked(Column):
-    """Another column's rows, as `rows` picks them."""
-
-    def __init__(self, column: Column, rows: NearestRows) -> None:
-        self._column, self._rows, self._length_ = column, rows, len(rows)
-        self._key_, self._stable_ = (column._key_, rows._key_), column._stable_
-
-    def _layout_(self) -> Layout:
-        return self._column._layout_()
-
-    def _needs_(self, start: int, stop: int) -> Needs:
-        if self._column._needs_(0, 1)[1]:
-            return self._column._needs_(0, len(self._column))
-        rows = self._rows[start:stop]
-        return self._column._needs_(int(rows.min()), int(rows.max()) + 1)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        out[...] = self._column._take_(self._rows[steps])

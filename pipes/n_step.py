@@ -11,12 +11,13 @@ from episodepipes.base.errors import DataError, at_least, one_of, quoted
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
+from episodepipes.core.encoded import FromColumns
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
-from episodepipes.core.slices import Slice, piece
+from episodepipes.core.rows import Slice
+from episodepipes.core.slices import piece
 from episodepipes.formats.flat.boundaries import as_flags
 from episodepipes.pipes.filter import Skip
 from episodepipes.pipes.pieces import Cutter
-from episodepipes.reading.encoded import FromColumns
 
 
 @dataclass(eq=False)

@@ -5,16 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import torch
 
 from episodepipes.base.errors import quoted
 from episodepipes.chain.bases import Context, Map
 from episodepipes.chain.pipe import Pipe
-from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
+from episodepipes.core.computed import Computed, float32_layout
 from episodepipes.core.episode import Episode
-from episodepipes.core.mapped import Mapped
 from episodepipes.pipes.entries import changed
 from episodepipes.statistics.saved import Stats
 from episodepipes.statistics.scaling import Scaling
@@ -98,17 +97,9 @@ class normalize(Map[Any, Any]):
     def apply(self, item: Any, context: Context) -> Any:
         if not isinstance(item, Episode):
             return changed(item, {key: partial(self.forward, key) for key in self._scalings}, "normalize")
-        scaled = {key: _Scaled(item[key], scaling) for key, scaling in self._scalings.items()}
+        scaled = {key: _scale_column(item[key], scaling) for key, scaling in self._scalings.items()}
         return replace(item, columns={**item.columns, **scaled})
 
 
-class _Scaled(Mapped):
-    def __init__(self, column: Column, scaling: Scaling) -> None:
-        super().__init__(column, scaling.token)
-        self._scaling = scaling
-
-    def _layout_(self) -> Layout:
-        return Layout(self._column.step_shape, np.dtype(np.float32))
-
-    def read(self, steps: Ints, out: Array) -> None:
-        out[...] = self._scaling.forward(self._column._take_(steps))
+def _scale_column(column: Column, scaling: Scaling) -> Column:
+    return Computed([column], scaling.forward, token=scaling.token, layout=partial(float32_layout, column))

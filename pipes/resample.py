@@ -1,17 +1,21 @@
 """Episodes at another rate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, lists_of_names
 from episodepipes.chain.bases import Context, Map
 from episodepipes.core.arrays import SAME_TIME, Array, Ints, Layout, nearest_steps
-from episodepipes.core.column import Column, Needs, held
+from episodepipes.core.column import Column, held
+from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, LazyColumns, expect_episode, keys_under, missing_key, rate_of
-from episodepipes.pipes.subsample import Merged, merges
+from episodepipes.core.rows import INDEX, Rows
+from episodepipes.pipes.subsample import merge_column, merges
 
 
 @dataclass(eq=False)
@@ -59,48 +63,50 @@ class resample(Map[Episode, Episode]):
 
         def column(key: str) -> Column:
             if key in merged:
-                return Merged(episode[key], steps, length, merged[key], stride, SAME_TIME)
-            return (_Between if key in smooth else _Nearest)(episode[key], steps, length, stride)
+                return merge_column(episode[key], steps, length, merged[key], stride, SAME_TIME)
+            return (_interpolate if key in smooth else _pick_nearest)(episode[key], _Pace(steps, length, stride))
 
         return replace(episode, length=length, columns=LazyColumns(episode.keys(), column), meta_columns=meta)
 
 
-class _Nearest(Column):
-    """A final row stays the final row."""
+class _Pace(NamedTuple):
+    """How `length` new steps lie among `steps` old ones. A final row stays the final row."""
 
-    def __init__(self, column: Column, steps: int, length: int, stride: float) -> None:
-        self._column, self._steps, self._count, self._stride = column, steps, length, stride
-        self._length_, self._stable_ = length + len(column) - steps, column._stable_
-        self._key_ = type(self).__name__, column._key_, steps, stride
+    steps: int
+    length: int
+    stride: float
 
-    def _places(self, steps: Ints) -> Array:
-        """Among the old steps."""
-        return np.where(steps < self._count, np.minimum(steps * self._stride, self._steps - 1), self._steps)
+    def places(self, new: Ints) -> Array:
+        """Where new steps lie among the old."""
+        return np.where(new < self.length, np.minimum(new * self.stride, self.steps - 1), self.steps)
 
-    def _layout_(self) -> Layout:
-        return self._column._layout_()
-
-    def _needs_(self, start: int, stop: int) -> Needs:
-        first, last = self._places(np.array([start, stop - 1])).tolist()
-        return self._column._needs_(math.floor(first), math.ceil(last) + 1)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        rows = nearest_steps(self._places(steps))
-        if self._stride > 1:  # so they are distinct, and need no copy
-            self._column._fill_(rows, out)
-        else:
-            out[...] = self._column._take_(rows)
+    def new_rows(self, column: Column) -> range:
+        return range(self.length + len(column) - self.steps)
 
 
-class _Between(_Nearest):
-    def _layout_(self) -> Layout:
-        shape, dtype = self._column._layout_()
-        if dtype.kind not in "iuf":
-            raise DataError(f"resample cannot interpolate between steps of {dtype}.")
-        return Layout(shape, np.result_type(dtype, np.float32))
+def _pick_nearest(column: Column, pace: _Pace, rounding: Callable[[Array], Array] = nearest_steps) -> Column:
+    """For each new step, the old one that its place rounds to."""
+    round_places = partial(_round_places, pace, rounding)
+    return Rows(column, Computed([pace.new_rows(column)], round_places, token=(rounding.__name__, pace), layout=INDEX))
 
-    def read(self, steps: Ints, out: Array) -> None:
-        places = self._places(steps)
-        before, after = np.floor(places).astype(np.int64), np.ceil(places).astype(np.int64)
-        low, high = np.split(self._column._take_(np.append(before, after)).astype(np.float64), 2)
-        out[...] = low + (places - before).reshape(-1, *[1] * (low.ndim - 1)) * (high - low)
+
+def _round_places(pace: _Pace, rounding: Callable[[Array], Array], new: Ints) -> Array:
+    return rounding(pace.places(new))
+
+
+def _interpolate(column: Column, pace: _Pace) -> Column:
+    inputs: list[Column | range] = [_pick_nearest(column, pace, rounding) for rounding in (np.floor, np.ceil)]
+    inputs.append(pace.new_rows(column))
+    return Computed(inputs, partial(_blend_steps, pace), token="between", layout=partial(_blended_layout, column))
+
+
+def _blend_steps(pace: _Pace, before: Array, after: Array, new: Ints) -> Array:
+    low, high, shares = before.astype(np.float64), after.astype(np.float64), pace.places(new) % 1
+    blended: Array = low + shares.reshape(-1, *[1] * (low.ndim - 1)) * (high - low)
+    return blended
+
+
+def _blended_layout(column: Column) -> Layout:
+    if column.dtype.kind not in "iuf":
+        raise DataError(f"resample cannot interpolate between steps of {column.dtype}.")
+    return Layout(column.step_shape, np.result_type(column.dtype, np.float32))

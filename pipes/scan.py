@@ -11,12 +11,12 @@ from episodepipes.chain.bases import Context, Executor, Map
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints, layout_of
 from episodepipes.core.column import Column, ConstantColumn
+from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import piece
 from episodepipes.pipes.filter import Skip
 from episodepipes.pipes.pieces import Cutter
 from episodepipes.pipes.scanning.results import Functions, Results
-from episodepipes.reading.encoded import EncodedColumn
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.arrays import Array, Layout, as_array, layout_of
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.walking import part_length, parts_of
@@ -20,7 +21,6 @@ from episodepipes.pipes.collate import collate
 from episodepipes.pipes.map import map
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.source import source
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.statistics.saved import Stats
 from episodepipes.statistics.tally import Tally, looks_like_a_picture
 

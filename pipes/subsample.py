@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from episodepipes.base.errors import at_least, lists_of_names, one_of
 from episodepipes.base.names import keys_named
-from episodepipes.base.session import Session
 from episodepipes.chain.bases import Context, Map
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs, held
+from episodepipes.core.arrays import Array
+from episodepipes.core.column import Column, held
+from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.rows import INDEX, Rows
 from episodepipes.formats.usual_names import END_FLAGS, REWARDS, START_FLAGS
-from episodepipes.reading.encoded import FromColumns
 
 _FLAGS = (*START_FLAGS, *END_FLAGS, "end", "trunc")
 _NESTED_FLAGS = (*START_FLAGS, *END_FLAGS, "success", "is_success")
@@ -63,9 +64,9 @@ class subsample(Map[Episode, Episode]):
         columns: dict[str, Column] = {}
         for key, column in episode.columns.items():
             final = not self.offset and len(column) > steps
-            columns[key] = Strided(column, self.k, length + final, steps - 1 + final)
+            columns[key] = _stride_column(column, self.k, length + final, steps - 1 + final)
         for key, merge in merges(episode, self.sum, self.flags, self.product).items():
-            columns[key] = Merged(episode[key], steps, length, merge, self.k, (self.k - 1) * self.offset)
+            columns[key] = merge_column(episode[key], steps, length, merge, self.k, (self.k - 1) * self.offset)
         meta = dict(episode.meta_columns)
         if "fps" in meta and meta["fps"].dtype.kind in "iuf":
             meta["fps"] = held(episode.meta["fps"] / self.k)
@@ -92,37 +93,24 @@ def _find_flags(episode: Episode) -> list[str]:
     return [*keys_named(_FLAGS, episode), *nested]
 
 
-class Strided(Column):
-    """Every `k`-th row, and none past `last`."""
-
-    def __init__(self, column: Column, k: int, length: int, last: int) -> None:
-        self._column, self._k, self._length_, self._last = column, k, length, last
-        self._key_, self._stable_ = ("strided", column._key_, k, length, last), column._stable_
-
-    def _layout_(self) -> Layout:
-        return self._column._layout_()
-
-    def _needs_(self, start: int, stop: int) -> Needs:
-        return self._column._needs_(min(start * self._k, self._last), min((stop - 1) * self._k, self._last) + 1)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        self._column._fill_(np.minimum(steps * self._k, self._last), out)
+def _stride_column(column: Column, k: int, length: int, last: int) -> Column:
+    """`length` of a column's rows: every `k`-th, and none past `last`."""
+    if (length - 1) * k <= last:
+        return Rows(column, range(0, length * k, k))
+    rows = Computed([range(0, length * k, k)], partial(np.minimum, last), token=("at most", last), layout=INDEX)
+    return Rows(column, rows)
 
 
-class Merged(FromColumns):
+def merge_column(column: Column, steps: int, length: int, merge: np.ufunc, stride: float, shift: float) -> Column:
     """Old step i goes into new step `(i + shift) // stride`. A new step that gets none is 0, or 1 in a product."""
+    function = partial(_merge_steps, steps, length, merge, stride, shift)
+    return Computed([column], function, token=(merge.__name__, steps, stride, shift), length=length, whole=True)
 
-    cheap_below = np.inf
 
-    def __init__(self, column: Column, steps: int, length: int, merge: np.ufunc, stride: float, shift: float) -> None:
-        super().__init__(length, identity=("merged", merge.__name__, column, steps, stride, shift))
-        self._sources, self._steps, self._merge, self._stride, self._shift = [column], steps, merge, stride, shift
-
-    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        values = self._sources[0][: self._steps]
-        owners = ((np.arange(self._steps) + self._shift) // self._stride).astype(np.int64)
-        filled, starts = np.unique(owners, return_index=True)
-        found = self._merge.reduceat(values, starts) if len(values) else values
-        merged = np.full((len(self), *found.shape[1:]), self._merge is np.multiply, found.dtype)
-        merged[filled] = found
-        return merged
+def _merge_steps(steps: int, length: int, merge: np.ufunc, stride: float, shift: float, values: Array) -> Array:
+    owners = ((np.arange(steps) + shift) // stride).astype(np.int64)
+    filled, starts = np.unique(owners, return_index=True)
+    found = merge.reduceat(values[:steps], starts) if steps else values[:0]
+    merged = np.full((length, *found.shape[1:]), merge is np.multiply, found.dtype)
+    merged[filled] = found
+    return merged

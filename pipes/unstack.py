@@ -11,14 +11,15 @@ from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_steps
 from episodepipes.core.column import Column, page_length
-from episodepipes.core.cutting import Pieces, Reordered, rows_of
+from episodepipes.core.cutting import Pieces, rows_of
+from episodepipes.core.encoded import ByteRanges, EncodedColumn, FromColumns
 from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.flat.axes import count_steps_in_lists, keys_of_steps, usual_width
 from episodepipes.formats.flat.boundaries import read_flags
 from episodepipes.pipes.cut import Divider, read_counts
-from episodepipes.reading.encoded import ByteRanges, EncodedColumn, FromColumns
 
 
 @dataclass(eq=False)
@@ -76,7 +77,7 @@ class unstack(Divider):
         for key, column in episode.columns.items():
             final = len(column) - len(episode)
             if widths.get(key) == count:
-                columns[key] = Reordered(Unstacked(column), orders[len(column)]), np.arange(count) * len(column), final
+                columns[key] = Rows(Unstacked(column), orders[len(column)]), np.arange(count) * len(column), final
             else:
                 columns[key] = column, np.zeros(count, np.int64), final
         each = {

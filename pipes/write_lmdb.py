@@ -11,10 +11,10 @@ from episodepipes.chain.bases import Context, Executor, Map, Stream
 from episodepipes.chain.link import Traits
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.stage import Stage
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, expect_episode, missing_key
 from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.format import Keys
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.file import Location, resolve
 from episodepipes.storage.lmdb_writer import new_database
 

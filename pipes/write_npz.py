@@ -18,6 +18,7 @@ from episodepipes.chain.link import Traits
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
 from episodepipes.formats.common import zips
@@ -25,7 +26,6 @@ from episodepipes.formats.npz import arrays as npz
 from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.exported import Comparison
 from episodepipes.pipes.filter import Sieve, Skip
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import File, Location, below, file_at, resolve
 from episodepipes.storage.writing import Target, target

@@ -28,11 +28,11 @@ import psutil
 import torch
 
 import episodepipes as ep
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.formats.common import npy, pickles
 from episodepipes.formats.rlds.records import checksum
 from episodepipes.formats.video import index as video_index
 from episodepipes.formats.video.columns import FramesColumn
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.remote import index
 from episodepipes.testing import episodes, made_formats
 from videos import write_video

@@ -17,6 +17,7 @@ from episodepipes.chain.report import JobError, Report
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.tables import EpisodeMap, TableStage
 from episodepipes.core.column import Column
+from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
@@ -76,7 +77,6 @@ from episodepipes.pipes.unstack import unstack
 from episodepipes.pipes.write_lerobot import write_lerobot
 from episodepipes.pipes.write_lmdb import write_lmdb
 from episodepipes.pipes.write_npz import write_npz
-from episodepipes.reading.encoded import EncodedColumn
 from episodepipes.reading.format import Format
 from episodepipes.statistics.saved import Stats
 from episodepipes.storage.file import File

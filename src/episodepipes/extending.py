@@ -19,19 +19,20 @@ from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column, held
+from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
+from episodepipes.core.encoded import ByteRanges, EncodedColumn
 from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under, rate_of
 from episodepipes.core.inference import USUAL_NAMES
+from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.pictures import channel_axis, is_picture
+from episodepipes.core.rows import Rows, Slice
 from episodepipes.core.schema import About, Meaning, Schema
-from episodepipes.core.slices import Slice
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.walking import parts_of
-from episodepipes.reading.encoded import ByteRanges, EncodedColumn
 from episodepipes.reading.format import Format
-from episodepipes.reading.lazy import LazyColumn
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.statistics.tally import Tally
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.collector import collector_paused
@@ -52,6 +53,7 @@ __all__ = [
     "ChangedError",
     "CodecError",
     "Column",
+    "Computed",
     "DataError",
     "DataWarning",
     "EncodedColumn",
@@ -73,6 +75,7 @@ __all__ = [
     "PerProcess",
     "PipeError",
     "Places",
+    "Rows",
     "Schema",
     "Session",
     "Slice",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from episodepipes.reading.cache import BlockCache
+from episodepipes.core.blocks.cache import MemoryCache
 
 
 class Tens(ep.EncodedColumn):
@@ -26,7 +26,7 @@ class Tens(ep.EncodedColumn):
 
 
 def test_the_cache_keeps_the_most_recent_blocks_within_its_bytes():
-    cache, decoded = BlockCache(250), []
+    cache, decoded = MemoryCache(250), []
     for key in "abacab":
         if cache.find(key) is None:
             decoded.append(key)

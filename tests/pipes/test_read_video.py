@@ -10,8 +10,8 @@ import pytest
 
 import episodepipes as ep
 import support
+from episodepipes.core.blocks import groups
 from episodepipes.formats.video import frames, pool
-from episodepipes.reading import pages
 from episodepipes.testing.made_research import write_mp4
 from support import resources, run_script
 from videos import decoded, numbers, packet_places, painted, remux, write_video
@@ -285,7 +285,7 @@ def test_the_same_rows_fail_on_any_workers(made, tmp_path, workers):
 
 
 def test_a_long_group_is_cached_in_parts(made, monkeypatch):
-    monkeypatch.setattr(pages, "_LARGEST_PAGE", 5 * 48 * 64 * 3)
+    monkeypatch.setattr(groups, "_LARGEST_PAGE", 5 * 48 * 64 * 3)
     check_any_order(made("h264"), decoded(made("h264")))
 
 

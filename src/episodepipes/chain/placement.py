@@ -9,9 +9,9 @@ import numpy as np
 from episodepipes.base.errors import DataError, DataWarning, at_least, none_or_at_least, one_of, quoted
 from episodepipes.base.progress import SlowProgress
 from episodepipes.core.arrays import Array, as_array
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
-from episodepipes.reading.pages import scratch_reading
 
 PerStep = str | Callable[[Episode], Any]
 Pad = Literal["start", "end", "both"] | None

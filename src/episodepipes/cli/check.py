@@ -15,6 +15,7 @@ from episodepipes.chain.bases import Executor
 from episodepipes.cli.apart import each_apart
 from episodepipes.cli.dataset import Dataset, advice
 from episodepipes.cli.result import Result
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.walking import part_length, parts_of
@@ -24,7 +25,6 @@ from episodepipes.formats.lmdb.format import Lmdb
 from episodepipes.pipes.map import map
 from episodepipes.pipes.open_dataset import open_recognised
 from episodepipes.pipes.source import source
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.storage.file import File
 
 _MOST_SHOWN = 100

@@ -7,10 +7,10 @@ from episodepipes.base.errors import DataError
 from episodepipes.base.progress import SlowProgress
 from episodepipes.cli.dataset import Dataset
 from episodepipes.core.arrays import Layout
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.open_dataset import open_recognised
-from episodepipes.reading.pages import scratch_reading
 
 SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening their videos
 

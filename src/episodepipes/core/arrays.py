@@ -1,5 +1,6 @@
 """The array types that everything else speaks in."""
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -90,3 +91,13 @@ def _only_numbers(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_only_numbers, value))
     return isinstance(value, bool | int | float | np.number)
+
+
+def copy_steps(whole: Array, steps: Ints, out: Array) -> None:
+    """Copy some steps of an array in memory into `out`."""
+    if whole.dtype.hasobject:
+        out[...] = copy.deepcopy(whole[steps])  # the reader may change what it gets
+    elif whole.flags.c_contiguous:
+        whole.take(steps, 0, out, "clip")  # the default mode would go through a buffer
+    else:
+        out[...] = whole[steps]  # take would first copy the whole array

@@ -1,19 +1,23 @@
 """One key of an episode, over time."""
 
-import copy
+import itertools
 import operator
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import PipeError
-from episodepipes.core.arrays import Array, Ints, Layout, as_array, as_step
+from episodepipes.base.per_process import PerProcess
+from episodepipes.core.arrays import Array, Ints, Layout, as_array, as_step, copy_steps
+from episodepipes.core.blocks.cuts import Blocks
 from episodepipes.storage.downloads import Download
+
+T = TypeVar("T")
 
 SMALL_STEP = 4096  # bytes
 _PAGE = 2**16  # bytes that cost about as little to read as one small step does
@@ -40,14 +44,8 @@ class Column(ABC):
     _stable_ = False
     """Whether its steps never change and may be read unasked, so that they can be kept."""
 
-    _built_in_: ClassVar[bool]
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._built_in_ = cls.__module__.startswith("episodepipes.")
-
     def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        self._length_ = length
+        self._length_, self._key_ = length, unique_token()
         self._known_layout_ = Layout(tuple(step_shape), np.dtype(dtype))
 
     @abstractmethod
@@ -55,41 +53,41 @@ class Column(ABC):
         """Fill the C-contiguous `out` with `steps`, which are in range, ascending, distinct and at least one."""
 
     def _fill_(self, steps: Ints, out: Array) -> None:
-        """How the library calls `read`. A user's may return its rows, and must not leave `out` unwritten."""
-        if self._built_in_:
-            self.read(steps, out)
-        else:
-            read_checked(partial(self.read, steps, out), out, f"{type(self).__name__}.read")
+        fill_steps(self, steps, out)
+
+    def _take_(self, steps: Ints) -> Array:
+        return read_steps(self, steps)
+
+    def _base_(self) -> tuple["Column", int]:
+        from episodepipes.core.rows import base_of
+
+        return base_of(self)
 
     @cached_property
     def _key_(self) -> Hashable:
         """Names the content in a cache."""
-        return uuid.uuid4().hex
+        return unique_token()
 
-    def _layout_(self) -> Layout:
-        """Overridden by columns that must read something to know it."""
+    def _layout_(self, near: int = 0) -> Layout:
+        """The layout of a step. A column that must read something to know it reads the step `near`."""
         return self._known_layout_
+
+    def _blocks_(self) -> Blocks | None:
+        """The blocks through which the column is read, if it is decoded or cached."""
+        return None
+
+    def _block_of_(self, step: int) -> range:
+        """The steps that are best read along with this one."""
+        size = page_length(self._layout_())
+        return range(first := step - step % size, min(first + size, len(self)))
 
     def _needs_(self, start: int, stop: int) -> Needs:
         """What to download before these steps, which are at least one, are read. It is only a hint."""
         return [], True
 
-    def _in_one_block_(self, start: int, stop: int) -> bool:
-        """Whether downloading for any of these steps is known to serve all of them."""
-        return False
-
-    def _layout_near_(self, step: int) -> Layout:
-        """`_layout_`, for which a column of many episodes reads no other than this step's."""
-        return self._layout_()
-
-    def _base_(self) -> tuple["Column", int]:
-        """The column that holds its steps, which may span many episodes, and its first row there."""
-        return self, 0
-
-    def _block_of_(self, step: int) -> range:
-        """The steps that are best read along with this one."""
-        size = page_length(self._layout_())
-        return range(first := step - step % size, min(first + size, self._length_))
+    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
+        """These steps one by one, in whichever way costs least."""
+        return map(self.__getitem__, range(start, stop))
 
     @property
     def step_shape(self) -> tuple[int, ...]:
@@ -101,7 +99,7 @@ class Column(ABC):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self._length_, *self.step_shape)
+        return (len(self), *self.step_shape)
 
     def __len__(self) -> int:
         return self._length_
@@ -111,47 +109,92 @@ class Column(ABC):
         if time is Ellipsis:
             return self[:][index]
         if isinstance(time, slice):
-            return self._take_(np.arange(*time.indices(self._length_)))[:, *rest]
+            return read_steps(self, np.arange(*time.indices(len(self))))[:, *rest]
         if np.ndim(time) == 0:
-            step = self._take_(np.array([range(self._length_)[operator.index(time)]]))[0]
+            step = read_steps(self, np.array([range(len(self))[operator.index(time)]]))[0]
             return step[*rest] if rest else step
-        steps = _steps_of(np.asarray(time), self._length_)
-        values = self._take_(steps.ravel())
+        steps = steps_of(np.asarray(time), len(self))
+        shape, dtype = self._layout_()
+        values = np.empty((steps.size, *shape), dtype)
+        if steps.size:
+            read_once_each(partial(fill_steps, self), steps.ravel(), values)
         return values if steps.ndim == 1 and not rest else values[np.arange(steps.size).reshape(steps.shape), *rest]
 
-    def _take_(self, steps: Ints) -> Array:
-        distinct, back = (steps, None) if (steps[1:] > steps[:-1]).all() else np.unique(steps, return_inverse=True)
-        shape, dtype = self._layout_()
-        out = np.empty((len(distinct), *shape), dtype)
-        if len(distinct):
-            self._fill_(distinct, out)
-        return out if back is None else out[back]
-
     def __iter__(self) -> Iterator[Any]:
-        return self._walk_(0, self._length_)
-
-    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
-        """These steps one by one, in whichever way costs least."""
-        return map(self.__getitem__, range(start, stop))
+        return self._walk_(0, len(self))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {self._length_} steps>"
+        return f"<{type(self).__name__} of {len(self)} steps>"
 
 
-def _steps_of(index: Array, length: int) -> Ints:
+class AnyOrder(Column):
+    """One of the library's columns whose `read` also takes steps in any order, and with repeats."""
+
+
+def read_steps(column: Column, steps: Ints) -> Array:
+    """A new array of these steps, which are in range and may be in any order."""
+    shape, dtype = column._layout_()
+    out = np.empty((len(steps), *shape), dtype)
+    if len(steps):
+        fill_steps(column, steps, out)
+    return out
+
+
+def fill_steps(column: Column, steps: Ints, out: Array) -> None:
+    """Fill `out` with one or more steps, in any order. It is how the library calls `read`."""
+    if isinstance(column, AnyOrder):
+        column.read(steps, out)
+    else:
+        read_once_each(column.read if is_built_in(column) else partial(_read_users, column), steps, out)
+
+
+def read_once_each(read: Callable[[Ints, Array], T], steps: Ints, out: Array) -> T:
+    """Fill `out` with steps in any order, by a function that takes only ascending ones. Gives what that gives."""
+    if len(steps) == 1 or (steps[1:] > steps[:-1]).all():
+        return read(steps, out)
+    distinct, places = np.unique(steps, return_inverse=True)
+    values = np.empty((len(distinct), *out.shape[1:]), out.dtype)
+    result = read(distinct, values)
+    values.take(places, 0, out, "clip")
+    return result
+
+
+def _read_users(column: Column, steps: Ints, out: Array) -> None:
+    read_checked(partial(column.read, steps, out), out, f"{type(column).__name__}.read")
+
+
+def is_built_in(column: Column) -> bool:
+    """Whether the library wrote its class, so that what it reads need be neither checked nor copied."""
+    return type(column).__module__.startswith("episodepipes.")
+
+
+_process_token = PerProcess(lambda: uuid.uuid4().hex)
+_token_numbers = itertools.count()
+
+
+def unique_token() -> Hashable:
+    """A name that nothing else has, in any process or run."""
+    return _process_token.get(), next(_token_numbers)
+
+
+def steps_of(index: Array, length: int) -> Ints:
+    """The steps that a mask or an array of whole numbers chooses, none of them negative."""
     if index.dtype == bool and index.shape == (length,):
         return np.flatnonzero(index)
     if index.size and index.dtype.kind not in "iu":
-        raise IndexError(f"A column takes whole numbers or a mask of its {length} steps, not {index.dtype}.")
+        raise IndexError(
+            f"Steps are chosen by whole numbers or by a mask of all {length}, not by {index.dtype} {list(index.shape)}."
+        )
     if len(outside := index[(index >= length) | (index < -length)]):
         raise IndexError(f"Step {outside[0]} is out of bounds for a column of {length} steps.")
     return index.astype(np.int64) % max(length, 1)
 
 
 def page_length(layout: Layout) -> int:
+    """How many steps cost about as little to read as one."""
     return _PAGE // max(layout.nbytes, 1) if layout.nbytes <= SMALL_STEP else 1
 
 
@@ -167,12 +210,12 @@ def read_checked(read: Callable[[], object], out: Array, name: str) -> None:
     if returned is not None and not isinstance(returned, int):  # which may be a count of bytes
         rows = as_array(returned)
         if not np.may_share_memory(rows, out):
-            return _use(rows, out, name)
+            return _copy_returned(rows, out, name)
     if start is not None:
         raise PipeError(f"{name} left `out` unwritten. Assign to its elements, as in `out[...] = rows`.")
 
 
-def _use(rows: Array, out: Array, name: str) -> None:
+def _copy_returned(rows: Array, out: Array, name: str) -> None:
     if rows.shape != out.shape or not np.can_cast(rows.dtype, out.dtype, "same_kind"):
         raise PipeError(
             f"{name} returned {rows.dtype} {list(rows.shape)}, where {out.dtype} {list(out.shape)} was asked for. "
@@ -181,15 +224,15 @@ def _use(rows: Array, out: Array, name: str) -> None:
     out[...] = rows
 
 
-class ArrayColumn(Column):
+class ArrayColumn(AnyOrder):
     """Steps that are already in memory."""
 
     def __init__(self, array: Array) -> None:
         super().__init__(len(array), array.shape[1:], array.dtype)
-        self._array = array
+        self.array = array
 
     def read(self, steps: Ints, out: Array) -> None:
-        copy_steps(self._array, steps, out)
+        copy_steps(self.array, steps, out)
 
 
 class ConstantColumn(ArrayColumn):
@@ -201,13 +244,3 @@ class ConstantColumn(ArrayColumn):
 def held(value: Any) -> Column:
     """A value in memory, as a column of one step, for an episode's meta."""
     return ConstantColumn(np.array(as_step(value)[None]))
-
-
-def copy_steps(whole: Array, steps: Ints, out: Array) -> None:
-    """`read` for steps that are in memory."""
-    if whole.dtype.hasobject:
-        out[...] = copy.deepcopy(whole[steps])  # the reader may change what it gets
-    elif whole.flags.c_contiguous:
-        whole.take(steps, 0, out, "clip")  # the default mode would go through a buffer
-    else:
-        out[...] = whole[steps]  # take would first copy the whole array

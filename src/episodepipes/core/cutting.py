@@ -7,11 +7,10 @@ from functools import partial
 import numpy as np
 
 from episodepipes.base.errors import DataError
-from episodepipes.base.names import digest
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, ConstantColumn, Needs
+from episodepipes.core.arrays import Ints
+from episodepipes.core.column import Column, ConstantColumn
 from episodepipes.core.episode import Episode, LazyColumns, missing_key
-from episodepipes.core.slices import Slice
+from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 
 
@@ -52,29 +51,6 @@ def cut_up(episode: Episode, bounds: Ints, each: Sequence[str] = (), final: Sequ
     return Pieces(episode, np.diff(bounds), columns, {key: arrays[key] for key in each}).table()
 
 
-class Reordered(Column):
-    """The rows of another column in the order of `rows`, which are distinct."""
-
-    def __init__(self, column: Column, rows: Ints) -> None:
-        self._column, self._rows = column, rows
-        self._length_, self._stable_ = len(rows), column._stable_
-        self._key_ = "reordered", column._key_, digest(rows)
-
-    def _layout_(self) -> Layout:
-        return self._column._layout_()
-
-    def _needs_(self, start: int, stop: int) -> Needs:
-        rows = self._rows[start:stop]
-        return self._column._needs_(int(rows.min()), int(rows.max()) + 1)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        rows = self._rows[steps]
-        if (rows[1:] > rows[:-1]).all():
-            self._column._fill_(rows, out)
-        else:
-            out[...] = self._column._take_(rows)
-
-
 class Pieces:
     """`columns` has, for each key: the column of all pieces, each one's first row, and 1 if each has a final row."""
 
@@ -95,7 +71,8 @@ class Pieces:
             self._id(place),
             int(self._lengths[place]),
             LazyColumns(self._columns, partial(self._column, place)),
-            meta_columns=self._meta | {key: Slice(column, place, 1) for key, column in self._each.items()},
+            meta_columns=self._meta
+            | {key: Rows(column, range(place, place + 1)) for key, column in self._each.items()},
             location=f"{self._whole.location}, episode {place}",
             file=self._whole.file,
             source=self._whole.source,
@@ -107,4 +84,4 @@ class Pieces:
         start, length = int(starts[place]), int(self._lengths[place])
         is_last = place == len(self._lengths) - 1
         spare = is_last and key in self._whole and column is self._whole[key] and len(column) > len(self._whole)
-        return Slice(column, start, length + (final or spare))
+        return Rows(column, range(start, start + length + (final or spare)))

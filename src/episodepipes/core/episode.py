@@ -10,8 +10,8 @@ from episodepipes.base.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.arrays import Layout, as_step
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.inference import infer
+from episodepipes.core.rows import Slice
 from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema
-from episodepipes.core.slices import Slice
 from episodepipes.storage.file import File
 
 T = TypeVar("T")

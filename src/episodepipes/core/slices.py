@@ -2,54 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs
-from episodepipes.core.mapped import Mapped
+from episodepipes.core.column import Column
+from episodepipes.core.computed import Computed
+from episodepipes.core.lazy import LazyColumn
+from episodepipes.core.rows import Rows
 
 if TYPE_CHECKING:
     from episodepipes.core.episode import Episode
-
-
-class Slice(Column):
-    """`length` rows of another column, from `start`.
-
-    They are an episode's part of a column that spans many, or with `trimmed` what is left of an episode's own column.
-    """
-
-    def __init__(self, column: Column, start: int, length: int, *, trimmed: bool = False) -> None:
-        self._column, self._start, self._trimmed = column, start, trimmed
-        self._length_, self._stable_ = length, column._stable_
-        self._key_ = column._key_, start, length
-
-    def _layout_(self) -> Layout:
-        return self._column._layout_near_(self._start)
-
-    def _base_(self) -> tuple[Column, int]:
-        base, start = self._column._base_()
-        return base, start + self._start
-
-    def _block_of_(self, step: int) -> range:
-        block = self._column._block_of_(self._start + step)
-        return range(max(block.start - self._start, 0), min(block.stop - self._start, self._length_))
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, int | np.integer):  # of which some formats give each step in its own shape
-            return self._column[self._start + range(self._length_)[index]]
-        return super().__getitem__(index)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        self._column._fill_(steps + self._start, out)
-
-    def _needs_(self, start: int, stop: int) -> Needs:
-        downloads, complete = self._column._needs_(self._start + start, self._start + stop)
-        return downloads, complete or self._column._in_one_block_(self._start, self._start + self._length_)
-
-    def _walk_(self, start: int, stop: int) -> Iterator[Any]:
-        return self._column._walk_(self._start + start, self._start + stop)
 
 
 def sliced(episode: "Episode", start: int, length: int, *, extra: bool, trimmed: bool = False) -> "Episode":
@@ -57,7 +18,7 @@ def sliced(episode: "Episode", start: int, length: int, *, extra: bool, trimmed:
     columns = {}
     for key, column in episode.columns.items():
         rows = min(length + extra, len(column) - start)
-        columns[key] = column if rows == len(column) else Slice(column, start, rows, trimmed=trimmed)
+        columns[key] = column if rows == len(column) else Rows(column, range(start, start + rows), trimmed=trimmed)
     return replace(episode, length=length, columns=columns)
 
 
@@ -95,12 +56,26 @@ def untrimmed_extent(episode: "Episode") -> Extent | None:
 
 def _untrimmed(column: Column, first_step: int) -> Extent | None:
     extent, start, trimmed_off = None, 0, 0
-    while isinstance(column, Slice | Mapped):
-        inner = column._column  # noqa: SLF001
-        if isinstance(column, Slice):
-            start += column._start  # noqa: SLF001
-            if column._trimmed:  # noqa: SLF001
-                trimmed_off += column._start  # noqa: SLF001
-                extent = Extent(start, len(inner), len(inner))
-        column = inner
+    for view in unwrap(column):
+        if isinstance(view, Rows) and isinstance(view.index, range):
+            start += view.index.start
+            if view.trimmed:
+                trimmed_off += view.index.start
+                extent = Extent(start, len(view.base), len(view.base))
     return extent if trimmed_off == first_step else None
+
+
+def unwrap(column: Column) -> Iterator[Column]:
+    """A column, and each one below it that has the same steps at the same rate. No file is opened."""
+    while True:
+        yield column
+        if isinstance(column, Computed) and not column.whole and isinstance(column.inputs[0], Column):
+            column = column.inputs[0]
+        elif isinstance(column, Rows) and not isinstance(column, LazyColumn) and _is_contiguous(column):
+            column = column.base
+        else:
+            return
+
+
+def _is_contiguous(view: Rows) -> bool:
+    return isinstance(view.index, range) and view.index.step == 1

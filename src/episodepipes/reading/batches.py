@@ -14,19 +14,18 @@ import numpy as np
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Workspace
 from episodepipes.core.arrays import Array
+from episodepipes.core.blocks.batch import BatchCache
+from episodepipes.core.blocks.cache import MemoryCache
+from episodepipes.core.blocks.shared import SharedCache
 from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
 from episodepipes.core.table import EpisodeTable
 from episodepipes.libraries import torch
-from episodepipes.reading.cache import BlockCache
-from episodepipes.reading.copies import Copies
 from episodepipes.reading.gather import gather
 from episodepipes.reading.goals import targets_of
 from episodepipes.reading.key import Key, Request
-from episodepipes.reading.pages import Reading
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
-from episodepipes.reading.shared import SharedBlocks
 
 FIRST = "is_first"
 
@@ -78,7 +77,7 @@ class TableKeys:
 
     def key(self, name: str, request: Request) -> Key:
         if name not in self._keys:
-            with request.reading.cache.claim((self, name), wait=True):
+            with request.cache.memory.claim((self, name), wait=True):
                 if name not in self._keys:
                     self._keys[name] = Key(name, request, self._recurs)
         return self._keys[name]
@@ -111,7 +110,7 @@ class Kept:
     """What one `collate` keeps in one process, from batch to batch and from epoch to epoch."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._cache = capacity, BlockCache(capacity)
+        self._capacity, self._cache = capacity, MemoryCache(capacity)
         self._tables: WeakKeyDictionary[EpisodeTable | Episode, TableKeys] = WeakKeyDictionary()
         self.room = 1
         """How many batches are worth making as one."""
@@ -122,28 +121,27 @@ class Kept:
         owner = table if table._whole_ is None else table._whole_
         return self._tables.get(owner) or self._tables.setdefault(owner, TableKeys(recurs=True))
 
-    def reading(self, workspace: Workspace, scattered: bool, turn: Hashable) -> Reading:
+    def reading(self, workspace: Workspace, scattered: bool, turn: Hashable) -> BatchCache:
         """Worker processes share three quarters of the capacity, and split the rest."""
         shared = None
         if (descriptor := workspace.shared) is not None:
             shared = workspace.handles.get(
-                "shared", lambda: nullcontext(SharedBlocks(descriptor, self._capacity * 3 // 4))
+                "shared", lambda: nullcontext(SharedCache(descriptor, self._capacity * 3 // 4))
             )
             shared = shared if shared.capacity else None
         self._cache.capacity = self._capacity // (4 if shared else 1) // max(workspace.processes, 1)
-        return Reading(self._cache, shared, scattered, turn)
+        return BatchCache(self._cache, shared, scattered, turn)
 
 
 def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, list[Any]]:
     """Each field and each field's mask, with its value in each of the plan's batches. Records each field's layout."""
-    plan, copies, gathered, totals = request.plan, Copies(), [], request.session._totals_
+    plan, gathered, totals = request.plan, [], request.session._totals_
     targets = _targets(fields, keys, request) if fields.goals else {}
     for name, own in fields.by_key.items():
         began, key, listed = perf_counter(), keys.key(name, request), list(own.values())
         cells = [key.cells(plan, field, targets) for field in listed]
-        gathered.append((key, own, cells, gather(key, listed, cells, request, copies)))
+        gathered.append((key, own, cells, gather(key, listed, cells, request)))
         totals["key", name] += perf_counter() - began
-    copies.finish(request.session)
     found: dict[str, Any] = dict.fromkeys(fields.named)
     for key, own, cells, arrays in gathered:
         for (name, field), some, values in zip(own.items(), cells, arrays, strict=True):

@@ -10,15 +10,16 @@ import numpy as np
 from episodepipes.base.errors import DataError, PipeError, StorageError, printable
 from episodepipes.base.meter import HITS
 from episodepipes.base.session import Session, count
-from episodepipes.core.arrays import Array, Ints, layout_of
-from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.arrays import Array, Ints, Layout, layout_of
+from episodepipes.core.blocks.batch import BatchCache
+from episodepipes.core.blocks.fetch import fetch
+from episodepipes.core.column import ArrayColumn, Column, fill_steps, read_once_each
+from episodepipes.core.computed import Computed
 from episodepipes.core.episode import missing_key
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
-from episodepipes.reading.copies import Located
-from episodepipes.reading.encoded import EncodedColumn
-from episodepipes.reading.fetch import fetch
-from episodepipes.reading.pages import Reading
+from episodepipes.core.located import Located
+from episodepipes.core.rows import Rows, base_of, locate
 from episodepipes.reading.plan import Cells, ReadPlan, Targets, Wanted
 from episodepipes.reading.resident import Resident, blocks_with
 
@@ -29,20 +30,52 @@ class Request(NamedTuple):
     """What is being read, and with what."""
 
     plan: ReadPlan
-    reading: Reading
+    cache: BatchCache
     session: Session
+
+    def allocate(self, lead: tuple[int, ...], layout: Layout, skew: int = 0) -> Array:
+        """An array of steps in the worker's pool of memory. A large one starts `skew` bytes after a cache line."""
+        assert self.session._workspace_ is not None
+        return self.session._workspace_.memory.empty((*lead, *layout.shape), layout.dtype, skew)
 
 
 class Read(NamedTuple):
-    """Ascending rows of one base column, and which of the wanted rows they are."""
+    """Rows of one column that is no view, and which of the wanted rows they are."""
 
     column: Column
     rows: Ints
     part: slice
 
+    def layout(self) -> Layout:
+        return self.column._layout_(int(self.rows[0]))
+
+
+class ViewOfArray(NamedTuple):
+    """A column that is rows of one array in memory, as a buffer's are."""
+
+    column: Column
+    layout: Layout
+
+    @classmethod
+    def of(cls, column: Column) -> "ViewOfArray | None":
+        base = column
+        while isinstance(base, Rows):
+            base = base.base
+        return cls(column, column._layout_()) if isinstance(base, ArrayColumn | Located) else None
+
+    def locate(self, steps: Ints) -> tuple[Array, Ints]:
+        """The array, and each step's row in it; or a further axis of rows, which together make the step."""
+        column = self.column
+        while isinstance(column, Rows):
+            steps, column = column.rows_at(steps), column.base
+        if isinstance(column, Located):
+            return column.locate(steps)
+        assert isinstance(column, ArrayColumn)
+        return column.array, steps
+
 
 class Key:
-    """It lasts as long as its table, and serves all threads. Meta counts as a column of one step."""
+    """One key of a table. It lasts as long as that, and serves all threads. Meta counts as a column of one step."""
 
     def __init__(self, name: str, request: Request, recurs: bool) -> None:
         plan = request.plan
@@ -50,11 +83,11 @@ class Key:
         self.name, self.per_step, self._model = name, name in lead.columns, lead.location
         self._final_rows = np.full(len(plan.table), -1, np.int8)
         column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
-        self.stable, self.in_memory = column._stable_, isinstance(column._base_()[0], ArrayColumn)
+        self.stable, self.in_memory = column._stable_, isinstance(base_of(column)[0], ArrayColumn)
         whole = plan.table._whole_
         self._always_final = whole is not None and len(column) > whole.length
-        self.located = column if whole is not None and isinstance(column, Located) else None
-        self._resident = Resident.like(column, rows, request.reading.cache) if recurs else None
+        self.view_of_array = None if whole is None else ViewOfArray.of(column)
+        self._resident = Resident.like(column, rows, request.cache.memory) if recurs else None
 
     def column(self, plan: ReadPlan, place: int) -> Column:
         episode = plan.episode(place)
@@ -92,32 +125,31 @@ class Key:
             return resident.values
         wanted = Wanted(lacking, request.plan.origins(self.per_step))
         try:
-            each_in_turn(wanted.by_episode, partial(self._filled, resident, request, wanted))
+            each_in_turn(wanted.by_episode, partial(self._fill_resident, resident, request, wanted))
         except DataError:  # reading only the wanted rows may avoid it, and otherwise says more of it
             return None
         return resident.values
 
-    def _filled(
+    def _fill_resident(
         self, resident: Resident, request: Request, wanted: Wanted, some: tuple[int, slice], wait: bool
     ) -> bool:
         place, part = some
         column, origin = self.column(request.plan, place), int(wanted.rows[part.start] - wanted.steps[part.start])
         end = origin + (int(request.plan.table.lengths[place]) + 1 if self.per_step else 1)
-        with request.reading.cache.claim((resident, place), wait=wait) as mine:
-            if not mine:
+        with request.cache.memory.claim((resident, place), wait=wait) as claimed:
+            if not claimed:
                 return False
             with self.naming(request.plan, wanted, part):
                 if not column._stable_ or column._layout_() != layout_of(resident.values):
                     self._resident = None
                     raise DataError("Its episodes are not alike.")
-                base, start = column._base_()
                 if not len(lacking := resident.lacking(wanted.rows[part])):  # another thread has just filled them
                     count(HITS)
                 for steps in blocks_with(column, lacking - origin):
                     out = resident.values[origin + steps.start : origin + steps.stop]
-                    rows = np.arange(start + steps.start, start + steps.stop)
+                    base, rows = compose(column, np.arange(steps.start, steps.stop))
                     # Where each epoch has a new table, the blocks must outlast it.
-                    read_rows(base, rows, out, request, keep=not request.plan.table.lasting)
+                    read_rows(base, rows, out, request.cache, keep=not request.plan.table.lasting)
                     resident.mark(origin + steps.start, end if steps.stop == len(column) else origin + steps.stop)
         return True
 
@@ -126,9 +158,8 @@ class Key:
         bases: list[Column] = []
         rows, firsts = wanted.steps.copy(), []
         for place, part in wanted.by_episode:
-            base, start = self.column(plan, place)._base_()
-            if start:
-                rows[part] += start
+            if type(base := self.column(plan, place)) is not ArrayColumn:
+                base, rows[part] = compose(base, rows[part])
             if not bases or base is not bases[-1] or rows[part.start] <= rows[part.start - 1]:
                 bases.append(base)
                 firsts.append(part.start)
@@ -137,7 +168,7 @@ class Key:
 
     @contextmanager
     def naming(self, plan: ReadPlan, wanted: Wanted, part: slice) -> Iterator[None]:
-        """Says where an error in reading some of the wanted rows happened."""
+        """Say where an error in reading some of the wanted rows happened."""
         try:
             yield
         except Exception as error:
@@ -150,18 +181,34 @@ class Key:
             raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
 
 
+def compose(column: Column, steps: Ints) -> tuple[Column, Ints]:
+    """The column to read for these steps, and its rows: the one below all views, or a resize of that if it is video."""
+    column, rows = locate(column, steps)
+    return column.over_stored(rows) if isinstance(column, Computed) else (column, rows)
+
+
 def read_rows(
-    base: Column, rows: Ints, out: Array, request: Request, wait: bool = True, keep: bool = True, of: Ints | None = None
+    column: Column,
+    rows: Ints,
+    out: Array,
+    cache: BatchCache,
+    *,
+    wait: bool = True,
+    keep: bool = True,
+    batch_rows: Ints | None = None,
 ) -> bool:
-    """`fetch`, for any column."""
-    if isinstance(base, EncodedColumn):
-        return fetch(base, rows, out, request.reading, request.session, wait=wait, keep=keep, batch_rows=of)
-    base._fill_(rows, out)
-    return True
+    """`fetch`, for any column that is no view, and for rows in any order."""
+    if isinstance(column, ArrayColumn):
+        column.read(rows, out)
+        return True
+    if (blocks := column._blocks_()) is None:
+        read_once_each(partial(fill_steps, column), rows, out)
+        return True
+    return read_once_each(partial(fetch, blocks, cache=cache, wait=wait, keep=keep, batch_rows=batch_rows), rows, out)
 
 
 def each_in_turn(items: Iterable[T], attempt: Callable[[T, bool], bool]) -> T:
-    """First all that no other worker is at, and then the rest, with waiting. Gives the last item."""
+    """Attempt first the items that no other worker is at, and then the rest, with waiting. Gives the last item."""
     tried = [(item, attempt(item, False)) for item in items]
     for item in (item for item, done in tried if not done):
         attempt(item, True)

@@ -7,13 +7,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.blocks.cache import MemoryCache
 from episodepipes.core.column import SMALL_STEP, Column
-from episodepipes.reading.cache import BlockCache
-from episodepipes.reading.encoded import EncodedColumn
+from episodepipes.core.computed import Computed
+from episodepipes.core.encoded import EncodedColumn
+from episodepipes.core.rows import base_of
 
 
 class Resident:
-    """It is filled block by block as batches ask. A row that is `filled` never changes, so reading takes no lock."""
+    """The array of one key, which is filled block by block as batches ask.
+
+    A row that is `filled` never changes, so reading takes no lock.
+    """
 
     def __init__(self, values: Array) -> None:
         self.values, self.filled = values, np.zeros(len(values), bool)
@@ -21,17 +26,14 @@ class Resident:
         self._left, self._lock = len(values) - 1, threading.Lock()
 
     @classmethod
-    def like(cls, column: Column, rows: int, cache: BlockCache) -> "Resident | None":
-        """For a key of such columns, if it suits and there is room."""
+    def like(cls, column: Column, rows: int, cache: MemoryCache) -> "Resident | None":
+        """The array for a key of such columns, if it suits them and there is room."""
         if not column._stable_ or rows > cache.capacity:
             return None
         if (layout := column._layout_()).dtype.kind not in "biufc" or not layout.dtype.isnative:
             return None
-        base, size = column._base_()[0], rows * (layout.nbytes + 1)
-        # Groups of frames are decoded only as far as they are wanted. Large steps that are computed from others would
-        # push those out.
-        suits = base.unit != "prefix" if isinstance(base, EncodedColumn) else layout.nbytes <= SMALL_STEP
-        if not (suits and cache.reserve(size)):
+        size = rows * (layout.nbytes + 1)
+        if not (_suits(column) and cache.reserve(size)):
             return None
         try:
             resident = cls(np.empty((rows, *layout.shape), layout.dtype))
@@ -42,13 +44,30 @@ class Resident:
         return resident
 
     def lacking(self, rows: Ints) -> Ints:
-        """Those that are not filled."""
+        """Those of these rows that are not filled."""
         return rows.ravel()[:0] if not self._left else rows[~self.filled.take(rows)]
 
     def mark(self, start: int, stop: int) -> None:
         self.filled[start:stop] = True
         with self._lock:
             self._left -= stop - start
+
+
+def _suits(column: Column) -> bool:
+    """Groups of frames are decoded only as far as they are wanted, and so are never resident.
+
+    Nor are large steps that are computed from cached blocks, as they would push those out.
+    """
+    base, _ = base_of(column)
+    if isinstance(base, EncodedColumn):
+        return base.unit != "prefix"
+    if column._layout_().nbytes <= SMALL_STEP:
+        return True
+    if not isinstance(base, Computed):
+        return False
+    sources = [base_of(source)[0] for source in base.inputs if isinstance(source, Column)]
+    uncached = [isinstance(source, EncodedColumn) and source.unit == "step" for source in sources]
+    return base.whole or (bool(uncached) and all(uncached))
 
 
 def blocks_with(column: Column, steps: Ints) -> Iterator[range]:

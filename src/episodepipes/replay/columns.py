@@ -10,9 +10,9 @@ from episodepipes.base.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode
+from episodepipes.core.located import Located
 from episodepipes.core.mapped import Mapped
 from episodepipes.pipes.concat import Offsets, stacked_layout
-from episodepipes.reading.copies import Located
 from episodepipes.replay.lanes import HISTORY
 from episodepipes.replay.store import AGE, ENDED, FLAG, StepStore
 

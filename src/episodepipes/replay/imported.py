@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, keys_under, missing_key
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.replay.drift import find_jumps
 from episodepipes.replay.steps import SAVED_KEYS, Step, StepKeys, parse_steps
 

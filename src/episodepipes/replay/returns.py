@@ -64,7 +64,7 @@ class _Added(Column):
 
 
 class _Returns(_Added):
-    def _layout_(self) -> Layout:
+    def _layout_(self, near: int = 0) -> Layout:
         shape = self._whole[self._stage.reward].step_shape
         return Layout(() if shape == (1,) else shape, np.dtype(np.float32))
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from episodepipes.base.errors import PipeError, StateError
 from episodepipes.core.arrays import Ints, as_array
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.common.stored import REPLAY_STEP
 from episodepipes.formats.npz.format import Npz
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.replay.columns import Stored, whole_of
 from episodepipes.replay.spans import Spans
 from episodepipes.replay.steps import Step, parse_steps

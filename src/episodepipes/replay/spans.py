@@ -9,7 +9,7 @@ from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode
-from episodepipes.core.slices import Slice
+from episodepipes.core.rows import Slice
 from episodepipes.core.table import EpisodeTable
 from episodepipes.replay.lanes import LANES
 from episodepipes.replay.pins import Pin

@@ -18,8 +18,8 @@ import cloudpickle
 
 from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import leases
+from episodepipes.core.blocks.shared import file_in_memory
 from episodepipes.libraries import import_lock
-from episodepipes.reading.shared import file_in_memory
 from episodepipes.runtime.job import Outcome, Submitted
 from episodepipes.runtime.transport import Failure, Known, Message, Receiver, Sent
 from episodepipes.runtime.worker_process import Setup, serve

@@ -8,7 +8,9 @@ import cloudpickle
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column
+from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.pipes.batch import batch
@@ -16,8 +18,6 @@ from episodepipes.pipes.collate import collate
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.shuffle import shuffle
 from episodepipes.pipes.source import source
-from episodepipes.reading.encoded import EncodedColumn
-from episodepipes.reading.pages import scratch_reading
 from episodepipes.testing.checks import Broken, hold_to, nothing_left_open
 
 

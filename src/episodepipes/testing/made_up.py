@@ -10,9 +10,8 @@ from episodepipes.base.errors import at_least
 from episodepipes.chain.bases import Context, Map
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column
+from episodepipes.core.column import Column, fill_steps
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.mapped import Mapped
 from episodepipes.pipes.source import source
 
 A = TypeVar("A")
@@ -90,14 +89,18 @@ class ReadCounter(Map[Episode, Episode]):
         return replace(episode, columns={key: _Noted(episode[key], (episode.id, key), self.reads) for key in episode})
 
 
-class _Noted(Mapped):
-    def __init__(self, column: Column, names: tuple[str, str], reads: list[Any]) -> None:
-        super().__init__(column, id(reads))
-        self._names, self._reads, self._stable_ = names, reads, False
+class _Noted(Column):
+    """Notes each step that is read of another column. Like any column of a user's, it is never read unasked."""
 
-    def _layout_(self) -> Layout:
-        return self._column._layout_()
+    def __init__(self, column: Column, names: tuple[str, str], reads: list[Any]) -> None:
+        self._column, self._names, self._reads, self._key_ = column, names, reads, (id(reads), column._key_)
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def _layout_(self, near: int = 0) -> Layout:
+        return self._column._layout_(near)
 
     def read(self, steps: Ints, out: Array) -> None:
         self._reads += [(*self._names, step) for step in steps.tolist()]
-        self._column._fill_(steps, out)
+        fill_steps(self._column, steps, out)

@@ -2,18 +2,30 @@
 
 from bisect import bisect_right
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session, Slice
+from episodepipes.extending import (
+    Array,
+    Column,
+    Computed,
+    DataError,
+    File,
+    Ints,
+    Layout,
+    Rows,
+    Slice,
+)
 from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.lerobot.columns import DataFile
-from episodepipes.formats.lerobot.depth import DepthCodes, Millimetres
+from episodepipes.formats.lerobot.depth import DepthCodes, in_millimetres
 from episodepipes.formats.lerobot.metadata import Listed
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.formats.video.index import open_video
 from episodepipes.formats.video.times import listed_times
 
+_PLACE = Layout((), np.dtype(np.int64))
 _MOST_LAG = 2  # frames: recorders stamp a row as its step ends, and B-frames delay a video's start by up to two
 
 
@@ -28,7 +40,7 @@ class VideoFile:
         """The frames, when each is shown, and the bounds between the episodes."""
         video = open_video(self.file, 0)
         frames: Column = FramesColumn(video if self._depth is None else replace(video, pixels="gray12le"))
-        frames = frames if self._depth is None else Millimetres(frames, self._depth)
+        frames = frames if self._depth is None else in_millimetres(frames, self._depth)
         return frames, listed_times(video), [*sorted(self.starts), np.inf]
 
     def column(self, episode: Listed, data: DataFile | None, name: str) -> Column:
@@ -49,7 +61,9 @@ class VideoFile:
         if len(places) and places[0] >= 0 and (np.diff(places) == 1).all():  # as is usual, and needs no array
             return Slice(frames, first + int(places[0]), episode.length)
         label = f'{self.file}: "{name}" of episode {episode.index}'
-        return _AtTimes(frames, np.where(places < 0, -1, first + places), times, label)
+        places = np.where(places < 0, -1, first + places)
+        check = partial(_check_places, places, times, label)
+        return Rows(frames, Computed([range(len(places))], check, token=places.tobytes(), layout=_PLACE))
 
     def _times(self, episode: Listed, data: DataFile) -> Array:
         if not data.has("timestamp"):
@@ -71,24 +85,12 @@ class VideoFile:
         return np.where(np.abs(shown[places] - times) < self._near, places, -1)
 
 
-class _AtTimes(EncodedColumn):
-    """The frames at `places`. A row at -1 has none, which is an error only for whoever wants that row."""
-
-    unit = "step"
-
-    def __init__(self, frames: Column, places: Ints, times: Array, label: str) -> None:
-        super().__init__(len(places), frames.step_shape, frames.dtype, identity=(frames, places.tobytes()), blocks=1)
-        self._frames, self._places, self._times, self._label = frames, places, times, label
-
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        places = self._places[rows]
-        return [(self._frames, places[places >= 0].min(), places.max() + 1)] if places.max() >= 0 else []
-
-    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        if len(lacking := rows[self._places[rows] < 0]):
-            raise DataError(
-                f"{self._label}: row {lacking[0]} is at {self._times[lacking[0]]:.4f} s, and no frame of the episode "
-                "is near that time. Leave the episode out of episodes=, or mask such rows with collate(max_errors=). "
-                "If row i belongs to frame i whatever its time, pass timestamps=False."
-            )
-        out[...] = self._frames[self._places[rows]]
+def _check_places(places: Ints, times: Array, label: str, rows: Ints) -> Ints:
+    """The places of these rows' frames. A row at -1 has none, which is an error only for whoever wants that row."""
+    if len(lacking := rows[places[rows] < 0]):
+        raise DataError(
+            f"{label}: row {lacking[0]} is at {times[lacking[0]]:.4f} s, and no frame of the episode "
+            "is near that time. Leave the episode out of episodes=, or mask such rows with collate(max_errors=). "
+            "If row i belongs to frame i whatever its time, pass timestamps=False."
+        )
+    return places[rows]

@@ -1,21 +1,25 @@
 """An episode's rows, in a Parquet file that other episodes may share and that is opened on first use."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
 
 from episodepipes.extending import (
     Array,
-    ByteRanges,
     Column,
+    Computed,
     DataError,
     EncodedColumn,
     File,
     Ints,
+    Layout,
     Session,
     Slice,
 )
 from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.common.pictures import Pictures
-from episodepipes.formats.lerobot.depth import Millimetres
+from episodepipes.formats.lerobot.depth import in_millimetres
 from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.tables.row_groups import RowGroups
 
@@ -57,26 +61,19 @@ class DataFile:
         label = f'{self.file}: "{name}" of episode {index}'
         stored = Slice(source.cells(f"{name}/bytes"), rows.start, length)
         pictures = Pictures(stored, label, grey=(1,) if feature.one_channel else (3,))
-        return Millimetres(pictures, None) if feature.in_metres else pictures
+        return in_millimetres(pictures, None) if feature.in_metres else pictures
 
 
-class TaskText(EncodedColumn):
-    unit = "step"
+def task_texts(indexes: Column, tasks: Mapping[int, str], root: str) -> Column:
+    """The text of each row's task, by its index in the table of tasks."""
+    return Computed([indexes], partial(_look_up_tasks, tasks, root), token=root, layout=Layout((), np.dtype(object)))
 
-    def __init__(self, indexes: Column, tasks: Mapping[int, str], root: str) -> None:
-        super().__init__(len(indexes), (), object, identity=(indexes, root))
-        self._indexes, self._tasks, self._root = indexes, tasks, root
 
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        return [(self._indexes, rows[0], rows[-1] + 1)]
-
-    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        indexes = self._indexes[rows].reshape(-1).tolist()
-        if unknown := set(indexes) - self._tasks.keys():
-            raise DataError(
-                f'{self._root}: task_index {min(unknown)} is not in the table of tasks; leave "task" out of keys=.'
-            )
-        out[:] = [self._tasks[index] for index in indexes]
+def _look_up_tasks(tasks: Mapping[int, str], root: str, indexes: Array) -> Array:
+    listed = indexes.reshape(-1).tolist()
+    if unknown := set(listed) - tasks.keys():
+        raise DataError(f'{root}: task_index {min(unknown)} is not in the table of tasks; leave "task" out of keys=.')
+    return np.array([tasks[index] for index in listed], object)
 
 
 class Absent(EncodedColumn):

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session
+from episodepipes.extending import Array, Column, Computed, DataError, Layout
 from episodepipes.libraries import torch
 
 _LAST_CODE = 2**12 - 1
@@ -46,23 +46,15 @@ def _millimetres(codes: DepthCodes) -> Array:
     return (metres.clamp(codes.depth_min, codes.depth_max) * 1000).round().clamp(0, 2**16 - 1).numpy()
 
 
-class Millimetres(EncodedColumn):
-    """From a video of these `codes`, or without any from pictures in metres."""
+def in_millimetres(stored: Column, codes: DepthCodes | None) -> Column:
+    """The depth in a video of these `codes`, or without any in pictures that hold metres."""
+    convert = partial(_convert_depth, codes)
+    return Computed([stored], convert, token=("millimetres", codes), layout=partial(_depth_layout, stored))
 
-    unit = "step"
 
-    def __init__(self, stored: Column, codes: DepthCodes | None) -> None:
-        super().__init__(len(stored), identity=(stored, codes), blocks=1)
-        self._stored, self._codes = stored, codes
+def _convert_depth(codes: DepthCodes | None, stored: Array) -> Array:
+    return stored * np.float32(1000) if codes is None else _millimetres(codes).take(stored, 0, mode="clip")
 
-    def layout(self) -> Layout:
-        return Layout(self._stored.step_shape, np.dtype(np.float32))
 
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        return [(self._stored, rows[0], rows[-1] + 1)]
-
-    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        if self._codes is None:
-            np.multiply(self._stored[rows], np.float32(1000), out=out)
-        else:
-            _millimetres(self._codes).take(self._stored[rows], 0, out, "clip")
+def _depth_layout(stored: Column) -> Layout:
+    return Layout(stored.step_shape, np.dtype(np.float32))

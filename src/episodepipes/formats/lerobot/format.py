@@ -24,7 +24,7 @@ from episodepipes.extending import (
 )
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.lerobot.cameras import VideoFile
-from episodepipes.formats.lerobot.columns import Absent, DataFile, TaskText
+from episodepipes.formats.lerobot.columns import Absent, DataFile, task_texts
 from episodepipes.formats.lerobot.further import FINAL
 from episodepipes.formats.lerobot.metadata import INFO, Listed, Metadata
 from episodepipes.formats.lerobot.schema import build_schema
@@ -127,7 +127,7 @@ class _EpisodeMaker:
         name = "task_index" if key == "task" and self._tasks is not None else key
         make = partial(data.column, listed.index, listed.length, name)
         rows = LazyColumn(file, listed.length, make, identity=(name, listed.index, dataset.stamp))
-        return rows if name == key else TaskText(rows, self._tasks or {}, dataset.root)
+        return rows if name == key else task_texts(rows, self._tasks or {}, dataset.root)
 
     def absence(self, listed: Listed, key: str) -> str | None:
         """What to say if the camera has no file for the episode."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike
 from episodepipes.base.errors import DataError, PipeError, at_least, one_of
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_array, layout_of
-from episodepipes.core.column import Column, Needs, page_length, read_checked
-from episodepipes.reading.fetch import fetch, whole_block
-from episodepipes.reading.pages import Block, Unit, active_reading
+from episodepipes.core.blocks.batch import current_cache
+from episodepipes.core.blocks.cuts import Blocks, Unit
+from episodepipes.core.blocks.fetch import fetch
+from episodepipes.core.column import Column, Needs, is_built_in, page_length, read_checked
 from episodepipes.storage.downloads import Download
 from episodepipes.storage.file import File
 from episodepipes.storage.many_files import ManyFiles
@@ -46,7 +47,6 @@ class EncodedColumn(Column):
     unit: Unit = "block"
     cheap_below: float = 0
     _stable_ = True
-    _blocks_: int | Ints | None = None
 
     def __init__(
         self,
@@ -58,16 +58,14 @@ class EncodedColumn(Column):
         blocks: int | Sequence[int] | Ints | None = None,
         unit: Unit | None = None,
     ) -> None:
-        self._length_, self._key_ = length, (type(self).__module__, type(self).__qualname__, plain(identity))
+        self.__length, self._key_ = length, (type(self).__module__, type(self).__qualname__, plain(identity))
         if (step_shape is None) != (dtype is None):
             raise TypeError("Give both step_shape and dtype, or neither.")
-        if step_shape is not None:
-            self._known_layout_ = Layout(tuple(step_shape), np.dtype(dtype))
+        self.__layout = None if step_shape is None else Layout(tuple(step_shape), np.dtype(dtype))
         if unit is not None:
             one_of(("block", "prefix", "step"), unit=unit)
             self.unit = unit
-        if blocks is not None:
-            self._blocks_ = _checked(blocks, length)
+        self.__cuts = None if blocks is None else _check_cuts(blocks, length)
 
     @abstractmethod
     def decode(self, block: int, rows: Ints, out: Any, session: Session) -> Array | None:
@@ -96,41 +94,30 @@ class EncodedColumn(Column):
     @property
     def blocks(self) -> Ints:
         """The row at which each block starts."""
-        return np.arange(0, self._length_, self._cuts_) if isinstance(self._cuts_, int) else self._cuts_.copy()
+        cuts = self._blocks_().cuts
+        return np.arange(0, len(self), cuts) if isinstance(cuts, int) else cuts.copy()
 
     def read(self, steps: Ints, out: Array) -> None:
-        with Session.current() as session:
-            fetch(self, steps, out, active_reading(), session)
+        with Session.current():  # so that one lasts for all blocks
+            fetch(self._blocks_(), steps, out, current_cache())
 
-    @cached_property
-    def _cuts_(self) -> int | Ints:
-        if self._blocks_ is not None:
-            return self._blocks_
-        return page_length(self._layout_()) if self.unit == "step" else max(self._length_, 1)
+    def __len__(self) -> int:
+        return self.__length
 
-    def _block_at_(self, row: int) -> Block:
-        if isinstance(cuts := self._cuts_, int):
-            return Block(row // cuts, first := row - row % cuts, min(first + cuts, self._length_))
-        after = int(cuts.searchsorted(row, "right"))
-        return Block(after - 1, int(cuts[after - 1]), int(cuts[after]) if after < len(cuts) else self._length_)
+    def _blocks_(self) -> Blocks:
+        if self.__cuts is None:
+            self.__cuts = page_length(self._layout_()) if self.unit == "step" else max(self.__length, 1)
+        return Blocks(self._key_, self.__length, self.__cuts, self.unit, self.__decode_checked, self.cheap_below)
 
-    def _full_size_(self) -> int:
-        """The bytes of a step as its decoder gives it."""
-        return self._layout_().nbytes
-
-    def _block_of_(self, step: int) -> range:
-        return range(*self._block_at_(step)[1:])
-
-    def _in_one_block_(self, start: int, stop: int) -> bool:
-        return self.unit != "prefix" and stop <= self._block_at_(start).stop
-
-    def _decoded_(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
+    def __decode_checked(self, block: int, rows: Ints, out: Array | None) -> Array:
         """The rows: `out`, or an array like it."""
-        decode, name = partial(self.decode, block, rows, out, session), type(self).__name__
-        if out is not None and not self._built_in_:
-            read_checked(decode, out, f"{name}.decode")
-            return out
-        if (returned := decode()) is None:
+        name = type(self).__name__
+        with Session.current() as session:
+            if out is not None and not is_built_in(self):
+                read_checked(partial(self.decode, block, rows, out, session), out, f"{name}.decode")
+                return out
+            returned = self.decode(block, rows, out, session)
+        if returned is None:
             if out is None:
                 raise PipeError(f"{name}.decode must return its rows, or be given a step_shape and dtype.")
             return out
@@ -140,32 +127,35 @@ class EncodedColumn(Column):
             raise DataError(f"{name} decoded {values.dtype} {list(values.shape)}, where {asked} were expected.")
         return values
 
-    def _layout_(self) -> Layout:
-        return self._layout_near_(0)
+    def _layout_(self, near: int = 0) -> Layout:
+        if self.__layout is None:
+            self.__layout = self.layout() or layout_of(self.__decode_sample(max(min(near, len(self) - 1), 0)))
+        return self.__layout
 
-    def _layout_near_(self, step: int) -> Layout:
-        if "_known_layout_" not in vars(self):
-            self._known_layout_ = self.layout() or layout_of(self._sample_(max(min(step, self._length_ - 1), 0)))
-        return self._known_layout_
+    def __decode_sample(self, row: int) -> Array:
+        """The least that can be decoded at a row while the layout is not known."""
+        if self.unit != "block":
+            number = 0 if self.__cuts is None else self._blocks_().at(row).number
+            return self.__decode_checked(number, np.arange(row, min(row + 1, len(self))), None)
+        number, first, stop = self._blocks_().at(row)
+        decode = partial(self.__decode_checked, number, np.arange(first, stop), None)
+        return current_cache().get_whole((self._key_, number), stop - first, decode, self.cheap_below)
 
-    def _sample_(self, row: int) -> Array:
-        with Session.current() as session:
-            if self.unit == "block":
-                return whole_block(self, self._block_at_(row), active_reading(), session)
-            number = 0 if self._blocks_ is None else self._block_at_(row).number
-            return self._decoded_(number, np.arange(row, min(row + 1, self._length_)), None, session)
+    def _block_of_(self, step: int) -> range:
+        block = self._blocks_().at(step)
+        return range(block.first, block.stop)
 
     def _needs_(self, start: int, stop: int) -> Needs:
         downloads: list[Download] = []
-        complete, row = True, start
+        blocks, complete, row = self._blocks_(), True, start
         while row < stop:
-            block = self._block_at_(row)
-            row = self._block_at_(stop - 1).stop if self.unit == "step" else block.stop
+            block = blocks.at(row)
+            row = blocks.at(stop - 1).stop if self.unit == "step" else block.stop
             rows = np.arange(block.first, min(row, stop) if self.unit == "prefix" else row)
             for wanted in self.byte_ranges(block.number, rows):
-                more, settled = _downloads(wanted)
+                more, settled = _find_downloads(wanted)
                 downloads += more
-                complete &= settled or (len(rows) == self._length_ and not any(map(callable, more)))
+                complete &= settled or (len(rows) == len(self) and not any(map(callable, more)))
         return downloads, complete
 
     def _walk_(self, start: int, stop: int) -> Iterator[Any]:
@@ -173,7 +163,7 @@ class EncodedColumn(Column):
             yield from super()._walk_(start, stop)
             return
         while start < stop:
-            end = self._block_at_(start).stop if self.unit == "block" else start + 16 * page_length(self._layout_())
+            end = self._block_of_(start).stop if self.unit == "block" else start + 16 * page_length(self._layout_())
             yield from self[start : min(end, stop)]
             start = end
 
@@ -187,7 +177,8 @@ class FromColumns(EncodedColumn):
         return [(column, 0, len(column)) for column in self._sources]
 
 
-def _downloads(wanted: Any) -> Needs:
+def _find_downloads(wanted: Any) -> Needs:
+    """What to download for one of the ranges that `byte_ranges` gives."""
     if callable(wanted):
         return [wanted], False
     holder, start, stop = wanted
@@ -196,7 +187,7 @@ def _downloads(wanted: Any) -> Needs:
     return ([holder._located_(int(start), int(stop))], False) if holder.remote else ([], True)
 
 
-def _checked(blocks: int | Sequence[int] | Ints, length: int) -> int | Ints:
+def _check_cuts(blocks: int | Sequence[int] | Ints, length: int) -> int | Ints:
     if isinstance(blocks, int | np.integer):
         at_least(1, blocks=blocks)
         return int(blocks)
@@ -209,7 +200,7 @@ def _checked(blocks: int | Sequence[int] | Ints, length: int) -> int | Ints:
 
 
 def plain(identity: object) -> Hashable:
-    """In a form that is written alike in every process."""
+    """An identity in a form that is written alike in every process."""
     if isinstance(identity, str | bytes | int | float | ManyFiles | None):
         return identity
     if isinstance(identity, tuple | list):

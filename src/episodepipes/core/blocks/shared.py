@@ -20,7 +20,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.blocks.cache import Cache, copy_if_held
 
 _CLOSE_ON_EXEC = 1
 _UNIT = 4096  # what a block takes at least, which bounds the log
@@ -28,11 +29,11 @@ _ENTRY = np.dtype([("key", "V16"), ("place", "i8"), ("size", "i8")])
 
 
 @lru_cache(maxsize=1024)
-def key_of(name: Hashable) -> bytes:
+def _digest(name: Hashable) -> bytes:
     return hashlib.blake2b(ascii(name).encode(), digest_size=16).digest()
 
 
-class SharedBlocks:
+class SharedCache(Cache[Hashable]):
     """One worker's access to the file. The first sets the capacity, of which only what is written takes memory.
 
     The capacity is 0 under a limit on files or address space.
@@ -75,13 +76,21 @@ class SharedBlocks:
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
 
-    def claim(self, key: bytes, *, wait: bool) -> AbstractContextManager[bool]:
-        """The sole right to decode a block. False if another process has it and `wait` is not set."""
-        return self._locked(1 + int.from_bytes(key[:7]), alone=True, wait=wait)
+    def claim(self, key: Hashable, *, wait: bool, rank: int = 0) -> AbstractContextManager[bool]:
+        return self._locked(1 + int.from_bytes(_digest(key)[:7]), alone=True, wait=wait)
+
+    def get(self, key: Hashable, rows: Ints, out: Array) -> bool:
+        with self._find(_digest(key), out) as block:
+            return copy_if_held(block, rows, out)
+
+    def copy_whole(self, key: Hashable, like: Array) -> Array | None:
+        """A copy of a block whose rows are like these."""
+        with self._find(_digest(key), like) as block:
+            return None if block is None else block.copy()
 
     @contextmanager
-    def found(self, key: bytes) -> Iterator[memoryview | None]:
-        """A block's bytes, which stay as they are while this lasts."""
+    def _find(self, key: bytes, like: Array) -> Iterator[Array | None]:
+        """A block, which stays as it is while this lasts."""
         with self._locked(0, alone=False):
             self._catch_up()
             if key not in self._known:
@@ -91,10 +100,12 @@ class SharedBlocks:
             if len(self._mappings[-1]) < self.size:  # mapped as it grows
                 mapped = mmap.mmap(self._descriptor, min(2 * self.size, self.capacity), offset=self._start)
                 self._mappings.append(memoryview(mapped))
-            yield self._mappings[-1][place % self.capacity :][:size]
+            data = self._mappings[-1][place % self.capacity :][:size]
+            yield np.frombuffer(data, like.dtype).reshape(-1, *like.shape[1:])
 
-    def put(self, key: bytes, block: Array) -> None:
-        """Store a contiguous array's bytes, which must fit the capacity."""
+    def put(self, key: Hashable, block: Array) -> None:
+        """Store the bytes of a block of numbers, which must fit the capacity."""
+        block = np.ascontiguousarray(block)
         with self._locked(0, alone=True):
             self._catch_up()
             place = self._end
@@ -107,7 +118,7 @@ class SharedBlocks:
             while len(data):  # cheaper than faulting fresh pages in through the mapping
                 written = os.pwrite(self._descriptor, data, offset)
                 data, offset = data[written:], offset + written
-            self._log["key"][entry] = key
+            self._log["key"][entry] = _digest(key)
 
     def _catch_up(self) -> None:
         count = int(self._count[0])

@@ -1,0 +1,1 @@
+"""Decoded blocks of stored columns: where they are cached, and how rows are fetched through the cache."""
