@@ -21,7 +21,7 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
-from episodepipes.formats.common import zips
+from episodepipes.formats.common.errors import naming
 from episodepipes.formats.npz import arrays as npz
 from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.exported import Comparison
@@ -136,7 +136,7 @@ class write_npz(Map[Episode, Outcome]):
                 if entry.filename in arrays:
                     writer.add(*arrays.pop(entry.filename), compress=self.compress)
                 else:
-                    with zips.naming(file, entry.filename):
+                    with naming(file, entry.filename):
                         writer.copy(source, entry)
             for key, array in arrays.values():
                 writer.add(key, array, compress=self.compress)

@@ -171,12 +171,12 @@ def statistics():
 def index_entries():
     write_video(Path("a.mp4"), 30)
     file = ep.list_files("a.mp4").peek()
-    packed = video_index._packed(video_index.open_video(file, 0))
+    packed = video_index._pack_index(video_index.open_video(file, 0))
 
     def read(data):
         index._unpacked(data)
         with scratch_reading():
-            return (video := video_index._unpacked(file, 0, data)) and FramesColumn(video)[-1]
+            return (video := video_index._unpack_index(file, 0, data)) and FramesColumn(video)[-1]
 
     return lambda rng: mutated(rng, packed), read
 

@@ -11,7 +11,7 @@ from episodepipes.formats.common import jpeg, picture_checks
 from episodepipes.formats.common.pictures import decode_picture
 from episodepipes.formats.lmdb.codecs import Codec
 from episodepipes.formats.rlds.decoding import item
-from episodepipes.formats.rlds.description import Feature
+from episodepipes.formats.rlds.description import TfdsFeature
 from episodepipes.formats.video import demuxer
 from videos import write_video
 
@@ -24,7 +24,7 @@ def encode(kind, **options):
 
 
 def of_rlds(data):
-    return item(Feature("a", (-1, -1, 3), np.dtype(np.uint8), "picture"), data)
+    return item(TfdsFeature("a", (-1, -1, 3), np.dtype(np.uint8), "picture"), data)
 
 
 @pytest.mark.parametrize("with_pillow", {True, jpeg._WITH_PILLOW})

@@ -25,8 +25,9 @@ from episodepipes.extending import (
     quoted,
 )
 from episodepipes.formats.common import npy
+from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
-from episodepipes.formats.common.whole import content, parsing
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.npz.arrays import NpzArray, read_arrays
 
 _LARGEST_STEP = 2**30
@@ -80,7 +81,7 @@ class Calvin(KnownFormat):
 
 def _annotations(file: File) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """Each one's first step, length and meta. The stored end is the last step."""
-    with parsing(file):
+    with naming(file):
         stored: Any = npy.loads(content(file))
         try:
             language, ranges = stored[()]["language"], stored[()]["info"]["indx"]

@@ -41,18 +41,18 @@ class NamedArrays(KnownFormat):
 
     @abstractmethod
     def arrays(self, file: Any) -> Mapping[str, Stored]:
-        """The chosen ones of a file that is one episode, from their headers. None of a file that holds a list."""
+        """Give the chosen arrays from their headers, or none if the file lists several episodes."""
 
     def open(self, file: File) -> Episode | Sequence[Episode]:
-        return self._sorted(file.url, self.arrays(file))
+        return self._make_episode(file.url, self.arrays(file))
 
-    def _chosen(self, file: File | str, present: list[str]) -> list[str]:
+    def _choose_keys(self, file: File | str, present: list[str]) -> list[str]:
         """The keys to read, in the file's order. A name may stand for a group."""
         names = [*(self.keys or ()), *self.meta, *([self.length_from] if self.length_from else [])]
         wanted = set(named_keys(names, present, file, self.optional))
         return [key for key in present if self.keys is None or key in wanted]
 
-    def _sorted(
+    def _make_episode(
         self,
         location: str,
         arrays: Mapping[str, Stored],
@@ -61,9 +61,9 @@ class NamedArrays(KnownFormat):
         usual: str | None = None,
         **named: Any,
     ) -> Episode:
-        """A format may know that some keys are there only `once`, and may have `declared` the length.
+        """Sort arrays into columns and meta. A format may know that some keys are there only `once`.
 
-        Failing that and `length_from`, the key `usual` gives it.
+        The length is that of `length_from`, or else of the key `usual`, or else the one that the file `declared`.
         """
         untimed = {*once, *(key for name in self.meta for key in keys_under(name, arrays))}
         lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}

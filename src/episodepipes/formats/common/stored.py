@@ -12,7 +12,6 @@ from episodepipes.extending import (
     Array,
     ByteRanges,
     Column,
-    DataError,
     EncodedColumn,
     Episode,
     File,
@@ -21,7 +20,8 @@ from episodepipes.extending import (
     as_steps,
     held,
 )
-from episodepipes.formats.common.zips import fill, naming
+from episodepipes.formats.common.errors import naming
+from episodepipes.formats.common.zips import fill
 
 READ_WHOLE = 256 * 1024  # an uncompressed array up to this size is read whole, which lets a checksum be checked
 
@@ -135,17 +135,3 @@ def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
     """The bytes from an array's first element to the end of its last."""
     return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def check_claim(size: int, max_bytes: int) -> None:
-    if size > max_bytes:
-        raise DataError(
-            f"its header claims {size:,} bytes, past the limit of {max_bytes:,}; if that is right, raise max_bytes="
-        )
-
-
-def placeholder(start: bytes) -> str | None:
-    """What a file with these first bytes is, if it only stands in for the data."""
-    if start.startswith(b"version https://git-lfs"):
-        return "this is a Git LFS pointer, not the data; run git lfs pull"
-    return None if start else "the file is empty"

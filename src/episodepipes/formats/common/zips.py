@@ -31,14 +31,18 @@ class Member:
         """At least the first `count` bytes, if it has so many."""
         stream.seek(self.offset)
         data = stream.read(min(self.stored_size, 2 * count + 512))  # deflate's tables come first
-        return zlib.decompressobj(-15).decompress(data, count) if self.compressed else data
+        if not self.compressed:
+            return data
+        with _decompressing():
+            return zlib.decompressobj(-15).decompress(data, count)
 
     def whole(self, stream: IO[bytes]) -> bytearray:
         """All its bytes, checked."""
         data = bytearray(self.stored_size)
         fill(stream, self.offset, memoryview(data))
         if self.compressed:
-            data = deflate.deflate_decompress(data, self.size)
+            with _decompressing():
+                data = deflate.deflate_decompress(data, self.size)
         self.check(deflate.crc32(data))
         return data
 
@@ -92,18 +96,8 @@ def fill(stream: IO[bytes], offset: int, out: memoryview) -> None:
 
 
 @contextmanager
-def decompressing() -> Iterator[None]:
+def _decompressing() -> Iterator[None]:
     try:
         yield
     except (zlib.error, deflate.DeflateError) as error:
         raise DataError("it does not decompress, so the file is damaged") from error
-
-
-@contextmanager
-def naming(file: object, key: str) -> Iterator[None]:
-    """Puts the file and the key before the message of a `DataError`."""
-    try:
-        with decompressing():
-            yield
-    except DataError as error:
-        raise DataError(f'{file}: "{key}": {error}.') from error.__cause__

@@ -9,9 +9,10 @@ from itertools import pairwise
 import numpy as np
 
 from episodepipes.extending import DataError, Episode, File, cut_up
+from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.picture_files import named_pictures
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.tables.json_table import JsonTable, from_json_lines
 
 MANIFEST = "manifest.json"
@@ -43,18 +44,18 @@ class Donkey(KnownFormat):
         return super().arrange(found)
 
     def open(self, file: File) -> Sequence[Episode]:
-        with parsing(file), understanding("Donkey Car"):
+        with naming(file), understanding("Donkey Car"):
             keys, kinds, _, _, catalogues = map(json.loads, content(file).splitlines()[:5])
             deleted = set(catalogues.get("deleted_indexes", ()))
             parts = [file.sibling(path.rpartition("/")[2]) for path in catalogues["paths"]]
             pictures = [key for key, kind in zip(keys, kinds, strict=True) if kind == "image_array"]
         rows = []
         for part in parts:
-            with parsing(part), understanding("Donkey Car"):
+            with naming(part), understanding("Donkey Car"):
                 rows += [
                     row for row in from_json_lines(content(part).decode()).records() if row["_index"] not in deleted
                 ]
-        with parsing(file), understanding("Donkey Car"):
+        with naming(file), understanding("Donkey Car"):
             if not rows:
                 raise DataError("it has no steps that are not deleted")
             table = JsonTable(rows, lambda row: f"step {rows[row]['_index']}")

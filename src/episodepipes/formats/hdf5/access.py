@@ -17,7 +17,7 @@ from episodepipes.extending import (
     Session,
     collector_paused,
 )
-from episodepipes.formats.common.stored import placeholder
+from episodepipes.formats.common.errors import placeholder
 from episodepipes.formats.hdf5.watched import Watched
 from episodepipes.libraries import h5py
 

@@ -21,8 +21,8 @@ from episodepipes.extending import (
     WholeArray,
     as_step,
 )
-from episodepipes.formats.common.stored import READ_WHOLE, Held, RangeColumn, Stored, check_claim, runs
-from episodepipes.formats.common.zips import naming
+from episodepipes.formats.common.errors import check_claim, naming
+from episodepipes.formats.common.stored import READ_WHOLE, Held, RangeColumn, Stored, runs
 from episodepipes.formats.hdf5.access import dataset_at, layout_at, place_of, reading, values_of
 from episodepipes.libraries import h5py
 
@@ -62,8 +62,10 @@ class Dataset:
     def column(self, *, per_step: bool) -> Column:
         shape, dtype = self.whole
         if not per_step or self.whole.nbytes <= READ_WHOLE // (64 if dtype.hasobject else 1):
-            return _Whole(self, per_step)
-        return _Sliced(self) if self.offset is None else RangeColumn(self.file, self.path, self.offset, shape, dtype)
+            return _WholeDataset(self, per_step)
+        return (
+            _DatasetRows(self) if self.offset is None else RangeColumn(self.file, self.path, self.offset, shape, dtype)
+        )
 
     def byte_ranges(self, start: int, stop: int) -> ByteRanges:
         """Where these rows lie, in a remote file."""
@@ -88,7 +90,7 @@ def stored_at(file: File, dataset: h5py.Dataset, start: int, stop: int) -> list[
     return [(file, chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks if chunk.size]
 
 
-class _Whole(EncodedColumn, WholeArray):
+class _WholeDataset(EncodedColumn, WholeArray):
     cheap_below = math.inf
 
     def __init__(self, dataset: Dataset, per_step: bool) -> None:
@@ -106,7 +108,7 @@ class _Whole(EncodedColumn, WholeArray):
         self._dataset.read((), out.reshape(self._dataset.whole.shape))
 
 
-class _Sliced(EncodedColumn):
+class _DatasetRows(EncodedColumn):
     """Read through HDF5: by the chunk, unless each step is large and stored on its own."""
 
     unit = "step"

@@ -36,7 +36,7 @@ from episodepipes.formats.hdf5.conventions import (
     tell_convention,
     with_pictures,
 )
-from episodepipes.formats.hdf5.frames import Frames
+from episodepipes.formats.hdf5.frames import StepDatasets
 from episodepipes.libraries import h5py
 
 _WORTH_KEEPING = 256  # episodes
@@ -87,24 +87,26 @@ class Hdf5(NamedArrays):
         if self.episodes is not None:
             return {}
         with file.headers_kept(), hdf5.opened(file) as root:
-            return self._within(file, root, "", file.url)
+            return self._list_arrays(file, root, "", file.url)
 
     def open(self, file: File) -> Episode | list[Episode]:
         if self.episodes is None:
             arrays = self.arrays(file)
-            return self._sorted(file.url, arrays, once_an_episode([arrays], [None]))
+            return self._make_episode(file.url, arrays, once_an_episode([arrays], [None]))
         groups, episodes = self._groups(file, self.episodes.strip("/")), []
         untimed = once_an_episode([group.arrays for group in groups], [group.length for group in groups])
         for path, number, length, arrays in groups:
             id = f"{file.id or file.name}/{path.rpartition('/')[2]}"
-            episodes.append(self._sorted(f"{file}, {path}", arrays, untimed, length, id=id, number=number, file=file))
+            episodes.append(
+                self._make_episode(f"{file}, {path}", arrays, untimed, length, id=id, number=number, file=file)
+            )
         return episodes
 
     def _groups(self, file: File, template: str) -> list[Group]:
         """Asking HDF5 takes milliseconds an episode, so what it says of many is kept on disk."""
         asked = self.keys, self.meta, self.optional, self.length_from, self.max_bytes, template, self.subset, self.jpeg
         if (data := file.recall(name := f"hdf5 1 {asked!r}")) is not None:
-            return unpacked(file, data)
+            return _unpack_groups(file, data)
         with file.headers_kept(), hdf5.opened(file) as root:
             numbers = episode_groups(file, root, template, self.subset)
             above = attributes_above(file, root, next(iter(numbers))) if self.keys is None else {}
@@ -113,19 +115,19 @@ class Hdf5(NamedArrays):
                     path,
                     number,
                     declared_length(root[path]),
-                    above | self._within(file, root, f"{path}/", f"{file}, {path}"),
+                    above | self._list_arrays(file, root, f"{path}/", f"{file}, {path}"),
                 )
                 for path, number in numbers.items()
             ]
-        if len(groups) >= _WORTH_KEEPING and (data := packed(groups)) is not None:
+        if len(groups) >= _WORTH_KEEPING and (data := _pack_groups(groups)) is not None:
             file.remember(name, data)
         return groups
 
-    def _within(self, file: File, root: h5py.File, prefix: str, location: str) -> dict[str, Stored]:
+    def _list_arrays(self, file: File, root: h5py.File, prefix: str, location: str) -> dict[str, Stored]:
         found: dict[str, Stored]
         if isinstance(self.keys, Mapping):  # never lists a file of thousands of datasets in full
-            self._chosen(location, list(self.keys))
-            found = {name: self._named(file, root, prefix + path.lstrip("/")) for name, path in self.keys.items()}
+            self._choose_keys(location, list(self.keys))
+            found = {name: self._find_array(file, root, prefix + path.lstrip("/")) for name, path in self.keys.items()}
         else:
             listed = list(hdf5.paths(root[prefix or "/"]))
             if len(owners := dict(listed)) < len(listed):
@@ -134,13 +136,13 @@ class Hdf5(NamedArrays):
                 path: attribute(file, *owners[path])
                 if owners[path]
                 else Dataset.at(file, root, prefix + path, self.max_bytes)
-                for path in self._chosen(location, list(owners))
+                for path in self._choose_keys(location, list(owners))
             }
         return {key: with_pictures(stored, root, self.jpeg) for key, stored in found.items()}
 
-    def _named(self, file: File, root: h5py.File, path: str) -> Stored:
+    def _find_array(self, file: File, root: h5py.File, path: str) -> Stored:
         if "{" in path:
-            return Frames(file, root, Template(path), self.max_bytes)
+            return StepDatasets(file, root, Template(path), self.max_bytes)
         if path not in root:
             folder, _, last = path.rpartition("/")
             if (owner := root.get(folder or "/")) is not None and last in owner.attrs:
@@ -149,7 +151,7 @@ class Hdf5(NamedArrays):
         return Dataset.at(file, root, path, self.max_bytes)
 
 
-def packed(groups: list[Group]) -> bytes | None:
+def _pack_groups(groups: list[Group]) -> bytes | None:
     """None if they hold something that only the file can describe."""
     with suppress(TypeError):
         plain = [[*group[:3], {key: _plain(one) for key, one in group.arrays.items()}] for group in groups]
@@ -170,7 +172,7 @@ def _plain(stored: Stored) -> list[Any]:
     raise TypeError(stored)
 
 
-def unpacked(file: File, data: bytes) -> list[Group]:
+def _unpack_groups(file: File, data: bytes) -> list[Group]:
     plain = json.loads(zlib.decompress(data))
     return [
         Group(path, number, length, {key: _stored(file, one) for key, one in arrays.items()})

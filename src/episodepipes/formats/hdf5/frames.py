@@ -20,15 +20,16 @@ from episodepipes.extending import (
     download,
     layout_of,
 )
+from episodepipes.formats.common.errors import check_claim, naming
 from episodepipes.formats.common.key_templates import Template
-from episodepipes.formats.common.stored import bytes_of, check_claim
-from episodepipes.formats.common.zips import fill, naming
+from episodepipes.formats.common.stored import bytes_of
+from episodepipes.formats.common.zips import fill
 from episodepipes.formats.hdf5.access import dataset_at, layout_at, reading, values_of
 from episodepipes.formats.hdf5.columns import stored_at
 from episodepipes.libraries import h5py
 
 
-class _Header(NamedTuple):
+class _DatasetHeader(NamedTuple):
     """A dataset's header, without the 8 bytes that say where its elements lie.
 
     Asking HDF5 about a dataset costs as much as reading a frame, and holds the GIL. A dataset whose header is this one
@@ -39,7 +40,7 @@ class _Header(NamedTuple):
     after: bytes
 
     @classmethod
-    def of(cls, dataset: h5py.h5d.DatasetID, stream: IO[bytes]) -> _Header | None:
+    def of(cls, dataset: h5py.h5d.DatasetID, stream: IO[bytes]) -> _DatasetHeader | None:
         info = h5py.h5o.get_info(dataset)
         stream.seek(info.addr)
         parts = stream.read(min(info.hdr.space.total, 4096)).split(dataset.get_offset().to_bytes(8, "little"))
@@ -53,7 +54,7 @@ class _Header(NamedTuple):
         return max(int.from_bytes(data[start : start + 8], "little", signed=True), 0) if alike else 0
 
 
-class Frames(EncodedColumn):
+class StepDatasets(EncodedColumn):
     """One dataset for each step. HDF5 only finds them, as it would read under a lock that all threads share."""
 
     unit = "step"
@@ -65,7 +66,7 @@ class Frames(EncodedColumn):
         with naming(file, template.text):
             check_claim(first.nbytes, max_bytes)
         super().__init__(length, *layout_at(first, first.shape), identity=(file, template.text), blocks=1)
-        self._header: _Header | None = None
+        self._header: _DatasetHeader | None = None
 
     def _span(self, root: h5py.File) -> tuple[int, int]:
         """The first step's number, and the count of steps."""
@@ -133,7 +134,7 @@ class Frames(EncodedColumn):
                 and low.get_type() == h5py.h5t.py_create(self.dtype)
             )
             if alike and low.get_storage_size() and (place := low.get_offset()):
-                self._header = _Header.of(low, stream)
+                self._header = _DatasetHeader.of(low, stream)
                 return int(place)
         dataset = dataset_at(self._file, root, name.decode())
         layout = layout_at(dataset, dataset.shape)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session
+from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.once import Lazy
-from episodepipes.formats.common.whole import parsing
 from episodepipes.formats.tables.parquet_table import ParquetTable
 
 FINAL = "final/"
@@ -27,7 +27,7 @@ class FurtherColumns:
         self._file, self._columns = file, Lazy(self._read)
 
     def _read(self) -> dict[str, list[Any]]:
-        with parsing(self._file):
+        with naming(self._file):
             table = ParquetTable(self._file)
             return {name: table.typed_cells(name) for name in table.names if is_further(name)}
 

@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from episodepipes.extending import DataError, File, Meaning, quoted
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.errors import naming, understanding
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.lerobot.further import FurtherColumns, is_further
 from episodepipes.formats.tables.json_table import from_json_lines
@@ -78,7 +79,7 @@ class Metadata:
     def _reading(self, path: str) -> Iterator[File]:
         if path not in self._files:
             raise DataError(f"{self.root}: has no {path}, so it is not a whole LeRobot dataset.")
-        with parsing(file := self._files[path]), understanding("LeRobot"):
+        with naming(file := self._files[path]), understanding("LeRobot"):
             yield file
 
     @cached_property
@@ -117,7 +118,7 @@ class Metadata:
             return {}
         rows, place = self._further[index]
         values = {name: value for name, value in rows[place].items() if value is not None and is_further(name)}
-        with parsing(f"{self.root}, episode {index}"), understanding("write_lerobot"):
+        with naming(f"{self.root}, episode {index}"), understanding("write_lerobot"):
             return values | {name: json.loads(values[name]) for name in self._as_json if name in values}
 
     def _listed(self, row: dict[str, Any], cameras: Sequence[str]) -> Listed:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import File, Meaning, Schema
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.errors import naming, understanding
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.lerobot.metadata import STATISTICS, Metadata
 from episodepipes.formats.lerobot.modality import MODALITY, find_rotations, is_annotation, load_modality
 
@@ -49,7 +50,7 @@ class _RescaledStatistics:
     factors: tuple[tuple[str, int], ...]
 
     def __call__(self) -> Mapping[str, Any]:
-        with parsing(self.file), understanding("LeRobot"):
+        with naming(self.file), understanding("LeRobot"):
             stored: dict[str, Any] = json.loads(content(self.file))
             for key, factor in self.factors:
                 for name, values in stored.get(key, {}).items():

@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from episodepipes.extending import DataError, File, Folder
-from episodepipes.formats.common.whole import content, parsing
+from episodepipes.formats.common.errors import naming
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.lerobot.metadata import INFO
 
 WORK = ".write_lerobot"
@@ -33,7 +34,7 @@ def dataset_files(folder: Folder) -> list[File]:
     files = {file.id: file for file in folder.files()}
     added = None
     if INFO in files and not folder.remote:
-        with parsing(files[INFO]):
+        with naming(files[INFO]):
             added = added_files(content(files[INFO]))
     if added is None:
         return list(files.values())

@@ -22,7 +22,7 @@ from episodepipes.formats.common.key_templates import Template
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.lmdb.codecs import Codec, CodecSpec
 from episodepipes.formats.lmdb.columns import LmdbColumn, Series, fetch
-from episodepipes.formats.lmdb.index import Span, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
+from episodepipes.formats.lmdb.index import KeySpan, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
 
 
 class Keys:
@@ -77,7 +77,7 @@ class Lmdb(KnownFormat):
         if self.length_from is not None and (keys.markers or self.length_from not in self._per_step):
             raise ValueError("length_from must name a column, and goes with neither episode_key nor done_key.")
 
-    def _spans(self, file: File) -> dict[str, list[Span]]:
+    def _spans(self, file: File) -> dict[str, list[KeySpan]]:
         """Each column's steps in each episode."""
         templates = {name: self._templates[name] for name in self._per_step}
         marker = self.episode_key or self.done_key
@@ -88,7 +88,7 @@ class Lmdb(KnownFormat):
         spans = (by_label if self.episode_key else by_flag)(file, whole, Template(marker), self._codecs[marker])
         return dict.fromkeys(templates, spans)
 
-    def _check_last_step(self, file: File, key: str, final: Span) -> None:
+    def _check_last_step(self, file: File, key: str, final: KeySpan) -> None:
         stored = single(file, key.encode(), fetch(file, [key.encode()])[0], self._codecs[key])
         if str(stored) != str(found := final.first + final.length - 1):
             raise DataError(f'{file}: "{key}" says the last step is {stored}, but the keys end at {found}.')

@@ -14,7 +14,7 @@ from episodepipes.formats.lmdb.handles import get_values, transaction
 _CHUNK = 2**14
 
 
-class Span(NamedTuple):
+class KeySpan(NamedTuple):
     """One episode's steps, as the keys number them."""
 
     episode: Label
@@ -22,7 +22,7 @@ class Span(NamedTuple):
     length: int
 
 
-def scan(file: File, template: Template) -> list[Span]:
+def scan(file: File, template: Template) -> list[KeySpan]:
     """The steps for which the template's key exists: one span for each {episode}. A gap is an error."""
     found: defaultdict[Label, list[int]] = defaultdict(list)
     with transaction(file) as reader:
@@ -40,11 +40,11 @@ def scan(file: File, template: Template) -> list[Span]:
         if steps[-1] - steps[0] >= len(steps):
             gap = next(expected for expected, step in enumerate(steps, steps[0]) if step != expected)
             raise DataError(f'{file}: "{template.key(episode, gap).decode()}" is missing, though later steps exist.')
-        spans.append(Span(episode, steps[0], len(steps)))
+        spans.append(KeySpan(episode, steps[0], len(steps)))
     return spans
 
 
-def scan_alike(file: File, templates: Mapping[str, Template]) -> dict[str, list[Span]]:
+def scan_alike(file: File, templates: Mapping[str, Template]) -> dict[str, list[KeySpan]]:
     """`scan` for several columns, which must have the same episodes, starting at the same steps."""
     spans = {name: scan(file, template) for name, template in templates.items()}
     starts = {name: {(span.episode, span.first) for span in found} for name, found in spans.items()}
@@ -57,7 +57,7 @@ def scan_alike(file: File, templates: Mapping[str, Template]) -> dict[str, list[
     return spans
 
 
-def check_nothing_outside(file: File, whole: Span, templates: Iterable[Template], marker: str) -> None:
+def check_nothing_outside(file: File, whole: KeySpan, templates: Iterable[Template], marker: str) -> None:
     """Refuse steps just outside those that the marker covers, which would be lost."""
     keys = [key for template in templates for key in template.keys(0, [whole.first - 1, whole.first + whole.length])]
     for key, value in zip(keys, get_values(file, keys), strict=True):
@@ -65,24 +65,26 @@ def check_nothing_outside(file: File, whole: Span, templates: Iterable[Template]
             raise DataError(f'{file}: "{key.decode()}" exists, but there is no "{marker}" for its step.')
 
 
-def by_label(file: File, whole: Span, template: Template, codec: Codec) -> list[Span]:
+def by_label(file: File, whole: KeySpan, template: Template, codec: Codec) -> list[KeySpan]:
     """Episodes as runs of steps that store the same episode number or name."""
     spans, first = [], whole.first
     for label, run in groupby(_values(file, whole, template, codec)):
-        spans.append(Span(label, first, sum(1 for _ in run)))
+        spans.append(KeySpan(label, first, sum(1 for _ in run)))
         first += spans[-1].length
     return spans
 
 
-def by_flag(file: File, whole: Span, template: Template, codec: Codec) -> list[Span]:
+def by_flag(file: File, whole: KeySpan, template: Template, codec: Codec) -> list[KeySpan]:
     """Episodes that each end on a true flag, or with the database."""
     ends = {step + 1 for step, done in enumerate(_values(file, whole, template, codec), whole.first) if done}
     stops = sorted(ends | {whole.first + whole.length})
     starts = [whole.first, *stops[:-1]]
-    return [Span(number, start, stop - start) for number, (start, stop) in enumerate(zip(starts, stops, strict=True))]
+    return [
+        KeySpan(number, start, stop - start) for number, (start, stop) in enumerate(zip(starts, stops, strict=True))
+    ]
 
 
-def _values(file: File, whole: Span, template: Template, codec: Codec) -> Iterator[Any]:
+def _values(file: File, whole: KeySpan, template: Template, codec: Codec) -> Iterator[Any]:
     stored, value, stop = None, None, whole.first + whole.length
     for start in range(whole.first, stop, _CHUNK):
         keys = template.keys(0, range(start, min(start + _CHUNK, stop)))

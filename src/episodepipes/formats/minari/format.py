@@ -23,10 +23,11 @@ from episodepipes.extending import (
     held,
     lists_of_names,
 )
+from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.common.named_arrays import named_keys
 from episodepipes.formats.common.pictures import Pictures
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.whole import content
 from episodepipes.libraries import pa, pq
 
 _EPISODE_FILE = re.compile(r"/data/\d+/part-0\.(arrow|parquet)$", re.IGNORECASE)
@@ -55,15 +56,15 @@ class MinariArrow(KnownFormat):
 
     def open(self, file: File) -> Episode:
         spaces = self._spaces_of(file)
-        with parsing(described := file.sibling("metadata.json")), understanding("Minari"):
+        with naming(described := file.sibling("metadata.json")), understanding("Minari"):
             meta = json.loads(content(described))
             length = int(meta["total_steps"])
-        with parsing(file), understanding("Minari"), file.headers_kept(), file.open() as stream:
+        with naming(file), understanding("Minari"), file.headers_kept(), file.open() as stream:
             schema = pq.read_schema(stream) if file.name.endswith(".parquet") else pa.ipc.open_file(stream).schema
             leaves = [leaf for field in schema for leaf in _leaves(field, spaces.get(field.name), ())]
         columns: dict[str, Column] = {}
         for leaf in leaves:
-            key, rows = "/".join(leaf.path), _Rows(file, leaf, length + (leaf.path[0] in _WITH_FINAL_ROW))
+            key, rows = "/".join(leaf.path), _ArrowColumn(file, leaf, length + (leaf.path[0] in _WITH_FINAL_ROW))
             columns[key] = Pictures(rows, f'{file}: "{key}"', grey=()) if leaf.encoded else rows
         columns = {key: columns[key] for key in named_keys(self.keys or columns, columns, file)}
         meta = {key: held(value) for key, value in meta.items() if key not in columns}
@@ -71,7 +72,7 @@ class MinariArrow(KnownFormat):
 
     def _spaces_of(self, file: File) -> dict[str, Any]:
         if (root := posixpath.dirname(posixpath.dirname(file.url))) not in self._spaces:
-            with parsing(described := file.sibling("../metadata.json")), understanding("Minari"):
+            with naming(described := file.sibling("../metadata.json")), understanding("Minari"):
                 text = json.loads(content(described))
                 self._spaces[root] = {
                     f"{name}s": json.loads(text[f"{name}_space"]) for name in ("observation", "action")
@@ -96,7 +97,7 @@ def _leaves(field: Any, space: dict[str, Any] | None, above: tuple[str, ...]) ->
         yield _Leaf(path, None if shape is None or encoded else tuple(shape), encoded)
 
 
-class _Rows(EncodedColumn):
+class _ArrowColumn(EncodedColumn):
     """Without the row of padding that ends most columns."""
 
     def __init__(self, file: File, leaf: _Leaf, length: int) -> None:
@@ -108,7 +109,7 @@ class _Rows(EncodedColumn):
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         top, *inner = self._leaf.path
-        with parsing(self._file), understanding("Minari"):
+        with naming(self._file), understanding("Minari"):
             column = session.once(("minari", self._file), self._table)[top].combine_chunks()
             for name in inner:
                 column = column.field(name)

@@ -22,7 +22,8 @@ from episodepipes.extending import (
     WholeArray,
 )
 from episodepipes.formats.common import npy, zips
-from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, bytes_of, check_claim, placeholder
+from episodepipes.formats.common.errors import check_claim, naming, placeholder
+from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, bytes_of
 from episodepipes.libraries import deflate
 
 NOT_ARRAYS = "__MACOSX/"  # where a Mac's archiver puts files of its own
@@ -46,11 +47,11 @@ class NpzArray:
         so adding a column disturbs no reader, and none gets a mixture of two episodes.
         """
         with self.file.open_latest() as (stream, latest):
-            member = self.member if latest is self.file else self._moved(stream)
-            with zips.naming(self.file, self.key):
+            member = self.member if latest is self.file else self._find_moved_member(stream)
+            with naming(self.file, self.key):
                 yield stream, member
 
-    def _moved(self, stream: IO[bytes]) -> zips.Member:
+    def _find_moved_member(self, stream: IO[bytes]) -> zips.Member:
         with suppress(DataError, KeyError):
             member = zips.member(stream, _entries(self.file, stream)[self.key], "np.savez")
             if replace(member, offset=0) == replace(self.member, offset=0):
@@ -62,9 +63,9 @@ class NpzArray:
         return self.file, self.member.offset, self.member.offset + self.member.stored_size
 
     def values(self) -> Array:
-        return self.file.following(self._loaded)
+        return self.file.following(self._load)
 
-    def _loaded(self) -> Array:
+    def _load(self) -> Array:
         with self.opened() as (stream, member):
             return npy.loads(member.whole(stream))
 
@@ -72,50 +73,50 @@ class NpzArray:
         header, member = self.header, self.member
         plain = not (member.compressed or header.fortran or header.dtype.hasobject) and header.dtype.isnative
         if per_step and plain and member.size > READ_WHOLE and not self.verify:
-            return _InRanges(self)
-        return _Whole(self, per_step)
+            return _MemberRows(self)
+        return _WholeMember(self, per_step)
 
 
-class _Whole(EncodedColumn, WholeArray):
+class _WholeMember(EncodedColumn, WholeArray):
     def __init__(self, array: NpzArray, per_step: bool) -> None:
         shape, member = array.header.shape if per_step else (1, *array.header.shape), array.member
         identity = array.file, member.offset, member.crc, per_step
         super().__init__(shape[0], shape[1:], array.header.native, identity=identity)
-        self._array = array
+        self.array = array
 
     def by_rows(self) -> Column:
-        return self._array.column(per_step=True)
+        return self.array.column(per_step=True)
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        return [self._array.byte_range]
+        return [self.array.byte_range]
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array:
-        return self._array.values().reshape(self.shape)
+        return self.array.values().reshape(self.shape)
 
 
-class _InRanges(RangeColumn):
+class _MemberRows(RangeColumn):
     def __init__(self, array: NpzArray) -> None:
         header = array.header
         super().__init__(array.file, array.key, array.member.offset + header.size, header.shape, header.dtype)
-        self._array = array
+        self.array = array
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
         self._file.following(partial(super().decode, block, rows, out, session))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
-        with self._array.opened() as (stream, member):
-            yield stream, member.offset + self._array.header.size
+        with self.array.opened() as (stream, member):
+            yield stream, member.offset + self.array.header.size
 
     def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
-        stream.seek(offset - self._array.header.size)
-        header = stream.read(self._array.header.size)
-        self._array.member.check(deflate.crc32(bytes_of(whole), deflate.crc32(header)))
+        stream.seek(offset - self.array.header.size)
+        header = stream.read(self.array.header.size)
+        self.array.member.check(deflate.crc32(bytes_of(whole), deflate.crc32(header)))
 
 
 def stored_array(column: Column) -> NpzArray | None:
     """The array of an npz file that the column is, if any."""
-    return column._array if isinstance(column, _Whole | _InRanges) else None  # noqa: SLF001  # its name is in pickles
+    return column.array if isinstance(column, _WholeMember | _MemberRows) else None
 
 
 def read_arrays(
@@ -130,7 +131,7 @@ def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int
         entries = _entries(file, stream)
         arrays = {}
         for key in choose(list(entries)):
-            with zips.naming(file, key):
+            with naming(file, key):
                 member = zips.member(stream, entries[key], "np.savez")
                 arrays[key] = NpzArray(file, key, member, _header(stream, member, max_bytes), verify)
     return arrays
@@ -149,7 +150,7 @@ def is_npz(file: File) -> bool:
 
 
 def all_entries(file: File, stream: IO[bytes]) -> list[zipfile.ZipInfo]:
-    return zips.directory(file, stream, _diagnosis)
+    return zips.directory(file, stream, _diagnose)
 
 
 def _entries(file: File, stream: IO[bytes]) -> dict[str, zipfile.ZipInfo]:
@@ -158,14 +159,14 @@ def _entries(file: File, stream: IO[bytes]) -> dict[str, zipfile.ZipInfo]:
         if entry.filename.endswith(".npy") and not entry.filename.startswith(NOT_ARRAYS):
             arrays[entry.filename.removesuffix(".npy")] = entry
         else:
-            with zips.naming(file, entry.filename):
+            with naming(file, entry.filename):
                 zips.data_offset(stream, entry)  # it could be an array whose name is damaged
     if not arrays:
         raise DataError(f"{file}: the archive holds no arrays.")
     return arrays
 
 
-def _diagnosis(start: bytes, error: Exception) -> str:
+def _diagnose(start: bytes, error: Exception) -> str:
     if start.startswith(b"PK"):
         return f"the npz is cut short or damaged ({error})"
     if start.startswith(b"\x93NUMPY"):

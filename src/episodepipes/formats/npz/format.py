@@ -21,7 +21,7 @@ class Npz(NamedArrays):
 
     def arrays(self, file: File) -> dict[str, NpzArray]:
         with file.headers_kept():
-            return read_arrays(file, partial(self._chosen, file), self.max_bytes, self.verify)
+            return read_arrays(file, partial(self._choose_keys, file), self.max_bytes, self.verify)
 
     def arrange(self, found: Found) -> Arrangement:
         if found.guessing and found.poll_files(holds_list, False):

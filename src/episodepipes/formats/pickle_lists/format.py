@@ -8,10 +8,11 @@ import numpy as np
 
 from episodepipes.extending import DataError, Episode, File, flattened, lists_of_names, one_of, quoted
 from episodepipes.formats.common import pickles
+from episodepipes.formats.common.errors import check_claim, naming
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, keys_in_groups, length_key
-from episodepipes.formats.common.stored import Stored, check_claim, in_memory
-from episodepipes.formats.common.whole import content, parsing
+from episodepipes.formats.common.stored import Stored, in_memory
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.npz.arrays import NpzArray, read_arrays
 from episodepipes.formats.pickle_lists.items import tell_items
@@ -48,15 +49,17 @@ class EpisodeLists(NamedArrays):
 
     def open(self, file: File) -> list[Episode]:
         return [
-            self._sorted(f"{file}, episode {number}", arrays, usual=length_key(k for k in arrays if arrays[k].rows))
+            self._make_episode(
+                f"{file}, episode {number}", arrays, usual=length_key(k for k in arrays if arrays[k].rows)
+            )
             for number, arrays in enumerate(self._episodes(file))
         ]
 
     def _episodes(self, file: File) -> list[dict[str, Stored]]:
         value, store = self._loaded(file)
-        with parsing(file):
+        with naming(file):
             found = [dict(flattened(episode)) for episode in self._list_episodes(value, store)]
-        chosen = [{key: episode[key] for key in self._chosen(file, list(episode))} for episode in found]
+        chosen = [{key: episode[key] for key in self._choose_keys(file, list(episode))} for episode in found]
         if lacking := {key: None for episode in chosen for key, values in episode.items() if values is _LACKING}:
             raise DataError(
                 f"{file}: only some of an episode's steps have {quoted(lacking)}; pass the others as keys=."
@@ -113,7 +116,7 @@ class EpisodeLists(NamedArrays):
             if (array := _only_objects(file, self.max_bytes)) is None:
                 raise DataError(f"{file}: holds no list of episodes, as one array of objects; use read_npz().")
             return array.values().tolist(), lambda _, value: in_memory(value)
-        with parsing(file):
+        with naming(file):
             check_claim(file.size, self.max_bytes)
             return pickles.loads(content(file)), lambda _, value: in_memory(value)
 
@@ -124,7 +127,7 @@ class EpisodeLists(NamedArrays):
         def store(key: str, value: Any) -> Stored:
             if isinstance(value, torch_pickle.Tensor):
                 return stored_tensor(file, key, value, members, verify=False)
-            with parsing(file), file.open() as stream:
+            with naming(file), file.open() as stream:
                 return in_memory(with_values(value, stream, members, self.max_bytes))
 
         return value, store

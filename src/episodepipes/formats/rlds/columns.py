@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session, layout_of
+from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.jpeg import jpeg_shape
 from episodepipes.formats.common.pictures import JPEG_START
 from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, runs
-from episodepipes.formats.common.whole import parsing, understanding
 from episodepipes.formats.rlds import decoding, protobuf
-from episodepipes.formats.rlds.description import Feature
-from episodepipes.formats.rlds.records import Record, reader
+from episodepipes.formats.rlds.description import TfdsFeature
+from episodepipes.formats.rlds.records import TfRecord, reader
 
 _SMALL_RECORD = 2**20  # bytes up to which a record is read whole and checked for any key, with no note on disk
 _LARGE_STEP = 4096  # bytes
 
 
-def by_step(feature: Feature) -> bool:
+def by_step(feature: TfdsFeature) -> bool:
     """Whether each step is an item that is worth reading alone."""
     large = feature.regular and math.prod(feature.shape) * feature.dtype.itemsize > _LARGE_STEP
     alone = feature.encoding == "picture" or (large and feature.encoding != "none")
     return alone and feature.per_step and not feature.sequences
 
 
-def column(record: Record, feature: Feature, location: str) -> Column:
+def column(record: TfRecord, feature: TfdsFeature, location: str) -> Column:
     label = f'{location}: "{feature.key}"'
     if by_step(feature) and record.length:
         return _Items(record, feature, label)
@@ -36,16 +36,16 @@ def column(record: Record, feature: Feature, location: str) -> Column:
         size = 4 * record.length * math.prod(feature.shape)
         if kind == protobuf.FLOATS and size > READ_WHOLE and 0 < stop - start - size <= 6:  # packed as one field
             return _Floats(record, feature, label, stop - size)
-    return _Whole(record, feature, label)
+    return _WholeFeature(record, feature, label)
 
 
 @contextmanager
 def _naming(label: str) -> Iterator[None]:
-    with parsing(label), understanding("TensorFlow Datasets"):
+    with naming(label), understanding("TensorFlow Datasets"):
         yield
 
 
-def _after_check(record: Record, ranges: ByteRanges) -> ByteRanges:
+def _after_check(record: TfRecord, ranges: ByteRanges) -> ByteRanges:
     """Have a remote record checked while it is downloaded ahead, and not when a batch waits for it."""
 
     def check_first() -> ByteRanges:
@@ -58,7 +58,7 @@ def _after_check(record: Record, ranges: ByteRanges) -> ByteRanges:
 class _Floats(RangeColumn):
     """Many floats, of which only the wanted steps are read."""
 
-    def __init__(self, record: Record, feature: Feature, label: str, offset: int) -> None:
+    def __init__(self, record: TfRecord, feature: TfdsFeature, label: str, offset: int) -> None:
         super().__init__(record.file, feature.key, offset, (record.length, *feature.shape), feature.dtype)
         self._record, self._label = record, label
 
@@ -71,10 +71,10 @@ class _Floats(RangeColumn):
         super().decode(block, rows, out, session)
 
 
-class _Whole(EncodedColumn):
+class _WholeFeature(EncodedColumn):
     cheap_below = READ_WHOLE
 
-    def __init__(self, record: Record, feature: Feature, label: str) -> None:
+    def __init__(self, record: TfRecord, feature: TfdsFeature, label: str) -> None:
         layout = (feature.shape, feature.dtype) if feature.regular else (None, None)
         length = record.length if feature.per_step else 1
         super().__init__(length, *layout, identity=(record.file, record.start, repr(feature)))
@@ -102,7 +102,7 @@ class _Items(EncodedColumn):
 
     unit = "step"
 
-    def __init__(self, record: Record, feature: Feature, label: str) -> None:
+    def __init__(self, record: TfRecord, feature: TfdsFeature, label: str) -> None:
         super().__init__(record.length, identity=(record.file, record.start, repr(feature)), blocks=1)
         self._record, self._feature, self._label = record, feature, label
 

@@ -12,14 +12,14 @@ from episodepipes.extending import Array, DataError
 from episodepipes.formats.common.jpeg import decode_jpeg
 from episodepipes.formats.common.picture_checks import open_picture
 from episodepipes.formats.common.pictures import JPEG_START
-from episodepipes.formats.rlds.description import Feature
+from episodepipes.formats.rlds.description import TfdsFeature
 from episodepipes.formats.tables.table import objects
 
 _LARGEST = 2**30  # bytes of a step whose shape is not declared
 _DEPTH_AT = 24  # the byte of a PNG that gives the bits of a channel
 
 
-def parts_of(feature: Feature) -> list[str]:
+def parts_of(feature: TfdsFeature) -> list[str]:
     """The entries that hold it."""
     if feature.sequences + feature.per_step > 1:
         return [f"{feature.stored}/ragged_flat_values", f"{feature.stored}/ragged_row_lengths_0"]
@@ -28,7 +28,7 @@ def parts_of(feature: Feature) -> list[str]:
     return [feature.stored]
 
 
-def decoded(feature: Feature, count: int, stored: Callable[[str], Array]) -> Array:
+def decoded(feature: TfdsFeature, count: int, stored: Callable[[str], Array]) -> Array:
     """All `count` steps, as objects if their shapes may differ. `stored` gives an entry's list."""
     if feature.encoding not in ("none", "bytes", "zlib", "picture") or feature.sequences + feature.per_step > 2:
         raise DataError(f"a feature of this kind ({feature.encoding}) or nesting is not read; leave it out of keys=")
@@ -49,7 +49,7 @@ def decoded(feature: Feature, count: int, stored: Callable[[str], Array]) -> Arr
     return rows
 
 
-def _rows(feature: Feature, values: Array, count: int | None) -> Array:
+def _rows(feature: TfdsFeature, values: Array, count: int | None) -> Array:
     if feature.encoding != "none":
         rows = [item(feature, data) for data in values]
         return np.stack(rows) if rows and -1 not in feature.shape else objects(rows)
@@ -68,7 +68,7 @@ def _text(data: bytes) -> str | bytes:
         return data
 
 
-def item(feature: Feature, data: bytes, out: Array | None = None) -> Array:
+def item(feature: TfdsFeature, data: bytes, out: Array | None = None) -> Array:
     """A step that is stored on its own. A JPEG is decoded into `out` if it fits."""
     if feature.encoding == "picture":
         return _picture(feature, data, out)
@@ -85,7 +85,7 @@ def item(feature: Feature, data: bytes, out: Array | None = None) -> Array:
     return flat if feature.shape.count(-1) > 1 else flat.reshape(feature.shape)
 
 
-def _picture(feature: Feature, data: bytes, out: Array | None) -> Array:
+def _picture(feature: TfdsFeature, data: bytes, out: Array | None) -> Array:
     """By its own first bytes, since files are stored unchecked. A float is the four bytes of an RGBA pixel."""
     channels = feature.shape[-1] if len(feature.shape) == 3 else 1
     if data[:3] == JPEG_START and channels == 3:

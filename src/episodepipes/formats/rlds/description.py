@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.extending import DataError, File, StorageError
+from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.shapes import check_shape
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.whole import content
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 _USUAL_NAME = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -19,7 +20,7 @@ _OLD_KINDS = {"FeaturesDict": "featuresDict", "Dataset": "sequence", "Scalar": "
 
 
 @dataclass(frozen=True)
-class Feature:
+class TfdsFeature:
     """One key. A size of -1 is unknown, and text has the dtype `object`."""
 
     stored: str
@@ -42,7 +43,7 @@ class Feature:
         return not self.sequences and -1 not in self.shape and self.encoding in ("none", "bytes", "zlib")
 
 
-class Shard(NamedTuple):
+class ShardName(NamedTuple):
     """What a file's name says of it."""
 
     split: str
@@ -62,10 +63,10 @@ class Info:
     patterns: dict[str, tuple[re.Pattern[str], re.Pattern[str]]]
     """For each split, the exact pattern of its shards' names, and one for shards that were renamed."""
 
-    def identify(self, file: File) -> Shard | None:
+    def identify(self, file: File) -> ShardName | None:
         """Tell which shard a file is. The longest split wins, since "a-unseen-test" also ends as a shard of "test"."""
         shards = [
-            Shard(split, int(found[1]), pattern is exact)
+            ShardName(split, int(found[1]), pattern is exact)
             for split, (exact, loose) in self.patterns.items()
             for pattern in (exact, loose)
             if (found := pattern.fullmatch(file.name))
@@ -86,7 +87,7 @@ def _beside(file: File, name: str) -> File:
 
 
 def info_beside(file: File) -> Info:
-    with parsing(described := _beside(file, INFO)), understanding("TensorFlow Datasets"):
+    with naming(described := _beside(file, INFO)), understanding("TensorFlow Datasets"):
         info = json.loads(content(described))
         if (stored_as := info.get("fileFormat", "tfrecord")) != "tfrecord" and "tfrecord" not in file.name:
             raise DataError(f'its shards are stored as "{stored_as}", and only "tfrecord" is read')
@@ -108,9 +109,9 @@ def _pattern(split: dict[str, Any], dataset: str, total: str) -> re.Pattern[str]
     return pattern
 
 
-def features_beside(file: File) -> list[Feature]:
-    with parsing(described := _beside(file, FEATURES)), understanding("TensorFlow Datasets"):
-        features = list(_features(json.loads(content(described)), Feature("")))
+def features_beside(file: File) -> list[TfdsFeature]:
+    with naming(described := _beside(file, FEATURES)), understanding("TensorFlow Datasets"):
+        features = list(_features(json.loads(content(described)), TfdsFeature("")))
         if not any(feature.per_step for feature in features):
             raise DataError('it has no sequence named "steps", so the dataset is not RLDS')
         return features
@@ -125,7 +126,7 @@ def _kind(node: dict[str, Any]) -> tuple[str, Any]:
     return _OLD_KINDS.get(name, name.lower()), inner
 
 
-def _features(node: dict[str, Any], above: Feature) -> Iterator[Feature]:
+def _features(node: dict[str, Any], above: TfdsFeature) -> Iterator[TfdsFeature]:
     kind, inner = _kind(node)
     if kind == "featuresDict":
         # The older form lists the features at once. A lone one may be called "features", and its "type" is text.

@@ -15,13 +15,13 @@ from episodepipes.extending import (
     LazyColumns,
     lists_of_names,
 )
+from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.named_arrays import named_keys
-from episodepipes.formats.common.whole import parsing
 from episodepipes.formats.rlds.columns import by_step, column
 from episodepipes.formats.rlds.decoding import parts_of
-from episodepipes.formats.rlds.description import Feature, Info, features_beside, info_beside
-from episodepipes.formats.rlds.records import Index, Record
+from episodepipes.formats.rlds.description import Info, TfdsFeature, features_beside, info_beside
+from episodepipes.formats.rlds.records import Index, TfRecord
 from episodepipes.formats.rlds.shards import choose_shards
 
 _SHARD = re.compile(r"\.(tfrecords?|array_record|riegeli)(-[-\dof]+)?$", re.IGNORECASE)
@@ -38,7 +38,7 @@ class Rlds(KnownFormat):
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
-        self._described: dict[str, tuple[list[Feature], Info]] = {}
+        self._described: dict[str, tuple[list[TfdsFeature], Info]] = {}
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
         return [file for file in files if _SHARD.search(file.url)]
@@ -52,22 +52,24 @@ class Rlds(KnownFormat):
         if (folder := posixpath.dirname(file.url)) not in self._described:
             self._described[folder] = features_beside(file), info_beside(file)
         features, info = self._described[folder]
-        with parsing(file):
+        with naming(file):
             index = Index.of(file, features)
             if (named := info.identify(file)) is not None:
                 listed = info.counts[named.split][named.number : named.number + 1]
                 if listed not in ([], [len(index.records)]):
                     raise DataError(f"it has {len(index.records)} episodes, where {listed[0]} are listed")
-        shard = _Shard(file, index, features, self._chosen(file, features), self.verify)
+        shard = _OpenShard(file, index, features, self._choose_features(file, features), self.verify)
         return EpisodeTable(list(map(shard.id, range(len(index.records)))), index.records[:, 2], shard.episode)
 
-    def _chosen(self, file: File, features: list[Feature]) -> list[Feature]:
+    def _choose_features(self, file: File, features: list[TfdsFeature]) -> list[TfdsFeature]:
         wanted = set(named_keys(self.keys or (), [feature.key for feature in features], file))
         return [feature for feature in features if self.keys is None or feature.key in wanted]
 
 
-class _Shard:
-    def __init__(self, file: File, index: Index, declared: list[Feature], chosen: list[Feature], verify: bool) -> None:
+class _OpenShard:
+    def __init__(
+        self, file: File, index: Index, declared: list[TfdsFeature], chosen: list[TfdsFeature], verify: bool
+    ) -> None:
         self._file, self._index, self._verify = file, index, verify
         self._by_step = [feature.stored for feature in declared if by_step(feature)]
         self._steps = {feature.key: feature for feature in chosen if feature.per_step}
@@ -81,10 +83,10 @@ class _Shard:
         return f"{self._file.id or self._file.name}/{number}"
 
     def episode(self, number: int) -> Episode:
-        record = Record(self._file, self._index, number, self._by_step, self._verify)
+        record = TfRecord(self._file, self._index, number, self._by_step, self._verify)
         location = f"{self._file}, episode {number}"
 
-        def lazily(features: dict[str, Feature]) -> LazyColumns:
+        def lazily(features: dict[str, TfdsFeature]) -> LazyColumns:
             present = {
                 key: one for key, one in features.items() if all(map(record.entries.__contains__, parts_of(one)))
             }
@@ -93,5 +95,5 @@ class _Shard:
         meta = lazily(self._meta)
         return Episode(self.id(number), record.length, lazily(self._steps), meta_columns=meta, location=location)
 
-    def _column(self, record: Record, features: dict[str, Feature], location: str, key: str) -> Column:
+    def _column(self, record: TfRecord, features: dict[str, TfdsFeature], location: str, key: str) -> Column:
         return column(record, features[key], location)

@@ -11,11 +11,11 @@ from typing import IO
 import numpy as np
 
 from episodepipes.extending import DataError, File, Ints, SlowProgress
+from episodepipes.formats.common.errors import placeholder
 from episodepipes.formats.common.once import Lazy
-from episodepipes.formats.common.stored import placeholder
 from episodepipes.formats.rlds import protobuf
 from episodepipes.formats.rlds.decoding import parts_of
-from episodepipes.formats.rlds.description import Feature
+from episodepipes.formats.rlds.description import TfdsFeature
 from episodepipes.formats.rlds.protobuf import BYTES, Entry, Read
 from episodepipes.libraries import google_crc32c
 
@@ -50,7 +50,7 @@ class Index:
     entries: Ints
 
     @classmethod
-    def of(cls, file: File, features: Sequence[Feature]) -> "Index":
+    def of(cls, file: File, features: Sequence[TfdsFeature]) -> "Index":
         names = [name for feature in features for name in parts_of(feature)]
         if (kept := file.recall(title := f"rlds 1 {features!r}")) is not None:
             table = np.frombuffer(zlib.decompress(kept), np.int64)
@@ -64,7 +64,7 @@ class Index:
         return cls(names, table[:, 0], table[:, 1:])
 
 
-def _rows(read: Read, size: int, features: Sequence[Feature], names: list[str]) -> Iterator[list[tuple[int, ...]]]:
+def _rows(read: Read, size: int, features: Sequence[TfdsFeature], names: list[str]) -> Iterator[list[tuple[int, ...]]]:
     at = 0
     while at < size:
         head = read(at, at + _HEADER.size).ljust(_HEADER.size, b"\0")
@@ -80,7 +80,7 @@ def _rows(read: Read, size: int, features: Sequence[Feature], names: list[str]) 
         at = stop + _CHECK.size
 
 
-def _steps(read: Read, entries: dict[str, Entry], features: Sequence[Feature]) -> int:
+def _steps(read: Read, entries: dict[str, Entry], features: Sequence[TfdsFeature]) -> int:
     """By counting the items of the shortest list that can tell, since flags are often wrong."""
     telling = [
         (entries[feature.stored], math.prod(feature.shape) if feature.encoding == "none" else 1)
@@ -95,7 +95,7 @@ def _steps(read: Read, entries: dict[str, Entry], features: Sequence[Feature]) -
     return len(listed) // width
 
 
-class Record:
+class TfRecord:
     """One episode's bytes. Their checksum covers them all, so they are read whole before any part is first served.
 
     That is remembered on disk for this version of the file. With `verify`, it is done again.

@@ -6,7 +6,7 @@ import warnings
 
 from episodepipes.extending import DataError, DataWarning, File, natural, quoted
 from episodepipes.formats.common.known_format import Found
-from episodepipes.formats.rlds.description import Info, Shard, info_beside
+from episodepipes.formats.rlds.description import Info, ShardName, info_beside
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 _UNFINISHED = re.compile(rf"{_VERSION.pattern}\.incomplete.*|incomplete\..*_{_VERSION.pattern}")
@@ -71,7 +71,7 @@ def _choose_split(
     return name, list(chosen.values()), [key for key in there if key != name]
 
 
-def _by_number(shards: dict[File, Shard]) -> dict[int, File]:
+def _by_number(shards: dict[File, ShardName]) -> dict[int, File]:
     """Number a split's shards. Beside those that are named exactly, others are left from another dataset or run."""
     exact = {file: shard for file, shard in shards.items() if shard.exact}
     found: dict[int, File] = {}

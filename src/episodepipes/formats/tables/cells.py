@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session
-from episodepipes.formats.common.whole import parsing
+from episodepipes.formats.common.errors import naming
 from episodepipes.formats.tables.pages import CODECS, decompressed, pages
 from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.libraries import pa
@@ -19,7 +19,7 @@ from episodepipes.libraries import pa
 _MOST_WASTE = 2 * 2**20  # bytes decompressed beside a cell. With more, its group is read whole, and cached.
 
 
-class Place(NamedTuple):
+class CellPlace(NamedTuple):
     """Bytes `start` to `stop` of the file decompress to `size` bytes, which hold the cell from `offset` on."""
 
     start: int
@@ -30,15 +30,15 @@ class Place(NamedTuple):
     length: int
 
 
-_NOWHERE = Place(-1, -1, 0, 0, 0, 0)
+_NOWHERE = CellPlace(-1, -1, 0, 0, 0, 0)
 
 
-class Cells(EncodedColumn):
+class ParquetCells(EncodedColumn):
     unit = "step"
 
     def __init__(self, file: File, table: ParquetTable, name: str, by_group: Column) -> None:
         super().__init__(table.length, (), object, identity=(file, name), blocks=1)
-        self._file, self._places, self._by_group = file, _Places(file, table, name), by_group
+        self._file, self._places, self._by_group = file, _CellPlaces(file, table, name), by_group
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         places = self._places.recalled(rows) if self._file.remote else None
@@ -47,7 +47,7 @@ class Cells(EncodedColumn):
         return [(self._file, places[:, 0].min(), places[:, 1].max())]
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        places = list(map(Place._make, self._places[rows].tolist()))
+        places = list(map(CellPlace._make, self._places[rows].tolist()))
         span, plain = None, b""
         with self._file.open() as stream:
             for number, place in enumerate(places):
@@ -60,14 +60,14 @@ class Cells(EncodedColumn):
                     plain = self._plain(stream.read(place.stop - place.start), place)
                 out[number] = plain[place.offset : place.offset + place.length]
 
-    def _plain(self, data: bytes, place: Place) -> bytes:
+    def _plain(self, data: bytes, place: CellPlace) -> bytes:
         try:
             return decompressed(data, place.size, place.codec)
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"{self._file}: it is damaged after byte {place.start:,} ({error}).") from error
 
 
-class _Places(EncodedColumn):
+class _CellPlaces(EncodedColumn):
     cheap_below = np.inf
 
     def __init__(self, file: File, table: ParquetTable, name: str) -> None:
@@ -90,12 +90,12 @@ class _Places(EncodedColumn):
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array:
         if (places := self._recalled(block)) is None:
-            with parsing(self._file):
+            with naming(self._file):
                 places = np.array(self._found(self._table.group(block)), np.int64)
             self._file.remember(self._title(block), places.tobytes())
         return places
 
-    def _found(self, group: ParquetTable) -> list[Place]:
+    def _found(self, group: ParquetTable) -> list[CellPlace]:
         cells = group.cells(self._name)
         start, stop, codec = group.chunk(self._name)
         if codec not in CODECS:
@@ -108,7 +108,7 @@ class _Places(EncodedColumn):
         return [found.get(cell, _NOWHERE) for cell in cells]
 
 
-def _searched(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterator[Place]:
+def _searched(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterator[CellPlace]:
     """Where the cells are, up to the first that is not stored as it is. Searching spares us Parquet's encodings."""
     done = 0
     try:
@@ -118,11 +118,11 @@ def _searched(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterat
             while done < len(cells) and (at := _find(cells[done], plain, at)) >= 0:
                 length, used = len(cells[done]), spans[0].codec
                 if CODECS[used] == "UNCOMPRESSED":
-                    yield Place(start := base + spans[0].start + at, start + length, length, used, 0, length)
+                    yield CellPlace(start := base + spans[0].start + at, start + length, length, used, 0, length)
                 else:
                     first, stop = bisect_right(edges, at) - 1, bisect_left(edges, at + length)
                     size, start = edges[stop] - edges[first], base + spans[first].start
-                    place = Place(start, base + spans[stop - 1].stop, size, used, at - edges[first], length)
+                    place = CellPlace(start, base + spans[stop - 1].stop, size, used, at - edges[first], length)
                     yield place if length and size - length <= _MOST_WASTE else _NOWHERE
                 at, done = at + length, done + 1
     except (LookupError, ValueError, OSError):  # pages that only pyarrow understands

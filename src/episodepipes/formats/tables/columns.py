@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, DataError, EncodedColumn, File, Ints, Session, layout_of
-from episodepipes.formats.common.whole import parsing
+from episodepipes.formats.common.errors import naming
 from episodepipes.formats.tables.table import Table, objects
 
 
@@ -64,7 +64,7 @@ class Source:
     token: str
 
     def array(self, key: str, session: Session) -> Array:
-        with parsing(self.file):
+        with naming(self.file):
             if self.columnar:
                 return self.choices[key].array(self.parse(self.file))
             return session.once(self, lambda: self.arrays(self.parse(self.file)))[key]
@@ -111,5 +111,5 @@ class RecordsColumn(EncodedColumn):
     def __iter__(self) -> Iterator[Any]:
         """Freshly parsed, which costs less than copies of cached ones."""
         source = self._source
-        with parsing(source.file):
+        with naming(source.file):
             return iter((_just_parsed().pop(source, None) or source.parse(source.file)).records())

@@ -20,7 +20,7 @@ _DELIMITERS = "\t;|,"
 _NUMERIC = re.compile(r"[-+]?[0-9.,]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: list[str]
     """Stripped, and without the empty ones at the end."""
@@ -44,7 +44,7 @@ def uncommented(text: str, header: object) -> list[str]:
     return lines
 
 
-def rows(lines: list[str], delimiter: str) -> Iterator[Row]:
+def rows(lines: list[str], delimiter: str) -> Iterator[CsvRow]:
     """All that are not blank."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
@@ -54,7 +54,7 @@ def rows(lines: list[str], delimiter: str) -> Iterator[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells or lines[line - 1].strip() == '""':  # which is how one column says that a value is missing
-                yield Row(line, cells, len(raw))
+                yield CsvRow(line, cells, len(raw))
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"line {line} is not well-formed CSV ({error}); look for a stray quote") from error
@@ -64,7 +64,7 @@ def find_delimiter(lines: list[str]) -> str:
     """The one that splits rows into most numbers, and most evenly. A comma may be a decimal mark, so it loses a tie."""
 
     def score(delimiter: str) -> tuple[bool, float, int]:
-        sample: list[Row] = []
+        sample: list[CsvRow] = []
         try:
             sample += islice(rows(lines, delimiter), _SAMPLE)
         except DataError:
@@ -81,13 +81,13 @@ def find_delimiter(lines: list[str]) -> str:
     return " " if several and numbers == 1 else ","
 
 
-def _width(sample: Sequence[Row]) -> int:
+def _width(sample: Sequence[CsvRow]) -> int:
     """The commonest, and of equally common ones the greatest."""
     counts = Counter(len(row.cells) for row in sample if row.cells)
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def split_header(found: list[Row], header: int | Sequence[str] | None) -> tuple[list[str], list[Row]]:
+def split_header(found: list[CsvRow], header: int | Sequence[str] | None) -> tuple[list[str], list[CsvRow]]:
     """The columns' names and the rows of data. Rows above the header, being narrower than the table, are its title."""
     if isinstance(header, Sequence):
         return _checked(list(header), found)
@@ -118,19 +118,19 @@ def split_header(found: list[Row], header: int | Sequence[str] | None) -> tuple[
     return _checked(found[place].cells, found[place + 1 :])
 
 
-def _is_title(found: list[Row], place: int) -> bool:
+def _is_title(found: list[CsvRow], place: int) -> bool:
     """A row as wide as the table is still a title if a blank line parts it from a row of words above numbers."""
     return _words_above_numbers(found, place + 1) and found[place + 1].line > found[place].line + 1
 
 
-def _words_above_numbers(found: list[Row], place: int) -> bool:
+def _words_above_numbers(found: list[CsvRow], place: int) -> bool:
     if len(found) < place + 2 or any(map(_NUMERIC.fullmatch, words := found[place].cells)):
         return False
     pairs = zip(words, found[place + 1].cells, strict=False)
     return any(word.lower() not in (*WORDS, "none") and _NUMERIC.fullmatch(cell) for word, cell in pairs)
 
 
-def _checked(names: list[str], data: list[Row]) -> tuple[list[str], list[Row]]:
+def _checked(names: list[str], data: list[CsvRow]) -> tuple[list[str], list[CsvRow]]:
     for row in data:
         if len(row.cells) > len(names):
             raise DataError(

@@ -25,8 +25,9 @@ from episodepipes.extending import (
     one_of,
     quoted,
 )
+from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
-from episodepipes.formats.common.whole import content, parsing
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.flat.dividing import choose_samples, divide, guess_division, refuse_doubt
 from episodepipes.formats.flat.guess import Guess, Sample
 from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
@@ -91,7 +92,7 @@ class Tables(KnownFormat):
         return divide(Arrangement(self.title, found.files, format, pictures=pictures), guess)
 
     def open(self, file: File) -> Episode:
-        with parsing(file), file.headers_kept():
+        with naming(file), file.headers_kept():
             table = self._parse(file)
             source = Source(file, self._parse, self._choices(table), self._format(file) == "parquet", self._token)
             arrays = {} if source.columnar else source.arrays(table)  # so that a bad cell shows now

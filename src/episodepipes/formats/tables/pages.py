@@ -14,7 +14,7 @@ _SNAPPY_BLOCK = 2**16  # Snappy's compressors start afresh after this many bytes
 _BYTES_PER_TAG = 64  # with fewer, walking through Snappy's tags in Python takes too long
 
 
-class Span(NamedTuple):
+class PageSpan(NamedTuple):
     """Bytes `start` to `stop` of a chunk, which are `size` bytes once decompressed."""
 
     start: int
@@ -24,7 +24,7 @@ class Span(NamedTuple):
     """A place in `CODECS`."""
 
 
-def pages(chunk: bytes, codec: str) -> Iterator[list[Span]]:
+def pages(chunk: bytes, codec: str) -> Iterator[list[PageSpan]]:
     """Each page's values, as spans of which any run decompresses by itself."""
     place = 0
     while place < len(chunk):
@@ -32,7 +32,7 @@ def pages(chunk: bytes, codec: str) -> Iterator[list[Span]]:
         second = header.get(8, {})  # only a page of version 2 has it, and leaves its levels uncompressed
         levels = second.get(5, 0) + second.get(6, 0)
         used = CODECS.index(codec) if second.get(7, True) else 0
-        whole = Span(place + levels, place + max(header[3], 0), header[2] - levels, used)
+        whole = PageSpan(place + levels, place + max(header[3], 0), header[2] - levels, used)
         if whole.size:
             yield _snappy_blocks(chunk, whole) if CODECS[used] == "SNAPPY" else [whole]
         place = whole.stop
@@ -46,14 +46,14 @@ def decompressed(data: bytes, size: int, codec: int) -> bytes:
     return plain
 
 
-def _snappy_blocks(chunk: bytes, page: Span) -> list[Span]:
+def _snappy_blocks(chunk: bytes, page: PageSpan) -> list[PageSpan]:
     """Snappy is a length, and then tags that each say "these bytes" or "so many bytes from so far back"."""
     _, start = _varint(chunk, page.start)
     whole = [page._replace(start=start)]
     place, made, cuts = start, 0, [(start, 0)]
     for _ in range(page.size // _BYTES_PER_TAG + 1):
         if place >= page.stop:
-            return [Span(a, b, end - begin, page.codec) for (a, begin), (b, end) in pairwise(cuts)]
+            return [PageSpan(a, b, end - begin, page.codec) for (a, begin), (b, end) in pairwise(cuts)]
         kind, count = chunk[place] & 3, chunk[place] >> 2
         if kind == 0:
             extra = max(count - 59, 0)

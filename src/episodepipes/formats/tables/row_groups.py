@@ -15,8 +15,8 @@ from episodepipes.extending import (
     layout_of,
     quoted,
 )
-from episodepipes.formats.common.whole import parsing
-from episodepipes.formats.tables.cells import Cells
+from episodepipes.formats.common.errors import naming
+from episodepipes.formats.tables.cells import ParquetCells
 from episodepipes.formats.tables.parquet_table import ParquetTable
 
 
@@ -24,7 +24,7 @@ class RowGroups:
     """An opened file."""
 
     def __init__(self, file: File) -> None:
-        with parsing(file), file.headers_kept():
+        with naming(file), file.headers_kept():
             self.file, self.table = file, ParquetTable(file)
         self._columns: dict[str, Column] = {}
         self._cells: dict[str, Column] = {}
@@ -39,12 +39,12 @@ class RowGroups:
     def cells(self, name: str) -> Column:
         """A column of large cells of bytes, which are read singly."""
         if name not in self._cells:
-            self._cells[name] = Cells(self.file, self.table, name, self.column(name))
+            self._cells[name] = ParquetCells(self.file, self.table, name, self.column(name))
         return self._cells[name]
 
     def runs(self, name: str) -> dict[int, range]:
         """The rows that hold each value of a column, which must lie together."""
-        with parsing(self.file):
+        with naming(self.file):
             labels = self.table.array(name, None).reshape(-1)
         firsts = [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()] if len(labels) else []
         found = {int(labels[a]): range(a, b) for a, b in zip(firsts, [*firsts[1:], len(labels)], strict=False)}
@@ -64,7 +64,7 @@ class _ByGroup(EncodedColumn):
         return self._table.group(block).byte_ranges([self._name]) if self._file.remote else []
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        with parsing(self._file):
+        with naming(self._file):
             values = self._table.group(block).array(self._name, None)
             if out is not None and layout_of(values) != layout_of(out):
                 raise DataError(f'"{self._name}" is {layout_of(values)} in some rows and {layout_of(out)} in others')

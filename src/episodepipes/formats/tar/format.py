@@ -13,7 +13,7 @@ from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.common.stored import Stored
 from episodepipes.formats.tar.members import Timed, contents, key_of, listed
 
-Sample = tuple[str, list[tuple[str, int, int]]]
+TarSample = tuple[str, list[tuple[str, int, int]]]
 """A name, and each of its members' field, start and size."""
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _FRAME = re.compile(r"(?P<key>.*?)(?P<number>[._-]?[-+]?\d+)\.\w+")
@@ -33,15 +33,15 @@ class Tar(NamedArrays):
         title = f"tar 2 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
         if (kept := file.recall(title)) is not None:
             samples, lengths = json.loads(zlib.decompress(kept))
-            shard = _Shard(self, file, samples)
+            shard = _OpenTar(self, file, samples)
         else:
-            shard = _Shard(self, file, samples := _samples(listed(file)))
+            shard = _OpenTar(self, file, samples := _samples(listed(file)))
             with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
                 lengths = [len(shard.episode(place)) for place in progress.over(range(len(samples)))]
             file.remember(title, zlib.compress(json.dumps([samples, lengths]).encode()))
         return EpisodeTable([_id(file, name) for name, _ in samples], lengths, shard.episode)
 
-    def episode(self, file: File, sample: Sample) -> Episode:
+    def episode(self, file: File, sample: TarSample) -> Episode:
         name, members = sample
         location, arrays = f"{file}, {name}", dict[str, Stored]()
         if len(parts := {field: Part.of(file, f"{name}.{field}", *place) for field, *place in members}) < len(members):
@@ -56,11 +56,11 @@ class Tar(NamedArrays):
             if self._wanted(field):
                 found = contents(part, field, self.max_bytes)
                 arrays |= {f"{field}/{key}" if key in arrays else key: array for key, array in found.items()}
-        arrays = {key: arrays[key] for key in self._chosen(location, list(arrays))}
+        arrays = {key: arrays[key] for key in self._choose_keys(location, list(arrays))}
         timed = {key: array.rows for key, array in arrays.items() if array.rows is not None}
         frames = [key for key in timed if isinstance(arrays[key], Timed)]
         usual = min([*filter(None, [length_key(timed)]), *frames], key=timed.__getitem__, default=None)
-        return self._sorted(location, arrays, usual=usual, id=_id(file, name))
+        return self._make_episode(location, arrays, usual=usual, id=_id(file, name))
 
     def _wanted(self, field: str) -> bool:
         """Whether to open it. A bare npz or pickle may hold any key."""
@@ -72,7 +72,7 @@ def _id(file: File, name: str) -> str:
     return f"{file.id or file.name}/{name}"
 
 
-def _samples(members: Iterable[tuple[str, int, int]]) -> list[Sample]:
+def _samples(members: Iterable[tuple[str, int, int]]) -> list[TarSample]:
     """Group the members whose names agree up to the first dot of their last part, wherever in the tar they lie."""
     samples: dict[str, list[tuple[str, int, int]]] = {}
     for name, start, size in members:
@@ -104,10 +104,10 @@ def _order_frames(frames: Mapping[str, str], location: str) -> list[str]:
     return [times[time] for time in sorted(times)]
 
 
-class _Shard:
+class _OpenTar:
     """Opening a video costs as much as reading a window of it, so episodes are kept."""
 
-    def __init__(self, format: Tar, file: File, samples: list[Sample]) -> None:
+    def __init__(self, format: Tar, file: File, samples: list[TarSample]) -> None:
         self._format, self._file, self._samples = format, file, samples
         self._made: dict[int, Episode] = {}
 

@@ -22,10 +22,11 @@ from episodepipes.extending import (
     flattened,
 )
 from episodepipes.formats.common import npy, pickles
+from episodepipes.formats.common.errors import check_claim, naming, placeholder, understanding
 from episodepipes.formats.common.picture_files import PICTURE
 from episodepipes.formats.common.pictures import decode_picture
-from episodepipes.formats.common.stored import RangeColumn, Stored, check_claim, in_memory, placeholder
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.stored import RangeColumn, Stored, in_memory
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.npz.arrays import read_arrays
 from episodepipes.formats.torch import torch_pickle
 from episodepipes.formats.torch.entries import with_values
@@ -55,7 +56,7 @@ class _CheckedStream:
 
 def listed(file: File) -> Iterator[tuple[str, int, int]]:
     """Each file's name, start and size."""
-    with parsing(file), file.open() as stream, SlowProgress(f"Listing {file.name}", None, "file") as progress:
+    with naming(file), file.open() as stream, SlowProgress(f"Listing {file.name}", None, "file") as progress:
         start = stream.read(64)
         stream.seek(0)
         checked: Any = _CheckedStream(stream, file.size)
@@ -109,7 +110,7 @@ def contents(file: File, field: str, max_bytes: int) -> Mapping[str, Stored]:
         return {key: _Npy(file, max_bytes)}
     if suffix not in _ARRAYS:
         return {key: _Value(file, _VALUES.get(suffix, decode_picture if PICTURE.search(f".{suffix}") else bytes))}
-    with parsing(file):
+    with naming(file):
         check_claim(file.size, max_bytes)
         value = _from_torch(file, max_bytes) if suffix in ("pt", "pth") else _ARRAYS[suffix](_inflated(file))
     entries = flattened(value, prefix) if isinstance(value, Mapping) else [(key, value)]
@@ -157,13 +158,13 @@ class _Value(EncodedColumn):
         return [(self._file, 0, self._file.size)]
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        with parsing(self._file), understanding("WebDataset"):
+        with naming(self._file), understanding("WebDataset"):
             return as_step(self._parse(_inflated(self._file)))[None]
 
 
 class _Npy:
     def __init__(self, file: File, max_bytes: int) -> None:
-        with parsing(file), file.open() as stream:
+        with naming(file), file.open() as stream:
             header = npy.read_header(stream.read(npy.LONGEST_HEADER))
             check_claim(header.data_size, max_bytes)
             if not header.dtype.hasobject and header.size + header.data_size != file.size:
@@ -177,6 +178,6 @@ class _Npy:
         if not per_step:
             return _Value(self._file, npy.loads)
         if header.fortran or header.dtype.hasobject or not header.dtype.isnative or not header.data_size:
-            with parsing(self._file):
+            with naming(self._file):
                 return in_memory(npy.loads(content(self._file))).column(per_step=True)
         return RangeColumn(self._file, self._file.name, header.size, header.shape, header.dtype)

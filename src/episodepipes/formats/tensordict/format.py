@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from episodepipes.extending import Column, DataError, File
+from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays
 from episodepipes.formats.common.shapes import check_shape
 from episodepipes.formats.common.stored import BATCH_DIMS, Held, RangeColumn, Stored
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.flat.dividing import arrange_arrays
 
 _META = "meta.json"
@@ -38,11 +39,11 @@ class MappedTensorDict(NamedArrays):
 
     def arrays(self, file: File) -> dict[str, Stored]:
         found = dict(_entries(file, ""))
-        return {key: found[key] for key in self._chosen(file, list(found))}
+        return {key: found[key] for key in self._choose_keys(file, list(found))}
 
 
 def _entries(file: File, prefix: str) -> Iterator[tuple[str, Stored]]:
-    with parsing(file), understanding("tensordict"):
+    with naming(file), understanding("tensordict"):
         described = json.loads(content(file))
         if "NonTensor" in described.get("_type", ""):
             yield prefix.removesuffix("/"), Held(described.get("data"))

@@ -20,8 +20,9 @@ from episodepipes.extending import (
     as_steps,
 )
 from episodepipes.formats.common import zips
+from episodepipes.formats.common.errors import check_claim, naming
 from episodepipes.formats.common.pickles import from_bfloat16, resolved
-from episodepipes.formats.common.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, check_claim, extent
+from episodepipes.formats.common.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, extent
 from episodepipes.formats.torch import torch_pickle
 from episodepipes.formats.torch.torch_pickle import Tensor
 from episodepipes.libraries import deflate
@@ -78,10 +79,10 @@ def _values(tensor: Tensor, storage: bytearray) -> Array:
     return resolved(from_bfloat16(values) if tensor.bfloat16 else values, tensor.deferred)
 
 
-def _claimed(value: Any) -> int:
+def _count_bytes(value: Any) -> int:
     """The bytes of all tensors in it, which may be views of one storage."""
     if isinstance(value, dict | list | tuple):
-        return sum(map(_claimed, value.values() if isinstance(value, dict) else value))
+        return sum(map(_count_bytes, value.values() if isinstance(value, dict) else value))
     return math.prod(value.shape) * value.dtype.itemsize if isinstance(value, Tensor) else 0
 
 
@@ -107,11 +108,11 @@ class _StoredTensor:
         if per_step and plain and self.member.size > READ_WHOLE and not self.verify:
             step = tensor.shape[1:]
             if extent(step, tensor.strides[1:], 1) <= 2 * math.prod(step):  # a step lies in one stretch of the file
-                return _InRanges(self)
-        return _Whole(self, per_step)
+                return _TensorRows(self)
+        return _WholeTensor(self, per_step)
 
 
-class _InRanges(RangeColumn):
+class _TensorRows(RangeColumn):
     def __init__(self, stored: _StoredTensor) -> None:
         tensor, self._member = stored.tensor, stored.member
         offset = stored.member.offset + tensor.offset * tensor.dtype.itemsize
@@ -122,7 +123,7 @@ class _InRanges(RangeColumn):
             self._member.check(deflate.crc32(bytes_of(whole)))
 
 
-class _Whole(EncodedColumn, WholeArray):
+class _WholeTensor(EncodedColumn, WholeArray):
     cheap_below = READ_WHOLE
 
     def __init__(self, stored: _StoredTensor, per_step: bool) -> None:
@@ -141,7 +142,7 @@ class _Whole(EncodedColumn, WholeArray):
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array:
         stored = self._stored
-        with zips.naming(stored.file, stored.key), stored.file.open() as stream:
+        with naming(stored.file, stored.key), stored.file.open() as stream:
             return np.array(_values(stored.tensor, stored.member.whole(stream)), order="C").reshape(self.shape)
 
 
@@ -166,7 +167,7 @@ class _FromPickle(EncodedColumn):
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         file, key = self._stored.file, self._stored.key
         entries, members = session.once(("torch", file), lambda: _entries(file, self._stored.max_bytes))
-        with zips.naming(file, key), file.open() as stream:
+        with naming(file, key), file.open() as stream:
             value = with_values(entries[key], stream, members, self._stored.max_bytes)
         return as_steps(value if self._per_step else [value])
 
@@ -175,16 +176,16 @@ def with_values(value: Any, stream: IO[bytes], members: Mapping[str, zips.Member
     """Part of a saved value, with its tensors read."""
     storages: dict[str, bytearray] = {}
 
-    def filled(value: Any) -> Any:
+    def fill_in(value: Any) -> Any:
         if isinstance(value, Tensor):
             if value.storage not in storages:
                 storages[value.storage] = members[value.storage].whole(stream)
             return _values(value, storages[value.storage]).copy()
         if isinstance(value, dict):
-            return {name: filled(item) for name, item in value.items()}
+            return {name: fill_in(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return type(value)(map(filled, value))
+            return type(value)(map(fill_in, value))
         return np.asarray(value) if isinstance(value, np.ndarray) else value
 
-    check_claim(_claimed(value), max_bytes)
-    return filled(value)
+    check_claim(_count_bytes(value), max_bytes)
+    return fill_in(value)

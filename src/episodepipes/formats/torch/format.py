@@ -21,7 +21,7 @@ class TorchFile(NamedArrays):
 
     def arrays(self, file: File) -> dict[str, Stored]:
         with file.headers_kept():
-            return read_entries(file, partial(self._chosen, file), self.max_bytes, self.verify)
+            return read_entries(file, partial(self._choose_keys, file), self.max_bytes, self.verify)
 
     def arrange(self, found: Found) -> Arrangement:
         if found.guessing and found.poll_files(holds_list, False):

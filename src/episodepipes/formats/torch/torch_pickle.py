@@ -10,9 +10,10 @@ import numpy as np
 
 from episodepipes.extending import DataError, File
 from episodepipes.formats.common import zips
+from episodepipes.formats.common.errors import check_claim, naming, placeholder
 from episodepipes.formats.common.pickled_vectors import STORAGES
 from episodepipes.formats.common.pickles import TORCH_MAGIC, Restricted, Sealed, check_within, finish
-from episodepipes.formats.common.stored import BATCH_DIMS, check_claim, placeholder
+from episodepipes.formats.common.stored import BATCH_DIMS
 from episodepipes.libraries import load_library, torch
 
 _KINDS = {f"{kind}Storage": code for kind, code in STORAGES.items()}
@@ -129,10 +130,8 @@ def load(file: File, max_bytes: int) -> tuple[Any, dict[str, zips.Member]]:
             entries = zips.directory(file, stream, lambda _, error: f"the file is cut short or damaged ({error})")
         elif not start.startswith(b"\x80") or TORCH_MAGIC.to_bytes(10, "little") not in start:
             raise DataError(f"{file}: {placeholder(start) or 'not a file from torch.save'}.")
-        try:
+        with naming(file):
             return _from_zip(stream, entries, max_bytes) if start.startswith(b"PK") else _legacy(stream, file.size)
-        except DataError as error:
-            raise DataError(f"{file}: {error}.") from error.__cause__
 
 
 def _from_zip(stream: IO[bytes], listed: list[zipfile.ZipInfo], max_bytes: int) -> tuple[Any, dict[str, zips.Member]]:

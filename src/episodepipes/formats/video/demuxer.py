@@ -6,8 +6,8 @@ from itertools import chain
 from typing import Any
 
 from episodepipes.extending import CodecError, DataError, File
+from episodepipes.formats.common.errors import placeholder
 from episodepipes.formats.common.picture_checks import MOST_PIXELS, check_pixels
-from episodepipes.formats.common.stored import placeholder
 from episodepipes.formats.hdf5.watched import Watched
 from episodepipes.formats.video import versions
 from episodepipes.libraries import av

@@ -15,7 +15,7 @@ from episodepipes.libraries import av
 
 KEY, DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
 
-Entry = tuple[int, int, int, int]
+PacketEntry = tuple[int, int, int, int]
 """A packet's time of decoding, place in the file, flags and size."""
 
 
@@ -57,20 +57,20 @@ class Video:
 def open_video(file: File, number: int) -> Video:
     """A remote video is opened once, and from then on known from the index on disk."""
     name = f"video {number}, form 2, PyAV {av.__version__}"
-    video = _unpacked(file, number, file.recall(name)) if file.remote else None
+    video = _unpack_index(file, number, file.recall(name)) if file.remote else None
     if video is None:
         video = _opened(file, number)
         if file.remote:
-            file.remember(name, _packed(video))
+            file.remember(name, _pack_index(video))
     return video
 
 
-def _packed(video: Video) -> bytes:
+def _pack_index(video: Video) -> bytes:
     numbers = video.orphans, video.length, video.height, video.width, video.quarter_turns, video.first_time
     return np.concatenate([numbers, video.firsts, video.places, video.hints], dtype="<i8").tobytes()
 
 
-def _unpacked(file: File, number: int, data: bytes | None) -> Video | None:
+def _unpack_index(file: File, number: int, data: bytes | None) -> Video | None:
     if data is None or len(data) < 72 or len(data) % 24:
         return None
     values = np.frombuffer(data, "<i8")
@@ -94,12 +94,12 @@ def _opened(file: File, number: int) -> Video:
             raise DataError(f"the file is cut short: it has {file.size:,} of at least {end:,} bytes")
         if not listed or header is None:
             entries = _read_through(demuxer, entries)
-        video = _indexed(demuxer, number, np.array(entries, np.int64).reshape(-1, 4))
+        video = _build_index(demuxer, number, np.array(entries, np.int64).reshape(-1, 4))
     demuxer.close()
     return video
 
 
-def _read_through(demuxer: Demuxer, promised: list[Entry]) -> list[Entry]:
+def _read_through(demuxer: Demuxer, promised: list[PacketEntry]) -> list[PacketEntry]:
     # A damaged key frame does not look like one, and if it is the first, its group would pass for a cut-off start.
     keys = {place for _, place, flags, _ in promised if flags & KEY} or {demuxer.first_key()}
     entries = []
@@ -117,7 +117,7 @@ def _read_through(demuxer: Demuxer, promised: list[Entry]) -> list[Entry]:
     return entries
 
 
-def _indexed(demuxer: Demuxer, number: int, entries: Ints) -> Video:
+def _build_index(demuxer: Demuxer, number: int, entries: Ints) -> Video:
     if not (entries[:, 2] & KEY).any():
         raise DataError("the video has no key frame" if len(entries) else "the video has no frames")
     opening = np.argmax(entries[:, 2] & KEY)

@@ -17,7 +17,7 @@ from episodepipes.libraries import google_crc32c, numcodecs, pa
 _MOST_TEXT = 2**30  # bytes in a chunk
 
 
-class Codec(NamedTuple):
+class CodecConfig(NamedTuple):
     name: str
     options: Mapping[str, Any]
 
@@ -93,10 +93,12 @@ _TEXTS = ("vlen-bytes", "vlen-utf8")
 _ALLOWED = (*_BYTES, *_FILTERS, *PICTURES, *_TEXTS, "bitround")  # the last changes nothing when decoding
 
 
-class Decoder:
+class ChunkDecoder:
     """`codecs` are in the order of decoding. What they give has its axes in `order`."""
 
-    def __init__(self, codecs: list[Codec], shape: tuple[int, ...], dtype: np.dtype[Any], order: list[int]) -> None:
+    def __init__(
+        self, codecs: list[CodecConfig], shape: tuple[int, ...], dtype: np.dtype[Any], order: list[int]
+    ) -> None:
         if refused := [codec.name for codec in codecs if codec.name not in _ALLOWED]:
             raise DataError(
                 f"it needs the codec {quoted(refused)}, and those that are safe and read are {quoted(_ALLOWED, 30)}; "
@@ -118,7 +120,7 @@ class Decoder:
     def __call__(self, data: Any) -> Array:
         try:
             for codec in self._codecs:
-                data = self._undone(codec, data)
+                data = self._undo_codec(codec, data)
             flat = data if self._dtype.hasobject else np.frombuffer(data, self._dtype)
             return flat.reshape(self._stored).transpose(self._back)
         except (PipeError, MemoryError):
@@ -126,7 +128,7 @@ class Decoder:
         except Exception as error:  # each library has errors of its own
             raise DataError(f"it is damaged ({error})") from error
 
-    def _undone(self, codec: Codec, data: Any) -> Any:
+    def _undo_codec(self, codec: CodecConfig, data: Any) -> Any:
         if codec.name == "lzma" and codec.options.get("format") == lzma.FORMAT_RAW:  # which has no header
             raw = partial(lzma.LZMADecompressor, lzma.FORMAT_RAW, filters=codec.options["filters"])
             return _streamed(raw, data, self._most)

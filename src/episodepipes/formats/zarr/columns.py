@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
-from episodepipes.formats.common.stored import READ_WHOLE, bytes_of, check_claim, runs
-from episodepipes.formats.common.whole import parsing
-from episodepipes.formats.common.zips import naming
+from episodepipes.formats.common.errors import check_claim, naming
+from episodepipes.formats.common.stored import READ_WHOLE, bytes_of, runs
 from episodepipes.formats.zarr import blosc
-from episodepipes.formats.zarr.metadata import Described, Place
-from episodepipes.formats.zarr.stores import Store
+from episodepipes.formats.zarr.metadata import ChunkIndex, Described
+from episodepipes.formats.zarr.stores import ZarrStore
 
 _MOST_LACKING = 2**20
 _LARGE_STEP = 8192  # bytes
@@ -24,7 +23,7 @@ _ABSENT = 2**64 - 1  # in a shard's index
 
 @dataclass(frozen=True, eq=False)
 class ZarrArray:
-    store: Store
+    store: ZarrStore
     path: str
     described: Described
     refusal: str | None
@@ -49,32 +48,32 @@ class ZarrArray:
         if per_step:
             shape, chunk, dtype = self.described.shape, self.described.chunk, self.described.dtype
             large = math.prod(chunk[1:]) * dtype.itemsize >= _LARGE_STEP and chunk[0] > 1
-            return (_Frames if self.described.decoder.only_blosc and large and chunk[1:] == shape[1:] else _Chunks)(
-                self
-            )
+            return (
+                _ChunkFrames if self.described.decoder.only_blosc and large and chunk[1:] == shape[1:] else _ChunkRows
+            )(self)
         with naming(self.store, self.path):
             check_claim(math.prod(self.described.shape) * self.described.dtype.itemsize, self.max_bytes)
-        return _Whole(self)
+        return _WholeZarr(self)
 
     def lacking(self) -> int:
         """How many of its files are not there."""
         return sum(self._name(place) not in self.store.names for place in product(*map(range, self.described.grid)))
 
-    def _name(self, place: Place) -> str:
+    def _name(self, place: ChunkIndex) -> str:
         return f"{self.path}/{self.described.name_of(place)}"
 
-    def beside(self, first: Place) -> Iterator[Place]:
+    def beside(self, first: ChunkIndex) -> Iterator[ChunkIndex]:
         """All chunks whose place starts so."""
         pairs = list(zip(self.described.shape, self.described.chunk, strict=True))[len(first) :]
         return ((*first, *rest) for rest in product(*(range(-(-size // part)) for size, part in pairs)))
 
-    def _locate_or_refuse(self, place: Place, session: Session) -> tuple[str, int, int | None] | None:
+    def _locate_or_refuse(self, place: ChunkIndex, session: Session) -> tuple[str, int, int | None] | None:
         """Locate a chunk that is being read. None stands for the fill value."""
         if (located := self._located(place, session)) is None and self.refusal is not None:
             raise DataError(self.refusal)
         return located
 
-    def _located(self, place: Place, session: Session) -> tuple[str, int, int | None] | None:
+    def _located(self, place: ChunkIndex, session: Session) -> tuple[str, int, int | None] | None:
         """A chunk's file and its bytes in that, if it is stored."""
         shards = self.described.shards
         outer = tuple(at // count for at, count in zip(place, shards.chunks, strict=True)) if shards else place
@@ -91,7 +90,7 @@ class ZarrArray:
             raise DataError("its shard is cut short")
         return None if start == _ABSENT else (name, start, start + length)
 
-    def byte_ranges(self, first: Place) -> ByteRanges:
+    def byte_ranges(self, first: ChunkIndex) -> ByteRanges:
         def ranges() -> ByteRanges:
             with Session.current() as session:
                 located = [found for place in self.beside(first) if (found := self._located(place, session))]
@@ -102,10 +101,10 @@ class ZarrArray:
 
         return [ranges] if self.described.shards else ranges()
 
-    def _naming(self, place: Place) -> AbstractContextManager[None]:
-        return parsing(f'{self.store}: "{self.path}", chunk {list(place)}')
+    def _naming(self, place: ChunkIndex) -> AbstractContextManager[None]:
+        return naming(f'{self.store}: "{self.path}", chunk {list(place)}')
 
-    def chunk(self, place: Place, session: Session) -> Array:
+    def chunk(self, place: ChunkIndex, session: Session) -> Array:
         """Without what hangs over the array's edges."""
         shape, chunk = self.described.shape, self.described.chunk
         sizes = [min(part, size - at * part) for at, part, size in zip(place, chunk, shape, strict=True)]
@@ -131,7 +130,7 @@ class ZarrArray:
 
             bytes_of(out)[:] = blosc.part(read, size, decoded, first * step, first * step + out.nbytes)
 
-    def fill(self, first: Place, out: Array, session: Session) -> None:
+    def fill(self, first: ChunkIndex, out: Array, session: Session) -> None:
         """`out` is the part of the array that the chunks `beside` cover."""
         for place in self.beside(first):
             values = self.chunk(place, session)
@@ -145,7 +144,7 @@ def _box(array: Array, corner: Sequence[int], sizes: Sequence[int]) -> Array:
     return box
 
 
-class _Chunks(EncodedColumn):
+class _ChunkRows(EncodedColumn):
     cheap_below = READ_WHOLE
 
     def __init__(self, array: ZarrArray) -> None:
@@ -169,7 +168,7 @@ class _Chunks(EncodedColumn):
         return None
 
 
-class _Frames(_Chunks):
+class _ChunkFrames(_ChunkRows):
     """Large steps, of which only those that are wanted are decoded."""
 
     def __init__(self, array: ZarrArray) -> None:
@@ -185,7 +184,7 @@ class _Frames(_Chunks):
                 first, run = first + size - row, run[size - row :]
 
 
-class _Whole(EncodedColumn, WholeArray):
+class _WholeZarr(EncodedColumn, WholeArray):
     def __init__(self, array: ZarrArray) -> None:
         super().__init__(1, array.described.shape, array.described.dtype.newbyteorder("="), identity=array.identity)
         self._array = array

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from episodepipes.extending import DataError, File, Folder
-from episodepipes.formats.common.whole import content, parsing, understanding
+from episodepipes.formats.common.errors import naming, understanding
+from episodepipes.formats.common.whole import content
 from episodepipes.formats.video.format import Videos
 from episodepipes.formats.zarr.stores import MARKERS
 
@@ -38,7 +39,7 @@ def path_in_group(file: File) -> str:
     """Give `path_in_store`, unless the file is the own description of a group within the store."""
     path = path_in_store(file.url)
     if file.name == "zarr.json" and path != file.name:
-        with parsing(file), understanding("Zarr"):
+        with naming(file), understanding("Zarr"):
             return file.name if json.loads(content(file)).get("node_type") == "group" else path
     return file.name if file.name == ".zgroup" else path
 

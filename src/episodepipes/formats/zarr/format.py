@@ -21,16 +21,15 @@ from episodepipes.extending import (
     natural,
     one_of,
 )
+from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, length_key
 from episodepipes.formats.common.stored import Held, Stored
-from episodepipes.formats.common.whole import understanding
-from episodepipes.formats.common.zips import naming
 from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.zarr.columns import ZarrArray
 from episodepipes.formats.zarr.finding import ENDS, find_groups, find_members, path_in_group, refuse_cameras
 from episodepipes.formats.zarr.metadata import Described, described
-from episodepipes.formats.zarr.stores import InFolder, InZip, Store
+from episodepipes.formats.zarr.stores import InFolder, InZip, ZarrStore
 
 _EPISODE = re.compile(r"(episodes/)?((episode|ep|demo|traj)_?)?\d+(?=/)")
 _NAMED_EPISODE = re.compile(r"(.*?/)??((episode|ep|demo|traj)_?\d+|episodes/\d+)(?=/)")
@@ -73,13 +72,13 @@ class Zarr(NamedArrays):
         return Folder.at(item, storage_options, path_in_group(item) if isinstance(item, File) else "")
 
     def arrays(self, file: File | Folder) -> Mapping[str, Stored]:
-        store = _Contents(file)
+        store = _StoreContents(file)
         if store.buffers() or store.groups():
             return {}
         return self._arrays(store, {path: path for path in store.paths})
 
     def open(self, file: File | Folder) -> Sequence[Episode]:
-        store = _Contents(file)
+        store = _StoreContents(file)
         if buffers := store.buffers():
             each = [self._by_ends(store, prefix) for prefix in buffers]
             return each[0] if len(each) == 1 else [episode for episodes in each for episode in episodes]
@@ -89,7 +88,7 @@ class Zarr(NamedArrays):
         found = {name: self._arrays(store, shared | paths) for name, paths in groups.items()}
         self._report(store, [array for arrays in found.values() for array in arrays.values()])
         return [
-            self._sorted(
+            self._make_episode(
                 f"{store.url}, {name}" if name else store.url,
                 arrays,
                 shared.keys() - groups[name].keys(),
@@ -99,7 +98,7 @@ class Zarr(NamedArrays):
             for name, arrays in found.items()
         ]
 
-    def _by_ends(self, store: "_Contents", prefix: str) -> Sequence[Episode]:
+    def _by_ends(self, store: "_StoreContents", prefix: str) -> Sequence[Episode]:
         """Cut up the arrays whose paths start with `prefix`."""
         own = (path for path in store.paths if path.startswith(prefix) and path != prefix + ENDS)
         paths = {path.removeprefix(prefix).removeprefix("data/"): path for path in own}
@@ -107,7 +106,7 @@ class Zarr(NamedArrays):
         self._report(store, [*arrays.values(), listed])
         once = [key for key in arrays if not paths.get(key, "").startswith(f"{prefix}data/")]
         location, id = (f"{name}/{prefix}".rstrip("/") for name in (store.url, store.id))
-        whole, ends = self._sorted(location, arrays, once, id=id), listed.column(per_step=False)[0]
+        whole, ends = self._make_episode(location, arrays, once, id=id), listed.column(per_step=False)[0]
         if (
             ends.ndim != 1
             or ends.dtype.kind not in "iu"
@@ -125,14 +124,15 @@ class Zarr(NamedArrays):
             bounds = np.append(bounds, len(whole))
         return cut_up(whole, bounds, [key for key in once if arrays[key].rows == len(bounds) - 1])
 
-    def _arrays(self, store: "_Contents", paths: Mapping[str, str]) -> dict[str, Stored]:
+    def _arrays(self, store: "_StoreContents", paths: Mapping[str, str]) -> dict[str, Stored]:
         """By key. The root's attributes are meta."""
         held = {key: Held(value) for key, value in store.attributes.items() if key not in paths}
         return {
-            key: held.get(key) or self._array(store, paths[key]) for key in self._chosen(store.url, [*paths, *held])
+            key: held.get(key) or self._array(store, paths[key])
+            for key in self._choose_keys(store.url, [*paths, *held])
         }
 
-    def _array(self, store: "_Contents", path: str) -> ZarrArray:
+    def _array(self, store: "_StoreContents", path: str) -> ZarrArray:
         with naming(store.url, path), understanding("Zarr"):
             found = described(store.paths[path], self.max_bytes)
             return ZarrArray(store.entries, path, found, self._refusal(path, found), self.max_bytes)
@@ -146,7 +146,7 @@ class Zarr(NamedArrays):
         one_number = math.prod(array.shape[1:]) == 1 and array.dtype.kind in "biuf"
         return None if one_number else _MISSING_OR_FILL  # flags and rewards are often zero for a whole chunk
 
-    def _report(self, store: "_Contents", arrays: Sequence[Stored]) -> None:
+    def _report(self, store: "_StoreContents", arrays: Sequence[Stored]) -> None:
         chunked = [array for array in arrays if isinstance(array, ZarrArray) and self.missing == "warn"]
         if lacking := [f'{count} of "{array.path}"' for array in chunked if (count := array.lacking())]:
             warnings.warn(
@@ -156,11 +156,11 @@ class Zarr(NamedArrays):
             )
 
 
-class _Contents:
+class _StoreContents:
     """A store's arrays by path, each with its description, and the attributes of its root."""
 
     def __init__(self, place: File | Folder) -> None:
-        self.entries: Store = InZip(place) if isinstance(place, File) else InFolder(place)
+        self.entries: ZarrStore = InZip(place) if isinstance(place, File) else InFolder(place)
         self.url, self.id, self.paths, self.attributes = self.entries.url, self.entries.id, {}, {}
         for name in sorted(name for name in self.entries.names if name.endswith((".zarray", ".zattrs", "zarr.json"))):
             path, _, last = name.rpartition("/")

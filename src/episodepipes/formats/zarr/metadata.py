@@ -8,42 +8,42 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import DataError
+from episodepipes.formats.common.errors import check_claim
 from episodepipes.formats.common.shapes import check_shape
-from episodepipes.formats.common.stored import check_claim
-from episodepipes.formats.zarr.codecs import Codec, Decoder
+from episodepipes.formats.zarr.codecs import ChunkDecoder, CodecConfig
 
-Place = tuple[int, ...]
+ChunkIndex = tuple[int, ...]
 _TEXT = ("string", "variable_length_utf8", "bytes", "variable_length_bytes")
 _FIXED_TEXT = {"fixed_length_utf32": ("<U", 4), "null_terminated_bytes": ("S", 1)}
 
 
 @dataclass(frozen=True)
 class Shards:
-    chunks: Place
+    chunks: ChunkIndex
     """How many lie along each axis of a shard."""
-    index: Decoder
+    index: ChunkDecoder
     index_size: int
     at_end: bool
 
 
 @dataclass(frozen=True)
 class Described:
-    shape: Place
-    chunk: Place
+    shape: ChunkIndex
+    chunk: ChunkIndex
     dtype: np.dtype[Any]
     fill: Any
-    decoder: Decoder
+    decoder: ChunkDecoder
     name_parts: tuple[tuple[str, ...], str]
     """What comes before the numbers in a chunk's name, and what stands between."""
     shards: Shards | None = None
 
-    def name_of(self, place: Place) -> str:
+    def name_of(self, place: ChunkIndex) -> str:
         """Of the file at a place in the grid of chunks, or of shards."""
         prefix, separator = self.name_parts
         return separator.join([*prefix, *map(str, place)]) or "0"
 
     @property
-    def grid(self) -> Place:
+    def grid(self) -> ChunkIndex:
         """How many files there are along each axis."""
         each = self.shards.chunks if self.shards else [1] * len(self.shape)
         return tuple(-(-size // (part * count)) for size, part, count in zip(self.shape, self.chunk, each, strict=True))
@@ -64,16 +64,16 @@ def described(text: dict[str, Any], max_bytes: int) -> Described:
     return found
 
 
-def _place(numbers: list[Any]) -> Place:
+def _place(numbers: list[Any]) -> ChunkIndex:
     return tuple(map(int, numbers))
 
 
 def _second(text: dict[str, Any]) -> Described:
     listed = filter(None, [text["compressor"], *reversed(text.get("filters") or [])])
-    codecs = [Codec(codec["id"], codec) for codec in listed]
+    codecs = [CodecConfig(codec["id"], codec) for codec in listed]
     chunk, dtype = _place(text["chunks"]), np.dtype(text["dtype"] if isinstance(text["dtype"], str) else "V1")
     order = list(range(len(chunk)))[:: -1 if text["order"] == "F" else 1]
-    decoder, names = Decoder(codecs, chunk, dtype, order), ((), text.get("dimension_separator") or ".")
+    decoder, names = ChunkDecoder(codecs, chunk, dtype, order), ((), text.get("dimension_separator") or ".")
     return Described(_place(text["shape"]), chunk, dtype, _fill(text["fill_value"], dtype), decoder, names)
 
 
@@ -97,27 +97,29 @@ def _third(text: dict[str, Any]) -> Described:
     return Described(_place(text["shape"]), chunk, dtype, fill, _decoder(codecs, chunk, dtype), names, shards)
 
 
-def _codec(text: str | dict[str, Any]) -> Codec:
+def _codec(text: str | dict[str, Any]) -> CodecConfig:
     if isinstance(text, str):
-        return Codec(text, {})
-    return Codec(text["name"].removeprefix("numcodecs."), text.get("configuration") or {})
+        return CodecConfig(text, {})
+    return CodecConfig(text["name"].removeprefix("numcodecs."), text.get("configuration") or {})
 
 
-def _dtype(kind: Codec) -> np.dtype[Any]:
+def _dtype(kind: CodecConfig) -> np.dtype[Any]:
     if kind.name in _FIXED_TEXT:
         code, size = _FIXED_TEXT[kind.name]
         return np.dtype(f"{code}{kind.options['length_bytes'] // size}")
     return np.dtype(object if kind.name in _TEXT else kind.name)
 
 
-def _decoder(codecs: list[Codec], chunk: Place, dtype: np.dtype[Any]) -> Decoder:
+def _decoder(codecs: list[CodecConfig], chunk: ChunkIndex, dtype: np.dtype[Any]) -> ChunkDecoder:
     order = list(range(len(chunk)))
     for name, options in codecs:
         if name == "transpose":
             order = [order[axis] for axis in options["order"]]
         elif name == "bytes" and options.get("endian") == "big":
             dtype = dtype.newbyteorder(">")
-    return Decoder([codec for codec in codecs[::-1] if codec.name not in ("transpose", "bytes")], chunk, dtype, order)
+    return ChunkDecoder(
+        [codec for codec in codecs[::-1] if codec.name not in ("transpose", "bytes")], chunk, dtype, order
+    )
 
 
 def _fill(value: Any, dtype: np.dtype[Any]) -> Any:

@@ -9,14 +9,14 @@ from collections.abc import Collection
 
 from episodepipes.extending import ByteRanges, File, Folder
 from episodepipes.formats.common import zips
-from episodepipes.formats.common.stored import placeholder
+from episodepipes.formats.common.errors import placeholder
 
 _OF_MEMBER = ("header_offset", "compress_size", "file_size", "compress_type", "flag_bits", "CRC")
 _LOCAL_HEADER = 1024  # bytes that one is taken to stay within, when downloading ahead
 MARKERS = (".zgroup", "zarr.json")
 
 
-class Store(ABC):
+class ZarrStore(ABC):
     url: str
     id: str
     identity: str
@@ -38,7 +38,7 @@ class Store(ABC):
         return self.url
 
 
-class InFolder(Store):
+class InFolder(ZarrStore):
     def __init__(self, folder: Folder) -> None:
         self.names = self._files = {file.id: file for file in folder.files(hidden=True)}
         self.url, self.id = folder.url, folder.id or folder.url.rstrip("/").rpartition("/")[2]
@@ -58,7 +58,7 @@ class InFolder(Store):
         return [(self._files[name], start, stop)]
 
 
-class InZip(Store):
+class InZip(ZarrStore):
     """With a member for each frame the directory is slow to parse, so it is kept on disk."""
 
     def __init__(self, file: File) -> None:
@@ -67,7 +67,7 @@ class InZip(Store):
             members = json.loads(zlib.decompress(kept))
         else:
             with file.open() as stream:
-                entries = zips.directory(file, stream, _diagnosis)
+                entries = zips.directory(file, stream, _diagnose)
             members = {entry.orig_filename: [getattr(entry, name) for name in _OF_MEMBER] for entry in entries}
             file.remember("zip 1", zlib.compress(json.dumps(members).encode(), 1))
         self._checked: set[str] = set()
@@ -84,7 +84,7 @@ class InZip(Store):
         entry = zipfile.ZipInfo(self._root + name)
         for attribute, value in zip(_OF_MEMBER, self._members[name], strict=True):
             setattr(entry, attribute, value)
-        with self._file.open() as stream, zips.decompressing():
+        with self._file.open() as stream:
             member = zips.member(stream, entry, "zarr's ZipStore")
             member.check_size()
             if member.compressed or (start, stop) in ((0, None), (0, member.size)):
@@ -106,5 +106,5 @@ class InZip(Store):
         return [(self._file, begin, min(end, self._file.size)) for begin, end in spans]
 
 
-def _diagnosis(start: bytes, error: Exception) -> str:
+def _diagnose(start: bytes, error: Exception) -> str:
     return placeholder(start) or f"the zip is cut short or damaged ({error})"
