@@ -63,20 +63,22 @@ class scale_pixels:
         if images.dtype != np.uint8:
             raise TypeError(f"scale_pixels takes uint8, not {images.dtype}.")
         scaled = np.empty(images.shape, np.float32)
-        self._into_(images, scaled)
+        scale_into(self, images, scaled)
         return scaled
 
-    def _into_(self, images: Array, out: Array) -> None:
-        some = max(_IN_CACHE // max(out[:1].nbytes, 1), 1)
-        for first in range(0, len(out), some):
-            part = out[first : first + some]
-            part[...] = np.ascontiguousarray(images[first : first + some])  # bytes are quicker to reorder than floats
-            if self.high - self.low in (1, 2):  # these round alike in one step
-                part /= 255 / (self.high - self.low)
-            else:
-                part /= 255
-                part *= self.high - self.low
-            part += self.low
+
+def scale_into(scaling: scale_pixels, images: Array, out: Array) -> None:
+    """Scale bytes straight into an array of float32."""
+    some = max(_IN_CACHE // max(out[:1].nbytes, 1), 1)
+    for first in range(0, len(out), some):
+        part = out[first : first + some]
+        part[...] = np.ascontiguousarray(images[first : first + some])  # bytes are quicker to reorder than floats
+        if scaling.high - scaling.low in (1, 2):  # these round alike in one step
+            part /= 255 / (scaling.high - scaling.low)
+        else:
+            part /= 255
+            part *= scaling.high - scaling.low
+        part += scaling.low
 
 
 @dataclass(frozen=True)

@@ -67,3 +67,21 @@ def test_an_error_shows_control_characters_as_text():
     with pytest.raises(KeyError) as caught:
         ep.Episode.from_arrays({"a\x1b[2J": [1]}, id="b\nc")["d\r"]
     assert str(caught.value).isprintable() and r"a\x1b[2J" in str(caught.value)
+
+
+@pytest.mark.parametrize("chosen", [[0, 3, 4], [0, -2, -1], np.array([1, 0, 0, 1, 1], bool), (0, 3, 4)])
+def test_a_mask_or_a_list_gives_the_chosen_steps(chosen):
+    episode = ep.Episode.from_arrays({"action": np.arange(5), "obs": np.arange(6)}, length_from="action")
+    kept = episode[chosen]
+    assert (len(kept), kept["action"][:].tolist(), kept["obs"][:].tolist()) == (3, [0, 3, 4], [0, 3, 4, 5])
+    assert kept[[2, 0, 0]]["action"][:].tolist() == [4, 0, 0]
+    assert (episode[[2, 3]].first_step, len(episode[[]]), len(episode[np.zeros(5, bool)])) == (2, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "error", "message"),
+    [([5], IndexError, "out of bounds"), ([True], IndexError, "mask of all 5"), (["x"], TypeError, "select")],
+)
+def test_what_chooses_no_steps_is_refused(chosen, error, message):
+    with pytest.raises(error, match=message):
+        ep.Episode.from_arrays({"x": np.arange(5)})[chosen]

@@ -7,10 +7,10 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from episodepipes.base.errors import DataError, MissingKeyError, quoted
-from episodepipes.core.arrays import Layout, as_step
-from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.arrays import Array, Layout, as_step
+from episodepipes.core.column import ArrayColumn, Column, steps_of
 from episodepipes.core.inference import infer
-from episodepipes.core.rows import Slice
+from episodepipes.core.rows import Rows
 from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema
 from episodepipes.storage.file import File
 
@@ -79,7 +79,7 @@ class Episode:
     A number below -1 is a replay buffer's, and holds its mark. `schema` has what the dataset declares of its keys
     (`about=` also sets it).
 
-    `episode[a:b]` is the episode of those steps, and reads nothing.
+    `episode[a:b]`, `episode[mask]` and `episode[[0, 3, 4]]` are the episode of those steps, and read nothing.
 
     >>> episode = Episode.from_arrays({"obs": {"x": [0, 1, 2]}, "reward": [0.0, 0.5, 1.0]}, meta={"task": "walk"})
     >>> len(episode), list(episode.keys()), episode["obs/x"][1:], episode.meta["task"]
@@ -151,28 +151,50 @@ class Episode:
         return self.columns.keys()
 
     @overload
-    def __getitem__(self, key: str) -> Column: ...
+    def __getitem__(self, key: str) -> Column: ...  # type: ignore[overload-overlap]
 
     @overload
-    def __getitem__(self, key: slice) -> "Episode": ...
+    def __getitem__(self, key: "slice | Sequence[int] | Array") -> "Episode": ...
 
-    def __getitem__(self, key: str | slice) -> "Column | Episode":
-        if isinstance(key, slice):
-            return self._steps(range(self.length)[key])
+    def __getitem__(self, key: Any) -> "Column | Episode":
+        if not isinstance(key, str):
+            if isinstance(key, slice):
+                return self._slice_steps(range(self.length)[key])
+            if np.ndim(key):
+                return self._choose_steps(np.asarray(key))
         if key in self.meta_columns:
             raise MissingKeyError(f'{self.location}: "{key}" is not per step; it is in episode.meta.')
         if key not in self.columns:
             raise missing_key(self, key)
         return self.columns[key]
 
-    def _steps(self, steps: range) -> "Episode":
-        """A column with a final row has the next one for that."""
+    def _choose_steps(self, chosen: Array) -> "Episode":
+        """A column with a final row has for that the row after the last chosen step."""
+        if chosen.ndim != 1 or chosen.dtype.kind in "OSU":
+            raise TypeError(
+                f"An episode takes a key, a slice, or a flat mask or list of steps, not {chosen.dtype} "
+                f"{list(chosen.shape)}. To keep several keys, use select()."
+            )
+        steps = steps_of(chosen, self.length)
+        first = int(steps[0]) if len(steps) else 0
+        if (np.diff(steps) == 1).all():
+            return self._slice_steps(range(first, first + len(steps)))
+        rows = np.append(steps, steps[-1] + 1)
+
+        def column(key: str) -> Column:
+            return Rows(self.columns[key], rows if len(self.columns[key]) > self.length else steps, trimmed=True)
+
+        columns = LazyColumns(self.columns.keys(), column)
+        return replace(self, length=len(steps), columns=columns, first_step=self.first_step + first)
+
+    def _slice_steps(self, steps: range) -> "Episode":
+        """A column with a final row has the next row for that."""
         if steps.step != 1:
             raise ValueError("A slice of an episode has no step; use subsample() or resample().")
 
         def column(key: str) -> Column:
             rows = len(steps) + len(self.columns[key]) - self.length
-            return Slice(self.columns[key], steps.start, rows, trimmed=True)
+            return Rows(self.columns[key], range(steps.start, steps.start + rows), trimmed=True)
 
         if len(steps) == self.length:
             return self

@@ -33,13 +33,14 @@ class Goal:
 
     def __post_init__(self) -> None:
         at_least(0, seed=self.seed)
-        if not all(0 <= weight < math.inf for weight in self._weights_):
-            raise ValueError(f"A Goal's weights must be finite and not negative, not {list(self._weights_)}.")
-        if not any(self._weights_):
+        if not all(0 <= weight < math.inf for weight in weights_of(self)):
+            raise ValueError(f"A Goal's weights must be finite and not negative, not {list(weights_of(self))}.")
+        if not any(weights_of(self)):
             object.__setattr__(self, "later", 1.0)
         if self.discount is not None and not (0 < self.discount < 1 and self.later):
             raise ValueError(f"discount={self.discount} must lie between 0 and 1, and needs a weight for later=.")
 
-    @property
-    def _weights_(self) -> tuple[float, ...]:
-        return self.later, self.last, self.now, self.other
+
+def weights_of(goal: Goal) -> tuple[float, ...]:
+    """A goal's four weights, in the order in which they are drawn."""
+    return goal.later, goal.last, goal.now, goal.other

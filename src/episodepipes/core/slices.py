@@ -47,7 +47,13 @@ class Extent(NamedTuple):
 
 
 def untrimmed_extent(episode: "Episode") -> Extent | None:
-    """The episode before it was trimmed. None if it has a `first_step`, and its rows are no longer the trimmed ones."""
+    """The episode before it was trimmed.
+
+    None if its steps were chosen one by one, or if it has a `first_step` and its rows are no longer the trimmed ones.
+    """
+    views = (view for column in episode.columns.values() for view in unwrap(column) if isinstance(view, Rows))
+    if any(view.trimmed and not _is_contiguous(view) for view in views):
+        return None
     found = [extent for column in episode.columns.values() if (extent := _untrimmed(column, episode.first_step))]
     if not found:
         return None if episode.first_step else Extent.of(episode)

@@ -4,7 +4,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.draws import below, draw, fraction
-from episodepipes.core.goal import Goal
+from episodepipes.core.goal import Goal, weights_of
 from episodepipes.reading.plan import ReadPlan, Targets
 
 
@@ -23,7 +23,7 @@ def targets_of(goal: Goal, number: int, plan: ReadPlan, final_rows: Array) -> Ta
     else:
         later = 1 + (np.log1p(-fraction(for_step)) / np.log(goal.discount)).astype(np.int64)
 
-    bounds = np.cumsum(goal._weights_)
+    bounds = np.cumsum(weights_of(goal))
     kinds = (bounds / bounds[-1]).searchsorted(fraction(for_kind), "right")
     distances = np.choose(kinds, [np.minimum(later, left), left, 0, -1])
     episodes, steps = np.repeat(own, plan.width, 1), now + distances

@@ -13,7 +13,7 @@ from episodepipes.reading.key import Read, each_in_turn
 from episodepipes.reading.plan import Cells
 from episodepipes.reading.resizing import MOVES
 from episodepipes.reading.take import pad
-from episodepipes.transforms import scale_pixels
+from episodepipes.transforms import scale_into, scale_pixels
 
 _LONG_RUN = 8 * 1024  # bytes from which a run is read straight into its cells
 _LONG_TRANSFORM = 64 * 1024  # bytes from which a run is worth a transform call of its own, while in the CPU's cache
@@ -105,7 +105,7 @@ class Runs:
         scaled = Layout(moved.shape[1:], np.dtype(np.float32))
         if layout_of(line := self._allocate_once(scaled, first)) != scaled:
             return False
-        scaling._into_(moved, line[home])
+        scale_into(scaling, moved, line[home])
         return True
 
     def _copy_repeats(self, line: Array) -> None:
