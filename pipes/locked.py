@@ -17,7 +17,7 @@ from episodepipes.chain.view import View
 from episodepipes.pipes.source import source
 from episodepipes.pipes.write_npz import write_npz
 from episodepipes.runtime.job import Job
-from episodepipes.storage.file import File, Location, file_at, place_of
+from episodepipes.storage.file import File, Location, file_at, place_of, store_of
 from episodepipes.storage.writing import target
 
 
@@ -96,7 +96,7 @@ class locked(Map[File | Location, Outcome]):
             try:
                 return self._through(file := latest(), context)
             except ChangedError:
-                if file._place_[0] is None:
+                if store_of(file) is None:
                     raise
         return None
 

@@ -27,7 +27,7 @@ from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.exported import Comparison
 from episodepipes.pipes.filter import Sieve, Skip
 from episodepipes.storage.atomic import write_errors
-from episodepipes.storage.file import File, Location, below, file_at, resolve
+from episodepipes.storage.file import File, Location, below, file_at, place_of, resolve
 from episodepipes.storage.writing import Target, target
 
 _LONGEST_NAME = 255  # bytes
@@ -80,7 +80,7 @@ class write_npz(Map[Episode, Outcome]):
         if self.folder is None:
             if episode.file is None:
                 raise ValueError(f"{episode.location!r} is not from a file, so write_npz needs a folder.")
-            return target(*episode.file._place_)
+            return target(*place_of(episode.file))
         return target(self._store, below(self._store, self._folder, _name_of(episode)))
 
     def apply(self, item: Episode, context: Context) -> Outcome:

@@ -174,7 +174,7 @@ def index_entries():
     packed = video_index._pack_index(video_index.open_video(file, 0))
 
     def read(data):
-        index._unpacked(data)
+        index._unpack_reads(data)
         with scratch_reading():
             return (video := video_index._unpack_index(file, 0, data)) and FramesColumn(video)[-1]
 

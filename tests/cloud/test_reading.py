@@ -16,6 +16,7 @@ import torch
 import episodepipes as ep
 from episodepipes.base.progress import SlowProgress
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
+from episodepipes.storage.file import blocks_on_disk
 from episodepipes.storage.remote.chunks import blocks_of
 from episodepipes.testing.made_research import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
 from servers import is_download
@@ -111,7 +112,7 @@ def test_what_a_column_says_it_needs_is_all_that_it_reads(http, tmp_path, kind, 
     column = episode[next(iter(episode))]
     spans = column._needs_(10, 20)[0]
     for file, start, stop in spans:
-        file._chunks_().fetched(blocks_of(start, min(stop, file.size)))
+        blocks_on_disk(file).fetch(blocks_of(start, min(stop, file.size)))
     http.proxy.set()
     assert len(column[10:20]) == 10 and spans
     assert http.proxy.downloaded() == 0

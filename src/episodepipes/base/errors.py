@@ -11,12 +11,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u
 
 
 def redacted(text: str) -> str:
-    """Without the passwords and signatures of the URLs in it."""
+    """A text without the passwords and signatures of its URLs."""
     return _QUERY.sub(r"\1", _CREDENTIALS.sub(r"\1\2", text)) if "://" in text else text
 
 
 def printable(text: str) -> str:
-    """With escapes in place of all that a terminal would obey: controls, line breaks and changes of direction."""
+    """A text with escapes for all that a terminal would obey: controls, line breaks and changes of direction."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -28,7 +28,7 @@ class Lines(str):
         return cls("\n".join(printable(redacted(line)) for line in lines))
 
 
-def _shown(arguments: Iterable[object]) -> list[object]:
+def _make_safe(arguments: Iterable[object]) -> list[object]:
     return [printable(redacted(argument)) if type(argument) is str else argument for argument in arguments]
 
 
@@ -36,7 +36,7 @@ class PipeError(Exception):
     """The base of every error that data, storage, a codec, a saved state or a worker causes."""
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*_shown(arguments))
+        super().__init__(*_make_safe(arguments))
 
 
 class DataError(PipeError, ValueError):
@@ -82,7 +82,7 @@ class DataWarning(UserWarning):
     """Data is being left out, or read in a needlessly slow way."""
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*_shown(arguments))
+        super().__init__(*_make_safe(arguments))
 
 
 def quoted(names: Iterable[object], limit: int = 30) -> str:
@@ -93,6 +93,7 @@ def quoted(names: Iterable[object], limit: int = 30) -> str:
 
 
 def none_or_at_least(least: int, **arguments: int | None) -> None:
+    """Refuse any argument that is neither None nor a whole number from `least` up."""
     at_least(least, **{name: value for name, value in arguments.items() if value is not None})
 
 
@@ -121,6 +122,7 @@ def lists_of_names(**arguments: object) -> None:
 
 
 def functions(**arguments: object) -> None:
+    """Refuse any argument that cannot be called."""
     for name, value in arguments.items():
         if not callable(value):
             raise TypeError(f"{name} must be a function, not {value!r}.")

@@ -13,13 +13,13 @@ class _Hold(NamedTuple):
 
 
 class ChildHolds:
-    """Call `before_fork` and `after_fork` on the thread that forks, and `release_ended` from time to time."""
+    """Objects kept for children. Call `before_fork` and `after_fork` around a fork, and `release_ended` often."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holds: list[_Hold] = []
         self._writing_ends: dict[int, int] = {}
-        """By the thread that is forking."""
+        """The other end of each new hold's pipe, by the thread that is forking."""
 
     def before_fork(self, objects: list[object]) -> None:
         if not objects:

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,12 @@ def promise(slab: Array, holder: int) -> None:
     _counts(slab)[holder] += 1
 
 
+class _Lease(NamedTuple):
+    array: weakref.ref[Array]
+    slab: weakref.ref[Array]
+    holder: int
+
+
 class Leases:
     """The leases of one process: a forked child's copy of a batch must not free the parent's.
 
@@ -41,18 +47,17 @@ class Leases:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._ended: deque[weakref.ref[Array]] = deque()
-        self._open: dict[int, tuple[weakref.ref[Array], weakref.ref[Array], int]] = {}
-        """By the id of the reference to each lease: that reference, its slab and its holder."""
+        self._open: dict[int, _Lease] = {}  # by the id of the reference to its array
         self.held = {MAKER: 0, CONSUMER: 0}
         self.children = ChildHolds()
 
     def take(self, slab: Array, holder: int) -> Array:
-        """A slab's bytes, until the last view of them dies."""
+        """Lease a slab's bytes, until the last view of them dies."""
         # Going through a memoryview makes NumPy treat this array, not the slab, as the base of every view of it.
         leased = np.frombuffer(slab.data, np.uint8, offset=HEADER)
         reference = weakref.ref(leased, self._ended.append)
         with self._lock:
-            self._open[id(reference)] = reference, weakref.ref(slab), holder
+            self._open[id(reference)] = _Lease(reference, weakref.ref(slab), holder)
             self.held[holder] += 1
         return leased
 
@@ -61,15 +66,15 @@ class Leases:
         self.children.release_ended()
         with self._lock:
             while self._ended:
-                _, slab_if_alive, holder = self._open.pop(id(self._ended.popleft()))
-                self.held[holder] -= 1
-                if (slab := slab_if_alive()) is not None:
-                    _counts(slab)[holder + 1] += 1
+                lease = self._open.pop(id(self._ended.popleft()))
+                self.held[lease.holder] -= 1
+                if (slab := lease.slab()) is not None:
+                    _counts(slab)[lease.holder + 1] += 1
 
     def hold_for_child(self) -> None:
-        """A forked child sees the very memory of the workers' batches, which must not be reused while it runs."""
+        """Keep the workers' batches from reuse while a forked child runs, since it sees their very memory."""
         with self._lock:
-            shared = [reference() for reference, _, holder in self._open.values() if holder == CONSUMER]
+            shared = [lease.array() for lease in self._open.values() if lease.holder == CONSUMER]
         self.children.before_fork([leased for leased in shared if leased is not None])
 
 

@@ -23,6 +23,8 @@ class _Nesting(threading.local):
 
 
 class Meter:
+    """Totals that any thread may add to."""
+
     def __init__(self, totals: Mapping[Hashable, float] | None = None) -> None:
         self._totals: Totals = defaultdict(float, totals or {})
         self._lock, self._nesting = threading.Lock(), _Nesting()
@@ -33,7 +35,7 @@ class Meter:
                 self._totals[name] += amount
 
     def timed(self, name: Hashable, function: Callable[..., T], *arguments: Any) -> T:
-        """The call's result. Its seconds go to `name`, less those of the timed calls within it."""
+        """Call a function and give its result. Its seconds go to `name`, less those of the timed calls within it."""
         nesting = self._nesting
         outer, nesting.inner, began = nesting.inner, 0.0, perf_counter()
         try:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 
 def watched() -> bool:
+    """Whether a person is likely to see the output: in a notebook or on a terminal."""
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 

@@ -12,6 +12,8 @@ from episodepipes.base.memory import Memory
 from episodepipes.base.meter import READ, Meter, Totals
 
 T = TypeVar("T")
+Note = tuple[int, Any]
+"""The token of a stage's link, and a message to its listener. Notes arrive in order, whatever the workers."""
 
 
 class Handles:
@@ -62,12 +64,11 @@ class Session:
     def __init__(self, workspace: Workspace | None = None) -> None:
         self._workspace_, self._held = workspace, Handles()
         self._totals_: Totals = defaultdict(float)
-        self._notes_: list[tuple[int, Any]] = []
-        """(The token of a stage's link, a message to its listener), which are heard in order, whatever the workers."""
+        self._notes_: list[Note] = []
 
     @staticmethod
     def current() -> "AbstractContextManager[Session]":
-        """That of the job on this thread, or else a new one, for code that is not given any."""
+        """The session of the job on this thread, or else a new one, for code that is not given any."""
         return Session() if (session := _current.get()) is None else nullcontext(session)
 
     @property
@@ -105,6 +106,7 @@ _current: ContextVar[Session | None] = ContextVar("session", default=None)
 
 
 def current_workspace() -> Workspace | None:
+    """The workspace of the job on this thread, or None outside a pipe."""
     return None if (session := _current.get()) is None else session._workspace_
 
 
@@ -114,7 +116,23 @@ def count(name: Hashable, amount: float = 1) -> None:
         session._totals_[name] += amount
 
 
+def current_totals() -> Totals:
+    """The totals of the job on this thread, for code that has many to add to."""
+    return defaultdict(float) if (session := _current.get()) is None else session._totals_
+
+
+def leave_note(token: int, message: Any) -> None:
+    """Have the listener of a stage's link get a message when this thread's job is delivered."""
+    if (session := _current.get()) is not None:
+        session._notes_.append((token, message))
+
+
+def notes_of(session: Session) -> list[Note]:
+    """The notes that a job has left."""
+    return session._notes_
+
+
 def check_stopping() -> None:
-    """To be called while waiting for long, since a thread cannot be interrupted."""
+    """Raise if the pipe was closed. Call this during a long wait, since a thread cannot be interrupted."""
     if (workspace := current_workspace()) is not None and workspace.stopping:
         raise WorkerError("The job was stopped, as its pipe was closed.")

@@ -38,19 +38,19 @@ class Task(Generic[T]):
             del self  # an error's traceback holds this frame, and the cycle would keep the call's batches alive
 
     def cancel(self) -> bool:
-        """True if it had not begun. Its result is then an error."""
+        """Cancel the call, and say whether that came before its start. The result is then an error."""
         if cancelled := self._claim.acquire(blocking=False):
             self._error = WorkerError("The job was stopped, as its pipe was closed.")
             self._unfinished.release()
         return cancelled
 
     def exception(self) -> BaseException | None:
-        """Wait for its end."""
+        """Wait for the call to end, and give its error, if any."""
         with self._unfinished:
             return self._error
 
     def result(self) -> T:
-        """To be asked once."""
+        """Wait for the call's value, or raise its error. Ask only once."""
         if self.exception() is None:
             return self._value
         assert self._error is not None
@@ -61,7 +61,7 @@ class Task(Generic[T]):
 
 
 class ThreadPool(AbstractContextManager["ThreadPool"]):
-    """Starts a thread with each of the first `count` tasks."""
+    """Up to `count` threads, of which one starts with each of the first tasks."""
 
     def __init__(self, count: int, name: str) -> None:
         self._count, self._name = count, name

@@ -90,10 +90,8 @@ def _say(message: object, *_: object) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_make_parser().parse_args(arguments))
     command, as_json = options.pop("command"), options.pop("json")
-    from episodepipes.cli.dataset import (  # after parsing, so that --help and a typo are answered at once
-        Dataset,
-        advice,
-    )
+    # Imported after parsing, so that --help and a mistyped command are answered at once.
+    from episodepipes.cli.dataset import Dataset, advice
 
     run_command = getattr(importlib.import_module(f"episodepipes.cli.{command}"), command)
     if command != "demo":

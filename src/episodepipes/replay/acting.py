@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.names import keys_named
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.episode import flattened
+from episodepipes.libraries import torch
+from episodepipes.tensors.values import is_tensor, to_tensor
 
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
 _FINAL_KEYS = "final_obs", "final_observation", "terminal_observation"
@@ -172,7 +173,7 @@ def _copy(tree: Any) -> Any:
         return {key: _copy(value) for key, value in tree.items()}
     if type(tree) is tuple:
         return tuple(map(_copy, tree))
-    return tree.detach().clone() if isinstance(tree, torch.Tensor) else copy.deepcopy(tree)
+    return tree.detach().clone() if is_tensor(tree) else copy.deepcopy(tree)
 
 
 def _to_arrays(tree: Any) -> Any:
@@ -182,7 +183,7 @@ def _to_arrays(tree: Any) -> Any:
 
 def _stack(rows: list[Any]) -> Any:
     def stack(*leaves: Any) -> Any:
-        return torch.stack(leaves) if isinstance(leaves[0], torch.Tensor) else np.stack(leaves)
+        return torch.stack(leaves) if is_tensor(leaves[0]) else np.stack(leaves)
 
     return _map_leaves(stack, *rows)
 
@@ -192,8 +193,8 @@ def _replace(old: Any, where: Array, new: Any) -> Any:
 
     def choose(kept: Any, given: Any) -> Any:
         mask = where.reshape(-1, *[1] * (np.ndim(given) - 1))
-        if isinstance(given, torch.Tensor):
-            return given.detach().where(torch.from_numpy(mask).to(given.device), kept)
+        if is_tensor(given):
+            return given.detach().where(to_tensor(mask).to(given.device), kept)
         return np.where(mask, given, kept)
 
     return _copy(new) if old is None or where.all() else _map_leaves(choose, old, new)

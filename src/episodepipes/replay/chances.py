@@ -4,11 +4,11 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.replay.store import StepStore
 from episodepipes.replay.sums import Sums
+from episodepipes.tensors.values import to_tensor
 
 
 class Uniform:
@@ -104,7 +104,7 @@ class PriorityTree(Uniform):
     def state(self, store: StepStore) -> dict[str, Any]:
         self.catch_up(store)
         weights = self.weigh(np.arange(store.added - store.size, store.added))
-        return {"alpha": self.alpha, "highest": self._highest, "weights": torch.from_numpy(weights)}
+        return {"alpha": self.alpha, "highest": self._highest, "weights": to_tensor(weights)}
 
     def load(self, store: StepStore, saved: SavedPriorities | None) -> None:
         """Start anew for a store that was just restored."""

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.replay.store import StepStore
+from episodepipes.tensors.values import to_tensor
 
 
 class Candidates(NamedTuple):
@@ -58,7 +58,7 @@ class NewSteps:
     def state(self, store: StepStore) -> dict[str, Any]:
         """Name the steps by their age, as serials may change when a state is loaded."""
         ages = {name: store.added - serials for name, serials in [("waiting", self._waiting), ("ready", self._ready)]}
-        return {"unseen": store.added - self._seen} | {name: torch.from_numpy(age) for name, age in ages.items()}
+        return {"unseen": store.added - self._seen} | {name: to_tensor(age) for name, age in ages.items()}
 
     @classmethod
     def load(cls, state: Mapping[str, Any] | None, store: StepStore) -> "NewSteps":

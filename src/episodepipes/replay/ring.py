@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from episodepipes.base.errors import DataError, DataWarning, at_least, printable, quoted
 from episodepipes.core.episode import Episode
@@ -23,6 +22,7 @@ from episodepipes.replay.steps import KeyRules, Step, flags, flatten_arrays, par
 from episodepipes.replay.store import Restored, StepStore
 from episodepipes.replay.write_back import write_back
 from episodepipes.storage.file import Location, resolve
+from episodepipes.tensors.values import to_tensor
 
 
 class Ring:
@@ -189,7 +189,7 @@ class Ring:
             state |= {"owner": self.owner.state(), "gone": saved.count_gone_steps(store)}
             state |= {"newest": self.queue.state(store)} if self.saves_queue else {}
         episodes = (saved.read_arrays(*snapshot) for snapshot in snapshots)
-        return state | {"episodes": [{key: torch.from_numpy(array) for key, array in e.items()} for e in episodes]}
+        return state | {"episodes": [{key: to_tensor(array) for key, array in e.items()} for e in episodes]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._saver is not None:

@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from episodepipes.core.arrays import Ints, as_array
+from episodepipes.libraries import torch
 from episodepipes.replay.chances import PriorityTree, Uniform
 from episodepipes.replay.ids import NamedRows
 from episodepipes.replay.ring import Ring
 from episodepipes.replay.store import SERIAL
+from episodepipes.tensors.values import to_tensor
 
 
 class StepWeights:
@@ -38,7 +39,7 @@ class Priorities(StepWeights):
             serials = self._find_serials(self.ring.find_rows(segment_ids))
             self._tree.update(serials[serials >= 0], values[serials >= 0])
 
-    def importance(self, segment_ids: Any, beta: float) -> torch.Tensor:
+    def importance(self, segment_ids: Any, beta: float) -> "torch.Tensor":
         """Weights for the losses, which undo the bias at `beta=1`.
 
         They are at most 1. A row of another source gets 1, and one that is gone or masked gets 0.
@@ -50,7 +51,7 @@ class Priorities(StepWeights):
         weights = np.power(chances, -beta, out=np.zeros(len(chances)), where=chances > 0)
         weights /= weights.max(initial=0) or 1
         weights[rows.foreign] = 1
-        return torch.from_numpy(weights.astype(np.float32))
+        return to_tensor(weights.astype(np.float32))
 
     def _find_serials(self, rows: NamedRows) -> Ints:
         """The serial of each row's first step, or -1 if that is not in the buffer."""

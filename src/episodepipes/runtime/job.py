@@ -5,11 +5,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from episodepipes.base.session import Session, Workspace
+from episodepipes.base.session import Note, Session, Workspace, notes_of
 
 METER = -1  # in place of the token of a link
 
-Outcome = tuple[Any, Sequence[tuple[int, Any]]]
+Outcome = tuple[Any, Sequence[Note]]
 """A job's value, and the notes that its stages left."""
 
 
@@ -17,10 +17,10 @@ class Merger(Protocol):
     """A stage that can do several of its jobs in one go."""
 
     def _room_(self) -> int:
-        """How many, at present."""
+        """How many jobs are worth doing at once, at present."""
 
     def _merged_(self, jobs: list[Any]) -> list[Any]:
-        """The values of one or more of them, from the first on."""
+        """The values of one or more of the jobs, from the first on."""
 
 
 class Job(NamedTuple):
@@ -33,7 +33,7 @@ class Job(NamedTuple):
     item: Any
     arguments: tuple[Any, ...] = ()
     seed: int = 0
-    """For the global generators of a worker process, which would otherwise all start from the parent's state."""
+    """Seeds the global generators of a worker process, which would otherwise all start from the parent's state."""
     merger: Merger | None = None
 
 
@@ -41,9 +41,9 @@ class Submitted(NamedTuple):
     """A bundle of jobs that workers have been given."""
 
     outcomes: Callable[[], Iterator[Outcome]]
-    """Waits for them, and raises a job's error in its turn."""
+    """Waits for the jobs, and raises a job's error in its turn."""
     cancel: Callable[[], bool]
-    """True if they will not be done. Otherwise `outcomes` must still be called."""
+    """Says whether the jobs will be left undone. Otherwise `outcomes` must still be called."""
 
 
 def force(item: Any) -> Any:
@@ -68,34 +68,35 @@ def _force_each(items: list[Any]) -> list[Any]:
 
 
 def perform(item: Any, workspace: Workspace) -> Outcome:
+    """Work out an item's value, in a session of its own."""
     with Session(workspace) as session:
-        return force(item), session._notes_
+        return force(item), notes_of(session)
 
 
-def perform_away(item: Any, workspace: Workspace) -> Outcome:
+def perform_in_worker(item: Any, workspace: Workspace) -> Outcome:
     """`perform`, in another process than the consumer's, to which the meter's totals go as a note."""
     value, notes = perform(item, workspace)
     return value, [(METER, dict(workspace.meter.totals(clear=True))), *notes]
 
 
-def innermost(item: Any) -> Any:
+def innermost_job(item: Any) -> Any:
     """The job of a chain that comes first."""
     while type(item) is Job and type(item.item) is Job:
         item = item.item
     return item
 
 
-def room(item: Any) -> int:
+def count_mergeable(item: Any) -> int:
     """How many items, from this one on, are worth doing together."""
-    merger = innermost(item).merger if type(item) is Job else None
+    merger = innermost_job(item).merger if type(item) is Job else None
     return 1 if merger is None else merger._room_()
 
 
-def outcomes_of(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Generator[Outcome, None, None]:
-    """Those of consecutive items. What can be merged is done at once, and all else in its turn."""
+def perform_bundle(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Generator[Outcome, None, None]:
+    """Give the outcomes of consecutive items. Jobs that can be merged are done at once, and all others in turn."""
     left = deque(bundle)
     while left:
-        firsts = list(map(innermost, islice(left, room(left[0]))))
+        firsts = list(map(innermost_job, islice(left, count_mergeable(left[0]))))
         if len(firsts) == 1:
             yield perform(left.popleft())
             continue
@@ -106,7 +107,7 @@ def outcomes_of(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Generat
         values.reverse()
         while values:
             if type((job := left.popleft()).item) is Job:
-                yield _with_notes(perform(_from_value(job, values.pop())), notes)
+                yield _add_notes(notes, *perform(_replace_innermost(job, values.pop())))
             else:
                 yield values.pop(), notes
             notes = ()
@@ -114,10 +115,10 @@ def outcomes_of(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Generat
         yield perform(left.popleft())
 
 
-def _from_value(job: Job, value: Any) -> Any:
+def _replace_innermost(job: Job, value: Any) -> Any:
     """The chain with a value in place of its first job."""
-    return job._replace(item=_from_value(job.item, value)) if type(job.item) is Job else value
+    return job._replace(item=_replace_innermost(job.item, value)) if type(job.item) is Job else value
 
 
-def _with_notes(outcome: Outcome, earlier: Sequence[tuple[int, Any]]) -> Outcome:
-    return outcome[0], [*earlier, *outcome[1]]
+def _add_notes(earlier: Sequence[Note], value: Any, notes: Sequence[Note]) -> Outcome:
+    return value, [*earlier, *notes]

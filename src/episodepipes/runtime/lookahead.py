@@ -14,17 +14,17 @@ class Upcoming(NamedTuple):
     item: Callable[[], Any]
     """Gives the job, or one with the same value, when its turn comes."""
     load: float = 0.0
-    """The share that it takes of all that may be under way. With none, nothing further is looked at."""
+    """The job's share of all that may be under way. With none, nothing further is looked at."""
     pace: int = 1
-    """How many more may be looked at for each that is passed on."""
+    """How many more jobs may be looked at for each that is passed on."""
 
 
 Lookahead = Callable[[list[Job]], Upcoming | None]
-"""Is shown the jobs that make one item, innermost first. The innermost is its stage's, and has its input."""
+"""A function that is shown the jobs that make one item. The first is its own stage's, and has that stage's input."""
 
 
-def looked_ahead(items: Generator[Any, None, None], lookaheads: Mapping[int, Lookahead]) -> Generator[Any, None, None]:
-    """The items, in order. `lookaheads` are by the id of their stage. An error waits its turn."""
+def look_ahead(items: Generator[Any, None, None], lookaheads: Mapping[int, Lookahead]) -> Generator[Any, None, None]:
+    """Give the items in order. `lookaheads` are by the id of their stage. An error waits its turn."""
     coming: deque[Upcoming] = deque()
     load, failure = 0.0, None
     with closing(items):
@@ -33,7 +33,7 @@ def looked_ahead(items: Generator[Any, None, None], lookaheads: Mapping[int, Loo
                 pulled = 0
                 while failure is None and (not coming or (pulled < coming[0].pace and load < 1)):
                     try:
-                        coming.append(_upcoming(next(items), lookaheads))
+                        coming.append(_look_at(next(items), lookaheads))
                     except Exception as error:
                         failure = error
                     else:
@@ -49,7 +49,7 @@ def looked_ahead(items: Generator[Any, None, None], lookaheads: Mapping[int, Loo
             failure = None  # its traceback holds this frame
 
 
-def _upcoming(item: Any, lookaheads: Mapping[int, Lookahead]) -> Upcoming:
+def _look_at(item: Any, lookaheads: Mapping[int, Lookahead]) -> Upcoming:
     chain: list[Job] = []
     while type(inner := chain[0].item if chain else item) is Job:
         chain.insert(0, inner)

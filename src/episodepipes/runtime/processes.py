@@ -21,13 +21,15 @@ from episodepipes.base.memory import leases
 from episodepipes.core.blocks.shared import file_in_memory
 from episodepipes.libraries import import_lock
 from episodepipes.runtime.job import Outcome, Submitted
-from episodepipes.runtime.transport import Failure, Known, Message, Receiver, Sent
-from episodepipes.runtime.worker_process import Setup, serve
+from episodepipes.runtime.orders import KnownObjects, SentObjects
+from episodepipes.runtime.transport import Failure, Message, Receiver
+from episodepipes.runtime.worker_process import WorkerSetup, serve
 from episodepipes.tensors.values import import_torch
 from episodepipes.tensors.workers import descriptor_errors, read_seed
 
 _LARGEST_BUNDLE, _BUNDLE_SECONDS = 32, 0.03
 _BUNDLED_BYTES = 36 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
+_SLABS_PER_RESULT = 1.5  # a worker fills new slabs while the consumer still holds some
 
 _DIED = (
     "A worker process died, so its batches are lost. The usual causes are too little memory, a crash in a decoder, "
@@ -36,7 +38,7 @@ _DIED = (
 
 
 def _context() -> BaseContext:
-    """multiprocessing's own, but for Linux from Python 3.14 on, where that is a fork server.
+    """The way to start workers: multiprocessing's default, unless that is Python 3.14's fork server on Linux.
 
     Each epoch would then wait for every worker to import torch and unpickle the index, so forking stays the default.
     """
@@ -46,48 +48,51 @@ def _context() -> BaseContext:
 
 
 class Processes:
-    """Each worker gets the `known` objects (stages, tables, episodes) once, at its start, so a job is a few numbers."""
+    """A `WorkerPool` of processes.
+
+    Each gets the `known` objects (stages, tables, episodes) once, at its start, so that a job is a few numbers.
+    """
 
     def __init__(self, count: int, known: list[Any]) -> None:
         import_torch()  # once for all forked workers, whose shared memory is torch's
         self.ahead, self._bundle = 2 * count, 1
-        self._workers: list[_Worker] = []
+        self._workers: list[_WorkerHandle] = []
         self._serials = itertools.count()
         with descriptor_errors(), ExitStack() as opened:
             stop_signal, self._stop = map(opened.enter_context, multiprocessing.Pipe(duplex=False))
             if (shared := file_in_memory()) is not None:
                 opened.callback(os.close, shared)
             opened.callback(self._end_workers)
-            setup = _Inherited(Setup(known, count, read_seed(), shared))
-            numbered = Known(known)
+            setup = _InheritedSetup(WorkerSetup(known, count, read_seed(), shared))
+            numbered = KnownObjects(known)
             for _ in range(count):
-                self._workers.append(_Worker(setup, stop_signal, numbered))
+                self._workers.append(_WorkerHandle(setup, stop_signal, numbered))
             self._opened = opened.pop_all()
 
-    def bundle(self, first: Any) -> int:
+    def size_bundle(self, first: Any) -> int:
         return self._bundle
 
     def submit(self, jobs: list[Any]) -> Submitted:
         worker, serial = min(self._workers, key=lambda worker: worker.load), next(self._serials)
         leases.get().settle()  # so that the worker finds free what the consumer has let go
         worker.send(serial, jobs)
-        return Submitted(partial(self._outcomes, worker, serial), lambda: False)
+        return Submitted(partial(self._await_outcomes, worker, serial), lambda: False)
 
-    def _outcomes(self, worker: "_Worker", serial: int) -> Iterator[Outcome]:
+    def _await_outcomes(self, worker: "_WorkerHandle", serial: int) -> Iterator[Outcome]:
         messages = deque(worker.answer(serial))
         self._fit_bundle(messages)
         try:
             while messages:
-                yield _raised(worker.receiver.unpack(messages.popleft()))
+                yield _raise_if_failed(worker.receiver.unpack(messages.popleft()))
         finally:
             for message in messages:
                 worker.receiver.unpack(message)  # frees its shared memory
 
     def _fit_bundle(self, messages: Sequence[Message]) -> None:
-        """A trip to a worker and back costs about a millisecond, so quick jobs with small results share one."""
+        """Size the next bundles. A trip to a worker costs about a millisecond, so quick, small jobs share one."""
         seconds = sum(message.seconds for message in messages) / len(messages)
         size = max(message.size for message in messages)
-        fitting = min(_BUNDLE_SECONDS / max(seconds, 1e-6), _BUNDLED_BYTES / (1.5 * self.ahead * size))
+        fitting = min(_BUNDLE_SECONDS / max(seconds, 1e-6), _BUNDLED_BYTES / (_SLABS_PER_RESULT * self.ahead * size))
         self._bundle = max(min(int(fitting), 2 * self._bundle, _LARGEST_BUNDLE), 1)
 
     def interrupt(self) -> None:
@@ -105,11 +110,11 @@ class Processes:
         leases.get().settle()  # lets go of the earlier batches that they inherited
 
 
-class _Worker:
-    """The consumer's end. Threads may share it, as those of two `prefetch` stages do."""
+class _WorkerHandle:
+    """The consumer's end of one worker. Threads may share it, as those of two `prefetch` stages do."""
 
-    def __init__(self, setup: "_Inherited", stop: Any, known: Known) -> None:
-        self.receiver, self.load, self._sent = Receiver(), 0, Sent(known)
+    def __init__(self, setup: "_InheritedSetup", stop: Any, known: KnownObjects) -> None:
+        self.receiver, self.load, self._sent = Receiver(), 0, SentObjects(known)
         self._answers: dict[int, list[Message]] = {}
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._pipe, theirs = multiprocessing.Pipe()
@@ -130,13 +135,13 @@ class _Worker:
     def answer(self, serial: int) -> list[Message]:
         with self._receiving:
             while serial not in self._answers:
-                number, messages = self._received()
+                number, messages = self._receive_answer()
                 self.receiver.register(messages)
                 self._answers[number] = messages
             self.load -= 1
             return self._answers.pop(serial)
 
-    def _received(self) -> Any:
+    def _receive_answer(self) -> Any:
         while not self._pipe.poll(0.5):
             if not self._process.is_alive():  # a child of its own may keep the pipe open
                 raise WorkerError(_DIED)
@@ -160,16 +165,16 @@ class _Worker:
         self._pipe.close()
 
 
-def _raised(outcome: Any) -> Any:
+def _raise_if_failed(outcome: Any) -> Any:
     if isinstance(outcome, Failure):
         raise outcome.rebuilt()
     return outcome
 
 
-class _Inherited:
-    """Passed as it is to a forked worker. For spawned ones it is pickled once, by cloudpickle, which takes lambdas."""
+class _InheritedSetup:
+    """A setup that forked workers inherit. For spawned ones it is pickled once, by cloudpickle, for its lambdas."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         self.setup = setup
 
     @cached_property
@@ -178,12 +183,12 @@ class _Inherited:
 
     def __reduce__(self) -> tuple[Any, ...]:
         shared = self.setup.shared
-        return _unpickled, (self._pickled, None if shared is None else reduction.DupFd(shared))
+        return _unpickle_setup, (self._pickled, None if shared is None else reduction.DupFd(shared))
 
 
-def _unpickled(pickled: bytes, shared: Any) -> _Inherited:
-    return _Inherited(pickle.loads(pickled)._replace(shared=None if shared is None else shared.detach()))
+def _unpickle_setup(pickled: bytes, shared: Any) -> _InheritedSetup:
+    return _InheritedSetup(pickle.loads(pickled)._replace(shared=None if shared is None else shared.detach()))
 
 
-def _serve(inherited: _Inherited, pipe: Any, stop: Any) -> None:
+def _serve(inherited: _InheritedSetup, pipe: Any, stop: Any) -> None:
     serve(inherited.setup, pipe, stop)

@@ -10,13 +10,13 @@ from typing import Any
 from episodepipes.base.meter import CPU, JOBS
 from episodepipes.base.session import Workspace
 from episodepipes.base.thread_pool import Task, ThreadPool
-from episodepipes.runtime.job import Job, Outcome, Submitted, outcomes_of, perform, room
+from episodepipes.runtime.job import Job, Outcome, Submitted, count_mergeable, perform, perform_bundle
 
 _LIGHT = 16  # jobs that merge into one, from which each costs less than the GIL does in handing it over
 
 
 class Threads:
-    """If they are there only `by_default`, light jobs are left for the consumer's thread."""
+    """A `WorkerPool` of threads. If there are threads only `by_default`, light jobs stay on the consumer's."""
 
     def __init__(
         self, count: int, workspace: Workspace, borrowed: ThreadPoolExecutor | None = None, *, by_default: bool = False
@@ -25,19 +25,19 @@ class Threads:
         self._workspace, self._by_default = workspace, by_default
         self._pool = borrowed or ThreadPool(count, "episodepipes")
 
-    def bundle(self, first: Any) -> int:
-        return room(first)
+    def size_bundle(self, first: Any) -> int:
+        return count_mergeable(first)
 
     def submit(self, jobs: list[Any]) -> Submitted:
-        outcomes = outcomes_of(jobs, partial(perform, workspace=self._workspace))
+        outcomes = perform_bundle(jobs, partial(perform, workspace=self._workspace))
         if self._by_default and len(jobs) >= _LIGHT and type(jobs[0].item) is not Job:
             return Submitted(lambda: outcomes, lambda: True)
         done: deque[Outcome] = deque()
         task = self._pool.submit(self._perform, outcomes, done)
-        return Submitted(partial(_awaited, task, done), task.cancel)
+        return Submitted(partial(_await_outcomes, task, done), task.cancel)
 
     def _perform(self, outcomes: Iterator[Outcome], done: deque[Outcome]) -> None:
-        """Time that is not spent on a CPU is, for the most part, spent waiting for the GIL."""
+        """Perform a bundle. Of its time, most that is not spent on a CPU is spent waiting for the GIL."""
         began, used = perf_counter(), thread_time()
         done.extend(outcomes)
         self._workspace.meter.add({JOBS: perf_counter() - began, CPU: thread_time() - used})
@@ -50,7 +50,7 @@ class Threads:
             self._pool.close()
 
 
-def _awaited(task: Task[None] | Future[None], done: deque[Outcome]) -> Iterator[Outcome]:
+def _await_outcomes(task: Task[None] | Future[None], done: deque[Outcome]) -> Iterator[Outcome]:
     task.exception()
     while done:
         yield done.popleft()

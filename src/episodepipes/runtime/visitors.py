@@ -13,21 +13,24 @@ import cloudpickle
 from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import Workspace
-from episodepipes.runtime.job import perform_away
-from episodepipes.runtime.transport import Failure, unpacked
+from episodepipes.runtime.job import perform_in_worker
+from episodepipes.runtime.orders import unpack_with_names
+from episodepipes.runtime.transport import Failure
 from episodepipes.tensors.values import to_tensor, view_as_array
 
 _IDLE = 60.0  # seconds after which a pipe's caches and handles are let go, since no word comes of its end
 
 
-class Request(NamedTuple):
+class ExecutorRequest(NamedTuple):
+    """One job, as an executor is given it."""
+
     sender: str
     iteration: str
     serial: str
     """Dask would take two equal requests for one."""
     job: bytes
     objects: dict[int, bytes]
-    """Those that the job names. An empty one was sent before, though perhaps to another worker."""
+    """The objects that the job names, pickled. An empty one was sent before, though perhaps to another worker."""
 
 
 class _Visit:
@@ -42,19 +45,21 @@ class _Visit:
 
 
 class _Host:
+    """The visits in this process, by their senders."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._visits: dict[str, _Visit] = {}
 
     @contextmanager
-    def visit(self, request: Request) -> Iterator[_Visit]:
+    def visit(self, request: ExecutorRequest) -> Iterator[_Visit]:
         with self._lock:
             visit = self._visits.get(request.sender)
             if visit is None or visit.iteration != request.iteration:
                 if visit is not None:
                     visit.over.set()
                 visit = self._visits[request.sender] = _Visit(request.iteration)
-                threading.Thread(target=self._see_off, args=(request.sender, visit), daemon=True).start()
+                threading.Thread(target=self._close_when_idle, args=(request.sender, visit), daemon=True).start()
             visit.users += 1
         try:
             yield visit
@@ -62,10 +67,10 @@ class _Host:
             with self._lock:
                 visit.users, visit.left = visit.users - 1, time.monotonic()
 
-    def _see_off(self, sender: str, visit: _Visit) -> None:
+    def _close_when_idle(self, sender: str, visit: _Visit) -> None:
         while True:
-            if over := visit.over.wait(_IDLE / 4):
-                time.sleep(0.1 if visit.users else 0)
+            if (over := visit.over.wait(_IDLE / 4)) and visit.users:
+                time.sleep(0.1)
             with self._lock:
                 if not visit.users and (over or time.monotonic() - visit.left > _IDLE):
                     if self._visits.get(sender) is visit:
@@ -77,8 +82,8 @@ class _Host:
 _host = PerProcess(_Host)
 
 
-def perform(request: Request) -> bytes | None:
-    """The job's outcome or failure, pickled. None if an object that it names must be sent again."""
+def perform(request: ExecutorRequest) -> bytes | None:
+    """Give a job's outcome or error, pickled. None if an object that it names must be sent again."""
     try:
         with _host.get().visit(request) as visit:
             with visit.loading:
@@ -86,19 +91,19 @@ def perform(request: Request) -> bytes | None:
                 if not all(absent.values()):
                     return None
                 visit.objects |= {number: pickle.loads(data) for number, data in absent.items()}
-            (job,) = unpacked(request.job, visit.objects)
-            return _pickled(perform_away(job, visit.workspace))
+            (job,) = unpack_with_names(request.job, visit.objects)
+            return _pickle_outcome(perform_in_worker(job, visit.workspace))
     except Exception as error:
-        return _pickled(Failure(error))
+        return _pickle_outcome(Failure(error))
 
 
-def _pickled(outcome: Any) -> bytes:
+def _pickle_outcome(outcome: Any) -> bytes:
     _TensorsAsArrays(file := io.BytesIO()).dump(outcome)
     return file.getvalue()
 
 
 class _TensorsAsArrays(cloudpickle.Pickler):  # type: ignore[misc]
-    """torch's own way is slow, sends a view's whole storage, and fails on uint16."""
+    """Pickles tensors as arrays. torch's own way is slow, sends a view's whole storage, and fails on uint16."""
 
     def reducer_override(self, value: Any) -> Any:
         if (array := view_as_array(value)) is not None:

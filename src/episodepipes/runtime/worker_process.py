@@ -18,18 +18,19 @@ import numpy as np
 
 from episodepipes.base.errors import StorageError, WorkerError
 from episodepipes.base.session import Workspace
-from episodepipes.runtime.job import Job, outcomes_of, perform_away
-from episodepipes.runtime.transport import Failure, Message, Order, Sender
+from episodepipes.runtime.job import Job, perform_bundle, perform_in_worker
+from episodepipes.runtime.orders import WorkOrder
+from episodepipes.runtime.transport import Failure, Message, Sender
 from episodepipes.tensors.workers import WorkerMemory, descriptor_errors, set_seed, use_one_thread
 
 _PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
 
 
-class _Stopped(BaseException):
-    """Not an Exception, so that nothing in a job takes it for an error to skip."""
+class _JobStopped(BaseException):
+    """Ends a job whose pipe was closed. It is no `Exception`, so that the job cannot take it for an error to skip."""
 
 
-class Setup(NamedTuple):
+class WorkerSetup(NamedTuple):
     """What all workers of a pool start from."""
 
     known: list[Any]
@@ -39,7 +40,7 @@ class Setup(NamedTuple):
     """The descriptor of the file of shared blocks."""
 
 
-def serve(setup: Setup, pipe: Any, stop: Any) -> None:
+def serve(setup: WorkerSetup, pipe: Any, stop: Any) -> None:
     """Answer orders until one is None. Threads do the receiving and sending, so neither end waits for the other."""
     multiprocessing.current_process().daemon = False  # which had it ended at exit, but would forbid it children
     worker, orders, answers = _Worker(setup, stop), SimpleQueue[Any](), SimpleQueue[Any]()
@@ -63,7 +64,9 @@ def _send(pipe: Any, answers: SimpleQueue[Any]) -> None:
 
 
 class _Worker:
-    def __init__(self, setup: Setup, stop: Any) -> None:
+    """The state of this worker process."""
+
+    def __init__(self, setup: WorkerSetup, stop: Any) -> None:
         gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
         use_one_thread()
         self._objects, self._seed = dict(enumerate(setup.known)), setup.seed
@@ -77,7 +80,7 @@ class _Worker:
 
     def _on_interrupt(self, *_: object) -> None:
         if self._busy and self._overdue:  # Ctrl-C alone is the consumer's to handle
-            raise _Stopped
+            raise _JobStopped
 
     def _watch(self, stop: Any, parent_pid: int) -> None:
         """End the process if its parent has ended. Once told to stop, interrupt a job that does not end by itself."""
@@ -95,39 +98,41 @@ class _Worker:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         os._exit(1)
 
-    def answer(self, serial: int, order: Order) -> bytes:
-        messages = self._messages(order)
+    def answer(self, serial: int, order: WorkOrder) -> bytes:
+        messages = self._perform_order(order)
         try:
             with descriptor_errors():  # new shared memory travels as descriptors
                 return bytes(ForkingPickler.dumps((serial, messages)))
         except StorageError as error:
             return pickle.dumps((serial, [self._sender.pack(Failure(error))]))
 
-    def _messages(self, order: Order) -> list[Message]:
-        """One for each job of a bundle, up to the first that fails."""
+    def _perform_order(self, order: WorkOrder) -> list[Message]:
+        """Perform a bundle, and pack each job's result, up to the first that fails."""
         messages = []
         try:
-            jobs, began = order.unpacked(self._objects), time.perf_counter()
-            for outcome in outcomes_of(jobs, self._outcome):
+            jobs, began = order.unpack(self._objects), time.perf_counter()
+            for outcome in perform_bundle(jobs, self._perform_job):
                 messages.append(self._sender.pack(outcome, time.perf_counter() - began))
                 began = time.perf_counter()
                 del outcome  # so that its memory serves the next
-        except _Stopped:
+        except _JobStopped:
             messages.append(self._sender.pack(Failure(WorkerError("The job was stopped, as its pipe was closed."))))
         except BaseException as error:
             messages.append(self._sender.pack(Failure(error)))
         return messages
 
-    def _outcome(self, job: Any) -> Any:
+    def _perform_job(self, job: Any) -> Any:
         if isinstance(job, Job):
-            seeds = np.random.SeedSequence([self._seed, job.seed]).generate_state(3).tolist()
-            random.seed(seeds[0])
-            np.random.seed(seeds[1])
-            set_seed(seeds[2])
+            python_seed, numpy_seed, torch_seed = (
+                np.random.SeedSequence([self._seed, job.seed]).generate_state(3).tolist()
+            )
+            random.seed(python_seed)
+            np.random.seed(numpy_seed)
+            set_seed(torch_seed)
         try:
             self._busy = True
             if self._stopping:
-                raise _Stopped
-            return perform_away(job, self._workspace)
+                raise _JobStopped
+            return perform_in_worker(job, self._workspace)
         finally:
             self._busy = False

@@ -11,16 +11,16 @@ from episodepipes.base.errors import PipeError, StorageError
 from episodepipes.storage.locks import lock
 
 
-def _draft(path: str) -> str:
-    """Hidden from listings, and the same each time, so that the next writer clears what a killed one left."""
+def _draft_path(path: str) -> str:
+    """The path of a file's draft: hidden, and the same each time, so that a writer clears what a killed one left."""
     return os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.tmp")
 
 
 class _Draft(io.FileIO):
-    """It names its own failures, which a file that is being copied from would otherwise take for its own."""
+    """A draft that names its own failures, which a file that is being copied from would take for its own."""
 
     def __init__(self, path: str, mode: int) -> None:
-        super().__init__(_draft(path), "xb", opener=lambda name, flags: os.open(name, flags, mode))
+        super().__init__(_draft_path(path), "xb", opener=lambda name, flags: os.open(name, flags, mode))
         self._path = path
 
     def write(self, data: Any, /) -> int:
@@ -32,7 +32,7 @@ class _Draft(io.FileIO):
 def replacing(path: str) -> Iterator[IO[bytes]]:
     """A stream that takes the place of `path`, with its permissions, if the block ends well. Writers take turns."""
     path = os.path.realpath(path)  # a link stays a link
-    draft = _draft(path)
+    draft = _draft_path(path)
     with lock(f"{draft}.lck", wait=True):
         _remove(draft)
         old = os.stat(path) if os.path.exists(path) else None
@@ -52,6 +52,7 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def write_errors(path: str) -> Iterator[None]:
+    """Raise a failure to write `path` as a `StorageError`."""
     try:
         yield
     except PipeError:
@@ -62,7 +63,7 @@ def write_errors(path: str) -> Iterator[None]:
 
 def clear_draft(path: str) -> None:
     """Remove what a killed writer of `path` left."""
-    draft = _draft(os.path.realpath(path))
+    draft = _draft_path(os.path.realpath(path))
     if os.path.exists(f"{draft}.lck"):
         with lock(f"{draft}.lck") as mine:
             if mine:
@@ -75,8 +76,8 @@ def _remove(path: str) -> None:
 
 
 def _copy_access(path: str, old: os.stat_result, draft: str) -> None:
-    for owner in (old.st_uid, -1) if hasattr(os, "chown") else ():
-        with suppress(OSError):  # only root can give a file away, but a member may keep its group
+    for owner in (old.st_uid, -1):  # only root can give a file away, but a member may keep its group
+        with suppress(OSError, AttributeError):  # Windows has no owners
             os.chown(draft, owner, old.st_gid)
             break
     with suppress(OSError, AttributeError):  # most files have no access list

@@ -27,22 +27,24 @@ from episodepipes.storage.locks import lock, remove_unpinned
 FOLDER, BYTES = "EPISODEPIPES_CACHE", "EPISODEPIPES_CACHE_BYTES"
 _VERSION = "1"
 _DEFAULT_BYTES = 32 * 2**30
-
+_FULL_AFTER_EVICTION = 0.9  # evicting lists every entry, so it makes room for many at once
+_KEPT_OF_A_FULL_DISK = 0.75  # the rest is given back, since other programs need the disk too
 _PATIENCE = 20.0  # seconds
 
 Kind = Literal["blocks", "files", "columns", "index"]
 
 _EDITIONS: dict[Kind, int] = {"columns": 2, "index": 2}
-"""Of the entries that readers work out, as opposed to download. Raise one when its form or any reader's result changes:
+"""The editions of entries that readers work out. Raise one when its form or any reader's result changes:
 the older entries then have other names, so they are never served, and are evicted in time."""
 
 
 def disk_cache() -> "DiskCache":
-    return _configured(os.environ.get(FOLDER), os.environ.get(BYTES))
+    """The cache that the environment names."""
+    return _configure_cache(os.environ.get(FOLDER), os.environ.get(BYTES))
 
 
 @lru_cache(maxsize=8)
-def _configured(folder: str | None, capacity: str | None) -> "DiskCache":
+def _configure_cache(folder: str | None, capacity: str | None) -> "DiskCache":
     try:
         count = int(float(capacity or _DEFAULT_BYTES))
     except (ValueError, OverflowError):
@@ -53,7 +55,7 @@ def _configured(folder: str | None, capacity: str | None) -> "DiskCache":
 
 
 class DiskCache:
-    """When it is full, the entries that were used longest ago go, and the index last of all."""
+    """A folder of at most `capacity` bytes. When it is full, the entries used longest ago go, the index last."""
 
     def __init__(self, folder: str, capacity: int) -> None:
         self.folder, self.capacity = folder, capacity
@@ -68,7 +70,7 @@ class DiskCache:
         return os.path.join(self._root, kind, name[:2], name)
 
     def open(self, path: str) -> IO[bytes] | None:
-        """The entry, if it is there. That counts as using it."""
+        """Open an entry, if it is there. That counts as using it."""
         try:
             entry = open(path, "rb", buffering=0)  # noqa: SIM115
         except OSError:
@@ -88,18 +90,18 @@ class DiskCache:
         if not os.path.isdir(os.path.dirname(path)):
             os.makedirs(self._root, 0o700, exist_ok=True)  # what credentials guard is not for other users
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        with self._held(path) if wait else lock(f"{path}.lck") as mine:
+        with self._hold_lock(path) if wait else lock(f"{path}.lck") as mine:
             try:
                 yield mine
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename != BYTES:
-                    with suppress(OSError):  # the disk is smaller than the bound, so give some of it back
-                        self._evict(lambda used: used * 3 // 4)
+                    with suppress(OSError):  # the disk is smaller than the bound
+                        self._evict(lambda used: int(used * _KEPT_OF_A_FULL_DISK))
                 raise
 
     @contextmanager
-    def _held(self, path: str) -> Iterator[bool]:
-        """Its holder may be suspended, and is waited for only once."""
+    def _hold_lock(self, path: str) -> Iterator[bool]:
+        """Hold an entry's lock. Another holder may be suspended, and so is waited for only once."""
         with lock(f"{path}.lck", wait=path not in self._stuck, seconds=_PATIENCE) as mine:
             if not mine:
                 self._stuck.add(path)
@@ -126,11 +128,11 @@ class DiskCache:
     def grow(self, entry: IO[bytes], count: int) -> None:
         """Lengthen an entry by `count` bytes, which are then the caller's to fill."""
         ledger_path = os.path.join(self._root, "ledger")
-        with self._ledger_turn.get(), self._held(ledger_path), open_for_update(ledger_path) as ledger:
+        with self._ledger_turn.get(), self._hold_lock(ledger_path), open_for_update(ledger_path) as ledger:
             stored = ledger.read(8)
             used = int.from_bytes(stored, "little")
             if count <= self.capacity and (len(stored) < 8 or used + count > self.capacity):
-                used = self._evict(lambda _: self.capacity * 9 // 10 - count)
+                used = self._evict(lambda _: int(self.capacity * _FULL_AFTER_EVICTION) - count)
             if used + count > self.capacity:
                 raise OSError(errno.ENOSPC, f"{count:,} more bytes do not fit its bound of {self.capacity:,}", BYTES)
             ledger.seek(0)
@@ -152,7 +154,8 @@ class DiskCache:
             if used <= wanted:
                 break
             with lock(f"{path.removesuffix('.tmp')}.lck") as idle:
-                used -= size * (idle and remove_unpinned(path))
+                if idle and remove_unpinned(path):
+                    used -= size
         return used
 
     def unusable(self, error: OSError, consequence: str) -> None:
@@ -160,21 +163,21 @@ class DiskCache:
         if isinstance(error, PipeError):
             raise error
         if self.capacity:
-            message = f"{self._failure(error)}, so {consequence}; see {FOLDER} and {BYTES}."
+            message = f"{self._describe_failure(error)}, so {consequence}; see {FOLDER} and {BYTES}."
             warnings.warn(message, DataWarning, stacklevel=1)
 
     @contextmanager
     def required(self) -> Iterator[None]:
-        """For work that has no use without the cache, so that a failure to write to it is a `StorageError`."""
+        """Raise a failure to write to the cache as a `StorageError`, around work that has no use without it."""
         try:
             yield
         except PipeError:
             raise
         except OSError as error:
             cure = f"Raise {BYTES}" if error.filename == BYTES else f"Make room, or set {FOLDER} to another folder"
-            raise StorageError(f"{self._failure(error)}. {cure}, and run again.") from error
+            raise StorageError(f"{self._describe_failure(error)}. {cure}, and run again.") from error
 
-    def _failure(self, error: OSError) -> str:
+    def _describe_failure(self, error: OSError) -> str:
         cause = "it is full" if error.filename == BYTES else error.strerror
         return f"The cache in {self.folder} cannot be written ({cause})"
 
@@ -183,5 +186,5 @@ class DiskCache:
 
 
 def open_for_update(path: str) -> IO[bytes]:
-    """For reading and writing anywhere, made if absent."""
+    """Open a file for reading and writing anywhere in it, and make it if it is absent."""
     return open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666))

@@ -1,17 +1,18 @@
 """Downloads that run ahead of the reads that need them."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from episodepipes.base.session import Session, Workspace, current_workspace
 from episodepipes.base.thread_pool import Task, ThreadPool
 from episodepipes.storage.disk_cache import disk_cache
-from episodepipes.storage.file import File
+from episodepipes.storage.file import File, blocks_on_disk
 from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, blocks_of
 
 AT_ONCE = 32
+_MOST_REMEMBERED = 2**16  # chunks or functions that were asked for
 _GAP = 1  # blocks between two ranges that cost less than a request does
 
 Range = tuple[File, int, int]
@@ -42,7 +43,7 @@ class Downloader(AbstractContextManager["Downloader"]):
         return workspace.handles.get("fetcher", lambda: cls(workspace))
 
     def submit(self, function: Callable[[Any], Any], item: Any) -> Task[Any]:
-        """Any work that waits on a store."""
+        """Start any work that waits on a store."""
         return self._threads.submit(self._call, function, item)
 
     def plan(self, function: Callable[[Any], Any], item: Any) -> Task[Any]:
@@ -54,39 +55,44 @@ class Downloader(AbstractContextManager["Downloader"]):
             return function(item)
 
     def request(self, downloads: Iterable[Download], *, waiting: bool = False) -> int:
-        """Start on those that were not asked for lately, and give their size. Those of one chunk are merged."""
-        size, begun, ranges = 0, [], []
+        """Start the downloads that were not asked for lately, and give their size. Those of one chunk are merged."""
         if self._failures >= AT_ONCE:
             return 0
+        ranges = []
         for wanted in downloads:
             if callable(wanted):
                 self._find(wanted)
             else:
                 ranges.append(wanted)
         with self._lock:
-            if self._asked_bytes > 2 * self.room or len(self._asked) > 2**16:
-                self._asked, self._asked_bytes, self.generation = {}, 0, self.generation + 1
-            for file, start, stop in ranges:
-                blocks = blocks_of(max(start, 0), min(stop, file.size))
-                for number in range(blocks.start // PER_CHUNK, -(-blocks.stop // PER_CHUNK)) if blocks else ():
-                    chunk, base = (file, number), number * PER_CHUNK
-                    bits = (1 << min(blocks.stop - base, PER_CHUNK)) - (1 << max(blocks.start - base, 0))
-                    if (new := bits & ~(asked := self._asked.get(chunk, 0))) and size < self.room:
-                        self._asked[chunk] = asked | new
-                        size += new.bit_count() * BLOCK
-                        begun += [] if chunk in self._queued else [chunk]
-                        self._queued[chunk] = self._queued.get(chunk, 0) | new
-            self._asked_bytes += size
-        tasks = [self.submit(self._fetch, chunk) for chunk in begun]
+            size, chunks = self._queue_ranges(ranges)
+        tasks = [self.submit(self._fetch, chunk) for chunk in chunks]
         if waiting:
             for task in tasks:
                 task.exception()  # the read that follows meets any error itself
         return size
 
+    def _queue_ranges(self, ranges: list[Range]) -> tuple[int, list[_Chunk]]:
+        """Queue the blocks that are new. Gives their bytes, and the chunks that no task is yet to fetch."""
+        if self._asked_bytes > 2 * self.room or len(self._asked) > _MOST_REMEMBERED:
+            self._asked, self._asked_bytes, self.generation = {}, 0, self.generation + 1
+        size, chunks = 0, []
+        for file, start, stop in ranges:
+            for number, bits in _split_into_chunks(blocks_of(max(start, 0), min(stop, file.size))):
+                asked = self._asked.get(chunk := (file, number), 0)
+                if (new := bits & ~asked) and size < self.room:
+                    self._asked[chunk] = asked | new
+                    size += new.bit_count() * BLOCK
+                    if chunk not in self._queued:
+                        chunks.append(chunk)
+                    self._queued[chunk] = self._queued.get(chunk, 0) | new
+        self._asked_bytes += size
+        return size, chunks
+
     def _find(self, find: Callable[[], Iterable[Any]]) -> None:
-        """Each is called only once in a while."""
+        """Request the ranges that a function finds, unless it was called lately."""
         with self._lock:
-            if len(self._found) > 2**16:
+            if len(self._found) > _MOST_REMEMBERED:
                 self._found.clear()
             if find in self._found:
                 return
@@ -97,11 +103,11 @@ class Downloader(AbstractContextManager["Downloader"]):
         with self._lock:
             bits = self._queued.pop(chunk)
         bits |= bits << _GAP & bits >> _GAP
-        file, base = chunk[0], chunk[1] * PER_CHUNK
-        chunks, blocks = file._chunks_(), [base + bit for bit in range(PER_CHUNK) if bits >> bit & 1]
+        file, number = chunk
+        cached, blocks = blocks_on_disk(file), [number * PER_CHUNK + bit for bit in range(PER_CHUNK) if bits >> bit & 1]
         try:
-            if len(chunks.stored(blocks, load=False)) < len(blocks):
-                chunks.fetched(blocks, load=False)
+            if len(cached.find(blocks, load=False)) < len(blocks):
+                cached.fetch(blocks, load=False)
             self._failures = 0
         except OSError:
             self._failures += 1  # with a full disk, going on would download everything twice
@@ -109,6 +115,15 @@ class Downloader(AbstractContextManager["Downloader"]):
     def __exit__(self, *_: object) -> None:
         self._planning.close()
         self._threads.close()
+
+
+def _split_into_chunks(blocks: range) -> Iterator[tuple[int, int]]:
+    """Give the number of each chunk that has some of these blocks, and those blocks as bits."""
+    if not blocks:
+        return
+    for number in range(blocks.start // PER_CHUNK, -(-blocks.stop // PER_CHUNK)):
+        base = number * PER_CHUNK
+        yield number, (1 << min(blocks.stop - base, PER_CHUNK)) - (1 << max(blocks.start - base, 0))
 
 
 def download(ranges: Iterable[Range]) -> None:

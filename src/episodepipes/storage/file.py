@@ -14,9 +14,9 @@ from episodepipes.base.errors import ChangedError, PipeError, StorageError
 from episodepipes.base.meter import READ
 from episodepipes.base.session import count
 from episodepipes.storage.remote import index
-from episodepipes.storage.remote.chunks import Chunks
+from episodepipes.storage.remote.chunks import CachedBlocks
 from episodepipes.storage.remote.drivers import store_at
-from episodepipes.storage.remote.store import Entry, Store, changed
+from episodepipes.storage.remote.store import Store, StoreEntry, changed
 from episodepipes.storage.remote.stream import RemoteStream
 
 T = TypeVar("T")
@@ -45,30 +45,17 @@ class File:
 
     @cached_property
     def identity(self) -> str:
-        """Names this version of the file in a cache."""
+        """The name of this version of the file in a cache."""
         where = self.url if self._remote is None else f"{self.url}\0{self._remote.identity(self._path)}"
         return f"{where}\0{self.size}\0{self.version}"
 
     @property
     def remote(self) -> bool:
-        """Whether it is downloaded, through the disk cache."""
+        """Whether the file is downloaded, through the disk cache."""
         return self._remote is not None and self._remote.remote
 
-    @property
-    def _place_(self) -> tuple[Store | None, str]:
-        return self._remote, self._path
-
-    @property
-    def _entry_(self) -> Entry:
-        return Entry(self._path, self.size, self.version)
-
     def _located_(self, start: int, stop: int) -> tuple["File", int, int]:
-        """Where these of its bytes are stored."""
         return self, start, stop
-
-    def _chunks_(self) -> Chunks:
-        assert self._remote is not None
-        return Chunks(self._remote, self._entry_, self.identity)
 
     def sibling(self, path: str) -> "File":
         """The file at a path from this one's folder, on the same file system."""
@@ -103,10 +90,10 @@ class File:
         with storage_errors(self.url):
             if store is None:
                 with _Metered(self._path) as local:
-                    yield local, self._as_of_(os.fstat(local.fileno()))
+                    yield local, find_successor(self, os.fstat(local.fileno())) or self
             elif store.remote:
-                latest = self._stamped(*store.successors.get((self._path, self.version), self._entry_)[1:])
-                stream = RemoteStream(latest._chunks_(), latest.size, index.kept_headers(latest.identity))
+                latest = self._with_version(store.successors.get((self._path, self.version)) or entry_of(self))
+                stream = RemoteStream(blocks_on_disk(latest), latest.size, index.kept_headers(latest.identity))
                 try:
                     yield cast(IO[bytes], stream), latest
                 finally:
@@ -115,7 +102,7 @@ class File:
                         raise failure from failure.__cause__
             else:
                 with store.filesystem.open(self._path, "rb") as member:
-                    yield member, self._stamped(*store.latest(self._entry_)[1:])
+                    yield member, self._with_version(store.latest(entry_of(self)))
 
     def following(self, read: Callable[[], T]) -> T:
         """`read()`, which uses `open_latest`, and once more if a download shows that the file was replaced."""
@@ -124,22 +111,13 @@ class File:
         except ChangedError:
             if self._remote is None or not self.remote:
                 raise
-            self._remote.successors[self._path, self.version] = self._remote.latest(self._entry_)
+            self._remote.successors[self._path, self.version] = self._remote.latest(entry_of(self))
         return read()
 
-    def _as_of_(self, status: os.stat_result) -> "File":
-        """This local file if `status` is still its own, and otherwise its successor.
-
-        A rename changes both the inode and the change time. Either alone does not end a run: chmod and a new hard link
-        change only the time, and FUSE mounts renumber their inodes.
-        """
-        then, now = _LocalVersion.parse(self.version), _LocalVersion.of(status)
-        rewritten = status.st_size != self.size or now.modified != then.modified
-        replaced = now.inode != then.inode and now.changed != then.changed
-        return replace(self, size=status.st_size, version=str(now)) if rewritten or replaced else self
-
-    def _stamped(self, size: int, version: str) -> "File":
-        return self if (size, version) == (self.size, self.version) else replace(self, size=size, version=version)
+    def _with_version(self, entry: StoreEntry) -> "File":
+        if (entry.size, entry.version) == (self.size, self.version):
+            return self
+        return replace(self, size=entry.size, version=entry.version)
 
     def __fspath__(self) -> str:
         if self._remote is not None:
@@ -151,7 +129,7 @@ class File:
 
 
 class _LocalVersion(NamedTuple):
-    """Files from one archive often share their size and time of modification, and a rename keeps both."""
+    """A local file's version. Size and time of modification would not do: files from one archive often share both."""
 
     modified: int
     inode: int
@@ -170,6 +148,8 @@ class _LocalVersion(NamedTuple):
 
 
 class _Metered(io.FileIO):
+    """A local file whose reads count in the pipe's profile."""
+
     def read(self, size: int | None = -1, /) -> bytes:
         count(READ, len(data := super().read(size)))
         return data
@@ -181,6 +161,7 @@ class _Metered(io.FileIO):
 
 @contextmanager
 def storage_errors(url: str) -> Iterator[None]:
+    """Raise a failure to read `url` as a `StorageError`."""
     try:
         yield
     except OSError as error:
@@ -199,7 +180,41 @@ def resolve(location: Location, storage_options: Mapping[str, Any] | None = None
 
 
 def place_of(item: File | Location, storage_options: Mapping[str, Any] | None = None) -> tuple[Store | None, str]:
-    return item._place_ if isinstance(item, File) else resolve(item, storage_options)
+    """The store (None for the local disk) and the path of a listed file, a path or a URL."""
+    if isinstance(item, File):
+        return item._remote, item._path  # noqa: SLF001  # kept off the public class
+    return resolve(item, storage_options)
+
+
+def store_of(file: File) -> Store | None:
+    """A file's store, or None for the local disk."""
+    store, _ = place_of(file)
+    return store
+
+
+def entry_of(file: File) -> StoreEntry:
+    """A file as its store listed it."""
+    _, path = place_of(file)
+    return StoreEntry(path, file.size, file.version)
+
+
+def blocks_on_disk(file: File) -> CachedBlocks:
+    """A remote file's blocks in the disk cache."""
+    store = store_of(file)
+    assert store is not None
+    return CachedBlocks(store, entry_of(file), file.identity)
+
+
+def find_successor(file: File, status: os.stat_result) -> File | None:
+    """The file that has taken a local one's place, or None if `status` is still that file's own.
+
+    A rename changes both the inode and the change time. Either alone does not end a run: chmod and a new hard link
+    change only the time, and FUSE mounts renumber their inodes.
+    """
+    then, now = _LocalVersion.parse(file.version), _LocalVersion.of(status)
+    rewritten = status.st_size != file.size or now.modified != then.modified
+    replaced = now.inode != then.inode and now.changed != then.changed
+    return replace(file, size=status.st_size, version=str(now)) if rewritten or replaced else None
 
 
 def local_file(path: str, id: str = "", number: int = -1) -> File:
@@ -210,12 +225,12 @@ def local_file(path: str, id: str = "", number: int = -1) -> File:
     return File(with_slashes(path), status.st_size, local_version(status), id, number, None, path)
 
 
-def remote_file(store: Store, entry: Entry, id: str = "", number: int = -1) -> File:
+def remote_file(store: Store, entry: StoreEntry, id: str = "", number: int = -1) -> File:
     return File(store.url(entry.path), entry.size, entry.version, id, number, store, entry.path)
 
 
 def file_at(store: Store | None, path: str, id: str = "", number: int = -1) -> File:
-    """The file as it is now."""
+    """The file at a path, with the size and version that it has now."""
     return local_file(path, id, number) if store is None else remote_file(store, store.stat(path), id, number)
 
 
@@ -229,11 +244,12 @@ def file_if_any(store: Store | None, path: str) -> File | None:
 
 
 def below(store: Store | None, folder: str, relative: str) -> str:
+    """Join a folder's path and a relative one, as their store does."""
     return os.path.join(folder, relative) if store is None else store.below(folder, relative)
 
 
 def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = None) -> File:
-    """What a reader takes: a listed file, a path or a URL."""
+    """The file that a reader was given, as a listed file, a path or a URL."""
     if isinstance(item, File):
         return item
     if not isinstance(item, str | os.PathLike):
@@ -242,6 +258,7 @@ def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = N
 
 
 def is_absent(error: BaseException) -> bool:
+    """Whether a `StorageError` says that there is no such file."""
     return isinstance(error.__cause__, FileNotFoundError)
 
 

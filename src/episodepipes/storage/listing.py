@@ -40,7 +40,7 @@ class Folder:
 
     @classmethod
     def at(cls, item: File | Location, storage_options: Mapping[str, Any] | None = None, marker: str = "") -> "Folder":
-        """`item` is the folder, or the file at the path `marker` within it."""
+        """The folder that `item` names, or within which `item` is the file at the path `marker`."""
         store, path = place_of(item, storage_options)
         listed = item.id if isinstance(item, File) and item.id.endswith(f"/{marker}") else ""
         if (path if store is not None else with_slashes(path)).endswith(f"/{marker}"):
@@ -57,14 +57,14 @@ class Folder:
 
     @property
     def version(self) -> str:
-        """That of a local folder changes whenever a file in it is renamed, replaced or removed. Others have none."""
+        """A text that changes whenever a file in a local folder is renamed, replaced or removed. On a store, ""."""
         return local_version(os.stat(self._path)) if self._store is None else ""
 
     def folder(self, path: str) -> "Folder":
         return Folder(below(self._store, self._path, path), self._store)
 
     def file(self, path: str) -> File:
-        """As it is now."""
+        """The file at a path within the folder, as it is now."""
         return file_at(self._store, below(self._store, self._path, path))
 
     def find(self, path: str) -> File | None:
@@ -72,10 +72,10 @@ class Folder:
         return file_if_any(self._store, below(self._store, self._path, path))
 
     def files(self, *, hidden: bool = False) -> list[File]:
-        """All below it, in no order; those whose names start with a dot only if `hidden`."""
+        """All files below the folder, in no order. Those whose names start with a dot come only if `hidden`."""
         with storage_errors(self.url):
-            found = dict(_local(self._path, None)) if self._store is None else self._store.walk(self._path, None)
-        return _files(self._store, found, list(found if hidden else filter(_matcher("**/*"), found)))
+            found = dict(_walk_disk(self._path, None)) if self._store is None else self._store.walk(self._path, None)
+        return _make_files(self._store, found, list(found if hidden else filter(_compile_pattern("**/*"), found)))
 
     def __str__(self) -> str:
         return self.url
@@ -84,33 +84,33 @@ class Folder:
 def find_files(
     url: Location, pattern: str, sort_key: Callable[[str], Any], storage_options: Mapping[str, Any] | None
 ) -> list[File]:
-    """The matches in order. `url` is taken literally; if it is a file, that file is the only match."""
+    """The files below `url` that match, in order. `url` is no pattern; if it is a file, that is the only match."""
     remote, root = resolve(url, storage_options)
     pattern = with_slashes(pattern)
     depth = None if "**" in pattern else pattern.count("/") + 1
     with storage_errors(os.fspath(url)):
-        found = dict(_local(root, depth)) if remote is None else remote.walk(root, depth)
-    if "" in found:
+        found = dict(_walk_disk(root, depth)) if remote is None else remote.walk(root, depth)
+    if "" in found:  # the root is itself a file
         ids = [os.path.basename(root) if remote is None else remote.name(root)]
         found = {ids[0]: found[""]}
     else:
-        ids = sorted(filter(_matcher(pattern), found), key=sort_key)
+        ids = sorted(filter(_compile_pattern(pattern), found), key=sort_key)
     if not ids:
         holds = f"it holds {quoted(sorted(found, key=natural), 5)}" if found else "no file is there"
         deeper = "" if depth is None else f'; "**/{pattern}" would also search subfolders'
         raise StorageError(f'{os.fspath(url)}: no file matches "{pattern}"; {holds}{deeper}.')
-    return _files(remote, found, ids)
+    return _make_files(remote, found, ids)
 
 
-def _files(remote: Store | None, found: Mapping[str, Any], ids: list[str]) -> list[File]:
+def _make_files(remote: Store | None, found: Mapping[str, Any], ids: list[str]) -> list[File]:
     if remote is None:
         return [local_file(found[id], id, number) for number, id in enumerate(ids)]
     entries = remote.entries([found[id] for id in ids])
     return [remote_file(remote, entries[number], id, number) for number, id in enumerate(ids)]
 
 
-def _matcher(pattern: str) -> Callable[[str], bool]:
-    """As in a shell, a hidden name (a Mac's "._1.npz", a notebook's checkpoints) must be asked for with its dot."""
+def _compile_pattern(pattern: str) -> Callable[[str], bool]:
+    """A test for ids. As in a shell, a hidden name, such as a Mac's "._1.npz", must be asked for with its dot."""
     whole = re.compile(glob_translate(pattern))
     dotted = [re.compile(glob_translate(part)) for part in pattern.split("/") if part.startswith(".")]
 
@@ -121,8 +121,10 @@ def _matcher(pattern: str) -> Callable[[str], bool]:
     return matches
 
 
-def _local(path: str, depth: int | None, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """(id, path) pairs. fsspec's own search passes over linked folders and unreadable ones without a word."""
+def _walk_disk(
+    path: str, depth: int | None, prefix: str = "", above: tuple[str, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """Give each file's id and path. fsspec's own search passes over linked and unreadable folders without a word."""
     if not above and os.path.isfile(path):
         yield "", path
     elif (real := os.path.realpath(path)) not in above:
@@ -132,4 +134,4 @@ def _local(path: str, depth: int | None, prefix: str = "", above: tuple[str, ...
             if not entry.is_dir():
                 yield prefix + entry.name, entry.path
             elif (depth is None or len(above) + 1 < depth) and entry.name != "lost+found":
-                yield from _local(entry.path, depth, f"{prefix}{entry.name}/", (*above, real))
+                yield from _walk_disk(entry.path, depth, f"{prefix}{entry.name}/", (*above, real))

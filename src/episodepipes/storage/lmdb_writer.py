@@ -16,7 +16,7 @@ Pairs = Sequence[tuple[bytes, bytes]]
 
 @contextmanager
 def new_database(path: str, overwrite: bool) -> Iterator[Callable[[Pairs], None]]:
-    """Gives the function that adds keys and values."""
+    """Write a database at `path`, through the function that this gives for adding keys and values."""
     with write_errors(path):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with replacing(path) as draft:

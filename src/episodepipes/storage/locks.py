@@ -49,7 +49,7 @@ def pin(file: IO[bytes]) -> None:
 
 
 def remove_unpinned(path: str) -> bool:
-    """Whether the file is gone."""
+    """Remove a file unless it is pinned, and say whether it is gone."""
     try:
         if sys.platform == "win32":
             os.unlink(path)

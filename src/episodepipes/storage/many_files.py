@@ -40,7 +40,7 @@ class ManyFiles:
             return self._digest
 
     def _find_all(self, names: Sequence[Any]) -> Iterator[File | None]:
-        """One by one, until a file turns out to be on a store. Each then costs a request, so they go side by side."""
+        """Find the files one by one, until one is on a store. Each then costs a request, so they go side by side."""
         for done, name in enumerate(names, 1):
             yield (file := self._find_if_any(name))
             if file is not None and file.remote:
@@ -50,7 +50,7 @@ class ManyFiles:
                 return
 
     def _find_if_any(self, name: Any) -> File | None:
-        """A missing file is an error only for whoever wants its step."""
+        """Find a file, or give None: a missing one is an error only for whoever wants its step."""
         try:
             return self._find(name)
         except DataError:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any, cast
 
-from episodepipes.storage.file import File
+from episodepipes.storage.file import File, place_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class Part(File):
 
     @classmethod
     def of(cls, whole: File, name: str, start: int, size: int) -> "Part":
-        store, path = whole._place_
+        store, path = place_of(whole)
         return cls(f"{whole.url}/{name}", size, whole.version, name, -1, store, path, whole=whole, start=start)
 
     @property
@@ -29,7 +29,7 @@ class Part(File):
 
     @cached_property
     def identity(self) -> str:
-        """Names this version of the member in a cache. An archive that was appended to may hold a name twice."""
+        """The name of this version of the member in a cache. An archive that was appended to may hold a name twice."""
         return f"{self.whole.identity}\0{self.start}\0{self.size}"
 
     def _located_(self, start: int, stop: int) -> tuple[File, int, int]:
@@ -41,13 +41,21 @@ class Part(File):
     @contextmanager
     def open_latest(self) -> Iterator[tuple[IO[bytes], File]]:
         with self.whole.open() as stream:
-            yield cast(IO[bytes], _Stretch(stream, self.start, self.size)), self
+            yield cast(IO[bytes], _PartStream(stream, self.start, self.size)), self
 
     def __fspath__(self) -> str:
         raise TypeError(f"{self.url!r} lies within another file; use its open().")
 
 
-class _Stretch(io.RawIOBase):
+def locate_range(file: File, start: int, stop: int) -> tuple[File, int, int]:
+    """The file that really holds some bytes of `file`, and their start and stop in it."""
+    while isinstance(file, Part):
+        start, stop = file.start + start, file.start + min(stop, file.size)
+        file = file.whole
+    return file, start, stop
+
+
+class _PartStream(io.RawIOBase):
     def __init__(self, stream: IO[bytes], start: int, size: int) -> None:
         self._stream, self._start, self._size, self._at = stream, start, size, 0
 

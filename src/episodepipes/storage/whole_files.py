@@ -11,7 +11,7 @@ from episodepipes.base.errors import PipeError, StorageError
 from episodepipes.base.progress import SlowProgress
 from episodepipes.libraries import deflate
 from episodepipes.storage.disk_cache import BYTES, FOLDER, disk_cache
-from episodepipes.storage.file import File, place_of, storage_errors
+from episodepipes.storage.file import File, entry_of, find_successor, storage_errors, store_of
 from episodepipes.storage.locks import pin
 from episodepipes.storage.remote.store import Store, changed
 
@@ -23,9 +23,9 @@ _STILL = 25  # seconds without a write, after which a download counts as stuck
 @contextmanager
 def local_copy(file: File) -> Iterator[str]:
     """A path to the whole file: its own, or one in the disk cache, which is not evicted meanwhile."""
-    if (store := place_of(file)[0]) is None:
+    if (store := store_of(file)) is None:
         with storage_errors(file.url):
-            if file._as_of_(os.stat(file)) is not file:
+            if find_successor(file, os.stat(file)) is not None:
                 raise changed(file.url)
         yield os.fspath(file)
         return
@@ -46,7 +46,7 @@ def local_copy(file: File) -> Iterator[str]:
         except PipeError:
             raise
         except TimeoutError:
-            if not _moves(f"{path}.tmp"):  # so another copy is made beside it
+            if not _is_growing(f"{path}.tmp"):  # so another copy is made beside it
                 path = cache.path("files", (file.identity, passed := passed + 1))
             time.sleep(0.1)
         except OSError as error:
@@ -56,14 +56,14 @@ def local_copy(file: File) -> Iterator[str]:
             ) from error
 
 
-def _moves(draft: str) -> bool:
+def _is_growing(draft: str) -> bool:
     with suppress(FileNotFoundError):
         return time.time() - os.stat(draft).st_mtime < _STILL
     return False
 
 
 def _is_whole(entry: IO[bytes], path: str, size: int) -> bool:
-    """It may have been evicted between being opened and being pinned."""
+    """Whether a copy is whole and in place. It may have been evicted between being opened and being pinned."""
     status = os.fstat(entry.fileno())
     return status.st_size == size and os.path.exists(path) and os.path.samestat(status, os.stat(path))
 
@@ -100,7 +100,7 @@ def _download(store: Store, file: File, path: str, copy: IO[bytes]) -> None:
     with SlowProgress(f"Downloading {file.name}", file.size, "B") as progress:
         for first in range(0, len(spans), _AT_ONCE):
             with progress.waiting():
-                parts = store.fetch(file._entry_, spans[first : first + _AT_ONCE])
+                parts = store.fetch(entry_of(file), spans[first : first + _AT_ONCE])
             for part in parts:
                 checksum = deflate.crc32(part, checksum)
                 progress.advance(copy.write(part))

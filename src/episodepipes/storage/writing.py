@@ -9,14 +9,14 @@ from typing import IO
 
 from episodepipes.base.errors import ChangedError, StorageError, UnsafeStoreError
 from episodepipes.storage.atomic import clear_draft, replacing
-from episodepipes.storage.file import File, file_if_any
+from episodepipes.storage.file import File, file_if_any, find_successor
 from episodepipes.storage.locks import is_open_here, lock
 from episodepipes.storage.remote.s3 import S3Store
 from episodepipes.storage.remote.store import Store
 
 
 class Target:
-    """A path on a disk."""
+    """A file to be written, on a disk."""
 
     def __init__(self, path: str) -> None:
         self.path = self.url = path
@@ -37,7 +37,7 @@ class Target:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         with replacing(self.path) as stream:
             yield stream
-            if over is not None and over._as_of_(os.stat(self.path)) is not over:
+            if over is not None and find_successor(over, os.stat(self.path)) is not None:
                 raise ChangedError(
                     f"{self.url}: it changed after it was opened, so it was left as it is; see locked()."
                 )
@@ -48,7 +48,7 @@ class Target:
 
 
 class _OnS3(Target):
-    """What keeps writers from undoing each other is the condition on each write. A claim only saves work."""
+    """A file to be written on S3. The condition on each write keeps writers apart, and a claim only saves work."""
 
     def __init__(self, store: S3Store, path: str) -> None:
         self._store, self.path, self.url = store, path, store.url(path)
@@ -58,7 +58,7 @@ class _OnS3(Target):
 
     @contextmanager
     def claimed(self, *, last_try: bool, seconds: float) -> Iterator[bool]:
-        """An empty object beside the file. Nothing tells a dead holder from a slow one, so a last try goes ahead."""
+        """Claim by an empty object beside the file. A dead holder looks like a slow one, so a last try goes ahead."""
         self._store.check_conditions(posixpath.dirname(self.path))
         try:
             self._store.put(f"{self.path}.lck", b"", new=True)
@@ -84,6 +84,7 @@ class _OnS3(Target):
 
 
 def target(store: Store | None, path: str) -> Target:
+    """The way to write a path of a store. A store that cannot be written safely is refused."""
     if store is None:
         return Target(path)
     if not isinstance(store, S3Store):

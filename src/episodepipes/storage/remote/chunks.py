@@ -15,7 +15,7 @@ from typing import IO
 
 from episodepipes.libraries import deflate
 from episodepipes.storage.disk_cache import disk_cache, open_for_update
-from episodepipes.storage.remote.store import Entry, Store
+from episodepipes.storage.remote.store import Store, StoreEntry
 
 BLOCK = 64 * 1024
 PER_CHUNK = 64
@@ -29,14 +29,14 @@ def blocks_of(start: int, stop: int) -> range:
     return range(start // BLOCK, -(-stop // BLOCK))
 
 
-def by_chunk(blocks: Iterable[int]) -> list[tuple[int, list[int]]]:
+def _group_by_chunk(blocks: Iterable[int]) -> list[tuple[int, list[int]]]:
     return [(chunk, list(some)) for chunk, some in groupby(blocks, lambda block: block // PER_CHUNK)]
 
 
-class Chunks:
-    """One version of one file. Blocks are asked for by number, in ascending order."""
+class CachedBlocks:
+    """One version of one remote file in the disk cache. Blocks are asked for by number, in ascending order."""
 
-    def __init__(self, store: Store, file: Entry, stamp: str) -> None:
+    def __init__(self, store: Store, file: StoreEntry, stamp: str) -> None:
         self._store, self._file, self._stamp, self._cache = store, file, stamp, disk_cache()
 
     def _path(self, chunk: int) -> str:
@@ -45,10 +45,10 @@ class Chunks:
     def _size(self, block: int) -> int:
         return min(BLOCK, self._file.size - block * BLOCK)
 
-    def stored(self, blocks: Iterable[int], *, load: bool = True) -> Blocks:
-        """Those that are in the cache. Without `load`, they are neither read nor checked, and come empty."""
+    def find(self, blocks: Iterable[int], *, load: bool = True) -> Blocks:
+        """The blocks that are in the cache. Without `load`, they are neither read nor checked, and come empty."""
         found = {}
-        for chunk, some in by_chunk(blocks):
+        for chunk, some in _group_by_chunk(blocks):
             if (entry := self._cache.open(self._path(chunk))) is not None:
                 with entry:
                     table = entry.read(_TABLE).ljust(_TABLE, b"\0")
@@ -56,23 +56,25 @@ class Chunks:
                         place, checksum = _SLOT.unpack_from(table, block % PER_CHUNK * _SLOT.size)
                         if place and not load:
                             found[block] = b""
-                        elif place and entry.seek(place) and _sum(data := entry.read(self._size(block))) == checksum:
+                        elif (
+                            place and entry.seek(place) and _checksum(data := entry.read(self._size(block))) == checksum
+                        ):
                             found[block] = data
         return found
 
-    def fetched(self, blocks: Sequence[int], *, load: bool = True) -> Blocks:
-        """All of them. Of the threads and processes that want a block, one downloads it.
+    def fetch(self, blocks: Sequence[int], *, load: bool = True) -> Blocks:
+        """All the blocks, cached or not. Of the threads and processes that want a block, one downloads it.
 
         With `load`, a cache that cannot be written only costs a warning. Without, it raises its OSError.
         """
         found: Blocks = {}
         try:
             with ExitStack() as locks:
-                for chunk, _ in by_chunk(blocks):
+                for chunk, _ in _group_by_chunk(blocks):
                     locks.enter_context(self._cache.writing(self._path(chunk)))
-                found = self.stored(blocks, load=load)
+                found = self.find(blocks, load=load)
                 found |= (new := self._download([block for block in blocks if block not in found]))
-                for chunk, some in by_chunk(new):
+                for chunk, some in _group_by_chunk(new):
                     with open_for_update(self._path(chunk)) as entry:
                         self._append(entry, {block: new[block] for block in some})
         except OSError as error:
@@ -82,10 +84,13 @@ class Chunks:
         return found | self._download([block for block in blocks if block not in found])
 
     def _download(self, blocks: list[int]) -> Blocks:
-        """Neighbours share a request."""
-        runs = [
-            [b for _, b in run] for _, run in groupby(enumerate(blocks), lambda p: (p[1] - p[0], p[1] // PER_CHUNK))
-        ]
+        """Download blocks, with one request for each run of neighbours in a chunk."""
+        runs: list[list[int]] = []
+        for block in blocks:
+            if runs and block == runs[-1][-1] + 1 and block % PER_CHUNK:
+                runs[-1].append(block)
+            else:
+                runs.append([block])
         ranges = [(run[0] * BLOCK, run[-1] * BLOCK + self._size(run[-1])) for run in runs]
         parts = self._store.fetch(self._file, ranges) if ranges else []
         pairs = zip(runs, parts, strict=True)
@@ -97,12 +102,12 @@ class Chunks:
         self._cache.grow(entry, place - size + sum(map(len, blocks.values())))
         entry.seek(place)
         for block, data in blocks.items():
-            _SLOT.pack_into(table, block % PER_CHUNK * _SLOT.size, place, _sum(data))
+            _SLOT.pack_into(table, block % PER_CHUNK * _SLOT.size, place, _checksum(data))
             place += entry.write(data)
         entry.seek(0)
         entry.write(table)
 
 
-def _sum(data: bytes) -> int:
+def _checksum(data: bytes) -> int:
     checksum: int = deflate.crc32(data)
     return checksum

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from episodepipes.base.errors import StorageError
 from episodepipes.storage.remote.http_session import session_options
-from episodepipes.storage.remote.store import Entry, Range, Store, changed, version_in
+from episodepipes.storage.remote.store import ByteSpan, Store, StoreEntry, changed, version_in
 from episodepipes.storage.remote.waiting import timeout
 
 T = TypeVar("T")
@@ -25,9 +25,9 @@ _RESTART = 20  # seconds for which a server that fails is tried again, unless it
 
 
 class HttpStore(Store):
-    """A path is a whole URL, percent-encoded. A folder is a page of links."""
+    """A web server, on which a path is a whole URL, percent-encoded, and a folder is a page of links."""
 
-    def _connection(self) -> tuple[str, dict[str, Any]]:
+    def _driver_arguments(self) -> tuple[str, dict[str, Any]]:
         return self._url, self._options | {"client_kwargs": session_options(self._options.get("client_kwargs") or {})}
 
     def name(self, path: str) -> str:
@@ -36,35 +36,37 @@ class HttpStore(Store):
     def below(self, folder: str, relative: str) -> str:
         return urljoin(f"{folder.rstrip('/')}/", quote(relative))
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> StoreEntry:
         with self.errors(self.url(path)):
-            return self._entry(path, self._gathered(path, partial(self._retried, self._headers), [path])[0])
+            return self._parse_entry(
+                path, self._run_requests(path, partial(self._retry, self._read_headers), [path])[0]
+            )
 
-    def entries(self, found: Sequence[tuple[str, Any]]) -> list[Entry]:
-        return [self.stat(url) if headers is None else self._entry(url, headers) for url, headers in found]
+    def entries(self, found: Sequence[tuple[str, Any]]) -> list[StoreEntry]:
+        return [self.stat(url) if headers is None else self._parse_entry(url, headers) for url, headers in found]
 
-    def _entry(self, url: str, headers: Any) -> Entry:
+    def _parse_entry(self, url: str, headers: Any) -> StoreEntry:
         size = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length", "")
         if not size.isdecimal():
             raise StorageError(f"{self.url(url)}: the server does not say how large the file is.")
-        return Entry(url, int(size), version_in(headers))
+        return StoreEntry(url, int(size), version_in(headers))
 
-    async def _headers(self, url: str) -> Any:
+    async def _read_headers(self, url: str) -> Any:
         async with await self._request("HEAD", url) as answer:
             # Signed links and some servers refuse HEAD, with any status.
             if answer.status in PASSING or (answer.ok and "Content-Length" in answer.headers):
-                return self._accepted(answer, url).headers
+                return self._check_status(answer, url).headers
         async with await self._request("GET", url, range_header(0, 1)) as answer:
-            return self._accepted(answer, url).headers
+            return self._check_status(answer, url).headers
 
     def walk(self, root: str, depth: int | None) -> dict[str, Any]:
-        """A page of links has no sizes or versions, and may not mark its folders, so each link is asked."""
+        """Find the files below a page. It gives no sizes, and may not mark its folders, so each link is asked."""
         found: dict[str, Any] = {}
         links, top, level = [root], f"{root.rstrip('/')}/", 0
         with self.errors(self.url(root)):
             while links:
                 folders = []
-                for link, headers in zip(links, self._gathered(root, self._headers_if_any, links), strict=True):
+                for link, headers in zip(links, self._run_requests(root, self._headers_if_any, links), strict=True):
                     page = headers is not None and headers.get("Content-Type", "").startswith("text/html")
                     if link.endswith("/") or (page and not link.endswith((".html", ".htm"))):
                         folders.append(f"{link.rstrip('/')}/")
@@ -74,30 +76,31 @@ class HttpStore(Store):
                     raise StorageError(
                         f"{self.url(root)}: its folders are more than {_DEEPEST} deep, or hold themselves."
                     )
-                pages = self._gathered(root, self._links, folders) if depth is None or level <= depth else []
-                links = [link for page in pages for link in page]
+                if depth is not None and level > depth:
+                    break
+                links = [link for page in self._run_requests(root, self._read_links, folders) for link in page]
         return found
 
     async def _headers_if_any(self, url: str) -> Any:
-        """A dead link is an error only if the pattern picks it."""
+        """A link's headers, or None for a folder or a dead link, which is an error only if the pattern picks it."""
         with suppress(FileNotFoundError):
-            return None if url.endswith("/") else await self._retried(self._headers, url)
+            return None if url.endswith("/") else await self._retry(self._read_headers, url)
 
-    async def _links(self, folder: str) -> set[str]:
-        """Those to the folder's own files and folders. A page also links to its parent, and to ways of sorting it."""
+    async def _read_links(self, folder: str) -> set[str]:
+        """The links to a folder's own files and folders. Its page also links to its parent, and to ways of sorting."""
         ls = self.filesystem._ls  # noqa: SLF001  # fsspec names its public coroutines so
-        links = await self._retried(partial(ls, folder, detail=False))
+        links = await self._retry(partial(ls, folder, detail=False))
         names = (urljoin(folder, link).removeprefix(folder) for link in links if not {"?", "#"} & set(link))
         return {folder + name for name in names if name and "/" not in name.removesuffix("/")}
 
-    def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
-        return self._gathered(file.path, lambda span: self._retried(self._range, file, *span), ranges)
+    def _fetch(self, file: StoreEntry, ranges: Sequence[ByteSpan]) -> list[bytes]:
+        return self._run_requests(file.path, lambda span: self._retry(self._read_range, file, *span), ranges)
 
-    async def _range(self, file: Entry, start: int, stop: int) -> bytes:
-        async with await self._content(file, start, stop) as answer:
+    async def _read_range(self, file: StoreEntry, start: int, stop: int) -> bytes:
+        async with await self._request_range(file, start, stop) as answer:
             if answer.status == 416:
                 raise changed(self.url(file.path))
-            self.check(file, self._accepted(answer, file.path).headers)
+            self.check(file, self._check_status(answer, file.path).headers)
             span, _, size = answer.headers.get("Content-Range", "").partition("/")
             if size.isdecimal() and int(size) != file.size:
                 raise changed(self.url(file.path))
@@ -109,7 +112,7 @@ class HttpStore(Store):
             data: bytes = await answer.read()
             return data
 
-    async def _content(self, file: Entry, start: int, stop: int) -> Any:
+    async def _request_range(self, file: StoreEntry, start: int, stop: int) -> Any:
         return await self._request("GET", file.path, range_header(start, stop))
 
     async def _request(
@@ -128,19 +131,19 @@ class HttpStore(Store):
         session = await filesystem.set_session()
         return await session.request(method, target, **options)
 
-    def _accepted(self, answer: Any, url: str) -> Any:
+    def _check_status(self, answer: Any, url: str) -> Any:
         self.filesystem._raise_not_found_for_status(answer, url)  # noqa: SLF001  # a subclass's own errors
         return answer
 
-    async def _retried(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        """A server that is slow, or that asks us to wait, is not failing: it has the whole of the timeout."""
+    async def _retry(self, attempt: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """Repeat a failing request. A server that is slow, or that asks us to wait, has the whole of the timeout."""
         failing_since = time.monotonic()
         deadline, pause = failing_since + timeout(), 0.1
         while True:
             try:
                 return await attempt(*arguments)
             except Exception as error:
-                asked, now = _asked_wait(getattr(error, "headers", None) or {}), time.monotonic()
+                asked, now = _parse_wait(getattr(error, "headers", None) or {}), time.monotonic()
                 if asked or isinstance(error, TimeoutError):
                     failing_since = now + asked
                 if not _may_pass(error) or now + max(asked, pause) > min(deadline, failing_since + _RESTART):
@@ -163,7 +166,7 @@ def _may_pass(error: Exception) -> bool:
     return broken and not isinstance(error, aiohttp.ClientSSLError)
 
 
-def _asked_wait(headers: Mapping[str, str]) -> float:
+def _parse_wait(headers: Mapping[str, str]) -> float:
     """The seconds that Retry-After gives, as a number or a date, or RateLimit once nothing is left."""
     if (after := headers.get("Retry-After", "")).isdecimal():
         return int(after)

@@ -1,6 +1,8 @@
 """What the Hugging Face Hub's repositories and buckets have in common.
 
 The Hub's own driver asks the API about each file and reads far more than is wanted, and both count against quotas.
+`HfApi` is not used either: its calls block with no deadline, cannot be stopped with the pipe, and know buckets only in
+recent releases.
 """
 
 import asyncio
@@ -21,7 +23,7 @@ from episodepipes.base.per_process import PerProcess
 from episodepipes.storage.remote import index
 from episodepipes.storage.remote.http import PASSING, HttpStore, range_header
 from episodepipes.storage.remote.http_session import session_options
-from episodepipes.storage.remote.store import Entry, Range, Store
+from episodepipes.storage.remote.store import ByteSpan, Store, StoreEntry
 
 T = TypeVar("T")
 
@@ -48,8 +50,8 @@ class HubStore(HttpStore, ABC):
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         self._offline: bool = constants.HF_HUB_OFFLINE
         self._tokens_sent: frozenset[str] = frozenset()
-        self._known_links: dict[Entry, str] = {}
-        self._link_turns = PerProcess(WeakValueDictionary[Entry, asyncio.Lock])
+        self._known_links: dict[StoreEntry, str] = {}
+        self._link_turns = PerProcess(WeakValueDictionary[StoreEntry, asyncio.Lock])
         super().__init__(url, options)
 
     @abstractmethod
@@ -63,13 +65,13 @@ class HubStore(HttpStore, ABC):
     @abstractmethod
     def _file_url(self, name: str) -> str: ...
 
-    def _connection(self) -> tuple[str, dict[str, Any]]:
+    def _driver_arguments(self) -> tuple[str, dict[str, Any]]:
         return self._endpoint, {"client_kwargs": session_options({})}
 
-    def _scrubbed(self, text: str) -> str:
+    def _hide_secrets(self, text: str) -> str:
         for token in self._tokens_sent:
             text = text.replace(token, "***")
-        return super()._scrubbed(text)
+        return super()._hide_secrets(text)
 
     def identity(self, path: str) -> str:
         return self._endpoint
@@ -91,7 +93,7 @@ class HubStore(HttpStore, ABC):
     async def _request(
         self, method: str, url: str, headers: Mapping[str, str] | None = None, follow: bool = True
     ) -> Any:
-        """The token goes only to the Hub. aiohttp drops it on a redirect to another host."""
+        """Make a request. The token goes only to the Hub. aiohttp drops it on a redirect to another host."""
         login = await self._authorization() if self._on_hub(url) else {}
         return await super()._request(method, url, {**login, **(headers or {})}, follow)
 
@@ -99,7 +101,7 @@ class HubStore(HttpStore, ABC):
         return url.startswith(f"{self._endpoint}/")
 
     async def _authorization(self) -> dict[str, str]:
-        """The token is looked up for each request, as huggingface_hub then renews one that is about to expire."""
+        """The header with the token. It is looked up for each request, as huggingface_hub then renews an old one."""
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
 
         headers = await asyncio.to_thread(build_hf_headers, token=self._options.get("token"))
@@ -108,26 +110,26 @@ class HubStore(HttpStore, ABC):
         self._tokens_sent |= {headers["authorization"].removeprefix("Bearer ")}
         return {"Authorization": headers["authorization"]}
 
-    def _accepted(self, answer: Any, url: str) -> Any:
+    def _check_status(self, answer: Any, url: str) -> Any:
         code, where = answer.headers.get("X-Error-Code"), self.url(self._prefix)
         login = "log in with `hf auth login`, or set HF_TOKEN"
         if code == "GatedRepo":
             raise StorageError(f"{where}: is gated. Accept its terms on its page, and {login}.")
         if code == "RepoNotFound" or answer.status == 401:
             raise StorageError(f"{where}: does not exist, or is private. If it is yours, {login}.")
-        return super()._accepted(answer, url)
+        return super()._check_status(answer, url)
 
     def _pages(self, url: str | None) -> list[Any]:
         """The JSON of each page of an answer."""
 
         async def read_page(url: str) -> tuple[Any, str | None]:
             async with await self._request("GET", url) as answer:
-                following = self._accepted(answer, url).links.get("next")
+                following = self._check_status(answer, url).links.get("next")
                 return json.loads(await answer.read()), following and str(following["url"])
 
         pages = []
         while url is not None:
-            ((content, url),) = self._gathered(self._root, partial(self._retried, read_page), [url])
+            ((content, url),) = self._run_requests(self._root, partial(self._retry, read_page), [url])
             pages.append(content)
         return pages
 
@@ -162,34 +164,36 @@ class HubStore(HttpStore, ABC):
 
         return self._ask_or_recall(url, ask)
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> StoreEntry:
         name, below_root = self._within(path), path.startswith(f"{self._root}/")
         with self.errors(self.url(path)):
             files = self._files_below(self._within(self._root)) if below_root else self._files_around(name)
             if name not in files:
                 raise FileNotFoundError(path)
-        return Entry(path, *files[name])
+        return StoreEntry(path, *files[name])
 
     def walk(self, root: str, depth: int | None) -> dict[str, Any]:
         folder = self._within(root)
         with self.errors(self.url(root)):
             files = self._files_below(self._within(self._root) if root.startswith(self._root) else folder)
         inside = {name: found for name, found in files.items() if not folder or name.startswith(f"{folder}/")}
-        entries = {name[len(folder) :].lstrip("/"): Entry(f"{self._prefix}/{name}", *inside[name]) for name in inside}
+        entries = {
+            name[len(folder) :].lstrip("/"): StoreEntry(f"{self._prefix}/{name}", *inside[name]) for name in inside
+        }
         return entries or {"": self.stat(root)}
 
-    def entries(self, found: Sequence[Any]) -> list[Entry]:
+    def entries(self, found: Sequence[Any]) -> list[StoreEntry]:
         return list(found)
 
     # Downloading.
 
-    def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
+    def _fetch(self, file: StoreEntry, ranges: Sequence[ByteSpan]) -> list[bytes]:
         if self._offline:
             raise self._not_cached(file.path)
         return super()._fetch(file, ranges)
 
-    async def _content(self, file: Entry, start: int, stop: int) -> Any:
-        """Each request to the Hub counts against a quota, so a file that is read in parts is read from its link."""
+    async def _request_range(self, file: StoreEntry, start: int, stop: int) -> Any:
+        """Request a range. Requests to the Hub count against a quota, so parts of a file are read from its link."""
         span, url = range_header(start, stop), self._file_url(self._within(file.path))
         link = url if stop - start == file.size else await self._link_to(file, url)
         answer = await self._request("GET", link, span)
@@ -205,14 +209,14 @@ class HubStore(HttpStore, ABC):
             raise
         return answer
 
-    async def _link_to(self, file: Entry, url: str) -> str:
-        """Of the reads that need a file's link at once, one asks for it."""
+    async def _link_to(self, file: StoreEntry, url: str) -> str:
+        """A file's link. Of the reads that need it at once, one asks for it."""
         async with self._link_turns.get().setdefault(file, asyncio.Lock()):
             if file not in self._known_links:
                 self._known_links[file] = await self._ask_for_link(file, url)
             return self._known_links[file]
 
-    async def _ask_for_link(self, file: Entry, url: str) -> str:
+    async def _ask_for_link(self, file: StoreEntry, url: str) -> str:
         """Where the Hub sends a request for the file. It is asked with no range, or it signs for that range alone."""
         for _ in range(_MOST_REDIRECTS):
             async with await self._request("HEAD", url, follow=False) as answer:

@@ -11,7 +11,7 @@ _HASH = "X-Xet-Hash"  # a version is named as the header that a download is chec
 
 
 class BucketStore(HubStore):
-    """A bucket has no commits, so each store lists it anew, and a file's version is the hash of its content."""
+    """One bucket. It has no commits, so each store lists it anew, and a file's version is the hash of its content."""
 
     pattern = re.compile(r"buckets/[^/]+/[^/]+(?:/|$)")
 

@@ -36,7 +36,7 @@ class RepositoryStore(HubStore):
         return self._ask_or_recall(f"commit of {self._kind} {self._name} at {self._asked!r}", self._find_commit)
 
     def _find_commit(self) -> str:
-        """Unless a revision is asked for, a LeRobot dataset's is the tag of its version, if it has that."""
+        """The commit to read. With no revision asked for, that of a LeRobot dataset is the tag of its version."""
         if (commit := self._commit_of(self._asked or "main")) is None:
             raise StorageError(
                 f'{self.url(self._prefix)}: does not exist, or has no revision "{self._asked or "main"}".'
@@ -74,6 +74,6 @@ class RepositoryStore(HubStore):
         kind = "" if self._kind == "model" else f"{self._kind}s/"
         return f"{self._endpoint}/{kind}{self._name}/resolve/{commit}/{quote(name)}"
 
-    def _findings(self) -> dict[str, Any]:
+    def _state_for_copies(self) -> dict[str, Any]:
         pinned = {"_commit": self._commit} if "_commit" in vars(self) else {}
-        return super()._findings() | pinned
+        return super()._state_for_copies() | pinned

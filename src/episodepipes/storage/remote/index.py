@@ -46,7 +46,7 @@ def headers_kept(stamp: str) -> Iterator[None]:
     The index then holds a format's own headers, which its reader checks as it would in the file. So it needs no
     second format and no pickle, and serves any choice of keys.
     """
-    reads = _unpacked(recall(stamp, "headers") or b"")
+    reads = _unpack_reads(recall(stamp, "headers") or b"")
     count, token = len(reads), _recording.set((stamp, reads))
     try:
         yield
@@ -61,7 +61,7 @@ def kept_headers(stamp: str) -> Reads | None:
     return recording[1] if recording is not None and recording[0] == stamp else None
 
 
-def _unpacked(data: bytes) -> Reads:
+def _unpack_reads(data: bytes) -> Reads:
     reads, at = {}, _READ.size
     while at <= len(data):
         offset, size = _READ.unpack_from(data, at - _READ.size)

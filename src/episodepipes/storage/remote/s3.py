@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from episodepipes.base.errors import ChangedError, StorageError, UnsafeStoreError
-from episodepipes.storage.remote.store import Entry, Range, Store, changed
-from episodepipes.storage.remote.waiting import Deadline, awaited, in_background
+from episodepipes.storage.remote.store import ByteSpan, Store, StoreEntry, changed
+from episodepipes.storage.remote.waiting import Deadline, await_answer, start_in_background
 
 LARGEST_WRITE = 5 * 2**30 - 1  # that one request can hold; s3fs drops the condition of an upload in parts
 _ATTEMPTS = 6
@@ -17,14 +17,16 @@ _SLOWEST_UPLOAD = 100_000  # bytes a second, by which a write has longer than th
 
 
 class S3Store(Store):
+    """A store that speaks S3, through s3fs."""
+
     _safe = False
 
-    def _connection(self) -> tuple[str, dict[str, Any]]:
+    def _driver_arguments(self) -> tuple[str, dict[str, Any]]:
         config = {"max_pool_connections": 64, **(self._options.get("config_kwargs") or {})}
         return self._url, self._options | {"config_kwargs": config, "use_listings_cache": False}
 
-    def _listed(self, root: str, depth: int | None, deadline: Deadline) -> list[Mapping[str, Any]]:
-        """s3fs gives a listing only whole, but its client tells of each page."""
+    def _list_files(self, root: str, depth: int | None, deadline: Deadline) -> list[Mapping[str, Any]]:
+        """List files, and renew the deadline at each page. s3fs gives a listing only whole, but its client tells."""
 
         def answered(**_: Any) -> None:
             deadline.renew()
@@ -32,11 +34,11 @@ class S3Store(Store):
         events = self.filesystem.s3.meta.events
         events.register("after-call.s3.ListObjectsV2", answered)
         try:
-            return super()._listed(root, depth, deadline)
+            return super()._list_files(root, depth, deadline)
         finally:
             events.unregister("after-call.s3.ListObjectsV2", answered)
 
-    def _fetch(self, file: Entry, ranges: Sequence[Range]) -> list[bytes]:
+    def _fetch(self, file: StoreEntry, ranges: Sequence[ByteSpan]) -> list[bytes]:
         from s3fs.core import _error_wrapper  # s3fs's retries, which also cover a body that breaks off
 
         filesystem = self.filesystem
@@ -56,11 +58,11 @@ class S3Store(Store):
                 answer["Body"].close()
 
         try:
-            return self._gathered(
+            return self._run_requests(
                 file.path, lambda span: _error_wrapper(attempt, args=span, retries=filesystem.retries), ranges
             )
         except OSError as error:
-            if _code(error) == "InvalidRange":
+            if _error_code(error) == "InvalidRange":
                 raise changed(self.url(file.path)) from None
             raise
 
@@ -73,12 +75,12 @@ class S3Store(Store):
         write = partial(self.filesystem.pipe_file, path, data, chunksize=LARGEST_WRITE, Metadata=mark, **condition)
         with self.errors(self.url(path), "written"):
             try:
-                _despite_conflicts(partial(self._change, path, write, len(data)))
+                _retry_conflicts(partial(self._change, path, write, len(data)))
             except OSError as error:
-                if _code(error) != "PreconditionFailed" and not (over and _code(error) == "NoSuchKey"):
+                if _error_code(error) != "PreconditionFailed" and not (over and _error_code(error) == "NoSuchKey"):
                     raise
                 with suppress(FileNotFoundError):  # if a reply was lost, the driver's second try met its own first
-                    if self._called(path, partial(self.filesystem.metadata, path, refresh=True)) == mark:
+                    if self._call_driver(path, partial(self.filesystem.metadata, path, refresh=True)) == mark:
                         return
                 raise ChangedError(f"{self.url(path)}: another writer came first, so it was left as it is.") from None
 
@@ -87,8 +89,8 @@ class S3Store(Store):
             self._change(path, partial(self.filesystem.rm_file, path))  # rm would take brackets for a pattern
 
     def _change(self, path: str, call: Callable[[], object], size: int = 0) -> None:
-        """A pipe that stops still waits for it, or a claim could be left behind."""
-        awaited(in_background(call), self.url(path), Deadline(size / _SLOWEST_UPLOAD), stoppable=False)
+        """Write or delete an object. A pipe that stops still waits for that, or a claim could be left behind."""
+        await_answer(start_in_background(call), self.url(path), Deadline(size / _SLOWEST_UPLOAD), stoppable=False)
 
     def check_conditions(self, folder: str) -> None:
         """Refuse a store that ignores or rejects conditions, as some that speak S3 do. It writes one empty object."""
@@ -117,18 +119,18 @@ class S3Store(Store):
         self._safe = True
 
 
-def _despite_conflicts(write: Callable[[], object]) -> None:
-    """A 409 says only that another write was under way, which may have failed."""
+def _retry_conflicts(write: Callable[[], object]) -> None:
+    """Write, and again after a 409, which says only that another write was under way. That may have failed."""
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             write()
             return
         except OSError as error:
-            if _code(error) != "ConditionalRequestConflict" or attempt == _ATTEMPTS:
+            if _error_code(error) != "ConditionalRequestConflict" or attempt == _ATTEMPTS:
                 raise
         time.sleep(0.05 * 2**attempt)
 
 
-def _code(error: BaseException) -> str:
+def _error_code(error: BaseException) -> str:
     code: str = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code", "")
     return code

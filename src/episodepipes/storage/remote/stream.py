@@ -8,7 +8,7 @@ from typing import Any
 
 from episodepipes.base.meter import READ, STORE
 from episodepipes.base.session import count
-from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, Blocks, Chunks, blocks_of
+from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, Blocks, CachedBlocks, blocks_of
 
 _AT_ONCE = 8 * PER_CHUNK  # blocks
 _SMALL = 4  # blocks in a file that is fetched whole, as that costs less than a second request
@@ -23,15 +23,15 @@ Reads = dict[tuple[int, int], bytes]
 
 
 class RemoteStream(io.RawIOBase):
-    """Reads that are in `known`, by offset and size, are served from that, and all others are added to it."""
+    """A remote file's bytes. Reads that are in `known`, by offset and size, come from there; others are added."""
 
-    def __init__(self, chunks: Chunks, size: int, known: Reads | None) -> None:
-        self._chunks, self._size, self._known = chunks, size, known
+    def __init__(self, cached: CachedBlocks, size: int, known: Reads | None) -> None:
+        self._cached, self._size, self._known = cached, size, known
         self._position = 0
         self._held: Blocks = {}
         self._next, self._ahead = -1, 0  # where a reader that goes straight on will miss, and what it then gets extra
         self.failure: BaseException | None = None
-        """zipfile and others take a failed read for a damaged file."""
+        """The latest failure to read, which zipfile and others would report as a damaged file."""
 
     def readable(self) -> bool:
         return True
@@ -86,17 +86,17 @@ class RemoteStream(io.RawIOBase):
             return
         if len(self._held) > 2 * PER_CHUNK:
             self._held = {block: self._held[block] for block in blocks if block in self._held}
-        self._held |= self._chunks.stored(absent)
+        self._held |= self._cached.find(absent)
         if absent := [block for block in absent if block not in self._held]:
             began = perf_counter()
             if (announce := on_miss.get()) is not None:
                 on_miss.set(None)
                 announce()
-            self._held |= self._chunks.fetched(self._widened(absent))
+            self._held |= self._cached.fetch(self._add_neighbours(absent))
             count(STORE, perf_counter() - began)
 
-    def _widened(self, absent: list[int]) -> list[int]:
-        """With the blocks that are likely to be wanted next."""
+    def _add_neighbours(self, absent: list[int]) -> list[int]:
+        """The absent blocks, and those that are likely to be wanted next."""
         total = len(blocks_of(0, self._size))
         if total <= _SMALL:
             return list(range(total))

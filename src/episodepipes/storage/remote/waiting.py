@@ -21,6 +21,7 @@ _LONGEST_GAP = 0.5  # seconds that count between two looks at the clock; in the 
 
 
 def timeout() -> float:
+    """The seconds that a store has for an answer."""
     try:
         seconds = float(text := os.environ.get(TIMEOUT) or _DEFAULT)
     except ValueError:
@@ -41,8 +42,8 @@ class Deadline:
         self.waited = 0.0
 
 
-def awaited(future: "Future[T]", url: str, deadline: Deadline, *, stoppable: bool = True) -> T:
-    """Its result. If it is `stoppable`, stopping the pipe cancels it."""
+def await_answer(future: "Future[T]", url: str, deadline: Deadline, *, stoppable: bool = True) -> T:
+    """Wait for a request's result. If the request is `stoppable`, stopping the pipe cancels it."""
     limit, warned = f"{round(deadline.seconds, 1):g} s", False
     waited, now = 0.0, time.monotonic()
     try:
@@ -64,8 +65,8 @@ def awaited(future: "Future[T]", url: str, deadline: Deadline, *, stoppable: boo
         future.cancel()
 
 
-def in_background(call: Callable[[], T]) -> "Future[T]":
-    """For a driver's call that cannot be interrupted. Its thread does not hold up the end of the process."""
+def start_in_background(call: Callable[[], T]) -> "Future[T]":
+    """Start a driver's call that cannot be interrupted, on a thread that does not hold up the end of the process."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
