@@ -19,22 +19,25 @@ _LONGEST_CALL = 20.0  # seconds of CPU within the library
 def each_apart(
     work: Callable[[File], T], files: Sequence[File], workers: int | None
 ) -> Iterator[tuple[File, T | None]]:
-    """Each file with its result, or with None if it ended its process. After a loss they go singly, to find which."""
+    """Give each file with its result, or with None if it ended its process. After a loss, one file goes alone."""
     left, suspect = deque(files), False
     while left:
-        some = [left[0]] if suspect else list(left)
-        count = 1 if len(some) == 1 or workers == 0 else workers
+        files_now = [left[0]] if suspect else list(left)
+        count = 1 if len(files_now) == 1 or workers == 0 else workers
         try:
-            with source(some) | map(partial(_watched, work), workers=count, executor="processes") as results:
+            with source(files_now) | map(partial(_work_with_timer, work), workers=count, executor="processes") as results:
                 for result in results:
                     yield left.popleft(), result
         except WorkerError:
-            if not (suspect := len(some) > 1):
+            if not (suspect := len(files_now) > 1):
                 yield left.popleft(), None
 
 
-def _watched(work: Callable[[File], T], file: File) -> T:
-    """Python handles a signal only between calls, so one that never returns lets the second timer end the process."""
+def _work_with_timer(work: Callable[[File], T], file: File) -> T:
+    """Do the work, and end the process if a library's call never returns.
+
+    Python handles signals only between calls, so such a call keeps the first timer from setting back the second.
+    """
     if not hasattr(signal, "setitimer"):
         return work(file)
     signal.signal(signal.SIGALRM, lambda *_: signal.setitimer(signal.ITIMER_PROF, _LONGEST_CALL))

@@ -39,7 +39,9 @@ def bench(
             if (spent := time.perf_counter() - opened) >= seconds:
                 break
     own, worker = _peak_memory()
-    profile, worker = batches.profile(), worker if executor == "processes" else 0
+    if executor != "processes":
+        worker = 0
+    profile = batches.profile()
     data = {"windows_per_second": count / spent, "steps_per_second": count * length / spent, "opening": opened - began}
     text = (
         f"{batches}\n\n{count / spent:,.0f} windows ({count * length / spent:,.0f} steps) a second, "

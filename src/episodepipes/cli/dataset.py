@@ -8,6 +8,8 @@ from episodepipes.storage.places import Places
 
 
 class Dataset(NamedTuple):
+    """A dataset as the command line gives it: the URL, `--layout`, and the reader's arguments from `--set`."""
+
     url: str
     layout: str | None = None
     options: dict[str, Any] = {}  # noqa: RUF012
@@ -19,7 +21,7 @@ class Dataset(NamedTuple):
 
 
 def advice(text: str) -> list[str]:
-    """How to follow a message that names an argument."""
+    """The lines that say how to give, on the command line, the argument that a message names."""
     text = re.sub(r"\b(cut|unstack)\(.*?\)", "", text)  # whose arguments are not the reader's
     if not (named := re.search(r"\b(?!layout)([a-z_]+)=", text)):
         return []

@@ -15,7 +15,7 @@ from episodepipes.testing.made_research import write_diamond, write_genrl, write
 Batch = dict[str, Any]
 
 
-def _run(name: str, batches: ep.Pipe[Batch], picture: Path) -> dict[str, Any]:
+def _run_epoch(name: str, batches: ep.Pipe[Batch], picture: Path) -> dict[str, Any]:
     """Go through one epoch, and draw its first batch."""
     time_first, began = name.startswith("dreamer"), time.perf_counter()
     count = sum(next(flattened(batch))[1].shape[time_first] for batch in batches)
@@ -25,7 +25,7 @@ def _run(name: str, batches: ep.Pipe[Batch], picture: Path) -> dict[str, Any]:
     return {"windows": count, "per_second": rate, "picture": str(picture), "entries": entries}
 
 
-def _dreamer(folder: Path) -> ep.Pipe[Batch]:
+def _make_dreamer(folder: Path) -> ep.Pipe[Batch]:
     write_genrl(folder, [141] * 2)
     replay = dreamer.ReplayBuffer(1000, (3, 64, 64), 2, seq_len=10, batch_size=10)
     for episode in ep.list_files(folder, "*.npz") | ep.read_npz():
@@ -35,36 +35,36 @@ def _dreamer(folder: Path) -> ep.Pipe[Batch]:
     return replay.batches | ep.take(50)
 
 
-def _yaw(tick: dict[str, Any]) -> Any:
+def _read_yaw(tick: dict[str, Any]) -> Any:
     return tick["custom_action"]["cameraYaw"]
 
 
-def _gr1(folder: Path) -> ep.Pipe[Batch]:
+def _make_gr1(folder: Path) -> ep.Pipe[Batch]:
     write_gr1(folder, [34, 16, 65, 12] * 3)
     return gr1.windows(folder, batch_size=19)
 
 
-def _genrl(folder: Path) -> ep.Pipe[Batch]:
+def _make_genrl(folder: Path) -> ep.Pipe[Batch]:
     write_genrl(folder, [141] * 8)
     return genrl.sequences(folder, batch_size=48, length=10) | ep.take(200)
 
 
-def _diamond(folder: Path) -> ep.Pipe[Batch]:
+def _make_diamond(folder: Path) -> ep.Pipe[Batch]:
     write_diamond(folder, [40] * 4)
     return diamond.sample(folder / "low_res", batch_size=16, seq_length=10, full_res=folder / "full_res") | ep.take(9)
 
 
-def _minerl(folder: Path) -> ep.Pipe[Batch]:
+def _make_minerl(folder: Path) -> ep.Pipe[Batch]:
     write_minerl(folder, [200] * 4)
-    return minerl.sequences(folder, batch_size=8, max_sequence_len=10, actionables={"yaw": _yaw})
+    return minerl.sequences(folder, batch_size=8, max_sequence_len=10, actionables={"yaw": _read_yaw})
 
 
 _RECIPES = {
-    "gr1.windows": _gr1,
-    "genrl.sequences": _genrl,
-    "diamond.sample": _diamond,
-    "minerl.sequences": _minerl,
-    "dreamer.ReplayBuffer": _dreamer,
+    "gr1.windows": _make_gr1,
+    "genrl.sequences": _make_genrl,
+    "diamond.sample": _make_diamond,
+    "minerl.sequences": _make_minerl,
+    "dreamer.ReplayBuffer": _make_dreamer,
 }
 
 
@@ -79,7 +79,7 @@ def demo(folder: Path) -> Result:
         for name, made_up in _RECIPES.items():
             short = name.partition(".")[0]
             try:
-                runs[name] = _run(name, made_up(Path(scratch, short)), folder / f"{short}.png")
+                runs[name] = _run_epoch(name, made_up(Path(scratch, short)), folder / f"{short}.png")
             except ep.CodecError as error:
                 not_run[name] = str(error)
         encoder = ep.transforms.causal_windows(lambda clips: clips[:, -1, :, 0, 0])

@@ -21,18 +21,18 @@ def view(
 ) -> Result:
     """Draw frames over time, with actions and rewards plotted beneath."""
     _, pipe = open_recognised(dataset.recognise())
-    every = pipe.dataset()
+    every = pipe
     places = episodes or list(range(min(2, len(every))))
     if outside := [place for place in places if not 0 <= place < len(every)]:
         raise ValueError(f"There is no episode {outside[0]}: the dataset has {len(every)}, counted from 0.")
-    chosen = [every[place] if steps is None else _cut(every[place], *steps) for place in places]
+    chosen = [every[place] if steps is None else _cut_steps(every[place], *steps) for place in places]
     if keys and chosen:
         keys = [key for name in keys for key in keys_under(name, chosen[0]) or [name]]
     draw(chosen, keys, rows=max(len(chosen), 1), frames=frames).save(output, fps=fps)
     return Result({"output": output, "episodes": [episode.id for episode in chosen]}, [output])
 
 
-def _cut(episode: Episode, start: int, stop: int) -> Episode:
+def _cut_steps(episode: Episode, start: int, stop: int) -> Episode:
     if not 0 <= start < (stop := min(stop, len(episode))):
         raise ValueError(f"{episode.location}: --steps covers none of its {len(episode)} steps.")
     return replace(piece(episode, start, stop - start, extra=False), id=f"{episode.id} from step {start}")
