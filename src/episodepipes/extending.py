@@ -23,12 +23,12 @@ from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
-from episodepipes.core.encoded import ByteRanges, EncodedColumn
+from episodepipes.core.encoded import ByteRanges, EncodedColumn, identity_on_disk
 from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under, rate_of
 from episodepipes.core.inference import USUAL_NAMES
 from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.pictures import channel_axis, is_picture
-from episodepipes.core.rows import Rows, Slice
+from episodepipes.core.rows import Rows, Slice, base_of
 from episodepipes.core.schema import About, Meaning, Schema
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.walking import parts_of
@@ -86,6 +86,7 @@ __all__ = [
     "as_step",
     "as_steps",
     "at_least",
+    "base_of",
     "channel_axis",
     "collector_paused",
     "common_length",
@@ -93,6 +94,7 @@ __all__ = [
     "download",
     "flattened",
     "held",
+    "identity_on_disk",
     "is_picture",
     "key_on_disk",
     "keys_named",

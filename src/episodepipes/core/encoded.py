@@ -17,7 +17,7 @@ from episodepipes.core.blocks.fetch import fetch
 from episodepipes.core.column import Column, Needs, is_built_in, page_length, read_checked
 from episodepipes.storage.downloads import Download
 from episodepipes.storage.file import File
-from episodepipes.storage.many_files import ManyFiles
+from episodepipes.storage.many_files import ManyFiles, key_on_disk
 
 ByteRanges = Iterable[tuple[File | Column, int, int] | Callable[[], Iterable[Any]]]
 
@@ -212,3 +212,8 @@ def plain(identity: object) -> Hashable:
     if isinstance(identity, np.generic):
         return plain(identity.item())
     raise TypeError(f"An identity is text, a number, a File, ManyFiles, a Column or a tuple of such, not {identity!r}.")
+
+
+def identity_on_disk(column: Column) -> Hashable:
+    """What names a column's content in later runs too, so that a writer can tell whether it has written it before."""
+    return key_on_disk(column._key_)
