@@ -7,15 +7,15 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Literal
 
-from episodepipes.base.errors import at_least, one_of, quoted
+from episodepipes.base.errors import at_least, one_of
 from episodepipes.chain.bases import Context, Map
-from episodepipes.core.pictures import channel_axis
+from episodepipes.core.inference import channel_axis, infer_channels
+from episodepipes.core.origins import change_entries, copy_note, origin_of
 from episodepipes.libraries import torch
-from episodepipes.pipes.entries import changed
 from episodepipes.tensors.autocast import without_autocast
 from episodepipes.tensors.values import is_tensor
 
-_MOST_CHANNELS = 12  # of four stacked frames
+_OF_COLOURS = {"color_jitter", "ColorJitter", "RandomPhotometricDistort", "RandAugment", "AutoAugment", "AugMix"}
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
 
     `transforms` has a crop, a shift, a resized crop and a colour jitter that treat all rows at once.
 
-    `channels` says where they are, if the shape leaves that in doubt. Frames that have no such axis count as "first".
+    `channels` overrules the schema on where they are. Frames that have no such axis count as "first".
 
     >>> import torch, episodepipes as ep
     >>> from torchvision.transforms import v2
@@ -57,27 +57,28 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
 
     def apply(self, item: dict[str, Any], context: Context) -> dict[str, Any]:
         with without_autocast():
-            return changed(item, {key: partial(self._augmented, key, item, context) for key in self.keys}, "augment")
+            return change_entries(item, {key: partial(self._augment, key, context) for key in self.keys}, "augment")
 
-    def _augmented(self, key: str, batch: dict[str, Any], context: Context, pictures: Any) -> torch.Tensor:
+    def _augment(self, key: str, context: Context, pictures: Any) -> torch.Tensor:
         if not is_tensor(pictures) or pictures.ndim < 4 + self.time_first:
             raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
-        axis = self._channel_axis(key, pictures.shape, batch.get("mask"))
-        row_axis = int(self.time_first)
-        seeds = context._row_seeds_(pictures.shape[row_axis]).tolist()
-        return self._augment_rows(self.transform, pictures, seeds, row_axis, axis)
-
-    def _channel_axis(self, key: str, shape: torch.Size, mask: Any) -> int:
-        """Long windows of frames with no channel axis, `[B, T, H, W]`, look like pictures with W channels."""
-        if self.channels is not None:
-            return -3 if self.channels == "first" else -1
-        if channel_axis(shape) == -3 or shape[-1] <= 4:
-            return channel_axis(shape)
-        if len(shape) == 4 and is_tensor(mask) and mask.shape == shape[:2]:
-            return -3
-        if shape[-1] > _MOST_CHANNELS and (shape[-3] != shape[-2] or (len(shape) == 4 and mask is None)):
+        origin = origin_of(key, pictures)
+        if origin.kind == "depth" and _changes_colours(self.transform):
             raise ValueError(
-                f"augment cannot tell whether {quoted([key])}, of shape {list(shape)}, ends in channels or in its "
-                'width; pass channels="last", or "first" if it ends in height and width.'
+                f'"{key}" is depth, which a change of colours would spoil. Leave it out of this augment, or, if it is '
+                f'a picture, add ep.declare("{key}", kind="picture").'
             )
-        return -1
+        channels = self.channels or origin.channels or infer_channels(pictures.shape, origin.step_axes)
+        if channels is None:
+            raise ValueError(
+                f'augment cannot tell whether "{key}", of shape {list(pictures.shape)}, ends in channels or in its '
+                f'width. Add ep.declare("{key}", channels="last"), or "first" if it ends in height and width.'
+            )
+        row_axis, axis = int(self.time_first), channel_axis(pictures.shape, channels)
+        seeds = context._row_seeds_(pictures.shape[row_axis]).tolist()
+        return copy_note(self._augment_rows(self.transform, pictures, seeds, row_axis, axis), pictures)
+
+
+def _changes_colours(transform: object) -> bool:
+    inner = getattr(transform, "transforms", ())
+    return type(transform).__name__ in _OF_COLOURS or any(map(_changes_colours, inner))

@@ -9,22 +9,24 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import DataError, at_least, one_of, quoted
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
-from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.pictures import channel_axis, is_picture
+from episodepipes.core.episode import Episode
+from episodepipes.core.inference import channel_axis, infer
+from episodepipes.core.renaming import add_columns
+from episodepipes.core.schema import Meaning
 from episodepipes.formats.lerobot.columns import Absent
 from episodepipes.tensors.resizing import resize_pictures
 
 
 @dataclass(eq=False)
-class conform(Map[Episode, Episode]):
+class conform(EpisodeMap):
     """Give keys the step `shapes`, and add for each the bool column "<key>_mask", true where it holds real data.
 
-    - A shape of three axes is a picture's, `(H, W, C)` or `(C, H, W)`, however it is stored. It is resized to that, and
-      its mask is one flag a step. With `fit="pad"` it keeps its proportions between zeros, and its mask is `[H, W]`.
+    - A picture or a map of depth is resized to its shape, `(H, W, C)` or `(C, H, W)`, however it is stored. Its mask is
+      one flag a step. With `fit="pad"` it keeps its proportions between zeros, and its mask is `[H, W]`.
     - Any other key is padded with zeros at its end, and its mask has its shape. One that is too large is an error.
     - A key in `optional` may be missing, and is then zeros with a false mask.
     - Pictures are uint8 and all else float32, unless `dtypes` says otherwise.
@@ -42,64 +44,70 @@ class conform(Map[Episode, Episode]):
     fit: Literal["stretch", "pad"] = "stretch"
     dtypes: Mapping[str, DTypeLike] = field(default_factory=dict)
 
-    constant = True
-    _any_thread_ = True
-
     def __post_init__(self) -> None:
         one_of(("stretch", "pad"), fit=self.fit)
         if unknown := {*self.optional, *self.dtypes} - self.shapes.keys():
             raise ValueError(f"optional and dtypes are lists of keys in shapes, which lacks {quoted(sorted(unknown))}.")
-        self._targets = {}
-        for key, sizes in self.shapes.items():
-            shape = tuple(np.atleast_1d(sizes).tolist())
+        self._shapes = {key: tuple(np.atleast_1d(sizes).tolist()) for key, sizes in self.shapes.items()}
+        for key, shape in self._shapes.items():
             at_least(1, **{f'the shape of "{key}"': min(shape, default=1)})
-            dtype = np.dtype(self.dtypes.get(key, np.uint8 if is_picture(shape) else np.float32))
-            self._targets[key] = _Target(Layout(shape, dtype), self.fit == "pad")
 
-    def apply(self, item: Episode, context: Context) -> Episode:
-        columns = dict((episode := expect_episode(item, self)).columns)
-        for key, target in self._targets.items():
+    def edit(self, episode: Episode) -> Episode:
+        columns, meanings = dict[str, Column](), {}
+        for key in self._shapes:
             if (mask := f"{key}_mask") in episode:
                 raise DataError(f'{episode.location}: has "{mask}" already; rename() it first.')
+            target = self._find_target(key, episode.schema[key])
             if key in self.optional and (key not in episode or isinstance(episode[key], Absent)):
                 columns[key], columns[mask] = _zeros(len(episode), target.layout), _zeros(len(episode), target.mask)
             else:
                 columns[key], columns[mask] = _fit_column(episode[key], target, f'{episode.location}: "{key}"')
-        return replace(episode, columns=columns)
+            meanings[key] = replace(episode.schema[key], mask=mask, channels=None)
+        return replace(episode, columns=add_columns(episode.columns, columns), schema=episode.schema.declare(meanings))
+
+    def _find_target(self, key: str, declared: Meaning) -> "_Target":
+        """The key is judged as bytes of the wanted shape, since its own layout may take opening a file."""
+        shape = self._shapes[key]
+        kind = infer(key, declared, Layout(shape, np.dtype(np.uint8))).kind if len(shape) == 3 else "vector"
+        in_bytes = kind == "picture" and not (declared.scale or declared.pixels)
+        dtype = np.dtype(self.dtypes.get(key, np.uint8 if in_bytes else np.float32))
+        return _Target(Layout(shape, dtype), self.fit == "pad", kind in ("picture", "depth"), declared.channels)
 
 
 @dataclass(frozen=True)
 class _Target:
     layout: Layout
     proportional: bool
+    is_image: bool
+    channels: str | None
+    """Where the stored pictures have them, if that is declared."""
 
     @property
     def mask(self) -> Layout:
         shape = self.layout.shape
-        if is_picture(shape):
+        if self.is_image:
             shape = _upright(shape)[1:] if self.proportional else ()
         return Layout(shape, np.dtype(bool))
 
     def place(self, shape: tuple[int, ...]) -> tuple[slice, ...]:
         """Where a step of this shape goes; for a picture, its rows and columns."""
-        if not is_picture(self.layout.shape):
+        if not self.is_image:
             return tuple(slice(0, size) for size in shape or (1,) * len(self.layout.shape))
-        own, room = np.array(_upright(shape)[1:]), np.array(_upright(self.layout.shape)[1:])
+        own, room = np.array(_upright(shape, self.channels)[1:]), np.array(_upright(self.layout.shape)[1:])
         sizes = np.maximum(np.round(own * (room / own).min()), 1).astype(int) if self.proportional else room
         return tuple(slice(first, first + size) for first, size in zip((room - sizes) // 2, sizes, strict=True))
 
 
-def _upright(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _upright(shape: tuple[int, ...], channels: str | None = None) -> tuple[int, ...]:
     """A picture's channels, height and width."""
-    return (shape[2], *shape[:2]) if channel_axis(shape) == -1 else shape
+    return (shape[2], *shape[:2]) if channel_axis(shape, channels) == -1 else shape
 
 
 def _fit_column(column: Column, target: _Target, label: str) -> tuple[Column, Column]:
     """The column in the target's layout, and its mask."""
     fit, mask = partial(_fit_steps, target, label), partial(_mark_real, target, label, column)
-    picture = is_picture(target.layout.shape)
     return (
-        Computed([column], fit, token=repr(target), layout=target.layout, resizes=picture),
+        Computed([column], fit, token=repr(target), layout=target.layout, resizes=target.is_image),
         Computed([range(len(column))], mask, token=("mask", repr(target), column), layout=target.mask),
     )
 
@@ -107,8 +115,8 @@ def _fit_column(column: Column, target: _Target, label: str) -> tuple[Column, Co
 def _find_place(target: _Target, label: str, layout: Layout) -> tuple[slice, ...]:
     """Where a step of this layout goes. Raises if the target cannot hold it."""
     (own, dtype), (wanted, wanted_dtype) = layout, target.layout
-    if is_picture(wanted):
-        fits = is_picture(own) and _upright(own)[0] == _upright(wanted)[0]
+    if target.is_image:
+        fits = len(own) == 3 and _upright(own, target.channels)[0] == _upright(wanted)[0]
     else:
         fits = not own or (len(own) == len(wanted) and all(map(int.__le__, own, wanted)))
     if not fits or not np.can_cast(dtype, wanted_dtype, "same_kind" if wanted_dtype.kind == "f" else "safe"):
@@ -121,11 +129,11 @@ def _find_place(target: _Target, label: str, layout: Layout) -> tuple[slice, ...
 
 def _fit_steps(target: _Target, label: str, values: Array) -> Array:
     place, (shape, dtype) = _find_place(target, label, layout_of(values)), target.layout
-    if not is_picture(shape):
+    if not target.is_image:
         padded = np.zeros((len(values), *shape), dtype)
         padded[:, *place] = values.reshape(padded[:, *place].shape)
         return padded
-    pictures = np.moveaxis(values, channel_axis(values.shape), 1)
+    pictures = np.moveaxis(values, channel_axis(values.shape, target.channels), 1)
     height, width = (side.stop - side.start for side in place)
     if pictures.shape[2:] != (height, width):
         pictures = resize_pictures(pictures, int(height), int(width))

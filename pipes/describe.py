@@ -1,5 +1,6 @@
 """What a dataset holds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import numpy as np
 from episodepipes.base.errors import DataError, Lines
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode, rate_of
-from episodepipes.core.schema import Meaning
-from episodepipes.statistics.saved import Stats
+from episodepipes.core.schema import Meaning, Schema
+from episodepipes.formats.lerobot.columns import Absent
+from episodepipes.statistics.saved import Stats, parse_foreign_stats
 
 
 class Key(NamedTuple):
@@ -22,7 +24,10 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Description:
-    """What `describe` gives. `fps` is None unless all episodes have the same, and `stats` if none are stored."""
+    """What `describe` gives. `fps` is None unless all episodes have the same, and `stats` if none are stored.
+
+    `schema` has each key's `Meaning`, and `cameras` lists the pictures and the maps of depth.
+    """
 
     episodes: int
     steps: int
@@ -35,14 +40,15 @@ class Description:
 
     def __str__(self) -> str:
         rate = "" if self.fps is None else f", {self.fps:g} a second"
-        keys = (f"{name}: {key.dtype} {list(key.shape)} {key.names or ''}".strip() for name, key in self.keys.items())
+        keys = (f"{name}: {key.dtype} {list(key.shape)} {self.schema[name]}".strip() for name, key in self.keys.items())
         return Lines.of(f"{self.episodes:,} episodes, {self.steps:,} steps{rate}, {len(self.tasks):,} tasks", *keys)
 
 
 def describe(episodes: Pipe[Episode]) -> Description:
-    """A dataset's keys, cameras, rate, tasks and stored statistics, from its metadata and its first episode.
+    """A dataset's keys and their meanings, rate, tasks and stored statistics, from its metadata and its first episode.
 
-    Tasks and statistics are those of the files, whatever was filtered or changed since.
+    Tasks and statistics are those of the files, whatever was filtered or changed since. A camera with no files is
+    left out.
 
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_lerobot
@@ -55,10 +61,17 @@ def describe(episodes: Pipe[Episode]) -> Description:
         raise TypeError("describe needs a pipe that ends.")
     first, lengths, rates, tasks, files = None, [], set(), dict[str, None](), set()
     seen: set[int] = set()
+    holders: dict[str, Episode] = {}  # for each key, the first episode that has its file
+    absent: list[str] = []
     for episode in Pipe[Episode](episodes._link_):  # which leaves the epoch of theirs as it is
         if not isinstance(episode, Episode):
             raise TypeError(f"describe takes a pipe of episodes, not of {type(episode).__name__}.")
-        first = first or episode  # the first that has steps
+        if first is None and len(episode):
+            first, holders = episode, dict.fromkeys(episode, episode)
+            absent = [key for key in episode if isinstance(episode[key], Absent)]
+        for key in [key for key in absent if key in episode and not isinstance(episode[key], Absent)]:
+            holders[key] = episode
+            absent.remove(key)
         lengths.append(len(episode))
         rates.add(rate_of(episode) if "fps" in episode.meta else None)
         files.add(episode.schema.statistics)
@@ -67,19 +80,20 @@ def describe(episodes: Pipe[Episode]) -> Description:
             tasks |= dict.fromkeys(episode.schema.tasks)
     if not first:
         raise DataError("No step reached describe: the stages before it left none.")
-    schema = {key: first.meaning(key) for key in first}
-    keys = {key: Key(*first[key]._layout_(), names_of(first, key)) for key in first}
+    keys, schema = {}, {}
+    for key, found in holders.items():
+        if not isinstance(column := found[key], Absent):
+            schema[key] = meaning = found.meaning(key)
+            keys[key] = Key(column.step_shape, column.dtype, list(meaning.names) if meaning.names else None)
     cameras = [key for key, meaning in schema.items() if meaning.is_image]
-    stats = None
-    if len(files) == 1 and (statistics := first.schema.statistics) is not None:
-        stored = Stats._of_(statistics()) if callable(statistics) else Stats.load(statistics)
-        names = {key: meaning.stored_as or key for key, meaning in schema.items()}
-        stats = stored._renamed_({key: name for key, name in names.items() if name in list(stored)})
-    return Description(
-        len(lengths), sum(lengths), keys, cameras, rates.pop() if len(rates) == 1 else None, list(tasks), stats, schema
-    )
+    stats = _load_stored_stats(first.schema, keys) if len(files) == 1 else None
+    fps = rates.pop() if len(rates) == 1 else None
+    return Description(len(lengths), sum(lengths), keys, cameras, fps, list(tasks), stats, schema)
 
 
-def names_of(episode: Episode, key: str) -> list[str] | None:
-    names = episode.schema[key].names
-    return list(names) if names and episode[key].step_shape == (len(names),) else None
+def _load_stored_stats(schema: Schema, keys: Iterable[str]) -> Stats | None:
+    if schema.statistics is None:
+        return None
+    stored = parse_foreign_stats(schema.statistics()) if callable(schema.statistics) else Stats.load(schema.statistics)
+    names = {key: schema[key].stored_as or key for key in keys}
+    return Stats({key: stored[name] for key, name in names.items() if name in list(stored)})

@@ -7,6 +7,7 @@ from episodepipes.base.errors import lists_of_names
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.episode import Episode
 from episodepipes.formats.common.picture_files import named_pictures
+from episodepipes.formats.common.pictures import declare_pictures
 
 
 @dataclass(eq=False)
@@ -33,4 +34,5 @@ class load_pictures(EpisodeMap):
         if episode.file is None:
             raise ValueError(f"{episode.location!r} did not come from a file, so its pictures cannot be found.")
         pictures = {key: named_pictures(episode.file, episode[key], key) for key in self.keys}
-        return replace(episode, columns={**episode.columns, **pictures})
+        schema = episode.schema.declare(declare_pictures(self.keys).meanings)
+        return replace(episode, columns={**episode.columns, **pictures}, schema=schema)

@@ -13,6 +13,7 @@ from episodepipes.chain.link import Link, Place, Traits
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import View
+from episodepipes.core.aligning import Aligner
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.table import EpisodeTable
 
@@ -22,6 +23,8 @@ def merge(datasets: Sequence[Pipe[Episode]] | Mapping[str, Pipe[Episode]]) -> Pi
 
     Each id gains its dataset's name, or its place in the list, so all stay distinct. Episodes are numbered anew, but
     for a buffer's, and `collate` gives each row's dataset as "source".
+
+    Elements that have the same names are put in the first dataset's order. A key in two units is an error.
 
     >>> import episodepipes as ep
     >>> one = ep.source([ep.Episode.from_arrays({"x": [1]}, id="0")])
@@ -74,4 +77,5 @@ class _Merge(Stage[Any, Episode]):
             anew = np.arange(before, before := before + len(table))
             numbers = np.where(table.numbers < -1, table.numbers, anew)  # a buffer's mark must stay
             tables.append(table.relabel(ids, numbers, source))
-        return EpisodeTable.concatenate(tables)
+        aligner = Aligner(table[0].schema for table in tables if len(table))
+        return EpisodeTable.concatenate([table.map(aligner) for table in tables] if aligner.models else tables)

@@ -1,29 +1,25 @@
 """Scaling by a dataset's statistics, and back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, TypeVar
 
-import torch
-
 from episodepipes.base.errors import quoted
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.bases import Context
 from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.arrays import Array
-from episodepipes.core.column import Column
-from episodepipes.core.computed import Computed, float32_layout
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.entries import changed
-from episodepipes.statistics.saved import Stats
+from episodepipes.libraries import torch
+from episodepipes.statistics.applying import scale_batch, scale_episode
+from episodepipes.statistics.saved import Stats, parse_foreign_stats
 from episodepipes.statistics.scaling import Scaling
 
 T = TypeVar("T")
-Values = TypeVar("Values", Array, torch.Tensor)
+Values = TypeVar("Values", Array, "torch.Tensor")
 By = Literal["std", "range", "quantiles"]
 
 
-class normalize(Map[Any, Any]):
+class normalize(EpisodeMap):
     """Scale keys of episodes or of batches by their `stats`, into float32. Nothing is clipped.
 
     `by` is "std" for mean 0 and deviation 1, "range" to take the least and greatest value to -1 and 1, or "quantiles"
@@ -34,18 +30,20 @@ class normalize(Map[Any, Any]):
     `unscaled` lists, by key, places on the last axis that stay as they are, such as a gripper's. `stats` may also be a
     dict like LeRobot's or openpi's, as in `{"action": {"mean": ..., "std": ...}}`.
 
+    Unless they have statistics of their own, a key's next values and all entries that a batch has read from the key are
+    scaled with it. A picture's statistics follow `scale_pixels`, and what `conform` has padded stays 0.
+
     Put it before `segment`, so that padding stays 0 and each source of a `mix` has its own. After `prefetch` it runs on
     the device. `forward` and `inverse` serve a deployed policy.
 
-    >>> import episodepipes as ep
+    >>> import torch, episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"action": [10, 15, 20]})])
     >>> scaled = ep.normalize(ep.stats(episodes, ["action"]), "range")
     >>> (episodes | scaled).peek()["action"][:], scaled.inverse("action", torch.tensor([0.5]))
     (array([-1.,  0.,  1.], dtype=float32), tensor([17.5000]))
     """
 
-    constant = True
-    _any_thread_ = _stepwise_ = True
+    stepwise = True
 
     def __init__(
         self,
@@ -66,19 +64,18 @@ class normalize(Map[Any, Any]):
                 raise TypeError(
                     f"normalize takes what stats() or Stats.load() gives, or dicts, not {type(stats).__name__}."
                 )
-            stats = Stats._of_(stats)
+            stats = parse_foreign_stats(stats)
         methods, alone = by if isinstance(by, Mapping) else dict.fromkeys(stats, by), unscaled or {}
         if others := [key for key in alone if key not in methods]:
             raise ValueError(f"unscaled names {quoted(others)}, but the keys that are scaled are {quoted(methods)}.")
         self._scalings = {
-            key: Scaling(key, stats[key], stats._precision_(key), method, alone.get(key, ()), max_scaled)
-            for key, method in methods.items()
+            key: Scaling(key, stats[key], method, alone.get(key, ()), max_scaled) for key, method in methods.items()
         }
-        self.stats, self.by, self.unscaled = stats._renamed_({key: key for key in methods}), by, unscaled
+        self.stats, self.by, self.unscaled = Stats({key: stats[key] for key in methods}), by, unscaled
         self.max_scaled = max_scaled
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
-        return super().__ror__(pipe)
+        return super().__ror__(pipe)  # type: ignore[operator, return-value]
 
     def forward(self, key: str, values: Values) -> Values:
         """Any steps of `key`, as an array or a tensor on any device."""
@@ -94,12 +91,8 @@ class normalize(Map[Any, Any]):
         _ = self.stats[key]  # says which keys there are
         return self._scalings[key]
 
+    def edit(self, episode: Episode) -> Episode:
+        return scale_episode(episode, self._scalings)
+
     def apply(self, item: Any, context: Context) -> Any:
-        if not isinstance(item, Episode):
-            return changed(item, {key: partial(self.forward, key) for key in self._scalings}, "normalize")
-        scaled = {key: _scale_column(item[key], scaling) for key, scaling in self._scalings.items()}
-        return replace(item, columns={**item.columns, **scaled})
-
-
-def _scale_column(column: Column, scaling: Scaling) -> Column:
-    return Computed([column], scaling.forward, token=scaling.token, layout=partial(float32_layout, column))
+        return self.edit(item) if isinstance(item, Episode) else scale_batch(item, self._scalings)

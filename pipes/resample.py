@@ -12,8 +12,10 @@ from episodepipes.base.errors import DataError, lists_of_names
 from episodepipes.chain.bases import Context, Map
 from episodepipes.core.arrays import SAME_TIME, Array, Ints, Layout, nearest_steps
 from episodepipes.core.column import Column, held
+from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, LazyColumns, expect_episode, keys_under, missing_key, rate_of
+from episodepipes.core.inference import next_keys
 from episodepipes.core.rows import INDEX, Rows
 from episodepipes.pipes.subsample import merge_column, merges
 
@@ -24,7 +26,7 @@ class resample(Map[Episode, Episode]):
 
     - `source` is the rate of the episodes, by default their meta "fps". The new ones have that key.
     - `interpolate` names keys that go in a straight line between two steps instead. That suits positions, but not
-      angles that wrap or actions that are changes.
+      actions that are changes. A rotation or an index is refused.
     - `sum`, `flags` and `product` are as for `subsample`: each old reward or end flag goes to just one new step.
 
     >>> import episodepipes as ep
@@ -60,13 +62,31 @@ class resample(Map[Episode, Episode]):
             return replace(episode, meta_columns=meta)
         length = int((steps - 1 + SAME_TIME) / stride) + 1
         smooth = {key for name in self.interpolate for key in keys_under(name, episode)}
+        present = {after: key for key, after in next_keys(episode.schema, episode.keys()).items()}
 
         def column(key: str) -> Column:
             if key in merged:
                 return merge_column(episode[key], steps, length, merged[key], stride, SAME_TIME)
-            return (_interpolate if key in smooth else _pick_nearest)(episode[key], _Pace(steps, length, stride))
+            if key in present and len(whole := with_final_row(episode, present[key])) > steps:
+                return Rows(retime(present[key], whole), range(1, length + 1))
+            return retime(key, episode[key])
+
+        def retime(key: str, old: Column) -> Column:
+            if key in smooth:
+                _check_straight(episode, key)
+            return (_interpolate if key in smooth else _pick_nearest)(old, _Pace(steps, length, stride))
 
         return replace(episode, length=length, columns=LazyColumns(episode.keys(), column), meta_columns=meta)
+
+
+def _check_straight(episode: Episode, key: str) -> None:
+    meaning = episode.meaning(key)
+    if meaning.rotations or meaning.kind == "index":
+        what, cure = ("a rotation", "rotations=[]") if meaning.rotations else ("an index", 'kind="vector"')
+        raise DataError(
+            f'{episode.location}: "{key}" holds {what}, which does not go in a straight line. Leave it out of '
+            f'interpolate=, or, if it holds plain numbers, add ep.declare("{key}", {cure}).'
+        )
 
 
 class _Pace(NamedTuple):

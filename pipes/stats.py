@@ -1,28 +1,31 @@
 """One pass over episodes for their statistics."""
 
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, DataWarning, lists_of_names, quoted
+from episodepipes.base.errors import DataError, lists_of_names, quoted
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
 from episodepipes.chain.pipe import Pipe
-from episodepipes.core.arrays import Array, Layout, as_array, layout_of
+from episodepipes.core.arrays import as_array, layout_of
 from episodepipes.core.blocks.batch import scratch_reading
+from episodepipes.core.companions import find_mask
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
+from episodepipes.core.inference import infer
+from episodepipes.core.schema import UNKNOWN, Meaning
 from episodepipes.core.walking import part_length, parts_of
 from episodepipes.pipes.batch import batch
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.map import map
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.source import source
+from episodepipes.statistics.measuring import Measure, Steps
 from episodepipes.statistics.saved import Stats
-from episodepipes.statistics.tally import Tally, looks_like_a_picture
 
 
 def stats(
@@ -38,13 +41,12 @@ def stats(
 
     All are NumPy's values for the steps as one array, the same on any workers. The exception is the quantiles of a key
     with more than 8 million numbers that are not bytes, whose `rank_error` then bounds how far off they are.
-    A NaN or an infinity is an error.
+    A NaN or an infinity is an error, and what `conform` has padded is not counted.
 
     `keys` is as `collate`'s fields. A `Field` is taken at every step, so each of its offsets gets its own statistics.
     A step at which it has padding of zeros is left out.
 
-    `pictures` names the keys that are pictures. By default those are the ones whose steps have three axes, or two with
-    over 1,024 cells, and that guess is warned of unless they hold bytes.
+    The schema says which keys are pictures, unless `pictures` lists them.
 
     >>> import episodepipes as ep
     >>> found = ep.stats(ep.source([ep.Episode.from_arrays({"x": [[0, 5], [4, 5]]})]), ["x"])["x"]
@@ -62,63 +64,62 @@ def stats(
         raise ValueError(f"Quantiles are from 0 to 1, not {list(quantiles)}.")
     if episodes._link_.traits.sharded or episodes._link_.traits.endless:
         raise TypeError("stats needs a pipe that ends and has no shard(), so that all ranks find the same.")
-    total: dict[str, Tally] = {}
-    each = episodes | map(partial(_tallied, keys, pictures), workers=workers, executor=executor)
+    total: dict[str, Measure] = {}
+    each = episodes | map(partial(_measure_episode, keys, pictures), workers=workers, executor=executor)
     with each, SlowProgress("Statistics", None, "episode") as progress:
-        for location, tallies in progress.over(each):
-            for key, tally in tallies.items():
-                if (known := total.setdefault(key, tally)) is tally:
-                    continue
-                if (known.shape, known.of_bytes) != (tally.shape, tally.of_bytes):
-                    raise DataError(f'{location}: the steps of "{key}" have another shape or dtype than earlier ones.')
-                known.merge(tally)
+        for measures in progress.over(each):
+            for name, measure in measures.items():
+                if total.setdefault(name, measure) is not measure:
+                    total[name].merge(measure)
     if not total:
         raise DataError("No step reached stats: the stages before it left none.")
-    for key, tally in total.items():
-        if pictures is None and tally.picture and tally.layout.dtype != np.uint8:
-            warnings.warn(
-                f'"{key}" is {tally.layout}, and is taken for a picture, with statistics of shape {list(tally.shape)}. '
-                "Name it in pictures= if it is one; pictures=[] gives each element its own.",
-                DataWarning,
-                stacklevel=2,
-            )
-    summaries = {key: tally.summary([float(share) for share in quantiles]) for key, tally in total.items()}
-    return Stats(summaries, {key: "float32" if tally.single else "float64" for key, tally in total.items()})
+    return Stats({name: measure.summarize([float(share) for share in quantiles]) for name, measure in total.items()})
 
 
-def _tallied(
+def _measure_episode(
     keys: Mapping[str, str | Field], pictures: Collection[str] | None, episode: Episode
-) -> tuple[str, dict[str, Tally]]:
+) -> dict[str, Measure]:
     if not isinstance(episode, Episode):
         raise TypeError(f"stats takes a pipe of episodes, not of {type(episode).__name__}.")
-    tallies = {}
+    if not len(episode):
+        return {}
+    measures = {}
     with scratch_reading():
-        for name, key in keys.items() if len(episode) else ():
-            parts = _of_field(episode, key) if isinstance(key, Field) else parts_of(episode[key], len(episode))
-            for first, steps in parts:
-                if name not in tallies:
-                    guessed = isinstance(key, str) and looks_like_a_picture(steps.shape[1:])
-                    picture = guessed if pictures is None else name in pictures
-                    tallies[name] = _tally(f'{episode.location}: "{name}"', layout_of(steps), picture)
-                if steps.dtype.kind == "f" and not (finite := np.isfinite(steps)).all():
-                    step = first + np.argwhere(~finite)[0, 0]
-                    raise DataError(f'{episode.location}: "{name}" has {steps[~finite][0]} at step {step}.')
-                tallies[name].add(steps)
-    return episode.location, tallies
+        for name, key in keys.items():
+            parts = _read_field(episode, key) if isinstance(key, Field) else _read_key(episode, key)
+            if (first := next(parts, None)) is not None:
+                meaning = _find_meaning(episode, key, first)
+                if pictures is not None:
+                    meaning = replace(meaning, kind="picture" if name in pictures else "vector")
+                measures[name] = Measure(name, episode.location, meaning, layout_of(first.values))
+                for steps in chain([first], parts):
+                    measures[name].add(steps)
+    return measures
 
 
-def _tally(label: str, layout: Layout, picture: bool) -> Tally:
-    if layout.dtype.kind not in "biuf" or 0 in layout.shape:
-        raise DataError(f"{label} is {layout}, which has no statistics.")
-    if picture and len(layout.shape) not in (2, 3):
-        raise DataError(f"{label} is {layout}, but a picture has 2 or 3 axes.")
-    return Tally(layout, picture)
+def _find_meaning(episode: Episode, key: str | Field, steps: Steps) -> Meaning:
+    if isinstance(key, str):
+        return infer(key, episode.schema[key], layout_of(steps.values))
+    stored = episode.meaning(key.key)
+    if stored.is_image and steps.values.ndim - 1 == len(episode[key.key].step_shape):
+        return replace(UNKNOWN if key.transform else stored, kind=stored.kind)
+    return Meaning(kind="vector") if key.transform else replace(stored, kind="vector")
 
 
-def _of_field(episode: Episode, field: Field) -> Iterator[tuple[int, Array]]:
-    size = max(part_length(episode[field.key]) // len(field._offsets_), 1)
-    reading = collate({"values": replace(field, mask="real")}, workers=0)
-    for rows in source([episode]) | segment(None) | batch(size) | reading:
-        whole = rows["real"].reshape(len(rows["real"]), -1).all(1).numpy() | (field.pad == "edge")
+def _read_key(episode: Episode, key: str) -> Iterator[Steps]:
+    mask = find_mask(episode, key)
+    for first, values in parts_of(episode[key], len(episode)):
+        yield Steps(first, values, None if mask is None else episode[mask][first : first + len(values)])
+
+
+def _read_field(episode: Episode, field: Field) -> Iterator[Steps]:
+    size = max(part_length(episode[field.key]) // np.size(field.offsets), 1)
+    fields = {"values": replace(field, mask="inside")}
+    if not field.transform and (mask := find_mask(episode, field.key)) is not None:
+        fields["real"] = replace(field, key=mask, dtype=None, mask=None, distance=None, relative_to=None, absolute=())
+    for rows in source([episode]) | segment(None) | batch(size) | collate(fields, workers=0):
+        whole = rows["inside"].reshape(len(rows["inside"]), -1).all(1).numpy() | (field.pad == "edge")
         if whole.any():
-            yield int(rows["segment_id"][whole.argmax(), 1]) - episode.first_step, as_array(rows["values"])[whole]
+            first = int(rows["segment_id"][whole.argmax(), 1]) - episode.first_step
+            values, real = as_array(rows["values"])[whole], as_array(rows["real"])[whole] if "real" in rows else None
+            yield Steps(first, values, real)

@@ -8,33 +8,27 @@ from typing import Literal
 import numpy as np
 
 from episodepipes.base.errors import at_least, lists_of_names, one_of
-from episodepipes.base.names import keys_named
 from episodepipes.chain.bases import Context, Map
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.inference import RAISED_FLAGS, keys_with_role, next_keys
 from episodepipes.core.rows import INDEX, Rows
-from episodepipes.formats.usual_names import END_FLAGS, REWARDS, START_FLAGS
-
-_FLAGS = (*START_FLAGS, *END_FLAGS, "end", "trunc")
-_NESTED_FLAGS = (*START_FLAGS, *END_FLAGS, "success", "is_success")
-"""The last parts of keys such as LeRobot's "next.done" and TorchRL's "next/terminated"."""
+from episodepipes.core.schema import Role
 
 
 @dataclass(eq=False)
 class subsample(Map[Episode, Episode]):
     """Keep every `k`-th step, as if each action had been repeated `k` times. The last step may stand for fewer.
 
-    - `sum` names the keys that are added up over the steps that one stands for; by default "reward",
-      "rewards", "rew" or "next.reward", if there is one.
-    - `product` names those that are multiplied; by default "discount", if there is one.
-    - `flags` names those that are true if any of theirs is; by default the usual names, such as "done", "is_last"
-      and "next.success".
+    - `sum` names the keys that are added up over the steps that one stands for; by default the rewards.
+    - `product` names those that are multiplied; by default the discounts, and flags such as "not_done".
+    - `flags` names those that are true if any of theirs is; by default the flags of a start, an end or a success.
     - `offset` is as for `n_step`. With 0, a step stands for itself and those after it, and a final row stays. With 1,
       it stands for itself and those before it, and the first and last rows stay.
 
-    The usual names count in any case and with any separators. An "fps" in the episode's meta is divided by `k`.
+    A key of next observations gives the one after the whole repeat. An "fps" in the episode's meta is divided by `k`.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"obs": range(5), "reward": [1] * 5, "done": [0, 0, 0, 0, 1]})
@@ -65,6 +59,10 @@ class subsample(Map[Episode, Episode]):
         for key, column in episode.columns.items():
             final = not self.offset and len(column) > steps
             columns[key] = _stride_column(column, self.k, length + final, steps - 1 + final)
+        for key in filter(None, next_keys(episode.schema, episode.keys()).values()):
+            rows = partial(_find_next_rows, self.k, steps, length)
+            index = Computed([range(length)], rows, token=("next", self.k, steps), layout=INDEX)
+            columns[key] = Rows(episode[key], index)
         for key, merge in merges(episode, self.sum, self.flags, self.product).items():
             columns[key] = merge_column(episode[key], steps, length, merge, self.k, (self.k - 1) * self.offset)
         meta = dict(episode.meta_columns)
@@ -77,20 +75,25 @@ Names = Sequence[str] | None
 
 
 def merges(episode: Episode, sums: Names, flags: Names, products: Names) -> dict[str, np.ufunc]:
-    """How the steps that one stands for are combined, for the keys that are named or else by their usual names."""
-    sums = keys_named(REWARDS, episode) if sums is None else sums
-    flags = _find_flags(episode) if flags is None else flags
-    products = keys_named(["discount", "discounts"], episode) if products is None else products
-    ways: list[tuple[Sequence[str], np.ufunc]] = [(sums, np.add), (flags, np.maximum), (products, np.multiply)]
-    return {key: merge for keys, merge in ways for key in keys}
+    """How the steps that one stands for are combined, for the keys that are named or else by their roles."""
+
+    def find(*roles: Role) -> list[str]:
+        """A nested key with a final row is part of the observation, and keeps that row."""
+        keys = keys_with_role(episode.schema, episode.keys(), *roles)
+        return [key for key in keys if not {"/", "."} & set(key) or len(episode[key]) == len(episode)]
+
+    ways: list[tuple[Names, list[str], np.ufunc]] = [
+        (sums, find("reward"), np.add),
+        (flags, find(*RAISED_FLAGS), np.maximum),
+        (products, find("discount", "continues"), np.multiply),
+    ]
+    by_role = {key: merge for named, keys, merge in ways if named is None for key in keys}
+    return by_role | {key: merge for named, _, merge in ways for key in named or ()}
 
 
-def _find_flags(episode: Episode) -> list[str]:
-    """A nested key with a final row is part of the observation, and keeps that row."""
-    last_parts = {key: key.replace(".", "/").rpartition("/")[2] for key in episode}
-    usual = keys_named(_NESTED_FLAGS, last_parts.values())
-    nested = [key for key, part in last_parts.items() if part in usual and len(episode[key]) == len(episode)]
-    return [*keys_named(_FLAGS, episode), *nested]
+def _find_next_rows(k: int, steps: int, length: int, new: Ints) -> Ints:
+    """The old steps that lead to the step after each new one."""
+    return np.where(new < length - 1, np.minimum((new + 1) * k, steps - 1) - 1, steps - 1)
 
 
 def _stride_column(column: Column, k: int, length: int, last: int) -> Column:
@@ -110,7 +113,8 @@ def merge_column(column: Column, steps: int, length: int, merge: np.ufunc, strid
 def _merge_steps(steps: int, length: int, merge: np.ufunc, stride: float, shift: float, values: Array) -> Array:
     owners = ((np.arange(steps) + shift) // stride).astype(np.int64)
     filled, starts = np.unique(owners, return_index=True)
-    found = merge.reduceat(values[:steps], starts) if steps else values[:0]
+    kept = values.dtype if merge is np.multiply else None  # NumPy would make numbers of flags
+    found = merge.reduceat(values[:steps], starts, dtype=kept) if steps else values[:0]
     merged = np.full((length, *found.shape[1:]), merge is np.multiply, found.dtype)
     merged[filled] = found
     return merged

@@ -31,6 +31,7 @@ from episodepipes.pipes.concat import concat
 from episodepipes.pipes.conform import conform
 from episodepipes.pipes.consecutive import consecutive
 from episodepipes.pipes.cut import cut
+from episodepipes.pipes.declare import declare
 from episodepipes.pipes.derive import derive
 from episodepipes.pipes.describe import describe
 from episodepipes.pipes.filter import filter as filter
@@ -120,6 +121,7 @@ __all__ = [
     "conform",
     "consecutive",
     "cut",
+    "declare",
     "derive",
     "describe",
     "draw",

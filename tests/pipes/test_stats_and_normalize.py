@@ -1,5 +1,4 @@
 import json
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -53,8 +52,8 @@ def test_the_values_are_numpys(workers):
 )
 def test_any_steps_and_pictures_by_channel(shape, dtype, axis):
     parts = [rng.integers(0, 2 if dtype == "bool" else 250, (n, *shape)).astype(dtype) for n in (7, 12)]
-    with pytest.warns(ep.DataWarning, match="taken for a picture") if axis and dtype != "uint8" else nullcontext():
-        found = ep.stats(of(*parts), ["x"])
+    declared = axis and dtype != "uint8"
+    found = ep.stats(of(*parts) | ep.declare("x", kind="picture") if declared else of(*parts), ["x"])
     check(found["x"], np.concatenate(parts), axis)
     assert ep.normalize(found).forward("x", parts[0]).shape == parts[0].shape
 
@@ -74,6 +73,8 @@ def test_past_the_budget_quantiles_are_within_their_stated_error(monkeypatch):
 
 
 def test_what_has_no_statistics():
+    with pytest.raises(ep.DataError, match=r'may be a picture.*declare\("x", kind="vector"\)'):
+        ep.stats(of(np.zeros((2, 40, 40))), ["x"])
     with pytest.raises(ep.DataError, match='1: "x" has nan at step 2'):
         ep.stats(of([1.0], [1, 2, np.nan]), ["x"])
     with pytest.raises(ep.DataError, match=r"1: the steps .* another shape"):

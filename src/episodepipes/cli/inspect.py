@@ -7,6 +7,8 @@ from episodepipes.cli.dataset import Dataset
 from episodepipes.cli.result import Result, size_text, table
 from episodepipes.cli.survey import SAMPLED, Key, Survey
 
+_SHOWN = ("kind", "role", "names", "unit", "rotations", "channels", "following")
+
 
 def inspect(dataset: Dataset) -> Result:
     """Show a dataset's episodes and keys, and a chain to start from."""
@@ -18,6 +20,7 @@ def inspect(dataset: Dataset) -> Result:
             "per_step": key.per_step,
             "episodes": key.episodes,
             "layouts": [{"shape": list(shape), "dtype": str(dtype)} for shape, dtype in key.layouts],
+            "meaning": key.meaning and {name: getattr(key.meaning, name) for name in _SHOWN},
             "bytes": key.size,
             "problem": key.problem,
         }
@@ -29,7 +32,9 @@ def inspect(dataset: Dataset) -> Result:
         f"{survey.layout}: {count:,} episodes, {sum(lengths):,} steps",
         "lengths: " + ", ".join(f"{name} {length:,}" for name, length in spread.items()),
         "",
-        *table([("key", "one step", "decoded", ""), *(_row(name, key, count) for name, key in survey.keys.items())]),
+        *table(
+            [("key", "one step", "decoded", "meaning"), *(_row(name, key, count) for name, key in survey.keys.items())]
+        ),
         *([f"Shapes are from about {SAMPLED} episodes; episodepipes check reads all."] if count > SAMPLED else []),
         "",
         *chain.split("\n"),
@@ -39,6 +44,7 @@ def inspect(dataset: Dataset) -> Result:
 
 def _row(name: str, key: Key, count: int) -> tuple[str, ...]:
     notes = [
+        str(key.meaning or ""),
         "" if key.per_step else "meta",
         f"only in {key.episodes:,} episodes" if key.episodes < count else "",
         f"or {', '.join(map(str, key.layouts[1:4]))}" if key.layouts[1:] else "",

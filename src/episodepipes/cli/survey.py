@@ -9,6 +9,7 @@ from episodepipes.cli.dataset import Dataset
 from episodepipes.core.arrays import Layout
 from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode
+from episodepipes.core.schema import Meaning
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.open_dataset import open_recognised
 
@@ -21,6 +22,7 @@ class Key:
     episodes: int = 0
     rows: int = 0
     layouts: list[Layout] = field(default_factory=list)
+    meaning: Meaning | None = None
     problem: str | None = None
 
     @property
@@ -51,6 +53,7 @@ class Survey:
                 try:
                     with scratch_reading():
                         key.layouts += [] if column._layout_() in key.layouts else [column._layout_()]
+                        key.meaning = key.meaning or episode.meaning(name)
                 except DataError as error:
                     key.problem = key.problem or str(error)
 

@@ -9,7 +9,7 @@ import numpy as np
 from episodepipes.base.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.arrays import Array, Layout, as_step
 from episodepipes.core.column import ArrayColumn, Column, steps_of
-from episodepipes.core.inference import infer
+from episodepipes.core.inference import infer, next_keys
 from episodepipes.core.rows import Rows
 from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema
 from episodepipes.storage.file import File
@@ -144,7 +144,9 @@ class Episode:
     def meaning(self, key: str) -> Meaning:
         """What a key means: what the schema declares, and the rest as its name, shape and dtype suggest."""
         column = self.meta_columns[key] if key in self.meta_columns else self[key]
-        return infer(key, self.schema[key], Layout(column.step_shape, column.dtype))
+        meaning = infer(key, self.schema[key], Layout(column.step_shape, column.dtype))
+        following = next_keys(self.schema, self.keys()).get(key)
+        return meaning if following == meaning.following else replace(meaning, following=following)
 
     def keys(self) -> KeysView[str]:
         """The per-step keys."""

@@ -34,7 +34,8 @@ class Field:
       `distance` names a further key of the batch: how many steps later that is, or -1 for another episode's.
     - `seconds` takes the place of `offsets`, and reads the nearest steps by each episode's own rate, its meta "fps".
     - `relative_to` names a key whose value at the segment's first step is subtracted, as the state is from a chunk of
-      actions. Places on the last axis that are listed in `absolute` are left as they are.
+      actions. Elements are matched by name if both keys have names, and otherwise by place. The places in `absolute`
+      are left as they are, and count from before any padding by `conform`.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"action": [1, 2, 3]})
@@ -65,6 +66,11 @@ class Field:
         object.__setattr__(self, "absolute", tuple(map(operator.index, self.absolute)))
         if self.absolute and self.relative_to is None:
             raise ValueError(f'Field "{self.key}": absolute= has a meaning only with relative_to=.')
+        if self.relative_to is not None and self.transform:
+            raise ValueError(
+                f'Field "{self.key}": a transform may change what its elements are, so relative_to could not match '
+                "them. Make both keys with derive() before segment, and leave transform= out."
+            )
         if np.ndim(self.offsets):
             object.__setattr__(self, "offsets", tuple(map(operator.index, np.asarray(self.offsets))))
         else:

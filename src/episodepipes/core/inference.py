@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 
@@ -40,6 +41,7 @@ USUAL_NAMES: Mapping[Role, tuple[str, ...]] = {
 RAISED_FLAGS: tuple[Role, ...] = ("first", "terminal", "last", "truncated", "success")
 """The roles of flags that are false but for an event."""
 
+_TASKS = ("task", "tasks", "instruction", "language_instruction", "natural_language_instruction", "txt")
 _SHORT_FLAGS: Mapping[str, Role] = {"end": "terminal", "trunc": "truncated"}  # DIAMOND's; too vague to cut a file by
 _PICTURE_WORDS = {"image", "images", "img", "imgs", "rgb", "pixels", "camera", "cam", "frame", "frames", "video", "pov"}
 _DEPTH_WORDS = {"depth", "depths", "disparity"}
@@ -49,6 +51,7 @@ _ROTATION_WORDS = {"rot", "rotation", "rotations", "orientation", "ori", "orn", 
 _RATE_WORDS = {"vel", "velocity", "velocities", "speed", "rate", "acc", "acceleration", "delta", "error", "covariance"}
 _MOST_CELLS = 1024  # of an array that is too small to pass for a picture on its shape alone
 _LEAST_SIDE = 16
+_MOST_CHANNELS = 12  # of four stacked frames
 
 
 @lru_cache(4096)  # stages ask for each episode, and a dataset's episodes have the same keys
@@ -65,10 +68,15 @@ def infer(key: str, declared: Meaning, layout: Layout | None = None) -> Meaning:
         return replace(declared, role=role)
     words = _split_words(key) | _split_words(declared.stored_as or "")
     meaning = replace(declared, role=role, kind=declared.kind or _infer_kind(words, role, layout, declared))
-    shape = declared.unpadded or layout.shape
-    if meaning.names is not None and (shape[-1:] or (1,)) != (len(meaning.names),):
+    if meaning.kind == "text" and declared.role is None and keys_named(_TASKS, re.split(r"[./]", key)[-1:]):
+        meaning = replace(meaning, role="task")
+    shape = layout.shape
+    spare = (shape[-1] if shape else 1) - len(meaning.names or ())
+    if spare < 0 or (spare and meaning.mask is None):
         meaning = replace(meaning, names=None)
-    if meaning.is_image and meaning.channels is None and len(shape) >= 3:
+    if not meaning.is_image or len(shape) < 3:
+        meaning = replace(meaning, channels=None)
+    elif meaning.channels is None:
         meaning = replace(meaning, channels="last" if channel_axis(shape) == -1 else "first")
     if meaning.kind == "vector" and meaning.rotations is None and shape and layout.dtype.kind == "f":
         meaning = replace(meaning, rotations=_infer_rotations(words, meaning.names or (), shape) or None)
@@ -81,30 +89,28 @@ def keys_with_role(schema: Schema, keys: Collection[str], *roles: Role) -> list[
 
 
 def next_keys(schema: Schema, keys: Collection[str]) -> Mapping[str, str]:
-    """For each key whose next value is held by another, as "obs" is by "next_obs": that other key."""
+    """For each key whose next values another holds, as "next_obs" does for "obs": that other, or "" if it is lost."""
     return _pair_next_keys(schema, tuple(keys))
 
 
 @lru_cache(1024)
 def _pair_next_keys(schema: Schema, keys: tuple[str, ...]) -> Mapping[str, str]:
-    pairs = {}
-    for key in keys:
-        if (own := schema[key].next_of) is not None:
-            pairs[own] = key
-        elif schema[key].role in (None, "next"):
-            for found in _find_present(key, {other: other for other in keys}) or _find_present(
-                schema[key].stored_as or "", {schema[other].stored_as or other: other for other in keys}
-            ):
-                pairs.setdefault(found, key)
-    return {key: following for key, following in pairs.items() if key in keys}
+    pairs = {key: following for key in keys if (following := schema[key].following) is not None}
+    for following in keys:
+        bare = re.sub(r"(?<![a-z])next[\W_]?|[\W_]next$", "", following, count=1, flags=re.IGNORECASE)
+        same_step = _infer_role(bare) in ("reward", "continues", *RAISED_FLAGS)  # as LeRobot's "next.done" is
+        if bare != following and not same_step and schema[following].role in (None, "next"):
+            for key in keys_named([bare], keys)[:1]:
+                stale = schema[key].stored_as == "" and schema[following].stored_as != ""  # only the key was replaced
+                pairs.setdefault(key, "" if stale else following)
+    return {key: following if following in keys else "" for key, following in pairs.items()}
 
 
-def _find_present(name: str, keys: Mapping[str, str]) -> list[str]:
-    """Of `keys` by their names, the one that is named as `name` is without its "next"."""
-    bare = re.sub(r"(?<![a-z])next[\W_]?|[\W_]next$", "", name, count=1, flags=re.IGNORECASE)
-    if bare == name or _infer_role(bare) in ("reward", "continues", *RAISED_FLAGS):  # these belong to the same step
-        return []
-    return [keys[found] for found in keys_named([bare], keys)[:1]]
+def rename_in_schema(schema: Schema, keys: Collection[str], names: Mapping[str, str]) -> Schema:
+    """`Schema.rename` for an episode with these keys, which first declares the pairs that only their names show."""
+    if pairs := next_keys(schema, keys):
+        schema = schema.amend({key: Meaning(following=following) for key, following in pairs.items()})
+    return schema.rename(names)
 
 
 def _infer_role(key: str) -> Role | None:
@@ -133,18 +139,23 @@ def _infer_kind(words: set[str], role: Role | None, layout: Layout, declared: Me
         return "index"
     if math.prod(shape) == 1 and (dtype.kind == "b" or role in ("continues", *RAISED_FLAGS)):
         return "flag"
-    if declared.channels or declared.pixels:
-        return "picture"
     if len(shape) < 2 or role == "action" or declared.names:
         return "vector"
     large = math.prod(shape) > _MOST_CELLS
     if words & _DEPTH_WORDS and (len(shape) == 2 or (len(shape) == 3 and shape[channel_axis(shape)] != 3)):
         return "depth"
+    if declared.channels or declared.pixels:
+        return "picture"
     if len(shape) == 3 and (dtype == np.uint8 or words & (_PICTURE_WORDS | _DEPTH_WORDS)):
         return "picture"
     if large and (dtype == np.uint8 or (words & _PICTURE_WORDS and min(shape[-2:]) >= _LEAST_SIDE)):
         return "picture"
-    if len(shape) == 3 and shape[channel_axis(shape)] in (1, 3, 4) and sorted(shape)[1] >= _LEAST_SIDE:
+    if (
+        len(shape) == 3
+        and shape[channel_axis(shape)] in (1, 3, 4)
+        and sorted(shape)[1] >= _LEAST_SIDE
+        and not words & _VECTOR_WORDS
+    ):
         return "picture"
     return "vector" if not large or words & _VECTOR_WORDS or sorted(shape)[-2] < _LEAST_SIDE else None
 
@@ -156,7 +167,7 @@ def _infer_rotations(words: set[str], names: Sequence[str], shape: tuple[int, ..
         return ()
     if places := _find_named_rotations(names):
         return places
-    if words & _QUATERNION_WORDS and size % 4 == 0:
+    if words & _QUATERNION_WORDS and size != 7:
         return tuple(range(size))
     if words & ({"pose", "poses"} | _QUATERNION_WORDS) and not words & {"joint", "joints"} and not names:
         return {(6,): (3, 4, 5), (7,): (3, 4, 5, 6), (4, 4): (0, 1, 2, 3)}.get(shape, ())
@@ -176,6 +187,16 @@ def _find_named_rotations(names: Sequence[str]) -> tuple[int, ...]:
     return tuple(place for run in re.finditer("r{3,}", marks) for place in range(*run.span()))
 
 
-def channel_axis(shape: Sequence[int]) -> int:
-    """-1 for `[..., H, W, C]` and -3 for `[..., C, H, W]`, going by which is shorter, or else by a square."""
+def infer_channels(shape: Sequence[int], step_axes: int | None) -> Literal["first", "last"] | None:
+    """Where a batch of pictures has its channels. Long windows of frames with no such axis can leave that in doubt."""
+    if step_axes == 2 or channel_axis(shape) == -3:
+        return "first"
+    has_time_and_channels = step_axes == 3 or len(shape) > 4
+    return "last" if shape[-1] <= _MOST_CHANNELS or (has_time_and_channels and shape[-3] == shape[-2]) else None
+
+
+def channel_axis(shape: Sequence[int], channels: str | None = None) -> int:
+    """-1 for `[..., H, W, C]` and -3 for `[..., C, H, W]`: as `channels` says, or by the shorter axis, or a square."""
+    if channels is not None:
+        return -3 if channels == "first" else -1
     return -3 if shape[-1] > shape[-3] or shape[-1] == shape[-2] > 4 else -1

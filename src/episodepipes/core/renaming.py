@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_key
+from episodepipes.core.inference import rename_in_schema
+from episodepipes.core.rows import base_of
 
 
 def find_keys(episode: Episode, name: str) -> list[str]:
@@ -24,7 +26,8 @@ def rename_keys(episode: Episode, names: Mapping[str, str]) -> Episode:
         return {new: columns[old] for new, old in olds.items()}
 
     columns, meta = pick(episode.columns), pick(episode.meta_columns)
-    return replace(episode, columns=columns, meta_columns=meta, schema=episode.schema.rename(names))
+    schema = rename_in_schema(episode.schema, episode.keys(), names)
+    return replace(episode, columns=columns, meta_columns=meta, schema=schema)
 
 
 def add_columns(columns: Mapping[str, Column], added: Mapping[str, Column]) -> Mapping[str, Column]:
@@ -32,3 +35,12 @@ def add_columns(columns: Mapping[str, Column], added: Mapping[str, Column]) -> M
     if not isinstance(columns, LazyColumns):
         return {**columns, **added}
     return LazyColumns(dict.fromkeys([*columns, *added]), lambda key: (added if key in added else columns)[key])
+
+
+def forget_replaced(before: Episode, after: Episode) -> Episode:
+    """What a user's function made of an episode, with nothing declared of the columns that it replaced."""
+    if after.schema is not before.schema or after.columns is before.columns or isinstance(after.columns, LazyColumns):
+        return after
+    kept = [key for key in after if key in before]
+    replaced = [key for key in kept if base_of(after[key])[0] is not base_of(before[key])[0]]
+    return replace(after, schema=after.schema.forget(*replaced)) if replaced else after

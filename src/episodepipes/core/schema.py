@@ -14,7 +14,7 @@ from episodepipes.storage.file import File
 Kind = Literal["picture", "depth", "vector", "flag", "text", "index"]
 Role = Literal[
     "observation", "next", "action", "reward", "discount",
-    "first", "last", "terminal", "truncated", "continues", "success", "other",
+    "first", "last", "terminal", "truncated", "continues", "success", "task", "other",
 ]  # fmt: skip
 
 _SHARED = 1024  # changed schemas that are remembered, so that a dataset's episodes go on sharing one
@@ -30,7 +30,17 @@ class Scale:
 
     def then(self, later: "Scale") -> "Scale":
         """The one scale that does both."""
-        return Scale(self.centre + later.centre * self.spread, self.spread * later.spread, self.token + later.token)
+        size = max((*self.centre.shape[-1:], *later.centre.shape[-1:]), default=1)
+        first = self.widen(size) if self.centre.ndim == 1 else self
+        later = later.widen(size) if later.centre.ndim == 1 else later
+        return Scale(first.centre + later.centre * first.spread, first.spread * later.spread, self.token + later.token)
+
+    def widen(self, size: int) -> "Scale":
+        """The scale of a vector that has at least `size` elements, of which those that were padded on are unscaled."""
+        if not self.centre.ndim:
+            return Scale(np.full(size, self.centre), np.full(size, self.spread), self.token)
+        added = [(0, 0)] * (self.centre.ndim - 1) + [(0, max(size - self.centre.shape[-1], 0))]
+        return Scale(np.pad(self.centre, added), np.pad(self.spread, added, constant_values=1), self.token)
 
 
 UNSCALED = Scale(np.zeros(()), np.ones(()), "")
@@ -41,25 +51,27 @@ class Meaning:
     """What one key holds. None stands for what is not known.
 
     - `kind` is "picture", "depth", "vector" (numbers of any shape), "flag", "text", or "index" into `texts`.
-    - `role` is "observation", "action", "reward", "discount" or "other"; "next" for the next value of the key
-      `next_of`; or, of a flag, "first", "last", "terminal", "truncated", "continues" or "success".
+    - `role` is "observation", "next" (observation), "action", "reward", "discount", "task" or "other"; or, of a flag,
+      "first", "terminal", "truncated", "last" (for either), "continues" (until a terminal step) or "success".
+    - `following` names the key with this one's next values, and `mask` the key that is false on its padding. Either is
+      empty if that key was dropped, or no longer matches.
     - `names` are those of a vector's elements, and `rotations` the places among them that make up rotations.
     - `channels` says whether a picture has them "first" or "last", and `pixels` which floats are black and white.
-    - `unpadded` is the shape of a step before `conform` padded it, and `scale` is what `normalize` did.
-    - `stored_as` is the key's name in the dataset's own tables, if it was renamed.
+    - `scale` is what `normalize` did.
+    - `stored_as` is the key's name in the dataset's own tables, if it was renamed, and empty if it was computed.
     - `details` holds what a reader leaves for the writer of its format.
     """
 
     kind: Kind | None = None
     role: Role | None = None
-    next_of: str | None = None
+    following: str | None = None
+    mask: str | None = None
     names: Sequence[str] | None = None
     unit: str | None = None
     rotations: Sequence[int] | None = None
     channels: Literal["first", "last"] | None = None
     pixels: tuple[float, float] | None = None
     texts: Mapping[int, str] | None = field(default=None, hash=False)
-    unpadded: tuple[int, ...] | None = None
     scale: Scale | None = None
     stored_as: str | None = None
     details: Mapping[str, Any] | None = field(default=None, hash=False)
@@ -83,11 +95,41 @@ class Meaning:
         """The attributes that are not None."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
+    def __str__(self) -> str:
+        """The meaning in a few words, as `describe` and `inspect` show it."""
+        words = [
+            self.kind or "unknown kind",
+            self.role,
+            self.unit and f"in {self.unit}",
+            self.names and str(list(self.names)),
+            self.rotations and f"rotation at {list(self.rotations)}",
+            self.channels == "first" and "channels first",
+            self.following and f'next in "{self.following}"',
+            self.mask is not None and "padded",
+            self.scale and "scaled",
+        ]
+        return ", ".join(word for word in words if isinstance(word, str) and word)
+
     def __repr__(self) -> str:
         return f"Meaning({', '.join(f'{name}={value!r}' for name, value in self.known().items())})"
 
 
-UNKNOWN = Meaning()
+UNKNOWN, _COMPUTED = Meaning(), Meaning(stored_as="")
+
+
+def find_conflict(key: str, meaning: Meaning, other: Meaning) -> str | None:
+    """Why the steps of a key cannot be taken together with another dataset's, and the cure; or None if they can."""
+    if meaning.unit and other.unit and meaning.unit != other.unit and not (meaning.scale and other.scale):
+        return (
+            f'"{key}" is in {meaning.unit}, and not in {other.unit}. Convert it with derive(), or, if the unit is '
+            f'wrong, add ep.declare("{key}", unit="{other.unit}").'
+        )
+    if meaning.names and other.names and meaning.names != other.names and set(meaning.names) == set(other.names):
+        return (
+            f'the elements of "{key}" are {list(meaning.names)}, and not {list(other.names)}. merge() puts them in one '
+            f'order. If the names are wrong, add ep.declare("{key}", names={list(other.names)}).'
+        )
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +148,11 @@ class Schema:
     statistics: File | Callable[[], Mapping[str, Any]] | None = None
     tables: Mapping[str, Any] = field(default_factory=dict)
 
+    @staticmethod
+    def of(meanings: Mapping[str, Meaning]) -> "Schema":
+        """A schema of just these meanings. Files that declare the same get the very same one."""
+        return NO_SCHEMA.declare(meanings)
+
     def __getitem__(self, key: str) -> Meaning:
         """What is declared of a key, which may be nothing."""
         return self.meanings.get(key, UNKNOWN)
@@ -120,7 +167,7 @@ class Schema:
 
     def forget(self, *keys: str) -> "Schema":
         """The schema in which nothing is declared of these keys, as after a user's function has replaced them."""
-        return self.declare(dict.fromkeys(keys, UNKNOWN))
+        return self.declare(dict.fromkeys(keys, _COMPUTED))
 
     def rename(self, names: Mapping[str, str]) -> "Schema":
         """The schema of only the keys in `names`, under their new names."""
@@ -147,10 +194,12 @@ def _rename(schema: Schema, pairs: tuple[tuple[str, str], ...]) -> Schema:
     names, meanings = dict(pairs), {}
     for old, new in pairs:
         meaning = schema[old]
-        if old != new:
-            meaning = replace(meaning, stored_as=meaning.stored_as or old)
-        if meaning.next_of is not None:
-            meaning = replace(meaning, next_of=names.get(meaning.next_of))
+        if old != new and meaning.stored_as is None:
+            meaning = replace(meaning, stored_as=old)
+        if meaning.following:
+            meaning = replace(meaning, following=names.get(meaning.following, ""))
+        if meaning.mask:
+            meaning = replace(meaning, mask=names.get(meaning.mask, ""))
         if meaning != UNKNOWN:
             meanings[new] = meaning
     return schema if meanings == schema.meanings else replace(schema, meanings=meanings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.pictures import channel_axis
+from episodepipes.core.inference import channel_axis
 from episodepipes.drawing.tracks import Track
 from episodepipes.libraries import Image, ImageDraw, ImageFont
 
@@ -26,9 +26,13 @@ def hatch(image: Image.Image, left: int, right: int) -> None:
 
 
 def tiles(track: Track, steps: Ints, height: int) -> list[Image.Image]:
-    """These steps, scaled alike. Numbers other than bytes are taken to span [0, 1], [-1, 1], or else their range."""
+    """These steps, scaled alike. Floats of no declared range are taken to span [0, 1], [-1, 1], or else their range."""
     frames = np.asarray(track.steps[steps])
-    frames = frames[..., None] if frames.ndim == 3 else np.moveaxis(frames, channel_axis(frames.shape), -1)
+    frames = (
+        frames[..., None]
+        if frames.ndim == 3
+        else np.moveaxis(frames, channel_axis(frames.shape, track.meaning.channels), -1)
+    )
     frames = (
         frames[..., -3:]
         if frames.shape[-1] % 3 == 0
@@ -40,7 +44,8 @@ def tiles(track: Track, steps: Ints, height: int) -> list[Image.Image]:
         frames = np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
         low, high = float(frames.min()), float(frames.max())
         low, high = (0 if low >= 0 else -1, 1) if low >= -1 and high <= 1 else (low, high)
-        frames = np.round((frames - low) * 255 / (high - low or 1)).astype(np.uint8)
+        low, high = track.meaning.pixels or (low, high)
+        frames = np.round((frames.clip(low, high) - low) * 255 / (high - low or 1)).astype(np.uint8)
     size = max(round(height * frames.shape[2] / frames.shape[1]), 1), height
     method = Image.Resampling.NEAREST if frames.shape[1] < height else Image.Resampling.BILINEAR
     made = [Image.fromarray(frame).resize(size, method) for frame in frames]

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import MissingKeyError, quoted
-from episodepipes.core.arrays import Array, as_array
+from episodepipes.core.arrays import Array, Layout, as_array
 from episodepipes.core.episode import Episode, flattened
-from episodepipes.core.pictures import channel_axis
+from episodepipes.core.inference import channel_axis, infer
+from episodepipes.core.origins import Origin, origin_of
+from episodepipes.core.schema import Meaning
 from episodepipes.formats.lerobot.columns import Absent
 from episodepipes.tensors.values import is_tensor
 
-_LEAST_SIDE = 8
 _MOST_CURVES = 6
 _IS_MASK = re.compile(r"(^|[_/])(mask|real)($|_)")
-_FIRST, _BOOKKEEPING = re.compile("rew|return|act"), re.compile(r"index$|^timestamp$|^is_(first|last)$|_id$|token")
+_BOOKKEEPING = re.compile(r"index$|^timestamp$|^is_(first|last)$|_id$|token")
 
 
 class Track(NamedTuple):
@@ -25,6 +26,7 @@ class Track(NamedTuple):
     steps: Any
     """Time-major: an array, or a column that is read only where it is shown."""
     real: Array
+    meaning: Meaning
 
 
 @dataclass
@@ -33,34 +35,38 @@ class Row:
     frames: list[Track] = field(default_factory=list)
     curves: list[Track] = field(default_factory=list)
 
-    def add(self, name: str, steps: Any, real: Array) -> None:
+    def add(self, name: str, steps: Any, real: Array, meaning: Meaning) -> None:
         if steps.dtype.kind not in "biuf":
             self.words += [str(steps[0])] if len(steps.shape) == 1 and isinstance(steps[0], str) else []
-        elif len(steps.shape) in (3, 4) and _looks_like_a_picture(steps.shape[1:]):
-            self.frames.append(Track(name, steps, real))
+        elif len(steps.shape) in (3, 4) and _shows_as_frames(meaning):
+            self.frames.append(Track(name, steps, real, meaning))
         elif 0 not in steps.shape:
-            self.curves.append(Track(name, steps, real))
+            self.curves.append(Track(name, steps, real, meaning))
 
     def abridged(self) -> "Row":
         """Rewards and actions first, and no bookkeeping."""
-        curves = sorted(self.curves, key=lambda track: not _FIRST.search(track.name))
+        curves = sorted(self.curves, key=lambda track: track.meaning.role not in ("reward", "action"))
         self.curves = [track for track in curves if not _BOOKKEEPING.search(track.name)][:_MOST_CURVES]
         return self
 
 
-def _looks_like_a_picture(shape: Sequence[int]) -> bool:
-    """Small ones must have the channels of one, or a window of action chunks would pass."""
-    sides = list(shape)
-    channels = sides.pop(channel_axis(shape)) if len(shape) == 3 else 2
-    usual = channels in (1, 3, 4) and min(sides) >= _LEAST_SIDE
-    return usual or min(sides) >= 4 * _LEAST_SIDE or (channels % 3 == 0 and sides[0] == sides[1] > 3)
+def _shows_as_frames(meaning: Meaning) -> bool:
+    """A large array of unknown kind says more as a picture than as a thousand curves."""
+    return meaning.is_image or meaning.kind is None
+
+
+def _find_meaning(origin: Origin, row: Array) -> Meaning:
+    """The meaning of an entry, of which this is one row. One of unknown origin is judged by its last three axes."""
+    declared = Meaning(kind=origin.kind, channels=origin.channels, pixels=origin.pixels)
+    axes = (3 if row.ndim > 2 else 1) if origin.step_axes is None else origin.step_axes
+    return infer(origin.key, declared, Layout(row.shape[row.ndim - axes :], row.dtype))
 
 
 def of_episode(episode: Episode, keys: Sequence[str] | None) -> Row:
     row = Row([f"{episode.id or 'episode'}, {len(episode)} steps"])
     for key in (keys or episode) if len(episode) else ():
         if keys or not isinstance(episode[key], Absent):
-            row.add(key, episode[key], np.ones(len(episode[key]), bool))
+            row.add(key, episode[key], np.ones(len(episode[key]), bool), episode.meaning(key))
     texts = (key for key in ("instruction", "inst", "task") if key in episode.meta)
     row.words += [str(episode.meta[key]) for key in texts]
     return row if keys else row.abridged()
@@ -83,9 +89,11 @@ def of_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, ti
             if np.ndim(values := arrays[key][number]) == 0:
                 row.words.append(values if isinstance(values, str) else f"{key} = {values!s}")
             else:
-                steps = _unstacked(values) if values.ndim == 3 and _looks_like_a_picture(values.shape) else values
-                steps = steps.reshape(-1, *steps.shape[-3:]) if steps.ndim > 4 else steps
-                row.add(key, steps, _real(key, values.shape, len(steps), {k: m[number] for k, m in masks.items()}))
+                origin = origin_of(key, entries[key])
+                meaning = _find_meaning(origin, values)
+                steps = _as_frames(values, origin) if _shows_as_frames(meaning) else values
+                real = _real(key, values.shape, len(steps), {name: mask[number] for name, mask in masks.items()})
+                row.add(key, steps, real, meaning)
         made.append(row if keys else row.abridged())
     return made
 
@@ -96,11 +104,13 @@ def _first_rows(value: Any, rows: int, time_first: bool) -> Array:
     return as_array(values[:rows] if values.ndim else values)
 
 
-def _unstacked(picture: Array) -> Array:
-    """One picture, or a stack of them along its first axis, as steps."""
-    if channel_axis(picture.shape) == -1:
-        return picture[None]
-    return picture.reshape(-1, 1 if len(picture) % 3 else 3, *picture.shape[1:])
+def _as_frames(row: Array, origin: Origin) -> Array:
+    """A row's pictures as steps. A lone picture may be a stack of them along its first axis."""
+    if origin.step_axes == 2:
+        return row.reshape(-1, *row.shape[-2:])
+    if row.ndim != 3 or channel_axis(row.shape, origin.channels) == -1:
+        return row.reshape(-1, *row.shape[-3:])
+    return row.reshape(-1, 1 if len(row) % 3 else 3, *row.shape[1:])
 
 
 def _real(key: str, shape: tuple[int, ...], length: int, masks: Mapping[str, Array]) -> Array:

@@ -1,19 +1,11 @@
-"""The names under which datasets keep their actions, flags and numbers. `keys_named` finds them in any spelling."""
+"""The names under which flat files keep their flags and numbers. `keys_named` finds them in any spelling."""
 
-ACTIONS = ("action", "actions", "act", "acts")
-REWARDS = ("reward", "rewards", "rew", "rews", "next/reward")
-OBSERVATIONS = ("observation", "observations", "obs", "state", "states")
-NEXT_OBSERVATIONS = tuple(f"next_{name}" for name in OBSERVATIONS)
+from episodepipes.extending import USUAL_NAMES
 
-START_FLAGS = ("episode_starts", "episode_start", "is_first")
-END_FLAGS = (
-    *("terminals", "terminal", "terminated", "terminateds", "terminations", "termination"),
-    *("is_terminal", "is_terminals", "is_terminated"),
-    *("dones", "done", "is_done", "dones_float", "next/done", "episode_done", "episode_end", "end_of_episode"),
-    *("timeouts", "timeout", "is_timeout", "truncated", "truncateds", "truncations", "truncation", "is_truncated"),
-    *("TimeLimit.truncated", "is_last"),
-)
-CONTINUE_FLAGS = ("not_done", "not_dones", "nonterminal", "nonterminals")
+ACTIONS, REWARDS = USUAL_NAMES["action"], USUAL_NAMES["reward"]
+OBSERVATIONS, NEXT_OBSERVATIONS = USUAL_NAMES["observation"], USUAL_NAMES["next"]
+START_FLAGS, CONTINUE_FLAGS = USUAL_NAMES["first"], USUAL_NAMES["continues"]
+END_FLAGS = (*USUAL_NAMES["terminal"], *USUAL_NAMES["last"], *USUAL_NAMES["truncated"])
 
 EPISODE_NUMBERS = (
     *("episode_index", "episode_idx", "episode_id", "episode_ids", "episode", "episode_number", "ep_id"),

@@ -13,19 +13,22 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Workspace
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.cache import MemoryCache
 from episodepipes.core.blocks.shared import SharedCache
 from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
+from episodepipes.core.origins import NOTE
 from episodepipes.core.table import EpisodeTable
 from episodepipes.libraries import torch
 from episodepipes.reading.gather import gather
 from episodepipes.reading.goals import targets_of
 from episodepipes.reading.key import Key, Request
+from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
+from episodepipes.reading.relative import Subtraction
 
 FIRST = "is_first"
 
@@ -41,6 +44,7 @@ class Fields:
         self.by_key: dict[str, dict[str, Field]] = {}
         self.goals: dict[Goal, list[str]] = {}
         """The keys that are read at each goal."""
+        self.read_ahead = {field.key for field in named.values() if np.max(field.seconds or field.offsets) > 0}
         for name, field in named.items():
             self.by_key.setdefault(field.key, {})[name] = field
             if field.goal:
@@ -73,13 +77,16 @@ class TableKeys:
         self._recurs = recurs
         self._keys: dict[str, Key] = {}
         self._resolved: Fields | None = None
+        self.subtractions: dict[str, Subtraction] = {}
+        self.notes: dict[str, dict[str, Any] | None] = {}
+        """For each entry, its origin as it is noted on its tensors."""
         self._common: tuple[Fields, str, Array] | None = None
 
-    def key(self, name: str, request: Request) -> Key:
+    def key(self, name: str, fields: Fields, request: Request) -> Key:
         if name not in self._keys:
             with request.cache.memory.claim((self, name), wait=True):
                 if name not in self._keys:
-                    self._keys[name] = Key(name, request, self._recurs)
+                    self._keys[name] = Key(name, request, self._recurs, name in fields.read_ahead)
         return self._keys[name]
 
     def stable(self, *, in_memory: bool) -> bool:
@@ -138,7 +145,7 @@ def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts)
     plan, gathered, totals = request.plan, [], request.session._totals_
     targets = _targets(fields, keys, request) if fields.goals else {}
     for name, own in fields.by_key.items():
-        began, key, listed = perf_counter(), keys.key(name, request), list(own.values())
+        began, key, listed = perf_counter(), keys.key(name, fields, request), list(own.values())
         cells = [key.cells(plan, field, targets) for field in listed]
         gathered.append((key, own, cells, gather(key, listed, cells, request)))
         totals["key", name] += perf_counter() - began
@@ -151,9 +158,17 @@ def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts)
                 anchors = next(
                     made[list(of).index(_anchor(name))] for _, of, _, made in gathered if _anchor(name) in of
                 )
-                _subtract(plan, field, values, anchors, some)
+                if name not in keys.subtractions:
+                    keys.subtractions[name] = Subtraction(field)
+                keys.subtractions[name].apply(plan, values, anchors, some)
             layouts[name] = values.shape[4:], values.dtype, key.per_step
             found[name] = _values(plan, key, field, values)
+            if name not in keys.notes:
+                layout = Layout(values.shape[4:], values.dtype)
+                keys.notes[name] = trace_origin(name, field, plan.episode(plan.lead), layout)
+            if (note := keys.notes[name]) is not None:
+                for tensor in found[name]:
+                    setattr(tensor, NOTE, note)
             if field.mask is not None:
                 found[field.mask] = tensors(squeezed(plan, _mask(some), key.per_step, field.offsets))
             if field.distance is not None and field.goal:
@@ -187,24 +202,11 @@ def _targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goal, Ta
     for number, (goal, names) in enumerate(fields.goals.items()):
         final_rows = plan.live.copy()
         for name in names:
-            final_rows[plan.live] &= keys.key(name, request).have_final_rows(plan, plan.windows.episode[plan.live]) > 0
+            final_rows[plan.live] &= (
+                keys.key(name, fields, request).have_final_rows(plan, plan.windows.episode[plan.live]) > 0
+            )
         targets[goal] = targets_of(goal, number, plan, final_rows)
     return targets
-
-
-def _subtract(plan: ReadPlan, field: Field, values: Array, anchors: Array, cells: Cells) -> None:
-    """Both have the axes of their cells and then those of a step. Padding of zeros stays so."""
-    where, first = plan.episode(plan.lead).location, anchors[:, :1] if plan.time_first else anchors[:, :, :1]
-    if values.dtype.kind != "f" or values.ndim != 5 or first.ndim != 5 or first.dtype.kind not in "iuf":
-        raise DataError(f'{where}: "{field.key}" and "{field.relative_to}" must be vectors, and the first of floats.')
-    size = values.shape[-1]
-    moved = sorted(set(range(size)) - {place % size for place in field.absolute})
-    if not all(-size <= place < size for place in field.absolute) or max(moved, default=0) >= first.shape[-1]:
-        raise DataError(
-            f'{where}: "{field.key}" has {size} numbers, and "{field.relative_to}" has {first.shape[-1]}; '
-            f"absolute={list(field.absolute)} must lie within the first, and cover what the second lacks."
-        )
-    values[..., moved] -= first[..., moved] * (cells.rows > 0)[..., None]
 
 
 def _mask(cells: Cells) -> Array:

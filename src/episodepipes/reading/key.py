@@ -14,10 +14,12 @@ from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.fetch import fetch
 from episodepipes.core.column import ArrayColumn, Column, fill_steps, read_once_each
+from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import missing_key
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
+from episodepipes.core.inference import next_keys
 from episodepipes.core.located import Located
 from episodepipes.core.rows import Rows, base_of, locate
 from episodepipes.reading.plan import Cells, ReadPlan, Targets, Wanted
@@ -77,10 +79,13 @@ class ViewOfArray(NamedTuple):
 class Key:
     """One key of a table. It lasts as long as that, and serves all threads. Meta counts as a column of one step."""
 
-    def __init__(self, name: str, request: Request, recurs: bool) -> None:
+    def __init__(self, name: str, request: Request, recurs: bool, reads_ahead: bool = False) -> None:
+        """If a field `reads_ahead`, the key's last next value is its final row."""
         plan = request.plan
+        self._adds_final_row = reads_ahead and plan.table._whole_ is None
         lead = plan.episode(plan.lead)
         self.name, self.per_step, self._model = name, name in lead.columns, lead.location
+        self._ends_in_padding = False
         self._final_rows = np.full(len(plan.table), -1, np.int8)
         column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
         self.stable, self.in_memory = column._stable_, isinstance(base_of(column)[0], ArrayColumn)
@@ -92,7 +97,7 @@ class Key:
     def column(self, plan: ReadPlan, place: int) -> Column:
         episode = plan.episode(place)
         if self.name in (columns := episode.columns if self.per_step else episode.meta_columns):
-            return columns[self.name]
+            return with_final_row(episode, self.name) if self._adds_final_row and self.per_step else columns[self.name]
         if self.name not in episode.columns and self.name not in episode.meta_columns:
             raise missing_key(episode, self.name)
         once, each = (episode.location, self._model) if self.per_step else (self._model, episode.location)
@@ -106,7 +111,24 @@ class Key:
             return plan.meta_cells
         if field.goal:
             return plan.cells_at(targets[field.goal], field, partial(self.have_final_rows, plan))
-        return plan.cells(field, partial(self.have_final_rows, plan), self._always_final)
+        is_next = field.offsets == 1 and field.pad == "zero" and field.mask is None
+        has_final_row = self._expect_final_rows if is_next else self.have_final_rows
+        return plan.cells(field, partial(has_final_row, plan), self._always_final)
+
+    def _expect_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
+        """`have_final_rows`, which refuses to let zeros pass for a next value that the dataset did record."""
+        found = self.have_final_rows(plan, places)
+        if self._ends_in_padding or found.all():
+            return found
+        episode = plan.episode(int(places[found.argmin()]))
+        if self.name in next_keys(episode.schema, episode.keys()):
+            raise DataError(
+                f'{episode.location}: the last next value of "{self.name}" is in another key, which is out of reach. '
+                "Keep that key in select() and change both alike, or give a buffer both in following=. To have zeros "
+                "at the end, give the Field a mask=."
+            )
+        self._ends_in_padding = True
+        return found
 
     def have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
         if plan.table._whole_ is not None:

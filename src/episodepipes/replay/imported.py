@@ -2,23 +2,30 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from episodepipes.base.errors import DataError
+from episodepipes.core.arrays import Array
 from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, keys_under, missing_key
+from episodepipes.core.inference import keys_with_role, next_keys
+from episodepipes.core.schema import Role
 from episodepipes.replay.drift import find_jumps
-from episodepipes.replay.steps import SAVED_KEYS, Step, StepKeys, parse_steps
+from episodepipes.replay.steps import FLAGS, SAVED_KEYS, Step, StepKeys, parse_steps
 
 Following = str | Sequence[str] | Mapping[str, str] | None
+_ENDINGS: tuple[Role, ...] = ("terminal", "truncated", "last", "continues")
 
 
 def _sources(episode: Episode, following: Following, step_keys: StepKeys | None) -> dict[str, str]:
     """For each key that has a next value, the key that holds it: itself, if that is its next row."""
     if following is None:
-        following = (
-            list(step_keys.observed) if step_keys else [key for key in episode if len(episode[key]) > len(episode)]
-        )
+        with_final_rows = [key for key in episode if len(episode[key]) > len(episode)]
+        paired = next_keys(episode.schema, episode.keys())
+        observed = step_keys.observed if step_keys else with_final_rows
+        following = {key: key if key in with_final_rows else paired.get(key) or key for key in observed}
     if not isinstance(following, Mapping):
         following = {name: name for name in ([following] if isinstance(following, str) else following)}
     sources: dict[str, str] = {}
@@ -36,6 +43,35 @@ def steps_before(episode: Episode, start: int) -> int:
     return episode.first_step + int(episode.meta.get("replay/first_step", 0)) + start
 
 
+def _read_endings(episode: Episode, values: Mapping[str, Array]) -> tuple[Array | bool, Array | bool]:
+    """Whether the episode is terminated and whether it is truncated, at each step, by the roles of its flags."""
+    if "is_terminal" in values:
+        return False, False
+
+    def read(role: Role) -> dict[str, Array]:
+        keys = keys_with_role(episode.schema, values, role)
+        return {key: values[key].reshape(-1) != 0 for key in keys if values[key].size == len(values[key])}
+
+    terminals = [*read("terminal").values(), *(~flag for flag in read("continues").values())]
+    timeouts, lasts = list(read("truncated").values()), read("last")
+    lasts.pop("is_last", None)
+    terminated, truncated, ended = (np.any(flags, 0) for flags in (terminals, timeouts, list(lasts.values())))
+    if not terminals and ended.any():
+        if not timeouts:
+            key = next(iter(lasts))
+            raise DataError(
+                f'{episode.location}: "{key}" may mark terminal steps, or also those at a time limit. Add '
+                f'ep.declare("{key}", role="terminal") if nothing follows any of them, and otherwise role="truncated".'
+            )
+        terminated = ended & ~truncated
+    return _mark_ends_of_runs(terminated), _mark_ends_of_runs(truncated)
+
+
+def _mark_ends_of_runs(flags: Any) -> Array | bool:
+    """A flag that stays raised, as robomimic's does after a success, ends the episode only once."""
+    return flags & ~np.append(flags[1:], False) if np.ndim(flags) else False
+
+
 def pieces_of(episode: Episode, following: Following, step_keys: StepKeys | None, start: int = 0) -> Iterator[Step]:
     """The steps from `start` on, cut wherever a flag or a next value says that an episode ends.
 
@@ -44,13 +80,18 @@ def pieces_of(episode: Episode, following: Following, step_keys: StepKeys | None
     sources, count = _sources(episode, following, step_keys), len(episode) - start
     if count <= 0:
         return
-    left_out = SAVED_KEYS | (set(sources.values()) - sources.keys())
+    left_out = SAVED_KEYS | (set(sources.values()) - sources.keys() - set(step_keys.layouts if step_keys else ()))
     with scratch_reading():
         rows = {key: episode[key][start:] for key in episode if key not in left_out}
         after = {key: episode[source][start : len(episode)] for key, source in sources.items() if source != key}
     own = [key for key in sources if key not in after]
     after |= {key: rows[key].take(np.arange(1, count + 1), 0, mode="clip") for key in own}
-    steps, _ = parse_steps({key: array[:count] for key, array in rows.items()}, after, False, False)
+    values = {key: array[:count] for key, array in rows.items()}
+    terminated, truncated = _read_endings(episode, values)
+    if step_keys:  # the flags are now the buffer's own, and need no key there
+        unwanted = set(keys_with_role(episode.schema, values, *_ENDINGS)) - {*step_keys.layouts, *FLAGS}
+        values = {key: array for key, array in values.items() if key not in unwanted}
+    steps, _ = parse_steps(values, after, terminated, truncated)
     ends = steps.last[:-1] | steps.first[1:]
     if count > 1:
         led_to = {key: after[key][:-1].astype(rows[key].dtype) for key in after if key not in own}

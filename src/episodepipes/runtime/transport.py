@@ -17,6 +17,7 @@ from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, leases, promise
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
+from episodepipes.core.origins import NOTE
 from episodepipes.core.table import EpisodeTable
 from episodepipes.tensors.values import to_tensor, view_as_array
 from episodepipes.tensors.workers import SlabPlace, WorkerMemory
@@ -160,20 +161,21 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._placed(value, False) if value.nbytes >= SMALLEST and not value.dtype.hasobject else None
         if (array := view_as_array(value)) is None:
             return None
+        note = getattr(value, NOTE, None)
         if array.nbytes >= SMALLEST:
-            return self._placed(array, True)
-        return pickle.dumps((bytearray(array.tobytes()), array.shape, array.dtype.str, 0, None, True))
+            return self._placed(array, True, note)
+        return pickle.dumps((bytearray(array.tobytes()), array.shape, array.dtype.str, 0, None, True, note))
 
-    def _placed(self, array: Array, tensor: bool) -> bytes:
+    def _placed(self, array: Array, tensor: bool, note: object = None) -> bytes:
         address, starts = array.ctypes.data, self._memory.addresses
         for number, slab in enumerate(self._memory.slabs):
             if 0 <= (offset := address - starts[number]) < len(slab):
                 self.used[number] = array
                 dtype = array.dtype if array.dtype.names else array.dtype.str
-                return pickle.dumps((number, array.shape, dtype, offset - HEADER, array.strides, tensor))
+                return pickle.dumps((number, array.shape, dtype, offset - HEADER, array.strides, tensor, note))
         copy = self._memory.empty(array.shape, array.dtype)
         copy[...] = array
-        return self._placed(copy, tensor)
+        return self._placed(copy, tensor, note)
 
 
 class Receiver:
@@ -203,11 +205,14 @@ class _ResultUnpickler(pickle.Unpickler):
         self._copy = copy
 
     def persistent_load(self, place: Any) -> Any:
-        where, shape, dtype, offset, strides, tensor = pickle.loads(place)
+        where, shape, dtype, offset, strides, tensor, note = pickle.loads(place)
         leased = isinstance(where, int)
         array: Array = np.ndarray(shape, dtype, self._leases[where] if leased else where, offset, strides)
         array = array.copy() if leased and self._copy else array
-        return to_tensor(array) if tensor else array
+        value = to_tensor(array) if tensor else array
+        if note is not None:
+            setattr(value, NOTE, note)
+        return value
 
 
 class Failure:

@@ -29,33 +29,24 @@ class Summary(NamedTuple):
     quantiles: dict[float, Array]
     rank_error: float
     """The q quantile lies between the true ones at q - rank_error and q + rank_error. With 0 it is NumPy's."""
+    precision: str | None = None
+    """The float that holds the key's values: "float32" or "float64"."""
+
+
+def find_precision(summary: Summary) -> str:
+    """If a key's precision was not noted, its extremes tell, as they are among its values."""
+    if summary.precision is not None:
+        return summary.precision
+    extremes = np.stack([summary.min, summary.max])
+    with np.errstate(over="ignore"):
+        return "float32" if (extremes.astype(np.float32) == extremes).all() else "float64"
 
 
 class Stats(Mapping[str, Summary]):
     """What `stats` gives: for each key its `samples`, `mean`, `std`, `min`, `max`, `quantiles` and `rank_error`."""
 
-    _precisions: Mapping[str, str] = {}
-
-    def __init__(self, summaries: Mapping[str, Summary], _precisions: Mapping[str, str] | None = None) -> None:
-        self._summaries, self._precisions = dict(summaries), dict(_precisions or {})
-
-    def _precision_(self, key: str) -> str:
-        """The float that holds the key's values. If that was not noted, its extremes tell, as they are among them."""
-        if key in self._precisions:
-            return self._precisions[key]
-        extremes = np.stack([self[key].min, self[key].max])
-        with np.errstate(over="ignore"):
-            return "float32" if (extremes.astype(np.float32) == extremes).all() else "float64"
-
-    def _renamed_(self, stored_as: Mapping[str, str]) -> "Stats":
-        precisions = {key: self._precision_(old) for key, old in stored_as.items()}
-        return Stats({key: self[old] for key, old in stored_as.items()}, precisions)
-
-    @classmethod
-    def _of_(cls, plain: Mapping[str, Any]) -> "Stats":
-        """From LeRobot's or openpi's dict. What it lacks, or has no finite number for, is NaN."""
-        entries = {key: entry for key, entry in plain.get("norm_stats", plain).items() if entry != {}}  # as of text
-        return cls({key: _foreign(entry) for key, entry in entries.items()}, dict.fromkeys(entries, "float32"))
+    def __init__(self, summaries: Mapping[str, Summary]) -> None:
+        self._summaries = dict(summaries)
 
     def __getitem__(self, key: str) -> Summary:
         if key not in self._summaries:
@@ -78,7 +69,7 @@ class Stats(Mapping[str, Summary]):
             raise StorageError(f"{path}: statistics are saved to a disk; upload the file afterwards.")
         if partial := [key for key, one in self.items() if any(np.isnan(getattr(one, name)).any() for name in _ARRAYS)]:
             raise ValueError(f"The statistics of {quoted(partial)} are not whole; keep the file that they came from.")
-        keys = {key: summary._asdict() | {"precision": self._precision_(key)} for key, summary in self.items()}
+        keys = {key: summary._asdict() | {"precision": find_precision(summary)} for key, summary in self.items()}
         plain = {"version": VERSION, "keys": keys}
         with write_errors(local):
             os.makedirs(os.path.dirname(local), exist_ok=True)
@@ -92,26 +83,32 @@ class Stats(Mapping[str, Summary]):
             data = stream.read()
         try:
             if (plain := json.loads(data)) and not {"version", "keys"} & plain.keys():
-                return cls._of_(plain)
+                return parse_foreign_stats(plain)
             if (version := plain["version"]) == VERSION:
-                entries = plain["keys"].items()
-                precisions = {key: entry["precision"] for key, entry in entries if "precision" in entry}
-                return cls({key: _parsed(entry) for key, entry in entries}, precisions)
+                return cls({key: _parse_summary(entry) for key, entry in plain["keys"].items()})
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             raise DataError(f"{file}: is not what Stats.save writes, or is damaged ({error!r}).") from error
         raise DataError(f"{file}: has version {version!r}, and this release reads {VERSION}; upgrade episodepipes.")
 
 
-def _parsed(entry: Mapping[str, Any]) -> Summary:
+def parse_foreign_stats(plain: Mapping[str, Any]) -> Stats:
+    """Statistics from LeRobot's or openpi's dict. What it lacks, or has no finite number for, is NaN."""
+    entries = {key: entry for key, entry in plain.get("norm_stats", plain).items() if entry != {}}  # as of text
+    return Stats({key: _parse_foreign_summary(entry) for key, entry in entries.items()})
+
+
+def _parse_summary(entry: Mapping[str, Any]) -> Summary:
     mean, std, least, most = arrays = [np.array(entry[name], np.float64) for name in _ARRAYS]
     quantiles = {float(share): np.array(values, np.float64) for share, values in entry["quantiles"].items()}
     if not all(array.shape == mean.shape and np.isfinite(array).all() for array in (*arrays, *quantiles.values())):
         raise ValueError("a key's arrays must be finite and of one shape")
     one_of(("float32", "float64"), precision=entry.get("precision", "float32"))
-    return Summary(int(entry["samples"]), mean, std, least, most, quantiles, float(entry["rank_error"]))
+    return Summary(
+        int(entry["samples"]), mean, std, least, most, quantiles, float(entry["rank_error"]), entry.get("precision")
+    )
 
 
-def _foreign(entry: Mapping[str, Any]) -> Summary:
+def _parse_foreign_summary(entry: Mapping[str, Any]) -> Summary:
     """LeRobot has pictures from 0 to 1 where steps have bytes, and gives a number the shape [1]."""
     known = (
         name for name, values in entry.items() if values is not None and re.fullmatch(r"mean|std|min|max|q\d\d", name)
@@ -128,4 +125,4 @@ def _foreign(entry: Mapping[str, Any]) -> Summary:
     quantiles = {int(name[1:]) / 100: array for name, array in arrays.items() if name[0] == "q"}
     lacking = np.full_like(next(iter(arrays.values())), np.nan)
     mean, std, least, most = (arrays.get(name, lacking) for name in _ARRAYS)
-    return Summary(int(np.sum(entry.get("count", 0))), mean, std, least, most, quantiles, math.nan)
+    return Summary(int(np.sum(entry.get("count", 0))), mean, std, least, most, quantiles, math.nan, "float32")

@@ -1,26 +1,28 @@
 """One key's centre and spread, applied alike to arrays and to tensors on any device."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from episodepipes.base.errors import DataError, one_of, quoted
 from episodepipes.base.names import digest
 from episodepipes.base.per_process import PerProcess
 from episodepipes.core.arrays import Array
-from episodepipes.core.pictures import channel_axis
-from episodepipes.statistics.saved import Summary
+from episodepipes.core.inference import channel_axis
+from episodepipes.core.schema import Meaning, Scale
+from episodepipes.libraries import torch
+from episodepipes.statistics.saved import Summary, find_precision
+from episodepipes.tensors.values import is_tensor
 
 _FEWEST_LEVELS = 1024  # that float32 must tell apart within a spread, or `inverse` gives float64
-_NARROW = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16}  # whose values float32 holds
 
 
 class Scaling:
-    def __init__(
-        self, key: str, summary: Summary, precision: str, by: str, unscaled: Sequence[int], max_scaled: float
-    ) -> None:
+    def __init__(self, key: str, summary: Summary, by: str, unscaled: Sequence[int], max_scaled: float) -> None:
+        precision = find_precision(summary)
         one_of(("std", "range", "quantiles"), by=by)
         centre, spread = _centre_and_spread(key, summary, by, precision, max_scaled)
         alone = np.zeros(np.shape(centre), bool)
@@ -41,53 +43,113 @@ class Scaling:
             _check_extremes(key, _reach(summary, centre) / spread * ~alone, max_scaled)
         coarse = moves & (spread < _FEWEST_LEVELS * np.finfo(np.float32).eps * np.abs(centre))
         self._needs_float64 = precision == "float64" and bool(coarse.any())
-        self._key, self._terms = key, np.stack([centre, spread])
-        self._on_devices: PerProcess[dict[tuple[torch.device, torch.dtype], torch.Tensor]] = PerProcess(dict)
-        self.token = digest(self._terms.view(np.int64))
+        self.key, self._summary, self._counts_from_end = key, summary, any(place < 0 for place in unscaled)
+        self._set_terms(centre, spread)
 
-    def forward(self, values: Any) -> Any:
-        values, centre, spread = self._operands(values, wide=False)
+    def _set_terms(self, centre: Array, spread: Array) -> None:
+        self._terms = np.stack([centre, spread])
+        self._on_devices: PerProcess[dict[tuple[Any, Any], Any]] = PerProcess(dict)
+        self._variants: dict[object, Scaling] = {}
+        self.scale = Scale(np.asarray(centre), np.asarray(spread), digest(self._terms.view(np.int64)))
+
+    def _vary(self, name: object, centre: Array, spread: Array) -> "Scaling":
+        variant = copy.copy(self)
+        variant._set_terms(centre, spread)  # noqa: SLF001
+        return self._variants.setdefault(name, variant)
+
+    def for_pixels(self, pixels: tuple[float, float] | None) -> "Scaling":
+        """The scaling for a picture whose bytes have become floats in this range, if the statistics are of bytes."""
+        if pixels is None or not self._reaches_beyond(1.5 * max(map(abs, pixels))):
+            return self
+        low, step = pixels[0], (pixels[1] - pixels[0]) / 255
+        return self._variants.get(pixels) or self._vary(pixels, self._terms[0] * step + low, self._terms[1] * step)
+
+    def check_pixels(self, name: str, values: Any) -> None:
+        """Refuse floats of unknown origin that lie within 1, where the statistics are those of a picture's bytes."""
+        shape, is_float = self._terms.shape[1:], "float" in str(getattr(values, "dtype", ""))
+        if is_float and _by_channel(shape) and self._reaches_beyond(2) and 0 < float(abs(values).max()) <= 1:
+            raise DataError(
+                f'"{name}" lies within 1, and its statistics are those of bytes. Say which floats are black and white, '
+                f'as with ep.declare("{name}", pixels=(0, 1)) before normalize.'
+            )
+
+    def _reaches_beyond(self, limit: float) -> bool:
+        return bool((self._summary.max > limit).any() or (self._summary.mean > limit).any())
+
+    def describe(self, meaning: Meaning) -> Meaning:
+        """A key's meaning once it is scaled. Its unit stays that of the values that `inverse` gives."""
+        return replace(meaning, pixels=None, scale=meaning.scale.then(self.scale) if meaning.scale else self.scale)
+
+    def forward(self, values: Any, channels: str | None = None) -> Any:
+        values, centre, spread = self._cast_operands(values, channels, wide=False)
         scaled = (values - centre) / spread
-        return scaled.float() if isinstance(scaled, torch.Tensor) else scaled.astype(np.float32, copy=False)
+        return scaled.float() if is_tensor(scaled) else scaled.astype(np.float32, copy=False)
+
+    def forward_padded(self, values: Any, real: Any, channels: str | None = None) -> Any:
+        """`forward` where the mask is true, and 0 elsewhere. The statistics may be those from before the padding."""
+        scaling, size = self, values.shape[-1]
+        if real.shape != values.shape:  # a picture's mask has a flag for each step, or for each pixel
+            axis = channel_axis(values.shape, channels)
+            real = real[:, None, None, None] if real.ndim == 1 else np.expand_dims(real, axis)
+        elif self.scale.centre.shape[-1:] < (size,):
+            wide = self.scale.widen(size)
+            scaling = self._variants.get(size) or self._vary(size, wide.centre, wide.spread)
+        elif self._counts_from_end and bool((real[..., 0] & ~real[..., -1]).any()):
+            raise DataError(
+                f'conform has padded "{self.key}", so a negative place in unscaled= would name its padding. Put stats '
+                "and normalize before conform, or count from the start."
+            )
+        return scaling.forward(values, channels) * real
 
     def inverse(self, values: Any) -> Any:
-        values, centre, spread = self._operands(values, wide=self._needs_float64)
+        values, centre, spread = self._cast_operands(values, None, wide=self._needs_float64)
         return values * spread + centre
 
-    def _operands(self, values: Any, *, wide: bool) -> tuple[Any, Any, Any]:
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether the statistics are those of the steps in an array of this shape."""
+        return self._fit_terms(tuple(shape), None) is not None
+
+    def _cast_operands(self, values: Any, channels: str | None, *, wide: bool) -> tuple[Any, Any, Any]:
         """The values, centre and spread, in the float that holds the values, or in float64 if `wide`."""
         terms: Any
-        if isinstance(values, torch.Tensor):
-            narrow = values.dtype in _NARROW or (values.is_floating_point() and values.dtype != torch.float64)
+        if is_tensor(values):
+            narrow = values.dtype.itemsize <= (4 if values.is_floating_point() else 2)
             single = (narrow and not wide) or values.is_mps  # Apple's GPUs have no float64
             values = values.to(torch.float32 if single else torch.float64)
-            terms = self._on(values.device, values.dtype)
+            terms = self._terms_on(values.device, values.dtype)
         else:
             values = np.asarray(values)
             dtype = np.result_type(values.dtype, np.float64 if wide else np.float32)
             values, terms = values.astype(dtype, copy=False), self._terms.astype(dtype)
-        centre, spread = terms.reshape(2, *self._shape_against(tuple(values.shape)))
+        if (shape := self._fit_terms(tuple(values.shape), channels)) is None:
+            own = list(self._terms.shape[1:])
+            raise DataError(f'"{self.key}" has shape {list(values.shape)}, but its statistics are for steps of {own}.')
+        centre, spread = terms.reshape(2, *shape)
         return values, centre, spread
 
-    def _on(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        """Kept, since a copy to a GPU waits for all that is queued there."""
+    def _terms_on(self, device: Any, dtype: Any) -> Any:
+        """The terms are kept on each device, since a copy to a GPU waits for all that is queued there."""
         known = self._on_devices.get()
         if (device, dtype) not in known:
             with torch.inference_mode(False):  # or, once made while validating, it could not serve in training
                 known[device, dtype] = torch.tensor(self._terms, dtype=dtype, device=device)
         return known[device, dtype]
 
-    def _shape_against(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """That of the terms, with a picture's channels where values of this shape have them."""
+    def _fit_terms(self, shape: tuple[int, ...], channels: str | None) -> tuple[int, ...] | None:
+        """The terms' shape, with a picture's channels where values of this shape have them. None if they do not fit."""
         own = self._terms.shape[1:]
         ends = shape[max(len(shape) - len(own), 0) :]
         if own == ends:
             return own
-        if len(own) == len(ends) == 3 and (own[:2] == (1, 1) or own[1:] == (1, 1)):
-            own = (1, 1, max(own)) if channel_axis(shape) == -1 else (max(own), 1, 1)
+        if len(ends) == 3 and _by_channel(own):
+            own = (1, 1, max(own)) if channel_axis(shape, channels) == -1 else (max(own), 1, 1)
         if len(own) < 2 or len(ends) < len(own) or any(a not in (b, 1) for a, b in zip(own, ends, strict=True)):
-            raise DataError(f'"{self._key}" has shape {list(shape)}, but its statistics are for steps of {list(own)}.')
+            return None
         return own
+
+
+def _by_channel(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and (1, 1) in (shape[:2], shape[1:])
 
 
 def _centre_and_spread(key: str, summary: Summary, by: str, precision: str, max_scaled: float) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from episodepipes.core.arrays import Array
+from episodepipes.core.arrays import Array, Ints
 
 _VALUES, _LEAST_ROWS = 2**23, 2**12
 
@@ -34,11 +34,11 @@ class Sketch:
             self.error += 2**level
             self.add(rows[odd + self._halvings % 2 :: 2].copy(), level + 1)
 
-    def merge(self, other: "Sketch") -> None:
+    def merge(self, other: "Sketch", channels: Ints | slice = slice(None)) -> None:
         self.error += other.error
         for level, parts in enumerate(other.levels):
             for rows in parts:
-                self.add(rows, level)
+                self.add(rows[:, channels], level)
 
     def quantiles(self, shares: Sequence[float]) -> Array:
         parts = [(rows, 2**level) for level, parts in enumerate(self.levels) for rows in parts]
@@ -60,8 +60,8 @@ class Histogram:
         for counts, channel in zip(self.counts, rows.T, strict=True):
             counts += np.bincount(channel, minlength=256)
 
-    def merge(self, other: "Histogram") -> None:
-        self.counts += other.counts
+    def merge(self, other: "Histogram", channels: Ints | slice = slice(None)) -> None:
+        self.counts += other.counts[channels]
 
     def quantiles(self, shares: Sequence[float]) -> Array:
         return np.stack([_weighted(np.arange(256), counts, shares) for counts in self.counts], 1)

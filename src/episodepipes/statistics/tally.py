@@ -5,37 +5,47 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Layout
-from episodepipes.core.pictures import channel_axis, is_picture
+from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.inference import channel_axis
 from episodepipes.statistics.saved import Summary
 from episodepipes.statistics.sketch import Histogram, Sketch
 
-_MOST_CELLS = 1024  # in a matrix that is not taken for a picture of one channel, such as depth
-
-
-def looks_like_a_picture(shape: Sequence[int]) -> bool:
-    return is_picture(shape) or (len(shape) == 2 and math.prod(shape) > _MOST_CELLS)
+_MOST_HISTOGRAMS = 1024  # channels of bytes that are counted value by value
 
 
 class Tally:
     """For each element of a step, or for each channel of a `picture`."""
 
-    def __init__(self, layout: Layout, picture: bool) -> None:
+    def __init__(self, layout: Layout, picture: bool, channels: str | None = None) -> None:
         shape, self.picture, self.layout = list(layout.shape), picture, layout
         self.single = layout.dtype.kind == "f" and layout.dtype.itemsize <= 4
         """Whether any steps had no more than float32's precision."""
-        self._axis = channel_axis(shape) if picture and len(shape) == 3 else -1
+        self._axis = channel_axis(shape, channels) if picture and len(shape) == 3 else -1
         if picture:
             shape = [size if len(shape) == 3 and axis - 3 == self._axis else 1 for axis, size in enumerate(shape)]
         self.shape, self._channels = tuple(shape), math.prod(shape)
-        self.of_bytes = layout.dtype == np.uint8 and self._channels <= _MOST_CELLS
+        self.of_bytes = layout.dtype == np.uint8 and self._channels <= _MOST_HISTOGRAMS
         self.ranks = (Histogram if self.of_bytes else Sketch)(self._channels)
         self.count = 0
         self.mean, self.squares = np.zeros((2, self._channels))
         self.min, self.max = np.full((2, self._channels), [[np.inf], [-np.inf]])
 
-    def add(self, steps: Array) -> None:
-        rows = np.moveaxis(steps, self._axis, -1).reshape(-1, self._channels)
+    @classmethod
+    def join(cls, tallies: Sequence["Tally"], channels: Ints) -> "Tally":
+        """The tally of just these channels, over the steps of all."""
+        joined = cls(Layout((len(channels),), tallies[0].layout.dtype), picture=False)
+        joined.ranks = type(tallies[0].ranks)(len(channels))
+        for tally in tallies:
+            joined.ranks.merge(tally.ranks, channels)  # type: ignore[arg-type]
+            joined._moments(tally.count, *(own[channels] for own in (tally.mean, tally.squares, tally.min, tally.max)))
+        return joined
+
+    def add(self, steps: Array, real: Array | None = None) -> None:
+        """`real` has a flag for each of a picture's steps or pixels, and only those that it marks are counted."""
+        rows = np.moveaxis(steps, self._axis, -1)
+        rows = (rows if real is None else rows[real]).reshape(-1, self._channels)
+        if not len(rows):
+            return
         self.ranks.add(rows)
         if isinstance(self.ranks, Histogram):
             self.count += len(rows)
@@ -50,6 +60,8 @@ class Tally:
 
     def _moments(self, count: int, mean: Array, squares: Array, least: Array, most: Array) -> None:
         """Chan's update, which keeps its precision where the mean is far larger than the deviation."""
+        if not count:
+            return
         gap, share = mean - self.mean, count / (self.count + count)
         self.squares = self.squares + squares + gap**2 * self.count * share
         self.mean, self.count = self.mean + gap * share, self.count + count
@@ -65,4 +77,5 @@ class Tally:
         quantiles = {
             share: row.reshape(self.shape) for share, row in zip(shares, self.ranks.quantiles(shares), strict=True)
         }
-        return Summary(self.count, mean, std, least, most, quantiles, self.ranks.error / self.count)
+        precision = "float32" if self.single else "float64"
+        return Summary(self.count, mean, std, least, most, quantiles, self.ranks.error / self.count, precision)

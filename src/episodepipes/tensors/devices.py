@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from episodepipes.core.origins import copy_note
 from episodepipes.libraries import is_imported, torch
 from episodepipes.tensors.values import is_tensor
 
@@ -92,7 +93,7 @@ class DeviceCopier:
                 if is_tensor(leaf):
                     note_stream(leaf)
         else:
-            item = pytree.tree_map_only(torch.Tensor, move, item)
+            item = pytree.tree_map_only(torch.Tensor, lambda tensor: copy_note(move(tensor), tensor), item)
         events = {stream: stream.record_event() for stream in written}
 
         def hand_over() -> Any:
@@ -103,7 +104,7 @@ class DeviceCopier:
                     tensor.record_stream(own)  # or the other stream could reuse its memory while the consumer reads
             if self._device is None or self._stream is not None:
                 return item
-            return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), item)
+            return pytree.tree_map_only(torch.Tensor, lambda tensor: copy_note(tensor.to(self._device), tensor), item)
 
         return hand_over
 

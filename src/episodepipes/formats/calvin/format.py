@@ -18,7 +18,9 @@ from episodepipes.extending import (
     Layout,
     Location,
     ManyFiles,
+    Meaning,
     MissingKeyError,
+    Schema,
     Session,
     held,
     lists_of_names,
@@ -36,6 +38,17 @@ _MOST_KNOWN = 2**16  # remote files whose versions are remembered, as each costs
 
 ANNOTATIONS = "lang_annotations/auto_lang_ann.npy"
 SPLITS = ("training", "validation")
+
+_POSE = ("x", "y", "z", "roll", "pitch", "yaw")
+_SCHEMA = Schema(
+    {
+        "actions": Meaning(role="action", names=(*_POSE, "gripper")),
+        "rel_actions": Meaning(role="action", names=[*(f"delta_{name}" for name in _POSE), "gripper"]),
+        "robot_obs": Meaning(names=(*_POSE, "gripper_width", *(f"joint_{k}" for k in range(7)), "gripper")),
+        **dict.fromkeys(["depth_static", "depth_gripper"], Meaning(kind="depth", unit="m")),
+    }
+)
+"""As CALVIN's documentation lays its arrays out."""
 
 
 @dataclass(eq=False)
@@ -74,7 +87,9 @@ class Calvin(KnownFormat):
                 id, location = posixpath.join(file.id, split, str(number)), f"{found[split]}, annotation {number}"
                 meta = {key: held(value) for key, value in meta.items()}
                 episodes.append(
-                    Episode(id, length, columns, meta_columns=meta, location=location, number=len(episodes))
+                    Episode(
+                        id, length, columns, meta_columns=meta, location=location, number=len(episodes), schema=_SCHEMA
+                    )
                 )
         return episodes
 
@@ -137,6 +152,18 @@ class StepFiles:
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_known": {}}
+
+
+_POSE = ("x", "y", "z", "roll", "pitch", "yaw")
+_SCHEMA = Schema(
+    {
+        "actions": Meaning(role="action", names=(*_POSE, "gripper")),
+        "rel_actions": Meaning(role="action", names=[*(f"delta_{name}" for name in _POSE), "gripper"]),
+        "robot_obs": Meaning(names=(*_POSE, "gripper_width", *(f"joint_{k}" for k in range(7)), "gripper")),
+        **dict.fromkeys(["depth_static", "depth_gripper"], Meaning(kind="depth", unit="m")),
+    }
+)
+"""As CALVIN's documentation lays its arrays out."""
 
 
 @dataclass(frozen=True)

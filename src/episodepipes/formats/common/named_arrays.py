@@ -19,6 +19,7 @@ from episodepipes.extending import (
     quoted,
 )
 from episodepipes.formats.common.known_format import KnownFormat
+from episodepipes.formats.common.pictures import Pictures, declare_pictures
 from episodepipes.formats.common.stored import REPLAY_STEP, Stored
 from episodepipes.formats.usual_names import ACTIONS, OBSERVATIONS, REWARDS
 
@@ -91,7 +92,9 @@ class NamedArrays(KnownFormat):
         meta = {key: columns.pop(key) for key in arrays if key not in per_step}
         if usual is not None and self.length_from is None:
             _refuse_single_step(location, usual, columns, [key for key in meta if key not in untimed])
-        return Episode(named.pop("id", ""), length, columns, meta_columns=meta, location=location, **named)
+        schema = declare_pictures(key for key, column in columns.items() if isinstance(column, Pictures))
+        id = named.pop("id", "")
+        return Episode(id, length, columns, meta_columns=meta, location=location, schema=schema, **named)
 
 
 def _refuse_single_step(location: str, action: str, columns: Mapping[str, Column], meta: Collection[str]) -> None:

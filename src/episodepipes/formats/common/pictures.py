@@ -1,14 +1,29 @@
 """Columns that store each step as an encoded picture."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session, layout_of
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    Ints,
+    Layout,
+    Meaning,
+    Schema,
+    Session,
+    layout_of,
+)
 from episodepipes.formats.common.jpeg import decode_jpeg, is_grey
 from episodepipes.formats.common.picture_checks import open_picture
 
 JPEG_START = b"\xff\xd8\xff"
+
+_DECODED = Meaning(channels="last")
 
 
 def decode_picture(data: Any, out: Array | None = None) -> Array:
@@ -24,6 +39,11 @@ def decode_picture(data: Any, out: Array | None = None) -> Array:
         raise
     except (OSError, ValueError, SyntaxError) as error:
         raise DataError(f"not a JPEG, PNG, TIFF or WebP picture, or damaged ({error})") from error
+
+
+def declare_pictures(keys: Iterable[str]) -> Schema:
+    """The schema of keys that are decoded from pictures or video. Their names tell colour from depth."""
+    return Schema.of(dict.fromkeys(keys, _DECODED))
 
 
 class Pictures(EncodedColumn):

@@ -26,7 +26,7 @@ from episodepipes.extending import (
 from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.common.named_arrays import named_keys
-from episodepipes.formats.common.pictures import Pictures
+from episodepipes.formats.common.pictures import Pictures, declare_pictures
 from episodepipes.formats.common.whole import content
 from episodepipes.libraries import pa, pq
 
@@ -68,7 +68,8 @@ class MinariArrow(KnownFormat):
             columns[key] = Pictures(rows, f'{file}: "{key}"', grey=()) if leaf.encoded else rows
         columns = {key: columns[key] for key in named_keys(self.keys or columns, columns, file)}
         meta = {key: held(value) for key, value in meta.items() if key not in columns}
-        return Episode(posixpath.dirname(file.id), length, columns, meta_columns=meta, location=file.url)
+        schema = declare_pictures(key for key, column in columns.items() if isinstance(column, Pictures))
+        return Episode(posixpath.dirname(file.id), length, columns, meta_columns=meta, location=file.url, schema=schema)
 
     def _spaces_of(self, file: File) -> dict[str, Any]:
         if (root := posixpath.dirname(posixpath.dirname(file.url))) not in self._spaces:

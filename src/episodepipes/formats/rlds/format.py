@@ -18,6 +18,7 @@ from episodepipes.extending import (
 from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.named_arrays import named_keys
+from episodepipes.formats.common.pictures import declare_pictures
 from episodepipes.formats.rlds.columns import by_step, column
 from episodepipes.formats.rlds.decoding import parts_of
 from episodepipes.formats.rlds.description import Info, TfdsFeature, features_beside, info_beside
@@ -78,6 +79,7 @@ class _OpenShard:
             for feature in chosen
             if not feature.per_step
         }
+        self._schema = declare_pictures(key for key, feature in self._steps.items() if feature.encoding == "picture")
 
     def id(self, number: int) -> str:
         return f"{self._file.id or self._file.name}/{number}"
@@ -92,8 +94,8 @@ class _OpenShard:
             }
             return LazyColumns(present, partial(self._column, record, present, location))
 
-        meta = lazily(self._meta)
-        return Episode(self.id(number), record.length, lazily(self._steps), meta_columns=meta, location=location)
+        id, columns, meta = self.id(number), lazily(self._steps), lazily(self._meta)
+        return Episode(id, record.length, columns, meta_columns=meta, location=location, schema=self._schema)
 
     def _column(self, record: TfRecord, features: dict[str, TfdsFeature], location: str, key: str) -> Column:
         return column(record, features[key], location)

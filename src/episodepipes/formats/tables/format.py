@@ -16,7 +16,9 @@ from episodepipes.extending import (
     DataError,
     Episode,
     File,
+    Meaning,
     MissingKeyError,
+    Schema,
     at_least,
     held,
     keys_under,
@@ -106,7 +108,9 @@ class Tables(KnownFormat):
         if self.records is not None:
             columns[self.records] = RecordsColumn(source, table)
         meta = {key: held(value) for key, value in table.meta.items() if key not in columns}
-        return Episode("", table.length, columns, meta_columns=meta, location=file.url)
+        vectors = {key: choice.names for key, choice in source.choices.items() if not isinstance(choice.names, str)}
+        schema = Schema.of({key: Meaning(names=names) for key, names in vectors.items()})
+        return Episode("", table.length, columns, meta_columns=meta, location=file.url, schema=schema)
 
     def _format(self, file: File) -> str:
         if (format := self.format or _FORMATS.get(PurePath(file.name).suffix.lower())) is None:

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from episodepipes.extending import Column, Episode, File, at_least
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat, Partner, stem_of
+from episodepipes.formats.common.pictures import declare_pictures
 from episodepipes.formats.npz.format import Npz
 from episodepipes.formats.tables.format import Tables
 from episodepipes.formats.video.columns import FramesColumn, TimesColumn
@@ -32,7 +33,7 @@ class Videos(KnownFormat):
         columns: dict[str, Column] = {self.key: FramesColumn(video)}
         if self.times is not None:
             columns[self.times] = TimesColumn(video)
-        return Episode("", video.length, columns, location=file.url)
+        return Episode("", video.length, columns, location=file.url, schema=declare_pictures([self.key]))
 
     def accounts_for(self, own: Sequence[File], layout: str, others: Sequence[File]) -> bool:
         if layout == "npz":

@@ -1,0 +1,108 @@
+"""Saying what a dataset's files leave unsaid."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
+from math import inf
+from typing import Any, Literal
+
+from episodepipes.base.errors import DataError
+from episodepipes.chain.bases import Context
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.stage import A
+from episodepipes.chain.tables import EpisodeMap
+from episodepipes.core.column import held
+from episodepipes.core.episode import Episode, missing_key
+from episodepipes.core.origins import change_entries, note_origin, origin_of
+from episodepipes.core.renaming import find_keys, rename_keys
+from episodepipes.core.schema import Kind, Meaning, Role, Schema
+
+_OF_BATCHES = ("kind", "channels", "pixels")
+
+
+@dataclass(eq=False)
+class declare(EpisodeMap):
+    """Say what a key or a group of keys means, over what its format declares or its name suggests. No value changes.
+
+    The arguments are those of a `Meaning`, and any that are left out stay as they were. `fps` and `task` need no key:
+    they set every episode's meta of that name. After `collate`, it sets an entry's `kind`, `channels` and `pixels`.
+
+    >>> import episodepipes as ep
+    >>> episodes = ep.source([ep.Episode.from_arrays({"q": [[0.0, 1.5]]})])
+    >>> episode = (episodes | ep.declare("q", names=["pan", "lift"], unit="rad") | ep.declare(fps=30)).peek()
+    >>> episode.meaning("q"), float(episode.meta["fps"])
+    (Meaning(kind='vector', names=('pan', 'lift'), unit='rad'), 30.0)
+    """
+
+    key: str | Sequence[str] = ()
+    _: KW_ONLY
+    kind: Kind | None = None
+    role: Role | None = None
+    names: Sequence[str] | None = None
+    unit: str | None = None
+    rotations: Sequence[int] | None = None
+    channels: Literal["first", "last"] | None = None
+    pixels: tuple[float, float] | None = None
+    texts: Mapping[int, str] | Sequence[str] | None = None
+    following: str | None = None
+    fps: float | None = None
+    task: str | None = None
+
+    stepwise = True
+
+    def __post_init__(self) -> None:
+        self._keys = [self.key] if isinstance(self.key, str) else list(self.key)
+        plain = ("kind", "role", "names", "unit", "rotations", "channels", "pixels", "following")
+        texts = dict(enumerate(self.texts)) if isinstance(self.texts, Sequence) else self.texts
+        self._meaning = Meaning(texts=texts, **{name: getattr(self, name) for name in plain})
+        if self.fps is not None and not 0 < self.fps < inf:
+            raise ValueError(f"fps must be above 0, not {self.fps}.")
+        self._meta = {} if self.fps is None else {"fps": held(float(self.fps))}
+        if self.task is not None:
+            self._meta["task"] = held(self.task)
+        if bool(self._keys) != bool(self._meaning.known()) or not (self._keys or self._meta):
+            raise TypeError('declare takes a key and what it means, as in declare("q", unit="rad"); or fps= or task=.')
+
+    def __ror__(self, pipe: Pipe[A]) -> Pipe[A]:
+        return super().__ror__(pipe)  # type: ignore[operator, return-value]
+
+    def edit(self, episode: Episode) -> Episode:
+        keys = [key for name in self._keys for key in find_keys(episode, name)]
+        for key in keys:
+            self._check(episode, key)
+        episode = replace(episode, schema=episode.schema.amend(dict.fromkeys(keys, self._meaning)))
+        if not self._meta:
+            return episode
+        replaced = {*self._meta, "tasks"} if self.task is not None else set(self._meta)
+        episode = rename_keys(episode, {key: key for key in (*episode, *episode.meta) if key not in replaced})
+        schema = episode.schema if self.task is None else _with_task(episode.schema, self.task)
+        return replace(episode, meta_columns={**episode.meta_columns, **self._meta}, schema=schema)
+
+    def _check(self, episode: Episode, key: str) -> None:
+        if self.following and self.following not in episode:
+            raise missing_key(episode, self.following)
+        if self.names is None and not self.rotations:
+            return
+        shape = (episode[key] if key in episode else episode.meta_columns[key]).step_shape
+        size, padded = shape[-1] if shape else 1, episode.schema[key].mask is not None
+        if self.names is not None and (len(self.names) > size or (len(self.names) < size and not padded)):
+            raise DataError(f'{episode.location}: "{key}" has {size} elements, and is given {len(self.names)} names.')
+        if not all(0 <= place < size for place in self.rotations or ()):
+            raise DataError(f'{episode.location}: the rotations of "{key}" must be places from 0 to {size - 1}.')
+
+    def apply(self, item: Any, context: Context) -> Any:
+        if not isinstance(item, Mapping):
+            return super().apply(item, context)
+        said = self._meaning.known()
+        if self._meta or said.keys() - set(_OF_BATCHES):
+            raise TypeError("Of a batch, declare sets only kind, channels and pixels; put it before segment.")
+
+        def note(name: str) -> Any:
+            return lambda entry: note_origin(entry[...], replace(origin_of(name, entry), **said))
+
+        return change_entries(item, {name: note(name) for name in self._keys}, "declare")
+
+
+@lru_cache(256)
+def _with_task(schema: Schema, task: str) -> Schema:
+    return replace(schema, tasks=[task])

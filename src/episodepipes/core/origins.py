@@ -1,0 +1,76 @@
+"""Where a batch's entry came from, noted on its tensor.
+
+The batch stays a plain dict. A note follows its tensor into any other dict, and what a function computes has none.
+A note is plain data, so that `torch.load` takes a saved batch. An entry that its name describes in full gets none.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from episodepipes.base.errors import quoted
+from episodepipes.core.episode import flattened
+from episodepipes.core.schema import Kind
+
+T = TypeVar("T")
+NOTE = "episodepipes_origin"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The key that an entry was read from, and as much of its `Meaning` as the stages after `collate` ask for."""
+
+    key: str
+    next_of: str | None = None
+    """The key whose next values `key` holds."""
+    changed: bool = False
+    """Whether the values are another quantity than the key's: relative to a state, or a user's function of it."""
+    step_axes: int | None = None
+    stacked: int = 1
+    """How many steps lie along the first axis of one."""
+    kind: Kind | None = None
+    channels: Literal["first", "last"] | None = None
+    pixels: tuple[float, float] | None = None
+    mask: str | None = None
+    scaled_as: str | None = None
+    """The other key by whose statistics `normalize` has scaled it."""
+
+
+def origin_of(name: str, entry: object) -> Origin:
+    note = getattr(entry, NOTE, None)
+    return Origin(key=name) if note is None else Origin(**note)
+
+
+def note_origin(entry: T, origin: Origin) -> T:
+    """Note the origin on a tensor. Lists and NumPy's arrays take no note."""
+    if hasattr(entry, "__dict__"):
+        setattr(entry, NOTE, vars(origin))
+    return entry
+
+
+def copy_note(copy: T, original: object) -> T:
+    """Give a tensor's note to its copy, as on another device."""
+    if (note := getattr(original, NOTE, None)) is not None:
+        setattr(copy, NOTE, note)
+    return copy
+
+
+def entries_of(batch: object, stage: str) -> dict[str, Any]:
+    """A batch's entries, by their paths through nested dicts."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"{stage} takes batches, not {type(batch).__name__}; put it after collate.")
+    return dict(flattened(batch))
+
+
+def change_entries(batch: object, changes: Mapping[str, Callable[[Any], Any]], stage: str) -> dict[str, Any]:
+    """A new batch, with a function applied to each of some entries."""
+    present = entries_of(batch, stage)
+    if absent := [key for key in changes if key not in present]:
+        raise KeyError(f"{stage}: the batch has no {quoted(absent)}; it has {quoted(present)}.")
+
+    def rebuild(value: Any, path: str) -> Any:
+        if isinstance(value, Mapping):
+            return {key: rebuild(inner, f"{path}/{key}") for key, inner in value.items()}
+        return changes[path[1:]](value) if path[1:] in changes else value
+
+    return dict(rebuild(batch, ""))

@@ -1,0 +1,46 @@
+"""What a `Field` makes of its key's meaning."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from episodepipes.core.arrays import Layout
+from episodepipes.core.episode import Episode
+from episodepipes.core.field import Field
+from episodepipes.core.inference import infer, next_keys
+from episodepipes.core.origins import Origin
+from episodepipes.core.schema import UNKNOWN
+from episodepipes.transforms import channels_first, channels_last, flip_channels, resize, scale_pixels
+
+
+def trace_origin(name: str, field: Field, episode: Episode, layout: Layout) -> dict[str, Any] | None:
+    """The note for the entry `name`, whose steps have this layout. None for text, and a vector that is just its key."""
+    transforms = field.transform if isinstance(field.transform, list | tuple) else [field.transform]
+    meaning = episode.schema[field.key]
+    changed = field.relative_to is not None
+    for transform in transforms:
+        if transform is channels_first or transform is channels_last:
+            meaning = replace(meaning, channels="first" if transform is channels_first else "last")
+        elif isinstance(transform, scale_pixels):
+            meaning = replace(meaning, pixels=(transform.low, transform.high))
+        elif not (transform is flip_channels or isinstance(transform, resize)):
+            meaning, changed = UNKNOWN, True
+    meaning = infer(field.key, meaning, layout)
+    pairs = next_keys(episode.schema, episode.keys())
+    next_of = next((key for key, following in pairs.items() if following == field.key), None)
+    one_vector = len(layout.shape) < 2 and not (layout.shape and np.ndim(field.offsets))
+    if layout.dtype.hasobject or (name == field.key and one_vector and not (changed or next_of or meaning.mask)):
+        return None
+    origin = Origin(
+        key=field.key,
+        next_of=next_of,
+        changed=changed,
+        step_axes=len(layout.shape),
+        stacked=np.size(field.offsets) if field.stack else 1,
+        kind=meaning.kind,
+        channels=meaning.channels,
+        pixels=meaning.pixels,
+        mask=meaning.mask or None,
+    )
+    return vars(origin)
