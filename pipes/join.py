@@ -15,6 +15,7 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.rows import INDEX, Rows
 from episodepipes.core.slices import Extent, sliced, untrimmed_extent, unwrap
 from episodepipes.formats.video.columns import FramesColumn
@@ -129,6 +130,9 @@ class join(Opener[Episode]):
         if self.align != "end" and not self.as_trimmed:
             ours, theirs = self._count_lost_frames(episode, ours, partner, theirs)
         alike = ours.start == theirs.start and len(episode) == len(partner)
+        if not alike and self.max_cut < 1:
+            _refuse_other_rate(episode, ours, theirs, lengths)
+            _refuse_other_rate(partner, theirs, ours, lengths)
         if self.align == "end" or not alike:
             self._check_lengths(ours, theirs, lengths)
         ahead = ours.start - theirs.start  # of the partner's row for the episode's first
@@ -181,6 +185,20 @@ class join(Opener[Episode]):
             raise DataError(
                 f"{lengths}, and only one has a final row, so their ends are in doubt; if no row is missing, "
                 'pass align="exact".'
+            )
+
+
+def _refuse_other_rate(episode: Episode, own: Extent, other: Extent, lengths: str) -> None:
+    """Refuse an episode whose rows were picked anew, if the other's length suits the rows that it had before."""
+    for column in episode.columns.values():
+        *_, picked = unwrap(column)
+        if not isinstance(picked, Rows) or isinstance(picked, LazyColumn):
+            continue
+        if abs(len(picked.base) - other.rows) < abs(own.rows - other.rows):
+            raise DataError(
+                f"{lengths}. {episode.location} had {len(picked.base)} rows before its rate changed, so the other "
+                "seems to have that old rate. Put join before resample() or subsample(), or pass max_cut=1 if the "
+                "rates agree."
             )
 
 

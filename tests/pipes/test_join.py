@@ -187,3 +187,12 @@ def test_wrong_arguments():
             ep.join(".csv", ep.read_table(), **options)
     with pytest.raises(TypeError, match="needs a reader"):
         ep.join(".csv", ep.read_table)
+
+
+@pytest.mark.parametrize("align", ["exact", "start", "end"])
+def test_a_partner_at_the_rate_from_before_resample_is_refused(tmp_path, align):
+    slower, table = ep.resample(8, source=10), ep.read_table()
+    for stages in slower | ep.join(".csv", table, align=align), ep.join(".csv", table | slower, align=align):
+        with pytest.raises(ep.DataError, match="Put join before resample"):
+            list(pair(tmp_path, 20, 20) | stages)
+    assert len((pair(tmp_path, 20, 17) | slower | ep.join(".csv", table, align="start")).peek()) == 16

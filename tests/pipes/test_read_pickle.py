@@ -4,6 +4,7 @@ import json
 import pickle
 from collections import deque
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -66,6 +67,8 @@ def test_other_holders_of_steps(tmp_path):
         ({"obs": np.zeros(7), "action": np.zeros(7), "terminated": False}, [(3, 7)]),
         ({"obs": np.zeros((1, 9)), "action": np.zeros((1, 7)), "reward": np.zeros(1)}, [(3, 1, 7)]),
         ({"obs": np.zeros(9), "action": np.zeros((4, 7)), "rewards": 0.0}, [(3, 4, 7)]),
+        ({"image": np.zeros((64, 64, 3), "u1"), "qpos": np.zeros(7), "action": np.zeros(7), "time": 0.1}, [(3, 7)]),
+        ({"image": np.zeros((3, 64, 64)), "observation": np.zeros(7), "action": np.zeros(7)}, [(3, 7)]),
         ({"obs": np.zeros((7, 2)), "action": np.zeros(7)}, [(7,)] * 3),
         ({"obs": np.zeros((8, 2)), "action": np.zeros(7, int), "terminal": True}, [(7,)] * 3),
         ({"obs": np.zeros(7), "action": np.zeros(7), "rews": np.zeros(7), "done": True}, [(7,)] * 3),
@@ -81,6 +84,30 @@ def test_shapes_that_fit_both_are_asked_about(tmp_path):
     with pytest.raises(ep.DataError, match='items="steps"'):
         shapes(path)
     assert (shapes(path, items="steps"), shapes(path, items="episodes")) == ([(3, 7)], [(7,)] * 3)
+
+
+def test_steps_with_no_usual_name(tmp_path):
+    step = {"joint_positions": np.zeros(7), "control": np.zeros(7)}
+    assert shapes(saved(tmp_path, [step | {"wrist_rgb": np.zeros((48, 64, 3), "u1")}] * 5), "control") == [(5, 7)]
+    with pytest.raises(ep.DataError, match='items="steps"'):
+        shapes(path := saved(tmp_path, [step | {"force": np.zeros(3)}] * 5))
+    assert shapes(path, "control", length_from="control") == [(7,)] * 5
+
+
+@pytest.mark.parametrize("suffix", ["pkl", "pt", "npz", "h5"])
+@pytest.mark.parametrize(("name", "lengths"), [("demo_", [4] * 11), ("Trajectory", [3, 5]), ("ep-", [3, 5])])
+def test_an_entry_for_each_episode(tmp_path, suffix, name, lengths):
+    array = torch.zeros if suffix == "pt" else np.zeros
+    groups = {f"{name}{k}": {"obs": array((n + 1, 3)), "action": array((n, 2)) + k} for k, n in enumerate(lengths)}
+    paths = {f"{group}/{key}": value for group, arrays in groups.items() for key, value in arrays.items()}
+    if suffix == "npz":
+        np.savez(tmp_path / "a.npz", **paths)
+    elif suffix == "h5":
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file.update(paths)
+    else:
+        saved(tmp_path, groups, suffix)
+    assert [(len(e), e["action"][0][0]) for e in ep.open_dataset(tmp_path)] == [(n, k) for k, n in enumerate(lengths)]
 
 
 @pytest.mark.parametrize(("suffix", "array"), [("pkl", np.array), ("pt", torch.tensor)])

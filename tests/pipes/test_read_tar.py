@@ -127,6 +127,25 @@ def test_frames_come_oldest_first(tmp_path, oldest_first):
     assert column[:][:, 0, 0, 0].tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("{t:03}.cam{c}", "cam{c}"),
+        ("{t}_cam{c}", "cam{c}"),
+        ("{t:03}.image", "image"),
+        ("step{t}_wrist", "step_wrist"),
+        ("frame_{t:02}.d435_{c}", "frame.d435_{c}"),
+        ("cam_{c}_{t}", "cam_{c}"),
+    ],
+)
+def test_the_number_of_a_frame_may_be_anywhere_in_its_name(tmp_path, name, key):
+    frames = {f"a.{name.format(t=t, c=c)}.png": png(t) for t in range(3) for c in range(4)}
+    stills = {f"a.cam{c}_goal.png": png(9) for c in range(2)}
+    episode = packed(tmp_path / "0.tar", {**frames, **stills, "a.action.npy": npy(np.zeros((3, 2)))}).peek()
+    assert set(episode) == {"action", *(key.format(c=c) for c in range(4))} and len(episode.meta) == 2
+    assert episode[key.format(c=1)][:][:, 0, 0, 0].tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize(("names", "message"), [(["t-2", "t-1"], "minus or a separator"), (["1", "01"], "one number")])
 def test_frames_of_no_clear_order_are_refused(tmp_path, names, message):
     members = {f"a.{name}.png": png(0) for name in names} | {"a.action.npy": npy(X)}

@@ -17,6 +17,8 @@ from episodepipes.extending import (
     natural,
     quoted,
 )
+from episodepipes.formats.common.episode_names import find_episode_names
+from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.common.pictures import JPEG_START, Pictures
 from episodepipes.formats.common.stored import Stored
 from episodepipes.formats.hdf5.access import opened
@@ -118,6 +120,23 @@ class Convention(NamedTuple):
     """Those of `read_hdf5`."""
 
 
+def _find_numbered_groups(root: h5py.File) -> Convention | None:
+    """Look for a group for each episode, at the top or in one of the usual groups. The actions give the length."""
+    if length_key(root):
+        return None
+    for folder in ("", "data/", "episodes/", "demos/", "trajectories/"):
+        parent = root.get(folder or "/")
+        names = find_episode_names(parent) if isinstance(parent, h5py.Group) else []
+        if not names or not isinstance(first := parent[names[0]], h5py.Group):
+            continue
+        word, lead = names[0].rstrip("0123456789"), length_key(first)
+        if word or lead:  # bare numbers may as well be those of cameras
+            lengths = {"length_from": lead} if lead and getattr(first[lead], "shape", ()) else {}
+            title = "ManiSkill" if folder + word == "traj_" else "HDF5, with a group for each episode"
+            return Convention(title, {"episodes": f"{folder}{word}{{episode}}", **lengths})
+    return None
+
+
 def tell_convention(file: File, guessing: bool) -> Convention | None:
     """Tell from the names of a file's groups who wrote it."""
     with opened(file) as root:
@@ -125,9 +144,8 @@ def tell_convention(file: File, guessing: bool) -> Convention | None:
             return Convention("robomimic", {"episodes": "data/demo_{episode}"})
         if any(re.fullmatch(r"episode_\d+", name) for name in root):
             return Convention("Minari", {"episodes": "episode_{episode}"})
-        if guessing and (first := next((name for name in root if re.fullmatch(r"traj_\d+", name)), None)):
-            lengths = {"length_from": "actions"} if isinstance(root[first].get("actions"), h5py.Dataset) else {}
-            return Convention("ManiSkill", {"episodes": "traj_{episode}", **lengths})
+        if guessing and (convention := _find_numbered_groups(root)):
+            return convention
         if "frame_0_x" in root:
             keys = {"frame_bgr": "frame_{step}_x", "action": "frame_{step}_y"}
             return Convention("DIAMOND's recordings", {"keys": keys})

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from episodepipes.extending import DataError, Episode, File, flattened, lists_of_names, one_of, quoted
+from episodepipes.extending import DataError, Episode, File, flattened, lists_of_names, natural, one_of, quoted
 from episodepipes.formats.common import pickles
+from episodepipes.formats.common.episode_names import find_episode_names
 from episodepipes.formats.common.errors import check_claim, naming
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, keys_in_groups, length_key
@@ -71,17 +72,25 @@ class EpisodeLists(NamedArrays):
         if isinstance(value, np.ndarray) and value.dtype.hasobject:
             value = value.tolist()
         if isinstance(value, Mapping):
-            if (key := _find_inner_list(value)) is None:
+            if (key := _find_inner_list(value)) is not None:
+                keys, episodes = [key], self._list_episodes(value[key], store)
+            elif keys := _find_episode_keys(value):
+                entries = [value[key] for key in keys]
+                named = not str(keys[0]).isdecimal() and all(isinstance(entry, Mapping) for entry in entries)
+                episodes = entries if named else self._list_episodes(entries, store)
+            else:
                 return [value]
-            notes = {name: entry for name, entry in value.items() if name != key}
-            return [{**notes, **episode} for episode in self._list_episodes(value[key], store)]
+            notes = {name: value[name] for name in sorted(value.keys() - set(keys), key=list(value).index)}
+            return [{**notes, **episode} for episode in episodes]
         if not isinstance(value, list | tuple):
             raise DataError(
                 f"it holds a {type(value).__name__}, where a list of episodes or a dict of arrays is needed"
             )
         items = list(map(self._name_parts, value))
         if items and all(isinstance(item, Mapping) for item in items):
-            kind = self.items or tell_items(items, lambda values: store("", values).column(per_step=True)[:])
+            kind = self.items or tell_items(
+                items, lambda values: store("", values).column(per_step=True)[:], bool(self.length_from or self.meta)
+            )
             return [_transpose(items)] if kind == "steps" else items
         return [item if isinstance(item, Mapping) else _transpose(list(map(self._name_step, item))) for item in items]
 
@@ -113,7 +122,9 @@ class EpisodeLists(NamedArrays):
         if file.name.lower().endswith((".pt", ".pth")):
             return self._from_torch(file)
         if file.name.lower().endswith(".npz"):
-            if (array := _only_objects(file, self.max_bytes)) is None:
+            if groups := _group_arrays(arrays := read_arrays(file, list, self.max_bytes, False)):
+                return groups, lambda _, array: array
+            if (array := _only_objects(arrays)) is None:
                 raise DataError(f"{file}: holds no list of episodes, as one array of objects; use read_npz().")
             return array.values().tolist(), lambda _, value: in_memory(value)
         with naming(file):
@@ -138,10 +149,19 @@ def holds_list(file: File) -> bool:
     if not file.name.lower().endswith(".npz"):
         with file.headers_kept():
             value = torch_pickle.load(file, 2**62)[0]
-        return isinstance(value, list | tuple) or (isinstance(value, Mapping) and _find_inner_list(value) is not None)
+        if isinstance(value, Mapping):
+            return _find_inner_list(value) is not None or bool(_find_episode_keys(value))
+        return isinstance(value, list | tuple)
     with file.headers_kept():
-        array = _only_objects(file, 2**62)
-    return array is not None and _starts_with_steps(array.values().tolist())
+        arrays = read_arrays(file, _choose_telling_keys, 2**62, False)
+    if (array := _only_objects(arrays)) is not None:
+        return _starts_with_steps(array.values().tolist())
+    return len(arrays) > 2 and bool(_group_arrays(arrays))
+
+
+def _choose_telling_keys(keys: list[str]) -> list[str]:
+    """Two keys show whether an npz has just one. More headers are read only if groups are named like episodes."""
+    return keys if find_episode_names(key.partition("/")[0] for key in keys) else keys[:2]
 
 
 def _starts_with_steps(value: Any) -> bool:
@@ -163,6 +183,31 @@ def _find_inner_list(entries: Mapping[Any, Any]) -> Any:
     return lists[0] if keys_in_groups(ACTIONS, list(map(str, entries[lists[0]][0]))) else None
 
 
+def _find_episode_keys(entries: Mapping[Any, Any]) -> list[Any]:
+    """The keys of a dict's episodes, in order, as in `{"demo_0": {...}, "demo_1": {...}}`."""
+    by_name = {str(key): key for key in entries}
+    keys = [by_name[name] for name in sorted(find_episode_names(by_name), key=natural)]
+    for key in keys:
+        entry = entries[key]
+        first = entry[0] if isinstance(entry, list) and entry else entry
+        if not isinstance(first, Mapping) or (str(key).isdecimal() and length_key(map(str, first)) is None):
+            return []
+    return keys
+
+
+def _group_arrays(arrays: Mapping[str, NpzArray]) -> dict[str, Any] | None:
+    """An npz's arrays as a dict with a dict for each episode, if they are named like "demo_0/action"."""
+    names = {name for name in find_episode_names(key.partition("/")[0] for key in arrays) if not name.isdecimal()}
+    groups: dict[str, Any] = {}
+    for key, array in arrays.items():
+        name, _, rest = key.partition("/")
+        if name in names and rest:
+            groups.setdefault(name, {})[rest] = array
+        else:
+            groups[key] = array
+    return groups if _find_episode_keys(groups) else None
+
+
 def suggest_names(argument: str, step: Sequence[Any]) -> str:
     """The argument that names the parts of a step, as a message shows it."""
     usual = ["observation", "action", "reward", "next_observation", "done"]
@@ -171,9 +216,9 @@ def suggest_names(argument: str, step: Sequence[Any]) -> str:
     return f'their names in order, as in {argument}=["observation", "action", ...]'
 
 
-def _only_objects(file: File, max_bytes: int) -> NpzArray | None:
+def _only_objects(arrays: Mapping[str, NpzArray]) -> NpzArray | None:
     """The npz's array, if it has just one, and that is of objects."""
-    first, *others = read_arrays(file, lambda keys: keys[:2], max_bytes, False).values()
+    first, *others = arrays.values()
     return first if first.header.dtype.hasobject and not others else None
 
 

@@ -9,13 +9,17 @@ from episodepipes.extending import Array, DataError, flattened, keys_named
 from episodepipes.formats.common.named_arrays import keys_in_groups, length_key
 from episodepipes.formats.usual_names import ACTIONS, END_FLAGS, OBSERVATIONS, REWARDS
 
+_LEAST_SIDE = 16  # of a picture that is not known by its dtype
 _ASK = 'pass items="steps" if each is one step, or items="episodes"'
 
 
-def tell_items(items: Sequence[Mapping[str, Any]], stack: Callable[[list[Any]], Array]) -> Literal["steps", "episodes"]:
+def tell_items(
+    items: Sequence[Mapping[str, Any]], stack: Callable[[list[Any]], Array], sorted_out: bool
+) -> Literal["steps", "episodes"]:
     """What the items are, by the shapes of their actions, rewards, flags and observations. Raise if those fit both.
 
-    `stack` makes one array of some items' values, which may be tensors that are still in the file.
+    `stack` makes one array of some items' values, which may be tensors that are still in the file. `sorted_out` says
+    that the user has told which keys are per step.
     """
     rows = [dict(flattened(item)) for item in items]
     shapes = {key: _find_shape(value) for key, value in rows[0].items()}
@@ -24,7 +28,9 @@ def tell_items(items: Sequence[Mapping[str, Any]], stack: Callable[[list[Any]], 
     action = max(actions, key=lambda key: len(shapes[key])) if actions else length_key(shapes)
     if action is None:
         is_step = not any(shapes.values()) or (bool(signals) and not any(shapes[key] for key in signals))
-        return "steps" if is_step and not _lengths_differ(rows, shapes) else "episodes"
+        if _lengths_differ(rows, shapes):
+            return "episodes"
+        return "steps" if is_step or (not sorted_out and _lacks_time_axis(rows, shapes)) else "episodes"
     if not shapes[action]:
         return "steps"
     if _lengths_differ(rows, [action]):
@@ -36,6 +42,29 @@ def tell_items(items: Sequence[Mapping[str, Any]], stack: Callable[[list[Any]], 
             _refuse_inner_ends(rows, stack)
         return "episodes"
     return "steps" if _is_one_action(action, rows, shapes, bool(signals)) else "episodes"
+
+
+def _lacks_time_axis(rows: list[dict[str, Any]], shapes: dict[str, tuple[int, ...]]) -> bool:
+    """For items with no known key: whether their arrays share no first axis. Raise unless a picture shows why."""
+    firsts = {shape[0] for shape in shapes.values() if shape}
+    if len(rows) == 1 or max(firsts) - min(firsts) <= 1:
+        return False
+    if any(map(_is_picture, rows[0].values())) and max(map(len, shapes.values())) == 3:
+        return True
+    raise DataError(
+        f"the arrays in each item of its list have {min(firsts)} to {max(firsts)} rows; "
+        'pass items="steps" if each item is one step, or else length_from= with a key that is per step'
+    )
+
+
+def _is_picture(value: Any) -> bool:
+    """Whether a value is one colour picture, as opposed to several grey ones or to the steps of an episode."""
+    shape = _find_shape(value)
+    if len(shape) != 3:
+        return False
+    if shape[-1] in (3, 4):
+        return bool(getattr(value, "dtype", None) == np.uint8) or min(shape[:2]) >= _LEAST_SIDE
+    return shape[0] == 3 and min(shape[1:]) >= _LEAST_SIDE
 
 
 def _is_one_action(
@@ -50,6 +79,8 @@ def _is_one_action(
     if len(shapes[action]) > 1:  # a chunk of actions, or those of an episode
         return signalled and bool(seen) and not fitting
     has_time_axis = len(fitting) == len(seen) and any(len(shape) > 1 for shape in fitting)
+    if len(rows) > 1 and not whole and not has_time_axis and any(_is_picture(rows[0][key]) for key in others):
+        return True
     if signalled:
         return not (whole and has_time_axis)
     if len(rows) == 1 or has_time_axis:

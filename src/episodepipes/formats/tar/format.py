@@ -16,8 +16,10 @@ from episodepipes.formats.tar.members import Timed, contents, key_of, listed
 TarSample = tuple[str, list[tuple[str, int, int]]]
 """A name, and each of its members' field, start and size."""
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
-_FRAME = re.compile(r"(?P<key>.*?)(?P<number>[._-]?[-+]?\d+)\.\w+")
-_OFFSET_FROM_T = re.compile(r"(.*[._-])?t-(0|[1-9]\d*)\.\w+", re.IGNORECASE)
+_NUMBER = re.compile(r"([._-]?[-+]?\d+)")
+_OF_TIME = re.compile(r"(.*[\W_])?(step|frame|time|t|f|image|img)?", re.IGNORECASE)
+_OF_A_CAMERA = re.compile(r".*(cam|camera|view)", re.IGNORECASE)
+_OFFSET_FROM_T = re.compile(r"(.*[._-])?t-(0|[1-9]\d*)(\D.*)?\.\w+", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -30,7 +32,7 @@ class Tar(NamedArrays):
         return {}
 
     def open(self, file: File) -> EpisodeTable:
-        title = f"tar 2 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
+        title = f"tar 3 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
         if (kept := file.recall(title)) is not None:
             samples, lengths = json.loads(zlib.decompress(kept))
             shard = _OpenTar(self, file, samples)
@@ -83,11 +85,32 @@ def _samples(members: Iterable[tuple[str, int, int]]) -> list[TarSample]:
 
 def _group_frames(fields: Iterable[str]) -> dict[str, dict[str, str]]:
     """The pictures that are frames, such as "wrist_001.jpg", by key. Each has its number, with what leads it."""
+    alike: dict[tuple[str, ...], dict[str, list[str]]] = {}
+    for field in sorted(filter(PICTURE.search, fields), key=natural):
+        parts = _NUMBER.split(field.rpartition(".")[0])  # texts, with a number between each two
+        alike.setdefault(tuple(parts[::2]), {})[field] = parts
     groups: dict[str, dict[str, str]] = {}
-    for field in sorted(fields, key=natural):
-        if PICTURE.search(field) and (found := _FRAME.fullmatch(field)):
-            groups.setdefault(found["key"] or "image", {})[field] = found["number"]
+    for names in alike.values():
+        if (place := _find_time(list(names.values()))) is not None:
+            for field, parts in names.items():
+                key = "".join(parts[:place] + parts[place + 1 :]).lstrip("._-")
+                groups.setdefault(key or "image", {})[field] = parts[place]
     return groups
+
+
+def _find_time(names: list[list[str]]) -> int | None:
+    """The place of the number that counts frames, among the parts of names that differ only in their numbers."""
+    ranks = {}
+    for place in range(1, len(names[0]), 2):
+        before, numbers = names[0][place - 1], {parts[place] for parts in names}
+        digits = {number.lstrip("._-+") for number in numbers}
+        padded = any(len(number) > 1 and number.startswith("0") for number in digits)
+        of_camera = bool(_OF_A_CAMERA.fullmatch(before)) and max(map(len, digits)) < 3
+        apart = not numbers & digits or bool(_OF_TIME.fullmatch(before))
+        ends_name = place == len(names[0]) - 2 and not names[0][-1]
+        if ends_name or (not of_camera and (padded or (apart and len(numbers) > 1))):
+            ranks[place] = not of_camera, len(numbers) > 1, padded, len(numbers), place
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
 def _order_frames(frames: Mapping[str, str], location: str) -> list[str]:

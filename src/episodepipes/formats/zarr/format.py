@@ -21,6 +21,7 @@ from episodepipes.extending import (
     natural,
     one_of,
 )
+from episodepipes.formats.common.episode_names import EPISODE_WORD
 from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, length_key
@@ -31,8 +32,8 @@ from episodepipes.formats.zarr.finding import ENDS, find_groups, find_members, p
 from episodepipes.formats.zarr.metadata import Described, described
 from episodepipes.formats.zarr.stores import InFolder, InZip, ZarrStore
 
-_EPISODE = re.compile(r"(episodes/)?((episode|ep|demo|traj)_?)?\d+(?=/)")
-_NAMED_EPISODE = re.compile(r"(.*?/)??((episode|ep|demo|traj)_?\d+|episodes/\d+)(?=/)")
+_EPISODE = re.compile(rf"(episodes/)?({EPISODE_WORD})?\d+(?=/)")
+_NAMED_EPISODE = re.compile(rf"(.*?/)??({EPISODE_WORD}\d+|episodes/\d+)(?=/)")
 """An episode's group at any depth, or beside other arrays. A bare number could there be a camera's."""
 _MISSING = "it is missing"
 _MISSING_OR_FILL = (
@@ -107,6 +108,8 @@ class Zarr(NamedArrays):
         once = [key for key in arrays if not paths.get(key, "").startswith(f"{prefix}data/")]
         location, id = (f"{name}/{prefix}".rstrip("/") for name in (store.url, store.id))
         whole, ends = self._make_episode(location, arrays, once, id=id), listed.column(per_step=False)[0]
+        if ends.dtype == bool and ends.shape == (len(whole),):  # a flag for each step
+            ends = np.union1d(np.flatnonzero(ends) + 1, len(whole))
         if (
             ends.ndim != 1
             or ends.dtype.kind not in "iu"
