@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, Literal
 
 from episodepipes.base.errors import at_least, one_of
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Context, Site
 from episodepipes.core.inference import channel_axis, infer_channels
 from episodepipes.core.origins import change_entries, copy_note, origin_of
 from episodepipes.libraries import torch
@@ -75,7 +76,7 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
                 f'width. Add ep.declare("{key}", channels="last"), or "first" if it ends in height and width.'
             )
         row_axis, axis = int(self.time_first), channel_axis(pictures.shape, channels)
-        seeds = context._row_seeds_(pictures.shape[row_axis]).tolist()
+        seeds = Site.of(context).draw_row_seeds(pictures.shape[row_axis]).tolist()
         return copy_note(self._augment_rows(self.transform, pictures, seeds, row_axis, axis), pictures)
 
 

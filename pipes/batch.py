@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from episodepipes.base.errors import at_least
-from episodepipes.chain.link import Place, Rows, Traits
+from episodepipes.chain.fingerprint import mark_of
+from episodepipes.chain.link import BatchRows, Place
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.windows import Items, Windows
@@ -34,21 +36,17 @@ class batch(Stage[Any, list[Any]]):
     _: KW_ONLY
     drop_last: bool = False
 
-    _keeps_position_ = True
-
     def __post_init__(self) -> None:
         at_least(1, size=self.size)
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[list[T]]:
         return super().__ror__(pipe)
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         return replace(upstream, catalogue=False, windows=False, weight=upstream.weight * self.size)
 
-    def _rows_(self, rows: Rows) -> Rows:
-        return Rows(int(self.size), rows.ranks)
-
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _open_(self, place: Place, start: int) -> View:
+        upstream = place.upstream(start, rows=BatchRows(int(self.size), place.rows.ranks))
         size, total = int(self.size), upstream.size
         least = size if self.drop_last else 1
 
@@ -71,7 +69,7 @@ class batch(Stage[Any, list[Any]]):
             size=None if total is None else (total + size - least) // size,
             origin=lambda positions: upstream.origin(positions * size),
             reached=lambda count: upstream.reached(count * size),
-            grouping=(*upstream.grouping, f"batch({size}, drop_last={self.drop_last})"),
+            grouping=(*upstream.grouping, mark_of("batch", {"size": size, "drop_last": self.drop_last})),
             row_spacing=0 if upstream.row_spacing else upstream.world_size,
             groups=None,
         )

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from episodepipes.base.errors import at_least, lists_of_names, one_of
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Context
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
 from episodepipes.formats.common.stored import RangeColumn
@@ -37,7 +38,6 @@ class cache(Map[Episode, Episode]):
     quality: int = 90
 
     constant = True
-    _any_thread_ = True
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)

@@ -16,8 +16,10 @@ import numpy as np
 from episodepipes.base.errors import DataError, at_least, quoted
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import Session, Workspace, count
-from episodepipes.chain.bases import Context, Executor, Map
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.bases import Executor, Map, map_view
+from episodepipes.chain.context import Context, Site
+from episodepipes.chain.link import Place
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.blocks.batch import BatchCache
@@ -39,7 +41,7 @@ from episodepipes.reading.batches import (
 from episodepipes.reading.key import Request
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.reading.review import Findings, Review
-from episodepipes.runtime.job import Job, Merger, later
+from episodepipes.runtime.job import Job, later
 from episodepipes.runtime.lookahead import Upcoming
 from episodepipes.storage.remote.store import any_remote
 from episodepipes.tensors.values import import_torch
@@ -97,9 +99,9 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         self._masks = self.mask is not None or any(field.mask for field in named)
         if self.max_errors and not self._masks:
             raise ValueError("max_errors masks failed rows, so the batch needs a mask.")
-        self._release_()
+        self._release()
 
-    def _release_(self) -> None:
+    def _release(self) -> None:
         self._kept = PerProcess(partial(Kept, self.cache_bytes))
 
     def _named(self, fields: Sequence[str | Field] | Mapping[str, str | Field]) -> dict[str, Field]:
@@ -118,24 +120,27 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             )
         return dict(zip(names, made, strict=True))
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         if self._draws_other_episodes(upstream) and upstream.tables == "none":
             raise TypeError(
                 "Goal(other=) draws from all episodes, and these windows are not cut from one list of them. Put "
                 "segment or sample straight after the stages that choose the episodes, and shuffle, shuffle_buffer "
                 "and repeat after that."
             )
-        return super()._traits_(upstream, depth)
+        return super()._traits_(upstream)
 
     def _draws_other_episodes(self, upstream: Traits) -> bool:
         """Whether a goal needs the table of all episodes. A buffer draws the other episodes itself."""
         named = self._fields.named.values() if self._fields else ()
         return upstream.live is None and any(field.goal and field.goal.other for field in named)
 
-    def _hides_(self, unseen: bool = True) -> bool:
+    @property
+    def _takes_windows(self) -> bool:
+        """Whether `apply` is this class's own, so that no user's code needs a batch to be a list."""
         return type(self).apply is collate.apply
 
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _open_(self, place: Place, start: int) -> View:
+        upstream, place.link.release = place.upstream(start, unseen=self._takes_windows, rows=place.rows), self._release
         run, home, lists = place.run, upstream.table, upstream.get
         if place.link.token not in run.listeners:
             review = run.listeners[place.link.token] = Review(run.skip, run.meter, self.max_errors, self.cache_bytes)
@@ -148,18 +153,15 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
 
         needs_home = self._draws_other_episodes(place.link.incoming)
         over_home = partial(_only_over if needs_home else _over, home)
-        if needs_home or (home is not None and self._hides_()):
+        if needs_home or (home is not None and self._takes_windows):
             upstream = replace(upstream, get=get)
-        batches = replace(super()._view_(upstream, place), table=None)
+        batches = replace(map_view(self, upstream, place, self if self._takes_windows else None), table=None)
         if (live := place.link.incoming.live) is not None and self.segment_id is not None:
             batches = live.feed(()).note_ids(batches, place, self.segment_id)
         return batches
 
     def apply(self, item: Sequence[Segment | Episode] | Windows, context: Context) -> Batch:
-        return self._batches(_windows(item), [context], type(item) is Windows)[0]
-
-    def _merger_(self) -> Merger | None:
-        return self if self._hides_() else None
+        return self._batches(_windows(item), [Site.of(context)], type(item) is Windows)[0]
 
     def _room_(self) -> int:
         return self._kept.get().room
@@ -175,20 +177,20 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             batches = self._batches(Windows.joined([job.item for job in alike]), [job[2][1] for job in alike], True)
         else:
             batches = [self.apply(first, context)]
-        count(("job", context._where_[0]), perf_counter() - began)
+        count(("job", context.link), perf_counter() - began)
         return batches
 
-    def _batches(self, windows: Windows, contexts: list[Context], recurs: bool) -> list[Batch]:
+    def _batches(self, windows: Windows, contexts: list[Site], recurs: bool) -> list[Batch]:
         """Several are made as one, and cut apart. `recurs` says whether later ones will have the same table."""
         context, batches, seeds = contexts[0], len(contexts), None
-        (link, pass_, scattered), kept, began = context._where_, self._kept.get(), perf_counter()
+        link, pass_, kept, began = context.link, context.pass_, self._kept.get(), perf_counter()
         if self._fields and self._fields.goals:
-            seeds = np.concatenate([each._row_seeds_(len(windows) // batches) for each in contexts])
+            seeds = np.concatenate([each.draw_row_seeds(len(windows) // batches) for each in contexts])
         with Session.current() as session:
             workspace = session._workspace_
             assert workspace is not None
             keys = kept.keys(windows.table, recurs)
-            reading = kept.reading(workspace, scattered, turn=(context.epoch, pass_))
+            reading = kept.reading(workspace, context.scattered, turn=(context.epoch, pass_))
             read = partial(self._read, keys, reading, session)
             with reading.active(), planned_on_miss(self._fields, windows, workspace):
                 (plan, entries, layouts), failures = self._surviving(

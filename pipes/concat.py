@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.chain.bases import summary
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.fingerprint import Mark, mark_of, summarise
+from episodepipes.chain.link import Place
 from episodepipes.chain.stage import Stage
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs
@@ -34,28 +35,26 @@ class concat(Stage[Episode, Episode]):
 
     shifted: Mapping[str, tuple[str, Offsets]] = field(default_factory=dict)
 
-    _stepwise_ = True
+    stepwise = True
 
     def __post_init__(self) -> None:
         for name, pair in self.shifted.items():
             if isinstance(pair, str) or len(pair) != 2 or np.asarray(pair[1]).dtype.kind != "i" or np.max(pair[1]) > 1:
                 raise ValueError(f'shifted["{name}"] must be a key, and an offset or a list of offsets of at most 1.')
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        self._need_index_(upstream)
-        return replace(self._recounted_(upstream), joined=True)
+    def _traits_(self, upstream: Traits) -> Traits:
+        upstream.check_index(self._name_)
+        return replace(upstream.as_recounted(self._name_), joined=True)
 
     def _open_(self, place: Place, start: int) -> View:
         if (live := place.link.traits.live) is not None and live.stages == (self,):
-            return NOTHING.listing("concat of a ReplayBuffer", live.feed(live.stages, place).episodes()).resumed(start)
-        return super()._open_(place, start)
-
-    def _view_(self, upstream: View, place: Place) -> View:
+            return NOTHING.listing(mark_of("concat"), live.feed(live.stages, place).episodes()).resumed(start)
+        upstream = place.upstream()
         whole, mark = place.once(lambda: self._joined([expect_episode(item, self) for item in place.values(upstream)]))
-        return upstream.listing(mark, [whole])
+        return upstream.listing(mark, [whole]).resumed(start)
 
-    def _joined(self, episodes: list[Episode]) -> tuple[Episode, str]:
-        mark = f"concat of {summary(episodes, np.empty(0, np.int64))}"
+    def _joined(self, episodes: list[Episode]) -> tuple[Episode, Mark]:
+        mark = mark_of("concat", **summarise(episodes))
         if not (episodes := [episode for episode in episodes if len(episode)]):
             raise DataError("No step reached concat: the stages before it left none.")
         for episode in episodes:

@@ -1,37 +1,18 @@
 """The episodes of a file that holds many as one."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, lists_of_names
-from episodepipes.chain.stage import Stage
+from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.cutting import cut_up, rows_of
-from episodepipes.core.episode import Episode, Several, expect_episode
+from episodepipes.core.episode import Episode
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.flat.boundaries import Stretches, read_flags
-from episodepipes.pipes.opening import Opener
-from episodepipes.pipes.read import OneByOne
-
-
-class Divider(Opener[Episode]):
-    """A stage that makes several episodes of each."""
-
-    @abstractmethod
-    def _table(self, episode: Episode) -> EpisodeTable: ...
-
-    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        return *super()._parts_(), OneByOne(self._name_)
-
-    def _episode(self, item: Episode) -> Several:
-        episode = expect_episode(item, self)
-        file, place = divmod(episode.number, 2**32)  # one that is itself of many must make room for the pieces' numbers
-        return Several(self._table(episode), 2**30 + (file * 2**20 + place) % 2**30 if file > 0 else episode.number)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from math import inf
 from typing import Any, Literal
 
 from episodepipes.base.errors import DataError
-from episodepipes.chain.bases import Context
+from episodepipes.chain.context import Context
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import A
 from episodepipes.chain.tables import EpisodeMap

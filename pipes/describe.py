@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import DataError, Lines
-from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.core.episode import Episode, rate_of
 from episodepipes.core.schema import Meaning, Schema
 from episodepipes.formats.lerobot.columns import Absent
@@ -63,7 +63,7 @@ def describe(episodes: Pipe[Episode]) -> Description:
     seen: set[int] = set()
     holders: dict[str, Episode] = {}  # for each key, the first episode that has its file
     absent: list[str] = []
-    for episode in Pipe[Episode](episodes._link_):  # which leaves the epoch of theirs as it is
+    for episode in walk(Pipe[Episode](episodes._link_)):  # which leaves the epoch of theirs as it is
         if not isinstance(episode, Episode):
             raise TypeError(f"describe takes a pipe of episodes, not of {type(episode).__name__}.")
         if first is None and len(episode):

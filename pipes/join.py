@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from episodepipes.base.errors import DataError, StorageError, one_of, quoted
+from episodepipes.chain.opening import Opener
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
@@ -19,7 +20,6 @@ from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.rows import INDEX, Rows
 from episodepipes.core.slices import Extent, sliced, untrimmed_extent, unwrap
 from episodepipes.formats.video.columns import FramesColumn
-from episodepipes.pipes.opening import Opener
 from episodepipes.pipes.source import source
 from episodepipes.storage.file import File, Location, as_file, is_absent
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from episodepipes.base.errors import redacted
 from episodepipes.base.names import digest, natural
+from episodepipes.chain.fingerprint import Mark, mark_of
 from episodepipes.chain.link import Link, Place
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
-from episodepipes.chain.view import View
+from episodepipes.chain.view import NOTHING, View
 from episodepipes.storage.file import File, Location
 from episodepipes.storage.listing import find_files
 
@@ -45,13 +46,13 @@ class _Listing(Stage[Any, File]):
 
     _name_ = "list_files"
 
-    def _described_(self) -> str:
+    def __str__(self) -> str:
         return f"list_files({redacted(os.fspath(self.url))!r}, {self.pattern!r})"
 
-    def _list(self) -> tuple[list[File], str]:
+    def _list(self) -> tuple[list[File], Mark]:
         files = find_files(self.url, self.pattern, self.sort_key, self.storage_options)
-        return files, f"list_files of {len(files)} files, {digest(file.id for file in files)}"
+        return files, mark_of("list_files", files=len(files), names=digest(file.id for file in files))
 
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _open_(self, place: Place, start: int) -> View:
         files, mark = place.once(self._list)
-        return upstream.listing(mark, files)
+        return NOTHING.listing(mark, files).resumed(start)

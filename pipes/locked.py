@@ -5,14 +5,18 @@ import traceback
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from episodepipes.base.errors import ChangedError, DataError, PipeError, StorageError, UnsafeStoreError, at_least
-from episodepipes.chain.bases import Context, Executor, Map
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.bases import Executor, Map
+from episodepipes.chain.context import Context
+from episodepipes.chain.fingerprint import mark_of
+from episodepipes.chain.link import Helper, Operation, Place
+from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.stage import Stage
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.pipes.source import source
 from episodepipes.pipes.write_npz import write_npz
@@ -61,14 +65,14 @@ class locked(Map[File | Location, Outcome]):
             raise ValueError(f"wait is 0 or more seconds, not {self.wait}.")
         self.workers = 0 if (self.workers, self.executor) == (1, "threads") else self.workers  # one needs no thread
 
-    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        return self, _BusyLast(self)
+    def __ror__(self, pipe: Pipe[File | Location]) -> Pipe[Outcome]:
+        return super().__ror__(pipe) | _BusyLast(self.max_errors, self._attempt)
 
     def apply(self, item: File | Location, context: Context) -> Outcome:
-        outcome = self._attempt_(item, context)
+        outcome = self._attempt(item, context)
         return _Busy(item, context) if outcome.status == "busy" else outcome  # type: ignore[return-value]  # for _BusyLast
 
-    def _attempt_(self, item: File | Location, context: Context, last_try: bool = False) -> Outcome:
+    def _attempt(self, item: File | Location, context: Context, last_try: bool = False) -> Outcome:
         store, within = place_of(item, self.storage_options)
         place, listed = target(store, within), (item.id, item.number) if isinstance(item, File) else ()
         path = place.url
@@ -100,10 +104,15 @@ class locked(Map[File | Location, Outcome]):
                     raise
         return None
 
+    @cached_property
+    def _parts(self) -> tuple[Operation, ...]:
+        no_files: list[File] = []
+        return (source(no_files) | self.stage)._link_.stages[1:]
+
     def _through(self, file: File, context: Context) -> list[Any]:
-        parts = self.stage._parts_()
+        parts = self._parts
         if not all(isinstance(part, Map) and (part.constant or isinstance(part, write_npz)) for part in parts):
-            return list(iter(source([file]) | self.stage))  # without asking its length
+            return list(walk(source([file]) | self.stage))
         item: Any = file
         for part in parts:  # a pipe for each file would cost a third as much again, when all are finished
             item = part.apply(item, context)  # type: ignore[attr-defined]
@@ -123,23 +132,25 @@ class _Busy(NamedTuple):
     context: Context
 
 
-def _last_try(busy: _Busy, stage: locked) -> Outcome:
-    return stage._attempt_(*busy, last_try=True)
+def _last_try(busy: _Busy, attempt: Callable[..., Outcome]) -> Outcome:
+    return attempt(*busy, last_try=True)
 
 
 @dataclass(eq=False)
-class _BusyLast(Stage[Any, Outcome]):
+class _BusyLast(Helper, Stage[Any, Outcome]):
     """Tries the busy files again at the end, and notes the failures that are allowed."""
 
-    owner: locked
+    max_errors: int
+    attempt: Callable[..., Outcome]
 
     _name_ = "locked"
-    _helper_ = True
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         return replace(upstream.as_stream("locked"), sized=upstream.sized)
 
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _open_(self, place: Place, start: int) -> View:
+        upstream = place.upstream()
+
         def outcomes() -> Generator[Outcome, None, None]:
             waiting = []
             with closing(place.values(upstream)) as results:
@@ -148,11 +159,11 @@ class _BusyLast(Stage[Any, Outcome]):
                         waiting.append(result)
                     else:
                         yield result
-            again = (Job(_last_try, busy, (self.owner,)) for busy in waiting)
+            again = (Job(_last_try, busy, (self.attempt,)) for busy in waiting)
             yield from place.run.deliver(again, place.link.incoming.workers, live=True, blocking=True)
 
         def within_budget() -> Generator[Outcome, None, None]:
-            left = self.owner.max_errors
+            left = self.max_errors
             with closing(outcomes()) as each:
                 for outcome in each:
                     if outcome.error is not None and left:
@@ -160,4 +171,4 @@ class _BusyLast(Stage[Any, Outcome]):
                         place.run.skip(outcome.error)  # type: ignore[arg-type]  # a job may skip any error
                     yield outcome
 
-        return replace(upstream.streamed(self._name_, within_budget()), size=upstream.size)
+        return replace(upstream.streamed(mark_of(self._name_), within_budget()), size=upstream.size).resumed(start)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import cast
 
 from episodepipes.base.errors import functions
-from episodepipes.chain.bases import Context, Executor, Map
+from episodepipes.chain.bases import Executor, Map
+from episodepipes.chain.context import Context
 from episodepipes.chain.stage import A, B
 from episodepipes.core.episode import Episode
 from episodepipes.core.renaming import forget_replaced

@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from textwrap import indent
-from typing import Any
 
 import numpy as np
 
-from episodepipes.chain.bases import summary
-from episodepipes.chain.describe import chain_of
-from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.fingerprint import mark_of, summarise
+from episodepipes.chain.link import Junction, Link, Place
 from episodepipes.chain.pipe import Pipe
-from episodepipes.chain.stage import Stage
-from episodepipes.chain.view import View
+from episodepipes.chain.traits import Traits
+from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.aligning import Aligner
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.table import EpisodeTable
@@ -39,20 +37,21 @@ def merge(datasets: Sequence[Pipe[Episode]] | Mapping[str, Pipe[Episode]]) -> Pi
     return Pipe(Link(_Merge({name: pipe._link_ for name, pipe in named.items()}), None))
 
 
-class _Merge(Stage[Any, Episode]):
+class _Merge(Junction):
     _name_ = "merge"
 
     def __init__(self, links: dict[str, Link]) -> None:
-        self._links = links
+        self._names, self.branches = list(links), list(links.values())
 
-    def _sources_(self) -> Sequence[Link]:
-        return list(self._links.values())
+    @property
+    def _links(self) -> dict[str, Link]:
+        return dict(zip(self._names, self.branches, strict=True))
 
-    def _described_(self) -> str:
-        pipes = "".join(indent(f"{name!r}: {chain_of(link)},\n", "    ") for name, link in self._links.items())
+    def __str__(self) -> str:
+        pipes = "".join(indent(f"{name!r}: {link},\n", "    ") for name, link in self._links.items())
         return f"merge({{\n{pipes}}})"
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         each = [link.traits for link in self._links.values()]
         if any(traits.endless or traits.sharded for traits in each):
             raise TypeError("merge takes pipes that end and have no shard(); put those stages after it.")
@@ -60,17 +59,17 @@ class _Merge(Stage[Any, Episode]):
         steady = fixed or all(traits.steady and traits.sized for traits in each)
         return Traits(fixed=fixed, steady=steady, drawn=any(traits.drawn for traits in each))
 
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _open_(self, place: Place, start: int) -> View:
         memo = place.link.memo
-        if not (memo and place.link.traits.fixed):
+        if not ("table" in memo and place.link.traits.fixed):
             table = self._merge_tables(place)
-            memo.update(table=table, mark=f"merge of {summary(table, table.sources)}")
-        return place.show_table(upstream.listing(memo["mark"], memo["table"]), memo["table"])
+            memo.update(table=table, mark=mark_of("merge", **summarise(table, table.sources)))
+        return place.show_table(NOTHING.listing(memo["mark"], memo["table"]), memo["table"]).resumed(start)
 
     def _merge_tables(self, place: Place) -> EpisodeTable:
         tables, before = [], 0
         for source, (name, link) in enumerate(self._links.items()):
-            view = replace(place, link=link, unseen=False).opened()
+            view = replace(place, link=link, unseen=False, gathered=True).open()
             if (table := view.episodes) is None:
                 table = EpisodeTable.of([expect_episode(item, self) for item in link.values(view, place.run)])
             ids = [f"{name}/{id or number}" for number, id in enumerate(table.ids, before)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, at_least, one_of, quoted
 from episodepipes.base.session import Session
+from episodepipes.chain.sieve import Skip
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
 from episodepipes.core.encoded import FromColumns
@@ -16,7 +17,6 @@ from episodepipes.core.episode import Episode, expect_episode, keys_under, missi
 from episodepipes.core.rows import Slice
 from episodepipes.core.slices import piece
 from episodepipes.formats.flat.boundaries import as_flags
-from episodepipes.pipes.filter import Skip
 from episodepipes.pipes.pieces import Cutter
 
 
@@ -53,7 +53,7 @@ class n_step(Cutter[Episode]):
     observation: str | Sequence[str] = ()
     name: str = "n_step"
 
-    _stepwise_ = True
+    stepwise = True
 
     def __post_init__(self) -> None:
         at_least(1, n=self.n)

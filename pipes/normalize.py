@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from episodepipes.base.errors import quoted
-from episodepipes.chain.bases import Context
+from episodepipes.chain.context import Context
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.arrays import Array

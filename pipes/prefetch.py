@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from episodepipes.base.errors import at_least
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.link import Place
 from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import Forward, View
 from episodepipes.libraries import torch
 from episodepipes.runtime.background import read_in_background
@@ -31,18 +32,17 @@ class prefetch(Passthrough):
     device: torch.device | str | int | None = None
     depth: int = 2
 
-    _keeps_position_ = True
-
     def __post_init__(self) -> None:
         at_least(1, depth=self.depth)
         self._device = parse_device(self.device)
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         forward_only = upstream.forward_only or "prefetch"
         bare_cuda = upstream.bare_cuda or is_bare_cuda(self._device)
         return replace(upstream, forward_only=forward_only, windows=False, bare_cuda=bare_cuda, workers=None)
 
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _open_(self, place: Place, start: int) -> View:
+        upstream = place.upstream(start, rows=place.rows)
         items = self._read_ahead(upstream, place)
         return replace(upstream, get=Forward(items).get, close=items.close, groups=None)
 

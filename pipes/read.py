@@ -1,31 +1,19 @@
 """Episodes from the files of any format."""
 
 import re
-from collections.abc import Generator, Hashable, Sequence
-from contextlib import closing
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from episodepipes.base.progress import SlowProgress
-from episodepipes.chain.bases import summary
 from episodepipes.chain.describe import call_of
-from episodepipes.chain.link import Place, Traits
-from episodepipes.chain.stage import Stage
-from episodepipes.chain.view import View
-from episodepipes.core.arrays import Ints
+from episodepipes.chain.opening import OneByOne, Opener
+from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.known_format import KnownFormat
-from episodepipes.pipes.opening import Opener
 from episodepipes.reading.format import Format
 from episodepipes.storage.file import File, Location
-from episodepipes.storage.remote.store import any_remote
-
-_NAMED_IN_STATES = ("read_lerobot", "read_calvin", "read_lmdb")
-"""A saved state has these readers' episodes under the reader's name, and those of any other under "episodes"."""
 
 
 @dataclass(eq=False)
@@ -59,14 +47,14 @@ class read(Opener[File | Location]):
         """A built-in format is read under the name that the user calls, such as `read_npz`."""
         return (isinstance(self.format, KnownFormat) and self.format.reader) or "read"
 
-    def _described_(self) -> str:
+    def __str__(self) -> str:
         if self._name_ == "read":
-            return super()._described_()
+            return super().__str__()
         return call_of(self._name_, self.format, *([f"max_errors={self.max_errors}"] if self.max_errors else []))
 
-    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        mark = self._name_ if self._name_ in _NAMED_IN_STATES else "episodes"
-        return (*super()._parts_(), OneByOne(mark)) if self.format.many else super()._parts_()
+    def __ror__(self, pipe: Pipe[File | Location]) -> Pipe[Episode]:
+        opened = super().__ror__(pipe)
+        return opened | OneByOne("read") if self.format.many else opened
 
     def _episode(self, item: File | Location) -> Episode | Several:
         if (file := self.format.find(item, self.storage_options)) not in self._opened:
@@ -122,41 +110,3 @@ def _named(episode: Episode, file: Any, k: int | None = None) -> Episode:
         number=getattr(file, "number", -1) if k is None else episode.number,
         file=file if isinstance(file, File) else None,
     )
-
-
-class OneByOne(Stage[Several, Episode]):
-    """Episode k of item f has the number f * 2**32 + k, where k is the episode's own number if it has one."""
-
-    _name_ = "episodes"
-    _helper_ = True
-
-    def __init__(self, mark: str) -> None:
-        self._mark = mark
-
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        traits = replace(self._recounted_(upstream), weight=1)
-        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._mark)
-
-    def _view_(self, upstream: View, place: Place) -> View:
-        def tables() -> Generator[tuple[EpisodeTable, Ints], None, None]:
-            with closing(place.values(upstream)) as items:
-                for item in items:
-                    table = EpisodeTable.of(item.episodes)
-                    yield table, item.number * 2**32 + np.where(table.numbers < 0, np.arange(len(table)), table.numbers)
-
-        def stream() -> Generator[Episode, None, None]:
-            with closing(tables()) as each:
-                for table, numbers in each:
-                    yield from table.relabel(numbers=numbers)
-
-        def index() -> tuple[EpisodeTable, str]:
-            with SlowProgress("Opening", upstream.size, "file") as progress:  # remote files have a bar already
-                found = list(tables() if any_remote() else progress.over(tables()))
-            parts, numbers = [table for table, _ in found], [numbers for _, numbers in found]
-            table = EpisodeTable.concatenate(parts).relabel(numbers=np.concatenate([np.empty(0, np.int64), *numbers]))
-            return table, f"{self._mark} of {summary(table, np.cumsum([0, *map(len, parts)]))}"
-
-        if not place.link.traits.indexable:
-            return replace(upstream.streamed(self._mark, stream()), table=None)
-        table, mark = place.once(index)
-        return place.show_table(upstream.listing(mark, table), table)

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import at_least, lists_of_names
 from episodepipes.chain.link import Link
-from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.stage import Passthrough, Stage
 from episodepipes.core.episode import Episode
 from episodepipes.replay.chances import Recency, Uniform
@@ -102,7 +102,7 @@ class ReplayBuffer:
         empty buffer those with a final row. `{"obs": "next_obs"}` takes it from another key. Where an episode has
         none for its last step, that step repeats its own if it is terminal, and otherwise becomes the final row.
         """
-        for episode in episodes:
+        for episode in walk(episodes) if isinstance(episodes, Pipe) else episodes:
             if not isinstance(episode, Episode):
                 raise TypeError(f"extend takes episodes, not {type(episode).__name__}.")
             self._ring.add_episode(following, episode)

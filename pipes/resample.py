@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import DataError, lists_of_names
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Context
 from episodepipes.core.arrays import SAME_TIME, Array, Ints, Layout, nearest_steps
 from episodepipes.core.column import Column, held
 from episodepipes.core.companions import with_final_row

@@ -10,11 +10,12 @@ import numpy as np
 
 from episodepipes.base.errors import at_least, one_of
 from episodepipes.base.names import digest
-from episodepipes.chain.bases import located, summary
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.fingerprint import Mark, mark_of, summarise
+from episodepipes.chain.link import Place
 from episodepipes.chain.placement import Pad, PerStep, Placement
 from episodepipes.chain.stage import Stage
-from episodepipes.chain.view import NOTHING, View
+from episodepipes.chain.traits import Traits
+from episodepipes.chain.view import NOTHING, View, locate_parts
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.draws import Bits, Generators, below, draw, fraction
 from episodepipes.core.episode import Episode, Segment
@@ -65,8 +66,8 @@ class sample(Stage[Episode, Segment]):
             raise ValueError("where= takes the place of weights= and start=.")
         self._placement = Placement(self.length, 1, self.pad, self.min_steps, self.margin, drop_last=False)
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        self._need_index_(upstream)
+    def _traits_(self, upstream: Traits) -> Traits:
+        upstream.check_index(self._name_)
         if upstream.live is not None and upstream.live.stages is None:
             raise TypeError(
                 "Between a ReplayBuffer and sample there can be only concat, n_step, select, rename, normalize and "
@@ -117,7 +118,7 @@ class sample(Stage[Episode, Segment]):
             raise ValueError("start must give one whole number for each length that it is given.")
         return chosen, starts.astype(np.int64)
 
-    def _index(self, table: EpisodeTable) -> tuple[EpisodeTable, Array, str]:
+    def _index(self, table: EpisodeTable) -> tuple[EpisodeTable, Array, Mark]:
         counts = self._placement.count_windows(self._placement.check_lengths(table, self).lengths)
         if self.where is None:
             cumulative = self._cumulative(table.lengths, counts)
@@ -125,12 +126,13 @@ class sample(Stage[Episode, Segment]):
             cumulative = self._placement.weigh_table(table, self.where).cumsum(dtype=np.float64)
             cumulative /= cumulative[-1]
         weights = digest((cumulative * 2**32).round().astype(np.int64))
-        mark = (
-            f"sample(seed={self.seed}, weights={weights}) from {self._placement.describe()} of {summary(table, counts)}"
-        )
+        mark = self._mark(weights=weights, **summarise(table, counts))
         return table, cumulative, mark
 
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _mark(self, **data: Any) -> Mark:
+        return mark_of("sample", {**self._placement.arguments(), "seed": self.seed}, **data)
+
+    def _draw_from_table(self, upstream: View, place: Place) -> View:
         table, cumulative, mark = place.once(lambda: self._index(place.episodes(upstream)))
         place.run.share(place.link, [table])
         room = self._placement.room if self.start is None else (-1, -1)
@@ -139,7 +141,7 @@ class sample(Stage[Episode, Segment]):
         def get(positions: Ints) -> Windows:
             keys = draw(place.key, positions * upstream.world_size + upstream.rank)
             if self.where is not None:
-                episodes, parts = located(bounds, cumulative.searchsorted(fraction(keys), "right"))
+                episodes, parts = locate_parts(bounds, cumulative.searchsorted(fraction(keys), "right"))
                 return Windows(table, episodes, self._placement.first + parts, self.length, room=room)
             return Windows(table, *self._drawn(keys, table.lengths, cumulative), self.length, room=room)
 
@@ -147,7 +149,7 @@ class sample(Stage[Episode, Segment]):
 
     def _open_(self, place: Place, start: int) -> View:
         if (live := place.link.incoming.live) is None:
-            return super()._open_(place, start)
+            return self._draw_from_table(place.upstream(gathered=True), place).resumed(start)
         feed: Feed = live.feed(live.stages, place)
         windows, by_step, generators = self._placement, self._by_step(), Generators(place.key)
         weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.ring, Uniform())
@@ -164,7 +166,7 @@ class sample(Stage[Episode, Segment]):
         def get(positions: Ints) -> Windows:
             return feed.when_ready(windows, place.run, partial(attempt, positions))
 
-        mark = f"sample(seed={self.seed}) from {self._placement.describe()} of a ReplayBuffer"
+        mark = self._mark()
         return NOTHING.renumbered(mark, get, None).resumed(start)
 
 

@@ -7,14 +7,16 @@ from typing import Any
 
 from episodepipes.base.errors import DataError, at_least, quoted
 from episodepipes.base.session import Session
-from episodepipes.chain.bases import Context, Executor, Map
-from episodepipes.chain.stage import Stage
+from episodepipes.chain.bases import Executor, Map
+from episodepipes.chain.context import Context
+from episodepipes.chain.link import Helper
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.sieve import Skip
 from episodepipes.core.arrays import Array, Ints, layout_of
 from episodepipes.core.column import Column, ConstantColumn
 from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import piece
-from episodepipes.pipes.filter import Skip
 from episodepipes.pipes.pieces import Cutter
 from episodepipes.pipes.scanning.results import Functions, Results
 
@@ -62,8 +64,8 @@ class scan(Cutter[Any]):
             raise ValueError(f"final and optional are lists of functions' names, and {quoted(unknown)} is not one.")
         self._functions = Functions(dict(self.functions), self.records, self.final, self.optional)
 
-    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        return _Run(self._functions, self.workers, self.executor), self
+    def __ror__(self, pipe: Pipe[Episode]) -> Pipe[Episode]:
+        return super().__ror__(pipe | _ScanEach(self._functions, self.workers, self.executor))
 
     def _pieces(self, items: Iterator[Results], skip: Skip) -> Iterator[Episode]:
         room, lost, left, first = self.keep_bytes, 0, 0, None
@@ -91,14 +93,13 @@ class scan(Cutter[Any]):
 
 
 @dataclass(eq=False)
-class _Run(Map[Episode, Results]):
+class _ScanEach(Helper, Map[Episode, Results]):
     functions: Functions
     workers: int | None
     executor: Executor
 
     constant = True
     _name_ = "scan"
-    _helper_ = True
 
     def apply(self, item: Episode, context: Context) -> Results:
         return self.functions.run(expect_episode(item, self))

@@ -23,7 +23,7 @@ class select(EpisodeMap):
         if not self.keys:
             raise ValueError("select needs at least one key.")
 
-    def _described_(self) -> str:
+    def __str__(self) -> str:
         return f"select({self.keys})"
 
     def edit(self, episode: Episode) -> Episode:

@@ -6,8 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from episodepipes.base.errors import none_or_at_least, one_of
-from episodepipes.chain.link import Place, Rows, Traits
+from episodepipes.chain.fingerprint import mark_of
+from episodepipes.chain.link import Place
 from episodepipes.chain.stage import Passthrough
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Segment
@@ -34,10 +36,6 @@ class shard(Passthrough):
     rank: int | None = None
     world_size: int | None = None
 
-    _keeps_position_ = True
-
-    _moves_only_ = True
-
     def __post_init__(self) -> None:
         one_of(("drop", "pad", "uneven"), remainder=self.remainder)
         none_or_at_least(0, rank=self.rank)
@@ -47,7 +45,7 @@ class shard(Passthrough):
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
             raise ValueError(f"rank must be below world_size={self.world_size}, not {self.rank}.")
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         if upstream.sharded and self.rank is None:
             raise TypeError("This pipe is sharded already (recipes shard themselves); again, it would lose data.")
         if self.remainder == "pad" and upstream.catalogue:
@@ -58,20 +56,19 @@ class shard(Passthrough):
         fixed = upstream.fixed and self.rank is not None
         return replace(upstream, sharded=True, balanced=balanced, windows=False, fixed=fixed, steady=steady)
 
-    def _resolved(self) -> tuple[int, int]:
+    def _find_rank(self) -> tuple[int, int]:
         if self.rank is not None and self.world_size is not None:
             return int(self.rank), int(self.world_size)
         return find_process_group()
 
-    def _rows_(self, rows: Rows) -> Rows:
-        return replace(rows, ranks=rows.ranks * self._resolved()[1])
-
-    def _view_(self, upstream: View, place: Place) -> View:
-        rank, world = self._resolved()
+    def _open_(self, place: Place, start: int) -> View:
+        rank, world = self._find_rank()
+        upstream = place.upstream(start, unseen=place.unseen, rows=replace(place.rows, ranks=place.rows.ranks * world))
         total = upstream.size
         least = {"drop": world, "pad": 1, "uneven": rank + 1}[self.remainder]  # items that a last round must have
-
-        whose = f", rank={rank}" if self.remainder == "uneven" else ""
+        arguments = {"remainder": self.remainder, "world_size": world}
+        if self.remainder == "uneven":
+            arguments["rank"] = rank
 
         def seek(positions: Ints) -> Items:
             wanted = positions * world + rank
@@ -85,17 +82,19 @@ class shard(Passthrough):
             rounds = (list(upstream.get(np.arange(start, start + world))) for start in (positions * world).tolist())
             return [row[rank] if rank < len(row) else later(_filler, row[-1]) for row in rounds if len(row) >= least]
 
-        return replace(
+        view = replace(
             upstream,
             get=stream if total is None and place.link.incoming.forward_only else seek,
             size=None if total is None else (total + world - least) // world,
             origin=lambda positions: upstream.origin(positions * world + rank),
             reached=lambda count: upstream.reached(count * world),
-            grouping=(*upstream.grouping, f"shard({self.remainder!r}, world_size={world}{whose})"),
+            grouping=(*upstream.grouping, mark_of("shard", arguments)),
             rank=upstream.rank + rank * upstream.world_size,
             world_size=upstream.world_size * world,
             groups=None,
         )
+        table = upstream.episodes
+        return view if table is None else view.with_episodes(table.take(np.arange(view.size or 0) * world + rank))
 
 
 def _filler(item: Any) -> Any:

@@ -4,26 +4,23 @@ import copy
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 from torchdata.nodes import BaseNode
 
-from episodepipes.base.errors import printable
-from episodepipes.base.names import digest
-from episodepipes.chain.bases import Context, Map, summary
-from episodepipes.chain.link import Link, Place, Traits
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Context
+from episodepipes.chain.fingerprint import mark_of
+from episodepipes.chain.link import Helper, Link, Place
 from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.sources import ListSource
 from episodepipes.chain.stage import Stage
-from episodepipes.chain.view import View
-from episodepipes.core.arrays import Ints
+from episodepipes.chain.traits import Traits
+from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.episode import Episode, numbered
-from episodepipes.core.table import EpisodeTable
-from episodepipes.storage.file import File
 
 T = TypeVar("T")
 
@@ -43,60 +40,18 @@ def source(items: Iterable[T] | Dataset[T]) -> Pipe[T]:
     if isinstance(items, str | bytes | os.PathLike | Mapping | Episode | set | frozenset):
         raise TypeError(f"source takes items in a fixed order, not one {type(items).__name__}; put it in a list.")
     if isinstance(items, Sequence):
-        return Pipe(Link(_Listed(items), None))
+        return Pipe(Link(ListSource(items), None))
     if isinstance(items, Sized) and hasattr(items, "__getitem__") and not isinstance(items, IterableDataset):
-        return Pipe(Link(_Listed(range(len(items))), None)) | _Fetch(items)
+        return Pipe(Link(ListSource(range(len(items))), None)) | _Fetch(items)
     if not isinstance(items, Iterable):
         raise TypeError(f"source takes a sequence, a Dataset with a length or an iterable, not {type(items).__name__}.")
     return Pipe(Link(_Streamed(items), None))
 
 
-class _Listed(Stage[Any, Any]):
-    _name_ = "source"
-
-    def __init__(self, items: Sequence[Any]) -> None:
-        self._mark = f"source of {len(items)} items"
-        self._episodes: Sequence[Episode] = []
-        if isinstance(items, list | tuple) and items and all(isinstance(item, Episode) for item in items):
-            items = self._episodes = _number_table(EpisodeTable.of(list(items)))
-        elif isinstance(items, EpisodeTable):
-            items = _number_table(items)
-        if isinstance(items, list | tuple):  # a copy, since an index built on it is kept
-            items = [numbered(item, number) for number, item in enumerate(items)]
-            self._paths_ = {item: number for number, item in enumerate(items) if isinstance(item, str | PurePath)}
-            self._episodes = [item for item in items if isinstance(item, Episode)]
-            if files := [item.id for item in items if isinstance(item, File)]:
-                self._mark += f", {digest(files)}"
-        if self._episodes:
-            self._mark += f", {summary(self._episodes, np.empty(0, np.int64))}"
-        self._items = items
-
-    def _described_(self) -> str:
-        first = self._items[0] if isinstance(self._items, list) and self._items else None
-        start = f", from {printable(first.url)} on" if isinstance(first, File) else ""
-        return f"source(<{len(self._items)} items{start}>)"
-
-    def _view_(self, upstream: View, place: Place) -> View:
-        items = self._items
-        if isinstance(items, EpisodeTable):
-            return place.show_table(upstream.listing(self._mark, items), items)
-        place.run.share(place.link, self._episodes)
-
-        def get(positions: Ints) -> list[Any]:
-            return [numbered(items[position], position) for position in positions.tolist()]
-
-        return upstream.renumbered(self._mark, get, len(items))
-
-
-def _number_table(table: EpisodeTable) -> EpisodeTable:
-    return table.relabel(numbers=np.where(table.numbers == -1, np.arange(len(table)), table.numbers))
-
-
-class _Fetch(Map[int, Any]):
+class _Fetch(Helper, Map[int, Any]):
     """Loading an item is a job, so it happens on workers, and only for items that are delivered."""
 
     _name_ = "dataset"
-    _helper_ = True
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -113,11 +68,11 @@ class _Streamed(Stage[Any, Any]):
         self._passes = 0
         self._node_states: list[Any] = []
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         return replace(upstream.as_stream("a source that is an iterable"), catalogue=False, blocking=True)
 
-    def _view_(self, upstream: View, place: Place) -> View:
-        return upstream.streamed("source of a stream", self._pass(place))
+    def _open_(self, place: Place, start: int) -> View:
+        return NOTHING.streamed(mark_of("source"), self._pass(place)).resumed(start)
 
     def _pass(self, place: Place) -> Generator[Any, None, None]:
         items, turn = self._items, place.turn

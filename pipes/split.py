@@ -9,9 +9,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from episodepipes.base.errors import DataError, at_least, one_of
-from episodepipes.chain.link import Traits
+from episodepipes.chain.sieve import Sieve, Skip
+from episodepipes.chain.traits import Traits
 from episodepipes.core.episode import Episode
-from episodepipes.pipes.filter import Sieve, Skip
+from episodepipes.core.table import EpisodeTable
 from episodepipes.pipes.n_step import Discounts
 from episodepipes.storage.file import File
 
@@ -47,12 +48,14 @@ class split(Sieve):
         names = sorted(shares)  # or the order in which they are written would move episodes
         self._ends = dict(zip(names, accumulate(shares[name] for name in names), strict=True)) | {names[-1]: 2.0}
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         if upstream.sharded or upstream.endless:
             raise TypeError("split must see every episode once, to tell that a part is empty; move it earlier.")
-        return super()._traits_(upstream, depth)
+        return super()._traits_(upstream)
 
     def _name_of(self, item: object) -> "_Name":
+        if isinstance(item, _Name):
+            return item
         if not isinstance(item, Episode | File):
             raise TypeError(f"split takes episodes or files, not {type(item).__name__}: put it before segment.")
         if not item.id:
@@ -66,7 +69,12 @@ class split(Sieve):
         hashed = hashlib.blake2b(f"{self.seed}\0{text}".encode(errors="surrogatepass"), digest_size=8).digest()
         return next(part for part, end in self._ends.items() if int.from_bytes(hashed) / 2**64 < end)
 
-    def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
+    def _sift_table(self, table: EpisodeTable, skip: Skip) -> list[int]:
+        rows = zip(table.ids, table.first_steps.tolist(), strict=True)
+        items = (table[place] if first_step or not id else _Name(id, 0) for place, (id, first_step) in enumerate(rows))
+        return [place for place, _ in self._sift(items, skip)]
+
+    def _sift(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         counts: Counter[str] = Counter()
         names = set()
         for position, item in enumerate(items):

@@ -10,7 +10,7 @@ import numpy as np
 from episodepipes.base.errors import DataError, lists_of_names, quoted
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
-from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.core.arrays import as_array, layout_of
 from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.companions import find_mask
@@ -67,7 +67,7 @@ def stats(
     total: dict[str, Measure] = {}
     each = episodes | map(partial(_measure_episode, keys, pictures), workers=workers, executor=executor)
     with each, SlowProgress("Statistics", None, "episode") as progress:
-        for measures in progress.over(each):
+        for measures in progress.over(walk(each)):
             for name, measure in measures.items():
                 if total.setdefault(name, measure) is not measure:
                     total[name].merge(measure)

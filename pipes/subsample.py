@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from episodepipes.base.errors import at_least, lists_of_names, one_of
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Context
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column, held
 from episodepipes.core.computed import Computed

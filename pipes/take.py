@@ -6,15 +6,17 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from episodepipes.base.errors import none_or_at_least
-from episodepipes.chain.link import Place, Rows, Traits
-from episodepipes.chain.stage import Passthrough
-from episodepipes.chain.view import Groups, View
+from episodepipes.chain.context import Context
+from episodepipes.chain.fingerprint import mark_of
+from episodepipes.chain.link import Place
+from episodepipes.chain.reorder import Reorder
+from episodepipes.chain.reordering import reorder_view
+from episodepipes.chain.traits import Traits
+from episodepipes.chain.view import View
 
 
-class take(Passthrough):
+class take(Reorder):
     """Keep the first items, `take(stop)`, or a slice, `take(start, stop)`. As in a slice, `stop` may be past the end.
 
     It gives an endless pipe an epoch and a length.
@@ -24,7 +26,7 @@ class take(Passthrough):
     ([0, 1], [7, 8])
     """
 
-    _moves_only_ = True
+    constant = True
 
     def __init__(self, *bounds: int | None) -> None:
         if len(bounds) not in (1, 2):
@@ -35,29 +37,24 @@ class take(Passthrough):
         none_or_at_least(self.start, stop=stop)
         self.stop = None if stop is None else int(stop)
 
-    def _described_(self) -> str:
+    def __str__(self) -> str:
         return f"take({self.start}, {self.stop})" if self.start else f"take({self.stop})"
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def order(self, size: int, context: Context) -> range:
+        return range(size)[self.start : self.stop]
+
+    def _traits_(self, upstream: Traits) -> Traits:
         if upstream.endless and self.stop is not None:
             return replace(upstream, endless=False, sized=True, steady=True)
         return upstream
 
-    def _rows_(self, rows: Rows) -> Rows:
-        return super()._rows_(rows) if self.start else rows
-
-    def _view_(self, upstream: View, place: Place) -> View:
-        start, mark = self.start, f"take({self.start}, {self.stop})"
+    def _open_(self, place: Place, start: int) -> View:
+        upstream = place.upstream(unseen=place.unseen, rows=None if self.start else place.rows)
 
         def stream() -> Generator[Any, None, None]:
             with closing(place.before.items(upstream)) as items:
-                yield from islice(items, start, self.stop)
+                yield from islice(items, self.start, self.stop)
 
-        if not place.link.traits.sized and place.link.traits.forward_only:
-            return upstream.streamed(mark, stream())
-        ends = [end for end in (self.stop, upstream.size) if end is not None]
-        size = max(min(ends) - start, 0) if ends else None
-        view = upstream.renumbered(mark, lambda positions: upstream.get(positions + start), size)
-        if upstream.groups is None:
-            return view
-        return replace(view, groups=Groups(np.clip(upstream.groups.bounds - start, 0, size), upstream.groups.stride))
+        if place.link.traits.sized or not place.link.traits.forward_only:
+            return reorder_view(self, upstream, place).resumed(start)
+        return upstream.streamed(mark_of(self._name_, place.link.arguments), stream()).resumed(start)

@@ -9,6 +9,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Session
+from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Array, Ints, Layout, as_steps
 from episodepipes.core.column import Column, page_length
 from episodepipes.core.cutting import Pieces, rows_of
@@ -19,7 +20,7 @@ from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.flat.axes import count_steps_in_lists, keys_of_steps, usual_width
 from episodepipes.formats.flat.boundaries import read_flags
-from episodepipes.pipes.cut import Divider, read_counts
+from episodepipes.pipes.cut import read_counts
 
 
 @dataclass(eq=False)

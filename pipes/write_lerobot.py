@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from episodepipes.base.errors import StorageError, one_of
 from episodepipes.base.progress import SlowProgress
-from episodepipes.chain.bases import Context, Stream
-from episodepipes.chain.link import Traits
-from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.bases import Stream
+from episodepipes.chain.context import Context
+from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.report import Outcome
+from episodepipes.chain.traits import Traits
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.formats.lerobot.writing.dataset import FileJob, LeRobotWriter
 from episodepipes.formats.lerobot.writing.folder import check_target
@@ -63,10 +64,10 @@ class write_lerobot(Stream[Episode, Outcome]):
             raise StorageError(f"{self.folder}: a LeRobot dataset is written to a disk; upload it afterwards.")
         self._target = Path(path).resolve()
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         if upstream.sharded or upstream.endless:
             raise TypeError("write_lerobot writes one dataset of all episodes, so its pipe must be whole, and end.")
-        return replace(super()._traits_(upstream, depth), catalogue=False)
+        return replace(super()._traits_(upstream), catalogue=False)
 
     def run(self, items: Iterator[Episode], context: Context) -> Iterator[Outcome]:
         check_target(self._target, self.overwrite)
@@ -80,4 +81,4 @@ class write_lerobot(Stream[Episode, Outcome]):
     def _run_jobs(self, jobs: list[FileJob]) -> Generator[Any, None, None]:
         results: Pipe[Any] = source(jobs) | map(call, workers=self.workers)
         with results, SlowProgress("Writing", len(jobs), "file") as bar:
-            yield from bar.over(results)
+            yield from bar.over(walk(results))

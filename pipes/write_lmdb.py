@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from episodepipes.base.errors import DataError, PipeError, StorageError
 from episodepipes.base.progress import SlowProgress
-from episodepipes.chain.bases import Context, Executor, Map, Stream
-from episodepipes.chain.link import Traits
+from episodepipes.chain.bases import Executor, Map, Stream
+from episodepipes.chain.context import Context
+from episodepipes.chain.link import Helper
+from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.report import Outcome
-from episodepipes.chain.stage import Stage
+from episodepipes.chain.traits import Traits
 from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, expect_episode, missing_key
 from episodepipes.formats.lmdb.codecs import CodecSpec
@@ -64,13 +66,14 @@ class write_lmdb(Stream[Episode, Outcome]):
         if len({template.text for template in self._keys.templates.values()}) < len(self.keys):
             raise ValueError("Two keys have one template, so one would replace the other.")
 
-    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        return _Encode(self._keys, self.workers, self.executor), self
+    def __ror__(self, pipe: Pipe[Episode]) -> Pipe[Outcome]:
+        encoded: Pipe[Any] = pipe | _Encode(self._keys, self.workers, self.executor)
+        return super().__ror__(encoded)
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
+    def _traits_(self, upstream: Traits) -> Traits:
         if upstream.sharded or upstream.endless:
             raise TypeError("write_lmdb writes one database of all episodes, so its pipe must be whole, and end.")
-        return replace(super()._traits_(upstream, depth), catalogue=False)
+        return replace(super()._traits_(upstream), catalogue=False)
 
     def run(self, items: Iterator[Any], context: Context) -> Iterator[Outcome]:
         path, keys, steps = os.path.join(self._folder, "data.mdb"), self._keys, 0
@@ -100,13 +103,12 @@ class write_lmdb(Stream[Episode, Outcome]):
 
 
 @dataclass(eq=False)
-class _Encode(Map[Episode, _Encoded]):
+class _Encode(Helper, Map[Episode, _Encoded]):
     keys: Keys
     workers: int | None
     executor: Executor
 
     _name_ = "write_lmdb"
-    _helper_ = True
 
     def apply(self, item: Episode, context: Context) -> _Encoded:
         if not len(episode := expect_episode(item, self)):

@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.errors import ChangedError, DataError
-from episodepipes.chain.bases import Context, Executor, Map
-from episodepipes.chain.link import Traits
+from episodepipes.chain.bases import Executor, Map
+from episodepipes.chain.context import Context
+from episodepipes.chain.link import Helper
+from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.report import Outcome
-from episodepipes.chain.stage import Stage
+from episodepipes.chain.sieve import Sieve, Skip
+from episodepipes.chain.traits import Traits
 from episodepipes.core.arrays import Array
 from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, expect_episode
@@ -25,7 +28,6 @@ from episodepipes.formats.common.errors import naming
 from episodepipes.formats.npz import arrays as npz
 from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.exported import Comparison
-from episodepipes.pipes.filter import Sieve, Skip
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import File, Location, below, file_at, place_of, resolve
 from episodepipes.storage.writing import Target, target
@@ -72,8 +74,8 @@ class write_npz(Map[Episode, Outcome]):
         self._comparison = Comparison(_values, self.compare)
         target(self._store, self._folder)
 
-    def _parts_(self) -> tuple[Stage[Any, Any], ...]:
-        return (self,) if self.folder is None else (_OneEach(self), self)
+    def __ror__(self, pipe: Pipe[Episode]) -> Pipe[Outcome]:
+        return super().__ror__(pipe if self.folder is None else pipe | _OneEach(self))
 
     def _target_(self, item: Episode) -> Target:
         episode = expect_episode(item, self)
@@ -192,18 +194,18 @@ def _values(episode: Episode, key: str) -> Array:
 
 
 @dataclass(eq=False)
-class _OneEach(Sieve):
+class _OneEach(Helper, Sieve):
     """Refuses two episodes for one file, of which the second would replace the first or pass for done."""
 
     writer: write_npz
 
     _name_ = "write_npz"
-    _helper_ = True
 
-    def _recounted_(self, upstream: Traits) -> Traits:
-        return replace(upstream, windows=False, workers=None)  # it leaves none out, so it may follow shard
+    def _traits_(self, upstream: Traits) -> Traits:
+        traits = super()._traits_(replace(upstream, balanced=False))  # it leaves none out, so it may follow shard
+        return replace(traits, balanced=upstream.balanced, endless=upstream.endless, steady=upstream.steady)
 
-    def _kept(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
+    def _sift(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         owners: dict[str, str] = {}
         for position, episode in enumerate(items):
             if (path := self.writer._target_(episode).url) in owners:

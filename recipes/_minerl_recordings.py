@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import episodepipes as ep
+from episodepipes.recipes._listing import list_items
 
 Url = str | os.PathLike[str]
 Handler = Any
@@ -65,7 +66,7 @@ def _nested_names(episode: ep.Episode) -> ep.Episode:
 
 
 def _logs(url: Url, storage_options: Mapping[str, Any] | None) -> list[ep.File]:
-    files = list(ep.list_files(url, storage_options=storage_options))
+    files = list_items(ep.list_files(url, storage_options=storage_options))
     if any(_LOST_ACTIONS in file.id for file in files):
         warnings.warn(f"{url}: {_LOST_ACTIONS} is left out, as its actions were lost.", ep.DataWarning, stacklevel=4)
         files = [file for file in files if _LOST_ACTIONS not in file.id]

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 import episodepipes as ep
+from episodepipes.recipes._listing import list_items
 from episodepipes.transforms import channels_first, flip_channels, scale_pixels
 
 __all__ = ["collate_segments", "episodes", "make_segment", "sample", "traverse"]
@@ -35,7 +36,7 @@ def episodes(
     With `full_res`, the folder of HDF5 recordings, each also has its `[H, W, 3]` frames under that key.
     Up to `max_errors` ids may be missing.
     """
-    files = list(ep.list_files(url, "**/*.pt", storage_options=storage_options))
+    files = list_items(ep.list_files(url, "**/*.pt", storage_options=storage_options))
     found = ep.source(_by_id(url, files, max_errors)) | ep.read_torch(meta=["info"])
     _check_against_info([file for file in files if file.id == "info.pt"], found)
     if full_res is None:
@@ -65,8 +66,8 @@ def _by_id(url: Url, files: list[ep.File], max_errors: int) -> list[ep.File]:
 
 def _check_against_info(info: list[ep.File], found: ep.Pipe[ep.Episode]) -> None:
     """Episodes are saved before `info.pt`, so a run that was killed may have more steps than it lists, never fewer."""
-    for listing in ep.source(info) | ep.read_torch(keys=["lengths"]):
-        lengths = {episode.number: len(episode) for episode in found}
+    for listing in list_items(ep.source(info) | ep.read_torch(keys=["lengths"])):
+        lengths = {episode.number: len(episode) for episode in list_items(found)}
         for id, length in enumerate(listing["lengths"]):
             if lengths.get(id, 0) < length:
                 has = f"has {lengths[id]}" if id in lengths else "is missing"

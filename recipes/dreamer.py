@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import episodepipes as ep
+from episodepipes.recipes._listing import list_items
 
 __all__ = ["ReplayBuffer", "corrupt_videos", "preprocess_obs", "preprocess_obs_bits"]
 
@@ -115,7 +116,7 @@ class ReplayBuffer:
         count = self._batch_size
         chosen = range(-count, 0) if newest else self._rng.choice(len(whole), count, replace=False)
         rows = [[ep.Segment(whole[n], start, len(whole[n]) - shift) for n in chosen] for start in (0, shift)]
-        earlier, later = ep.source(rows) | ep.collate(self._fields, time_first=True, workers=0)
+        earlier, later = list_items(ep.source(rows) | ep.collate(self._fields, time_first=True, workers=0))
         return _as_original(earlier), _as_original(later), earlier["mask"]
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 import episodepipes as ep
+from episodepipes.recipes._listing import list_items
 from episodepipes.recipes._minerl_recordings import GROUPS, Handler, Handlers, Url, recordings
 
 __all__ = ["sequences", "transitions"]
@@ -77,7 +78,7 @@ def _published_return(nsteps: int, gamma: float, rewards: NDArray[Any]) -> NDArr
 
 
 def _check_shift(episodes: ep.Pipe[ep.Episode], shift: bool) -> None:
-    for episode in episodes | ep.take(0, min(len(episodes), _CHECKED)):
+    for episode in list_items(episodes | ep.take(_CHECKED)):
         released = "tick" not in episode
         if shift and released:
             raise ValueError(f"{episode.location!r}: a released recording is shifted already; leave shift out.")

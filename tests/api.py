@@ -25,7 +25,7 @@ but for the upgrade steps in the [changelog](../CHANGELOG.md). Nothing else is p
 code to it.
 """
 NOT_CALLED = (ep.Context, ep.File, ep.Pipe, ep.Report, ep.Stats)
-KINDS = (ep.EpisodeMap, ep.Expand, ep.Stream)
+KINDS = (ep.EpisodeMap, ep.Expand, ep.Reorder, ep.Stream)
 RETURNED = (Description, PipeDataset, Priorities, Profile, Sheet, Summary)
 
 
@@ -43,7 +43,9 @@ def _members(kind):
     built_in = kind.__name__.islower()
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     hidden = (
-        {*fields, *(name for base in (ep.EpisodeMap, ep.Expand, ep.Stream) for name in dir(base))} if built_in else ()
+        {*fields, *(name for base in (ep.EpisodeMap, ep.Expand, ep.Reorder, ep.Stream) for name in dir(base))}
+        if built_in
+        else ()
     )
     for name in dict.fromkeys(name for name in [*fields, *vars(kind)] if name[0] != "_" and name not in hidden):
         member = getattr(kind, name, None)

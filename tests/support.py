@@ -22,6 +22,8 @@ import numpy as np
 import torch
 
 import episodepipes as ep
+from episodepipes.chain.migrations import write_lines
+from episodepipes.runtime.run import Run
 
 
 def arrays(number, length, side=2):
@@ -218,3 +220,10 @@ class Opening(torch.utils.data.Dataset):
 
     def __getitem__(self, number):
         return ep.open_dataset(self.folder).dataset()[number]["x"][:2]
+
+
+def as_version_1(pipe):
+    """The state that release 0.1 saved for a chain that orders as this one does."""
+    with Run() as run:
+        lines = write_lines(pipe._link, pipe._link.open(run, pipe.epoch))
+    return pipe.state_dict() | {"version": 1, "fingerprint": lines}

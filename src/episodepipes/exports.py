@@ -11,8 +11,10 @@ from episodepipes.base.errors import (
     StorageError,
     WorkerError,
 )
-from episodepipes.chain.bases import Context, Expand, Map, Stream
+from episodepipes.chain.bases import Expand, Map, Stream
+from episodepipes.chain.context import Context
 from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.reorder import Reorder
 from episodepipes.chain.report import JobError, Report
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.tables import EpisodeMap, TableStage
@@ -68,7 +70,8 @@ from episodepipes.pipes.scan import scan
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.select import select
 from episodepipes.pipes.shard import shard
-from episodepipes.pipes.shuffle import shuffle, shuffle_buffer
+from episodepipes.pipes.shuffle import shuffle
+from episodepipes.pipes.shuffle_buffer import shuffle_buffer
 from episodepipes.pipes.source import source
 from episodepipes.pipes.split import split
 from episodepipes.pipes.stats import stats
@@ -102,6 +105,7 @@ __all__ = [
     "NotReadyError",
     "Pipe",
     "PipeError",
+    "Reorder",
     "ReplayBuffer",
     "Report",
     "Segment",

@@ -7,7 +7,7 @@ from torchdata.nodes import Batcher, Loader, Mapper, Prefetcher
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import episodepipes as ep
-from support import episodes, plain, write_npz
+from support import as_version_1, episodes, plain, write_npz
 
 
 def batches():
@@ -121,7 +121,7 @@ def loader_of(seed=0, size=2, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*set_vital")
-@pytest.mark.parametrize(("change", "message"), [({"seed": 1}, "seed=1"), ({"size": 3}, r"batch\(3")])
+@pytest.mark.parametrize(("change", "message"), [({"seed": 1}, "seed=1"), ({"size": 3}, r"batch\(size=3")])
 def test_a_stateful_dataloader_refuses_another_order_or_batch_size(change, message):
     loader, resumed = loader_of(), loader_of(**change)
     next(iter(loader))
@@ -138,7 +138,7 @@ def test_a_dataset_takes_no_position():
 
 def test_a_dataset_finishes_an_epoch_of_version_1_or_says_how_to():
     old, new = (episodes(7, 8) | ep.segment(3, drop_last=drop) | ep.shuffle() for drop in (True, False))
-    state = old.state_dict() | {"version": 1}
+    state = as_version_1(old)
     (dataset := (new | ep.batch(6)).dataset()).load_state_dict(state)
     assert plain(dataset[0]) == plain(old) and dataset.state_dict() == state
     dataset.set_epoch(1)

@@ -100,10 +100,10 @@ def with_class_attribute(size):
     ("saved", "other", "message"),
     [
         (Chunks(4), Chunks(2), "_size=4.*\n.*_size=2"),
-        (Chunks(4), Chunks(4, skip={"b", "a"}), r"skip=\[\]\n.*skip=\['a', 'b'\]"),
-        (Chunks(4, np.arange(99)), Chunks(4, np.arange(1, 100)), "skip=<digest"),
+        (Chunks(4), Chunks(4, skip={"b", "a"}), r"skip=\[\].*\n.*skip=\['a', 'b'\]"),
+        (Chunks(4, np.arange(99)), Chunks(4, np.arange(1, 100)), "skip='<digest"),
         (Chunks(4, tokens=8), Chunks(4, tokens=9), "tokens=9"),
-        (Turned(), Turned(3), "Turned with by=3"),
+        (Turned(), Turned(3), r"Turned\(seed=0, by=3\)"),
         (with_class_attribute(1), with_class_attribute(2), " size=2"),
     ],
 )

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import episodepipes as ep
-from support import Counted, arrays, check_resumes, episodes, plain, write_npz
+from support import Counted, arrays, as_version_1, check_resumes, episodes, plain, write_npz
 
 
 class Jitter(ep.Map):
@@ -138,13 +138,13 @@ def test_version_1_of_the_state_keeps_its_form(tmp_path):
 
 def test_version_2_of_the_state_keeps_its_form(tmp_path):
     pipe = write_npz(tmp_path, 5, 6) | ep.read_npz() | ep.segment(2) | ep.shuffle(4) | ep.shard() | ep.batch(2)
+    windows = {"length": 2, "stride": 2, "pad": None, "min_steps": 1, "margin": [0, 0], "last_window": True}
     state = {
         "version": 2,
         "fingerprint": [
-            "list_files of 2 files, fd2b3a8d6f8e",
-            "segment(2, stride=2, pad=None, min_steps=1, margin=(0, 0), drop_last=False) of 2 episodes with 11 steps, "
-            "518cd5a4f1f3",
-            "shuffle(seed=4, lanes=None, span=None)",
+            {"stage": "list_files", "files": 2, "names": "fd2b3a8d6f8e"},
+            {"stage": "segment", "arguments": windows, "episodes": 2, "steps": 11, "digest": "518cd5a4f1f3"},
+            {"stage": "shuffle", "arguments": {"seed": 4, "lanes": None, "span": None}},
         ],
         "epoch": 3,
         "position": 2,
@@ -153,12 +153,6 @@ def test_version_2_of_the_state_keeps_its_form(tmp_path):
     whole.set_epoch(3)
     pipe.load_state_dict(state)
     assert pipe.state_dict() == state and plain(pipe) == plain(whole)[1:]
-
-
-def as_version_1(pipe, done):
-    """The state that release 0.1 saved for a chain that orders as this one does."""
-    list(itertools.islice(pipe, done))
-    return pipe.state_dict() | {"version": 1}
 
 
 @pytest.mark.parametrize(
@@ -174,7 +168,8 @@ def test_a_state_of_version_1_ends_its_epoch_without_last_windows_however_often_
     expected = plain(chain(ep.segment(3, drop_last=True)))
     first, second, fresh = (chain(ep.segment(3)) for _ in range(3))
     first.peek()  # so that it has built today's index
-    first.load_state_dict(as_version_1(chain(ep.segment(3, drop_last=True)), 1))
+    next(iter(old := chain(ep.segment(3, drop_last=True))))
+    first.load_state_dict(as_version_1(old))
     assert plain(next(iter(first))) == expected[1]
     second.load_state_dict(first.state_dict())
     fresh.set_epoch(1)
@@ -187,7 +182,7 @@ def test_a_state_of_version_1_ends_its_epoch_without_last_windows_however_often_
         (lambda: episodes(5, 3, 8) | ep.segment(2, 1) | ep.shuffle(1), r"saved: shuffle\(seed=0.*\n.*shuffle\(seed=1"),
         (lambda: episodes(5, 3, 9) | ep.segment(2, 1) | ep.shuffle(), r"16 steps.*\n.*17 steps"),
         (lambda: episodes(5, 8, 3) | ep.segment(2, 1) | ep.shuffle(), "16 steps"),
-        (lambda: episodes(5, 3, 8) | ep.segment(3, 1) | ep.shuffle(), r"segment\(2.*\n.*segment\(3"),
+        (lambda: episodes(5, 3, 8) | ep.segment(3, 1) | ep.shuffle(), r"segment\(length=2.*\n.*segment\(length=3"),
         (lambda: windows(), "now:   nothing"),
     ],
 )
@@ -204,7 +199,7 @@ def test_a_renamed_file_is_noticed(tmp_path):
 
 
 def test_batch_size_counts_once_batches_are_counted():
-    with pytest.raises(ep.StateError, match=r"batch\(2.*\n.*batch\(3"):
+    with pytest.raises(ep.StateError, match=r"batch\(size=2.*\n.*batch\(size=3"):
         (windows() | ep.batch(3) | ep.take(2)).load_state_dict((windows() | ep.batch(2) | ep.take(2)).state_dict())
 
 

@@ -77,7 +77,7 @@ def test_ranks_share_the_rows_and_resume_on_other_ranks(before):
     next(batches), next(batches)
     (second := pipe(4)).load_state_dict(first.state_dict())
     assert list(seen(second)) == whole[2:]
-    with pytest.raises(ep.StateError, match="in 4 rows"):
+    with pytest.raises(ep.StateError, match="of 4 rows"):
         (third := pipe(3)).load_state_dict(first.state_dict())
         list(third)
 

@@ -4,7 +4,6 @@ import operator
 import pickle
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -12,27 +11,27 @@ import numpy as np
 
 from episodepipes.base.errors import StateError, at_least
 from episodepipes.base.per_process import PerProcess
-from episodepipes.chain.cursor import State, parse_state
 from episodepipes.chain.link import Link
-from episodepipes.chain.migrations import ALL_RULES, CURRENT, Rules
+from episodepipes.chain.migrations import ADVICE, chain_of_era
+from episodepipes.chain.state import State, write_fingerprint, write_state
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
 from episodepipes.tensors.workers import share_integers
 
 T = TypeVar("T", covariant=True)
 
-_EPOCH, _ASKED, _RULES = range(3)
-"""What a dataset shares: its epoch, whether that was asked for and is not yet begun, and the number of its rules."""
+_EPOCH, _ASKED, _ERA = range(3)
+"""What a dataset shares: its epoch, whether that was asked for and is not yet begun, and the era of its order."""
 
 
 class EpochItems(Generic[T]):
     """The inside of a `PipeDataset`: one epoch of a pipe by position, and which epoch that is."""
 
-    def __init__(self, link: Link, epoch: int, rules: Rules) -> None:
+    def __init__(self, link: Link, epoch: int, era: int) -> None:
         self._link = link
         # Shared, so as to reach persistent workers.
-        self._shared = share_integers([epoch, False, ALL_RULES.index(rules)])
-        self._opened: PerProcess[dict[tuple[int, Rules], tuple[Run, View]]] = PerProcess(dict)
+        self._shared = share_integers([epoch, False, era])
+        self._opened: PerProcess[dict[tuple[int, int], tuple[Run, View]]] = PerProcess(dict)
         self._open()  # workers inherit the index, and bad input is reported here
 
     @property
@@ -40,44 +39,40 @@ class EpochItems(Generic[T]):
         return int(self._shared[_EPOCH])
 
     @property
-    def _rules(self) -> Rules:
-        return ALL_RULES[int(self._shared[_RULES])]
+    def _era(self) -> int:
+        return int(self._shared[_ERA])
 
     def set_epoch(self, epoch: int) -> None:
         """Give this epoch's order and draws from now on."""
         at_least(0, epoch=epoch)
-        rules = self._rules if epoch == self._epoch else CURRENT
-        self._shared.numpy()[:] = epoch, True, ALL_RULES.index(rules)
+        era = self._era if epoch == self._epoch else 0
+        self._shared.numpy()[:] = epoch, True, era
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, which `StatefulDataLoader` saves beside its own position."""
         _, view = self._open()
-        return State(self._rules.version, _fingerprint(view, self._rules), self._epoch, 0).as_dict()
+        return write_state(write_fingerprint(self._link, view, self._era, by_batches=True), self._era, self._epoch, 0)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on in the saved epoch, unless `set_epoch` has just asked for the one after it.
 
         `StatefulDataLoader` calls this only as its loop starts, so after the `set_epoch` that follows a finished epoch.
         """
-        saved = parse_state(state)
+        saved = State.parse(state)
         if saved.position:
             raise StateError("This is a pipe's state, and a dataset has no position to take; load it into the pipe.")
         if self._shared[_ASKED] and self._epoch == saved.epoch + 1:
             return
         with Run(inline=True) as run:
-            open_under = partial(self._link.open, run, saved.epoch, 0)
-            rules = saved.find_rules(lambda rules: _fingerprint(open_under(rules), rules))
-            size = open_under(rules).size
-        self._link.check_arguments(state)
+            era = saved.find_era(self._link, lambda link: link.open(run, saved.epoch), by_batches=True)
+            size = chain_of_era(self._link, era).open(run, saved.epoch).size
         _, counted = self._open()
         if size != counted.size:
-            cure = f"call dataset.set_epoch({saved.epoch}) before iterating it"
-            if not rules.last_window:
-                cure += ", and give segment drop_last=True, as this state is from before it added a last window"
+            cure = f"call dataset.set_epoch({saved.epoch}) before iterating it{ADVICE if era else ''}"
             raise StateError(
                 f"Epoch {saved.epoch} has {size} items, but the loader has counted on {counted.size}; {cure}."
             )
-        self._shared[_EPOCH], self._shared[_RULES] = saved.epoch, ALL_RULES.index(rules)
+        self._shared[_EPOCH], self._shared[_ERA] = saved.epoch, era
 
     def __getstate__(self) -> dict[str, Any]:
         """From Python 3.14 on, a DataLoader pickles its dataset for its workers, and a chain may hold lambdas."""
@@ -87,15 +82,15 @@ class EpochItems(Generic[T]):
         vars(self).update(state, _link=pickle.loads(state["_link"]))
 
     def _open(self) -> tuple[Run, View]:
-        epoch, rules, opened = self._epoch, self._rules, self._opened.get()
-        if (epoch, rules) not in opened:
+        epoch, era, opened = self._epoch, self._era, self._opened.get()
+        if (epoch, era) not in opened:
             while opened:
                 _, (run, _) = opened.popitem()
                 run.close()
             run = Run(inline=True)
             weakref.finalize(self, run.workspace.close)
-            opened[epoch, rules] = run, self._link.open(run, epoch, 0, rules)
-        return opened[epoch, rules]
+            opened[epoch, era] = run, chain_of_era(self._link, era).open(run, epoch)
+        return opened[epoch, era]
 
     def __len__(self) -> int:
         size = self._open()[1].size
@@ -109,8 +104,3 @@ class EpochItems(Generic[T]):
         valid = range(2**62 if view.size is None else view.size)
         positions = np.array([valid[operator.index(index)] for index in indices], np.int64)
         return [run.perform(item) for item in view.get(positions)]
-
-
-def _fingerprint(view: View, rules: Rules) -> tuple[str, ...]:
-    """A loader counts one rank's batches, so their size and the number of ranks must stay as they were."""
-    return (*view.order, *view.grouping) if rules.attributes else view.order

@@ -6,13 +6,8 @@ from functools import partial
 from typing import Any
 
 from episodepipes.base.errors import redacted
-from episodepipes.chain.link import Link
 
 _LONGEST = 60  # characters of one plain value
-
-
-def chain_of(link: Link) -> str:
-    return "\n| ".join(filter(None, (stage._described_() for stage in link.stages)))
 
 
 def call_of(name: str, instance: object, *more: str) -> str:
@@ -34,8 +29,8 @@ def _shown(value: Any) -> str:
         return _shown(value.func)
     if hasattr(value, "__name__"):
         return str(value.__name__)
-    if hasattr(value, "_described_"):
-        return str(value._described_())
+    if hasattr(value, "_open_"):
+        return str(value)
     if is_dataclass(value):
         return call_of(type(value).__name__, value)
     if type(value) is dict:

@@ -14,6 +14,8 @@ from episodepipes.base.memory import Memory
 from episodepipes.base.meter import BETWEEN, ITEMS, STARTING, WAITED
 from episodepipes.chain.cursor import Cursor
 from episodepipes.chain.link import Link
+from episodepipes.chain.migrations import chain_of_era
+from episodepipes.chain.state import write_fingerprint
 from episodepipes.runtime.run import Run
 
 T = TypeVar("T")
@@ -71,12 +73,12 @@ class Driver(Iterator[T]):
 
 
 def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None, runs: list[Run]) -> Generator[Any, None, None]:
-    epoch, start = cursor.epoch, cursor.position
+    epoch, start, era = cursor.epoch, cursor.position, cursor.eras.get(cursor.epoch, 0)
     with Run(memory, cursor.meter, gpu=gpu) as run:
         runs.append(run)
         cursor.skipped = run.skipped
-        view = link.open(run, epoch, start, cursor.rules_of(epoch))
-        cursor.fingerprint = epoch, view.order
+        view = chain_of_era(link, era).open(run, epoch, start)
+        cursor.fingerprints = {epoch: write_fingerprint(link, view, era)}
         values = link.values(view, run)
         try:
             counts = itertools.count(1)  # enumerate would hold on to the last item

@@ -42,18 +42,18 @@ class Fillable(Column):
         """False if it is still missing, since another is at it. With `wait`, that one is stuck."""
 
 
-class Job(NamedTuple):
+class FillJob(NamedTuple):
     location: str
     key: str
     column: Fillable
 
 
 class _Stretch(NamedTuple):
-    job: Job
+    job: FillJob
     pieces: list[range]
 
 
-def fill(jobs: list[Job], progress: bool) -> Iterator[Outcome]:
+def fill(jobs: list[FillJob], progress: bool) -> Iterator[Outcome]:
     """What became of each job."""
     errors: dict[int, DataError] = {}
     busy: set[int] = set()
@@ -79,7 +79,7 @@ def _missing(column: Fillable) -> list[range]:
     return [piece for piece in column._all_pieces_() if not column._has_(piece)]
 
 
-def _unless_damaged(job: Job, errors: dict[int, DataError], work: Callable[[], list[range]]) -> list[range] | None:
+def _unless_damaged(job: FillJob, errors: dict[int, DataError], work: Callable[[], list[range]]) -> list[range] | None:
     try:
         return work()
     except DataError as error:
@@ -87,7 +87,7 @@ def _unless_damaged(job: Job, errors: dict[int, DataError], work: Callable[[], l
         return None
 
 
-def _checked_sizes(jobs: list[Job], stretches: list[_Stretch]) -> float:
+def _checked_sizes(jobs: list[FillJob], stretches: list[_Stretch]) -> float:
     """About how many bytes all will take. Raises if the cache or its disk has no room for that."""
     columns: dict[str, list[Fillable]] = defaultdict(list)
     for job in jobs:

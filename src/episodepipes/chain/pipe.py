@@ -1,7 +1,6 @@
 """The pipe: a chain of stages, and a cursor."""
 
 import operator
-import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -12,15 +11,16 @@ from episodepipes.base.errors import DataError, at_least
 from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
 from episodepipes.chain.adapters import EpochItems
-from episodepipes.chain.cursor import Cursor, State, parse_state
-from episodepipes.chain.describe import chain_of
+from episodepipes.chain.cursor import Cursor
 from episodepipes.chain.drain import drain
 from episodepipes.chain.driver import Driver
 from episodepipes.chain.lightning import Sampler, find_fetcher, holds_batch
-from episodepipes.chain.link import Link
-from episodepipes.chain.migrations import Rules
+from episodepipes.chain.link import Link, Operation
+from episodepipes.chain.migrations import chain_of_era
 from episodepipes.chain.profile import Profile, profile_of
+from episodepipes.chain.reordering import Sliced
 from episodepipes.chain.report import Report
+from episodepipes.chain.state import State, write_fingerprint, write_state
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
 from episodepipes.tensors.devices import find_current_gpu, is_cuda_started
@@ -61,16 +61,15 @@ class Pipe(Generic[T]):
         return self._link
 
     def __iter__(self) -> Iterator[T]:
-        # The library's own walks over files and episodes are meant to be whole.
-        caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001  # documented, despite its name
-        own = caller.startswith("episodepipes.") and not caller.endswith(".node")
-        if not own and in_loader_worker():
+        if in_loader_worker():
             raise RuntimeError(f"Every DataLoader worker would read the whole pipe. {_NOT_A_DATASET}")
-        if not own:
-            self._check_sharded()
+        self._check_sharded()
+        return self._start(find_fetcher())
+
+    def _start(self, fetcher: Any = None) -> Iterator[T]:
         self._stop()
         self._cursor.move(*self._cursor.upcoming())
-        self._cursor.fetcher = None if own or (fetcher := find_fetcher()) is None else weakref.ref(fetcher)
+        self._cursor.fetcher = None if fetcher is None else weakref.ref(fetcher)
         driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._find_gpu())
         self._driver = weakref.ref(driver)
         return driver
@@ -96,16 +95,16 @@ class Pipe(Generic[T]):
         if not traits.sized:
             why = "it is endless" if traits.endless else f"after {traits.forward_only} it is a stream"
             raise TypeError(f"This pipe has no length: {why}.")
-        size = self._look(self.epoch).size
+        size = _look(self._chain(self.epoch), self.epoch).size
         assert size is not None
         return size
 
     if not TYPE_CHECKING:  # the types of a chain flow through Stage.__ror__
 
         def __or__(self, other):
-            if hasattr(type(other), "_parts_"):
+            if isinstance(other, Operation):
                 return NotImplemented
-            hint = f"call it, as in {other.__name__}()" if hasattr(other, "_parts_") else "a function goes in map()"
+            hint = f"call it, as in {other.__name__}()" if hasattr(other, "_open_") else "a function goes in map()"
             raise TypeError(f"Only a stage can follow a pipe, not {other!r}; {hint}.")
 
     def __bool__(self) -> bool:
@@ -119,13 +118,11 @@ class Pipe(Generic[T]):
 
     def __getitem__(self, index: int | slice) -> "T | Pipe[T]":
         """Of a pipe that can seek, in its current epoch: an item, or a pipe of some. Moves nothing."""
-        from episodepipes.chain.slicing import Sliced  # a stage, and stages make pipes
-
         if not isinstance(index, slice):
             if not -(size := len(self)) <= operator.index(index) < size:
                 raise IndexError(f"The pipe has {size} items, and so no item {index}.")
             return self[index % size : index % size + 1].peek()
-        some = self | Sliced(index)
+        some: Pipe[T] = Pipe(Link(Sliced(index), self._link))
         some.set_epoch(self.epoch)
         return some
 
@@ -137,7 +134,7 @@ class Pipe(Generic[T]):
         """The item that a new iterator would give first. Moves nothing."""
         epoch, start = self._cursor.upcoming()
         with Run(inline=True, gpu=self._find_gpu()) as run:
-            view = self._link.open(run, epoch, start, self._cursor.rules_of(epoch))
+            view = self._chain(epoch).open(run, epoch, start)
             with closing(self._link.values(view, run)) as values:
                 for value in values:
                     first: T = value
@@ -153,7 +150,7 @@ class Pipe(Generic[T]):
         if self._link.traits.endless:
             raise TypeError("This pipe is endless, so run() would never return; add take().")
         try:
-            return drain(self, len(self) if self._link.traits.sized else None, progress)
+            return drain(walk(self), lambda: self.skipped, len(self) if self._link.traits.sized else None, progress)
         finally:
             self._stop()
 
@@ -194,21 +191,20 @@ class Pipe(Generic[T]):
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says what the consumer has received. It is the same on all ranks."""
         cursor = self._cursor
-        if cursor.fingerprint is None or cursor.fingerprint[0] != cursor.epoch:
-            cursor.fingerprint = cursor.epoch, self._look(cursor.epoch).order
+        epoch, era = cursor.epoch, cursor.eras.get(cursor.epoch, 0)
+        if epoch not in cursor.fingerprints:
+            cursor.fingerprints = {epoch: write_fingerprint(self._link, _look(self._chain(epoch), epoch), era)}
         position = cursor.previous if holds_batch(cursor) else cursor.position
-        return State(cursor.rules_of(cursor.epoch).version, cursor.fingerprint[1], cursor.epoch, position).as_dict()
+        return write_state(cursor.fingerprints[epoch], era, epoch, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`. One saved from other data or another order is refused."""
-        saved = parse_state(state)
-        rules = saved.find_rules(lambda rules: self._opened(saved.epoch, 0, rules).order)
-        self._opened(saved.epoch, saved.position, rules)  # refuses a position past the end
-        self._link.check_arguments(state)
+        saved = State.parse(state)
+        era = saved.find_era(self._link, lambda link: _look(link, saved.epoch))
+        _look(chain_of_era(self._link, era), saved.epoch, saved.position)  # refuses a position past the end
         self._stop()
-        cursor = self._cursor
-        cursor.move(saved.epoch, saved.position)
-        cursor.loaded_epoch, cursor.loaded_rules, cursor.fingerprint = saved.epoch, rules, None
+        self._cursor.move(saved.epoch, saved.position)
+        self._cursor.eras, self._cursor.fingerprints = {saved.epoch: era}, {}
 
     def node(self) -> "PipeNode[T]":
         """This pipe as a `torchdata.nodes.BaseNode`, for their `Loader` and nodes. It moves this pipe's cursor."""
@@ -222,13 +218,14 @@ class Pipe(Generic[T]):
             raise TypeError(f"After {stage} a pipe only reads forwards, so it has no dataset(); call it earlier.")
         from episodepipes.tensors.dataset import PipeDataset  # which imports torch
 
-        return PipeDataset(EpochItems(self._link, self.epoch, self._cursor.rules_of(self.epoch)))
+        return PipeDataset(EpochItems(self._link, self.epoch, self._cursor.eras.get(self.epoch, 0)))
 
     def close(self) -> None:
         """Stop the running iteration, if any, and release its threads, processes, handles, cache and spare memory."""
         self._stop()
-        for link in self._link.named().values():
-            link.stage._release_()
+        for link in self._link.walk():
+            if link.release is not None:
+                link.release()
         self._memory = PerProcess(Memory)
 
     def _stop(self) -> None:
@@ -236,12 +233,8 @@ class Pipe(Generic[T]):
             driver.close()
         self._driver = None
 
-    def _look(self, epoch: int) -> View:
-        return self._opened(epoch, 0, self._cursor.rules_of(epoch))
-
-    def _opened(self, epoch: int, start: int, rules: Rules) -> View:
-        with Run() as run:
-            return self._link.open(run, epoch, start, rules)
+    def _chain(self, epoch: int) -> Link:
+        return chain_of_era(self._link, self._cursor.eras.get(epoch, 0))
 
     def __enter__(self) -> Self:
         return self
@@ -253,4 +246,15 @@ class Pipe(Generic[T]):
         return {**self.__dict__, "_cursor": replace(self._cursor, fetcher=None), "_driver": None}
 
     def __repr__(self) -> str:
-        return chain_of(self._link)
+        return str(self._link)
+
+
+def walk(pipe: Pipe[T]) -> Iterator[T]:
+    """The library's own `iter`, for going through files or episodes whole: on every rank, and in any process."""
+    return pipe._start()  # noqa: SLF001
+
+
+def _look(link: Link, epoch: int, start: int = 0) -> View:
+    """An epoch's view, only for its size and its marks."""
+    with Run() as run:
+        return link.open(run, epoch, start)

@@ -51,7 +51,8 @@ class Placement:
         self.adds_last = pad is None and self.stride > 1 and not drop_last
         """Whether one more window ends with the steps that the stride would miss."""
         self._ends_at_end = pad == "start"
-        self._options = f"pad={pad!r}, min_steps={min_steps}, margin=({before}, {after})"
+        self._arguments: dict[str, Any] = {"length": length, "stride": self.stride, "pad": pad, "min_steps": min_steps}
+        self._arguments["margin"] = [int(before), int(after)]
 
     def count_windows(self, lengths: Any) -> Any:
         reach = lengths - self.slack - self.first
@@ -66,10 +67,9 @@ class Placement:
         moved = (lengths - self.slack - self.first) % self.stride if self._ends_at_end else 0
         return self.first + moved + k * self.stride
 
-    def describe(self) -> str:
-        """The placement's part of a fingerprint."""
-        options = f"{self._options}, drop_last=False" if self.adds_last else self._options
-        return f"segment({self.length}, stride={self.stride}, {options})"
+    def arguments(self) -> dict[str, Any]:
+        """All that decides where the windows start, for a fingerprint."""
+        return self._arguments | {"last_window": self.adds_last}
 
     def weigh_windows(self, episode: Episode, rule: PerStep) -> Array:
         """For each window of an episode, the flag or weight that `rule` gives its first real step."""

@@ -49,7 +49,7 @@ class Profile:
 
 
 def profile_of(last: Link, totals: Totals) -> Profile:
-    links = last.named()
+    links = last.name_links()
     keys = {name[1]: seconds for name, seconds in totals.items() if isinstance(name, tuple) and name[0] == "key"}
     bottleneck, advice = _diagnosis(links, keys, totals)
     return Profile(

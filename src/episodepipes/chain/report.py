@@ -1,7 +1,7 @@
 """What became of each file of a job."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from episodepipes.base.errors import Lines, PipeError
 
@@ -26,16 +26,19 @@ class Report:
     failed: list[str] = field(default_factory=list)
     errors: dict[str, Exception] = field(default_factory=dict)
 
-    def _add_(self, outcome: Outcome) -> None:
-        getattr(self, outcome.status).append(outcome.file)
-        if outcome.error is not None:
-            self.errors[outcome.file] = outcome.error
-
-    def _counts_(self) -> str:
-        return ", ".join(f"{len(getattr(self, name))} {name}" for name in ("written", "skipped", "busy", "failed"))
-
     def __str__(self) -> str:
-        return Lines.of(self._counts_(), *(f"{file}: busy" for file in self.busy), *map(str, self.errors.values()))
+        busy = (f"{file}: busy" for file in self.busy)
+        return Lines.of(count_outcomes(self), *busy, *map(str, self.errors.values()))
+
+
+def add_outcome(report: Report, outcome: Outcome) -> None:
+    getattr(report, outcome.status).append(outcome.file)
+    if outcome.error is not None:
+        report.errors[outcome.file] = outcome.error
+
+
+def count_outcomes(report: Report) -> str:
+    return ", ".join(f"{len(getattr(report, status))} {status}" for status in get_args(Status))
 
 
 class JobError(PipeError, RuntimeError):

@@ -5,11 +5,12 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
-from episodepipes.chain.bases import Context, Map, summary
-from episodepipes.chain.link import Place, Traits
+from episodepipes.chain.bases import Map, map_view
+from episodepipes.chain.context import Context
+from episodepipes.chain.fingerprint import Mark, mark_of, summarise
+from episodepipes.chain.link import Place
 from episodepipes.chain.stage import Stage
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, expect_episode
@@ -36,33 +37,29 @@ class TableStage(Stage[Episode, Episode]):
     @abstractmethod
     def transform(self, table: EpisodeTable) -> EpisodeTable: ...
 
-    @property
-    def _stepwise_(self) -> bool:  # type: ignore[override]
-        return self.stepwise
+    def _traits_(self, upstream: Traits) -> Traits:
+        if self.separable:
+            return upstream.as_indexed(self._name_)
+        upstream.check_index(self._name_)
+        return upstream.as_recounted(self._name_)
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        if not self.separable:
-            self._need_index_(upstream)
-            return self._recounted_(upstream)
-        traits = self._recounted_(upstream)
-        return traits if upstream.indexable and upstream.catalogue else traits.as_stream(self._name_)
+    def _open_(self, place: Place, start: int) -> View:
+        upstream = place.upstream(gathered=place.link.traits.indexable)
 
-    def _view_(self, upstream: View, place: Place) -> View:
         def stream() -> Generator[Any, None, None]:
             with closing(place.values(upstream)) as items:
                 for item in items:
                     yield from self.transform(EpisodeTable.of([expect_episode(item, self)]))
 
-        def index() -> tuple[EpisodeTable, str]:
-            table = self.transform(given := place.episodes(upstream))
-            if self.separable:
-                return table, f"{self._name_} giving {summary(table, table.first_steps)}"
-            return table, f"{self._name_} of {summary(given, np.empty(0, np.int64))}"
+        def index() -> tuple[EpisodeTable, Mark]:
+            if not isinstance(table := self.transform(given := place.episodes(upstream)), EpisodeTable):
+                raise TypeError(f"{self._name_}.transform must give an EpisodeTable; make one with EpisodeTable.of.")
+            return table, mark_of(self._name_, **summarise(given), made=summarise(table, table.first_steps))
 
         if not place.link.traits.indexable:
-            return upstream.streamed(self._name_, stream())
+            return upstream.streamed(mark_of(self._name_), stream()).resumed(start)
         table, mark = place.once(index)
-        return place.show_table(upstream.listing(mark, table), table)
+        return place.show_table(upstream.listing(mark, table), table).resumed(start)
 
 
 class EpisodeMap(Map[Episode, Episode], TableStage):
@@ -80,7 +77,6 @@ class EpisodeMap(Map[Episode, Episode], TableStage):
 
     constant = True
     separable = True
-    _any_thread_ = True
 
     @abstractmethod
     def edit(self, episode: Episode) -> Episode: ...
@@ -95,11 +91,9 @@ class EpisodeMap(Map[Episode, Episode], TableStage):
     def transform(self, table: EpisodeTable) -> EpisodeTable:
         return table.map(self.edit, self.count_steps(table))
 
-    def _traits_(self, upstream: Traits, depth: int) -> Traits:
-        return Map._traits_(self, upstream, depth)
-
-    def _view_(self, upstream: View, place: Place) -> View:
+    def _open_(self, place: Place, start: int) -> View:
+        upstream = place.upstream(start, gathered=place.gathered, rows=place.rows)
         # Files that are not opened yet stay so until their turn, and those of other ranks for good.
         if (given := upstream.episodes) is None or self.workers != 0:
-            return Map._view_(self, upstream, place)
-        return place.show_table(upstream, place.transform_once(given, self.transform))
+            return map_view(self, upstream, place)
+        return place.show_table(upstream, place.once(lambda: self.transform(given)))

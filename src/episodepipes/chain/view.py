@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import StateError
+from episodepipes.chain.fingerprint import Mark
 from episodepipes.core.arrays import Ints
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items
@@ -51,9 +52,9 @@ class View:
     """How many origins there are for each saved position: the world size, once a stage counts one rank's items."""
     row_spacing: int = 0
     """If the items are batches whose origin is their first row's: the origins from one row to the next."""
-    order: tuple[str, ...] = ()
+    order: tuple[Mark, ...] = ()
     """What the saved position depends on: the fingerprint."""
-    grouping: tuple[str, ...] = ()
+    grouping: tuple[Mark, ...] = ()
     """Batch and world sizes, which join `order` only if a later stage counts batches or one rank's items."""
     rank: int = 0
     world_size: int = 1
@@ -67,7 +68,11 @@ class View:
         """All items as a table, if that takes no work."""
         return self.get.table if isinstance(self.get, TableItems) else None
 
-    def renumbered(self, mark: str, get: Callable[[Ints], Items], size: int | None) -> "View":
+    def with_episodes(self, table: EpisodeTable) -> "View":
+        """The view with the table's episodes for its items, of which it has as many."""
+        return replace(self, get=TableItems(table))
+
+    def renumbered(self, mark: Mark, get: Callable[[Ints], Items], size: int | None) -> "View":
         """A view made from this one that counts positions anew; `mark` is what its order depends on."""
         rank, world_size = self.rank, self.world_size
         return View(
@@ -84,11 +89,11 @@ class View:
             close=self.close,
         )
 
-    def listing(self, mark: str, items: Sequence[Any]) -> "View":
+    def listing(self, mark: Mark, items: Sequence[Any]) -> "View":
         """`renumbered`, for the items of a list."""
         return self.renumbered(mark, lambda positions: [items[i] for i in positions.tolist()], len(items))
 
-    def streamed(self, mark: str, items: Generator[Any, None, None]) -> "View":
+    def streamed(self, mark: Mark, items: Generator[Any, None, None]) -> "View":
         """`renumbered`, for the items of a generator."""
         stream = Forward(items)
         return replace(self.renumbered(mark, stream.get, None), reached=stream.reached, close=items.close)
@@ -146,6 +151,19 @@ class Forward:
     def reached(self, count: int) -> int:
         # A count past the end can only follow a request past the end, so reading ahead does not change the answer.
         return min(count, self._seen) if self._ended else count
+
+
+def find_bounds(counts: Ints, stage: str) -> Ints:
+    """The first position of each item's parts, and the end."""
+    if (counts < 0).any():
+        raise ValueError(f"{stage}.count gave {counts.min()}.")
+    return np.concatenate([[0], counts.cumsum()])
+
+
+def locate_parts(bounds: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    """The item whose part each position is, and which of its parts."""
+    owners = bounds.searchsorted(positions, "right") - 1
+    return owners, positions - bounds[owners]
 
 
 def each(view: View, chunk: int, most: int) -> Generator[Any, None, None]:

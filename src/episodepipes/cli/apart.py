@@ -25,7 +25,9 @@ def each_apart(
         files_now = [left[0]] if suspect else list(left)
         count = 1 if len(files_now) == 1 or workers == 0 else workers
         try:
-            with source(files_now) | map(partial(_work_with_timer, work), workers=count, executor="processes") as results:
+            with source(files_now) | map(
+                partial(_work_with_timer, work), workers=count, executor="processes"
+            ) as results:
                 for result in results:
                     yield left.popleft(), result
         except WorkerError:

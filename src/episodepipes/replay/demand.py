@@ -28,5 +28,5 @@ def demand_at(place: Place) -> Demand:
     return Demand(
         max([0, *(-int(np.min(field.offsets)) for field in fields)]),
         any(field.goal and field.goal.other for field in fields),
-        any(link.stage._sources_() for link in place.path),
+        any(link.branches for link in place.path),
     )

@@ -46,7 +46,7 @@ class Feed:
         self.ring = ring
         self._demand = Demand() if place is None else demand_at(place)
         if place is not None and self._demand.shared:
-            lives = filter(None, (link.traits.live for link in place.path[0].walked()))
+            lives = filter(None, (link.traits.live for link in place.path[0].walk()))
             Owner.tell_apart(live.feed(()).ring.owner for live in lives)
         self._shifted = stages[0].shifted if stages and isinstance(stages[0], concat) else None
         self._stages = stages[self._shifted is not None :]
@@ -98,7 +98,7 @@ class Feed:
 
     def note_ids(self, batches: View, place: Place, name: str) -> View:
         """The view of `collate`, such that the buffer knows the unmarked ids under `name` for its own."""
-        sampled = any(link.stage._name_ == "sample" or link.stage._sources_() for link in place.link.walked())
+        sampled = any(link.stage._name_ == "sample" or link.branches for link in place.link.walk())
         if sampled or demand_at(place).shared or not self.ring.takes_ids():
             return batches
 

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Site
 from episodepipes.chain.link import Link
-from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.opening import Opener
+from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.stage import Stage
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.source import source
@@ -58,8 +60,8 @@ class _Trial:
 
     def pipe(self, before: Stage[Any, Any] | None = None, workers: int = 0, executor: str = "threads") -> Pipe[Any]:
         """Built anew from its source on, so that nothing is remembered but by the stages themselves."""
-        link = None
-        for part in (*self.upstream._link_.stages, *([before] if before else []), *self.stage()._parts_()):
+        link, first = None, self.upstream if before is None else self.upstream | before
+        for part in (first | self.stage())._link_.stages:
             if hasattr(part, "workers") and (part.workers != 0 or workers):
                 part = _with_workers(part, workers, executor)
             link = Link(part, link)
@@ -93,7 +95,7 @@ def _differing(got: Any, wanted: Any) -> tuple[Any, Any]:
 
 def _seen(pipe: Pipe[Any]) -> list[Any]:
     with pipe:
-        return [snapshot(item) for item in pipe]
+        return [snapshot(item) for item in walk(pipe)]
 
 
 def _generators() -> bytes:
@@ -117,14 +119,13 @@ def _repeatable(trial: _Trial) -> None:
 
 
 def _constant(trial: _Trial) -> None:
-    for link in trial.pipe()._link_.walked():
+    for link in trial.pipe()._link_.walk():
         stage = link.stage
-        built_in = type(stage).__module__.startswith("episodepipes.")
-        if built_in or not (isinstance(stage, Map) and stage.constant) or link.upstream is None:
+        if not (isinstance(stage, Map) and stage.constant) or link.upstream is None or isinstance(stage, Opener):
             continue
         with Pipe[Any](link.upstream) | take(_OF_ENDLESS) as before:
-            for position, item in enumerate(list(before)):
-                contexts = [Context(turn, position + turn, turn, link.token, 0, False) for turn in range(4)]
+            for position, item in enumerate(list(walk(before))):
+                contexts = [Site(turn, position + turn, turn, link.token) for turn in range(4)]
                 first, *later = (snapshot(stage.apply(copy.copy(item), context)) for context in contexts)
                 if any(result != first for result in later):
                     raise Broken(f"{stage._name_} sets constant = True, but its result depends on more than the item")
@@ -137,7 +138,7 @@ def _workers(trial: _Trial) -> None:
 
 def _resume(trial: _Trial) -> None:
     with trial.pipe() as pipe:
-        states = [json.dumps(pipe.state_dict()) for _ in pipe]
+        states = [json.dumps(pipe.state_dict()) for _ in walk(pipe)]
     for done, state in enumerate(states, 1):
         pipe = trial.pipe()
         pipe.load_state_dict(json.loads(state))
@@ -161,7 +162,7 @@ def _leaks(trial: _Trial) -> None:
     with nothing_left_open("four runs"):
         for workers in (0, 2):
             _seen(trial.pipe(None, workers))
-            for _ in trial.pipe(None, workers):
+            for _ in walk(trial.pipe(None, workers)):
                 break
 
 

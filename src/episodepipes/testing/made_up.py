@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from episodepipes.base.errors import at_least
-from episodepipes.chain.bases import Context, Map
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Context
+from episodepipes.chain.pipe import walk
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, fill_steps
@@ -60,7 +62,7 @@ def run_stage(stage: Stage[A, B], items: Iterable[A], *, epoch: int = 0) -> list
         if pipe._link_.traits.endless:
             raise TypeError("This stage is endless; give stage | take(n).")
         pipe.set_epoch(epoch)
-        return list(pipe)
+        return list(walk(pipe))
 
 
 class ReadCounter(Map[Episode, Episode]):

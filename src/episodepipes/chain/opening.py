@@ -1,0 +1,177 @@
+"""Stages that open files, of which remote ones are opened many at a time, and some of which hold many episodes."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.errors import DataError, at_least
+from episodepipes.base.progress import SlowProgress
+from episodepipes.chain.bases import Map
+from episodepipes.chain.context import Context
+from episodepipes.chain.fingerprint import Mark, mark_of, summarise
+from episodepipes.chain.link import Helper, Place
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.sieve import Sieve, Skip
+from episodepipes.chain.stage import A, Stage
+from episodepipes.chain.tables import EpisodeMap
+from episodepipes.chain.traits import Traits
+from episodepipes.chain.view import View
+from episodepipes.core.arrays import Ints
+from episodepipes.core.episode import Episode, Several, expect_episode
+from episodepipes.core.table import EpisodeTable
+from episodepipes.runtime.job import Job, force
+from episodepipes.runtime.lookahead import Upcoming
+from episodepipes.storage.downloads import AT_ONCE, Downloader
+from episodepipes.storage.file import File
+from episodepipes.storage.remote.store import any_remote
+
+
+@dataclass(eq=False, kw_only=True)
+class Opener(Map[A, Episode]):
+    """Opens files, and skips up to `max_errors` damaged ones."""
+
+    max_errors: int = 0
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    constant = True
+
+    def __post_init__(self) -> None:
+        at_least(0, max_errors=self.max_errors)
+
+    @abstractmethod
+    def _episode(self, item: A) -> Any: ...
+
+    def __ror__(self, pipe: Pipe[A]) -> Pipe[Episode]:
+        opened = super().__ror__(pipe)
+        return opened | SkipDamaged(self.max_errors) if self.max_errors else opened
+
+    def _open_(self, place: Place, start: int) -> View:
+        view = super()._open_(place, start)
+        place.run.lookaheads[id(self)] = _OpeningAhead(place, view.size)
+        return view
+
+    def apply(self, item: A, context: Context) -> Episode:
+        try:
+            episode: Episode = self._episode(item)
+        except DataError as error:
+            if self.max_errors:
+                return error  # type: ignore[return-value]  # for SkipDamaged, which takes it out
+            raise
+        return episode
+
+
+class Divider(Opener[Episode]):
+    """A stage that makes several episodes of each."""
+
+    @abstractmethod
+    def _table(self, episode: Episode) -> EpisodeTable: ...
+
+    def __ror__(self, pipe: Pipe[Episode]) -> Pipe[Episode]:
+        return super().__ror__(pipe) | OneByOne(self._name_)
+
+    def _episode(self, item: Episode) -> Several:
+        episode = expect_episode(item, self)
+        file, place = divmod(episode.number, 2**32)  # one that is itself of many must make room for the pieces' numbers
+        return Several(self._table(episode), 2**30 + (file * 2**20 + place) % 2**30 if file > 0 else episode.number)
+
+
+@dataclass(eq=False)
+class SkipDamaged(Helper, Sieve):
+    """Follows a reader that gives a `DataError` in place of each episode that it could not open."""
+
+    max_errors: int
+
+    _name_ = "max_errors"
+
+    def _sift(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
+        errors, position = [], -1
+        for position, item in enumerate(items):
+            if not isinstance(item, DataError):
+                yield position, item
+                continue
+            errors.append(item)
+            if len(errors) > self.max_errors:
+                raise DataError(
+                    f"More than max_errors={self.max_errors} files cannot be opened. The last: {item}"
+                ) from item
+            skip(item)
+        if errors and len(errors) == position + 1:
+            raise DataError(f"None of the {len(errors)} files can be opened. The first: {errors[0]}") from errors[0]
+
+
+@dataclass(eq=False)
+class OneByOne(Helper, Stage[Any, Episode]):
+    """Follows the stage `owner`, which gives `Several` episodes for each item, and joins those into one table.
+
+    Episode k of item f has the number f * 2**32 + k, where k is the episode's own number if it has one.
+    """
+
+    owner: str
+
+    _name_ = "episodes"
+
+    def _traits_(self, upstream: Traits) -> Traits:
+        return replace(upstream.as_indexed(self.owner), weight=1)
+
+    def _open_(self, place: Place, start: int) -> View:
+        upstream = place.upstream()
+
+        def tables() -> Generator[tuple[EpisodeTable, Ints], None, None]:
+            with closing(place.values(upstream)) as items:
+                for item in items:
+                    table = EpisodeTable.of(item.episodes)
+                    yield table, item.number * 2**32 + np.where(table.numbers < 0, np.arange(len(table)), table.numbers)
+
+        def stream() -> Generator[Episode, None, None]:
+            with closing(tables()) as each:
+                for table, numbers in each:
+                    yield from table.relabel(numbers=numbers)
+
+        def index() -> tuple[EpisodeTable, Mark]:
+            with SlowProgress("Opening", upstream.size, "file") as progress:  # remote files have a bar already
+                found = list(tables() if any_remote() else progress.over(tables()))
+            parts = [table for table, _ in found]
+            numbers = np.concatenate([np.empty(0, np.int64), *(own for _, own in found)])
+            table = EpisodeTable.concatenate(parts).relabel(numbers=numbers)
+            return table, mark_of(self.owner, **summarise(table, np.cumsum([0, *map(len, parts)])))
+
+        if not place.link.traits.indexable:
+            return replace(upstream.streamed(mark_of(self.owner), stream()), table=None).resumed(start)
+        table, mark = place.once(index)
+        return place.show_table(upstream.listing(mark, table), table).resumed(start)
+
+
+class _OpeningAhead:
+    """Does, on the downloader's threads, the start of an item's work that is the library's own: opening and joining."""
+
+    def __init__(self, place: Place, total: int | None) -> None:
+        self._workspace, self._name, self._total = place.run.workspace, ("opening", place.link), total
+
+    def __call__(self, chain: list[Job]) -> Upcoming | None:
+        if not _is_remote(chain[0].item):
+            return None
+        own = list(takewhile(lambda job: job.arguments and isinstance(job.arguments[0], Opener | EpisodeMap), chain))
+        task = Downloader.of(self._workspace).submit(force, own[-1])
+        progress = self._workspace.handles.get(self._name, lambda: SlowProgress("Opening", self._total, "file"))
+
+        def item() -> Any:
+            with progress.waiting():
+                value = task.result()
+            progress.advance(1)
+            for job in chain[len(own) :]:
+                value = job._replace(item=value)
+            return value
+
+        return Upcoming(item, 1 / (2 * AT_ONCE), 2 * AT_ONCE)
+
+
+def _is_remote(item: object) -> bool:
+    if isinstance(file := getattr(item, "file", item), File):
+        return file.remote
+    return isinstance(item, str | os.PathLike) and "://" in os.fspath(item)

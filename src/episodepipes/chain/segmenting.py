@@ -1,0 +1,97 @@
+"""The index of `segment`: from positions to the windows of a table's episodes."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.names import digest
+from episodepipes.chain.fingerprint import Mark, mark_of, summarise
+from episodepipes.chain.link import Place
+from episodepipes.chain.placement import PerStep, Placement
+from episodepipes.chain.view import Groups, View, find_bounds, locate_parts
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.episode import Episode, Segment, expect_episode
+from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Items, Windows
+
+
+@dataclass(frozen=True)
+class _Index:
+    table: EpisodeTable
+    bounds: Ints
+    """Each episode's first position, and the end."""
+    kept: Ints | None
+    """The positions that are kept, unless all are."""
+    summary: Mark
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    """`count` and `pick` are set where a subclass of `segment` has its own, which then take the arithmetic's place."""
+
+    placement: Placement
+    where: PerStep | None
+    count: Callable[[Episode], int] | None
+    pick: Callable[[Episode, int], Segment] | None
+
+    def open(self, place: Place, reach: int) -> View:
+        """`reach` is how far back later fields read, where the episodes are a buffer's and may have lost steps."""
+        placed = self.placement.arguments()
+        settled = {*placed, "where", "drop_last", "seed"}  # which leaves the attributes of a subclass
+        further = {name: value for name, value in place.link.arguments.items() if name not in settled}
+        mark = mark_of(place.link.stage._name_, placed | further)
+        upstream = place.upstream(gathered=place.link.traits.indexable)
+        if not place.link.traits.indexable:
+            return upstream.streamed(mark, self._stream(upstream, place))
+        index = place.once(lambda: self._index(place.episodes(upstream), place))
+        table, bounds, kept, placement = index.table, index.bounds, self._drop_lost_steps(index, reach), self.placement
+        place.run.share(place.link, [table])
+
+        def get(positions: Ints) -> Items:
+            owners, parts = locate_parts(bounds, positions if kept is None else kept[positions])
+            if self.pick is not None:
+                return [self.pick(table[owner], k) for owner, k in zip(owners.tolist(), parts.tolist(), strict=True)]
+            starts = placement.find_starts(table.lengths[owners], parts)
+            return Windows(table, owners, starts, placement.length, room=placement.room)
+
+        own = bounds if kept is None else kept.searchsorted(bounds)
+        view = upstream.renumbered(mark | index.summary, get, int(own[-1]))
+        return replace(view, groups=Groups(own, placement.stride), table=table)
+
+    def _index(self, table: EpisodeTable, place: Place) -> _Index:
+        self.placement.check_lengths(table, place.link.stage)
+        if self.count is None:
+            counts = self.placement.count_windows(table.lengths)
+        else:
+            counts = np.array(list(map(self.count, table)), np.int64)
+        bounds, summary = find_bounds(counts, place.link.stage._name_), summarise(table, counts)
+        if self.where is None:
+            return _Index(table, bounds, None, summary)
+        kept = np.flatnonzero(self.placement.weigh_table(table, self.where))
+        return _Index(table, bounds, kept, summary | {"kept": len(kept), "choice": digest(kept)})
+
+    def _drop_lost_steps(self, index: _Index, reach: int) -> Ints | None:
+        """The kept positions, but for windows whose fields reach back to steps that a buffer has dropped."""
+        table = index.table
+        if not reach or not table.first_steps.any():
+            return index.kept
+        positions: Ints = np.arange(index.bounds[-1]) if index.kept is None else index.kept
+        owners, parts = locate_parts(index.bounds, positions)
+        starts = self.placement.find_starts(table.lengths[owners], parts)
+        whole: Array = (table.first_steps[owners] == 0) | (starts >= reach)
+        return positions[whole]
+
+    def _stream(self, upstream: View, place: Place) -> Generator[Any, None, None]:
+        stage: Any = place.link.stage
+        total, short, longest = 0, 0, None
+        with closing(place.values(upstream)) as items:
+            for item in items:
+                total += 1
+                if len(episode := expect_episode(item, stage)) < self.placement.shortest:
+                    short, longest = short + 1, episode if longest is None else max(longest, episode, key=len)
+                wanted = None if self.where is None else self.placement.weigh_windows(episode, self.where)
+                yield from (stage.pick(episode, k) for k in range(stage.count(episode)) if wanted is None or wanted[k])
+        self.placement.report_short(total, short, longest, stage)

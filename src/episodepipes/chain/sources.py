@@ -1,0 +1,76 @@
+"""A list of items as the start of a chain."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.errors import printable
+from episodepipes.base.names import digest
+from episodepipes.chain.fingerprint import mark_of, summarise
+from episodepipes.chain.link import Link, Operation, Place
+from episodepipes.chain.view import NOTHING, View
+from episodepipes.core.arrays import Ints
+from episodepipes.core.episode import Episode, numbered
+from episodepipes.core.table import EpisodeTable
+from episodepipes.storage.file import File
+
+
+class ListSource(Operation):
+    """The items of a sequence. An episode that has no number gets its place for one."""
+
+    _name_ = "source"
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._mark = mark_of("source", listed=len(items))
+        self._episodes: list[Episode] = []
+        self.paths: dict[Any, int] = {}
+        """The place of each bare path, which becomes the number of its episode."""
+        if isinstance(items, list | tuple):  # is copied, since an index built on it is kept
+            if items and all(isinstance(item, Episode) for item in items):
+                items = EpisodeTable.of(list(items))
+                self._mark |= summarise(items)
+            else:
+                items = self._note_items([numbered(item, number) for number, item in enumerate(items)])
+        if isinstance(items, EpisodeTable):
+            items = items.relabel(numbers=np.where(items.numbers == -1, np.arange(len(items)), items.numbers))
+        self._items = items
+
+    def _note_items(self, items: list[Any]) -> list[Any]:
+        self.paths = {item: number for number, item in enumerate(items) if isinstance(item, str | PurePath)}
+        if files := [item.id for item in items if isinstance(item, File)]:
+            self._mark["names"] = digest(files)
+        if episodes := [item for item in items if isinstance(item, Episode)]:
+            self._episodes = episodes
+            self._mark |= summarise(episodes)
+        return items
+
+    def _open_(self, place: Place, start: int) -> View:
+        items = self._items
+
+        def get(positions: Ints) -> list[Any]:
+            return [numbered(items[position], position) for position in positions.tolist()]
+
+        view = NOTHING.renumbered(self._mark, get, len(items))
+        if isinstance(items, EpisodeTable):
+            return place.show_table(view, items).resumed(start)
+        place.run.share(place.link, self._episodes)
+        return view.resumed(start)
+
+    def __str__(self) -> str:
+        first = self._items[0] if isinstance(self._items, list) and self._items else None
+        start = f", from {printable(first.url)} on" if isinstance(first, File) else ""
+        return f"source(<{len(self._items)} items{start}>)"
+
+
+def find_paths(link: Link) -> Mapping[Any, int]:
+    """The places of the bare paths that the link's chain starts from."""
+    source = link.stages[0]
+    return source.paths if isinstance(source, ListSource) else {}
+
+
+def number_of(item: Any, paths: Mapping[Any, int], position: int) -> int:
+    """An item's place in its source, where that can be told, and otherwise its position."""
+    number = getattr(item, "number", paths.get(item, -1) if isinstance(item, str | PurePath) else -1)
+    return number if isinstance(number, int) and number >= 0 else position
