@@ -7,10 +7,10 @@ from functools import cached_property
 from episodepipes.base.errors import DataError
 from episodepipes.chain.filling import Fillable
 from episodepipes.core.arrays import Array, Ints, Layout, copy_steps
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column, Needs
 from episodepipes.core.encoded import EncodedColumn
 from episodepipes.pipes.cache_forms import Codec, Form, Plain, form_for
+from episodepipes.reading.reader import StepReader
 from episodepipes.storage.disk_cache import disk_cache
 from episodepipes.storage.file import storage_errors
 from episodepipes.storage.many_files import key_on_disk
@@ -103,7 +103,10 @@ class OnDisk(Fillable):
         return True
 
     def _stored(self, piece: range) -> Array:
-        with scratch_reading(), storage_errors(repr(self._column)):  # so that its failure is not taken for the cache's
+        with (
+            StepReader().episode(),
+            storage_errors(repr(self._column)),
+        ):  # so that its failure is not taken for the cache's
             values: Array = self._column[piece.start : piece.stop]
         parts = self.form.content(values)
         disk_cache().store(self._path(piece), sum(map(len, parts)), lambda entry: entry.writelines(parts))
@@ -123,7 +126,7 @@ class OnDisk(Fillable):
     def _stored_share_(self) -> float:
         if self.form == Plain():
             return 1.0
-        with scratch_reading():
+        with StepReader().episode():
             step = self._column[:1]
         return sum(map(len, self.form.content(step))) / int(step.nbytes)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
-from episodepipes.extending import File, Format, Location, Places, scratch_reading
+from episodepipes.extending import File, Format, Location, Places, StepReader
 from episodepipes.formats.known import Recognised, recognise_dataset
 from episodepipes.pipes.cut import cut
 from episodepipes.pipes.join import join
@@ -47,7 +47,7 @@ def open_dataset(
 
 def open_recognised(dataset: Recognised) -> tuple[str, Pipe[Episode]]:
     """Give the layout in words, and the stages that the format's arrangement stands for."""
-    with scratch_reading():
+    with StepReader().episode():
         arranged = dataset.arrange()
     max_errors, storage_options = dataset.found.max_errors, dataset.found.places.storage_options
     files = [replace(file, number=k) if isinstance(file, File) else file for k, file in enumerate(arranged.files)]

@@ -10,6 +10,7 @@ from episodepipes.chain.link import Link
 from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.stage import Passthrough, Stage
 from episodepipes.core.episode import Episode
+from episodepipes.reading.reader import StepReader
 from episodepipes.replay.chances import Recency, Uniform
 from episodepipes.replay.imported import Following
 from episodepipes.replay.ring import Ring
@@ -102,10 +103,11 @@ class ReplayBuffer:
         empty buffer those with a final row. `{"obs": "next_obs"}` takes it from another key. Where an episode has
         none for its last step, that step repeats its own if it is terminal, and otherwise becomes the final row.
         """
+        reader = StepReader()
         for episode in walk(episodes) if isinstance(episodes, Pipe) else episodes:
             if not isinstance(episode, Episode):
                 raise TypeError(f"extend takes episodes, not {type(episode).__name__}.")
-            self._ring.add_episode(following, episode)
+            self._ring.add_episode(following, episode, reader=reader)
 
     def follow(self, folder: Location, *, following: Following = None, every: float = 1.0) -> None:
         """`extend` with the npz files below a local folder, now and as other processes add more.

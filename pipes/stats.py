@@ -11,19 +11,15 @@ from episodepipes.base.errors import DataError, lists_of_names, quoted
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
 from episodepipes.chain.pipe import Pipe, walk
-from episodepipes.core.arrays import as_array, layout_of
-from episodepipes.core.blocks.batch import scratch_reading
+from episodepipes.core.arrays import layout_of
 from episodepipes.core.companions import find_mask
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.inference import infer
 from episodepipes.core.schema import UNKNOWN, Meaning
-from episodepipes.core.walking import part_length, parts_of
-from episodepipes.pipes.batch import batch
-from episodepipes.pipes.collate import collate
 from episodepipes.pipes.map import map
-from episodepipes.pipes.segment import segment
-from episodepipes.pipes.source import source
+from episodepipes.reading.batches import read_every_step
+from episodepipes.reading.reader import StepReader, part_length
 from episodepipes.statistics.measuring import Measure, Steps
 from episodepipes.statistics.saved import Stats
 
@@ -65,7 +61,7 @@ def stats(
     if episodes._link_.traits.sharded or episodes._link_.traits.endless:
         raise TypeError("stats needs a pipe that ends and has no shard(), so that all ranks find the same.")
     total: dict[str, Measure] = {}
-    each = episodes | map(partial(_measure_episode, keys, pictures), workers=workers, executor=executor)
+    each = episodes | map(partial(_measure_episode, StepReader(), keys, pictures), workers=workers, executor=executor)
     with each, SlowProgress("Statistics", None, "episode") as progress:
         for measures in progress.over(walk(each)):
             for name, measure in measures.items():
@@ -77,14 +73,14 @@ def stats(
 
 
 def _measure_episode(
-    keys: Mapping[str, str | Field], pictures: Collection[str] | None, episode: Episode
+    reader: StepReader, keys: Mapping[str, str | Field], pictures: Collection[str] | None, episode: Episode
 ) -> dict[str, Measure]:
     if not isinstance(episode, Episode):
         raise TypeError(f"stats takes a pipe of episodes, not of {type(episode).__name__}.")
     if not len(episode):
         return {}
     measures = {}
-    with scratch_reading():
+    with reader.episode():
         for name, key in keys.items():
             parts = _read_field(episode, key) if isinstance(key, Field) else _read_key(episode, key)
             if (first := next(parts, None)) is not None:
@@ -108,7 +104,7 @@ def _find_meaning(episode: Episode, key: str | Field, steps: Steps) -> Meaning:
 
 def _read_key(episode: Episode, key: str) -> Iterator[Steps]:
     mask = find_mask(episode, key)
-    for first, values in parts_of(episode[key], len(episode)):
+    for first, values in StepReader.parts(episode[key], len(episode)):
         yield Steps(first, values, None if mask is None else episode[mask][first : first + len(values)])
 
 
@@ -117,9 +113,8 @@ def _read_field(episode: Episode, field: Field) -> Iterator[Steps]:
     fields = {"values": replace(field, mask="inside")}
     if not field.transform and (mask := find_mask(episode, field.key)) is not None:
         fields["real"] = replace(field, key=mask, dtype=None, mask=None, distance=None, relative_to=None, absolute=())
-    for rows in source([episode]) | segment(None) | batch(size) | collate(fields, workers=0):
-        whole = rows["inside"].reshape(len(rows["inside"]), -1).all(1).numpy() | (field.pad == "edge")
+    for start, rows in read_every_step(episode, fields, size):
+        whole = rows["inside"].reshape(len(rows["inside"]), -1).all(1) | (field.pad == "edge")
         if whole.any():
-            first = int(rows["segment_id"][whole.argmax(), 1]) - episode.first_step
-            values, real = as_array(rows["values"])[whole], as_array(rows["real"])[whole] if "real" in rows else None
-            yield Steps(first, values, real)
+            real = rows["real"][whole] if "real" in rows else None
+            yield Steps(start + int(whole.argmax()), rows["values"][whole], real)

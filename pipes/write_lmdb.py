@@ -13,10 +13,10 @@ from episodepipes.chain.link import Helper
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.traits import Traits
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, expect_episode, missing_key
 from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.format import Keys
+from episodepipes.reading.reader import StepReader
 from episodepipes.storage.file import Location, resolve
 from episodepipes.storage.lmdb_writer import new_database
 
@@ -113,7 +113,7 @@ class _Encode(Helper, Map[Episode, _Encoded]):
     def apply(self, item: Episode, context: Context) -> _Encoded:
         if not len(episode := expect_episode(item, self)):
             raise DataError(f"{episode.location}: has no steps, so nothing would show it; filter() it out.")
-        with scratch_reading():
+        with StepReader().episode():
             return _Encoded(
                 len(episode), episode.location, {name: self._values(episode, name) for name in self.keys.templates}
             )

@@ -21,13 +21,13 @@ from episodepipes.chain.report import Outcome
 from episodepipes.chain.sieve import Sieve, Skip
 from episodepipes.chain.traits import Traits
 from episodepipes.core.arrays import Array
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
 from episodepipes.formats.common.errors import naming
 from episodepipes.formats.npz import arrays as npz
 from episodepipes.formats.npz.writer import NpzWriter
 from episodepipes.pipes.exported import Comparison
+from episodepipes.reading.reader import StepReader
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import File, Location, below, file_at, place_of, resolve
 from episodepipes.storage.writing import Target, target
@@ -90,7 +90,7 @@ class write_npz(Map[Episode, Outcome]):
         owner = self._owners.setdefault(place.url, item.location)  # under locked, they come singly
         if owner != item.location:
             raise DataError(f"{owner} and {item.location} would both be written to {place.url}.")
-        with write_errors(place.url), scratch_reading():
+        with write_errors(place.url), StepReader().episode():
             wrote = self._update(item, place) if self.folder is None else self._export(item, place)
             if not wrote:
                 place.tidy()

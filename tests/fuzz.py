@@ -28,11 +28,11 @@ import psutil
 import torch
 
 import episodepipes as ep
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.formats.common import npy, pickles
 from episodepipes.formats.rlds.records import checksum
 from episodepipes.formats.video import index as video_index
 from episodepipes.formats.video.columns import FramesColumn
+from episodepipes.reading.reader import StepReader
 from episodepipes.storage.remote import index
 from episodepipes.testing import episodes, made_formats
 from videos import write_video
@@ -175,7 +175,7 @@ def index_entries():
 
     def read(data):
         index._unpack_reads(data)
-        with scratch_reading():
+        with StepReader().episode():
             return (video := video_index._unpack_index(file, 0, data)) and FramesColumn(video)[-1]
 
     return lambda rng: mutated(rng, packed), read

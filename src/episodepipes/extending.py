@@ -19,7 +19,6 @@ from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
@@ -31,8 +30,8 @@ from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.core.rows import Rows, Slice, base_of
 from episodepipes.core.schema import About, Meaning, Schema
 from episodepipes.core.table import EpisodeTable
-from episodepipes.core.walking import parts_of
 from episodepipes.reading.format import Format
+from episodepipes.reading.reader import StepReader
 from episodepipes.statistics.tally import Tally
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.collector import collector_paused
@@ -80,6 +79,7 @@ __all__ = [
     "Session",
     "Slice",
     "SlowProgress",
+    "StepReader",
     "StorageError",
     "Tally",
     "WholeArray",
@@ -105,10 +105,8 @@ __all__ = [
     "lock",
     "natural",
     "one_of",
-    "parts_of",
     "quoted",
     "rate_of",
     "replacing",
-    "scratch_reading",
     "write_errors",
 ]

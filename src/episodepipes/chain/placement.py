@@ -9,9 +9,9 @@ import numpy as np
 from episodepipes.base.errors import DataError, DataWarning, at_least, none_or_at_least, one_of, quoted
 from episodepipes.base.progress import SlowProgress
 from episodepipes.core.arrays import Array, as_array
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
+from episodepipes.reading.reader import StepReader
 
 PerStep = str | Callable[[Episode], Any]
 Pad = Literal["start", "end", "both"] | None
@@ -75,7 +75,7 @@ class Placement:
         """For each window of an episode, the flag or weight that `rule` gives its first real step."""
         if not (count := self.count_windows(len(episode))):
             return np.zeros(0)
-        with scratch_reading():
+        with StepReader().episode():
             values = as_array(episode[rule][:] if isinstance(rule, str) else rule(episode))
         fits = values.ndim and values.size == len(values) and len(values) - len(episode) in (0, 1)
         if not fits or values.dtype.kind not in "biuf" or not (np.isfinite(values) & (values >= 0)).all():

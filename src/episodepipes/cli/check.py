@@ -15,16 +15,15 @@ from episodepipes.chain.bases import Executor
 from episodepipes.cli.apart import each_apart
 from episodepipes.cli.dataset import Dataset, advice
 from episodepipes.cli.result import Result
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, keys_under
-from episodepipes.core.walking import part_length, parts_of
 from episodepipes.formats.hdf5.format import Hdf5
 from episodepipes.formats.known import Recognised
 from episodepipes.formats.lmdb.format import Lmdb
 from episodepipes.pipes.map import map
 from episodepipes.pipes.open_dataset import open_recognised
 from episodepipes.pipes.source import source
+from episodepipes.reading.reader import StepReader, part_length
 from episodepipes.storage.file import File
 
 _MOST_SHOWN = 100
@@ -100,7 +99,7 @@ def _read(keys: list[str] | None, episode: Episode) -> _Read:
     for key, column in episode._all_columns_.items():
         if keys is None or any(keys_under(name, [key]) for name in keys):
             read.forms[key] = ""
-            with scratch_reading():
+            with StepReader().episode():
                 read.findings.extend(_faults(episode, key, column, read.forms))
     return read
 
@@ -112,7 +111,7 @@ def _faults(episode: Episode, key: str, column: Column, forms: dict[str, str]) -
 
     done, unsound = 0, list[Any]()
     try:
-        for first, steps in parts_of(column, len(column)):
+        for first, steps in StepReader.parts(column, len(column)):
             if steps.dtype.kind in "fc":
                 unsound += (first + np.flatnonzero(~np.isfinite(steps).reshape(len(steps), -1).all(1))).tolist()
             done = first + len(steps)

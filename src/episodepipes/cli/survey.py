@@ -7,11 +7,11 @@ from episodepipes.base.errors import DataError
 from episodepipes.base.progress import SlowProgress
 from episodepipes.cli.dataset import Dataset
 from episodepipes.core.arrays import Layout
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode
 from episodepipes.core.schema import Meaning
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.open_dataset import open_recognised
+from episodepipes.reading.reader import StepReader
 
 SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening their videos
 
@@ -51,7 +51,7 @@ class Survey:
             key.episodes, key.rows = key.episodes + (key.per_step == (name in episode)), key.rows + len(column)
             if len(column) and (sampled or not (key.layouts or key.problem)):
                 try:
-                    with scratch_reading():
+                    with StepReader().episode():
                         key.layouts += [] if column._layout_() in key.layouts else [column._layout_()]
                         key.meaning = key.meaning or episode.meaning(name)
                 except DataError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -79,11 +79,11 @@ class Field:
             raise ValueError(f'Field "{self.key}" has no offsets; give at least one.')
         if self.stack and isinstance(self.offsets, int):
             raise ValueError(f'Field "{self.key}": stack=True needs a sequence of offsets.')
-        if not all(map(callable, self._transforms_)):
+        if not all(map(callable, transforms_of(self))):
             raise TypeError(f'Field "{self.key}": transform must be a function or a sequence of functions.')
         if not isinstance(self.goal, Goal) and (self.goal, self.distance) != (None, None):
             raise TypeError(f'Field "{self.key}": goal= takes a Goal, and distance= needs one.')
-        _ = self._numpy_dtype_
+        numpy_dtype_of(self)  # refuses what is no dtype
 
     def _take_seconds(self, seconds: Array) -> None:
         """The offsets are then zeros, of the shape that each row's will have."""
@@ -92,19 +92,29 @@ class Field:
         object.__setattr__(self, "seconds", tuple(seconds.tolist()) if seconds.ndim else float(seconds))
         object.__setattr__(self, "offsets", np.zeros(seconds.shape, int))
 
-    @cached_property
-    def _transforms_(self) -> tuple[Transform, ...]:
-        return tuple(self.transform) if isinstance(self.transform, Sequence) else (self.transform,)
 
-    @cached_property
-    def _offsets_(self) -> list[int]:
-        """In order."""
-        return sorted(np.atleast_1d(self.offsets).tolist())
+def transforms_of(field: Field) -> tuple[Transform, ...]:
+    """A field's transforms, in turn."""
+    given = field.transform
+    return tuple(given) if type(given) is tuple or isinstance(given, Sequence) else (given,)
 
-    @cached_property
-    def _numpy_dtype_(self) -> np.dtype[Any] | None:
-        """NumPy has no bfloat16, so that is gathered as float32 and cast at the end."""
-        if is_imported("torch") and isinstance(self.dtype, torch.dtype):
-            dtype = torch.float32 if self.dtype == torch.bfloat16 else self.dtype
-            return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-        return None if self.dtype is None else np.dtype(cast(DTypeLike, self.dtype))
+
+def reach_of(field: Field) -> tuple[int, int]:
+    """The least and the greatest of a field's offsets."""
+    offsets = field.offsets
+    return (offsets, offsets) if isinstance(offsets, int) else (min(offsets), max(offsets))
+
+
+def numpy_dtype_of(field: Field) -> np.dtype[Any] | None:
+    """The dtype in which a field is gathered, if it asks for one."""
+    if field.dtype is None:
+        return None
+    if is_imported("torch") and isinstance(field.dtype, torch.dtype):
+        return _numpy_dtype_like(field.dtype)
+    return np.dtype(cast(DTypeLike, field.dtype))
+
+
+@cache
+def _numpy_dtype_like(dtype: torch.dtype) -> np.dtype[Any]:
+    """NumPy has no bfloat16, so that is gathered as float32 and cast at the end."""
+    return torch.empty(0, dtype=torch.float32 if dtype == torch.bfloat16 else dtype, device="cpu").numpy().dtype

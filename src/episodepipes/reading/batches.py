@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from time import perf_counter
@@ -12,16 +12,18 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.base.session import Workspace
-from episodepipes.core.arrays import Array, Layout
-from episodepipes.core.blocks.batch import BatchCache
+from episodepipes.base.session import Session, Workspace
+from episodepipes.core.arrays import Array, Layout, as_array
+from episodepipes.core.blocks.batch import BatchCache, current_cache
 from episodepipes.core.blocks.cache import MemoryCache
 from episodepipes.core.blocks.shared import SharedCache
+from episodepipes.core.draws import draw
 from episodepipes.core.episode import Episode, keys_under
-from episodepipes.core.field import Field
+from episodepipes.core.field import Field, transforms_of
 from episodepipes.core.goal import Goal
 from episodepipes.core.origins import NOTE
 from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Windows
 from episodepipes.libraries import torch
 from episodepipes.reading.gather import gather
 from episodepipes.reading.goals import targets_of
@@ -40,7 +42,7 @@ class Fields:
     """A batch's fields by name, and by the key that they read."""
 
     def __init__(self, named: Mapping[str, Field]) -> None:
-        self.named, self.transforms = named, any(field._transforms_ for field in named.values())
+        self.named, self.transforms = named, any(transforms_of(field) for field in named.values())
         self.by_key: dict[str, dict[str, Field]] = {}
         self.goals: dict[Goal, list[str]] = {}
         """The keys that are read at each goal."""
@@ -191,6 +193,17 @@ def entries_with_beginnings(
         fresh = tensors(squeezed(plan, plan.beginnings()))
         found[name] = list(map(_raised, found[name], fresh)) if name in found else fresh
     return found
+
+
+def read_every_step(episode: Episode, named: Mapping[str, Field], size: int) -> Iterator[tuple[int, dict[str, Array]]]:
+    """The entries of each step of an episode, `size` steps at a time, each part with the number of its first."""
+    table, fields, keys = EpisodeTable.of([episode]), Fields(named), TableKeys(recurs=False)
+    for first in range(0, len(episode), size):
+        steps = np.arange(first, min(first + size, len(episode)))
+        plan = ReadPlan(Windows(table, np.zeros_like(steps), steps, None), seeds=draw(0, steps))
+        with Session.current() as session:
+            found = entries(fields, keys, Request(plan, current_cache(), session), {})
+        yield first, {name: as_array(batches[0]) for name, batches in found.items()}
 
 
 def _raised(flags: torch.Tensor, where: torch.Tensor) -> torch.Tensor:

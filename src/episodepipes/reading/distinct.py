@@ -12,7 +12,7 @@ from episodepipes.base.errors import DataError, printable, quoted
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.encoded import EncodedColumn
-from episodepipes.core.field import Field
+from episodepipes.core.field import Field, numpy_dtype_of, transforms_of
 from episodepipes.reading.key import Key, Read, Request, each_in_turn, read_rows
 from episodepipes.reading.plan import Cells
 from episodepipes.reading.resizing import leading_resize, resized_video
@@ -46,8 +46,8 @@ class DistinctRows:
 
     def _resize_before_cache(self) -> None:
         """Leave a resize that all fields begin with to the reads, if they are of video."""
-        first = leading_resize(self.fields[0]._transforms_)
-        if not first or any(leading_resize(field._transforms_) != first for field in self.fields[1:]):
+        first = leading_resize(transforms_of(self.fields[0]))
+        if not first or any(leading_resize(transforms_of(field)) != first for field in self.fields[1:]):
             return
         reads = []
         for read in self.reads:
@@ -56,7 +56,7 @@ class DistinctRows:
             reads.append(read._replace(column=column))
         if reads:
             self.reads = reads
-            self.fields = [replace(field, transform=field._transforms_[len(first) :]) for field in self.fields]
+            self.fields = [replace(field, transform=transforms_of(field)[len(first) :]) for field in self.fields]
 
     def _decodes_pictures(self, read: Read) -> bool:
         if not isinstance(read.column, EncodedColumn) or read.column.unit != "step":
@@ -104,7 +104,7 @@ class DistinctRows:
     def transform(self, field: Field, values: Array, first: int, stop: int | None = None) -> Array:
         """Put the rows from place `first` on through a field's transforms, or through those before `stop`."""
         count = len(values)
-        for transform in field._transforms_[:stop]:
+        for transform in transforms_of(field)[:stop]:
             try:
                 with without_autocast():
                     values = np.asarray(transform(read_only(values)))
@@ -128,12 +128,13 @@ class DistinctRows:
 
 def is_as_stored(field: Field, dtype: np.dtype[np.generic]) -> bool:
     """Whether a field neither transforms nor casts steps of this dtype."""
-    return not field._transforms_ and (field._numpy_dtype_ is None or field._numpy_dtype_ == dtype)
+    return not transforms_of(field) and (field.dtype is None or numpy_dtype_of(field) == dtype)
 
 
 def layout_in_batch(field: Field, transformed: Layout) -> Layout:
     """The layout in which a batch holds a field's transformed steps."""
-    dtype = transformed.dtype if field._numpy_dtype_ is None else field._numpy_dtype_
+    if (dtype := numpy_dtype_of(field)) is None:
+        dtype = transformed.dtype
     return Layout(transformed.shape, np.dtype(object) if dtype.kind in "SUT" else dtype.newbyteorder("="))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from episodepipes.core.arrays import Array, Ints, nearest_steps
 from episodepipes.core.draws import Bits
 from episodepipes.core.episode import Episode
-from episodepipes.core.field import Field
+from episodepipes.core.field import Field, reach_of
 from episodepipes.core.windows import Windows
 
 
@@ -115,7 +115,7 @@ class ReadPlan:
         """
         if field.seconds is not None:
             return self._in_seconds(field, has_final_row)
-        least, most = field._offsets_[0], field._offsets_[-1]
+        least, most = reach_of(field)
         if self._inside(max(-least, 0), max(most - always, 0)):
             if field.offsets not in self._cells:
                 rows = self._firsts[:, None, None] + _within(self.width, field.offsets)
@@ -148,7 +148,7 @@ class ReadPlan:
     def cells_at(self, targets: Targets, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
         steps = targets.steps[:, :, None] + np.atleast_1d(field.offsets)
         ends = self.table.lengths[targets.episodes]
-        near = self.live[:, None] & (targets.steps + field._offsets_[-1] >= ends)
+        near = self.live[:, None] & (targets.steps + reach_of(field)[1] >= ends)
         ends[near] += has_final_row(targets.episodes[near]) > 0
         return self._padded(field, targets.episodes, steps, ends[:, :, None])
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
-from episodepipes.core.field import Field
+from episodepipes.core.field import Field, transforms_of
 from episodepipes.reading.distinct import DistinctRows, is_as_stored, layout_in_batch
 from episodepipes.reading.key import Read, each_in_turn
 from episodepipes.reading.plan import Cells
@@ -45,7 +45,7 @@ class Runs:
         if len(cells) > 1 or not distinct.reads:
             return None
         size = len(distinct.wanted.rows) * distinct.reads[0].layout().nbytes
-        least = _LONG_TRANSFORM if distinct.fields[0]._transforms_ else _LONG_RUN
+        least = _LONG_TRANSFORM if transforms_of(distinct.fields[0]) else _LONG_RUN
         if size < least * len(distinct.reads):
             return None
         rows, homes = np.unique(cells[0].rows, return_index=True)
@@ -119,7 +119,7 @@ class Runs:
 
 def _final_scaling(field: Field) -> scale_pixels | None:
     """A field's last transform, if that scales pixels and the others only move them."""
-    *moves, last = field._transforms_ or [None]
+    *moves, last = transforms_of(field) or [None]
     return last if isinstance(last, scale_pixels) and all(move in MOVES for move in moves) else None
 
 

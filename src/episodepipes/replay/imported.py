@@ -8,7 +8,6 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.core.inference import keys_with_role, next_keys
 from episodepipes.core.schema import Role
@@ -81,9 +80,8 @@ def pieces_of(episode: Episode, following: Following, step_keys: StepKeys | None
     if count <= 0:
         return
     left_out = SAVED_KEYS | (set(sources.values()) - sources.keys() - set(step_keys.layouts if step_keys else ()))
-    with scratch_reading():
-        rows = {key: episode[key][start:] for key in episode if key not in left_out}
-        after = {key: episode[source][start : len(episode)] for key, source in sources.items() if source != key}
+    rows = {key: episode[key][start:] for key in episode if key not in left_out}
+    after = {key: episode[source][start : len(episode)] for key, source in sources.items() if source != key}
     own = [key for key in sources if key not in after]
     after |= {key: rows[key].take(np.arange(1, count + 1), 0, mode="clip") for key in own}
     values = {key: array[:count] for key, array in rows.items()}

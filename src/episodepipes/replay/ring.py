@@ -10,6 +10,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, DataWarning, at_least, printable, quoted
 from episodepipes.core.episode import Episode
+from episodepipes.reading.reader import StepReader
 from episodepipes.replay import saved
 from episodepipes.replay.chances import PriorityTree, SavedPriorities
 from episodepipes.replay.folder import Saver
@@ -78,12 +79,15 @@ class Ring:
                 self._put(store.add, checked.pick(part), lanes[part], len(lanes[part]))
         self._finish()
 
-    def add_episode(self, following: Following, episode: Episode, start: int = 0) -> None:
-        """Copy in an episode's steps from `start` on."""
+    def add_episode(
+        self, following: Following, episode: Episode, start: int = 0, reader: StepReader | None = None
+    ) -> None:
+        """Copy in an episode's steps from `start` on. Episodes that may share a file should share a `reader`."""
         with self.lock:
             step_keys = self.store.keys
         try:
-            pieces, origin = list(pieces_of(episode, following, step_keys, start)), steps_before(episode, start)
+            with (reader or StepReader()).episode():
+                pieces, origin = list(pieces_of(episode, following, step_keys, start)), steps_before(episode, start)
             with self.lock:
                 store = self.store
                 for piece in [store.accept(piece, len(piece.first)) for piece in pieces]:

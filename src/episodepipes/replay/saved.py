@@ -14,11 +14,11 @@ import numpy as np
 
 from episodepipes.base.errors import PipeError, StateError
 from episodepipes.core.arrays import Ints, as_array
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.common.stored import REPLAY_STEP
 from episodepipes.formats.npz.format import Npz
+from episodepipes.reading.reader import StepReader
 from episodepipes.replay.columns import Stored, whole_of
 from episodepipes.replay.spans import Spans
 from episodepipes.replay.steps import Step, parse_steps
@@ -139,7 +139,7 @@ def _stretches(episode: Episode, first: int, store: StepStore) -> Iterator[tuple
     """The steps between which no other episode's came, each with the serial of their first."""
     marks, length = _marks(episode), len(episode)
     yield first, None, marks  # the episode is not read until its turn comes
-    with scratch_reading():
+    with StepReader().episode():
         arrays = {key: episode[key][:] for key in episode}
     serials = arrays.pop(REPLAY_STEP)
     following = {key: array[1:] for key, array in arrays.items() if len(array) > length}

@@ -8,7 +8,6 @@ import cloudpickle
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.blocks.batch import scratch_reading
 from episodepipes.core.column import Column
 from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode
@@ -18,6 +17,7 @@ from episodepipes.pipes.collate import collate
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.shuffle import shuffle
 from episodepipes.pipes.source import source
+from episodepipes.reading.reader import StepReader
 from episodepipes.testing.checks import Broken, hold_to, nothing_left_open
 
 
@@ -53,7 +53,7 @@ class _Trial:
 
 
 def _read(column: Column, steps: Any) -> Array:
-    with scratch_reading():
+    with StepReader().episode():
         values: Array = column[steps]
     return values
 
@@ -77,7 +77,7 @@ def _values(trial: _Trial) -> None:
 def _steps(trial: _Trial) -> None:
     for steps in trial.some:
         trial.compare(_read(trial.column, steps), steps, f"among steps {steps[:8].tolist()}")
-    with scratch_reading():
+    with StepReader().episode():
         for steps in trial.some:
             trial.compare(trial.column[steps], steps, "after other reads")
 

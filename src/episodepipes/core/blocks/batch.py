@@ -81,10 +81,3 @@ _outside = PerProcess(partial(MemoryCache, 256 * 2**20))  # serves the columns t
 
 def current_cache() -> BatchCache:
     return _active.get() or BatchCache(_outside.get())
-
-
-@contextmanager
-def scratch_reading() -> Iterator[None]:
-    """For going through one episode: nothing is decoded twice meanwhile, and nothing is kept afterwards."""
-    with BatchCache(MemoryCache(2 * 2**30)).active():
-        yield

@@ -4,7 +4,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -102,10 +102,10 @@ class MemoryCache(Cache[Hashable]):
                 self.shrink(self.capacity - self.reserved)
         return True
 
-    def shrink(self, size: int) -> None:
-        """Drop the blocks that were used longest ago, until the others take no more than `size` bytes."""
+    def shrink(self, size: int, keep_from: Container[Hashable] = ()) -> None:
+        """Drop the blocks that were used longest ago, until `size` bytes are left or one in `keep_from` is next."""
         with self._lock:
-            while self._entries and self.size > size:
+            while self._entries and self.size > size and next(iter(self._entries)) not in keep_from:
                 _, entry = self._entries.popitem(last=False)
                 self.size -= entry.size
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from episodepipes.extending import Array, Episode, Tally, layout_of, replacing, scratch_reading, write_errors
+from episodepipes.extending import Array, Episode, StepReader, Tally, layout_of, replacing, write_errors
 from episodepipes.formats.lerobot.writing.features import Feature, tasks_of
 from episodepipes.libraries import Image, pa, pq
 
@@ -53,7 +53,7 @@ class Tables:
         rows, writer = [], None
         with new_file(self.root / DATA.format(**place(file))) as stream, ExitStack() as closing:
             for number in numbers:
-                with scratch_reading():
+                with StepReader().episode():
                     table, tallies, tasks = self._steps(number)
                 writer = writer or closing.enter_context(pq.ParquetWriter(stream, table.schema))
                 writer.write_table(table)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import Episode, key_on_disk, parts_of, replacing, scratch_reading, write_errors
+from episodepipes.extending import Episode, StepReader, key_on_disk, replacing, write_errors
 from episodepipes.formats.lerobot.writing.features import Feature
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.formats.video.demuxer import Demuxer
@@ -94,8 +94,8 @@ class VideoFile:
             stream: Any = container.add_stream(encoder, rate, dict(options))
             stream.height, stream.width, stream.pix_fmt = height, width, _PIXELS
             for episode in self.episodes.values():
-                with scratch_reading():
-                    for _, frames in parts_of(episode[self.feature.key], len(episode)):
+                with StepReader().episode():
+                    for _, frames in StepReader.parts(episode[self.feature.key], len(episode)):
                         for frame in np.ascontiguousarray(self.feature.upright(frames), np.uint8):
                             container.mux(stream.encode(av.VideoFrame.from_numpy_buffer(frame, "rgb24")))
             container.mux(stream.encode())
