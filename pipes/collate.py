@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -23,7 +23,7 @@ from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.blocks.batch import BatchCache
-from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.episode import Episode, Segment, count_unreadable
 from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
@@ -41,6 +41,7 @@ from episodepipes.reading.batches import (
 from episodepipes.reading.key import Request
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.reading.review import Findings, Review
+from episodepipes.replay.source import note_ids
 from episodepipes.runtime.job import Job, later
 from episodepipes.runtime.lookahead import Upcoming
 from episodepipes.storage.remote.store import any_remote
@@ -99,6 +100,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
         self._masks = self.mask is not None or any(field.mask for field in named)
         if self.max_errors and not self._masks:
             raise ValueError("max_errors masks failed rows, so the batch needs a mask.")
+        self._reach = max([0, *(-int(np.min(field.offsets)) for field in named)])
         self._release()
 
     def _release(self) -> None:
@@ -127,7 +129,11 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
                 "segment or sample straight after the stages that choose the episodes, and shuffle, shuffle_buffer "
                 "and repeat after that."
             )
-        return super()._traits_(upstream)
+        other_goals = any(field.goal and field.goal.other for field in self._given_fields())
+        return replace(super()._traits_(upstream), reach=self._reach, other_goals=other_goals)
+
+    def _given_fields(self) -> Iterable[Field]:
+        return self._fields.named.values() if self._fields else ()
 
     def _draws_other_episodes(self, upstream: Traits) -> bool:
         """Whether a goal needs the table of all episodes. A buffer draws the other episodes itself."""
@@ -152,16 +158,16 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
             return [item if type(item) is Windows else later(over_home, item) for item in lists(positions)]
 
         needs_home = self._draws_other_episodes(place.link.incoming)
-        over_home = partial(_only_over if needs_home else _over, home)
+        over_home = partial(_only_over if needs_home else _over, home, self._reach)
         if needs_home or (home is not None and self._takes_windows):
             upstream = replace(upstream, get=get)
         batches = replace(map_view(self, upstream, place, self if self._takes_windows else None), table=None)
         if (live := place.link.incoming.live) is not None and self.segment_id is not None:
-            batches = live.feed(()).note_ids(batches, place, self.segment_id)
+            batches = note_ids(live.ring, batches, place, self.segment_id)
         return batches
 
     def apply(self, item: Sequence[Segment | Episode] | Windows, context: Context) -> Batch:
-        return self._batches(_windows(item), [Site.of(context)], type(item) is Windows)[0]
+        return self._batches(_windows(item, self._reach), [Site.of(context)], type(item) is Windows)[0]
 
     def _room_(self) -> int:
         return self._kept.get().room
@@ -261,21 +267,21 @@ def _download_ahead(ahead: ReadAhead, workspace: Workspace, chain: list[Job]) ->
     return Upcoming(lambda: chain[-1], load, _PACE)
 
 
-def _windows(item: object) -> Windows:
-    return item if type(item) is Windows else Windows.of(_segments(item))
+def _windows(item: object, reach: int = 0) -> Windows:
+    return item if type(item) is Windows else Windows.of(_segments(item, reach))
 
 
-def _over(home: EpisodeTable | None, item: Any) -> Any:
+def _over(home: EpisodeTable | None, reach: int, item: Any) -> Any:
     """A list of segments as windows over that table, if its episodes are from there."""
     with suppress(TypeError, ValueError):
-        if (windows := Windows.of(_segments(item), home)).table is home:
+        if (windows := Windows.of(_segments(item, reach), home)).table is home:
             return windows
     return item
 
 
-def _only_over(home: EpisodeTable | None, item: Any) -> Windows:
+def _only_over(home: EpisodeTable | None, reach: int, item: Any) -> Windows:
     """A list of segments as windows over that table, from which their episodes must be."""
-    if (windows := Windows.of(_segments(item), home)).table is not home:
+    if (windows := Windows.of(_segments(item, reach), home)).table is not home:
         raise TypeError(
             "Goal(other=) draws from the episodes that segment or sample was given, and a later stage has made others; "
             "move that stage earlier."
@@ -283,10 +289,10 @@ def _only_over(home: EpisodeTable | None, item: Any) -> Windows:
     return windows
 
 
-def _segments(item: object) -> list[Segment]:
+def _segments(item: object, reach: int) -> list[Segment]:
     if not isinstance(item, list | tuple) or not item:
         raise TypeError(f"collate takes lists of segments, not {type(item).__name__}; put batch() before it.")
-    segments = [Segment(row, 0, len(row)) if isinstance(row, Episode) else row for row in item]
+    segments = [_whole_segment(row, reach) if isinstance(row, Episode) else row for row in item]
     for row in segments:
         if not isinstance(row, Segment):
             raise TypeError(
@@ -294,6 +300,12 @@ def _segments(item: object) -> list[Segment]:
                 "for items that are loaded already, use map(torch.utils.data.default_collate)."
             )
     return segments
+
+
+def _whole_segment(episode: Episode, reach: int) -> Segment:
+    """All steps of an episode, but for those whose fields would read steps that a buffer has dropped."""
+    start = min(count_unreadable(episode, reach), len(episode))
+    return Segment(episode, start, len(episode) - start)
 
 
 def _nested(batch: Batch) -> Batch:

@@ -1,32 +1,30 @@
 """Random windows, without end."""
 
-import itertools
-from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from episodepipes.base.errors import at_least, one_of
 from episodepipes.base.names import digest
+from episodepipes.chain.demand import find_least_starts
 from episodepipes.chain.fingerprint import Mark, mark_of, summarise
 from episodepipes.chain.link import Place
-from episodepipes.chain.placement import Pad, PerStep, Placement
+from episodepipes.chain.lottery import ANY_START, EpisodeLottery, EpisodeWeights, Offer, Start, WindowLottery
+from episodepipes.chain.placement import Pad, PerStep, Placement, none_wanted
 from episodepipes.chain.stage import Stage
-from episodepipes.chain.traits import Traits
-from episodepipes.chain.view import NOTHING, View, locate_parts
+from episodepipes.chain.traits import Live, Traits
+from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.draws import Bits, Generators, below, draw, fraction
+from episodepipes.core.draws import Generators, draw
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.replay.chances import Uniform
-from episodepipes.replay.feed import Feed
+from episodepipes.replay.feed import Feed, check_stages
+from episodepipes.replay.step_draws import StepDraws
 from episodepipes.replay.weights import StepWeights
-
-Weights = Literal["windows", "steps", "episodes"] | Sequence[float] | Array | Callable[[Ints], Any] | StepWeights
-Start = Callable[[Ints, Callable[[int | Ints], Ints]], Ints]
 
 
 @dataclass(eq=False)
@@ -49,7 +47,7 @@ class sample(Stage[Episode, Segment]):
     """
 
     length: int | None
-    weights: Weights = "windows"
+    weights: EpisodeWeights | StepWeights = "windows"
     _: KW_ONLY
     start: Start | None = None
     pad: Pad = None
@@ -68,16 +66,10 @@ class sample(Stage[Episode, Segment]):
 
     def _traits_(self, upstream: Traits) -> Traits:
         upstream.check_index(self._name_)
-        if upstream.live is not None and upstream.live.stages is None:
-            raise TypeError(
-                "Between a ReplayBuffer and sample there can be only concat, n_step, select, rename, normalize and "
-                "derive(per_step=True); a Field can do the rest."
-            )
-        if upstream.live and self.where is not None:
-            raise TypeError("A ReplayBuffer's steps are weighed by its priorities(), and not by where=.")
-        feed = upstream.live and upstream.live.feed(upstream.live.stages)
+        if upstream.live is not None:
+            check_stages(upstream.live)
         if isinstance(self.weights, StepWeights):
-            if not feed or feed.ring is not self.weights.ring:
+            if not upstream.live or upstream.live.ring is not self.weights.ring:
                 raise TypeError("These weights belong to a ReplayBuffer that is not this pipe's source.")
             if not self._by_step():
                 raise TypeError('A buffer\'s weights choose the start, so start= and pad="start" cannot go with them.')
@@ -89,87 +81,61 @@ class sample(Stage[Episode, Segment]):
         return replace(drawn, catalogue=False, windows=False, scattered=True, span=self.length, tables=tables)
 
     def _by_step(self) -> bool:
-        stepwise = isinstance(self.weights, StepWeights) or (
-            isinstance(self.weights, str) and self.weights == "windows"
-        )
-        return stepwise and self.start is None and self._placement.first >= 0
+        """Whether a buffer can draw the first steps of windows, rather than an episode and then a start."""
+        alike = isinstance(self.weights, str) and self.weights == "windows" and self.where is None
+        return (alike or isinstance(self.weights, StepWeights)) and self.start is None and self._placement.first >= 0
 
-    def _cumulative(self, lengths: Ints, counts: Ints) -> Array:
-        if isinstance(self.weights, str):
-            given = {"windows": counts, "steps": lengths, "episodes": np.ones_like(counts)}[self.weights]
-        else:
-            given = np.asarray(self.weights(lengths.copy()) if callable(self.weights) else self.weights)
-        if given.shape != counts.shape:
-            raise ValueError(f"weights has shape {list(given.shape)}, but there are {len(counts)} episodes.")
-        cumulative: Array = np.cumsum(given * (counts > 0), dtype=np.float64)
-        if (given < 0).any() or not 0 < cumulative[-1] < np.inf:
-            raise ValueError("weights must be finite, not negative, and not zero for all episodes that have a window.")
-        cumulative /= cumulative[-1]
-        return cumulative
+    def _weigh_windows(self, episode: Episode) -> Array:
+        assert self.where is not None
+        return self._placement.weigh_windows(episode, self.where)
 
-    def _drawn(self, keys: Bits, lengths: Ints, cumulative: Array) -> tuple[Ints, Ints]:
-        """An episode and a start for each key."""
-        draws = (draw(keys, np.array([turn])) for turn in itertools.count())
-        chosen = cumulative.searchsorted(fraction(next(draws)), "right")
-        if self.start is None:
-            return chosen, self._placement.first + below(next(draws), self._placement.count_windows(lengths[chosen]))
-        starts = np.asarray(self.start(lengths[chosen], lambda limit: below(next(draws), _positive(limit))))
-        if starts.shape != chosen.shape or starts.dtype.kind not in "iu":
-            raise ValueError("start must give one whole number for each length that it is given.")
-        return chosen, starts.astype(np.int64)
+    def _make_lottery(self, offer: Offer) -> EpisodeLottery | WindowLottery:
+        if self.where is not None:
+            return WindowLottery(offer, offer.table.evaluate(self._weigh_windows))
+        assert not isinstance(self.weights, StepWeights)
+        return EpisodeLottery(offer, self.weights, self.start)
 
-    def _index(self, table: EpisodeTable) -> tuple[EpisodeTable, Array, Mark]:
-        counts = self._placement.count_windows(self._placement.check_lengths(table, self).lengths)
-        if self.where is None:
-            cumulative = self._cumulative(table.lengths, counts)
-        else:  # of windows, rather than of episodes
-            cumulative = self._placement.weigh_table(table, self.where).cumsum(dtype=np.float64)
-            cumulative /= cumulative[-1]
-        weights = digest((cumulative * 2**32).round().astype(np.int64))
-        mark = self._mark(weights=weights, **summarise(table, counts))
-        return table, cumulative, mark
+    def _index(self, upstream: View, place: Place) -> tuple[EpisodeTable, EpisodeLottery | WindowLottery, Mark]:
+        table = self._placement.check_lengths(place.episodes(upstream), self)
+        least = find_least_starts(table, place)
+        lottery = self._make_lottery(offer := Offer(table, self._placement, ANY_START if least is None else least))
+        if not lottery.has_window:
+            raise none_wanted(int(offer.counts.sum()))
+        weights = digest((lottery.cumulative * 2**32).round().astype(np.int64))
+        return table, lottery, self._mark(weights=weights, **summarise(table, offer.counts))
 
     def _mark(self, **data: Any) -> Mark:
         return mark_of("sample", {**self._placement.arguments(), "seed": self.seed}, **data)
 
-    def _draw_from_table(self, upstream: View, place: Place) -> View:
-        table, cumulative, mark = place.once(lambda: self._index(place.episodes(upstream)))
+    def _open_table(self, place: Place) -> View:
+        upstream = place.upstream(gathered=True)
+        table, lottery, mark = place.once(partial(self._index, upstream, place))
         place.run.share(place.link, [table])
-        room = self._placement.room if self.start is None else (-1, -1)
-        bounds = np.append(0, self._placement.count_windows(table.lengths).cumsum())
 
         def get(positions: Ints) -> Windows:
-            keys = draw(place.key, positions * upstream.world_size + upstream.rank)
-            if self.where is not None:
-                episodes, parts = locate_parts(bounds, cumulative.searchsorted(fraction(keys), "right"))
-                return Windows(table, episodes, self._placement.first + parts, self.length, room=room)
-            return Windows(table, *self._drawn(keys, table.lengths, cumulative), self.length, room=room)
+            return lottery.draw(draw(place.key, positions * upstream.world_size + upstream.rank))
 
         return replace(upstream.renumbered(mark, get, None), table=table)
 
     def _open_(self, place: Place, start: int) -> View:
-        if (live := place.link.incoming.live) is None:
-            return self._draw_from_table(place.upstream(gathered=True), place).resumed(start)
-        feed: Feed = live.feed(live.stages, place)
-        windows, by_step, generators = self._placement, self._by_step(), Generators(place.key)
-        weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.ring, Uniform())
+        live = place.link.incoming.live
+        return (self._open_table(place) if live is None else self._open_buffer(live, place)).resumed(start)
 
-        def choose(positions: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-            cumulative = self._cumulative(lengths, windows.count_windows(lengths))
-            return self._drawn(draw(place.key, positions), lengths, cumulative)
+    def _open_buffer(self, live: Live, place: Place) -> View:
+        """Each request is drawn from a new table."""
+        feed, generators = Feed(live, place), Generators(place.key)
+        weights = self.weights if isinstance(self.weights, StepWeights) else StepWeights(feed.ring, Uniform())
+        steps = StepDraws(feed, self._placement, weights) if self._by_step() else None
 
         def attempt(positions: Ints) -> Windows | None:
-            if by_step:
-                return feed.by_step(windows, weights, len(positions), generators.at(positions[0]), place.run.inline)
-            return feed.by_episode(windows, partial(choose, positions))
+            if steps is not None:
+                return steps.draw(len(positions), generators.at(positions[0]), place.run.inline)
+            if (offer := feed.offer_all(self._placement)) is None:
+                return None
+            lottery = self._make_lottery(offer)
+            return lottery.draw(draw(place.key, positions)) if lottery.has_window else None
 
         def get(positions: Ints) -> Windows:
-            return feed.when_ready(windows, place.run, partial(attempt, positions))
+            return feed.wait_for(self._placement, partial(attempt, positions))
 
-        mark = self._mark()
-        return NOTHING.renumbered(mark, get, None).resumed(start)
-
-
-def _positive(limit: int | Ints) -> int | Ints:
-    at_least(1, n=int(np.min(limit)))
-    return limit
+        return NOTHING.renumbered(self._mark(), get, None)

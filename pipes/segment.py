@@ -9,7 +9,6 @@ from episodepipes.chain.segmenting import Segmenter
 from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.episode import Episode, Segment, expect_episode
-from episodepipes.replay.demand import demand_at
 
 
 @dataclass(eq=False)
@@ -60,6 +59,4 @@ class segment(Expand[Episode, Segment]):
     def _open_(self, place: Place, start: int) -> View:
         count = None if type(self).count is segment.count else self.count
         pick = None if type(self).pick is segment.pick else self.pick
-        live = place.link.incoming.live
-        reach = demand_at(place).reach if live is not None and live.stages is not None else 0
-        return Segmenter(self._placement, self.where, count, pick).open(place, reach).resumed(start)
+        return Segmenter(self._placement, self.where, count, pick).open(place).resumed(start)

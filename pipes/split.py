@@ -12,8 +12,8 @@ from episodepipes.base.errors import DataError, at_least, one_of
 from episodepipes.chain.sieve import Sieve, Skip
 from episodepipes.chain.traits import Traits
 from episodepipes.core.episode import Episode
+from episodepipes.core.returns import find_cut
 from episodepipes.core.table import EpisodeTable
-from episodepipes.pipes.n_step import Discounts
 from episodepipes.storage.file import File
 
 
@@ -102,7 +102,5 @@ class _Name(NamedTuple):
 
 def _origin(episode: Episode) -> int:
     """The step at which the episode starts, if `n_step` found it among others of its id, and otherwise 0."""
-    for key in episode:
-        if key.endswith("/discount") and isinstance(base := episode[key]._base_()[0], Discounts):
-            return base.origin
-    return 0
+    cut = find_cut(episode)
+    return 0 if cut is None else cut.origin

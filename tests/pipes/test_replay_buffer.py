@@ -187,7 +187,7 @@ def test_chains_that_cannot_work():
     buffer = fill(ep.ReplayBuffer(9), 5)
     for chain, cause in [
         (ep.derive("y", np.cumsum, "x") | ep.sample(2), "per_step=True"),
-        (ep.select("x") | ep.concat() | ep.sample(2), "directly"),
+        (ep.filter(len) | ep.concat() | ep.sample(2), "needs all its steps"),
         (ep.concat() | ep.n_step(2, 0.5, offset=0, terminal=None) | ep.sample(2), "cannot follow"),
         (ep.sample(2, ep.ReplayBuffer(9).recency(1)), "not this pipe's source"),
         (ep.sample(2, buffer.priorities(), pad="start"), "choose the start"),

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from episodepipes.chain.demand import find_least_starts
 from episodepipes.chain.fingerprint import Mark, mark_of, summarise
 from episodepipes.chain.link import Place
 from episodepipes.chain.view import View, locate_parts
@@ -89,8 +90,10 @@ class RowDealer:
         """Those that have steps, and their lengths."""
         if place.link.incoming.catalogue or not upstream.size:
             table = place.episodes(upstream)
-            places = np.flatnonzero(table.lengths)
-            return Windows(table, places, np.zeros_like(places), self.length), table.lengths[places]
+            least = find_least_starts(table, place)
+            starts = np.zeros_like(table.lengths) if least is None else np.maximum(least, 0)
+            places = np.flatnonzero(table.lengths > starts)
+            return Windows(table, places, starts[places], self.length), (table.lengths - starts)[places]
         segments = list(place.values(upstream))
         if not all(isinstance(segment, Segment) and segment.length for segment in segments):
             raise TypeError("consecutive takes episodes, or windows with a length; put it before batch.")

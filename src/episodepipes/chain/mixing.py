@@ -77,7 +77,7 @@ class Mix(Junction):
             balanced=shared[0].balanced,
             blocking=any(traits.blocking for traits in each),
             bare_cuda=any(traits.bare_cuda for traits in each),
-            live=live and live._replace(stages=None),
+            live=live and live.then(self),
             workers=None if live else next(filter(None, (traits.workers for traits in each)), None),
         )
 

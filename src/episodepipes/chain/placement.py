@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, DataWarning, at_least, none_or_at_least, one_of, quoted
-from episodepipes.base.progress import SlowProgress
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
@@ -89,10 +89,9 @@ class Placement:
 
     def weigh_table(self, table: EpisodeTable, rule: PerStep) -> Array:
         """`weigh_windows` for all episodes of a table, end to end. Some window must be wanted."""
-        with SlowProgress("Choosing windows", len(table), "episode") as progress:
-            values = np.concatenate([self.weigh_windows(episode, rule) for episode in progress.over(table)])
+        values = np.concatenate(table.evaluate(partial(self.weigh_windows, rule=rule)))
         if not values.any():
-            raise DataError(f"Of the {len(values):,} windows, none starts at a step that is wanted.")
+            raise none_wanted(len(values))
         return values
 
     def check_lengths(self, table: EpisodeTable, stage: object) -> EpisodeTable:
@@ -114,3 +113,7 @@ class Placement:
             raise DataError(f"Every episode is {found}{cure}.")
         message = f"{short} of {total} episodes are left out, being {found}{cure}, or filter them out."
         warnings.warn(message, DataWarning, stacklevel=1)
+
+
+def none_wanted(windows: int) -> DataError:
+    return DataError(f"Of the {windows:,} windows, none starts at a step that is wanted.")

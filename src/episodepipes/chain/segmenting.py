@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.names import digest
+from episodepipes.chain.demand import demand_at, find_least_starts
 from episodepipes.chain.fingerprint import Mark, mark_of, summarise
 from episodepipes.chain.link import Place
 from episodepipes.chain.placement import PerStep, Placement
 from episodepipes.chain.view import Groups, View, find_bounds, locate_parts
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.episode import Episode, Segment, expect_episode
+from episodepipes.core.arrays import Ints
+from episodepipes.core.episode import Episode, Segment, count_unreadable, expect_episode
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
 
@@ -37,8 +38,7 @@ class Segmenter:
     count: Callable[[Episode], int] | None
     pick: Callable[[Episode, int], Segment] | None
 
-    def open(self, place: Place, reach: int) -> View:
-        """`reach` is how far back later fields read, where the episodes are a buffer's and may have lost steps."""
+    def open(self, place: Place) -> View:
         placed = self.placement.arguments()
         settled = {*placed, "where", "drop_last", "seed"}  # which leaves the attributes of a subclass
         further = {name: value for name, value in place.link.arguments.items() if name not in settled}
@@ -47,7 +47,7 @@ class Segmenter:
         if not place.link.traits.indexable:
             return upstream.streamed(mark, self._stream(upstream, place))
         index = place.once(lambda: self._index(place.episodes(upstream), place))
-        table, bounds, kept, placement = index.table, index.bounds, self._drop_lost_steps(index, reach), self.placement
+        table, bounds, kept, placement = index.table, index.bounds, self._drop_lost_steps(index, place), self.placement
         place.run.share(place.link, [table])
 
         def get(positions: Ints) -> Items:
@@ -73,25 +73,25 @@ class Segmenter:
         kept = np.flatnonzero(self.placement.weigh_table(table, self.where))
         return _Index(table, bounds, kept, summary | {"kept": len(kept), "choice": digest(kept)})
 
-    def _drop_lost_steps(self, index: _Index, reach: int) -> Ints | None:
+    def _drop_lost_steps(self, index: _Index, place: Place) -> Ints | None:
         """The kept positions, but for windows whose fields reach back to steps that a buffer has dropped."""
-        table = index.table
-        if not reach or not table.first_steps.any():
+        if (least := find_least_starts(index.table, place)) is None:
             return index.kept
         positions: Ints = np.arange(index.bounds[-1]) if index.kept is None else index.kept
         owners, parts = locate_parts(index.bounds, positions)
-        starts = self.placement.find_starts(table.lengths[owners], parts)
-        whole: Array = (table.first_steps[owners] == 0) | (starts >= reach)
-        return positions[whole]
+        starts: Ints = self.placement.find_starts(index.table.lengths[owners], parts)
+        return positions[starts >= least[owners]]
 
     def _stream(self, upstream: View, place: Place) -> Generator[Any, None, None]:
         stage: Any = place.link.stage
-        total, short, longest = 0, 0, None
+        total, short, longest, reach = 0, 0, None, demand_at(place).reach
         with closing(place.values(upstream)) as items:
             for item in items:
                 total += 1
                 if len(episode := expect_episode(item, stage)) < self.placement.shortest:
                     short, longest = short + 1, episode if longest is None else max(longest, episode, key=len)
                 wanted = None if self.where is None else self.placement.weigh_windows(episode, self.where)
-                yield from (stage.pick(episode, k) for k in range(stage.count(episode)) if wanted is None or wanted[k])
+                windows = (stage.pick(episode, k) for k in range(stage.count(episode)) if wanted is None or wanted[k])
+                least = count_unreadable(episode, reach)
+                yield from (window for window in windows if not least or window.start >= least)
         self.placement.report_short(total, short, longest, stage)

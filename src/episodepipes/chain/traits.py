@@ -1,24 +1,24 @@
 """What is known of a pipe before anything is read, so that a wrong chain fails where it is written."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from episodepipes.runtime.run import Workers
 
 Tables = Literal["none", "one a pass", "one"]
 
 
-class Live(NamedTuple):
-    feed: Callable[..., Any]
-    """From the stages since the buffer, and the place of the one that asks, the means to draw from it."""
-    stages: tuple[Any, ...] | None
-    """None once any of them needs whole episodes."""
+@dataclass(frozen=True)
+class Live:
+    """A replay buffer as a pipe's source. `sample` passes each of its tables through the `stages` since."""
+
+    ring: Any
+    stages: tuple[Any, ...] = ()
+    refusal: str | None = None
+    """Why `sample` cannot draw through these stages in this order."""
 
     def then(self, stage: Any) -> "Live":
-        return Live(
-            self.feed, (*self.stages, stage) if self.stages is not None and getattr(stage, "stepwise", False) else None
-        )
+        return replace(self, stages=(*self.stages, stage))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,10 @@ class Traits:
     """Some stage copies to "cuda", with no index."""
     live: Live | None = None
     """Set if the source is a buffer."""
+    reach: int = 0
+    """How many steps before a window's first the fields of a `collate` have read."""
+    other_goals: bool = False
+    """Whether those fields have drawn goals from other episodes."""
     workers: Workers | None = None
     """Who performs the jobs among the items."""
 

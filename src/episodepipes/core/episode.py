@@ -76,7 +76,8 @@ class Episode:
     `file` is the file that a reader opened it from. A piece of an episode keeps the number, and says in `first_step`
     where it starts. A column may have one row more than `length` (a final observation), which only an offset reaches.
     After a `mix` of episodes, `source` is the place of the pipe that it came from.
-    A number below -1 is a replay buffer's, and holds its mark. `schema` has what the dataset declares of its keys
+    A number below -1 is a replay buffer's, and holds its mark.
+    That buffer has dropped the steps before `kept_from`. `schema` has what the dataset declares of its keys
     (`about=` also sets it).
 
     `episode[a:b]`, `episode[mask]` and `episode[[0, 3, 4]]` are the episode of those steps, and read nothing.
@@ -94,6 +95,7 @@ class Episode:
     number: int = field(default=-1, kw_only=True)
     file: File | None = field(default=None, kw_only=True)
     first_step: int = field(default=0, kw_only=True)
+    kept_from: int = field(default=0, kw_only=True)
     source: int = field(default=-1, kw_only=True)
     schema: Schema = field(default=NO_SCHEMA, kw_only=True)
     about: InitVar[Schema | None] = field(default=None, kw_only=True)
@@ -248,6 +250,11 @@ class Several:
 
     episodes: Sequence[Episode]
     number: int = -1
+
+
+def count_unreadable(episode: Episode, reach: int) -> int:
+    """How many first steps would show padding in place of dropped steps, to a field that reads `reach` steps back."""
+    return reach if episode.first_step == episode.kept_from > 0 else 0
 
 
 def rate_of(episode: Episode) -> float:

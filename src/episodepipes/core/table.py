@@ -5,16 +5,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from episodepipes.base.progress import SlowProgress
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.column import Column
 from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode, rate_of
+
+T = TypeVar("T")
 
 _KEPT = 4096  # episodes that were made lately, whose columns may have found something out
 
@@ -136,6 +139,11 @@ class EpisodeTable(Sequence[Episode]):
             for place in np.sort(np.unique(self._groups, return_index=True)[1]).tolist():
                 self[place]
 
+    def evaluate(self, function: Callable[[Episode], T]) -> list[T]:
+        """What the function gives for each episode."""
+        with SlowProgress("Going through", len(self), "episode") as progress:
+            return [function(episode) for episode in progress.over(self)]
+
     def rates(self, places: Ints | None = None) -> Array:
         """The steps a second of these episodes, or of all."""
         rates = self._known_rates
@@ -218,6 +226,18 @@ class EpisodeTable(Sequence[Episode]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._forget()
+
+
+def cut_pieces(
+    table: EpisodeTable, starts: Ints, lengths: Ints, make: Callable[[Episode, int], Episode]
+) -> EpisodeTable:
+    """One piece of each episode, which `make(episode, place)` gives once it is wanted."""
+    pieces = EpisodeTable(table.ids, lengths, partial(_make_piece, table, make), table.numbers)
+    return pieces._inherit([table], table.first_steps + starts, table.sources, table._groups)
+
+
+def _make_piece(table: EpisodeTable, make: Callable[[Episode, int], Episode], place: int) -> Episode:
+    return make(table[place], place)
 
 
 def _make_checked(

@@ -1,100 +1,84 @@
 """A buffer's keys, as columns that span all of its episodes."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, MissingKeyError, quoted
+from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column
+from episodepipes.core.column import AnyOrder, ArrayColumn, Column
+from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
-from episodepipes.core.located import Located
-from episodepipes.core.mapped import Mapped
-from episodepipes.pipes.concat import Offsets, stacked_layout
+from episodepipes.core.joining import Shifted, shift_column, shift_schema
+from episodepipes.core.rows import Rows
+from episodepipes.core.schema import Meaning, Schema
 from episodepipes.replay.lanes import HISTORY
 from episodepipes.replay.store import AGE, ENDED, FLAG, StepStore
 
-Shifted = Mapping[str, tuple[str, Offsets]]
+_SCHEMA = Schema(
+    {
+        "is_first": Meaning(kind="flag", role="first"),
+        "is_last": Meaning(kind="flag", role="last"),
+        "is_terminal": Meaning(kind="flag", role="terminal"),
+    }
+)
 
 
-class Whole(Episode):
-    """All rows of an index. A column that is one longer has a final row in each episode."""
+class AllRows(Episode):
+    """All rows of a buffer's index, as one episode. A column that is one longer has a final row in each episode."""
 
     def __post_init__(self, about: object) -> None:
         """A column may also be one shorter, to say that it has none even where `n_step` left the others one."""
 
 
-def whole_of(store: StepStore, shifted: Shifted | None, lock: AbstractContextManager[Any]) -> Whole:
-    """The buffer's rows, or after `concat(shifted)` the places of its walk."""
+def view_key(store: StepStore, key: str, final_rows: bool = False) -> Rows:
+    """One of the pool's arrays, by row."""
+    slots = store.lanes.index.slots
+    return Rows(ArrayColumn(store.pool.arrays[key]), slots if final_rows else slots[:-1])
+
+
+def view_rows(store: StepStore, lock: AbstractContextManager[Any]) -> AllRows:
+    """The store's keys by row. The view holds until the store's `revision` changes."""
     assert store.keys is not None
-    keys, observed = [*store.keys.layouts, "is_first", "is_terminal"], store.keys.observed
-    length = len(store.lanes.index.slots) - 1
     columns: dict[str, Column] = {}
-    for name, (key, offsets) in {**{key: (key, 0) for key in keys}, **(shifted or {})}.items():
-        if key not in keys:
-            raise MissingKeyError(f'the buffer: no key "{key}"; it has {quoted(keys)}.')
-        if np.min(offsets) < -HISTORY or np.max(offsets) > (key in observed):
+    for key in (*store.keys.layouts, "is_first", "is_terminal"):
+        rows = view_key(store, key, final_rows=key in store.keys.observed)
+        columns[key] = WritableKey(rows, lock) if key in store.rules.writable else rows
+    columns["is_last"] = Computed([view_key(store, ENDED)], partial(np.greater_equal, store.clock), layout=FLAG)
+    return AllRows("the buffer", len(columns["is_last"]), columns, location="the buffer", schema=_SCHEMA)
+
+
+def view_walk(store: StepStore, shifted: Shifted, rows: Episode) -> Episode:
+    """The keys of `rows` along each environment's steps, with those that `concat` shifts."""
+    walk = store.lanes.index.walk[:-1]
+    ages = Rows(view_key(store, AGE), walk)
+    columns: dict[str, Column] = {key: Rows(rows[key], walk) for key in rows}
+    for name, (key, offsets) in shifted.items():
+        most = len(rows[key]) - rows.length
+        if np.min(offsets) < -HISTORY or np.max(offsets) > most:
             raise DataError(
-                f'concat can shift "{key}" of a buffer from -{HISTORY} to {int(key in observed)}, not by {offsets}; '
+                f'concat can shift "{key}" of a buffer from -{HISTORY} to {most}, not by {offsets}; '
                 "a next value must be given to add() as following=."
             )
-        column = Stored(store, key, length + (key in observed)) if shifted is None else Walked(store, key, offsets)
-        columns[name] = Guarded(column, lock) if key in store.rules.writable else column
-    ended = Stored(store, ENDED, length) if shifted is None else Walked(store, ENDED, 0)
-    columns["is_last"] = LastSteps(ended, store.clock)
-    return Whole("the buffer", length, columns, location="the buffer")
+        columns[name] = shift_column(rows[key], ArrayColumn(walk), ages, offsets)
+    return replace(rows, columns=columns, schema=shift_schema(rows.schema, shifted))
 
 
-class Stored(Located):
-    """One key, by row."""
+class WritableKey(AnyOrder):
+    """A stored key that `update` may write. It is read under the lock, so that no step is half new."""
 
-    def __init__(self, store: StepStore, key: str, length: int) -> None:
-        self._arrays, self._index, self._name = store.pool.arrays, store.lanes.index, key
-        super().__init__(length, self._arrays[key].shape[1:], self._arrays[key].dtype)
-
-    def locate(self, steps: Ints) -> tuple[Array, Ints]:
-        return self._arrays[self._name], self._index.slots.take(steps)
-
-    def read(self, steps: Ints, out: Array) -> None:
-        array, slots = self.locate(steps)
-        array.take(slots, 0, out.reshape(*slots.shape, *array.shape[1:]), "clip")
-
-
-class Walked(Stored):
-    """One key by its place in the walk, at offsets that stay within each step's episode. Several give a stack."""
-
-    def __init__(self, store: StepStore, key: str, offsets: int | Sequence[int]) -> None:
-        super().__init__(store, key, len(store.lanes.index.walk) - 1)
-        self._known_layout_, self._offsets = stacked_layout(self, offsets), np.array(offsets)
-
-    def locate(self, steps: Ints) -> tuple[Array, Ints]:
-        rows, offsets = self._index.walk.take(steps).reshape(steps.shape + (1,) * self._offsets.ndim), self._offsets
-        if offsets.min() < 0:
-            offsets = np.maximum(offsets, -self._arrays[AGE].take(self._index.slots.take(rows)))
-        return super().locate(rows + offsets)
-
-
-class Guarded(Mapped):
-    """A key that `update` may write, read so that no step is half new."""
-
-    def __init__(self, column: Column, lock: AbstractContextManager[Any]) -> None:
-        super().__init__(column, "guarded")
-        self._known_layout_, self._lock = column._layout_(), lock
+    def __init__(self, rows: Rows, lock: AbstractContextManager[Any]) -> None:
+        self._rows, self._lock, self._layout = rows, lock, rows._layout_()
 
     def read(self, steps: Ints, out: Array) -> None:
         with self._lock:
-            self._column.read(steps, out)
+            self._rows.read(steps, out)
 
+    def __len__(self) -> int:
+        return len(self._rows)
 
-class LastSteps(Mapped):
-    """True on the last step of each episode that had ended by `clock`."""
-
-    def __init__(self, ended: Column, clock: int) -> None:
-        super().__init__(ended, clock)
-        self._known_layout_: Layout = FLAG
-        self._clock = clock
-
-    def read(self, steps: Ints, out: Array) -> None:
-        out[...] = self._column._take_(steps) <= self._clock
+    def _layout_(self, near: int = 0) -> Layout:
+        return self._layout

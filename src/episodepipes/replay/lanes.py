@@ -50,6 +50,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self.index = LaneIndex(np.zeros(3, np.int64), np.zeros(3, np.int64))
+        self.moves = 0
         self.by_env: dict[int, int] = {}
         self._hold(np.zeros((11, 0), np.int64))
 
@@ -92,6 +93,7 @@ class Lanes:
         index.walk[ranges(starts, steps)] = walked + moved.repeat(steps)
         self.index, self.limit[:], self.shift[:] = index, starts + sizes, starts - self.oldest
         self.row += moved
+        self.moves += 1
         return moved
 
     def rows_at(self, numbers: Ints, positions: Ints) -> Ints:

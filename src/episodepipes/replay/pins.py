@@ -3,11 +3,14 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 
 from episodepipes.core.arrays import Ints
+from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.rows import Rows
 from episodepipes.replay.lanes import HISTORY, LaneIndex, ranges
 
 
@@ -43,12 +46,20 @@ class Pin:
         self.index, self.walked, self._pins, self._origins, self._lengths = index, walked, pins, origins, lengths
         pins.add(self)
 
-    def only(self, place: int) -> "Pin":
-        return Pin(self._pins, self.index, self.walked, self._origins[[place]], self._lengths[[place]])
-
     def rows(self) -> Ints:
         """Where each stretch starts and stops."""
         first, last = self._origins, self._origins + self._lengths - 1
         if self.walked:
             first, last = np.maximum(self.index.walk[first] - HISTORY, 0), self.index.walk[last]
         return np.stack([first, last + 2])
+
+
+class PinnedRows(Rows):
+    """Rows of a buffer that stay as they are for as long as the view lives. Another process gets a copy of them."""
+
+    def __init__(self, base: Column, rows: range, pin: Pin) -> None:
+        super().__init__(base, rows)
+        self._pin = pin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayColumn, (self[:],)

@@ -18,7 +18,7 @@ class SlotPool:
 
     def __init__(self, layouts: Mapping[str, Layout], capacity: int) -> None:
         self.arrays: dict[str, Array] = {key: np.zeros((1, *shape), dtype) for key, (shape, dtype) in layouts.items()}
-        self.size = self._room = 1
+        self.size = self.room = 1
         """How many slots were ever offered. Those beyond take no memory, as nothing has touched them."""
         self._full, self._slot_bytes = capacity * 5 // 4 + 64, sum(layout.nbytes for layout in layouts.values())
         self._free, self._taken = np.empty(0, np.int64), 0
@@ -33,7 +33,7 @@ class SlotPool:
         free = np.flatnonzero(unused)
         spare = max(self.size // 32, min(self.size // 2, _SPARE_BYTES // self._slot_bytes))
         size = self.size + max(count + spare - len(free), 0)
-        if size > self._room:
+        if size > self.room:
             self._grow(size)
         self._free, self._taken, self.size = np.append(free, np.arange(self.size, size)), 0, size
 
@@ -50,7 +50,7 @@ class SlotPool:
             larger = np.empty((room, *old.shape[1:]), old.dtype)
             larger[: self.size] = old[: self.size]
             self.arrays[key] = larger
-        self._room = room
+        self.room = room
 
     def take(self, count: int | None) -> Ints:
         """Take slots for which room was made. A count of None gives one slot, with no axis."""

@@ -19,7 +19,7 @@ from episodepipes.core.episode import Episode
 from episodepipes.formats.common.stored import REPLAY_STEP
 from episodepipes.formats.npz.format import Npz
 from episodepipes.reading.reader import StepReader
-from episodepipes.replay.columns import Stored, whole_of
+from episodepipes.replay.columns import view_key, view_rows
 from episodepipes.replay.spans import Spans
 from episodepipes.replay.steps import Step, parse_steps
 from episodepipes.replay.store import SERIAL, Restored, StepStore
@@ -39,15 +39,15 @@ def take_snapshots(store: StepStore, runs: Ints, starts: Ints, lock: AbstractCon
     """The episodes as they are now, from these steps on, each with the marks that it is saved with."""
     if not len(runs):
         return []
-    whole = whole_of(store, None, lock)
-    whole = replace(whole, columns={**whole.columns, REPLAY_STEP: Stored(store, SERIAL, whole.length)})
+    whole = view_rows(store, lock)
+    whole = replace(whole, columns={**whole.columns, REPLAY_STEP: view_key(store, SERIAL)})
     envs, names = store.lanes.env[store.runs.lane[runs]].tolist(), ("version", "episode", "env", "first_step")
     return [
         Snapshot(
             e,
             {f"replay/{name}": mark for name, mark in zip(names, (VERSION, e.number, env, e.first_step), strict=True)},
         )
-        for e, env in zip(Spans.of_runs(store, whole, runs, starts), envs, strict=True)
+        for e, env in zip(Spans(store, whole, runs, starts), envs, strict=True)
     ]
 
 

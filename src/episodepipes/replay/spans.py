@@ -1,73 +1,176 @@
 """Some of a buffer's episodes as they are at one moment, as a table."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.column import Column
 from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode
-from episodepipes.core.rows import Slice
+from episodepipes.core.joining import Shifted
+from episodepipes.core.returns import Ends, ReturnRule
 from episodepipes.core.table import EpisodeTable
+from episodepipes.replay.columns import view_walk
 from episodepipes.replay.lanes import LANES
-from episodepipes.replay.pins import Pin
+from episodepipes.replay.pins import Pin, PinnedRows
+from episodepipes.replay.steps import FLAGS
 from episodepipes.replay.store import StepStore
+
+T = TypeVar("T")
+
+_BY_SPAN = (
+    *("numbers", "in_store", "owners", "_origins_", "first_steps", "lengths", "growing"),
+    *("drawn", "shortened", "terminated", "unready"),
+)
+
+
+class StageMemo:
+    """What one stage made of the tables of earlier batches."""
+
+    def __init__(self) -> None:
+        self._edit: Hashable = None
+        self._edited: Episode
+        self._question: Hashable = None
+        self._answers: dict[int, tuple[Hashable, Any]] = {}
+
+    def edit(self, function: Callable[[Episode], Episode], whole: Episode) -> Episode:
+        if self._edit != (function, whole):
+            self._edited, self._edit = function(whole), (function, whole)
+        return self._edited
+
+    def answers(self, function: Callable[[Episode], Any], store: StepStore) -> dict[int, tuple[Hashable, Any]]:
+        """By an episode's number: the state in which the function saw it, and what it gave."""
+        question = function, store, store.updates
+        if self._question != question or len(self._answers) > 2 * store.runs.count:
+            self._question, self._answers = question, {}
+        return self._answers
+
+
+@dataclass(frozen=True, eq=True)
+class _Walk:
+    """`view_walk`, as a function that a memo can compare."""
+
+    store: StepStore
+    shifted: Shifted
+
+    def __call__(self, rows: Episode) -> Episode:
+        return view_walk(self.store, self.shifted, rows)
 
 
 class Spans(EpisodeTable):
-    """Each entry is a stretch of the columns of `whole`, and entries may repeat. One is made for every batch."""
+    """Each span is a stretch of the columns of one episode of all rows. Spans may repeat.
+
+    One is made for every batch, and passed through the pipe's stages, under the buffer's lock. After `hold`, its
+    rows stay as they are without that.
+    """
 
     _whole_: Episode
-    lasting = False
-    has_sources = False
+    memo: StageMemo
+    """That of the stage at hand."""
+    lasting = has_sources = _mapped = False
 
+    drawn: Ints | None = None
+    """The number of a step in each span, if the spans are those around some steps."""
+    asked: Ints | None = None
+    """Each span's place among those that the table began with, if a stage has chosen some."""
+    shifted: Shifted | None = None
+    """Set once `concat` has made each span an environment's steps."""
+    returns: tuple[int, ...] = ()
+    """The `n` of each `n_step` that the spans have passed. The next three are set by those."""
     shortened: Array | None = None
-    """Whether each one's last row has stopped being a step. None unless `n_step` has been at them."""
+    """Whether each span's last row has stopped being a step."""
     terminated: Array | None = None
-    others: Ints | None = None
-    """The entries of random steps from which goals in other episodes are drawn, if any are."""
-    early: Ints | int = 0
-    """How many of each one's first steps cannot be drawn, as a field would read steps before them that are gone."""
     unready: Ints | int = 0
-    """How many of each one's last steps cannot be drawn yet."""
+    """How many of each span's last steps wait for the rest of their returns."""
+    early: Ints | int = 0
+    """How many of each span's first steps cannot be drawn, as a field would read steps before them that are gone."""
 
-    def __init__(
-        self, whole: Episode, pin: Pin, numbers: Ints, origins: Ints, first_steps: Ints, lengths: Ints, growing: Array
-    ) -> None:
-        self._whole_, self._pin, self.growing = whole, pin, growing
-        self.numbers, self._origins_, self.first_steps, self.lengths = numbers, origins, first_steps, lengths
-        self.in_store = numbers
+    def __init__(self, store: StepStore, whole: Episode, runs: Ints, starts: Ints | None = None) -> None:
+        """The spans of these runs, from their oldest steps or from `starts`."""
+        self.store, self._index, self._whole_, self.owners = store, store.lanes.index, whole, runs
+        self.numbers, rows, oldest, stops, self.growing = store.runs.spans.take(runs, 1)
+        self.first_steps = oldest if starts is None else starts
+        self._origins_, self.lengths = rows + self.first_steps, stops - self.first_steps
+        self.in_store = self.numbers
         """The store's numbers, which stay as they are when `numbers` are marked."""
-        self._episodes: dict[int, Episode] = {}
 
-    @classmethod
-    def of_runs(cls, store: StepStore, whole: Episode, runs: Ints, starts: Ints | None = None) -> "Spans":
-        """From their oldest steps, or from `starts`."""
-        numbers, rows, oldest, stops, growing = store.runs.spans.take(runs, 1)
-        starts = oldest if starts is None else starts
-        origins, lengths = rows + starts, stops - starts
-        pin = Pin(store.pins, store.lanes.index, False, origins, lengths)
-        return cls(whole, pin, numbers, origins, starts, lengths, growing)
+    def _copy(self) -> "Spans":
+        spans = Spans.__new__(Spans)
+        vars(spans).update(vars(self))
+        vars(spans).pop("_episodes", None)
+        return spans
 
-    @classmethod
-    def of_lanes(cls, store: StepStore, whole: Episode, lanes: Ints) -> "Spans":
-        """Each environment's steps as one episode, as `concat` makes it."""
-        held = store.lanes
-        starts = held.oldest[lanes]
-        origins, lengths = starts + held.shift[lanes], held.end[lanes] - starts
-        pin = Pin(store.pins, held.index, True, origins, lengths)
-        return cls(whole, pin, LANES + held.env[lanes], origins, starts, lengths, np.ones(len(lanes), bool))
+    def hold(self) -> "Spans":
+        """Keep the rows from being used again for as long as the table lives."""
+        self._pin = Pin(self.store.pins, self._index, self.shifted is not None, self._origins_, self.lengths)
+        return self
+
+    # What stages do.
+
+    def take(self, places: ArrayLike) -> "Spans":
+        given, spans = np.asarray(places), self._copy()
+        chosen = np.arange(len(self))[given if given.size else given.astype(np.int64)]
+        for name in _BY_SPAN:
+            if isinstance(array := getattr(self, name), np.ndarray):
+                setattr(spans, name, array[chosen])
+        spans.asked = chosen if self.asked is None else self.asked[chosen]
+        return spans
+
+    def map(self, function: Callable[[Episode], Episode], lengths: ArrayLike | None = None) -> "Spans":
+        """The function treats each step alone, so it edits all rows at once, and only when their view has changed."""
+        spans = self._copy()
+        spans._whole_ = self.memo.edit(function, self._whole_)
+        return spans
+
+    def evaluate(self, function: Callable[[Episode], T]) -> list[T]:
+        """An episode is looked at again only when it has changed."""
+        known, results = self.memo.answers(function, self.store), []
+        states = zip(self.first_steps.tolist(), self.lengths.tolist(), self.growing.tolist(), strict=True)
+        for place, (number, state) in enumerate(zip(self.in_store.tolist(), states, strict=True)):
+            seen, result = known.get(number, (None, None))
+            if seen != state:
+                known[number] = state, (result := function(self._make_episode(place)))
+            results.append(result)
+        return results
+
+    def join_lanes(self, shifted: Shifted) -> "Spans":
+        """`concat`: put in each span's place all steps of its environment. A table of all runs gives each lane once."""
+        spans, runs, lanes = self.map(_Walk(self.store, shifted)), self.store.runs, self.store.lanes
+        if self.drawn is None:
+            spans.owners = np.flatnonzero(lanes.oldest < lanes.end)
+        else:
+            spans.owners, spans.drawn = runs.lane[self.owners], runs.position[self.owners] + self.drawn
+        own = spans.owners
+        spans.shifted, spans.first_steps, spans.growing = shifted, lanes.oldest[own], np.ones(len(own), bool)
+        spans._origins_, spans.lengths = spans.first_steps + lanes.shift[own], lanes.end[own] - spans.first_steps
+        spans.numbers = spans.in_store = LANES + lanes.env[own]
+        return spans
+
+    def add_returns(self, rule: ReturnRule) -> "Spans":
+        """`n_step`, for episodes whose ends are known. An open one's last steps wait for the rest of their returns."""
+        spans, whole = self._copy(), self._whole_
+        if spans.terminated is None:
+            rows = self.lengths + (rule.count_outcomes(whole) - whole.length)
+            spans.terminated = rule.read_flags(whole, rule.terminal, self._origins_ + rows - 1)
+            spans.lengths = np.where(rule.last_row_is_step(whole, spans.terminated, at_end=True), rows, rows - 1)
+            spans.shortened = spans.lengths < self.lengths
+        spans.returns = (*self.returns, rule.n)
+        spans.unready = np.where(self.growing, max(spans.returns) - 1, 0)
+        ends = Ends(self._origins_ + spans.lengths, spans.terminated, self.growing)
+        unchecked = [key for key in (rule.terminal, rule.truncated) if key is not None and key not in FLAGS]
+        added = rule.make_columns(whole, range(whole.length - 1), ends, unchecked=unchecked)
+        spans._whole_ = replace(whole, columns={**whole.columns, **added})
+        return spans
+
+    # What the planner asks.
 
     def _others_(self, places: Ints, bits: Bits) -> Ints:
-        _, firsts, distinct = np.unique(self.numbers, return_index=True, return_inverse=True)
-        if self.others is None:
-            shares = np.maximum(self.lengths - self.early, 0)[firsts]
-        else:
-            shares = np.bincount(distinct[self.others], minlength=len(firsts))
-        others: Ints = firsts[other_than(distinct[places], np.concatenate([[0], shares.cumsum()]), bits)]
-        return others
+        return other_than(places, np.append(0, np.maximum(self.lengths - self.early, 0).cumsum()), bits)
 
     def _goal_steps_(self, places: Ints, bits: Bits) -> Ints:
         early: Ints = np.broadcast_to(self.early, len(self))[places]
@@ -77,40 +180,50 @@ class Spans(EpisodeTable):
         extra = len(column) - self._whole_.length
         return np.full(len(places), extra > 0) if self.shortened is None else self.shortened[places] + extra > 0
 
+    # Episodes, for a user's code.
+
+    @property
+    def ids(self) -> list[str]:  # type: ignore[override]
+        return list(map(self._name_episode, self.in_store.tolist()))
+
+    def _name_episode(self, number: int) -> str:
+        return str(number) if self.shifted is None else f"environment {number - LANES}"
+
     def find(self, episode: Episode) -> None:
         return None
 
+    @cached_property
+    def _episodes(self) -> dict[int, Episode]:
+        return {}
+
     def __getitem__(self, place: Any) -> Any:
         if (number := int(self.in_store[place])) not in self._episodes:
-            self._episodes[number] = self._episode(place)
+            self._episodes[number] = self._make_episode(place)
         return self._episodes[number]
 
-    def _episode(self, place: int) -> Episode:
-        pin, number = self._pin.only(place), int(self.in_store[place])
-        origin, length = int(self._origins_[place]), int(self.lengths[place])
-        shortest = self._whole_.length - (self.shortened is not None and bool(self.shortened[place]))
+    def _make_episode(self, place: int) -> Episode:
+        whole, origin, length = self._whole_, int(self._origins_[place]), int(self.lengths[place])
+        pin = Pin(self.store.pins, self._index, self.shifted is not None, np.array([origin]), np.array([length]))
+        shortest = whole.length - (self.shortened is not None and bool(self.shortened[place]))
         columns = {
-            key: Pinned(column, origin, length + (len(column) > shortest), pin)
-            for key, column in self._whole_.columns.items()
+            key: PinnedRows(column, range(origin, origin + length + (len(column) > shortest)), pin)
+            for key, column in whole.columns.items()
         }
-        names: Sequence[str] = str(number), f"episode {number} of the buffer"
-        id, location = [f"environment {number - LANES}"] * 2 if pin.walked else names
-        first_step = int(self.first_steps[place])
-        return Episode(id, length, columns, location=location, number=int(self.numbers[place]), first_step=first_step)
+        id, first_step = self._name_episode(int(self.in_store[place])), int(self.first_steps[place])
+        return Episode(
+            id,
+            length,
+            columns,
+            meta_columns=whole.meta_columns,
+            location=f"episode {id} of the buffer" if self.shifted is None else id,
+            number=int(self.numbers[place]),
+            first_step=first_step,
+            kept_from=first_step,
+            schema=whole.schema,
+        )
 
     def __iter__(self) -> Iterator[Episode]:
-        return map(self._episode, range(len(self)))
+        return map(self._make_episode, range(len(self)))
 
     def __len__(self) -> int:
         return len(self.lengths)
-
-
-class Pinned(Slice):
-    """Its rows stay as they are for as long as it lives. To another process it goes as a copy of them."""
-
-    def __init__(self, column: Column, start: int, length: int, pin: Pin) -> None:
-        super().__init__(column, start, length)
-        self._pin = pin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayColumn, (self[:],)

@@ -45,11 +45,17 @@ class StepStore:
         self.added = self.size = self.begun = 0
         self.clock = 0
         """Advances when an episode is ended after its last step was added, which earlier snapshots must not see."""
+        self.updates = 0
+        """How often `update` has written."""
         self.drifted: list[str] = []
         """The keys that first differed a little from their `following` values."""
         self._noise: dict[str, float] = {}  # the most by which each key has drifted
         self._starts_seen, self._reset_watch = 0, ResetWatch()
         self._order = np.zeros((capacity, 2), np.int64)  # a run and a step in it, by serial modulo the capacity
+
+    def revision(self) -> tuple[int, int, int]:
+        """Changes whenever a view of the rows must be made anew."""
+        return self.lanes.moves, self.pool.room, self.clock
 
     def accept(self, step: Step, count: int | None = None) -> Step:
         """Check one step, or `count` of them, and cast to the buffer's dtypes, which the first step sets."""

@@ -33,4 +33,5 @@ def write_back(store: StepStore, rows: NamedRows, values: dict[str, Array], time
     written: Ints = slots[real]
     for key, array in values.items():
         store.pool.arrays[key][written] = (array.swapaxes(0, 1) if flipped else array)[real]
+    store.updates += 1
     return written

@@ -1,0 +1,140 @@
+"""A buffer gives tables, so the stages of files serve it too, and give what they give on a copy of its episodes."""
+
+import numpy as np
+import pytest
+
+import episodepipes as ep
+
+
+def filled(capacity=200, steps=63, **options):
+    """Episodes of 10 steps and an open one. "x" counts the steps, and every second episode is terminated."""
+    buffer = ep.ReplayBuffer(capacity, **options)
+    for t in range(steps):
+        step = {"x": t, "reward": float(t), "weight": t % 3, "mark": 0}
+        buffer.add(step, following={"x": t + 1}, terminated=t % 20 == 9, truncated=t % 20 == 19)
+    return buffer
+
+
+def drawn(windows, fields=("x",), count=2000):
+    return (windows | ep.batch(count) | ep.collate(fields)).peek()
+
+
+def values(batch, key="x"):
+    return set(batch[key].reshape(len(batch[key]), -1)[:, 0].tolist())
+
+
+def terminated(episode):
+    return episode["is_terminal"][-1]
+
+
+WEIGHTS = {
+    "windows": lambda buffer: "windows",
+    "episodes": lambda buffer: "episodes",
+    "priorities": lambda buffer: buffer.priorities(),
+    "newest": lambda buffer: buffer.newest_first(),
+}
+
+
+@pytest.mark.parametrize("length", [None, 4])
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_a_filter_keeps_just_its_episodes(weights, length):
+    buffer = filled()
+    batch = drawn(buffer | ep.filter(terminated) | ep.sample(length, WEIGHTS[weights](buffer)))
+    assert values(batch) == {t for t in range(60) if t % 20 <= 10 - (length or 1)}
+
+
+def test_a_filter_sees_an_episode_again_only_when_it_has_changed():
+    buffer, seen = filled(writable=["mark"]), []
+
+    def marked(episode):
+        seen.append(episode.number)
+        return episode["mark"][:].any()
+
+    batches = iter(buffer | ep.filter(marked) | ep.sample(None) | ep.batch(200) | ep.collate(["x"]))
+    for _ in range(2):
+        with pytest.raises(ep.NotReadyError, match="filter has kept none"):
+            next(batches)
+    assert sorted(seen) == list(range(7))
+    buffer.add({"x": 63, "reward": 0.0, "weight": 0, "mark": 1}, following={"x": 64})
+    assert values(next(batches)) == {60, 61, 62, 63} and seen[7:] == [6]
+    buffer.update(drawn(buffer | ep.sample(None, where=lambda e: e["x"][:] == 5))["segment_id"][:1], {"mark": [1]})
+    assert values(next(batches)) == {*range(10), 60, 61, 62, 63}
+
+
+def test_new_steps_wait_until_the_filter_keeps_their_episode():
+    buffer = filled(steps=45)
+    kept = buffer | ep.filter(terminated) | ep.sample(None, buffer.newest_first())
+    batches = iter(kept | ep.batch(10) | ep.collate(["x"]))
+    assert [values(next(batches)) for _ in range(2)] == [set(range(10)), set(range(20, 30))]
+    for t in range(45, 50):
+        buffer.add({"x": t, "reward": 0.0, "weight": 0, "mark": 0}, following={"x": t + 1}, terminated=t == 49)
+    assert next(batches)["x"].tolist() == list(range(40, 50))
+
+
+def test_where_weighs_the_steps_of_a_buffer():
+    buffer = filled(35)
+    fields = {"x": "x", "before": ep.Field("x", -2, pad="edge")}
+    counts = np.bincount(drawn(buffer | ep.sample(None, where="weight"), fields, 20_000)["x"], minlength=63)
+    expected = np.arange(63) % 3 * (np.arange(63) >= 30)
+    assert np.allclose(counts / counts.sum(), expected / expected.sum(), rtol=0.2, atol=0)
+    with pytest.raises(ep.NotReadyError, match="step that is wanted"):
+        drawn(buffer | ep.sample(None, where="mark"))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_returns_and_a_filter_give_what_they_give_on_files(order):
+    buffer = filled(steps=60)
+    first, second = [ep.filter(terminated), ep.n_step(3, 0.9, offset=0, terminal="is_terminal")][::order]
+    keys = ["x", "n_step/return", "n_step/discount", "n_step/done"]
+    live, stored = (
+        set(zip(*(batch[key].tolist() for key in keys), strict=True))
+        for source in (buffer, ep.source(list(buffer.episodes())))
+        for batch in [drawn(source | first | second | ep.sample(None), keys)]
+    )
+    assert live == stored and len(live) == 30
+
+
+def test_a_long_return_takes_little_memory():
+    episode = ep.Episode.from_arrays({"reward": np.ones(3000)})
+    steps = (ep.source([episode]) | ep.n_step(10**6, 1, offset=0, terminal=None)).peek()
+    assert steps["n_step/return"][:].tolist() == list(range(2999, 0, -1))
+
+
+def test_keys_may_be_edited_before_concat():
+    stages = ep.rename({"x": "y"}) | ep.derive("z", np.negative, "y", per_step=True)
+    stages |= ep.concat({"next": ("z", 1), "stack": ("y", [-1, 0])})
+    batch = drawn(filled() | stages | ep.sample(15), ["y", "next", "stack", "is_first"])
+    assert values(batch, "y") == set(range(49)) and (batch["next"] == -1 - batch["y"]).all()
+    assert (batch["stack"][..., 0] == batch["y"] - 1 + batch["is_first"].long()).all()
+
+
+def test_the_flags_of_a_buffer_have_their_roles_under_any_name():
+    episode = (filled() | ep.rename({"is_first": "a", "is_last": "b", "is_terminal": "c"})).peek()
+    assert [episode.schema[key].role for key in "abc"] == ["first", "last", "terminal"]
+
+
+def merged(buffer):
+    return ep.merge([buffer.episodes(), ep.source([ep.Episode.from_arrays({"x": range(100, 105)})[1:]])])
+
+
+GOING_THROUGH = {
+    "segment after merge": lambda buffer: merged(buffer) | ep.segment(None),
+    "sample after merge": lambda buffer: merged(buffer) | ep.sample(None) | ep.take(999),
+    "sample with where after merge": lambda buffer: merged(buffer) | ep.sample(None, where="x") | ep.take(999),
+    "segment after shuffle": lambda buffer: buffer | ep.shuffle() | ep.segment(None),
+    "segment after a stream": lambda buffer: buffer | ep.shuffle_buffer(2) | ep.segment(None),
+    "segment after a function": lambda buffer: buffer | ep.map(lambda episode: episode) | ep.segment(None),
+    "whole episodes": lambda buffer: buffer.episodes(),
+    "whole episodes after merge": merged,
+    "consecutive": lambda buffer: buffer | ep.consecutive(4),
+}
+
+
+@pytest.mark.parametrize("way", GOING_THROUGH)
+def test_no_stack_is_padded_where_the_ring_dropped_steps(way):
+    fields = {"stack": ep.Field("x", [-2, -1, 0], pad="edge")}
+    batches = GOING_THROUGH[way](filled(18)) | ep.batch(3) | ep.collate(fields)
+    stacks = {tuple(stack) for batch in batches for stack in batch["stack"][batch["mask"]].tolist()}
+    true = {tuple(max(t - back, t // 10 * 10) for back in (2, 1, 0)) for t in range(47, 63)}
+    assert stacks - true <= {(101, 101, 101), (101, 101, 102), (101, 102, 103), (102, 103, 104)}
+    assert stacks >= true and ((101, 101, 101) in stacks) == ("merge" in way)
