@@ -58,7 +58,8 @@ def test_a_random_chain_gives_what_the_model_does(seed, tmp_path):
     rng.shuffle(lengths)
     files = write_npz(tmp_path, *lengths, save=rng.choice([np.savez, np.savez_compressed]))
     drop_last = pad is None and seed % 3 == 0
-    pipe = files | ep.read_npz() | ep.segment(length, stride, pad=pad, min_steps=least, drop_last=drop_last)
+    episodes = files | ep.read_npz() | ep.declare("x", unit="m", fps=10) if seed % 2 else files | ep.read_npz()
+    pipe = episodes | ep.segment(length, stride, pad=pad, min_steps=least, drop_last=drop_last)
     model = [
         (n, start)
         for n, steps in enumerate(lengths)

@@ -1,5 +1,7 @@
 import io
+import multiprocessing
 import pickle
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -197,6 +199,13 @@ def test_normalize_scales_all_entries_of_a_key(between, workers):
     scaled = ep.normalize(ep.stats(transitions(), ["observations"]), "range")
     batch = (batches(transitions(), fields, **workers) | between | scaled).peek()
     assert [batch[name][-1].tolist() for name in fields] == [1, 3, 3, [1, 3]]
+
+
+def test_an_executor_keeps_where_entries_came_from():
+    scaled = ep.normalize(ep.stats(transitions(), ["observations"]), "range")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        pipe = batches(transitions(), {"now": "observations"}, executor=pool, workers=1) | ep.prefetch() | scaled
+        assert [batch["now"][0] for batch in pipe] == [-1]
 
 
 def test_a_batch_is_a_plain_dict_that_can_be_saved():

@@ -76,3 +76,21 @@ def _reorder_meaning(meaning: Meaning, order: tuple[int, ...]) -> Meaning:
         centre, spread = _reorder(order, scale.centre), _reorder(order, scale.spread)
         meaning = replace(meaning, scale=replace(scale, centre=centre, spread=spread, token=f"{scale.token}{order}"))
     return meaning
+
+
+class ConflictCheck:
+    """Refuses episodes whose keys differ in unit or in the order of their names, where one schema or none is kept."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[Meaning, str]] = {}
+        self._passed: Schema | None = None
+
+    def check(self, episode: Episode) -> None:
+        if episode.schema is self._passed:
+            return
+        for key, meaning in episode.schema.meanings.items():
+            if key in episode and (meaning.names or meaning.unit):
+                first, location = self._first.setdefault(key, (meaning, episode.location))
+                if conflict := find_conflict(key, meaning, first):
+                    raise DataError(f"{episode.location}, unlike {location}: {conflict}")
+        self._passed = episode.schema

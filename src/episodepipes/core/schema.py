@@ -165,6 +165,10 @@ class Schema:
         """The schema in which what these meanings know overrules the old ones."""
         return _amend(self, tuple(meanings.items()))
 
+    def join(self, other: "Schema") -> "Schema":
+        """The schema of an episode that has the keys of both. The dataset's tables stay this one's."""
+        return self.declare(other.meanings)
+
     def forget(self, *keys: str) -> "Schema":
         """The schema in which nothing is declared of these keys, as after a user's function has replaced them."""
         return self.declare(dict.fromkeys(keys, _COMPUTED))

@@ -102,10 +102,17 @@ def _pickle_outcome(outcome: Any) -> bytes:
     return file.getvalue()
 
 
+def _rebuild_tensor(array: Any, attributes: dict[str, Any]) -> Any:
+    """The attributes hold the note of an entry's origin."""
+    tensor = to_tensor(array)
+    vars(tensor).update(attributes)
+    return tensor
+
+
 class _TensorsAsArrays(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles tensors as arrays. torch's own way is slow, sends a view's whole storage, and fails on uint16."""
 
     def reducer_override(self, value: Any) -> Any:
         if (array := view_as_array(value)) is not None:
-            return to_tensor, (array,)
+            return _rebuild_tensor, (array, vars(value))
         return super().reducer_override(value)

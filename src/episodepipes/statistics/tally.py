@@ -14,7 +14,7 @@ _MOST_HISTOGRAMS = 1024  # channels of bytes that are counted value by value
 
 
 class Tally:
-    """For each element of a step, or for each channel of a `picture`."""
+    """The running statistics of steps: for each element, or for each channel of a `picture`."""
 
     def __init__(self, layout: Layout, picture: bool, channels: str | None = None) -> None:
         shape, self.picture, self.layout = list(layout.shape), picture, layout
