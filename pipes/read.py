@@ -1,9 +1,7 @@
 """Episodes from the files of any format."""
 
-import re
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from episodepipes.chain.describe import call_of
@@ -13,6 +11,7 @@ from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.reading.format import Format
+from episodepipes.reading.naming import lacks_name, name_episode, name_table
 from episodepipes.storage.file import File, Location
 
 
@@ -58,55 +57,20 @@ class read(Opener[File | Location]):
 
     def _episode(self, item: File | Location) -> Episode | Several:
         if (file := self.format.find(item, self.storage_options)) not in self._opened:
-            self._opened[file] = self._checked(self.format.open(file), file)
+            self._opened[file] = self._check_found(self.format.open(file), file)
         return self._opened[file]
 
-    def _checked(self, found: object, file: Any) -> Episode | Several:
+    def _check_found(self, found: object, file: Any) -> Episode | Several:
         if isinstance(found, Episode) and not self.format.many:
-            return _named(found, file)
+            return name_episode(found, file)
         if isinstance(found, Sequence) and self.format.many:
             if isinstance(found, EpisodeTable):
-                return Several(_name_table(found, file))
+                return Several(name_table(found, file))
             if all(isinstance(episode, Episode) for episode in found):
-                return Several([_named(one, file, k) if _lacks_name(one.id) else one for k, one in enumerate(found)])
+                return Several(
+                    [name_episode(one, file, k) if lacks_name(one.id) else one for k, one in enumerate(found)]
+                )
         raise TypeError(
             f"{type(self.format).__name__}.open gave {type(found).__name__}; it gives an Episode, or a list of them "
             "if the format sets many = True."
         )
-
-
-def _lacks_name(id: str) -> bool:
-    """Whether an id is empty, or is that of a piece which `cut_up` took from an episode with none."""
-    return re.fullmatch(r"(/\d+)*", id) is not None
-
-
-def _complete_id(id: str, file: Any, k: int | None) -> str:
-    if not _lacks_name(id):
-        return id
-    name = (file.id or file.name) if isinstance(file, File) else str(file)
-    return name if k is None else name + (id or f"/{k}")
-
-
-def _name_table(table: EpisodeTable, file: Any) -> EpisodeTable:
-    """Name a table's episodes after their file, if they have no names. None of them is made."""
-    if not len(table) or not _lacks_name(table.ids[0]):
-        return table
-    ids = [_complete_id(id, file, k) for k, id in enumerate(table.ids)]
-    return EpisodeTable(ids, table.lengths, partial(_make_named, table, file), table.numbers)
-
-
-def _make_named(table: EpisodeTable, file: Any, k: int) -> Episode:
-    return _named(table[k], file, k)
-
-
-def _named(episode: Episode, file: Any, k: int | None = None) -> Episode:
-    """Episode `k` of the file, or its only one."""
-    location = str(file) if k is None else f"{file}, episode {k}"
-    unplaced = episode.location == episode.id or episode.location.partition(", ")[0] == "episode"
-    return replace(
-        episode,
-        id=_complete_id(episode.id, file, k),
-        location=location if unplaced else episode.location,
-        number=getattr(file, "number", -1) if k is None else episode.number,
-        file=file if isinstance(file, File) else None,
-    )

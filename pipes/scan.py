@@ -1,28 +1,24 @@
 """Columns from functions of each step."""
 
-import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from episodepipes.base.errors import DataError, at_least, quoted
-from episodepipes.base.session import Session
-from episodepipes.chain.bases import Executor, Map
-from episodepipes.chain.context import Context
-from episodepipes.chain.link import Helper
+from episodepipes.base.errors import at_least, quoted
+from episodepipes.chain.bases import Executor
+from episodepipes.chain.link import Place
 from episodepipes.chain.pipe import Pipe
-from episodepipes.chain.sieve import Skip
-from episodepipes.core.arrays import Array, Ints, layout_of
-from episodepipes.core.column import Column, ConstantColumn
-from episodepipes.core.encoded import EncodedColumn
-from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.slices import piece
-from episodepipes.pipes.pieces import Cutter
-from episodepipes.pipes.scanning.results import Functions, Results
+from episodepipes.chain.scanning import ScanEach, open_pieces
+from episodepipes.chain.stage import Stage
+from episodepipes.chain.traits import Traits
+from episodepipes.chain.view import View
+from episodepipes.core.episode import Episode
+from episodepipes.reading.scanning.pieces import PieceMaker
+from episodepipes.reading.scanning.results import Functions
 
 
 @dataclass(eq=False)
-class scan(Cutter[Any]):
+class scan(Stage[Episode, Episode]):
     """Add a column for each of `functions`, which are called on each step's record, once a step and in order.
 
     A record is a mapping of the step's values, nested at "/" and read only when asked for. It also has the entries of
@@ -65,91 +61,11 @@ class scan(Cutter[Any]):
         self._functions = Functions(dict(self.functions), self.records, self.final, self.optional)
 
     def __ror__(self, pipe: Pipe[Episode]) -> Pipe[Episode]:
-        return super().__ror__(pipe | _ScanEach(self._functions, self.workers, self.executor))
+        results: Pipe[Any] = pipe | ScanEach(self._functions, self.workers, self.executor)
+        return super().__ror__(results)
 
-    def _pieces(self, items: Iterator[Results], skip: Skip) -> Iterator[Episode]:
-        room, lost, left, first = self.keep_bytes, 0, 0, None
-        for results in items:
-            for error, count in _errors(results):
-                lost, first = lost + count, first or error
-                if lost > self.max_errors:
-                    raise DataError(f"More than max_errors={self.max_errors} steps failed. {error}") from error
-                skip(error)
-            size = sum(array.nbytes * (8 if array.dtype.hasobject else 1) for array in results.arrays.values())
-            room -= size
-            for part in _between_failures(self._extended(results, keep=room >= 0), results):
-                left += len(part)
-                yield part
-        if first and not left:
-            raise DataError(f"Every step failed. {first}") from first
+    def _traits_(self, upstream: Traits) -> Traits:
+        return upstream.as_indexed(self._name_)
 
-    def _extended(self, results: Results, *, keep: bool) -> Episode:
-        episode, again = results.episode, _Again(self._functions, results)
-        added: dict[str, Column] = {
-            key: ConstantColumn(array) if keep else _Remade(again, key, array) for key, array in results.arrays.items()
-        }
-        meta = {key: column for key, column in episode.meta_columns.items() if key not in added}
-        return replace(episode, columns={**episode.columns, **added}, meta_columns=meta)
-
-
-@dataclass(eq=False)
-class _ScanEach(Helper, Map[Episode, Results]):
-    functions: Functions
-    workers: int | None
-    executor: Executor
-
-    constant = True
-    _name_ = "scan"
-
-    def apply(self, item: Episode, context: Context) -> Results:
-        return self.functions.run(expect_episode(item, self))
-
-
-def _errors(results: Results) -> Iterator[tuple[DataError, int]]:
-    for start, stop, message, cause in results.failures:
-        first, last = results.episode.first_step + start, results.episode.first_step + stop - 1
-        steps = f"step {first}" if first == last else f"steps {first} to {last}"
-        error = DataError(f"{results.episode.location}: {steps}: {message}.")
-        error.__cause__ = cause
-        yield error, stop - start
-
-
-def _between_failures(episode: Episode, results: Results) -> Iterator[Episode]:
-    start = 0
-    for failure in results.failures:
-        if failure.start > start:
-            yield piece(episode, start, failure.start - start, extra=False)
-        start = failure.stop
-    if start < len(episode):
-        yield piece(episode, start, len(episode) - start, extra=True)
-
-
-class _Again:
-    """The means to make an episode's results once more."""
-
-    def __init__(self, functions: Functions, results: Results) -> None:
-        self._functions, self._episode, self._outline = functions, results.episode, self._outlined(results)
-        self.token = uuid.uuid4().hex
-
-    @staticmethod
-    def _outlined(results: Results) -> tuple[Any, ...]:
-        layouts = {key: layout_of(array) for key, array in results.arrays.items()}
-        return layouts, [failure[:2] for failure in results.failures]
-
-    def arrays(self) -> dict[str, Array]:
-        results = self._functions.run(self._episode)
-        if self._outlined(results) != self._outline:
-            raise DataError(
-                f"{self._episode.location}: scan's functions gave other results or errors when run again; "
-                "keep their state in objects, which are copied, or raise keep_bytes=."
-            )
-        return results.arrays
-
-
-class _Remade(EncodedColumn):
-    def __init__(self, again: _Again, name: str, array: Array) -> None:
-        super().__init__(len(array), array.shape[1:], array.dtype, identity=(again.token, name))
-        self._again, self._name = again, name
-
-    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        return session.once(self._again, self._again.arrays)[self._name]
+    def _open_(self, place: Place, start: int) -> View:
+        return open_pieces(PieceMaker(self._functions, self.max_errors, self.keep_bytes), place).resumed(start)

@@ -1,6 +1,7 @@
-"""A list of items as the start of a chain."""
+"""A list or an iterable as the start of a chain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -10,11 +11,13 @@ from episodepipes.base.errors import printable
 from episodepipes.base.names import digest
 from episodepipes.chain.fingerprint import mark_of, summarise
 from episodepipes.chain.link import Link, Operation, Place
+from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, numbered
 from episodepipes.core.table import EpisodeTable
 from episodepipes.storage.file import File
+from episodepipes.tensors.sources import NodeEpochs, is_node, seed_datapipe
 
 
 class ListSource(Operation):
@@ -74,3 +77,35 @@ def number_of(item: Any, paths: Mapping[Any, int], position: int) -> int:
     """An item's place in its source, where that can be told, and otherwise its position."""
     number = getattr(item, "number", paths.get(item, -1) if isinstance(item, str | PurePath) else -1)
     return number if isinstance(number, int) and number >= 0 else position
+
+
+class IterableSource(Operation):
+    """The items of an iterable, which is gone through anew for each pass."""
+
+    _name_ = "source"
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items = items
+        self._passes = 0
+        self._node = NodeEpochs(items) if is_node(items) else None
+
+    def _traits_(self, upstream: Traits) -> Traits:
+        return replace(upstream.as_stream("a source that is an iterable"), catalogue=False, blocking=True)
+
+    def _open_(self, place: Place, start: int) -> View:
+        return NOTHING.streamed(mark_of("source"), self._iterate(place)).resumed(start)
+
+    def _iterate(self, place: Place) -> Generator[Any, None, None]:
+        items = self._items
+        if self._node is None and isinstance(items, Iterator) and self._passes:
+            raise RuntimeError("The source is an iterator, and has been used; pass something re-iterable.")
+        self._passes = mine = self._passes + 1
+        if self._node is not None:
+            self._node.start_epoch(place.turn)
+        seed_datapipe(items, place.key)
+        if hasattr(items, "set_epoch"):
+            items.set_epoch(place.turn)
+        for position, item in enumerate(items):
+            yield numbered(item, position)
+            if self._node is not None and self._passes != mine:
+                raise RuntimeError("The source is a node, which has one position, and peek() or another pipe moved it.")

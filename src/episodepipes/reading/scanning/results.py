@@ -14,7 +14,7 @@ from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, as_steps
 from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.slices import row_count
-from episodepipes.pipes.scanning.record import records
+from episodepipes.reading.scanning.record import records
 
 _UNCHANGING = {bool, int, float, str, type(None), np.float32, np.float64, np.int32, np.int64, np.bool_}
 

@@ -1,0 +1,146 @@
+"""Lining up the steps of an episode with the rows of its partner, for `join`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from episodepipes.base.errors import DataError
+from episodepipes.core.arrays import Array
+from episodepipes.core.column import Column
+from episodepipes.core.computed import Computed
+from episodepipes.core.episode import Episode
+from episodepipes.core.lazy import LazyColumn
+from episodepipes.core.rows import INDEX, Rows
+from episodepipes.core.slices import Extent, sliced, untrimmed_extent, unwrap
+
+_FEW_ROWS = 3  # that may be cut however short the episode, as recorders do not start together
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The arguments of `join` that line two episodes up by their starts or ends."""
+
+    align: str
+    shorten: bool
+    max_cut: float
+    as_trimmed: bool
+    lost_frames: Callable[[Episode], int]
+    """Counts the frames that a video has lost at its start."""
+
+    def line_up(self, episode: Episode, partner: Episode) -> tuple[Episode, Episode]:
+        """Both at one length. A final observation counts as a row, so n actions end with n + 1 frames."""
+        ours, theirs = self._find_extent(episode), self._find_extent(partner)
+        lengths = f"{episode.location} has {ours.steps} steps but {partner.location} has {theirs.steps}"
+        if (ours, theirs) != (Extent.of(episode), Extent.of(partner)):
+            lengths += " (before trimming; pass as_trimmed=True to join them as they are now)"
+        if self.align != "end" and not self.as_trimmed:
+            ours, theirs = self._count_lost_frames(episode, ours, partner, theirs)
+        alike = ours.start == theirs.start and len(episode) == len(partner)
+        if not alike and self.max_cut < 1:
+            _refuse_other_rate(episode, ours, theirs, lengths)
+            _refuse_other_rate(partner, theirs, ours, lengths)
+        if self.align == "end" or not alike:
+            self._check_lengths(ours, theirs, lengths)
+        ahead = ours.start - theirs.start  # of the partner's row for the episode's first
+        if self.align == "end":
+            ahead += theirs.rows - ours.rows
+        start, their_start = max(-ahead, 0), max(ahead, 0)
+        length = max(min(len(episode) - start, len(partner) - their_start), 0)
+        if length < len(episode) and not (self.shorten and length):
+            raise DataError(f"{lengths}, too few to give each of them one.")
+        # After a trimmed end, the partner's next row is out of reach, unless the partner has final rows.
+        extra = ours.start + len(episode) >= ours.steps or theirs.rows > ours.steps
+        return sliced(episode, start, length, extra=True), sliced(partner, their_start, length, extra=extra)
+
+    def _find_extent(self, episode: Episode) -> Extent:
+        if (extent := Extent.of(episode) if self.as_trimmed else untrimmed_extent(episode)) is None:
+            raise DataError(
+                f"{episode.location}: starts at step {episode.first_step}, and its rate or columns have changed since. "
+                "Put join before the stage that trims, or pass as_trimmed=True if the partner has just these steps."
+            )
+        return extent
+
+    def _count_lost_frames(
+        self, episode: Episode, ours: Extent, partner: Episode, theirs: Extent
+    ) -> tuple[Extent, Extent]:
+        """Extend a video by the frames that it lost at its start, if the other's length shows rows for those."""
+        our_lost, their_lost = self.lost_frames(episode), self.lost_frames(partner)
+        recorded = Extent(*(count + our_lost for count in ours)), Extent(*(count + their_lost for count in theirs))
+        for one, other in recorded, (ours, theirs):
+            if one.steps == other.steps or one.rows == other.rows:
+                return one, other
+        if self.align == "start" and (our_lost or their_lost):
+            video, log = (episode, partner) if our_lost else (partner, episode)
+            raise DataError(
+                f"{video.location}: its first {our_lost or their_lost} frames cannot be decoded, and {log.location} "
+                'may or may not have rows for them. Pass align="end" or "nearest", or as_trimmed=True if it has none.'
+            )
+        return ours, theirs
+
+    def _check_lengths(self, ours: Extent, theirs: Extent, lengths: str) -> None:
+        fewer, more = sorted((ours.rows, theirs.rows))
+        if fewer and more - fewer > max(self.max_cut * more, _FEW_ROWS) and self.align != "exact":
+            raise DataError(
+                f"{lengths}, so {more - fewer} would be cut. If their rates differ, subsample() the faster one first, "
+                'or use align="nearest". If the partner holds several episodes, join before cut(). '
+                "If the longer one only goes on for longer, pass max_cut=1."
+            )
+        if self.align == "exact" and ours.steps != theirs.steps and fewer != more:
+            raise DataError(f'{lengths}; pass align="start", "end" or "nearest" to say which belong together.')
+        if self.align == "end" and ours.steps == theirs.steps and fewer != more:
+            raise DataError(
+                f"{lengths}, and only one has a final row, so their ends are in doubt; if no row is missing, "
+                'pass align="exact".'
+            )
+
+
+def _refuse_other_rate(episode: Episode, own: Extent, other: Extent, lengths: str) -> None:
+    """Refuse an episode whose rows were picked anew, if the other's length suits the rows that it had before."""
+    for column in episode.columns.values():
+        *_, picked = unwrap(column)
+        if not isinstance(picked, Rows) or isinstance(picked, LazyColumn):
+            continue
+        if abs(len(picked.base) - other.rows) < abs(own.rows - other.rows):
+            raise DataError(
+                f"{lengths}. {episode.location} had {len(picked.base)} rows before its rate changed, so the other "
+                "seems to have that old rate. Put join before resample() or subsample(), or pass max_cut=1 if the "
+                "rates agree."
+            )
+
+
+def find_nearest_rows(episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> Column:
+    """For each step of an episode, the partner's row that is nearest in time; of two, the earlier."""
+    times, match = [episode[on[0]], partner[on[1]]], partial(_match_times, episode, partner, on, tolerance)
+    match(*(column[:] for column in times))  # so that a gap shows now
+    return Computed(times, match, token=("nearest", len(partner)), layout=INDEX, length=len(episode), whole=True)
+
+
+def _match_times(
+    episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float, times: Array, theirs: Array
+) -> Array:
+    times, theirs = _check_times(episode, on[0], times), _check_times(partner, on[1], theirs)
+    if not len(theirs):
+        raise DataError(f"{partner.location}: has no rows to match with {episode.location}.")
+    if len(back := np.flatnonzero(~(theirs[1:] >= theirs[:-1]))):
+        raise DataError(f'{partner.location}: "{on[1]}" does not rise from row {back[0]} to the next.')
+    after = np.minimum(theirs.searchsorted(times), len(theirs) - 1)
+    before = np.maximum(after - 1, 0)
+    rows = np.where(abs(theirs[after] - times) < abs(theirs[before] - times), after, before)
+    rounding = 4 * np.spacing(abs(times)) if times.dtype.kind == "f" else 0
+    if len(far := np.flatnonzero(~(abs(theirs[rows] - times) <= tolerance + rounding))):
+        raise DataError(
+            f"{episode.location}: step {far[0]} is at {times[far[0]]}, but the nearest row of {partner.location} "
+            f"is at {theirs[rows[far[0]]]}, beyond tolerance={tolerance} ({len(far)} steps are). "
+            "If the clocks differ in unit or start, derive() a key that agrees."
+        )
+    return rows
+
+
+def _check_times(episode: Episode, key: str, values: Array) -> Array:
+    """The times of an episode's steps, as one number each."""
+    times = values[: len(episode)]
+    if times.dtype.kind not in "iuf" or times.size != len(times):
+        raise DataError(f'{episode.location}: "{key}" is {episode[key]._layout_()}, where times are one number a step.')
+    return times.reshape(-1).astype(np.float64 if times.dtype.kind == "f" else np.int64)
