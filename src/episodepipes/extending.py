@@ -19,7 +19,7 @@ from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
-from episodepipes.core.column import Column, held
+from episodepipes.core.column import ArrayColumn, Column, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
 from episodepipes.core.encoded import ByteRanges, EncodedColumn, identity_on_disk
@@ -48,6 +48,7 @@ __all__ = [
     "USUAL_NAMES",
     "About",
     "Array",
+    "ArrayColumn",
     "ByteRanges",
     "ChangedError",
     "CodecError",
