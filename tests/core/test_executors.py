@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import episodepipes as ep
+from episodepipes.core.origins import origin_of
 from episodepipes.runtime import visitors
 from support import Broken, check_resumes, episodes, eventually, plain, write_npz
 
@@ -40,6 +41,11 @@ class Replaced(Executor):
         self.sizes.append(sum(map(len, order.objects.values())))
         (future := self.worker.submit(function, order)).result()
         return future
+
+
+def test_an_entry_keeps_the_key_that_it_was_read_from(executor):
+    batches = episodes(4) | ep.segment(2) | ep.batch(2) | ep.collate({"renamed": "x"}, executor=executor)
+    assert [origin_of("renamed", batch["renamed"]).key for batch in batches] == ["x"]
 
 
 def test_batches_and_states_are_those_without_it_and_it_is_left_running(tmp_path, executor):

@@ -7,13 +7,13 @@ from dataclasses import asdict
 import episodepipes as ep
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
-from episodepipes.cli.dataset import Dataset
+from episodepipes.cli.dataset import GivenDataset
 from episodepipes.cli.result import Result, size_text
 from episodepipes.cli.survey import Survey
 
 
 def bench(
-    dataset: Dataset,
+    dataset: GivenDataset,
     keys: list[str] | None,
     length: int | None,
     batch_size: int,

@@ -13,7 +13,7 @@ from episodepipes.base.errors import DataError, DataWarning, MissingKeyError, Pi
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
 from episodepipes.cli.apart import each_apart
-from episodepipes.cli.dataset import Dataset, advice
+from episodepipes.cli.dataset import GivenDataset, advice
 from episodepipes.cli.result import Result
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, keys_under
@@ -30,6 +30,8 @@ _MOST_SHOWN = 100
 
 
 class Finding(NamedTuple):
+    """One fault, and where it is."""
+
     kind: str
     location: str
     key: str | None
@@ -37,7 +39,7 @@ class Finding(NamedTuple):
     message: str
 
 
-class _Read(NamedTuple):
+class _CheckedEpisode(NamedTuple):
     location: str
     steps: int
     keys: list[str]
@@ -46,14 +48,14 @@ class _Read(NamedTuple):
     findings: list[Finding]
 
 
-def check(dataset: Dataset, keys: list[str] | None, workers: int | None, executor: Executor) -> Result:
+def check(dataset: GivenDataset, keys: list[str] | None, workers: int | None, executor: Executor) -> Result:
     """Read everything, and report damage, unequal lengths, differing shapes and NaNs. It changes nothing."""
     recognised = dataset.recognise(sys.maxsize, verify=True)
-    reads: list[_Read] = []
+    reads: list[_CheckedEpisode] = []
     findings: list[Finding] = []
     if isinstance(recognised.format, Hdf5 | Lmdb):
         files = list(recognised.found.files)
-        results = each_apart(lambda file: _reads(recognised, [file], keys, 0, "threads"), files, workers)
+        results = each_apart(lambda file: _check_files(recognised, [file], keys, 0, "threads"), files, workers)
         with SlowProgress("Checking", len(files), "file") as progress:
             for file, result in progress.over(results):
                 message = f"{file}: is damaged, and its library crashes or hangs on it."
@@ -61,24 +63,25 @@ def check(dataset: Dataset, keys: list[str] | None, workers: int | None, executo
                 reads += more
                 findings += unopened
     else:
-        reads, findings = _reads(recognised, None, keys, workers, executor)
-    for key in keys or () if reads else ():
-        if not any(keys_under(key, read.keys) for read in reads):
+        reads, findings = _check_files(recognised, None, keys, workers, executor)
+    for key in keys or ():
+        if reads and not any(keys_under(key, read.keys) for read in reads):
             raise MissingKeyError(f'{reads[0].location}: no key "{key}"; it has {quoted(reads[0].keys)}.')
-    findings += [*(finding for read in reads for finding in read.findings), *_odd_ones(reads)]
+    findings += [*(finding for read in reads for finding in read.findings), *_find_differences(reads)]
     steps = sum(read.steps for read in reads)
     lines = [finding.message for finding in findings[:_MOST_SHOWN]]
-    lines += [f"and {len(findings) - _MOST_SHOWN:,} more, which --json lists"] if findings[_MOST_SHOWN:] else []
+    if len(findings) > _MOST_SHOWN:
+        lines.append(f"and {len(findings) - _MOST_SHOWN:,} more, which --json lists")
     lines += advice(" ".join(lines))
     lines += [f"{len(reads):,} episodes and {steps:,} steps read; findings: {len(findings):,}"]
     data = {"episodes": len(reads), "steps": steps, "findings": [finding._asdict() for finding in findings]}
     return Result(data, lines, 1 if findings else 0)
 
 
-def _reads(
+def _check_files(
     dataset: Recognised, files: list[File] | None, keys: list[str] | None, workers: int | None, executor: Executor
-) -> tuple[list[_Read], list[Finding]]:
-    """Of the episodes that open, and the findings of the files that do not."""
+) -> tuple[list[_CheckedEpisode], list[Finding]]:
+    """Check the episodes that open. With them come the findings of the files that do not."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipped ", DataWarning)
         try:
@@ -86,25 +89,25 @@ def _reads(
             episodes, errors = list(pipe), pipe.skipped
         except DataError as error:
             episodes, errors = [], [error.__cause__ if files and isinstance(error.__cause__, DataError) else error]
-    each = source(episodes) | map(partial(_read, keys), workers=workers, executor=executor)
+    each = source(episodes) | map(partial(_check_episode, keys), workers=workers, executor=executor)
     with each, SlowProgress("Checking", len(episodes), "episode") as progress:
         reads = list(progress.over(each))
     return reads, [Finding("unopened", str(error).partition(": ")[0], None, None, str(error)) for error in errors]
 
 
-def _read(keys: list[str] | None, episode: Episode) -> _Read:
-    read = _Read(episode.location, len(episode), [*episode, *episode.meta], {}, [])
+def _check_episode(keys: list[str] | None, episode: Episode) -> _CheckedEpisode:
+    read = _CheckedEpisode(episode.location, len(episode), [*episode, *episode.meta], {}, [])
     if not len(episode):
         read.findings.append(Finding("empty", episode.location, None, None, f"{episode.location}: has no steps."))
     for key, column in episode._all_columns_.items():
         if keys is None or any(keys_under(name, [key]) for name in keys):
             read.forms[key] = ""
             with StepReader().episode():
-                read.findings.extend(_faults(episode, key, column, read.forms))
+                read.findings.extend(_check_column(episode, key, column, read.forms))
     return read
 
 
-def _faults(episode: Episode, key: str, column: Column, forms: dict[str, str]) -> Iterator[Finding]:
+def _check_column(episode: Episode, key: str, column: Column, forms: dict[str, str]) -> Iterator[Finding]:
     def finding(kind: str, step: int, text: str) -> Finding:
         where = f'{episode.location}: "{key}"' + (f", step {step}" if key in episode else "")
         return Finding(kind, episode.location, key, step if key in episode else None, f"{where}: {text}")
@@ -123,14 +126,14 @@ def _faults(episode: Episode, key: str, column: Column, forms: dict[str, str]) -
     except PipeError as error:
         named, _, cause = str(error).partition(": ")
         text = cause if episode.location.startswith(named) else str(error)
-        yield finding("unreadable", _first_failing(column, done), text)
+        yield finding("unreadable", _find_failing_step(column, done), text)
     if unsound:
         others = f", as are {len(unsound) - 1:,} more up to step {unsound[-1]}" if unsound[1:] else ""
         yield finding("not finite", unsound[0], f"NaN or infinite{others}.")
 
 
-def _first_failing(column: Column, start: int) -> int:
-    """By halving, within the part that failed."""
+def _find_failing_step(column: Column, start: int) -> int:
+    """Find the first step that cannot be read, by halving the part that failed."""
     try:
         stop = min(start + part_length(column), len(column))
     except PipeError:
@@ -145,8 +148,8 @@ def _first_failing(column: Column, start: int) -> int:
     return start if low == stop else low
 
 
-def _odd_ones(reads: list[_Read]) -> Iterator[Finding]:
-    """The episodes in which a key is otherwise than in most."""
+def _find_differences(reads: list[_CheckedEpisode]) -> Iterator[Finding]:
+    """Find the episodes in which a key is otherwise than in most."""
     for key in dict.fromkeys(key for read in reads for key in read.forms):
         forms = {read.location: form for read in reads if (form := read.forms.get(key, "missing"))}
         for usual, count in Counter(forms.values()).most_common(1):

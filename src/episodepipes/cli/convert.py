@@ -3,13 +3,19 @@
 from pathlib import Path
 
 import episodepipes as ep
-from episodepipes.cli.dataset import Dataset
+from episodepipes.cli.dataset import GivenDataset
 from episodepipes.cli.result import Result
 from episodepipes.pipes.open_dataset import open_recognised
 
 
 def convert(
-    dataset: Dataset, target: str, to: str, keys: list[str] | None, fps: float | None, task: str | None, overwrite: bool
+    dataset: GivenDataset,
+    target: str,
+    to: str,
+    keys: list[str] | None,
+    fps: float | None,
+    task: str | None,
+    overwrite: bool,
 ) -> Result:
     """Write a dataset in another format. After a kill, the same command goes on from what was done."""
     recognised, folder = dataset.recognise(), Path(target).expanduser().resolve()

@@ -7,7 +7,7 @@ from episodepipes.formats.known import Recognised, recognise_dataset
 from episodepipes.storage.places import Places
 
 
-class Dataset(NamedTuple):
+class GivenDataset(NamedTuple):
     """A dataset as the command line gives it: the URL, `--layout`, and the reader's arguments from `--set`."""
 
     url: str

@@ -3,14 +3,14 @@
 import statistics
 
 from episodepipes.base.errors import redacted
-from episodepipes.cli.dataset import Dataset
+from episodepipes.cli.dataset import GivenDataset
 from episodepipes.cli.result import Result, size_text, table
-from episodepipes.cli.survey import SAMPLED, Key, Survey
+from episodepipes.cli.survey import SAMPLED, KeySurvey, Survey
 
 _SHOWN = ("kind", "role", "names", "unit", "rotations", "channels", "following")
 
 
-def inspect(dataset: Dataset) -> Result:
+def inspect(dataset: GivenDataset) -> Result:
     """Show a dataset's episodes and keys, and a chain to start from."""
     survey = Survey(dataset)
     lengths, count = survey.lengths, len(survey.lengths)
@@ -26,14 +26,17 @@ def inspect(dataset: Dataset) -> Result:
         }
         for name, key in survey.keys.items()
     }
-    chain = _chain(dataset, survey)
+    chain = _suggest_chain(dataset, survey)
     data = {"layout": survey.layout, "episodes": count, "steps": sum(lengths), "lengths": spread, "keys": keys}
     lines = [
         f"{survey.layout}: {count:,} episodes, {sum(lengths):,} steps",
         "lengths: " + ", ".join(f"{name} {length:,}" for name, length in spread.items()),
         "",
         *table(
-            [("key", "one step", "decoded", "meaning"), *(_row(name, key, count) for name, key in survey.keys.items())]
+            [
+                ("key", "one step", "decoded", "meaning"),
+                *(_describe_key(name, key, count) for name, key in survey.keys.items()),
+            ]
         ),
         *([f"Shapes are from about {SAMPLED} episodes; episodepipes check reads all."] if count > SAMPLED else []),
         "",
@@ -42,7 +45,7 @@ def inspect(dataset: Dataset) -> Result:
     return Result(data | {"chain": chain}, lines)
 
 
-def _row(name: str, key: Key, count: int) -> tuple[str, ...]:
+def _describe_key(name: str, key: KeySurvey, count: int) -> tuple[str, ...]:
     notes = [
         str(key.meaning or ""),
         "" if key.per_step else "meta",
@@ -54,7 +57,7 @@ def _row(name: str, key: Key, count: int) -> tuple[str, ...]:
     return name, layout, size_text(key.size) if key.size else "-", "; ".join(filter(None, notes))
 
 
-def _chain(dataset: Dataset, survey: Survey) -> str:
+def _suggest_chain(dataset: GivenDataset, survey: Survey) -> str:
     keys = survey.batchable()
     lanes = survey.lanes(keys)
     named = ({"layout": dataset.layout} if dataset.layout else {}) | dataset.options

@@ -91,11 +91,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_make_parser().parse_args(arguments))
     command, as_json = options.pop("command"), options.pop("json")
     # Imported after parsing, so that --help and a mistyped command are answered at once.
-    from episodepipes.cli.dataset import Dataset, advice
+    from episodepipes.cli.dataset import GivenDataset, advice
 
     run_command = getattr(importlib.import_module(f"episodepipes.cli.{command}"), command)
     if command != "demo":
-        options["dataset"] = Dataset(options.pop("url"), options.pop("layout"), dict(options.pop("set")))
+        options["dataset"] = GivenDataset(options.pop("url"), options.pop("layout"), dict(options.pop("set")))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _say  # type: ignore[assignment]

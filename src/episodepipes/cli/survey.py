@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from episodepipes.base.errors import DataError
 from episodepipes.base.progress import SlowProgress
-from episodepipes.cli.dataset import Dataset
+from episodepipes.cli.dataset import GivenDataset
 from episodepipes.core.arrays import Layout
 from episodepipes.core.episode import Episode
 from episodepipes.core.schema import Meaning
@@ -17,7 +17,9 @@ SAMPLED = 32  # episodes whose shapes are looked at, as that may mean opening th
 
 
 @dataclass
-class Key:
+class KeySurvey:
+    """What the episodes show of one key."""
+
     per_step: bool
     episodes: int = 0
     rows: int = 0
@@ -27,32 +29,37 @@ class Key:
 
     @property
     def size(self) -> int:
-        """Once decoded."""
+        """The key's bytes in all episodes, once decoded."""
         sizes = [layout.nbytes for layout in self.layouts if not layout.dtype.hasobject]
         return self.rows * max(sizes, default=0)
 
 
 class Survey:
-    def __init__(self, dataset: Dataset) -> None:
+    """A dataset's episodes, their lengths, and their keys."""
+
+    def __init__(self, dataset: GivenDataset) -> None:
         self.layout, self.pipe = open_recognised(dataset.recognise())
         with SlowProgress("Opening", len(self.pipe), "episode") as progress:
             self.episodes = list(progress.over(self.pipe))
         self.lengths = sorted(map(len, self.episodes))
         if not sum(self.lengths):
             raise DataError(f"{dataset.url}: holds no steps.")
-        self.keys: dict[str, Key] = {}
+        self.keys: dict[str, KeySurvey] = {}
         every = -(-len(self.episodes) // SAMPLED)
         for number, episode in enumerate(self.episodes):
-            self._note(episode, sampled=number % every == 0)
+            self._note_keys(episode, sampled=number % every == 0)
 
-    def _note(self, episode: Episode, sampled: bool) -> None:
+    def _note_keys(self, episode: Episode, sampled: bool) -> None:
         for name, column in episode._all_columns_.items():
-            key = self.keys.setdefault(name, Key(name in episode))
-            key.episodes, key.rows = key.episodes + (key.per_step == (name in episode)), key.rows + len(column)
+            key = self.keys.setdefault(name, KeySurvey(name in episode))
+            key.rows += len(column)
+            if key.per_step == (name in episode):
+                key.episodes += 1
             if len(column) and (sampled or not (key.layouts or key.problem)):
                 try:
                     with StepReader().episode():
-                        key.layouts += [] if column._layout_() in key.layouts else [column._layout_()]
+                        if (layout := column._layout_()) not in key.layouts:
+                            key.layouts.append(layout)
                         key.meaning = key.meaning or episode.meaning(name)
                 except DataError as error:
                     key.problem = key.problem or str(error)
@@ -67,10 +74,11 @@ class Survey:
         ]
 
     def window(self) -> int:
+        """A length of window that most episodes can fill."""
         return max(min(16, statistics.median_low(self.lengths)), 1)
 
     def lanes(self, keys: list[str]) -> int | None:
-        """None if all fits the default cache; otherwise a power of two of episodes that takes half of it."""
+        """The lanes for `shuffle`: a power of two of episodes that fill half the default cache, or None if all fit."""
         size = sum(self.keys[key].size for key in keys if key in self.keys)
         if size <= collate.cache_bytes:
             return None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from episodepipes.cli.dataset import Dataset
+from episodepipes.cli.dataset import GivenDataset
 from episodepipes.cli.result import Result
 from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.slices import piece
@@ -11,7 +11,7 @@ from episodepipes.pipes.open_dataset import open_recognised
 
 
 def view(
-    dataset: Dataset,
+    dataset: GivenDataset,
     output: str,
     episodes: list[int] | None,
     steps: list[int] | None,

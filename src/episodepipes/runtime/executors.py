@@ -15,7 +15,7 @@ import cloudpickle
 from episodepipes.base.errors import WorkerError
 from episodepipes.runtime.job import Submitted
 from episodepipes.runtime.orders import KnownObjects, Name, number_in, pack_with_names
-from episodepipes.runtime.transport import Failure
+from episodepipes.runtime.transport import PackedError
 from episodepipes.runtime.visitors import ExecutorRequest, perform
 
 _LARGE = 2**20  # bytes from which an object, such as a model, is no longer sent along with every job
@@ -66,8 +66,8 @@ class BorrowedExecutor:
     def _await_outcomes(self, future: Future[Any], whole: ExecutorRequest) -> Iterator[Any]:
         if (result := self._call_executor(future.result)) is None:  # a worker that came late lacks a large object
             result = self._call_executor(self._call_executor(self._executor.submit, perform, whole).result)
-        if isinstance(outcome := pickle.loads(result), Failure):
-            raise outcome.rebuilt()
+        if isinstance(outcome := pickle.loads(result), PackedError):
+            raise outcome.unpack()
         yield outcome
 
     def _call_executor(self, call: Callable[..., Any], *arguments: Any) -> Any:

@@ -22,7 +22,7 @@ from episodepipes.core.blocks.shared import file_in_memory
 from episodepipes.libraries import import_lock
 from episodepipes.runtime.job import Outcome, Submitted
 from episodepipes.runtime.orders import KnownObjects, SentObjects
-from episodepipes.runtime.transport import Failure, Message, Receiver
+from episodepipes.runtime.transport import PackedError, PackedResult, Receiver
 from episodepipes.runtime.worker_process import WorkerSetup, serve
 from episodepipes.tensors.values import import_torch
 from episodepipes.tensors.workers import descriptor_errors, read_seed
@@ -88,7 +88,7 @@ class Processes:
             for message in messages:
                 worker.receiver.unpack(message)  # frees its shared memory
 
-    def _fit_bundle(self, messages: Sequence[Message]) -> None:
+    def _fit_bundle(self, messages: Sequence[PackedResult]) -> None:
         """Size the next bundles. A trip to a worker costs about a millisecond, so quick, small jobs share one."""
         seconds = sum(message.seconds for message in messages) / len(messages)
         size = max(message.size for message in messages)
@@ -115,7 +115,7 @@ class _WorkerHandle:
 
     def __init__(self, setup: "_InheritedSetup", stop: Any, known: KnownObjects) -> None:
         self.receiver, self.load, self._sent = Receiver(), 0, SentObjects(known)
-        self._answers: dict[int, list[Message]] = {}
+        self._answers: dict[int, list[PackedResult]] = {}
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs, import_lock.get():
@@ -132,7 +132,7 @@ class _WorkerHandle:
                 raise WorkerError(_DIED) from error
             self.load += 1
 
-    def answer(self, serial: int) -> list[Message]:
+    def answer(self, serial: int) -> list[PackedResult]:
         with self._receiving:
             while serial not in self._answers:
                 number, messages = self._receive_answer()
@@ -166,8 +166,8 @@ class _WorkerHandle:
 
 
 def _raise_if_failed(outcome: Any) -> Any:
-    if isinstance(outcome, Failure):
-        raise outcome.rebuilt()
+    if isinstance(outcome, PackedError):
+        raise outcome.unpack()
     return outcome
 
 

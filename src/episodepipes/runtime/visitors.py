@@ -13,10 +13,11 @@ import cloudpickle
 from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import Workspace
+from episodepipes.core.origins import NOTE
 from episodepipes.runtime.job import perform_in_worker
 from episodepipes.runtime.orders import unpack_with_names
-from episodepipes.runtime.transport import Failure
-from episodepipes.tensors.values import to_tensor, view_as_array
+from episodepipes.runtime.transport import PackedError, restore_tensor
+from episodepipes.tensors.values import view_as_array
 
 _IDLE = 60.0  # seconds after which a pipe's caches and handles are let go, since no word comes of its end
 
@@ -94,7 +95,7 @@ def perform(request: ExecutorRequest) -> bytes | None:
             (job,) = unpack_with_names(request.job, visit.objects)
             return _pickle_outcome(perform_in_worker(job, visit.workspace))
     except Exception as error:
-        return _pickle_outcome(Failure(error))
+        return _pickle_outcome(PackedError(error))
 
 
 def _pickle_outcome(outcome: Any) -> bytes:
@@ -102,17 +103,10 @@ def _pickle_outcome(outcome: Any) -> bytes:
     return file.getvalue()
 
 
-def _rebuild_tensor(array: Any, attributes: dict[str, Any]) -> Any:
-    """The attributes hold the note of an entry's origin."""
-    tensor = to_tensor(array)
-    vars(tensor).update(attributes)
-    return tensor
-
-
 class _TensorsAsArrays(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles tensors as arrays. torch's own way is slow, sends a view's whole storage, and fails on uint16."""
 
     def reducer_override(self, value: Any) -> Any:
         if (array := view_as_array(value)) is not None:
-            return _rebuild_tensor, (array, vars(value))
+            return restore_tensor, (array, getattr(value, NOTE, None))
         return super().reducer_override(value)

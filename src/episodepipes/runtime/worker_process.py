@@ -20,7 +20,7 @@ from episodepipes.base.errors import StorageError, WorkerError
 from episodepipes.base.session import Workspace
 from episodepipes.runtime.job import Job, perform_bundle, perform_in_worker
 from episodepipes.runtime.orders import WorkOrder
-from episodepipes.runtime.transport import Failure, Message, Sender
+from episodepipes.runtime.transport import PackedError, PackedResult, Sender
 from episodepipes.tensors.workers import WorkerMemory, descriptor_errors, set_seed, use_one_thread
 
 _PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
@@ -104,9 +104,9 @@ class _Worker:
             with descriptor_errors():  # new shared memory travels as descriptors
                 return bytes(ForkingPickler.dumps((serial, messages)))
         except StorageError as error:
-            return pickle.dumps((serial, [self._sender.pack(Failure(error))]))
+            return pickle.dumps((serial, [self._sender.pack(PackedError(error))]))
 
-    def _perform_order(self, order: WorkOrder) -> list[Message]:
+    def _perform_order(self, order: WorkOrder) -> list[PackedResult]:
         """Perform a bundle, and pack each job's result, up to the first that fails."""
         messages = []
         try:
@@ -116,9 +116,9 @@ class _Worker:
                 began = time.perf_counter()
                 del outcome  # so that its memory serves the next
         except _JobStopped:
-            messages.append(self._sender.pack(Failure(WorkerError("The job was stopped, as its pipe was closed."))))
+            messages.append(self._sender.pack(PackedError(WorkerError("The job was stopped, as its pipe was closed."))))
         except BaseException as error:
-            messages.append(self._sender.pack(Failure(error)))
+            messages.append(self._sender.pack(PackedError(error)))
         return messages
 
     def _perform_job(self, job: Any) -> Any:
