@@ -2,19 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
 
 from episodepipes.base.errors import at_least, lists_of_names, one_of
-from episodepipes.chain.bases import Map
-from episodepipes.chain.context import Context
-from episodepipes.core.column import ArrayColumn
-from episodepipes.core.episode import Episode, expect_episode, keys_under, missing_key
+from episodepipes.chain.tables import EpisodeMap
+from episodepipes.core.column import ArrayColumn, Column
+from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_key
+from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
 from episodepipes.formats.common.stored import RangeColumn
-from episodepipes.pipes.cache_column import keep_on_disk
-from episodepipes.pipes.cache_forms import Codec
+from episodepipes.reading.disk_forms import Form, Jpeg, Plain, Zstd
+from episodepipes.reading.on_disk import keep_on_disk
+from episodepipes.reading.reader import StepReader
 
 
 @dataclass(eq=False)
-class cache(Map[Episode, Episode]):
+class cache(EpisodeMap):
     """Keep `keys`, or all columns that need decoding, in the disk cache once decoded, and read them from there.
 
     After a first pass, a full shuffle of video or compressed npz costs only copying, whatever the memory. All ranks
@@ -34,10 +39,8 @@ class cache(Map[Episode, Episode]):
 
     keys: Sequence[str] | None = None
     _: KW_ONLY
-    codec: Codec | None = None
+    codec: Literal["jpeg", "zstd"] | None = None
     quality: int = 90
-
-    constant = True
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
@@ -45,14 +48,29 @@ class cache(Map[Episode, Episode]):
         at_least(1, quality=self.quality)
         if self.quality > 100:
             raise ValueError(f"quality is at most 100, not {self.quality}.")
+        self._reader = StepReader()
 
-    def apply(self, item: Episode, context: Context) -> Episode:
-        episode = expect_episode(item, self)
-        chosen = [key for key in episode if not isinstance(episode[key], ArrayColumn | RangeColumn)]
-        if self.keys is not None:
-            chosen = [key for name in self.keys for key in keys_under(name, episode.columns)]
-            for name in self.keys:
-                if not keys_under(name, chosen):
-                    raise missing_key(episode, name)
-        stored = {key: keep_on_disk(episode[key], self.codec, self.quality) for key in chosen}
-        return replace(episode, columns={**episode.columns, **stored})
+    def edit(self, episode: Episode) -> Episode:
+        named = set()
+        for name in self.keys or ():
+            if not (keys := keys_under(name, episode.columns)):
+                raise missing_key(episode, name)
+            named.update(keys)
+        return replace(episode, columns=LazyColumns(episode.keys(), partial(self._make_column, episode, named)))
+
+    def _make_column(self, episode: Episode, named: set[str], key: str) -> Column:
+        column = episode[key]
+        chosen = not isinstance(column, ArrayColumn | RangeColumn) if self.keys is None else key in named
+        return keep_on_disk(column, self._choose_form(episode, key), self._reader) if chosen else column
+
+    def _choose_form(self, episode: Episode, key: str) -> Form:
+        """Only pictures are worth a codec, and JPEG takes only those of three colours in bytes."""
+        if self.codec is None:
+            return Plain()
+        meaning, shape, dtype = episode.meaning(key), episode[key].step_shape, episode[key].dtype
+        if not meaning.is_image or len(shape) != 3 or dtype.kind not in "iu":
+            return Plain()
+        channels = -3 if meaning.channels == "first" else -1
+        if self.codec == "jpeg" and meaning.kind == "picture" and dtype == np.uint8 and shape[channels] == 3:
+            return Jpeg(self.quality, channels, encode_jpeg, decode_jpeg)
+        return Zstd(channels)

@@ -23,7 +23,7 @@ def shuffled(episodes, **options):
 @pytest.mark.filterwarnings("ignore:The same episodes")
 @pytest.mark.parametrize("kind", ["npz", "video"])
 def test_a_later_pipe_reads_nothing_from_the_files(tmp_path, monkeypatch, workers, kind):
-    monkeypatch.setattr("episodepipes.pipes.cache_column._PIECE", 60_000)
+    monkeypatch.setattr("episodepipes.reading.on_disk._PIECE", 60_000)
     files = (
         write_npz(tmp_path, 20, 9)
         if kind == "npz"
@@ -207,9 +207,9 @@ def test_lerobot_notices_its_tasks_and_a_data_file_that_the_metadata_does_not_na
         moved = rows[3:].set_column(rows.column_names.index("action"), "action", [[[value]] * 2])
         pq.write_table(moved, named.with_name("file-001.parquet"))
         assert list(ep.open_dataset(tmp_path) | ep.cache(["action"]))[1]["action"][:].tolist() == [[value]] * 2
-    before = ep.open_dataset(tmp_path).peek()["task"].identity
+    before = ep.open_dataset(tmp_path).peek()["task"]._key_
     pq.write_table(pa.table({"task_index": [0, 1], "task": ["up", "down"]}), tmp_path / "meta/tasks.parquet")
-    assert ep.open_dataset(tmp_path).peek()["task"].identity != before
+    assert ep.open_dataset(tmp_path).peek()["task"]._key_ != before
 
 
 def test_members_of_an_archive_with_one_name_are_told_apart(tmp_path):

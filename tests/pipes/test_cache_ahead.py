@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from episodepipes.pipes import cache_column
+from episodepipes.reading import on_disk
 from episodepipes.storage import disk_cache
 from episodepipes.storage.locks import lock
 from support import Counted, count_bytes, run_script
@@ -20,7 +20,7 @@ FRAME = 48 * 64 * 3
 
 @pytest.fixture
 def videos(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_column, "_PIECE", 10 * FRAME)
+    monkeypatch.setattr(on_disk, "_PIECE", 10 * FRAME)
     for number in range(3):
         write_video(tmp_path / f"videos/{number}.mp4", 35, first=40 * number)
     return ep.open_dataset(tmp_path / "videos")
@@ -78,7 +78,7 @@ def test_run_fills_it_and_training_reads_no_file(videos, tmp_path, monkeypatch, 
 
 
 def test_run_decodes_each_step_once_and_in_order(monkeypatch):
-    monkeypatch.setattr(cache_column, "_PIECE", 80)
+    monkeypatch.setattr(on_disk, "_PIECE", 80)
     episodes = in_memory(np.arange(100))
     (episodes | ep.cache()).run()
     assert episodes.peek()["image"].seen == list(range(100))
@@ -110,13 +110,13 @@ def test_a_disk_that_cannot_take_the_cache_says_what_to_do(monkeypatch, fault):
 
 def test_what_another_rank_is_at_is_left_for_last(videos, monkeypatch):
     cached = videos | ep.take(2) | ep.cache()
-    first, order, real = cached.peek()["image"], [], cache_column.OnDisk._stored
+    first, order, real = cached.peek()["image"], [], on_disk.OnDisk._decode_piece
     cached.run()
     for column in (episode["image"] for episode in cached):
-        for piece in column._all_pieces_():
-            os.unlink(column._path(piece))
+        for piece in column.pieces():
+            os.unlink(column._entry(piece).path)
     with ExitStack() as other_rank:
-        other_rank.enter_context(lock(f"{first._path(range(10))}.lck"))
+        other_rank.enter_context(lock(f"{first._entry(range(10)).path}.lck"))
 
         def stored(self, piece):
             order.append(self._key_ == first._key_)
@@ -124,7 +124,7 @@ def test_what_another_rank_is_at_is_left_for_last(videos, monkeypatch):
                 other_rank.close()
             return real(self, piece)
 
-        monkeypatch.setattr(cache_column.OnDisk, "_stored", stored)
+        monkeypatch.setattr(on_disk.OnDisk, "_decode_piece", stored)
         cached.run()
     assert order == [False] * 4 + [True] * 4
 
@@ -132,8 +132,8 @@ def test_what_another_rank_is_at_is_left_for_last(videos, monkeypatch):
 def test_a_kill_loses_only_the_piece_under_way(videos, tmp_path, cache_folder):
     script = f"""
         import os, episodepipes as ep
-        from episodepipes.pipes import cache_column
-        cache_column._PIECE, renamed, real = {10 * FRAME}, [], os.replace
+        from episodepipes.reading import on_disk
+        on_disk._PIECE, renamed, real = {10 * FRAME}, [], os.replace
         os.replace = lambda a, b: os._exit(0) if len(renamed) == 2 else renamed.append(real(a, b))
         (ep.open_dataset("videos") | ep.take(1) | ep.cache(codec="zstd")).run()
     """

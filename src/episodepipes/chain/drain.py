@@ -9,9 +9,10 @@ from tqdm import tqdm
 
 from episodepipes.base.errors import DataError, DataWarning, Lines, quoted
 from episodepipes.base.progress import watched
-from episodepipes.chain.filling import Fillable, FillJob, fill
 from episodepipes.chain.report import JobError, Outcome, Report, add_outcome, count_outcomes
 from episodepipes.core.episode import Episode
+from episodepipes.reading.filling import FillJob, fill
+from episodepipes.reading.on_disk import OnDisk
 
 _SHOWN = 10  # errors in a message
 
@@ -27,13 +28,13 @@ def drain(
                 add_outcome(report, item)
             elif isinstance(item, Episode):
                 jobs += [
-                    FillJob(item.location, key, one) for key, one in item.columns.items() if isinstance(one, Fillable)
+                    FillJob(item.location, key, one) for key, one in item.columns.items() if isinstance(one, OnDisk)
                 ]
             if bar is not None:
                 bar.set_postfix_str(count_outcomes(report) if isinstance(item, Outcome) else "", refresh=False)
                 bar.update()
-    for outcome in fill(jobs, progress):
-        add_outcome(report, outcome)
+    for filled in fill(jobs, progress):
+        add_outcome(report, Outcome(filled.status, filled.name, filled.error))
     _check_failures(report, {str(error) for error in skipped()})
     if report.busy:
         message = f"{len(report.busy)} busy files are not finished, and are left to others: {quoted(report.busy, 5)}."

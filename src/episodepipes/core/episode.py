@@ -155,7 +155,7 @@ class Episode:
         return self.columns.keys()
 
     @overload
-    def __getitem__(self, key: str) -> Column: ...  # type: ignore[overload-overlap]
+    def __getitem__(self, key: str) -> Column: ...
 
     @overload
     def __getitem__(self, key: "slice | Sequence[int] | Array") -> "Episode": ...

@@ -4,29 +4,27 @@ import io
 import os
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
+from numpy.lib import format as npy
 
-from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout, copy_steps
-from episodepipes.core.pictures import channel_axis, is_picture
-from episodepipes.formats.common import npy
-from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
-from episodepipes.formats.common.stored import bytes_of, runs
 from episodepipes.libraries import deflate, pa
 
-Codec = Literal["jpeg", "zstd"]
-
 _CHECKSUM = struct.Struct("=I")
-_START = npy.LONGEST_HEADER + _CHECKSUM.size  # bytes that are read first, which mostly hold all checksums too
+_START = 10_016  # bytes that are read first: the longest npy header, and mostly all checksums too
 _PAGE = 1024  # bytes of small steps that share a checksum
 
 
 class Form(ABC):
+    """A way to store a piece. Its `repr` is part of the names of its entries."""
+
     lossy = False
 
     @abstractmethod
@@ -34,19 +32,15 @@ class Form(ABC):
         """The bytes of a piece, in parts."""
 
     @abstractmethod
-    def copied(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
+    def copy_steps(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
         """Read some steps of a piece of `count`. False if the entry is not such a piece, or is damaged there."""
+
+    def read_layout(self, entry: IO[bytes]) -> Layout | None:
+        """The layout of a piece's steps, if the entry holds that undamaged."""
+        return None
 
     def degrade(self, values: Array) -> None:  # noqa: B027
         """Make steps what they would be after storing them."""
-
-
-def form_for(codec: Codec, quality: int, layout: Layout) -> Form:
-    """Only pictures are worth a codec, and JPEG takes only those of three colours in bytes."""
-    if not is_picture(layout.shape) or layout.dtype.kind not in "iu":
-        return Plain()
-    axis = channel_axis(layout.shape)
-    return _Jpeg(quality, axis) if codec == "jpeg" and layout.dtype == np.uint8 and layout.shape[axis] == 3 else _Zstd()
 
 
 @dataclass(frozen=True)
@@ -58,21 +52,20 @@ class Plain(Form):
     """
 
     def content(self, values: Array) -> list[Any]:
-        header, data = npy.header_of(values), bytes_of(values)
+        header, data = _write_header(values), _bytes_of(values)
         page_size = _steps_in_page(values) * values[:1].nbytes
         pages = (data[start : start + page_size] for start in range(0, len(data), page_size))
         checksums = accumulate(pages, lambda crc, page: deflate.crc32(page, crc), initial=deflate.crc32(header))
         return [header, np.fromiter(checksums, np.uint32).tobytes(), data]
 
-    @staticmethod
-    def header(entry: IO[bytes]) -> npy.Header | None:
-        """None if the entry's header is damaged."""
+    def read_layout(self, entry: IO[bytes]) -> Layout | None:
         with suppress(OSError):
-            return _checked_header(entry.read(_START))
+            if (header := _read_header(entry.read(_START))) is not None:
+                return Layout(header.shape[1:], header.dtype)
         return None
 
-    def copied(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
-        header = _checked_header(start := entry.read(_START))
+    def copy_steps(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
+        header = _read_header(start := entry.read(_START))
         if header is None or (header.shape, header.dtype) != ((count, *out.shape[1:]), out.dtype):
             return False
         per_page, step_size = _steps_in_page(out), out[:1].nbytes
@@ -85,14 +78,17 @@ class Plain(Form):
         checksums = table.cast("I")
 
         def read_pages(first: int, stop: int, target: Array) -> bool:
-            whole = _read_at(entry, data_at + first * per_page * step_size, data := bytes_of(target))
+            whole = _read_at(entry, data_at + first * per_page * step_size, data := _bytes_of(target))
             return whole and deflate.crc32(data, checksums[first - lowest]) == checksums[stop - lowest]
 
-        if per_page == 1:
-            return all(read_pages(first, first + len(run), run) for first, run in runs(steps, out))
         pages = steps // per_page
-        for begin, end in pairwise([0, *(np.flatnonzero(np.diff(pages) > 1) + 1).tolist(), len(steps)]):
+        gaps = [] if steps.item(-1) - steps.item(0) < len(steps) else (np.flatnonzero(np.diff(pages) > 1) + 1).tolist()
+        for begin, end in pairwise([0, *gaps, len(steps)]):
             first, stop = pages.item(begin), pages.item(end - 1) + 1
+            if per_page == 1:
+                if not read_pages(first, stop, out[begin:end]):
+                    return False
+                continue
             rows = np.empty((min(stop * per_page, count) - first * per_page, *out.shape[1:]), out.dtype)
             if not read_pages(first, stop, rows):
                 return False
@@ -104,12 +100,33 @@ def _steps_in_page(steps: Array) -> int:
     return max(_PAGE // int(steps[:1].nbytes), 1)
 
 
-def _checked_header(start: bytes) -> npy.Header | None:
-    with suppress(DataError):
-        size = npy.header_size(start)
-        if start[size : size + _CHECKSUM.size] == _CHECKSUM.pack(deflate.crc32(start[:size])):
-            return npy.read_header(start)
-    return None
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    size: int
+    """Of the header itself."""
+
+
+def _write_header(values: Array) -> bytes:
+    npy.write_array_header_1_0(stream := io.BytesIO(), npy.header_data_from_array_1_0(values))
+    return stream.getvalue()
+
+
+def _read_header(start: bytes) -> _Header | None:
+    """None if it fails its checksum."""
+    size = 10 + int.from_bytes(start[8:10], "little")  # after the magic, the version and that length
+    sound = start[size : size + _CHECKSUM.size] == _CHECKSUM.pack(deflate.crc32(start[:size]))
+    return _parse_header(start[:size]) if sound else None
+
+
+@lru_cache(maxsize=4096)  # parsing costs more than reading, and a dataset has few distinct headers
+def _parse_header(header: bytes) -> _Header:
+    shape, _, dtype = npy.read_array_header_1_0(io.BytesIO(header[npy.MAGIC_LEN :]))
+    return _Header(shape, dtype, len(header))
 
 
 def _read_at(entry: IO[bytes], place: int, target: memoryview) -> bool:
@@ -133,17 +150,17 @@ class _Packed(Form):
     """
 
     @abstractmethod
-    def _encoded(self, step: Array) -> bytes: ...
+    def _encode(self, step: Array) -> bytes: ...
 
     @abstractmethod
     def _decode(self, data: bytes | memoryview, out: Array) -> None: ...
 
     def content(self, values: Array) -> list[Any]:
-        encoded = enumerate(map(self._encoded, values))
+        encoded = enumerate(map(self._encode, values))
         steps = [data + _CHECKSUM.pack(deflate.crc32(data, step)) for step, data in encoded]
         return [np.cumsum([8 * (len(steps) + 1), *map(len, steps)], dtype=np.int64).tobytes(), *steps]
 
-    def copied(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
+    def copy_steps(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
         if len(table := entry.read(8 * (count + 1))) < 8 * (count + 1):
             return False
         places = memoryview(table).cast("q")
@@ -161,34 +178,40 @@ class _Packed(Form):
 
 
 @dataclass(frozen=True)
-class _Jpeg(_Packed):
+class Jpeg(_Packed):
+    """For pictures of three colours in bytes, whose `channels` are axis -1 or -3."""
+
     quality: int
     channels: int
-    """Their axis."""
+    encode: Callable[[Array, int], bytes] = field(repr=False)
+    decode: Callable[[Any, Array | None], Array] = field(repr=False)
 
     lossy = True
 
     def _upright(self, step: Array) -> Array:
         return step if self.channels == -1 else step.transpose(1, 2, 0)
 
-    def _encoded(self, step: Array) -> bytes:
-        return encode_jpeg(self._upright(step), self.quality)
+    def _encode(self, step: Array) -> bytes:
+        return self.encode(self._upright(step), self.quality)
 
     def _decode(self, data: bytes | memoryview, out: Array) -> None:
         out = self._upright(out)
-        if (picture := decode_jpeg(data, out if out.flags.c_contiguous else None)) is not out:
+        if (picture := self.decode(data, out if out.flags.c_contiguous else None)) is not out:
             out[...] = picture
 
     def degrade(self, values: Array) -> None:
         for step in values:
-            self._decode(self._encoded(step), step)
+            self._decode(self._encode(step), step)
 
 
 @dataclass(frozen=True)
-class _Zstd(_Packed):
+class Zstd(_Packed):
     """Each row of pixels is stored as its difference from the row above, which compresses far better."""
 
-    def _encoded(self, step: Array) -> bytes:
+    channels: int
+    """Their axis: -1 or -3."""
+
+    def _encode(self, step: Array) -> bytes:
         rows = self._rows(step := step.copy())
         rows[1:] -= rows[:-1]
         data: bytes = pa.compress(step, "zstd", asbytes=True)
@@ -198,6 +221,5 @@ class _Zstd(_Packed):
         stored = np.frombuffer(pa.decompress(data, out.nbytes, "zstd"), out.dtype).reshape(out.shape)
         np.cumsum(self._rows(stored), 0, out.dtype, self._rows(out))
 
-    @staticmethod
-    def _rows(step: Array) -> Array:
-        return step if channel_axis(step.shape) == -1 else step.swapaxes(0, 1)
+    def _rows(self, step: Array) -> Array:
+        return step if self.channels == -1 else step.swapaxes(0, 1)
