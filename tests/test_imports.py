@@ -1,10 +1,16 @@
-"""What importing the package costs. Each test has an interpreter of its own."""
+"""What the package imports, and when."""
 
 import subprocess
 import sys
 import textwrap
+import threading
+import types
 
 import pytest
+
+import episodepipes as ep
+from episodepipes import libraries
+from support import write_npz
 
 
 def modules_after(code, cwd=None):
@@ -39,3 +45,45 @@ def test_the_exports_behave_as_plain_names():
         assert pickle.loads(pickle.dumps(ep.Field)) is ep.Field and ep.extending.File is ep.File
         assert not hasattr(ep, "shufle") and not hasattr(ep, "a.b") and not hasattr(ep, "")
     """)
+
+
+def test_no_stage_or_command_imports_torch_by_being_imported():
+    code = """
+        import episodepipes.exports, episodepipes.extending
+        from episodepipes.cli import bench, check, convert, inspect, view
+    """
+    assert "torch" not in modules_after(code)
+
+
+def test_only_what_makes_tensors_imports_torch(tmp_path):
+    write_npz(tmp_path, 9)
+    code = """
+        import sys
+        import episodepipes as ep
+        from episodepipes.cli.main import main
+
+        episodes = ep.open_dataset(".") | ep.derive("twice", lambda x: 2 * x, ["x"])
+        episodes |= ep.normalize(ep.stats(episodes, ["x"]))
+        windows = episodes | ep.segment(2) | ep.shuffle() | ep.shard() | ep.batch(2)
+        assert list(windows | ep.map(lambda rows: rows[0]["twice"], workers=2) | ep.prefetch())
+        windows.load_state_dict(windows.state_dict())
+        assert main(["inspect", "."]) == main(["check", "."]) == 0
+        assert "torch" not in sys.modules
+        (windows | ep.collate(["x"])).peek()
+    """
+    assert {"torch", "torchvision", "torchdata"} & modules_after(code, tmp_path) == {"torch"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are spawned")
+def test_a_worker_is_not_forked_while_another_thread_imports_a_library(tmp_path, monkeypatch):
+    began = threading.Event()
+    monkeypatch.setitem(sys.modules, "signals", types.SimpleNamespace(began=began))
+    (tmp_path / "slow_library.py").write_text("import signals, time; signals.began.set(); time.sleep(0.5); VALUE = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    library = libraries._Library("slow_library", "slow", "A test")
+    pipe = ep.source([0]) | ep.map(lambda _: sys.modules["slow_library"].VALUE, workers=1, executor="processes")
+    (importer := threading.Thread(target=lambda: library.VALUE)).start()
+    began.wait()
+    assert list(pipe) == [7]
+    importer.join()
+    del sys.modules["slow_library"]

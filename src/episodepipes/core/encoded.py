@@ -18,6 +18,7 @@ from episodepipes.core.column import Column, Needs, is_built_in, page_length, re
 from episodepipes.storage.downloads import Download
 from episodepipes.storage.file import File
 from episodepipes.storage.many_files import ManyFiles, key_on_disk
+from episodepipes.storage.part import locate_range
 
 ByteRanges = Iterable[tuple[File | Column, int, int] | Callable[[], Iterable[Any]]]
 
@@ -184,7 +185,7 @@ def _find_downloads(wanted: Any) -> Needs:
     holder, start, stop = wanted
     if isinstance(holder, Column):
         return holder._needs_(int(start), int(stop)) if start < stop else ([], True)
-    return ([holder._located_(int(start), int(stop))], False) if holder.remote else ([], True)
+    return ([locate_range(holder, int(start), int(stop))], False) if holder.remote else ([], True)
 
 
 def _check_cuts(blocks: int | Sequence[int] | Ints, length: int) -> int | Ints:

@@ -54,9 +54,6 @@ class File:
         """Whether the file is downloaded, through the disk cache."""
         return self._remote is not None and self._remote.remote
 
-    def _located_(self, start: int, stop: int) -> tuple["File", int, int]:
-        return self, start, stop
-
     def sibling(self, path: str) -> "File":
         """The file at a path from this one's folder, on the same file system."""
         if self._remote is None:

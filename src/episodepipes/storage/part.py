@@ -32,9 +32,6 @@ class Part(File):
         """The name of this version of the member in a cache. An archive that was appended to may hold a name twice."""
         return f"{self.whole.identity}\0{self.start}\0{self.size}"
 
-    def _located_(self, start: int, stop: int) -> tuple[File, int, int]:
-        return self.whole._located_(self.start + start, self.start + min(stop, self.size))
-
     def headers_kept(self) -> AbstractContextManager[None]:
         return nullcontext()
 
