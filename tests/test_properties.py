@@ -28,13 +28,22 @@ def row_of(number, steps, start, length, offsets, edge):
     return values, [[real for _, real in at] for at in cells]
 
 
+class Backwards(ep.Reorder):
+    constant = True
+
+    def order(self, size, context):
+        return range(size)[::-1]
+
+
 def reordered(rng, pipe, model):
     """One more stage. A shuffle's order is not modelled: it must be a permutation, and is then taken as it is."""
-    kind = rng.choice(["take", "repeat", "filter", "shuffle", "buffer", "map"])
+    kind = rng.choice(["take", "repeat", "filter", "shuffle", "buffer", "map", "own"])
     seeks = pipe._link.traits.indexable
     if kind == "take":
         start, stop = sorted([rng.randrange(len(model)), rng.randrange(len(model))])
         return pipe | ep.take(start, stop + 1), model[start : stop + 1]
+    if kind == "own" and seeks:
+        return pipe | Backwards(), model[::-1]
     if kind == "repeat" and "shuffle" not in str(pipe):
         return pipe | ep.repeat(2), model * 2
     if kind == "filter":

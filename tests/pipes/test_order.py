@@ -187,3 +187,12 @@ def test_ranks_may_all_read_in_order_and_draw_from_their_own_buffers(two_ranks):
         iter(ep.mix([recorded, own], [1, 1]))
     both = ep.mix([recorded | ep.shard(), own], [1, 1], per=4) | ep.batch(4) | ep.collate(["x"])
     assert next(iter(both))["source"].sum() == 2
+
+
+def test_shard_refuses_launched_ranks_that_have_no_process_group(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    pipe = ep.source(range(4)) | ep.shard()
+    assert pipe.peek() == 0 and list(ep.source(range(4)) | ep.shard(rank=1, world_size=2)) == [1, 3]
+    with pytest.raises(RuntimeError, match="no process group"):
+        iter(pipe | ep.batch(2))

@@ -24,7 +24,7 @@ from episodepipes.chain.state import State, write_fingerprint, write_state
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
 from episodepipes.tensors.devices import find_current_gpu, is_cuda_started
-from episodepipes.tensors.ranks import find_process_group, in_loader_worker
+from episodepipes.tensors.ranks import count_ungrouped_ranks, find_process_group, in_loader_worker
 
 if TYPE_CHECKING:
     from episodepipes.tensors.dataset import PipeDataset
@@ -80,6 +80,11 @@ class Pipe(Generic[T]):
 
     def _check_sharded(self) -> None:
         traits = self._link.traits
+        if traits.sharded and (ranks := count_ungrouped_ranks()) > 1 and any(map(_asks_group, self._link.walk())):
+            raise RuntimeError(
+                f"WORLD_SIZE is {ranks}, but there is no process group, so shard() would give every rank all items. "
+                "Call torch.distributed.init_process_group before the loop, or pass rank= and world_size= to shard."
+            )
         if traits.sharded or not traits.drawn:
             return
         if (ranks := find_process_group().world_size) > 1:
@@ -252,6 +257,11 @@ class Pipe(Generic[T]):
 def walk(pipe: Pipe[T]) -> Iterator[T]:
     """The library's own `iter`, for going through files or episodes whole: on every rank, and in any process."""
     return pipe._start()  # noqa: SLF001
+
+
+def _asks_group(link: Link) -> bool:
+    """Whether the link is a `shard` that was given no rank."""
+    return link.traits.sharded and not link.incoming.sharded and getattr(link.stage, "rank", 0) is None
 
 
 def _look(link: Link, epoch: int, start: int = 0) -> View:

@@ -27,6 +27,11 @@ def _has_process_group() -> bool:
     return is_imported("torch") and torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def count_ungrouped_ranks() -> int:
+    """The ranks that a launcher such as torchrun has started, if they have no process group yet, and otherwise 1."""
+    return 1 if _has_process_group() or "RANK" not in os.environ else _read_count("WORLD_SIZE") or 1
+
+
 def in_loader_worker() -> bool:
     """Whether this process is a worker of a `DataLoader`."""
     return is_imported("torch") and torch.utils.data.get_worker_info() is not None
