@@ -12,6 +12,7 @@ def read_lerobot(
     episodes: Iterable[int] | None = None,
     keys: Collection[str] | None = None,
     timestamps: bool = True,
+    final_rows: bool = True,
     max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> read:
@@ -19,12 +20,13 @@ def read_lerobot(
 
     Only the metadata is read now. The keys are its features, with pictures as `[H, W, 3]` uint8 RGB and depth as
     `[H, W, 1]` millimetres, and "task", the text of each step. An episode's number is its `episode_index`, and its
-    meta holds "fps", "robot_type" and "tasks".
+    meta holds "fps", "robot_type" and "tasks", and any further columns of the table of episodes.
 
     - `episodes` lists the indexes to open; by default all. One that has no data file is an error.
     - `keys` leaves all others out. A camera with no files is an error now if it is named, and otherwise when read.
     - A row gets the frame at its "timestamp", and is an error if there is none. With `timestamps=False`, row i gets
       the episode's frame i.
+    - A key has the final row that `write_lerobot` kept for it, unless `final_rows` is off.
 
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_lerobot
@@ -33,5 +35,5 @@ def read_lerobot(
     >>> episode.number, episode["observation.images.top"][:2].shape, episode["task"][0]
     (1, (2, 64, 64, 3), 'follow ball 1')
     """
-    format = LeRobot(episodes=episodes, keys=keys, timestamps=timestamps)
+    format = LeRobot(episodes=episodes, keys=keys, timestamps=timestamps, final_rows=final_rows)
     return read(format, max_errors=max_errors, storage_options=storage_options)

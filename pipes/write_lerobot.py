@@ -1,7 +1,7 @@
 """Episodes to a LeRobot dataset."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from operator import call
 from pathlib import Path
 from typing import Any, Literal
@@ -14,8 +14,9 @@ from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.traits import Traits
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.formats.lerobot.writing.dataset import FileJob, LeRobotWriter
+from episodepipes.formats.lerobot.writing.dataset import FileJob, write_dataset
 from episodepipes.formats.lerobot.writing.folder import check_target
+from episodepipes.formats.lerobot.writing.plan import DatasetChoices
 from episodepipes.formats.lerobot.writing.videos import ENCODERS
 from episodepipes.pipes.map import map
 from episodepipes.pipes.source import source
@@ -26,11 +27,12 @@ from episodepipes.storage.file import Location, resolve
 class write_lerobot(Stream[Episode, Outcome]):
     """Write all episodes as a LeRobot v3.0 dataset in the local `folder`, numbered anew and with statistics.
 
-    RGB pictures become videos, and a video file whose frames are all kept is copied. A "/" in a key becomes ".". Keys
-    that LeRobot cannot hold are named before anything is written.
+    All that the episodes hold can be read back, or it is refused before anything is written: final rows, meta, names,
+    and the texts behind indices. RGB pictures become videos, and a video file whose frames are all kept is copied.
+    Depth stays exact. A "/" in a key becomes ".".
 
-    - `fps`, `task`, `names` and `robot_type` are by default those of the episodes. `task` is a text, or the key that
-      has it. `names` has, by key, the names of its dimensions.
+    - `fps`, `task`, `names`, `robot_type` and `modality` are by default those of the episodes. `task` is a text, or
+      the key that has it. `names` has, by key, the names of its dimensions. `modality` is GR00T's `modality.json`.
     - `codec` has LeRobot's settings, which the encoder's `options` may change, as in `{"crf": "20"}`. A camera has one
       codec: by default that of its copied files, or else "av1".
     - The dataset appears only when it is whole. After a kill, the same call goes on from the videos that were done.
@@ -50,6 +52,7 @@ class write_lerobot(Stream[Episode, Outcome]):
     task: str | None = None
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     robot_type: str | None = None
+    modality: Mapping[str, Any] | None = None
     codec: Literal["av1", "h264"] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     overwrite: bool = False
@@ -72,13 +75,12 @@ class write_lerobot(Stream[Episode, Outcome]):
     def run(self, items: Iterator[Episode], context: Context) -> Iterator[Outcome]:
         check_target(self._target, self.overwrite)
         episodes = [expect_episode(item, self) for item in items]
-        writer = LeRobotWriter(
-            self._target, self.fps, self.task, self.names, self.robot_type, self.codec, self.options, self.overwrite
-        )
-        for file in writer.write(episodes, self._run_jobs):
+        choices = DatasetChoices(**{one.name: getattr(self, one.name) for one in fields(DatasetChoices)})
+        for file in write_dataset(episodes, self._target, choices, self.overwrite, self._run_jobs):
             yield Outcome("written" if file.anew else "skipped", str(file.path))
 
     def _run_jobs(self, jobs: list[FileJob]) -> Generator[Any, None, None]:
-        results: Pipe[Any] = source(jobs) | map(call, workers=self.workers)
+        pending: Pipe[Any] = source(jobs)
+        results: Pipe[Any] = pending | map(call, workers=self.workers)
         with results, SlowProgress("Writing", len(jobs), "file") as bar:
             yield from bar.over(walk(results))

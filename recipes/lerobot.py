@@ -30,7 +30,7 @@ def batches(
     """What a `DataLoader` gives over a `LeRobotDataset` with these arguments, and sharded among the ranks.
 
     Pictures are float32 `[C, H, W]` from 0 to 1. A key of `delta_timestamps` gains an axis, and a key "..._is_pad".
-    `image_transforms` gets each camera of each row on its own.
+    Depth is float32 `[1, H, W]` in millimetres. `image_transforms` gets each other camera of each row on its own.
 
     >>> from episodepipes.testing import write_lerobot
     >>> write_lerobot(folder, [4, 6])
@@ -38,7 +38,7 @@ def batches(
     >>> batch["action"].shape, batch["action_is_pad"].tolist()
     (torch.Size([2, 3, 2]), [[False, False, False], [False, False, True]])
     """
-    dataset = ep.source([url]) | ep.read_lerobot(episodes=episodes, storage_options=storage_options)
+    dataset = ep.source([url]) | ep.read_lerobot(episodes=episodes, final_rows=False, storage_options=storage_options)
     held, deltas = ep.describe(dataset), delta_timestamps or {}
     if unknown := [key for key in deltas if key not in held.keys]:
         raise ValueError(f"delta_timestamps names {unknown}, but the dataset has {list(held.keys)}.")
@@ -48,20 +48,26 @@ def batches(
         options: dict[str, Any] = {"dtype": {"f": "float32", "i": "int64", "u": "int64"}.get(dtype.kind)}
         if key in held.cameras:
             scale = [ep.transforms.scale_pixels(0, 1)] if dtype == np.uint8 else []
-            options = {"transform": [ep.transforms.channels_first, *scale]}
+            options = {"transform": [ep.transforms.channels_first, *scale], "dtype": None if scale else "float32"}
         if key in deltas:
             options |= {"offsets": _steps(key, deltas[key], held.fps or 0), "pad": "edge", "mask": f"{key}_is_pad"}
         fields[key] = ep.Field(key, **options)
 
+    videos = [key for key in held.cameras if (held.schema[key].details or {})["lerobot"]["dtype"] == "video"]
+    lone = [key for key in videos if len(deltas.get(key, ())) == 1]  # a video has no axis for one frame
+    pictures = [key for key in held.cameras if held.schema[key].kind == "picture"]
+
     def as_in_lerobot(batch: dict[str, Any]) -> dict[str, Any]:
-        lone = {key: batch[key].squeeze(1) for key in deltas if key in held.cameras}  # it has no axis for one frame
-        return batch | lone | {f"{key}_is_pad": ~batch[f"{key}_is_pad"] for key in deltas}
+        frames = {key: batch[key].squeeze(1) for key in lone}
+        return batch | frames | {f"{key}_is_pad": ~batch[f"{key}_is_pad"] for key in deltas}
 
     steps = dataset | ep.segment(None)
     rows = (steps | ep.shuffle(seed) if shuffle else steps) | ep.shard() | ep.batch(batch_size, drop_last=drop_last)
     pipe = rows | ep.collate(fields, mask=None, segment_id=None, workers=workers) | ep.map(as_in_lerobot)
-    if image_transforms is not None:
-        for key in held.cameras:
+    for key in pictures:
+        if key in lone:
+            pipe |= ep.declare(key, kind="picture", channels="first", pixels=(0, 1))
+        if image_transforms is not None:
             pipe |= ep.augment(image_transforms, [key], channels="first", seed=seed)
     return pipe if device == "cpu" else pipe | ep.prefetch(device)
 

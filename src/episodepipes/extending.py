@@ -26,7 +26,6 @@ from episodepipes.core.encoded import ByteRanges, EncodedColumn, identity_on_dis
 from episodepipes.core.episode import Episode, LazyColumns, common_length, flattened, keys_under, rate_of
 from episodepipes.core.inference import USUAL_NAMES
 from episodepipes.core.lazy import LazyColumn
-from episodepipes.core.pictures import channel_axis, is_picture
 from episodepipes.core.rows import Rows, Slice, base_of
 from episodepipes.core.schema import About, Meaning, Schema
 from episodepipes.core.table import EpisodeTable
@@ -39,7 +38,7 @@ from episodepipes.storage.downloads import download
 from episodepipes.storage.file import File, Location
 from episodepipes.storage.listing import Folder
 from episodepipes.storage.locks import lock
-from episodepipes.storage.many_files import ManyFiles, key_on_disk
+from episodepipes.storage.many_files import ManyFiles
 from episodepipes.storage.part import Part
 from episodepipes.storage.places import Places
 from episodepipes.storage.whole_files import local_copy
@@ -88,7 +87,6 @@ __all__ = [
     "as_steps",
     "at_least",
     "base_of",
-    "channel_axis",
     "collector_paused",
     "common_length",
     "cut_up",
@@ -96,8 +94,6 @@ __all__ = [
     "flattened",
     "held",
     "identity_on_disk",
-    "is_picture",
-    "key_on_disk",
     "keys_named",
     "keys_under",
     "layout_of",

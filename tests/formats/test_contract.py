@@ -153,9 +153,7 @@ def test_every_built_in_format_keeps_the_contract(name, samples):
     """A format takes none of the others' files, except where their format says that they pass for it."""
     folder, format = samples[name]
     others = [at for at, other in samples.values() if format.layout not in (other.layout, *other.companions)]
-    check_format(
-        format, folder, others=others, skip=["truncation"] if name in ("text tables", "lerobot pictures") else []
-    )
+    check_format(format, folder, others=others, skip=["truncation"] if name == "text tables" else [])
 
 
 def test_the_manuals_format_keeps_the_contract(manual, tmp_path, samples):

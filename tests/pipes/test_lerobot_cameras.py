@@ -109,3 +109,16 @@ def test_a_grey_jpeg_keeps_its_one_channel(tmp_path):
     set_column(write_lerobot(tmp_path, [1], pictures=True), CAMERA, [cell])
     declare(tmp_path, shape=[4, 6, 1])
     assert np.array_equal(cameras(tmp_path)[0][0], np.array(Image.open(io.BytesIO(cell["bytes"])))[..., None])
+
+
+def test_depth_video_is_copied_if_whole_and_is_otherwise_written_exactly(tmp_path):
+    codes = np.stack([np.roll(np.arange(4096), step).reshape(64, 64) for step in range(5)])
+    write_depth(write_lerobot(tmp_path / "old", [2, 3]) / VIDEO, codes)
+    declare(tmp_path / "old", info={"is_depth_map": True, "video.pix_fmt": "gray12le", "video.depth_max": 4})
+    old = ep.open_dataset(tmp_path / "old") | ep.select(CAMERA, "task", "fps")
+    for dtype, episodes in {"video": old, "image": old | ep.map(lambda episode: episode[1:])}.items():
+        (episodes | ep.write_lerobot(tmp_path / dtype)).run()
+        for ours, theirs in zip(episodes, ep.open_dataset(tmp_path / dtype), strict=True):
+            np.testing.assert_array_equal(theirs[CAMERA][:], ours[CAMERA][:], strict=True)
+            meaning = theirs.meaning(CAMERA)
+            assert (meaning.kind, meaning.unit, meaning.details["lerobot"]["dtype"]) == ("depth", "mm", dtype)

@@ -12,7 +12,7 @@ import torch
 
 import episodepipes as ep
 from episodepipes.cli.main import main
-from episodepipes.formats.lerobot.writing import videos
+from episodepipes.formats.lerobot.writing import files
 from episodepipes.recipes import lerobot as recipe
 from episodepipes.testing import made_formats, made_robots
 from support import contents, plain, start_script
@@ -50,7 +50,7 @@ ODD = {
 
 @pytest.mark.parametrize("codec", ["av1", "h264"])
 def test_what_is_written_comes_back(tmp_path, monkeypatch, codec):
-    monkeypatch.setattr(videos, "_FEWEST", 8)
+    monkeypatch.setattr(files, "_FEWEST", 8)
     source = made(5, 9, 1, 7, **ODD)
     back = written(source, tmp_path / "new", codec=codec, options={"crf": 15}, names={"action": ["x", "y"]})
     assert len(list(tmp_path.glob("new/videos/*/*/*"))) == len(list(tmp_path.glob("new/data/*/*"))) == 2
@@ -199,8 +199,8 @@ def test_the_same_job_finishes_after_a_stop_at_any_rename(tmp_path, monkeypatch,
 
 KILLED = """
 import time, episodepipes as ep
-from episodepipes.formats.lerobot.writing import videos
-videos._FEWEST = 1
+from episodepipes.formats.lerobot.writing import files
+files._FEWEST = 1
 for outcome in ep.open_dataset("in") | ep.write_lerobot("out/new", fps=5, task="go", workers=0):
     print(outcome.status, flush=True)
     time.sleep(60)
@@ -214,14 +214,13 @@ def test_a_killed_run_leaves_no_dataset_and_the_next_goes_on(tmp_path, monkeypat
         process.send_signal(signal.SIGKILL)
     with pytest.raises(ep.StorageError, match="no file matches"):
         ep.open_dataset(tmp_path / "out")
-    monkeypatch.setattr(videos, "_FEWEST", 1)
+    monkeypatch.setattr(files, "_FEWEST", 1)
     source = ep.open_dataset(tmp_path / "in")
     report = (source | ep.write_lerobot(tmp_path / "out/new", fps=5, task="go")).run()
     assert (len(report.skipped), len(report.written)) == (1, 3) and os.listdir(tmp_path / "out") == ["new"]
     assert all(near(a[CAMERA], b[CAMERA]) for a, b in zip(source, ep.open_dataset(tmp_path / "out"), strict=True))
 
 
-@pytest.mark.filterwarnings("default::episodepipes.DataWarning")
 @pytest.mark.parametrize("write", [made_formats.write_rlds, made_formats.write_zarr, made_robots.write_lerobot])
 def test_converting_from_the_shell(tmp_path, capsys, write):
     write(tmp_path / "a", [3, 5])
@@ -279,7 +278,7 @@ def their_loader(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("copied", [False, True])
 def test_lerobot_reads_what_is_written_as_the_recipe_does(tmp_path, their_loader, monkeypatch, copied):
-    monkeypatch.setattr(videos, "_FEWEST", 8)
+    monkeypatch.setattr(files, "_FEWEST", 8)
     source = made(5, 9, 1, 7, **ODD)
     written(written(source, tmp_path / "first") if copied else source, tmp_path / "new")
     options = {"delta_timestamps": {"action": [-0.05, 0, 0.2], CAMERA: [-0.1, 0]}, "episodes": [0, 1, 3]}

@@ -30,6 +30,8 @@ _MOST_LAG = 2  # frames: recorders stamp a row as its step ends, and B-frames de
 
 
 class VideoFile:
+    """A camera's video, of colours or with `depth` of its codes."""
+
     def __init__(self, file: File, fps: float, depth: DepthCodes | None) -> None:
         self.file, self._fps, self._depth, self._opened = file, fps, depth, Lazy(self._open)
         self._near = 0.5 / fps
@@ -43,23 +45,29 @@ class VideoFile:
         frames = frames if self._depth is None else in_millimetres(frames, self._depth)
         return frames, listed_times(video), [*sorted(self.starts), np.inf]
 
-    def column(self, episode: Listed, data: DataFile | None, name: str) -> Column:
-        """Each row's frame, by the timestamps in `data`. Without that, row i has the episode's frame i."""
+    def column(self, episode: Listed, data: DataFile | None, name: str, has_final: bool) -> Column:
+        """Each row's frame, by the timestamps in `data`. Without that, row i has the episode's frame i.
+
+        With `has_final`, the frame after the last row's is the final row.
+        """
+        length = episode.length + 1 if has_final else episode.length
         frames, shown, bounds = self._opened()
         start = episode.clips[name].time or 0.0
         first, stop = shown.searchsorted(np.array([start, bounds[bisect_right(bounds, start)]]) - self._near).tolist()
         own = shown[first:stop] - start
         if data is None:
-            if len(own) < episode.length:
+            if len(own) < length:
                 raise DataError(
                     f"{self.file}: has {len(own)} frames of episode {episode.index}, which has {episode.length} "
                     f'steps; leave it out of episodes=, or "{name}" out of keys=.'
                 )
-            return Slice(frames, first, episode.length)
+            return Slice(frames, first, length)
         times = self._times(episode, data)
+        if has_final:
+            times = np.append(times, times[-1] + 1 / self._fps)
         places = self._nearest(own, times)
         if len(places) and places[0] >= 0 and (np.diff(places) == 1).all():  # as is usual, and needs no array
-            return Slice(frames, first + int(places[0]), episode.length)
+            return Slice(frames, first + int(places[0]), length)
         label = f'{self.file}: "{name}" of episode {episode.index}'
         places = np.where(places < 0, -1, first + places)
         check = partial(_check_places, places, times, label)

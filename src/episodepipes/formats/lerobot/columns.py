@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,13 @@ from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.lerobot.depth import in_millimetres
 from episodepipes.formats.lerobot.features import Feature
+from episodepipes.formats.lerobot.further import append_final_row
 from episodepipes.formats.tables.row_groups import RowGroups
 
 
 class DataFile:
+    """A Parquet file of steps. If it is `shared`, it holds several episodes."""
+
     def __init__(self, file: File, features: Mapping[str, Feature], shared: bool, others: Sequence["DataFile"]) -> None:
         """`others` are searched for an episode that is not here, as the metadata can name the wrong file."""
         self._others = others
@@ -43,23 +47,23 @@ class DataFile:
     def has(self, name: str) -> bool:
         return name in self._opened()[0].table.names
 
-    def column(self, index: int, length: int, name: str) -> Column:
+    def column(self, index: int, length: int, name: str, final: Any = None) -> Column:
+        """The rows of the episode `index`, followed by its `final` row if it has one."""
         source, runs = self._opened()
         if self._shared and length and index not in runs:
             holders = [other for other in self._others if other.holds(index)]
             if len(holders) == 1:
-                return holders[0].column(index, length, name)
+                return holders[0].column(index, length, name, final)
         rows = runs.get(index, range(0)) if self._shared else range(source.table.length)
         if len(rows) != length:
             raise DataError(
                 f"{self.file}: has {len(rows)} rows of episode {index}, where the metadata lists {length}; "
                 "leave it out of episodes=."
             )
-        feature = self._features.get(name)
+        feature, label = self._features.get(name), f'{self.file}: "{name}" of episode {index}'
         if feature is None or feature.kind != "image":
-            return Slice(source.column(name), rows.start, length)
-        label = f'{self.file}: "{name}" of episode {index}'
-        stored = Slice(source.cells(f"{name}/bytes"), rows.start, length)
+            return append_final_row(Slice(source.column(name), rows.start, length), final, label)
+        stored = append_final_row(Slice(source.cells(f"{name}/bytes"), rows.start, length), final, label)
         pictures = Pictures(stored, label, grey=(1,) if feature.one_channel else (3,))
         return in_millimetres(pictures, None) if feature.in_metres else pictures
 

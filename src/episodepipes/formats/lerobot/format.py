@@ -36,6 +36,7 @@ class LeRobot(KnownFormat):
     episodes: Iterable[int] | None = None
     keys: Collection[str] | None = None
     timestamps: bool = True
+    final_rows: bool = True
 
     layout, title, sign, reader = "lerobot", "LeRobot", INFO, "read_lerobot"
     suffixes = (f"/{INFO}",)
@@ -55,7 +56,9 @@ class LeRobot(KnownFormat):
         keys = present if self.keys is None else list(self.keys)
         if unknown := [key for key in keys if key not in present]:
             raise MissingKeyError(f"{dataset.root}: no key {quoted(unknown)}; it has {quoted(present)}.")
-        maker = _EpisodeMaker(dataset, keys, self.timestamps)
+        maker = _EpisodeMaker(dataset, keys, self.timestamps, self.final_rows)
+        if self._indexes is None:
+            dataset.check_list_is_whole(maker.listed)
         if unlisted := sorted((self._indexes or set()) - {listed.index for listed in maker.listed}):
             raise DataError(f"{dataset.root}: has no episode {unlisted[0]}; it lists {len(maker.listed)}.")
         chosen = [listed for listed in maker.listed if self._indexes is None or listed.index in self._indexes]
@@ -76,7 +79,8 @@ class LeRobot(KnownFormat):
 class _EpisodeMaker:
     """Makes the episodes of one dataset, which share its opened files and its schema."""
 
-    def __init__(self, dataset: Metadata, keys: list[str], timestamps: bool) -> None:
+    def __init__(self, dataset: Metadata, keys: list[str], timestamps: bool, final_rows: bool) -> None:
+        self._final_rows = final_rows
         self._dataset, self._keys, self._timestamps = dataset, dict.fromkeys(keys), timestamps
         self._tasks = dataset.tasks if "task" in keys and "task" not in dataset.features else None
         self._meta = {"fps": held(dataset.fps), "robot_type": held(dataset.robot)}
@@ -102,11 +106,14 @@ class _EpisodeMaker:
         listed = chosen[place]
         own = self._meta | {"tasks": held(listed.tasks)}
         meta = {key: value for key, value in own.items() if key not in self._keys}
+        finals = {}
         for name, value in self._dataset.further_values(listed.index).items():
-            if not (name.startswith(FINAL) and name.removeprefix(FINAL) in self._dataset.features):
+            if not name.startswith(FINAL) or name.removeprefix(FINAL) not in self._dataset.features:
                 is_taken = name in self._dataset.features or name in ("task", "fps")
                 meta[f"episode.{name}" if is_taken else name] = held(value)
-        columns = LazyColumns(self._keys, partial(self._column, listed))
+            elif self._final_rows and listed.length:
+                finals[name.removeprefix(FINAL)] = value
+        columns = LazyColumns(self._keys, partial(self._column, listed, finals))
         location = f"{self._dataset.root}, episode {listed.index}"
         return Episode(
             ids[place],
@@ -118,15 +125,16 @@ class _EpisodeMaker:
             schema=self._schema,
         )
 
-    def _column(self, listed: Listed, key: str) -> Column:
+    def _column(self, listed: Listed, finals: Mapping[str, Any], key: str) -> Column:
         dataset, file = self._dataset, self._dataset.file(listed.rows)
         assert file is not None
         data = self._data_file(file)
         if key in dataset.videos:
-            return self._frames(listed, key, data)
+            return self._frames(listed, key, data, has_final=bool(finals.get(key)))
         name = "task_index" if key == "task" and self._tasks is not None else key
-        make = partial(data.column, listed.index, listed.length, name)
-        rows = LazyColumn(file, listed.length, make, identity=(name, listed.index, dataset.stamp))
+        make = partial(data.column, listed.index, listed.length, name, finals.get(key))
+        length = listed.length + 1 if key in finals else listed.length
+        rows = LazyColumn(file, length, make, identity=(name, listed.index, dataset.stamp))
         return rows if name == key else task_texts(rows, self._tasks or {}, dataset.root)
 
     def absence(self, listed: Listed, key: str) -> str | None:
@@ -138,10 +146,10 @@ class _EpisodeMaker:
             f"{f' ({clip.path})' if clip else ''}; leave it out of keys=, or the episode out of episodes=."
         )
 
-    def _frames(self, listed: Listed, key: str, data: DataFile) -> Column:
+    def _frames(self, listed: Listed, key: str, data: DataFile, has_final: bool) -> Column:
         if (message := self.absence(listed, key)) is not None:
             return Absent(listed.length, message)
         video = self._videos[listed.clips[key].path]
-        make = partial(video.column, listed, data if self._timestamps else None, key)
+        make = partial(video.column, listed, data if self._timestamps else None, key, has_final)
         identity = key, listed.index, listed.clips[key].time, self._dataset.stamp, self._timestamps and data.file
-        return LazyColumn(video.file, listed.length, make, identity=identity)
+        return LazyColumn(video.file, listed.length + 1 if has_final else listed.length, make, identity=identity)

@@ -4,13 +4,15 @@ A data file cannot hold a key's final row, since LeRobot would count it as a ste
 For a video that column is only a flag, and the frame follows the episode's last.
 """
 
+import hashlib
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session
+from episodepipes.extending import Array, Column, Computed, DataError, File, Ints, Rows, layout_of
 from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.tables.parquet_table import ParquetTable
@@ -40,25 +42,21 @@ def is_further(name: str) -> bool:
     return not STANDARD.fullmatch(name) and name != "__index_level_0__"
 
 
-class WithFinalRow(EncodedColumn):
-    """The rows of `steps`, and then `final`. `label` names them in messages."""
+def append_final_row(steps: Column, final: Any, label: str) -> Column:
+    """The rows of `steps` and then `final`, unless that is None. `label` names them in messages."""
+    if final is None:
+        return steps
+    row = np.empty((1, *steps.step_shape), steps.dtype)
+    try:
+        row[0] = final if row.dtype.hasobject else np.reshape(final, steps.step_shape)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{label}: its final row is unlike the others; pass final_rows=False.") from error
+    numbers = range(len(steps) + 1)
+    inputs: list[Column | range] = [Rows(steps, np.minimum(numbers, len(steps) - 1)), numbers]
+    token = hashlib.blake2b(ascii(row.tolist()).encode(), digest_size=16).hexdigest()
+    return Computed(inputs, partial(_put_final_row, len(steps), row), token=token, layout=layout_of(row))
 
-    unit = "step"
 
-    def __init__(self, steps: Column, final: Any, label: str) -> None:
-        row = np.empty((1, *steps.step_shape), steps.dtype)
-        try:
-            row[0] = final if row.dtype.hasobject else np.reshape(final, steps.step_shape)
-        except (ValueError, TypeError) as error:
-            raise DataError(f"{label}: its final row is unlike the others; pass final_rows=False.") from error
-        super().__init__(len(steps) + 1, steps.step_shape, steps.dtype, identity=(steps, repr(row.tolist())))
-        self._steps, self._final = steps, row
-
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        stop = min(rows[-1] + 1, len(self._steps))
-        return [(self._steps, rows[0], stop)] if rows[0] < stop else []
-
-    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        count = int(rows.searchsorted(len(self._steps)))
-        out[:count] = self._steps[rows[:count]]
-        out[count:] = self._final
+def _put_final_row(length: int, final: Array, rows: Array, numbers: Ints) -> Array:
+    rows[numbers == length] = final
+    return rows

@@ -112,6 +112,19 @@ class Metadata:
                         raise DataError(f"it lists episode {episode.index} twice")
         return [found[index] for index in sorted(found)]
 
+    def check_list_is_whole(self, listed: Sequence[Listed]) -> None:
+        """Refuse an `episodes.jsonl` that was cut at the end of a line. The total alone is too often wrong to tell."""
+        total = self._info.get("total_episodes")
+        if self.shared or not isinstance(total, int) or total <= len(listed):
+            return
+        with self._reading(INFO):
+            following = self._listed({"episode_index": listed[-1].index + 1 if listed else 0, "length": 0}, ())
+        if following.index < total and following.rows in self._files:
+            raise DataError(
+                f"{self.root}: meta/episodes.jsonl ends before episode {following.index} of {total}, whose data is "
+                "there, so it may be cut short. To read only those that it lists, pass episodes=."
+            )
+
     def further_values(self, index: int) -> dict[str, Any]:
         """What an episode has in the further columns of the table of episodes, which `episodes` must have listed."""
         if index not in self._further:
@@ -172,7 +185,9 @@ class Metadata:
 
 def _parse_meaning(note: Mapping[str, Any]) -> Meaning:
     texts = {int(index): text for index, text in note["texts"].items()} if "texts" in note else None
-    return Meaning(texts=texts, **{name: note.get(name) for name in ("role", "next_of", "unit", "rotations")})
+    return Meaning(
+        texts=texts, **{name: note.get(name) for name in ("kind", "role", "following", "mask", "unit", "rotations")}
+    )
 
 
 def _read_episodes(file: File) -> tuple[Iterable[dict[str, Any]], FurtherColumns | list[Any] | None]:

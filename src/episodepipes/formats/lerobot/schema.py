@@ -25,12 +25,13 @@ def build_schema(dataset: Metadata, keys: Collection[str], listed_tasks: Iterabl
             meanings[key], tasks = Meaning(kind="text"), dataset.tasks
             continue
         meaning = replace(dataset.meanings[key], rotations=find_rotations(key, modality or {}))
-        indexes_tasks = key == "task_index" or is_annotation(key, modality or {})
-        if feature.is_whole_number and indexes_tasks and dataset.has_tasks:
-            meaning = replace(meaning, texts=(tasks := dataset.tasks))
-        elif feature.is_whole_number and key == "subtask_index" and (subtasks := dataset.read_subtasks()) is not None:
-            meaning, tables["subtasks"] = replace(meaning, texts=subtasks), subtasks
         meaning = replace(meaning, **dataset.noted.get(key, Meaning()).known())
+        may_index = feature.is_whole_number and meaning.kind is None
+        indexes_tasks = key == "task_index" or is_annotation(key, modality or {})
+        if may_index and indexes_tasks and dataset.has_tasks:
+            meaning = replace(meaning, texts=(tasks := dataset.tasks))
+        elif may_index and key == "subtask_index" and (subtasks := dataset.read_subtasks()) is not None:
+            meaning, tables["subtasks"] = replace(meaning, texts=subtasks), subtasks
         meanings[key] = meaning if meaning.texts is None else replace(meaning, kind="index")
     return Schema(meanings, list(dict.fromkeys(tasks.values() or listed_tasks)), _find_statistics(dataset), tables)
 

@@ -14,12 +14,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from episodepipes.extending import StorageError, lock, quoted, write_errors
-from episodepipes.formats.lerobot.metadata import INFO
+from episodepipes.formats.lerobot.metadata import INFO, NOTES, STATISTICS, SUBTASKS, TASKS
+from episodepipes.formats.lerobot.modality import MODALITY
 from episodepipes.formats.lerobot.unfinished import OLD, WORK, added_files, note_of
-from episodepipes.formats.lerobot.writing.tables import new_file
+from episodepipes.formats.lerobot.writing.files import EPISODES, new_file
 
-_META_V3 = ["meta/stats.json", "meta/tasks.parquet", "meta/episodes/chunk-{}/file-{}.parquet"]
-_META_V2 = ["meta/stats.json", "meta/tasks.jsonl", "meta/episodes.jsonl", "meta/episodes_stats.jsonl"]
+_META_V3 = [STATISTICS, TASKS, SUBTASKS, NOTES, EPISODES]
+_META_V2 = [
+    STATISTICS,
+    SUBTASKS,
+    *(f"meta/{name}.jsonl" for name in ("tasks", "subtasks", "episodes", "episodes_stats")),
+]
 
 
 def check_target(target: Path, overwrite: bool) -> None:
@@ -61,6 +66,8 @@ def _exchange_files(draft: Path, target: Path) -> None:
     for path in _note(target) or ():
         (target / path).unlink(missing_ok=True)
     old = [] if info is None else _old_files(target, info)
+    if info is not None and (modality := f"meta/{MODALITY}") in new and os.path.lexists(target / modality):
+        old.append(modality)  # which is often the user's own work, and so stays unless there is a new one
     _check_folders(target, new)
     if others := [path for path in sorted(set(new) - set(old)) if os.path.lexists(target / path)]:
         raise StorageError(f"{target}: {quoted(others, 3)} would be replaced, and is no part of its dataset; move it.")

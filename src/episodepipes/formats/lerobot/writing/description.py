@@ -1,0 +1,111 @@
+"""The files in `meta/`, which are written once the steps and the videos are."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from episodepipes.extending import Tally
+from episodepipes.formats.lerobot.features import COUNTED
+from episodepipes.formats.lerobot.metadata import INFO, NOTES, STATISTICS, SUBTASKS, TASKS
+from episodepipes.formats.lerobot.modality import MODALITY, find_rotations, is_annotation
+from episodepipes.formats.lerobot.writing.files import (
+    DATA,
+    EPISODES,
+    IN_CHUNK,
+    VIDEOS,
+    new_file,
+    place_file,
+    write_json,
+)
+from episodepipes.formats.lerobot.writing.plan import DatasetPlan
+from episodepipes.formats.lerobot.writing.statistics import summarise
+from episodepipes.libraries import pa, pq
+
+
+def write_episodes(plan: DatasetPlan, root: Path, parts: Sequence[tuple[str | None, Any]]) -> None:
+    """Write the table of episodes, in a file for each data file. `parts` has each finished file's camera and rows."""
+    by_camera = defaultdict(list)
+    for camera, rows in parts:
+        by_camera[camera].append(rows)
+    columns = {"episode_index": None, "tasks": pa.array(plan.texts.listed, pa.list_(pa.string()))}
+    for camera in (None, *plan.videos):
+        rows = pa.concat_tables(by_camera[camera]).sort_by("episode_index")
+        columns |= zip(rows.column_names, rows.columns, strict=True)
+    table, first = pa.table(columns | plan.meta), 0
+    for file, rows in enumerate(by_camera[None]):
+        with new_file(root / EPISODES.format(**place_file(file))) as stream:
+            pq.write_table(table.slice(first, len(rows)), stream)
+        first += len(rows)
+
+
+def write_description(plan: DatasetPlan, root: Path, totals: Mapping[str, Tally]) -> None:
+    """Write all of `meta/` but the table of episodes. `info.json` is last."""
+    tables = plan.texts.own_tables()
+    _write_texts(root / TASKS, "task", plan.texts.tasks.texts)
+    if "subtask_index" in tables:
+        _write_texts(root / SUBTASKS, "subtask", tables.pop("subtask_index"))
+    if plan.modality:
+        write_json(root / "meta" / MODALITY, plan.modality)
+    if any((notes := {"keys": _note_meanings(plan, tables), "json": plan.meta_as_json}).values()):
+        write_json(root / NOTES, notes)
+    write_json(root / STATISTICS, {name: summarise(tally, plan.firsts[-1]) for name, tally in totals.items()})
+    write_json(root / INFO, _build_info(plan, root))
+
+
+def _build_info(plan: DatasetPlan, root: Path) -> dict[str, Any]:
+    features = {name: feature.describe() for name, feature in plan.features.items()}
+    for name in plan.texts.indices.keys() & features.keys():
+        features[name]["dtype"] = "int64"  # the new numbers may be larger than the old
+    for name, videos in plan.videos.items():
+        features[name] |= {"dtype": "video", "info": videos[0].describe(root)}
+    features |= {name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in COUNTED.items()}
+    return {
+        "codebase_version": "v3.0",
+        "robot_type": plan.robot_type or None,
+        "total_episodes": len(plan.episodes),
+        "total_frames": plan.firsts[-1],
+        "total_tasks": len(plan.texts.tasks.texts),
+        "chunks_size": IN_CHUNK,
+        "data_files_size_in_mb": 100,
+        "video_files_size_in_mb": 200,
+        "fps": plan.fps,
+        "splits": {"train": f"0:{len(plan.episodes)}"},
+        "data_path": DATA,
+        "video_path": VIDEOS if plan.videos else None,
+        "features": features,
+    }
+
+
+def _note_meanings(plan: DatasetPlan, tables: Mapping[str, Mapping[int, str]]) -> dict[str, dict[str, Any]]:
+    """What was declared of each key, and has no place in LeRobot's own files."""
+    names = {feature.key: name for name, feature in plan.features.items()}
+    notes = {}
+    for name, feature in plan.features.items():
+        declared = plan.episodes[0].schema[feature.key]
+        note: dict[str, Any] = {"role": declared.role, "texts": tables.get(name)}
+        note |= {"following": names.get(declared.following or ""), "mask": names.get(declared.mask or "")}
+        if declared.rotations and list(declared.rotations) != find_rotations(name, plan.modality):
+            note["rotations"] = declared.rotations
+        if feature.meaning.kind == "vector" and is_annotation(name, plan.modality):
+            note["kind"] = "vector"  # or its numbers would be taken for tasks
+        if feature.describe().get("info", {}).get("depth_unit") is None:
+            note["unit"] = feature.meaning.unit
+        if note := {attribute: value for attribute, value in note.items() if value is not None}:
+            notes[name] = note
+    return notes
+
+
+def _write_texts(path: Path, column: str, texts: Mapping[int, str]) -> None:
+    """LeRobot has the text as the index of a pandas table."""
+    kinds = {f"{column}_index": ("int64", "int64"), column: ("unicode", "object")}
+    columns = [
+        {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
+        for name, (kind, dtype) in kinds.items()
+    ]
+    pandas = json.dumps({"index_columns": [column], "column_indexes": [], "columns": columns})
+    indices = sorted(texts)
+    content = {f"{column}_index": pa.array(indices, pa.int64()), column: [texts[index] for index in indices]}
+    with new_file(path) as stream:
+        pq.write_table(pa.table(content, metadata={"pandas": pandas}), stream)
