@@ -87,7 +87,8 @@ class join(Opener[Episode]):
             episode, aligned = self._alignment.line_up(episode, partner)
             added = aligned.columns
         meta = {**episode.meta_columns, **partner.meta_columns}
-        return replace(episode, columns={**episode.columns, **added}, meta_columns=meta)
+        schema = episode.schema.join(partner.schema.rename({key: key for key in (*added, *partner.meta)}))
+        return replace(episode, columns={**episode.columns, **added}, meta_columns=meta, schema=schema)
 
     def _open_partner(self, episode: Episode) -> Episode:
         path = self.path(episode) if callable(self.path) else self._path_beside(episode, self.path)

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
+from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs, fill_steps
 from episodepipes.core.computed import Computed
@@ -45,6 +46,8 @@ def shift_schema(schema: Schema, shifted: Shifted) -> Schema:
     for name, (key, offsets) in shifted.items():
         single = replace(schema[key], role=None, following=None)
         meanings[name] = UNKNOWN if np.ndim(offsets) else single
+        if not np.ndim(offsets) and offsets == 1 and name != key:
+            meanings.setdefault(key, replace(schema[key], following=name))
     return schema.declare(meanings)
 
 
@@ -52,7 +55,9 @@ def join_episodes(episodes: Sequence[Episode], shifted: Shifted) -> Episode:
     """Stored episodes as one, with "is_first" true where each began."""
     if not (episodes := [episode for episode in episodes if len(episode)]):
         raise DataError("No step reached concat: the stages before it left none.")
+    conflicts = ConflictCheck()
     for episode in episodes:
+        conflicts.check(episode)
         if episode.keys() != episodes[0].keys():
             raise DataError(
                 f"{episode.location} has {quoted(episode)}, but {episodes[0].location} has "

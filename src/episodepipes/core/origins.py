@@ -6,6 +6,7 @@ A note is plain data, so that `torch.load` takes a saved batch. An entry that it
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from episodepipes.base.errors import quoted
@@ -38,7 +39,13 @@ class Origin:
 
 def origin_of(name: str, entry: object) -> Origin:
     note = getattr(entry, NOTE, None)
-    return Origin(key=name) if note is None else Origin(**note)
+    return plain_origin(name) if note is None else Origin(**note)
+
+
+@lru_cache(1024)
+def plain_origin(name: str) -> Origin:
+    """The origin of an entry with no note."""
+    return Origin(key=name)
 
 
 def note_origin(entry: T, origin: Origin) -> T:

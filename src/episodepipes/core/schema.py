@@ -126,8 +126,8 @@ def find_conflict(key: str, meaning: Meaning, other: Meaning) -> str | None:
         )
     if meaning.names and other.names and meaning.names != other.names and set(meaning.names) == set(other.names):
         return (
-            f'the elements of "{key}" are {list(meaning.names)}, and not {list(other.names)}. merge() puts them in one '
-            f'order. If the names are wrong, add ep.declare("{key}", names={list(other.names)}).'
+            f'the elements of "{key}" are {list(meaning.names)}, and not {list(other.names)}. Put them in one order, '
+            f'as merge() does; or, if the names are wrong, add ep.declare("{key}", names={list(other.names)}).'
         )
     return None
 

@@ -13,7 +13,7 @@ from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed, float32_layout
 from episodepipes.core.episode import Episode, LazyColumns
 from episodepipes.core.inference import next_keys
-from episodepipes.core.origins import Origin, change_entries, entries_of, note_origin, origin_of
+from episodepipes.core.origins import Origin, change_entries, entries_of, note_origin, origin_of, plain_origin
 from episodepipes.core.schema import Meaning
 from episodepipes.statistics.scaling import Scaling
 
@@ -82,6 +82,8 @@ def _scale_entry(name: str, origin: Origin, scaling: Scaling, real: Any, values:
         scaled = scaling.forward_padded(values, real, origin.channels)
     else:
         scaled = scaling.forward(values, origin.channels)
+    if origin is plain_origin(scaling.key):
+        return scaled
     return note_origin(scaled, replace(origin, pixels=None, scaled_as=None if scaling.key == name else scaling.key))
 
 

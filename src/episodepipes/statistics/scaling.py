@@ -66,8 +66,9 @@ class Scaling:
 
     def check_pixels(self, name: str, values: Any) -> None:
         """Refuse floats of unknown origin that lie within 1, where the statistics are those of a picture's bytes."""
-        shape, is_float = self._terms.shape[1:], "float" in str(getattr(values, "dtype", ""))
-        if is_float and _by_channel(shape) and self._reaches_beyond(2) and 0 < float(abs(values).max()) <= 1:
+        if not _by_channel(self._terms.shape[1:]) or "float" not in str(getattr(values, "dtype", "")):
+            return
+        if self._reaches_beyond(2) and 0 < float(abs(values).max()) <= 1:
             raise DataError(
                 f'"{name}" lies within 1, and its statistics are those of bytes. Say which floats are black and white, '
                 f'as with ep.declare("{name}", pixels=(0, 1)) before normalize.'
