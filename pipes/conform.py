@@ -65,17 +65,17 @@ class conform(EpisodeMap):
             meanings[key] = replace(episode.schema[key], mask=mask, channels=None)
         return replace(episode, columns=add_columns(episode.columns, columns), schema=episode.schema.declare(meanings))
 
-    def _find_target(self, key: str, declared: Meaning) -> "_Target":
+    def _find_target(self, key: str, declared: Meaning) -> "_WantedForm":
         """The key is judged as bytes of the wanted shape, since its own layout may take opening a file."""
         shape = self._shapes[key]
         kind = infer(key, declared, Layout(shape, np.dtype(np.uint8))).kind if len(shape) == 3 else "vector"
         in_bytes = kind == "picture" and not (declared.scale or declared.pixels)
         dtype = np.dtype(self.dtypes.get(key, np.uint8 if in_bytes else np.float32))
-        return _Target(Layout(shape, dtype), self.fit == "pad", kind in ("picture", "depth"), declared.channels)
+        return _WantedForm(Layout(shape, dtype), self.fit == "pad", kind in ("picture", "depth"), declared.channels)
 
 
 @dataclass(frozen=True)
-class _Target:
+class _WantedForm:
     layout: Layout
     proportional: bool
     is_image: bool
@@ -103,7 +103,7 @@ def _upright(shape: tuple[int, ...], channels: str | None = None) -> tuple[int, 
     return (shape[2], *shape[:2]) if channel_axis(shape, channels) == -1 else shape
 
 
-def _fit_column(column: Column, target: _Target, label: str) -> tuple[Column, Column]:
+def _fit_column(column: Column, target: _WantedForm, label: str) -> tuple[Column, Column]:
     """The column in the target's layout, and its mask."""
     fit, mask = partial(_fit_steps, target, label), partial(_mark_real, target, label, column)
     return (
@@ -112,7 +112,7 @@ def _fit_column(column: Column, target: _Target, label: str) -> tuple[Column, Co
     )
 
 
-def _find_place(target: _Target, label: str, layout: Layout) -> tuple[slice, ...]:
+def _find_place(target: _WantedForm, label: str, layout: Layout) -> tuple[slice, ...]:
     """Where a step of this layout goes. Raises if the target cannot hold it."""
     (own, dtype), (wanted, wanted_dtype) = layout, target.layout
     if target.is_image:
@@ -127,7 +127,7 @@ def _find_place(target: _Target, label: str, layout: Layout) -> tuple[slice, ...
     return target.place(own)
 
 
-def _fit_steps(target: _Target, label: str, values: Array) -> Array:
+def _fit_steps(target: _WantedForm, label: str, values: Array) -> Array:
     place, (shape, dtype) = _find_place(target, label, layout_of(values)), target.layout
     if not target.is_image:
         padded = np.zeros((len(values), *shape), dtype)
@@ -144,7 +144,7 @@ def _fit_steps(target: _Target, label: str, values: Array) -> Array:
     return np.moveaxis(pictures, 1, channel_axis(shape))
 
 
-def _mark_real(target: _Target, label: str, column: Column, steps: Ints) -> Array:
+def _mark_real(target: _WantedForm, label: str, column: Column, steps: Ints) -> Array:
     """The mask of one step, which is that of all."""
     mask = np.zeros(target.mask.shape, bool)
     mask[_find_place(target, label, column._layout_()) if mask.ndim else ()] = True

@@ -14,7 +14,7 @@ from episodepipes.formats.lerobot.columns import Absent
 from episodepipes.statistics.saved import Stats, parse_foreign_stats
 
 
-class Key(NamedTuple):
+class KeyDescription(NamedTuple):
     shape: tuple[int, ...]
     """Of one step."""
     dtype: np.dtype[np.generic]
@@ -31,7 +31,7 @@ class Description:
 
     episodes: int
     steps: int
-    keys: dict[str, Key]
+    keys: dict[str, KeyDescription]
     cameras: list[str]
     fps: float | None
     tasks: list[str]
@@ -84,7 +84,7 @@ def describe(episodes: Pipe[Episode]) -> Description:
     for key, found in holders.items():
         if not isinstance(column := found[key], Absent):
             schema[key] = meaning = found.meaning(key)
-            keys[key] = Key(column.step_shape, column.dtype, list(meaning.names) if meaning.names else None)
+            keys[key] = KeyDescription(column.step_shape, column.dtype, list(meaning.names) if meaning.names else None)
     cameras = [key for key, meaning in schema.items() if meaning.is_image]
     stats = _load_stored_stats(first.schema, keys) if len(files) == 1 else None
     fps = rates.pop() if len(rates) == 1 else None

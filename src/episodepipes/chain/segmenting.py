@@ -20,7 +20,7 @@ from episodepipes.core.windows import Items, Windows
 
 
 @dataclass(frozen=True)
-class _Index:
+class _WindowIndex:
     table: EpisodeTable
     bounds: Ints
     """Each episode's first position, and the end."""
@@ -61,7 +61,7 @@ class Segmenter:
         view = upstream.renumbered(mark | index.summary, get, int(own[-1]))
         return replace(view, groups=Groups(own, placement.stride), table=table)
 
-    def _index(self, table: EpisodeTable, place: Place) -> _Index:
+    def _index(self, table: EpisodeTable, place: Place) -> _WindowIndex:
         self.placement.check_lengths(table, place.link.stage)
         if self.count is None:
             counts = self.placement.count_windows(table.lengths)
@@ -69,11 +69,11 @@ class Segmenter:
             counts = np.array(list(map(self.count, table)), np.int64)
         bounds, summary = find_bounds(counts, place.link.stage._name_), summarise(table, counts)
         if self.where is None:
-            return _Index(table, bounds, None, summary)
+            return _WindowIndex(table, bounds, None, summary)
         kept = np.flatnonzero(self.placement.weigh_table(table, self.where))
-        return _Index(table, bounds, kept, summary | {"kept": len(kept), "choice": digest(kept)})
+        return _WindowIndex(table, bounds, kept, summary | {"kept": len(kept), "choice": digest(kept)})
 
-    def _drop_lost_steps(self, index: _Index, place: Place) -> Ints | None:
+    def _drop_lost_steps(self, index: _WindowIndex, place: Place) -> Ints | None:
         """The kept positions, but for windows whose fields reach back to steps that a buffer has dropped."""
         if (least := find_least_starts(index.table, place)) is None:
             return index.kept

@@ -104,7 +104,7 @@ def _bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-class _Header(NamedTuple):
+class _FormHeader(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     size: int
@@ -116,7 +116,7 @@ def _write_header(values: Array) -> bytes:
     return stream.getvalue()
 
 
-def _read_header(start: bytes) -> _Header | None:
+def _read_header(start: bytes) -> _FormHeader | None:
     """None if it fails its checksum."""
     size = 10 + int.from_bytes(start[8:10], "little")  # after the magic, the version and that length
     sound = start[size : size + _CHECKSUM.size] == _CHECKSUM.pack(deflate.crc32(start[:size]))
@@ -124,9 +124,9 @@ def _read_header(start: bytes) -> _Header | None:
 
 
 @lru_cache(maxsize=4096)  # parsing costs more than reading, and a dataset has few distinct headers
-def _parse_header(header: bytes) -> _Header:
+def _parse_header(header: bytes) -> _FormHeader:
     shape, _, dtype = npy.read_array_header_1_0(io.BytesIO(header[npy.MAGIC_LEN :]))
-    return _Header(shape, dtype, len(header))
+    return _FormHeader(shape, dtype, len(header))
 
 
 def _read_at(entry: IO[bytes], place: int, target: memoryview) -> bool:

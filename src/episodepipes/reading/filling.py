@@ -38,7 +38,7 @@ class Filled(NamedTuple):
     error: DataError | None = None
 
 
-class _Stretch(NamedTuple):
+class _FillStretch(NamedTuple):
     job: FillJob
     pieces: list[range]
 
@@ -49,7 +49,7 @@ def fill(jobs: list[FillJob], progress: bool) -> Iterator[Filled]:
     busy: set[int] = set()
     missing = [_unless_damaged(job, errors, partial(_find_missing, job.column)) or [] for job in jobs]
     if stretches := [
-        _Stretch(job, pieces[first : first + _STRETCH])
+        _FillStretch(job, pieces[first : first + _STRETCH])
         for job, pieces in zip(jobs, missing, strict=True)
         for first in range(0, len(pieces), _STRETCH)
     ]:
@@ -77,7 +77,7 @@ def _unless_damaged(job: FillJob, errors: dict[int, DataError], work: Callable[[
         return None
 
 
-def _check_room(jobs: list[FillJob], stretches: list[_Stretch]) -> float:
+def _check_room(jobs: list[FillJob], stretches: list[_FillStretch]) -> float:
     """About how many bytes all will take. Raises if the cache or its disk has no room for that."""
     columns: dict[str, list[OnDisk]] = defaultdict(list)
     for job in jobs:
@@ -113,13 +113,15 @@ def _format_size(count: float) -> str:
     return str(tqdm.format_sizeof(count, "B"))
 
 
-def _store_all(stretches: list[_Stretch], size: float, errors: dict[int, DataError], progress: bool) -> list[_Stretch]:
+def _store_all(
+    stretches: list[_FillStretch], size: float, errors: dict[int, DataError], progress: bool
+) -> list[_FillStretch]:
     """Store first what no other process is at, and then the rest, with waiting. Gives what is left to a stuck one."""
     total, stopping = sum(len(piece) for stretch in stretches for piece in stretch.pieces), threading.Event()
     title = f"Caching about {_format_size(size)}"
     with tqdm(desc=title, total=total, unit="step") if progress else nullcontext() as bar:
 
-        def store_stretch(stretch: _Stretch, wait: bool) -> list[range]:
+        def store_stretch(stretch: _FillStretch, wait: bool) -> list[range]:
             """Store a stretch's pieces, and give those that are left."""
             left: list[range] = []
             for done, piece in enumerate(stretch.pieces):
@@ -132,8 +134,8 @@ def _store_all(stretches: list[_Stretch], size: float, errors: dict[int, DataErr
                         bar.update(len(piece))
             return left
 
-        def attempt(wait: bool, stretch: _Stretch) -> _Stretch:
-            return _Stretch(
+        def attempt(wait: bool, stretch: _FillStretch) -> _FillStretch:
+            return _FillStretch(
                 stretch.job, _unless_damaged(stretch.job, errors, partial(store_stretch, stretch, wait)) or []
             )
 

@@ -19,7 +19,7 @@ _LONG_RUN = 8 * 1024  # bytes from which a run is read straight into its cells
 _LONG_TRANSFORM = 64 * 1024  # bytes from which a run is worth a transform call of its own, while in the CPU's cache
 
 
-class _Run(NamedTuple):
+class _DecodeRun(NamedTuple):
     read: Read
     batch_rows: Ints
     """All rows of the read that the run was cut from."""
@@ -63,16 +63,16 @@ class Runs:
         pad(out, self._cells)
         return out
 
-    def _cut_reads(self) -> Iterator[_Run]:
+    def _cut_reads(self) -> Iterator[_DecodeRun]:
         reads = iter(self._distinct.reads)
         read = next(reads)
         for begin, end in pairwise([*self._starts.tolist(), len(self._homes)]):
             if begin >= read.part.stop:
                 read = next(reads)
             rows = read.rows[begin - read.part.start : end - read.part.start]
-            yield _Run(Read(read.column, rows, slice(begin, end)), read.rows)
+            yield _DecodeRun(Read(read.column, rows, slice(begin, end)), read.rows)
 
-    def _decode_run(self, run: _Run, wait: bool) -> bool:
+    def _decode_run(self, run: _DecodeRun, wait: bool) -> bool:
         distinct, field, read = self._distinct, self._field, run.read
         layout, first = read.layout(), read.part.start
         home = slice(self._homes[first], self._homes[first] + len(read.rows))

@@ -6,7 +6,7 @@ from episodepipes.core.arrays import Ints
 from episodepipes.replay.lanes import find_places
 
 
-class Runs:
+class EpisodeRuns:
     """Each array has an entry, a run, for each episode. Of the `count` in use, some have left the buffer."""
 
     number: Ints

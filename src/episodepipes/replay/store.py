@@ -11,7 +11,7 @@ from episodepipes.replay.lanes import LANES, Lanes, ranges
 from episodepipes.replay.pins import Pins
 from episodepipes.replay.pool import SlotPool
 from episodepipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, ResetWatch
-from episodepipes.replay.runs import Runs
+from episodepipes.replay.runs import EpisodeRuns
 from episodepipes.replay.steps import KeyRules, Step, StepKeys, conform_step, learn_keys
 
 AGE, SERIAL, ENDED = "\0age", "\0serial", "\0ended"
@@ -39,7 +39,7 @@ class StepStore:
 
     def __init__(self, capacity: int, rules: KeyRules) -> None:
         self.capacity, self.rules = capacity, rules
-        self.lanes, self.runs, self.pins = Lanes(), Runs(), Pins()
+        self.lanes, self.runs, self.pins = Lanes(), EpisodeRuns(), Pins()
         self.keys: StepKeys | None = None
         self.pool = SlotPool(_OWN, capacity)
         self.added = self.size = self.begun = 0

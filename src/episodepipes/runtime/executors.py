@@ -14,7 +14,7 @@ import cloudpickle
 
 from episodepipes.base.errors import WorkerError
 from episodepipes.runtime.job import Submitted
-from episodepipes.runtime.orders import KnownObjects, Name, number_in, pack_with_names
+from episodepipes.runtime.orders import KnownObjects, ObjectName, number_in, pack_with_names
 from episodepipes.runtime.transport import PackedError
 from episodepipes.runtime.visitors import ExecutorRequest, perform
 
@@ -43,7 +43,7 @@ class BorrowedExecutor:
     def submit(self, jobs: list[Any]) -> Submitted:
         objects: dict[int, bytes] = {}
 
-        def name(value: Any) -> Name | None:
+        def name(value: Any) -> ObjectName | None:
             if (found := self._known.name(value)) is not None:
                 number = number_in(found)
                 objects[number] = self._pickle_object(number)

@@ -16,11 +16,11 @@ from episodepipes.core.table import EpisodeTable
 _MOST_SENT, _MOST_SENT_BYTES = 4096, 256 * 2**20  # of the objects that one worker keeps
 
 
-Name = int | str
+ObjectName = int | str
 """An object's number, or as "3 17" that of a table with an episode's place in it."""
 
 
-def number_in(name: Name) -> int:
+def number_in(name: ObjectName) -> int:
     """The number of the object that a name needs: its own, or its table's."""
     return name if isinstance(name, int) else int(name.partition(" ")[0])
 
@@ -33,7 +33,7 @@ class KnownObjects:
         self._numbers = {id(value): number for number, value in enumerate(objects)}
         self._tables = [(number, value) for number, value in enumerate(objects) if type(value) is EpisodeTable]
 
-    def name(self, value: Any) -> Name | None:
+    def name(self, value: Any) -> ObjectName | None:
         if type(value) is Episode:
             for number, table in self._tables:
                 if (place := table.find(value)) is not None:
@@ -41,7 +41,7 @@ class KnownObjects:
         return self._numbers.get(id(value))
 
 
-def pack_with_names(value: Any, name: Callable[[Any], Name | None]) -> bytes:
+def pack_with_names(value: Any, name: Callable[[Any], ObjectName | None]) -> bytes:
     """Pickle a value, with a name in place of each object within it that has one."""
     pickler = cloudpickle.Pickler(file := io.BytesIO())
     pickler.persistent_id = lambda inner: None if inner is value else name(inner)
@@ -58,7 +58,7 @@ class _NameUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._objects = objects
 
-    def persistent_load(self, name: Name) -> Any:
+    def persistent_load(self, name: ObjectName) -> Any:
         if isinstance(name, int):
             return self._objects[name]
         table, place = map(int, name.split())
@@ -106,7 +106,7 @@ class SentObjects:
             old.append(oldest.number)
         return WorkOrder(data, dict(new.values()), old)
 
-    def _name(self, new: dict[Any, tuple[int, bytes]], value: Any) -> Name | None:
+    def _name(self, new: dict[Any, tuple[int, bytes]], value: Any) -> ObjectName | None:
         if (name := self._known.name(value)) is not None or type(value) not in (Episode, EpisodeTable):
             return name
         if value in self._kept:

@@ -36,10 +36,10 @@ def check_column(column: Column, expected: Any = None) -> None:
     """
     if not len(column):
         raise ValueError("The column has no steps, so there is nothing to check.")
-    hold_to(_CHECKS, _Trial(column, expected), "The column breaks its contract:")
+    hold_to(_CHECKS, _ColumnTrial(column, expected), "The column breaks its contract:")
 
 
-class _Trial:
+class _ColumnTrial:
     def __init__(self, column: Column, expected: Any) -> None:
         self.column, self.expected, self.whole = column, expected, _read(column, slice(None))
         rng, length = np.random.default_rng(0), len(column)
@@ -66,7 +66,7 @@ def _same(one: Any, other: Any) -> bool:
     return True
 
 
-def _values(trial: _Trial) -> None:
+def _values(trial: _ColumnTrial) -> None:
     column, whole = trial.column, trial.whole
     if (whole.shape, whole.dtype) != (column.shape, column.dtype):
         raise Broken(f"it declares {column.dtype} {list(column.shape)}, and gives {whole.dtype} {list(whole.shape)}")
@@ -74,7 +74,7 @@ def _values(trial: _Trial) -> None:
         raise Broken("its steps are not those expected")
 
 
-def _steps(trial: _Trial) -> None:
+def _steps(trial: _ColumnTrial) -> None:
     for steps in trial.some:
         trial.compare(_read(trial.column, steps), steps, f"among steps {steps[:8].tolist()}")
     with StepReader().episode():
@@ -82,21 +82,21 @@ def _steps(trial: _Trial) -> None:
             trial.compare(trial.column[steps], steps, "after other reads")
 
 
-def _threads(trial: _Trial) -> None:
+def _threads(trial: _ColumnTrial) -> None:
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda steps: _read(trial.column, steps), trial.some * 4))
     for values, steps in zip(found, trial.some * 4, strict=True):
         trial.compare(values, steps, "on four threads")
 
 
-def _pickle(trial: _Trial) -> None:
+def _pickle(trial: _ColumnTrial) -> None:
     copy = pickle.loads(cloudpickle.dumps(trial.column))
     trial.compare(_read(copy, slice(None)), np.arange(len(copy)), "in a copy")
     if isinstance(trial.column, EncodedColumn) and copy.identity != trial.column.identity:
         raise Broken("a copy has another identity")
 
 
-def _batches(trial: _Trial) -> None:
+def _batches(trial: _ColumnTrial) -> None:
     episode = Episode("column", len(trial.column), {"x": trial.column})
     for cache_bytes in (0, 2**28):
         steps = source([episode]) | segment(None) | shuffle() | batch(len(episode) // 2 + 1)
@@ -106,7 +106,7 @@ def _batches(trial: _Trial) -> None:
                 trial.compare(values, some["segment_id"][:, 1].numpy(), f"with cache_bytes={cache_bytes}")
 
 
-def _leaks(trial: _Trial) -> None:
+def _leaks(trial: _ColumnTrial) -> None:
     with nothing_left_open("reading"):
         _steps(trial)
 

@@ -54,7 +54,7 @@ class Cache(ABC, Generic[K]):
         copy_steps(block, rows, out)
 
 
-class _Entry(NamedTuple):
+class _CachedBlock(NamedTuple):
     block: Array
     size: int
 
@@ -65,7 +65,7 @@ class MemoryCache(Cache[Hashable]):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = self.reserved = 0
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _CachedBlock] = OrderedDict()
         self._queue: list[tuple[Hashable, int]] = []
         self._claimed: set[Hashable] = set()
         self._lock = threading.RLock()  # a reservation may be given back by the garbage collector
@@ -88,7 +88,7 @@ class MemoryCache(Cache[Hashable]):
             if 0 < size <= self.capacity - self.reserved:
                 if (shorter := self._entries.pop(key, None)) is not None:
                     self.size -= shorter.size
-                self._entries[key] = _Entry(block, size)
+                self._entries[key] = _CachedBlock(block, size)
                 self.size += size
                 self.shrink(self.capacity - self.reserved)
 

@@ -63,7 +63,7 @@ class _History:
 _histories: WeakKeyDictionary[MemoryCache, _History] = WeakKeyDictionary()
 
 
-class _Wanted(NamedTuple):
+class _PageRows(NamedTuple):
     """Some rows of one page, and the array for them."""
 
     page: range
@@ -120,14 +120,14 @@ class Group:
     def _page_key(self, page: range) -> Hashable:
         return self._key if page.start == self._block.first else (*self._key, page.start)
 
-    def _split_by_page(self, rows: Ints, out: Array) -> Iterator[_Wanted]:
+    def _split_by_page(self, rows: Ints, out: Array) -> Iterator[_PageRows]:
         while rows[-1] >= (page := self._page_at(int(rows[0]))).stop:
             end = int(rows.searchsorted(page.stop))
-            yield _Wanted(page, rows[:end], out[:end])
+            yield _PageRows(page, rows[:end], out[:end])
             rows, out = rows[end:], out[end:]
-        yield _Wanted(page, rows, out)
+        yield _PageRows(page, rows, out)
 
-    def _copy_cached(self, wanted: _Wanted) -> bool:
+    def _copy_cached(self, wanted: _PageRows) -> bool:
         page = wanted.page
         if found := self._cache.get(self._page_key(page), wanted.rows - page.start, wanted.out, self._backing):
             count(HITS)
@@ -178,7 +178,7 @@ class Group:
         cache.passed.add(key)
         return False
 
-    def _decode_and_keep(self, wanted: _Wanted) -> None:
+    def _decode_and_keep(self, wanted: _PageRows) -> None:
         if self._copy_cached(wanted):  # whoever had the claim before has decoded it
             return
         try:
@@ -186,7 +186,7 @@ class Group:
         except DataError:  # The damage may lie outside what is wanted, and no cache may change which rows fail.
             self._blocks.decode_into(self._block, wanted.rows, wanted.out)
 
-    def _decode_pages(self, wanted: _Wanted) -> None:
+    def _decode_pages(self, wanted: _PageRows) -> None:
         """Decode a page as far as it is wanted the first time, and whole if more is wanted later.
 
         Unless windows are scattered, the frames on the way are wanted soon, and are kept. So are the frames beyond,

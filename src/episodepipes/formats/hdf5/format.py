@@ -42,7 +42,7 @@ from episodepipes.libraries import h5py
 _WORTH_KEEPING = 256  # episodes
 
 
-class Group(NamedTuple):
+class EpisodeGroup(NamedTuple):
     """One episode of a file with many."""
 
     path: str
@@ -102,7 +102,7 @@ class Hdf5(NamedArrays):
             )
         return episodes
 
-    def _groups(self, file: File, template: str) -> list[Group]:
+    def _groups(self, file: File, template: str) -> list[EpisodeGroup]:
         """Asking HDF5 takes milliseconds an episode, so what it says of many is kept on disk."""
         asked = self.keys, self.meta, self.optional, self.length_from, self.max_bytes, template, self.subset, self.jpeg
         if (data := file.recall(name := f"hdf5 1 {asked!r}")) is not None:
@@ -111,7 +111,7 @@ class Hdf5(NamedArrays):
             numbers = episode_groups(file, root, template, self.subset)
             above = attributes_above(file, root, next(iter(numbers))) if self.keys is None else {}
             groups = [
-                Group(
+                EpisodeGroup(
                     path,
                     number,
                     declared_length(root[path]),
@@ -151,7 +151,7 @@ class Hdf5(NamedArrays):
         return Dataset.at(file, root, path, self.max_bytes)
 
 
-def _pack_groups(groups: list[Group]) -> bytes | None:
+def _pack_groups(groups: list[EpisodeGroup]) -> bytes | None:
     """None if they hold something that only the file can describe."""
     with suppress(TypeError):
         plain = [[*group[:3], {key: _plain(one) for key, one in group.arrays.items()}] for group in groups]
@@ -172,10 +172,10 @@ def _plain(stored: Stored) -> list[Any]:
     raise TypeError(stored)
 
 
-def _unpack_groups(file: File, data: bytes) -> list[Group]:
+def _unpack_groups(file: File, data: bytes) -> list[EpisodeGroup]:
     plain = json.loads(zlib.decompress(data))
     return [
-        Group(path, number, length, {key: _stored(file, one) for key, one in arrays.items()})
+        EpisodeGroup(path, number, length, {key: _stored(file, one) for key, one in arrays.items()})
         for path, number, length, arrays in plain
     ]
 
