@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, lists_of_names
+from episodepipes.base.errors import DataError, at_least, lists_of_names
 from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.cutting import cut_up, rows_of
@@ -30,8 +30,9 @@ class cut(Divider):
     - `indices` are the steps at which episodes start, `lasts` those with which they end, and `lengths` their lengths:
       numbers, or the key that has them.
 
-    `within` names a column, such as the environment's number, whose values tell apart logs with mixed rows. Each log is
-    cut on its own by `ends`, `starts` or `by`; with none of them it is one episode.
+    `within` names a column, such as the environment's number, whose values tell apart logs with mixed rows. It may
+    also be the number of logs whose rows take turns. Each log is cut on its own by `ends`, `starts`, `by` or `indices`;
+    with none of them it is one episode.
 
     `final` names arrays in meta with one row more for each episode, as observations have with their final ones; they
     become columns. `each` names those with one row for each episode, which becomes its meta.
@@ -49,7 +50,7 @@ class cut(Divider):
     indices: str | Sequence[int] | None = None
     lengths: str | Sequence[int] | None = None
     lasts: str | Sequence[int] | None = None
-    within: str | None = None
+    within: str | int | None = None
     merge_runs: bool = False
     reused: bool = False
     final: Sequence[str] = ()
@@ -65,15 +66,17 @@ class cut(Divider):
             raise TypeError("merge_runs has a meaning only with ends=.")
         if self.reused and self.by is None:
             raise TypeError("reused has a meaning only with by=.")
-        if self.within is not None and any(listed is not None for listed in self._lists):
-            raise TypeError("within goes with ends=, starts= or by=, or stands alone.")
+        if self.within is not None and (self.lasts is not None or self.lengths is not None):
+            raise TypeError("within goes with ends=, starts=, by= or indices=, or stands alone.")
+        if isinstance(self.within, int):
+            at_least(1, within=self.within)
 
     @property
     def _lists(self) -> tuple[str | Sequence[int] | None, ...]:
         return self.indices, self.lasts, self.lengths
 
     def _table(self, episode: Episode) -> EpisodeTable:
-        if any(listed is not None for listed in self._lists):
+        if self.within is None and any(listed is not None for listed in self._lists):
             bounds = self._listed(episode)
         else:
             rows, bounds = self._find_episodes(episode)
@@ -85,7 +88,9 @@ class cut(Divider):
     def _find_episodes(self, episode: Episode) -> tuple[Ints, Ints]:
         """The rows with each episode's together, in the order in which the episodes begin, and the bounds in that."""
         logs = np.zeros(len(episode), np.int64)
-        if self.within is not None:
+        if isinstance(self.within, int):
+            logs = np.arange(len(episode)) % self.within
+        elif self.within is not None:
             logs = Stretches.of(episode[self.within][: len(episode)]).label_rows()
         rows = np.argsort(logs, kind="stable")
         firsts = np.zeros(len(episode), bool)
@@ -110,6 +115,8 @@ class cut(Divider):
         def flags(key: str) -> Array:
             return read_flags(episode[key][: len(episode)], episode.location, key)[rows]
 
+        if self.indices is not None:
+            return np.isin(rows, self._listed(episode))
         if self.starts is not None:
             return flags(self.starts)
         firsts = np.zeros(len(episode), bool)

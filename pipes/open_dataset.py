@@ -1,11 +1,16 @@
 """A dataset in any known layout as a source."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from episodepipes.chain.link import Helper
+from episodepipes.chain.opening import Divider, Opener
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
+from episodepipes.core.slices import sliced
+from episodepipes.core.table import EpisodeTable
 from episodepipes.extending import File, Format, Location, Places, StepReader
 from episodepipes.formats.known import Recognised, recognise_dataset
 from episodepipes.pipes.cut import cut
@@ -57,8 +62,58 @@ def open_recognised(dataset: Recognised) -> tuple[str, Pipe[Episode]]:
         episodes |= join(partner.path, read(partner.format), max_errors=max_errors, **partner.alignment)
     if arranged.pictures:
         episodes |= load_pictures(arranged.pictures)
+    if arranged.count_filled is not None:
+        episodes |= _DropSpareRows(arranged.count_filled, max_errors=max_errors)
+    if arranged.check is not None:
+        episodes |= _CheckWhole(arranged.check)
     if arranged.unstack is not None:
         episodes |= unstack(**arranged.unstack, max_errors=max_errors)
-    if arranged.cut is not None:
+    if arranged.choose_cut is not None:
+        episodes |= _CutEach(arranged.choose_cut, max_errors=max_errors)
+    elif arranged.cut is not None:
         episodes |= cut(**arranged.cut, max_errors=max_errors)
     return arranged.title, episodes
+
+
+@dataclass(eq=False)
+class _DropSpareRows(Opener[Episode]):
+    """Leaves out the rows of a buffer that were never filled."""
+
+    count_filled: Callable[[Episode], int] = field(repr=False)
+
+    _name_ = "drop_spare_rows"
+
+    def _episode(self, item: Episode) -> Episode:
+        return sliced(item, 0, filled, extra=False) if (filled := self.count_filled(item)) < len(item) else item
+
+
+@dataclass(eq=False)
+class _CheckWhole(Helper, Opener[Episode]):
+    """Refuses a file of several episodes among files of one each."""
+
+    check: Callable[[Episode], None] = field(repr=False)
+
+    _name_ = "check_whole"
+
+    def __post_init__(self) -> None:
+        self._checked: set[str] = set()
+        self._reader = StepReader()
+
+    def _episode(self, item: Episode) -> Episode:
+        if item.location not in self._checked:
+            with self._reader.episode(), item.file.headers_kept() if item.file else nullcontext():
+                self.check(item)
+            self._checked.add(item.location)
+        return item
+
+
+@dataclass(eq=False)
+class _CutEach(Divider):
+    """`cut`, with the arguments that suit each file."""
+
+    choose_cut: Callable[[Episode], Mapping[str, Any]] = field(repr=False)
+
+    _name_ = "cut"
+
+    def _table(self, episode: Episode) -> EpisodeTable:
+        return cut(**self.choose_cut(episode))._table(episode)  # noqa: SLF001

@@ -27,8 +27,8 @@ from episodepipes.pipes.cut import read_counts
 class unstack(Divider):
     """Make an episode of each row of arrays that are `[episodes, T, ...]`. One with T + 1 has final rows.
 
-    - `lengths` names the key with each one's length, or with a mask of its real steps. `ends` names flags instead,
-      after the first of which all is padding. With neither, all have T steps.
+    - `lengths` names the key with each one's length, or with a mask of its real steps or of its padding. `ends`
+      names flags instead, after the first of which all is padding. With neither, all have T steps.
     - Arrays with no second axis become meta, and so do those whose second axis is not T or T + 1.
     - With `time_first`, the arrays are `[T, environments, ...]`, and each environment is an episode. All of them get an
       array that lacks that axis.
@@ -105,6 +105,8 @@ class unstack(Divider):
         if column.dtype != bool and column.step_shape in ((), (1,)):
             return read_counts(episode, key)
         mask = self._read_grid(episode, key)
+        if mask.any() and not mask[:, 0].any():  # it marks the padding
+            mask = ~mask
         if (mask[:, 1:] > mask[:, :-1]).any():
             raise DataError(f'{episode.location}: "{key}" has a real step after padding.')
         lengths: Ints = mask.sum(1)

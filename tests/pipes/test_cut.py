@@ -206,6 +206,122 @@ def test_names_in_any_spelling(tmp_path, suffix, told):
     assert steps(ep.open_dataset(saved(tmp_path, suffix, **told))) == PIECES
 
 
+def lengths(url, **options):
+    return [len(episode) for episode in ep.open_dataset(url, **options)]
+
+
+def transitions(ends, noise=0.0, envs=()):
+    """Observations that jump after each of `ends`."""
+    rng = np.random.default_rng(0)
+    path = rng.normal(size=(len(ends) + 1, *envs, 3))
+    following = path[1:] + ends[..., None] + noise * rng.normal(size=path[1:].shape)
+    return {"obs": path[:-1], "next_obs": following}
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_time_limits_that_only_the_observations_show(tmp_path, noise):
+    assert steps(ep.open_dataset(saved(tmp_path, terminals=X == 4, **transitions(LAST, noise)))) == PIECES
+    assert lengths(saved(tmp_path, terminals=X == 4, **transitions(X < 0, noise))) == [5, 10]
+    assert lengths(saved(tmp_path, terminals=X == 4, **transitions(LAST, 1.0))) == [5, 10]
+    saved(tmp_path, name="more", terminals=X < 0, **transitions(X == 6, noise))
+    saved(tmp_path, terminals=X == 4, **transitions(LAST, noise))
+    assert lengths(tmp_path) == [*LENGTHS, 7, 8]
+
+
+def test_a_late_time_limit_is_found_in_a_part_of_a_large_file(tmp_path):
+    t = np.arange(600)
+    observations = (t[:, None] + np.zeros(2**13)).astype(np.float32)
+    arrays = {"obs": observations, "next_obs": observations + 1 + (t == 549)[:, None]}
+    np.savez(tmp_path / "a.npz", action=t, terminals=(t % 20 == 19) & (t < 500), **arrays)
+    assert lengths(tmp_path) == [20] * 25 + [50, 50]
+
+
+def test_resets_show_what_a_doubtful_flag_means(tmp_path):
+    flag = np.isin(X, [1, 2, 3, 8, 9, 10, 11])
+    assert len(lengths(saved(tmp_path, done=flag, **transitions(flag)))) == 8
+    assert lengths(saved(tmp_path, done=flag, **transitions(np.isin(X, [3, 11])))) == [4, 8, 3]
+    assert lengths(saved(tmp_path, done=flag, step=np.r_[:4, :8, :3])) == [4, 8, 3]
+
+
+STEP = X - np.repeat(ENDS - LENGTHS, LENGTHS)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "told"),
+    [
+        ("npz", {"episode_ends": LAST}),
+        ("hdf5", {"done_flag": LAST}),
+        ("csv", {"episode": 0 * X, "done": LAST}),
+        ("csv", {"episode": np.repeat([0, 1, 0, 0], LENGTHS), "done": LAST}),
+        ("csv", {"episode": np.repeat([0, 1, 0, 0], LENGTHS), "seed": np.repeat([1, 1, 2, 3], LENGTHS)}),
+        ("csv", {"episode": np.repeat([0, 1, 0, 1], LENGTHS), "step": STEP, "done": X == 4}),
+        ("csv", {"step": np.r_[:4, :1, :7, :3] + 1, "done": X == 4}),
+        ("csv", {"step": X % 3, "done": LAST & (X != 11), "timeout": X == 11, "seed": X, "rank": X // 2 % 7 % 4}),
+        ("csv", {"episode": FIRST.cumsum(), "agent_id": np.where(STEP // 2 == 1, "human", "policy"), "done": LAST}),
+        ("npz", {"agent_id": STEP // 2 == 1, "step": STEP, "done": LAST}),
+    ],
+)
+def test_other_signs_of_an_end(tmp_path, suffix, told):
+    assert steps(ep.open_dataset(saved(tmp_path, suffix, **told))) == PIECES
+
+
+def test_agents_in_games(tmp_path):
+    turns = {"agent_id": STEP % 2, "done": LAST}
+    each = [[0, 2], [1, 3], [4], [5, 7, 9, 11], [6, 8, 10], [12, 14], [13]]
+    for told in {}, {"game": FIRST.cumsum()}, {"episode": FIRST.cumsum()}:
+        assert steps(ep.open_dataset(saved(tmp_path, **turns, **told))) == each
+    own, taken_over = each_advice(saved(tmp_path, agent_id=X // 3 % 2, done=LAST), '"agent_id" changes')
+    assert (own[0], taken_over) == ([0, 1, 2, 6, 7, 8, 12, 13, 14], PIECES)
+
+
+def test_a_file_of_one_episode_is_not_cut_to_pieces(tmp_path):
+    assert lengths(saved(tmp_path, done=X == 13)) == [15]
+    for places in [10, 12, 13], [3, 4, 7, 13, 14]:
+        assert each_advice(saved(tmp_path, done=np.isin(X, places)), '"done" flickers')[-1] == [X.tolist()]
+    saved(tmp_path, name="a", done=X > 9, filler=np.zeros((15, 99)))
+    assert lengths(tmp_path) == [15, 15]
+
+
+@pytest.mark.parametrize("suffix", ["npz", "hdf5", "csv"])
+@pytest.mark.parametrize(("key", "one", "several"), [("done", X < 0, LAST), ("episode", 0 * X + 9, FIRST.cumsum())])
+def test_a_later_file_has_the_inner_ends(tmp_path, suffix, key, one, several):
+    for name in range(3):
+        saved(tmp_path, suffix, name, x=X + 100 * (name == 0), **{key: several if name == 1 else one})
+    assert lengths(tmp_path) == [15, *LENGTHS, 15]
+
+
+def test_inner_ends_in_a_file_that_was_not_looked_at_are_refused(tmp_path):
+    for name in range(20):
+        saved(tmp_path, "npz", name, done=LAST if name == 1 else X == 14, filler=np.zeros((15, 99 * (name == 0))))
+    with pytest.raises(ep.DataError, match=r'1\.npz: holds several.*layout="npz"\) \| cut\(ends=\["done"\]\)'):
+        lengths(tmp_path, max_errors=1)
+    assert len(lengths([tmp_path / "1.npz", tmp_path])) == 23
+
+
+def test_a_flattened_buffer_of_several_environments(tmp_path):
+    ends = np.isin(np.arange(40).reshape(10, 4), [8, 21])
+    arrays = {key: array.reshape(40, 3) for key, array in transitions(ends, envs=[4]).items()}
+    path = saved(tmp_path, x=np.arange(40), actions=np.arange(40), done=np.arange(40) == 8, **arrays)
+    assert [episode[:2] for episode in steps(ep.open_dataset(path))] == [[n, n + 4] for n in (0, 1, 2, 3, 12, 25)]
+    of_three_steps = each_advice(saved(tmp_path, obs=X, next_obs=X + 3, done=X == 14), "3 rows on")
+    assert list(map(len, of_three_steps)) == [3, 1]
+
+
+@pytest.mark.parametrize("counts", [{"size": 15, "ptr": 15}, {"size": 40, "pos": 15}, {}])
+def test_the_spare_rows_of_a_buffer(tmp_path, counts):
+    arrays = {"x": X, "actions": -X, "obs": np.ones((15, 2)), "done": LAST & (X < 14)}
+    spare = {key: np.concatenate([array, 0 * array, 0 * array[:10]]) for key, array in arrays.items()}
+    path = saved(tmp_path, "npz", **spare, **counts)
+    assert (steps(ep.open_dataset(path)) if counts else each_advice(path, "zeros from row 15")[0]) == PIECES
+
+
+@pytest.mark.parametrize("key", ["seq_len", "ep_lens", "attention_mask", "n_real", "is_pad"])
+def test_padding_under_other_names(tmp_path, key):
+    real = np.arange(7) < np.array(LENGTHS)[:, None]
+    told = {"attention_mask": real * 1, "is_pad": ~real}.get(key, np.array(LENGTHS))
+    assert lengths(saved(tmp_path, x=real * 2.0, actions=real * 3.0, rewards=real * 1.0, **{key: told})) == LENGTHS
+
+
 def test_flags_in_the_group_of_the_actions(tmp_path):
     save_hdf5(tmp_path / "a.h5", {"data/action": X, "data/done": LAST})
     assert steps(ep.open_dataset(tmp_path), "data/action") == PIECES
@@ -219,6 +335,7 @@ IN_TURN = [[0, 2, 4], [1, 3, 5, 7, 9], [6, 8, 10, 12, 14], [11, 13]]
     [
         ("csv", {"episode": np.array([0, 1, 0, 1, 0, 1, 2, 1, 2, 1, 2, 3, 2, 3, 2])}),
         ("parquet", {"Env ID": X % 2, "episode": np.array([0, 0, 0, 0, 0, 0, 1, 0, 1, 0, 1, 1, 1, 1, 1])}),
+        ("csv", {"rank": X % 2, "done": np.isin(X, [4, 9])}),
         ("npz", {"env": X % 2, "done": np.isin(X, [4, 9])}),
         ("hdf5", {"env_idx": X % 2, "is_first": np.isin(X, [0, 1, 6, 11])}),
     ],

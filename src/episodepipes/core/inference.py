@@ -23,11 +23,11 @@ USUAL_NAMES: Mapping[Role, tuple[str, ...]] = {
     "first": ("episode_starts", "episode_start", "is_first"),
     "terminal": (
         *("terminals", "terminal", "terminated", "terminateds", "terminations", "termination"),
-        *("is_terminal", "is_terminals", "is_terminated"),
+        *("is_terminal", "is_terminals", "is_terminated", "terminal_flag"),
     ),
     "last": (
         *("dones", "done", "is_done", "dones_float", "next/done", "episode_done", "episode_end", "end_of_episode"),
-        "is_last",
+        *("is_last", "episode_ends", "done_flag", "done_flags"),
     ),
     "truncated": (
         *("timeouts", "timeout", "is_timeout", "truncated", "truncateds", "truncations", "truncation", "is_truncated"),

@@ -15,8 +15,22 @@ EPISODE_NUMBERS = (
 )
 ENVIRONMENT_NUMBERS = (
     *("env", "env_id", "env_ids", "env_idx", "env_index", "env_num", "environment", "environment_id"),
-    *("worker_id", "actor_id", "agent_id", "agent_index"),
+    *("worker", "worker_id", "worker_idx", "worker_index", "env_rank", "actor_id", "actor_idx", "actor_index"),
 )
+RANKS = ("rank", "actor", "process", "process_id", "pid")
+"""Names that may mean anything, and count as environments only if their values go round in turn."""
+AGENT_NUMBERS = ("agent_id", "agent_idx", "agent_index")
+RUN_NUMBERS = ("seed", "run", "run_id", "game", "game_id", "match_id", "session", "session_id")
+"""Labels that stay the same within an episode, and perhaps over many."""
+STEP_NUMBERS = (
+    *("step", "steps", "t", "timestep", "timesteps", "step_index", "step_idx", "step_id", "step_count", "step_num"),
+    *("episode_step", "ep_step", "frame_index", "frame_idx"),
+)
+FILLED_ROWS = ("size", "ptr", "pos", "idx", "top", "cursor", "count", "current_size", "num_stored", "insert_index")
 BOUNDARIES = ("episode_ends", "indices", "episode_starts", "meta/episode_ends")
-LENGTHS = ("episode_lengths", "lengths", "traj_lengths", "traj_lens", "ep_lengths", "length")
-MASKS = ("collector/mask", "mask", "valid", "filled")
+LENGTHS = tuple(
+    f"{whole}{length}"
+    for length in ("lengths", "lens", "length", "len")
+    for whole in ("episode_", "", "traj_", "trajectory_", "ep_", "seq_", "sequence_")
+)
+MASKS = ("collector/mask", "mask", "valid", "filled", "attention_mask", "valid_mask", "valids", "is_valid")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, TypeVar
 
-from episodepipes.extending import DataError, File, Format, Location, Places, quoted
+from episodepipes.extending import DataError, Episode, File, Format, Location, Places, quoted
 
 T = TypeVar("T")
 F = TypeVar("F", bound="KnownFormat")
@@ -37,8 +37,13 @@ class Arrangement:
     partner: Partner | None = None
     pictures: Sequence[str] = ()
     """The keys for `load_pictures`."""
+    count_filled: Callable[[Episode], int] | None = None
+    """Gives the rows of a file that are in use."""
+    check: Callable[[Episode], None] | None = None
     unstack: Mapping[str, Any] | None = None
     cut: Mapping[str, Any] | None = None
+    choose_cut: Callable[[Episode], Mapping[str, Any]] | None = None
+    """Gives each file's own arguments in place of `cut`."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import Array, keys_named, quoted
+from episodepipes.extending import USUAL_NAMES, Array, keys_named, quoted
 from episodepipes.formats import usual_names
 from episodepipes.formats.flat.boundaries import Stretches
-from episodepipes.formats.flat.guess import Doubt, Guess, Sample, call, differ, holds_counts, stays_true, try_flags
+from episodepipes.formats.flat.guess import MOST_READ, Doubt, Guess, Sample, call, flickers, holds_counts, stays_true
+from episodepipes.formats.flat.labels import Logs, find_logs, mark_new_runs, mark_restarts
+from episodepipes.formats.flat.observations import Transitions
 
 _LONGEST_EPISODE = 100_000  # steps. With more, and end flags that are never true, the boundaries were left out.
+_FLAGS_OF_ENDS = (*usual_names.END_FLAGS, *usual_names.CONTINUE_FLAGS)
 _WHOLE = {"each file is one episode": ""}
 
 
@@ -18,22 +21,33 @@ class _Rule(NamedTuple):
     episodes: int = 1
     """How many the cut gives."""
     doubt: Doubt | None = None
+    reason: str = ""
+    by_jumps: bool = False
 
 
 def guess_flat(sample: Sample) -> Guess:
-    """Go by what is most explicit: a list of boundaries, then numbers, then flags, then jumps in the observations."""
+    """Go by a list of boundaries, or else by what the steps show."""
     if not sample.columns:
         return Guess()
-    rule = _by_list(sample) or _by_steps(sample)
+    rule = _by_list(sample) or (_Steps(sample).judge() if sample.steps else _Rule())
     if rule.cut is None:
+        closed = any(flag[-1:].any() for flag in sample.read_flags(usual_names.END_FLAGS).values())
+        whole = Guess(doubt=rule.doubt, watched=_find_watched(sample), closed=closed)
         if all(len(column) - sample.steps in (0, 1) for column in sample.aside.values()):
-            return Guess(doubt=rule.doubt)
-        return Guess(length_from=sample.lead, meta=tuple(sample.aside), doubt=rule.doubt)
+            return whole
+        return whole._replace(length_from=sample.lead, meta=tuple(sample.aside))
     said = [value for value in rule.cut.values() if isinstance(value, str)]
     each = [key for key, column in sample.untimed.items() if len(column) == rule.episodes and key not in said]
     final = [key for key, column in sample.untimed.items() if len(column) == sample.steps + rule.episodes]
-    cut = rule.cut | {"each": each, "final": final}
-    return Guess(cut=cut, length_from=sample.lead, meta=(*sample.aside, *sample.untimed))
+    cut, meta = rule.cut | {"each": each, "final": final}, (*sample.aside, *sample.untimed)
+    return Guess(cut=cut, length_from=sample.lead, meta=meta, reason=rule.reason, by_jumps=rule.by_jumps)
+
+
+def _find_watched(sample: Sample) -> tuple[str, ...]:
+    """As few keys as will do, since they are read in every file."""
+    starts = [key for key, flag in sample.read_flags(usual_names.START_FLAGS).items() if flag.any()]
+    marks = [*sample.read_labels(usual_names.EPISODE_NUMBERS), *(starts[:1] or sample.read_flags(_FLAGS_OF_ENDS))]
+    return tuple(marks or sample.find(usual_names.STEP_NUMBERS)[:1])
 
 
 def _by_list(sample: Sample) -> _Rule | None:
@@ -59,111 +73,179 @@ def _lists_last_steps(sample: Sample, key: str, values: Array) -> bool:
     """Whether "episode_ends" has the episodes' last steps, and not the steps after them."""
     if not keys_named(["episode_ends"], [key.rpartition("/")[2]]) or values[-1] != sample.steps - 1:
         return False
-    flags = _read_flags(sample, usual_names.END_FLAGS).values()
+    flags = sample.read_flags(usual_names.END_FLAGS).values()
     return not any(flag[values - 1].any() and not flag[values].any() for flag in flags)
 
 
-def _by_steps(sample: Sample) -> _Rule:
-    """Use the columns. Where a column names the environment of each row, use each environment's rows on their own."""
-    environment, logs = None, np.zeros(sample.steps, np.int64)
-    for key, values in _read_labels(sample, usual_names.ENVIRONMENT_NUMBERS).items():
-        if environment is None and (stretches := Stretches.of(values)).count > 1:
-            environment, logs = key, stretches.label_rows()
-    rows, within = np.argsort(logs, kind="stable"), {} if environment is None else {"within": environment}
-    firsts = np.diff(logs[rows], prepend=-1) != 0
-    starts = {key: flag[rows] for key, flag in _read_flags(sample, usual_names.START_FLAGS).items() if flag.any()}
-    ends = {key: flag[rows] for key, flag in _read_flags(sample, usual_names.END_FLAGS).items()}
-    if numbers := _read_labels(sample, usual_names.EPISODE_NUMBERS):
-        key = next(iter(numbers))
-        return _by_numbers(key, Stretches.of(numbers[key][rows], logs[rows]), ends, within)
-    if starts:
-        key = next(iter(starts))
-        return _cut_if_several({"starts": key, **within}, starts[key] | firsts)
-    if any(flag.any() for flag in ends.values()):
-        return _by_ends(ends, firsts, within)
-    return _cut_if_several(within, firsts) if within else _without_ends(sample, list(ends))
+class _Steps:
+    """The signs of where episodes start, in the order of `rows`: each log's rows together, one log after another.
 
+    Episode numbers, start flags or end flags give the rule, in that order. Whatever else shows a start is added to it.
+    """
 
-def _read_labels(sample: Sample, names: tuple[str, ...]) -> dict[str, Array]:
-    """The columns with these names that hold one label a step: text or a whole number."""
-    keys = [key for key in sample.find(names) if sample.timed[key].step_shape in ((), (1,))]
-    found = {key: sample.timed[key][: sample.steps] for key in keys}
-    return {key: values for key, values in found.items() if not _holds_measurements(values)}
+    def __init__(self, sample: Sample) -> None:
+        self._sample = sample
+        ends = sample.read_flags(usual_names.END_FLAGS)
+        ended = np.any([np.zeros(sample.steps, bool), *ends.values()], 0)
+        self._numbers = next(iter(sample.read_labels(usual_names.EPISODE_NUMBERS).items()), None)
+        self._logs = find_logs(sample, ended)
+        self._transitions = self._find_transitions(ends)
+        if self._logs.within is None and self._transitions is not None:
+            self._logs = _find_turns(self._transitions, sample.steps, list(ends)) or self._logs
+        self._within = {} if self._logs.within is None else {"within": self._logs.within}
+        self._rows = rows = np.argsort(self._logs.labels, kind="stable")
+        self._firsts = np.diff(self._logs.labels[rows], prepend=-1) != 0
+        self._ends = {key: flag[rows] for key, flag in ends.items()}
+        self._flagged = self._mark_after(list(ends))
+        self._restarts = mark_restarts(sample, rows, self._firsts, self._flagged)
+        self._new_runs = mark_new_runs(sample, self._logs, rows)
 
+    def _find_transitions(self, ends: dict[str, Array]) -> Transitions | None:
+        """Observations are left unread where numbers divide the file, and where flags are whole and reading is dear."""
+        if not self._sample.thorough or (self._numbers is not None and Stretches.of(self._numbers[1]).count > 1):
+            return None
+        has_limits = any(ends[key].any() for key in self._sample.find(USUAL_NAMES["truncated"], ends))
+        columns = self._sample.find_transitions(MOST_READ // 16 if has_limits else MOST_READ)
+        return None if columns is None else Transitions(*columns)
 
-def _holds_measurements(values: Array) -> bool:
-    """Fractions that change at most steps. A time of recording may well name an episode."""
-    return values.dtype.kind == "f" and bool((values % 1).any()) and 2 * len(np.unique(values)) > len(values)
+    def _mark_after(self, keys: list[str]) -> Array:
+        """Mark the first row of each log, and each row after one of these end flags."""
+        firsts = self._firsts.copy()
+        for key in keys:
+            firsts[1:] |= self._ends[key][:-1]
+        return np.asarray(firsts)
 
+    def judge(self) -> _Rule:
+        if self._logs.doubt is not None:
+            return _Rule(doubt=self._logs.doubt)
+        if self._numbers is not None:
+            key, values = self._numbers
+            stretches = Stretches.of(values[self._rows], self._logs.labels[self._rows])
+            if len(stretches.starts) > self._firsts.sum():
+                return self._by_numbers(key, stretches)
+        rule = self._by_flags()
+        if self._numbers is None or self._sample.alone or rule.cut is None or "ends" not in rule.cut or self._within:
+            return rule
+        cause = f'"{self._numbers[0]}" never changes, but {quoted(rule.cut["ends"])} is true before the last step'
+        return _Rule(doubt=Doubt(cause, {"episodes end there": call("cut", **rule.cut), **_WHOLE}))
 
-def _read_flags(sample: Sample, names: tuple[str, ...]) -> dict[str, Array]:
-    keys = [key for key in sample.find(names) if len(sample.timed[key].step_shape) <= 2]
-    return {key: flag for key in keys if (flag := try_flags(sample.timed[key][: sample.steps])) is not None}
+    def _conclude(self, cut: dict[str, Any], firsts: Array, more: Array, jumps: Array | None = None) -> _Rule:
+        """The rule `cut`, which marks `firsts`; or a list of the starts, if `more` or `jumps` add any."""
+        named: str | list[str] = next(iter(cut.values()), [])
+        keys = [named] if isinstance(named, str) else named
+        reasons = [f"by {quoted(keys)}"] if keys else []
+        if (more & ~firsts).any():
+            reasons.append("where a count or a run starts anew")
+        if by_jumps := jumps is not None and bool((jumps & ~firsts & ~more).any()):
+            reasons.append("where the observations jump")
+        starts = firsts | more if jumps is None else firsts | more | jumps
+        if (starts > firsts).any():
+            cut = {"indices": np.sort(self._rows[starts]).tolist()[1:]}
+        if (count := int(starts.sum())) <= 1:
+            return _Rule()
+        reason = " and ".join(reasons) or "into environments"
+        return _Rule(cut | self._within, count, None, reason, by_jumps or isinstance(self._logs.within, int))
 
+    def _by_numbers(self, key: str, stretches: Stretches) -> _Rule:
+        """Where a number comes back, the other signs show whether its episode had ended before."""
+        firsts = np.zeros(len(self._rows), bool)
+        firsts[stretches.starts] = True
+        if not stretches.recur:
+            return self._conclude({"by": key}, firsts, self._new_runs)
+        in_runs = Stretches.of(stretches.label_rows(), self._new_runs.cumsum())
+        renewed = not in_runs.recur or (self._restarts | self._firsts)[stretches.starts].all()
+        if stretches.take_turns and in_runs.recur:
+            return _Rule({"by": key, **self._within}, stretches.count, reason=f'by "{key}"')
+        lasts = stretches.starts + stretches.lengths - 1
+        ended = np.any([np.zeros(len(lasts), bool), *(flag[lasts] for flag in self._ends.values())], 0)
+        if renewed or ended[stretches.interrupted].all():
+            more = self._new_runs | self._restarts
+            if in_runs.recur and not self._restarts.any():  # nothing else tells apart two neighbours of one number
+                more = more | self._mark_after([key for key, flag in self._ends.items() if not _is_doubtful(flag)])
+            return self._conclude({"by": key, "reused": True}, firsts, more)
+        if not self._within and not ended[stretches.interrupted].any() and 2 * ended.sum() >= stretches.count:
+            return _Rule({"within": key}, stretches.count, reason=f'by "{key}"')
+        choices = {
+            "all rows with one value are one episode": call("cut", within=key),
+            "the numbering starts anew": call("cut", by=key, reused=True, **self._within),
+        }
+        return _Rule(doubt=Doubt(f'values of "{key}" come back after others', choices))
 
-def _cut_if_several(cut: dict[str, Any], firsts: Array) -> _Rule:
-    count = int(firsts.sum())
-    return _Rule(cut, count) if count > 1 else _Rule()
+    def _by_flags(self) -> _Rule:
+        """A flag that stays true or flickers may be one of success. It counts if resets are seen to follow it."""
+        more = self._restarts | self._new_runs
+        for key, flag in self._sample.read_flags(usual_names.START_FLAGS).items():
+            if flag.any():
+                return self._conclude({"starts": key}, flag[self._rows] | self._firsts, self._new_runs)
+        doubtful = [key for key, flag in self._ends.items() if _is_doubtful(flag)]
+        sure = [key for key in self._ends if key not in doubtful]
+        firsts, jumps = self._mark_after(sure), np.zeros(len(self._rows), bool)
+        if self._transitions is not None:
+            jumps = self._transitions.find_jumps(self._rows, firsts | more, self._flagged | more)
+        resets, in_doubt = self._restarts | jumps, self._flagged & ~firsts
+        if 4 * (resets & in_doubt).sum() > 3 * in_doubt.sum():
+            sure, firsts = list(self._ends), self._flagged
+        elif not (resets & in_doubt).any() and (doubt := self._doubt_flags(doubtful, sure, firsts | more | jumps)):
+            return _Rule(doubt=doubt)
+        if np.flatnonzero(firsts | more).tolist() == [0, len(firsts) - 1] and not self._flags_last_row(sure, resets):
+            return self._conclude({}, self._firsts, more, jumps)  # the row after the last transition is a final one
+        rule = self._conclude({"ends": sure} if sure else {}, firsts, more, jumps)
+        return rule if rule.cut is not None or self._flagged[1:].any() else self._doubt_whole()
 
+    def _flags_last_row(self, keys: list[str], resets: Array) -> bool:
+        """Whether the last row is shown to be an episode by more than the end before it."""
+        return bool(resets[-1] or self._firsts[-1] or any(self._ends[key][-1] for key in keys))
 
-def _by_numbers(key: str, stretches: Stretches, ends: dict[str, Array], within: dict[str, str]) -> _Rule:
-    """Where a number comes back, end flags show whether its episode had ended before."""
-    if len(stretches.starts) <= 1:
+    def _doubt_flags(self, doubtful: list[str], sure: list[str], firsts: Array) -> Doubt | None:
+        """The `doubtful` flags are passed over only where that cannot hide a reset."""
+        flags, after_runs = self._ends, np.zeros(len(firsts), bool)
+        for key in doubtful:
+            after_runs[1:] |= flags[key][:-1] & ~flags[key][1:]
+        lengths = np.diff(np.flatnonzero(firsts), append=len(firsts))
+        has_time_limit = len(lengths) > 1 and len(set(lengths[: max(len(lengths) - 1, 2)])) == 1
+        always = not any(flags[key].any() for key in sure) and any(flags[key].all() for key in doubtful)
+        if not always and (has_time_limit or not (after_runs & ~firsts).any()):
+            return None
+        choices = {
+            "an episode ends with each run": call("cut", ends=list(flags), merge_runs=True, **self._within),
+            "each true step ends one": call("cut", ends=list(flags), **self._within),
+        }
+        choices |= {"it ends none": call("cut", ends=sure, **self._within)} if sure else _WHOLE
+        how = "stays true for many steps running" if any(stays_true(flags[key]) for key in doubtful) else "flickers"
+        return Doubt(f"{quoted(doubtful)} {how}, as a flag of success may", choices, of_flags=True)
+
+    def _doubt_whole(self) -> _Rule:
+        """Look, in a file with no end, for signs that it has several episodes all the same."""
+        sample = self._sample
+        for key, flag in sample.read_flags(usual_names.CONTINUE_FLAGS).items():
+            if not flag[:-1].all():
+                stages = f'derive("ends", lambda goes_on: goes_on == 0, "{key}") | cut(ends="ends")'
+                choices = {"episodes end there": stages, **_WHOLE}
+                return _Rule(doubt=Doubt(f'"{key}" is false before the last step', choices))
+        if sample.alone and self._ends and sample.steps > _LONGEST_EPISODE and not self._shows_one_episode():
+            choices = {"its episodes have, say, 1,000 steps": f"cut(indices=range(0, {sample.steps}, 1000))", **_WHOLE}
+            return _Rule(doubt=Doubt(f"{quoted(self._ends)} is never true in {sample.steps:,} steps", choices))
         return _Rule()
-    if not stretches.recur or stretches.take_turns:
-        return _Rule({"by": key, **within}, stretches.count)
-    lasts = stretches.starts + stretches.lengths - 1
-    ended = np.any([np.zeros(len(lasts), bool), *(flag[lasts] for flag in ends.values())], 0)
-    anew = {"by": key, "reused": True, **within}
-    if ended[stretches.interrupted].all():
-        return _Rule(anew, len(lasts))
-    if not within and not ended[stretches.interrupted].any() and 2 * ended.sum() >= stretches.count:
-        return _Rule({"within": key}, stretches.count)
+
+    def _shows_one_episode(self) -> bool:
+        if self._numbers is not None or any(flag.any() for flag in self._ends.values()):
+            return True
+        return self._transitions is not None and self._transitions.follow_on(self._sample.steps)
+
+
+def _is_doubtful(flag: Array) -> bool:
+    return stays_true(flag) or flickers(flag)
+
+
+def _find_turns(transitions: Transitions, steps: int, ends: list[str]) -> Logs | None:
+    """The logs of a buffer of `[T, environments, ...]` that was flattened."""
+    if (turns := transitions.find_turns(steps)) is None:
+        return None
+    logs, rule = Logs(np.arange(steps) % turns.lag, turns.lag), {"ends": ends} if ends else {}
+    if not turns.smooth:
+        return logs
     choices = {
-        "all rows with one value are one episode": call("cut", within=key),
-        "the numbering starts anew": call("cut", **anew),
+        f"{turns.lag} environments take turns": call("cut", **rule, within=turns.lag),
+        f"its transitions span {turns.lag} steps": call("cut", **rule) if rule else "",
     }
-    return _Rule(doubt=Doubt(f'values of "{key}" come back after others', choices))
-
-
-def _by_ends(flags: dict[str, Array], firsts: Array, within: dict[str, str]) -> _Rule:
-    """A flag that stays true may be one of success. It is passed over only where that cannot hide a reset."""
-    running = [key for key, flag in flags.items() if stays_true(flag)]
-    sure = [key for key in flags if key not in running]
-    firsts, after_runs = firsts.copy(), np.zeros(len(firsts), bool)
-    for key in sure:
-        firsts[1:] |= flags[key][:-1]
-    for key in running:
-        after_runs[1:] |= flags[key][:-1] & ~flags[key][1:]
-    lengths = np.diff(np.flatnonzero(firsts), append=len(firsts))
-    has_time_limit = len(lengths) > 1 and len(set(lengths[: max(len(lengths) - 1, 2)])) == 1
-    always = not any(flags[key].any() for key in sure) and any(flags[key].all() for key in running)
-    if not always and (has_time_limit or not (after_runs & ~firsts).any()):
-        return _cut_if_several({"ends": sure, **within} if sure else within, firsts)
-    choices = {
-        "an episode ends with each run": call("cut", ends=list(flags), merge_runs=True, **within),
-        "each true step ends one": call("cut", ends=list(flags), **within),
-    }
-    choices |= {"it ends none": call("cut", ends=sure, **within)} if sure else _WHOLE
-    return _Rule(doubt=Doubt(f"{quoted(running)} stays true for many steps running", choices))
-
-
-def _without_ends(sample: Sample, never_true: list[str]) -> _Rule:
-    """Look for signs of resets that no flag marks."""
-    for key, flag in _read_flags(sample, usual_names.CONTINUE_FLAGS).items():
-        if not flag[:-1].all():
-            stages = f'derive("ends", lambda goes_on: goes_on == 0, "{key}") | cut(ends="ends")'
-            return _Rule(
-                doubt=Doubt(f'"{key}" is false before the last step', {"episodes end there": stages, **_WHOLE})
-            )
-    if not sample.alone:
-        return _Rule()
-    if transitions := sample.read_transitions(sample.steps):
-        observations, following = transitions
-        jumps = np.flatnonzero(differ(observations[1:], following[:-1])) + 1
-        if 2 * len(jumps) < sample.steps - 1:  # with more, the steps are shuffled or the two keys are not alike
-            return _Rule({"indices": jumps.tolist()}, len(jumps) + 1) if len(jumps) else _Rule()
-    if never_true and sample.steps > _LONGEST_EPISODE:
-        choices = {"its episodes have, say, 1,000 steps": f"cut(indices=range(0, {sample.steps}, 1000))", **_WHOLE}
-        return _Rule(doubt=Doubt(f"{quoted(never_true)} is never true in {sample.steps:,} steps", choices))
-    return _Rule()
+    return logs._replace(doubt=Doubt(f"each next observation is the observation {turns.lag} rows on", choices))

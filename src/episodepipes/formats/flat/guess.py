@@ -13,6 +13,7 @@ from episodepipes.formats.flat.boundaries import read_flags
 from episodepipes.formats.usual_names import NEXT_OBSERVATIONS, OBSERVATIONS
 
 MOST_READ = 2**28  # bytes of observations that are read for evidence
+_LARGEST_VECTOR = 2**12  # bytes of a step
 
 
 class Doubt(NamedTuple):
@@ -21,6 +22,8 @@ class Doubt(NamedTuple):
     cause: str
     choices: Mapping[str, str]
     """For each thing that may be so, the stages that then read the file, which may be none."""
+    of_flags: bool = False
+    """Whether it is about what a flag means, which the dataset's other files may show."""
 
 
 class Guess(NamedTuple):
@@ -31,13 +34,21 @@ class Guess(NamedTuple):
     length_from: str | None = None
     meta: tuple[str, ...] = ()
     doubt: Doubt | None = None
+    reason: str = ""
+    """How the cut was found, if that was by the steps. Then each file must be looked at on its own."""
+    by_jumps: bool = False
+    watched: tuple[str, ...] = ()
+    """Of a file that is one episode: the keys that would show if another file is not."""
+    closed: bool = False
+    """Whether such a file's last step has an end flag."""
+    spare_rows: bool = False
 
 
 class Sample:
-    """The arrays of one file, which may be `alone` in its dataset."""
+    """The arrays of one file, which may be `alone` in its dataset. Observations are read only if `thorough`."""
 
-    def __init__(self, columns: Mapping[str, Column], alone: bool) -> None:
-        self.alone = alone
+    def __init__(self, columns: Mapping[str, Column], alone: bool, thorough: bool = True) -> None:
+        self.alone, self.thorough = alone, thorough
         self.aside = {key: column for key, column in columns.items() if key.startswith("metadata/")}
         self.columns = own = {key: column for key, column in columns.items() if key not in self.aside}
         self._group = _find_group(list(own))
@@ -62,20 +73,38 @@ class Sample:
         keys = [key for key, group in groups.items() if group in found and not self.timed[key].dtype.hasobject]
         return sorted(keys, key=lambda key: step_bytes(self.timed[key]))
 
-    def read_transitions(self, rows: int) -> tuple[Array, Array] | None:
-        """The first rows of the observations and of the next ones, if the file has both and they are not too large."""
+    def find_transitions(self, most_bytes: int = MOST_READ) -> tuple[Column, Column] | None:
+        """The columns of an observation and of the next one, unless a row would cost over `most_bytes` to decode.
+
+        Of several parts the largest vector is taken, as a small one may stay the same over a reset.
+        """
         after = {self._part(key): self.timed[key] for key in self.find_observations(NEXT_OBSERVATIONS)}
-        if not after:
-            return None
-        for key in reversed(self.find_observations()):
+        pairs = []
+        for key in self.find_observations() if after else ():
             column, following = self.timed[key], after.get(self._part(key))
-            fits = rows * step_bytes(column) <= MOST_READ
-            if fits and following is not None and following.step_shape == column.step_shape:
-                return column[:rows], following[:rows]
-        return None
+            alike = following is not None and following.step_shape == column.step_shape and column.dtype.kind in "biuf"
+            if alike and len(column._block_of_(0)) * step_bytes(column) <= most_bytes:
+                pairs.append((column, after[self._part(key)]))
+        vectors = [pair for pair in pairs if step_bytes(pair[0]) <= _LARGEST_VECTOR]
+        return next(iter(vectors[::-1] or pairs), None)
+
+    def read_labels(self, names: tuple[str, ...]) -> dict[str, Array]:
+        """The columns with these names that hold one label a step: text or a whole number."""
+        keys = [key for key in self.find(names) if self.timed[key].step_shape in ((), (1,))]
+        found = {key: self.timed[key][: self.steps] for key in keys}
+        return {key: values for key, values in found.items() if not _holds_measurements(values)}
+
+    def read_flags(self, names: tuple[str, ...]) -> dict[str, Array]:
+        keys = [key for key in self.find(names) if len(self.timed[key].step_shape) <= 2]
+        return {key: flag for key in keys if (flag := try_flags(self.timed[key][: self.steps])) is not None}
 
     def _part(self, key: str) -> str:
         return key.removeprefix(self._group).partition("/")[2]
+
+
+def _holds_measurements(values: Array) -> bool:
+    """Fractions that change at most steps. A time of recording may well name an episode."""
+    return values.dtype.kind == "f" and bool((values % 1).any()) and 2 * len(np.unique(values)) > len(values)
 
 
 def _find_group(keys: list[str]) -> str:
@@ -106,6 +135,11 @@ def differ(one: Array, other: Array, axes: int = 1) -> Array:
     return differing
 
 
+def mark_blank(values: Array, axes: int = 1) -> Array:
+    """Along the first `axes`: whether an array has only zeros or NaN there."""
+    return np.asarray(((values == 0) | (values != values)).all(tuple(range(axes, values.ndim))))
+
+
 def step_bytes(column: Column) -> int:
     return Layout(column.step_shape, column.dtype).nbytes
 
@@ -122,7 +156,23 @@ def stays_true(flag: Array) -> bool:
     return bool(to_the_end or in_pairs or ((again[1:] & again[:-1]).any() and 2 * again.sum() > len(places)))
 
 
+def flickers(flag: Array) -> bool:
+    """Whether a flag comes and goes as one of success may: in several runs, or often and only late in the file."""
+    again, places = flag[1:] & flag[:-1], np.flatnonzero(flag)
+    runs = np.count_nonzero(np.diff(again.astype(np.int8), prepend=0) == 1)
+    late = flag[:-1].sum() >= 3 and 3 * places[0] >= 2 * len(flag)
+    return bool(late or (runs > 1 and 3 * again.sum() > len(places)))
+
+
 def call(stage: str, *variables: str, **arguments: Any) -> str:
     """A stage as a user would write it."""
     written = ", ".join([*variables, *(f"{name}={value!r}" for name, value in arguments.items())])
     return f"{stage}({written})".replace("'", '"')
+
+
+def write_stages(guess: Guess) -> str:
+    """The stages of a guess as a user would write them."""
+    stages = [] if guess.unstack is None else [call("unstack", **guess.unstack)]
+    if guess.cut is not None:
+        stages.append(call("cut", **{name: value for name, value in guess.cut.items() if value or name == "indices"}))
+    return " | ".join(stages)

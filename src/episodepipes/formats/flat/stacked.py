@@ -14,17 +14,19 @@ from episodepipes.formats.flat.guess import (
     Doubt,
     Guess,
     Sample,
-    call,
     differ,
     holds_counts,
+    mark_blank,
     stays_true,
     step_bytes,
     try_flags,
+    write_stages,
 )
 
 _FLAGS = (*usual_names.START_FLAGS, *usual_names.END_FLAGS)
 _MOST_LIMBS = 8  # a second axis up to this size may be one of arms, legs or joints
 _ROWS_COMPARED = 64
+_LEAST_PADDING = 8  # blank steps that are no chance
 
 
 def guess_tensordict(sample: Sample) -> Guess:
@@ -141,8 +143,8 @@ class _Grid:
         if len(axes) == 1:
             return self._divide(axes[0])
         choices = {
-            "they are [T, environments, ...]": _write_stages(self._divide(True)),
-            "they are [episodes or environments, T, ...]": _write_stages(self._divide(False)),
+            "they are [T, environments, ...]": write_stages(self._divide(True)),
+            "they are [episodes or environments, T, ...]": write_stages(self._divide(False)),
             "each file is one episode": "",
         }
         return Guess(
@@ -177,9 +179,11 @@ class _Grid:
     def _follows_on(self, time_first: bool) -> bool:
         """Whether most next observations are the observations one further along that axis, and not along the other."""
         sample = self._sample
-        transitions = sample.read_transitions(min(sample.steps, _ROWS_COMPARED)) or sample.read_transitions(2)
-        if transitions is None or transitions[0].shape[1:2] != (self._width,):
+        columns = sample.find_transitions()
+        if columns is None or columns[0].step_shape[:1] != (self._width,):
             return False
+        rows = min(max(MOST_READ // max(step_bytes(columns[0]), 1), 2), _ROWS_COMPARED, sample.steps)
+        transitions = [column[:rows] for column in columns]
 
         def follows(time_first: bool) -> bool:
             observations, following = (_by_lane(values, time_first) for values in transitions)
@@ -201,6 +205,35 @@ class _Grid:
             column = sample.columns[key]
             if holds_counts(column) and len(column) == len(ended) and 0 < column[:].max() <= ended.shape[1]:
                 return key
+        return self._find_lengths_by_padding(time_first)
+
+    def _find_lengths_by_padding(self, time_first: bool) -> str | None:
+        """A key of any name that, as lengths or as a mask, leaves out just the blank actions at the lanes' ends."""
+        sample, (lanes, room) = self._sample, _by_lane(self._ended, time_first).shape
+        told = {}
+        for key, column in sample.columns.items():
+            if holds_counts(column) and len(column) == lanes:
+                told[key] = column[:].reshape(-1)
+            elif key in sample.timed and key not in (*self._ends, *self._starts) and column.dtype.kind in "biu":
+                for grid in self._read((key,)).values():
+                    mask = _by_lane(grid, time_first)
+                    mask = mask if mask[:, 0].any() else ~mask
+                    if not (mask[:, 1:] > mask[:, :-1]).any():
+                        told[key] = mask.sum(1)
+        told = {key: counts for key, counts in told.items() if 0 < counts.min() < room and counts.max() <= room}
+        if not told or sample.action is None or sample.action in told:
+            return None
+        actions = sample.timed[sample.action]
+        if actions.dtype.hasobject or len(actions) * step_bytes(actions) > MOST_READ:
+            return None
+        used = room - mark_blank(_by_lane(actions[: sample.steps], time_first), 2)[:, ::-1].cumprod(1).sum(1)
+        for key, counts in told.items():
+            if (
+                (counts >= used).all()
+                and 2 * (counts == used).sum() >= lanes
+                and (room - counts).sum() >= _LEAST_PADDING
+            ):
+                return key
         return None
 
     def _divide(self, time_first: bool) -> Guess:
@@ -221,8 +254,8 @@ class _Grid:
             return plain
         merged = plain._replace(cut={"ends": list(ends), "merge_runs": True})
         choices = {
-            "an episode ends with each run": _write_stages(merged),
-            "each true step ends one": _write_stages(plain),
+            "an episode ends with each run": write_stages(merged),
+            "each true step ends one": write_stages(plain),
         }
         return plain._replace(doubt=Doubt(f"{quoted(running)} stays true for many steps running", choices))
 
@@ -238,8 +271,7 @@ class _Grid:
             if key in self._shared or column.dtype.hasobject or len(column) * step_bytes(column) > MOST_READ:
                 continue
             values = _by_lane(column[: sample.steps], time_first)
-            blank = (values == 0) | (values != values)
-            moves = differ(values[:, 1:], values[:, :-1], axes=2) & ~blank.all(tuple(range(2, blank.ndim)))[:, 1:]
+            moves = differ(values[:, 1:], values[:, :-1], axes=2) & ~mark_blank(values, 2)[:, 1:]
             if key != sample.action:
                 moves &= ~ended[:, :-1]  # the final observation
             moved |= moves
@@ -258,8 +290,3 @@ def _stays_to_the_end(flags: Array) -> bool:
 def _runs_and_stops(flags: Array) -> bool:
     parted = np.pad(flags, ((0, 0), (0, 1)))  # so that no run joins two lanes
     return not _stays_to_the_end(flags) and stays_true(parted.ravel())
-
-
-def _write_stages(guess: Guess) -> str:
-    unstack = call("unstack", **guess.unstack or {})
-    return unstack if guess.cut is None else f"{unstack} | {call('cut', **guess.cut)}"

@@ -131,7 +131,9 @@ def _find_numbered_groups(root: h5py.File) -> Convention | None:
             continue
         word, lead = names[0].rstrip("0123456789"), length_key(first)
         if word or lead:  # bare numbers may as well be those of cameras
-            lengths = {"length_from": lead} if lead and getattr(first[lead], "shape", ()) else {}
+            lengths = (
+                {"length_from": lead} if lead and isinstance(first[lead], h5py.Dataset) and first[lead].shape else {}
+            )
             title = "ManiSkill" if folder + word == "traj_" else "HDF5, with a group for each episode"
             return Convention(title, {"episodes": f"{folder}{word}{{episode}}", **lengths})
     return None

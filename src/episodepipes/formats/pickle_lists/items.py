@@ -79,7 +79,10 @@ def _is_one_action(
     if len(shapes[action]) > 1:  # a chunk of actions, or those of an episode
         return signalled and bool(seen) and not fitting
     has_time_axis = len(fitting) == len(seen) and any(len(shape) > 1 for shape in fitting)
-    if len(rows) > 1 and not whole and not has_time_axis and any(_is_picture(rows[0][key]) for key in others):
+    pictures = [key for key in others if _is_picture(rows[0][key])]
+    by_dtype = any(rows[0][key].dtype == np.uint8 for key in pictures if hasattr(rows[0][key], "dtype"))
+    only_pictures_fit = all(len(shape) == 1 or shape in map(shapes.get, pictures) for shape in fitting)
+    if len(rows) > 1 and not whole and pictures and (not has_time_axis or (by_dtype and only_pictures_fit)):
         return True
     if signalled:
         return not (whole and has_time_axis)

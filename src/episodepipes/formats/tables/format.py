@@ -30,7 +30,7 @@ from episodepipes.extending import (
 from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.whole import content
-from episodepipes.formats.flat.dividing import choose_samples, divide, guess_division, refuse_doubt
+from episodepipes.formats.flat.dividing import divide, guess_dataset, guess_division
 from episodepipes.formats.flat.guess import Guess, Sample
 from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
 from episodepipes.formats.tables.csv_table import CsvTable
@@ -80,18 +80,21 @@ class Tables(KnownFormat):
             format = found.configure(self, header=UDACITY_HEADER)
         else:
             format = found.configure(self)
-        pictures, guess = list[str](), Guess()
-        for file in choose_samples(found):
+        pictures: list[str] = []
+
+        def look(file: File, thorough: bool) -> Guess:
             columns: Mapping[str, Column] = {}
+            guess = Guess()
             with suppress(DataError):  # which the reader reports
                 columns = format.open(file).columns
-                pictures = [key for key, column in columns.items() if names_pictures(file, column)]
-                guess = guess_division(Sample(columns, found.alone))
+                if thorough:
+                    pictures[:] = [key for key, column in columns.items() if names_pictures(file, column)]
+                guess = guess_division(Sample(columns, found.alone, thorough))
             refuse_unnamed_steps(file, columns)
-            refuse_doubt(guess, file, self.layout, found)
-            if guess.cut is not None or guess.unstack is not None:
-                break
-        return divide(Arrangement(self.title, found.files, format, pictures=pictures), guess)
+            return guess
+
+        guess = guess_dataset(found, self.layout, look)
+        return divide(Arrangement(self.title, found.files, format, pictures=pictures), guess, self.layout, found)
 
     def open(self, file: File) -> Episode:
         with naming(file), file.headers_kept():
