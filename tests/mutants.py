@@ -56,9 +56,9 @@ MUTANTS = {
         "chain/driver.py", "            items.close()\n    else:", "            _inherited.append(items)\n    else:",
     ),
     "no_window_crosses_unless_asked_and_every_start_occurs": (
-        "replay/feed.py", "room >= 0", "room > 0",
+        "replay/step_draws.py", "room >= 0", "room > 0",
     ),
-    "nothing_leaks_across_a_time_limit": ("pipes/n_step.py", " | truncated[: rows - 1])", ")"),
+    "nothing_leaks_across_a_time_limit": ("core/returns.py", "np.flatnonzero(ended)", "np.flatnonzero(terminal[:-1])"),
     "one_chosen_episode_keeps_its_number_and_its_ends": (
         "formats/lerobot/format.py", "[listed.index for listed in chosen]", "range(len(chosen))",
     ),
