@@ -10,6 +10,7 @@ from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.cutting import cut_up, rows_of
 from episodepipes.core.episode import Episode
+from episodepipes.core.inference import declare_roles
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.flat.boundaries import Stretches, read_flags
@@ -83,7 +84,8 @@ class cut(Divider):
             episode = self._reorder(episode, rows)
         said = [key for key in self._lists if isinstance(key, str) and key not in self.each]
         meta = {key: column for key, column in episode.meta_columns.items() if key not in said}
-        return cut_up(replace(episode, meta_columns=meta), bounds, self.each, self.final)
+        schema = declare_roles(declare_roles(episode.schema, "last", self.ends), "first", self.starts)
+        return cut_up(replace(episode, meta_columns=meta, schema=schema), bounds, self.each, self.final)
 
     def _find_episodes(self, episode: Episode) -> tuple[Ints, Ints]:
         """The rows with each episode's together, in the order in which the episodes begin, and the bounds in that."""

@@ -42,7 +42,7 @@ RAISED_FLAGS: tuple[Role, ...] = ("first", "terminal", "last", "truncated", "suc
 """The roles of flags that are false but for an event."""
 
 _TASKS = ("task", "tasks", "instruction", "language_instruction", "natural_language_instruction", "txt")
-_SHORT_FLAGS: Mapping[str, Role] = {"end": "terminal", "trunc": "truncated"}  # DIAMOND's; too vague to cut a file by
+_SHORT_FLAGS: Mapping[str, Role] = {"end": "last", "trunc": "truncated"}  # DIAMOND's; too vague to cut a file by
 _PICTURE_WORDS = {"image", "images", "img", "imgs", "rgb", "pixels", "camera", "cam", "frame", "frames", "video", "pov"}
 _DEPTH_WORDS = {"depth", "depths", "disparity"}
 _VECTOR_WORDS = {"state", "states", "qpos", "qvel", "joint", "joints", "proprio", "points", "keypoints", "tokens"}
@@ -86,6 +86,12 @@ def infer(key: str, declared: Meaning, layout: Layout | None = None) -> Meaning:
 def keys_with_role(schema: Schema, keys: Collection[str], *roles: Role) -> list[str]:
     """The keys that have one of these roles. No file is opened."""
     return [key for key in keys if infer(key, schema[key]).role in roles]
+
+
+def declare_roles(schema: Schema, role: Role, keys: str | Sequence[str] | None) -> Schema:
+    """The schema in which those of the keys that have no role have this one."""
+    listed = [keys] if isinstance(keys, str) else keys or ()
+    return schema.amend({key: Meaning(role=role) for key in listed if infer(key, schema[key]).role is None})
 
 
 def next_keys(schema: Schema, keys: Collection[str]) -> Mapping[str, str]:
