@@ -17,7 +17,7 @@ from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.keys import Keys
 from episodepipes.formats.lmdb.writer import EncodedEpisode, encode_episode, write_database
-from episodepipes.reading.reader import StepReader
+from episodepipes.reading.reader import keep_reader
 from episodepipes.storage.file import Location, resolve
 
 
@@ -85,5 +85,5 @@ class _Encode(Helper, Map[Episode, EncodedEpisode]):
     _name_ = "write_lmdb"
 
     def apply(self, item: Episode, context: Context) -> EncodedEpisode:
-        with StepReader().episode():
+        with keep_reader().episode():
             return encode_episode(expect_episode(item, self), self.keys)

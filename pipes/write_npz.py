@@ -16,7 +16,7 @@ from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
 from episodepipes.formats.npz.exporting import NpzFolder, write_back
 from episodepipes.formats.npz.names import name_file
-from episodepipes.reading.reader import StepReader
+from episodepipes.reading.reader import keep_reader
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import Location, below, place_of, resolve
 from episodepipes.storage.listing import Folder
@@ -78,7 +78,7 @@ class write_npz(Map[Episode, Outcome]):
         owner = self._owners.setdefault(place.url, item.location)  # under locked, they come singly
         if owner != item.location:
             raise DataError(f"{owner} and {item.location} would both be written to {place.url}.")
-        with write_errors(place.url), StepReader().episode():
+        with write_errors(place.url), keep_reader().episode():
             if self.folder is None:
                 trimmed = untrimmed_extent(item) != Extent.of(item)
                 wrote = write_back(item, place, trimmed=trimmed, compress=self.compress)

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
 from episodepipes.base.per_process import PerProcess
+from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array
 from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.cache import MemoryCache
@@ -51,6 +52,12 @@ class StepReader:
         some = part_length(column) if length else 1
         for first in range(0, length, some):
             yield first, column[first : min(first + some, length)]
+
+
+def keep_reader() -> StepReader:
+    """Give the reader that the jobs of this iteration share. Its blocks are let go when the iteration ends."""
+    with Session.current() as session:
+        return session.keep(StepReader, lambda: nullcontext(StepReader()))
 
 
 def part_length(column: Column) -> int:
