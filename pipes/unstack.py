@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from statistics import mode
 from typing import Any
 
@@ -11,9 +12,10 @@ from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Session
 from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Array, Ints, Layout, as_steps
-from episodepipes.core.column import Column, page_length
+from episodepipes.core.column import Column, fill_steps, page_length
+from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import Pieces, rows_of
-from episodepipes.core.encoded import ByteRanges, EncodedColumn, FromColumns
+from episodepipes.core.encoded import ByteRanges, EncodedColumn
 from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
@@ -120,7 +122,7 @@ class unstack(Divider):
 
 
 class Unstacked(EncodedColumn):
-    """The rows of `[N, T, ...]`, end to end."""
+    """The rows of `[N, T, ...]`, end to end. It is no view: a row of the array is a block of T steps."""
 
     cheap_below = np.inf  # the inner column tells of its own decoding
 
@@ -137,7 +139,7 @@ class Unstacked(EncodedColumn):
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
         inner = rows[:: self._width] // self._width
-        self._column._fill_(inner, out.reshape(len(inner), *self._column.step_shape))
+        fill_steps(self._column, inner, out.reshape(len(inner), *self._column.step_shape))
 
 
 def _unstack_lists(episode: Episode, counts: Mapping[str, Ints], lengths: Ints) -> EpisodeTable:
@@ -148,25 +150,25 @@ def _unstack_lists(episode: Episode, counts: Mapping[str, Ints], lengths: Ints) 
         prefix = "" if length_key(parts) else f"{key}/"  # whole steps keep their own keys
         names: dict[str, str | None] = {prefix + part: part for part in parts} or {key: None}
         for name, part in names.items():
-            chained = Chained(episode[key], int(own.sum()), parts, part, f'{episode.location}: "{key}"')
+            chained = _chain_lists(episode[key], int(own.sum()), parts, part, f'{episode.location}: "{key}"')
             columns[name] = chained, own.cumsum() - own, int(own[0] - lengths[0])
     each = {key: episode[key] for key in episode if key not in timed and key not in columns}
     return Pieces(episode, lengths, columns, each).table()
 
 
-class Chained(FromColumns):
+def _chain_lists(column: Column, length: int, parts: list[str], part: str | None, label: str) -> Column:
     """The lists in a column's rows, end to end. If their items are dicts with the keys `parts`, it has one `part`."""
+    chain = partial(_chain_cells, set(parts), part, label)
+    return Computed([column], chain, token=("chained", part), length=length, whole=True, label=label, costly=True)
 
-    def __init__(self, column: Column, length: int, parts: list[str], part: str | None, label: str) -> None:
-        super().__init__(length, identity=(column, part))
-        self._sources, self._parts, self._part, self._label = [column], set(parts), part, label
 
-    def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
-        steps = [step for cell in self._sources[0][:] for step in cell]
-        return as_steps(steps if self._part is None else list(map(self._take_part, steps)))
+def _chain_cells(parts: set[str], part: str | None, label: str, cells: Array) -> Array:
+    steps = [step for cell in cells for step in cell]
+    return as_steps(steps if part is None else [_take_part(parts, part, label, step) for step in steps])
 
-    def _take_part(self, step: Any) -> Any:
-        entries = dict(flattened(step)) if isinstance(step, Mapping) else {}
-        if odd := entries.keys() ^ self._parts:
-            raise DataError(f"{self._label}: only some of its steps have {quoted(sorted(odd))}.")
-        return entries[self._part or ""]
+
+def _take_part(parts: set[str], part: str, label: str, step: Any) -> Any:
+    entries = dict(flattened(step)) if isinstance(step, Mapping) else {}
+    if odd := entries.keys() ^ parts:
+        raise DataError(f"{label}: only some of its steps have {quoted(sorted(odd))}.")
+    return entries[part]

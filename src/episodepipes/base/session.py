@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import Memory
@@ -62,22 +62,21 @@ class Session:
     """
 
     def __init__(self, workspace: Workspace | None = None) -> None:
-        self._workspace_, self._held = workspace, Handles()
-        self._totals_: Totals = defaultdict(float)
-        self._notes_: list[Note] = []
+        self._workspace, self._held = workspace, Handles()
+        self._totals: Totals = defaultdict(float)
 
     @staticmethod
     def current() -> "AbstractContextManager[Session]":
         """The session of the job on this thread, or else a new one, for code that is not given any."""
-        return Session() if (session := _current.get()) is None else nullcontext(session)
+        return Session() if (job := _current.get()) is None else nullcontext(job.session)
 
     @property
     def in_pipe(self) -> bool:
-        return self._workspace_ is not None
+        return self._workspace is not None
 
     def keep(self, key: Hashable, open: Callable[[], AbstractContextManager[T]]) -> T:
         """`with open()`, entered once and left when the iteration ends. All threads of this process share it."""
-        return (self._held if self._workspace_ is None else self._workspace_.handles).get(key, open)
+        return (self._held if self._workspace is None else self._workspace.handles).get(key, open)
 
     def hold(self, key: Hashable, open: Callable[[], AbstractContextManager[T]]) -> T:
         """`with open()`, entered once and left when this job ends. No other thread sees it."""
@@ -89,47 +88,56 @@ class Session:
 
     def count_read(self, size: int) -> None:
         """Add to the pipe's profile the bytes that were read other than through `File.open`."""
-        self._totals_[READ] += size
+        self._totals[READ] += size
 
     def __enter__(self) -> Self:
-        self._outer = _current.set(self)
+        self._outer = _current.set(_Current(self, self._workspace, self._totals, []))
         return self
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._outer)
         self._held.close()
-        if self._workspace_ is not None:
-            self._workspace_.meter.add(self._totals_)
+        if self._workspace is not None:
+            self._workspace.meter.add(self._totals)
 
 
-_current: ContextVar[Session | None] = ContextVar("session", default=None)
+class _Current(NamedTuple):
+    """What the library keeps beside the session that a thread has entered."""
+
+    session: Session
+    workspace: Workspace | None
+    totals: Totals
+    notes: list[Note]
+
+
+_current: ContextVar[_Current | None] = ContextVar("session", default=None)
 
 
 def current_workspace() -> Workspace | None:
     """The workspace of the job on this thread, or None outside a pipe."""
-    return None if (session := _current.get()) is None else session._workspace_
+    return None if (job := _current.get()) is None else job.workspace
 
 
 def count(name: Hashable, amount: float = 1) -> None:
     """Add to the profile of the pipe whose job this thread performs."""
-    if (session := _current.get()) is not None:
-        session._totals_[name] += amount
+    if (job := _current.get()) is not None:
+        job.totals[name] += amount
 
 
 def current_totals() -> Totals:
     """The totals of the job on this thread, for code that has many to add to."""
-    return defaultdict(float) if (session := _current.get()) is None else session._totals_
+    return defaultdict(float) if (job := _current.get()) is None else job.totals
 
 
 def leave_note(token: int, message: Any) -> None:
     """Have the listener of a stage's link get a message when this thread's job is delivered."""
-    if (session := _current.get()) is not None:
-        session._notes_.append((token, message))
+    if (job := _current.get()) is not None:
+        job.notes.append((token, message))
 
 
-def notes_of(session: Session) -> list[Note]:
-    """The notes that a job has left."""
-    return session._notes_
+def current_notes() -> list[Note]:
+    """The notes that the job on this thread has left."""
+    return [] if (job := _current.get()) is None else job.notes
 
 
 def check_stopping() -> None:

@@ -30,6 +30,7 @@ class Placement:
             raise TypeError(f"margin must be a pair (before, after), not {margin!r}.")
         before, after = margin
         at_least(0, margin=min(before, after))
+        self._reader = StepReader()
         self.length, self.steps = length, int(length or 1)
         self.stride = int(stride or self.steps)
         if min_steps > self.steps:
@@ -75,7 +76,7 @@ class Placement:
         """For each window of an episode, the flag or weight that `rule` gives its first real step."""
         if not (count := self.count_windows(len(episode))):
             return np.zeros(0)
-        with StepReader().episode():
+        with self._reader.episode():
             values = as_array(episode[rule][:] if isinstance(rule, str) else rule(episode))
         fits = values.ndim and values.size == len(values) and len(values) - len(episode) in (0, 1)
         if not fits or values.dtype.kind not in "biuf" or not (np.isfinite(values) & (values >= 0)).all():

@@ -5,7 +5,7 @@ import operator
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,36 +41,23 @@ class Column(ABC):
     array([ 4,  9, 16])
     """
 
+    _key_: Hashable
+    """Names the content in a cache."""
+
     _stable_ = False
     """Whether its steps never change and may be read unasked, so that they can be kept."""
 
     def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        self._length_, self._key_ = length, unique_token()
-        self._known_layout_ = Layout(tuple(step_shape), np.dtype(dtype))
+        self.__length, self._key_ = length, unique_token()
+        self.__layout = Layout(tuple(step_shape), np.dtype(dtype))
 
     @abstractmethod
     def read(self, steps: Ints, out: Array) -> None:
         """Fill the C-contiguous `out` with `steps`, which are in range, ascending, distinct and at least one."""
 
-    def _fill_(self, steps: Ints, out: Array) -> None:
-        fill_steps(self, steps, out)
-
-    def _take_(self, steps: Ints) -> Array:
-        return read_steps(self, steps)
-
-    def _base_(self) -> tuple["Column", int]:
-        from episodepipes.core.rows import base_of
-
-        return base_of(self)
-
-    @cached_property
-    def _key_(self) -> Hashable:
-        """Names the content in a cache."""
-        return unique_token()
-
     def _layout_(self, near: int = 0) -> Layout:
         """The layout of a step. A column that must read something to know it reads the step `near`."""
-        return self._known_layout_
+        return self.__layout
 
     def _blocks_(self) -> Blocks | None:
         """The blocks through which the column is read, if it is decoded or cached."""
@@ -102,7 +89,7 @@ class Column(ABC):
         return (len(self), *self.step_shape)
 
     def __len__(self) -> int:
-        return self._length_
+        return self.__length
 
     def __getitem__(self, index: Any) -> Any:
         time, *rest = index if isinstance(index, tuple) else (index,)

@@ -111,7 +111,7 @@ class Computed(AnyOrder):
         return self._length
 
     @property
-    def _key_(self) -> Hashable:
+    def _key_(self) -> Hashable:  # type: ignore[override]
         if self._key is None:
             inputs = [one if isinstance(one, Column) else (one.start, one.stop, one.step) for one in self.inputs]
             self._key = plain((self._token, self._length, inputs, self._uses))

@@ -62,7 +62,7 @@ class EncodedColumn(Column):
         self.__length, self._key_ = length, (type(self).__module__, type(self).__qualname__, plain(identity))
         if (step_shape is None) != (dtype is None):
             raise TypeError("Give both step_shape and dtype, or neither.")
-        self.__layout = None if step_shape is None else Layout(tuple(step_shape), np.dtype(dtype))
+        self.__known = None if step_shape is None else Layout(tuple(step_shape), np.dtype(dtype))
         if unit is not None:
             one_of(("block", "prefix", "step"), unit=unit)
             self.unit = unit
@@ -129,9 +129,9 @@ class EncodedColumn(Column):
         return values
 
     def _layout_(self, near: int = 0) -> Layout:
-        if self.__layout is None:
-            self.__layout = self.layout() or layout_of(self.__decode_sample(max(min(near, len(self) - 1), 0)))
-        return self.__layout
+        if self.__known is None:
+            self.__known = self.layout() or layout_of(self.__decode_sample(max(min(near, len(self) - 1), 0)))
+        return self.__known
 
     def __decode_sample(self, row: int) -> Array:
         """The least that can be decoded at a row while the layout is not known."""
@@ -167,15 +167,6 @@ class EncodedColumn(Column):
             end = self._block_of_(start).stop if self.unit == "block" else start + 16 * page_length(self._layout_())
             yield from self[start : min(end, stop)]
             start = end
-
-
-class FromColumns(EncodedColumn):
-    """One block that is computed from the whole of other columns, its `_sources`."""
-
-    _sources: Sequence[Column] = ()
-
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        return [(column, 0, len(column)) for column in self._sources]
 
 
 def _find_downloads(wanted: Any) -> Needs:

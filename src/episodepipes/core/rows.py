@@ -65,7 +65,7 @@ class Rows(AnyOrder):
         return super().__getitem__(index)
 
     @property
-    def _key_(self) -> Hashable:
+    def _key_(self) -> Hashable:  # type: ignore[override]
         if self._key is None:
             self._key = self.base._key_, _name_index(self.index)
         return self._key

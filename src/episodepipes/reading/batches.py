@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.base.session import Session, Workspace
+from episodepipes.base.session import current_totals
 from episodepipes.core.arrays import Array, Layout, as_array
-from episodepipes.core.blocks.batch import BatchCache, current_cache
-from episodepipes.core.blocks.cache import MemoryCache
-from episodepipes.core.blocks.shared import SharedCache
+from episodepipes.core.blocks.batch import current_cache
 from episodepipes.core.draws import draw
 from episodepipes.core.episode import Episode, keys_under
 from episodepipes.core.field import Field, transforms_of
@@ -115,36 +111,9 @@ class TableKeys:
         return fields
 
 
-class Kept:
-    """What one `collate` keeps in one process, from batch to batch and from epoch to epoch."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._cache = capacity, MemoryCache(capacity)
-        self._tables: WeakKeyDictionary[EpisodeTable | Episode, TableKeys] = WeakKeyDictionary()
-        self.room = 1
-        """How many batches are worth making as one."""
-
-    def keys(self, table: EpisodeTable, recurs: bool) -> TableKeys:
-        if not recurs:
-            return TableKeys(recurs=False)
-        owner = table if table._whole_ is None else table._whole_
-        return self._tables.get(owner) or self._tables.setdefault(owner, TableKeys(recurs=True))
-
-    def reading(self, workspace: Workspace, scattered: bool, turn: Hashable) -> BatchCache:
-        """Worker processes share three quarters of the capacity, and split the rest."""
-        shared = None
-        if (descriptor := workspace.shared) is not None:
-            shared = workspace.handles.get(
-                "shared", lambda: nullcontext(SharedCache(descriptor, self._capacity * 3 // 4))
-            )
-            shared = shared if shared.capacity else None
-        self._cache.capacity = self._capacity // (4 if shared else 1) // max(workspace.processes, 1)
-        return BatchCache(self._cache, shared, scattered, turn)
-
-
 def entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, list[Any]]:
     """Each field and each field's mask, with its value in each of the plan's batches. Records each field's layout."""
-    plan, gathered, totals = request.plan, [], request.session._totals_
+    plan, gathered, totals = request.plan, [], current_totals()
     targets = _targets(fields, keys, request) if fields.goals else {}
     for name, own in fields.by_key.items():
         began, key, listed = perf_counter(), keys.key(name, fields, request), list(own.values())
@@ -201,8 +170,7 @@ def read_every_step(episode: Episode, named: Mapping[str, Field], size: int) -> 
     for first in range(0, len(episode), size):
         steps = np.arange(first, min(first + size, len(episode)))
         plan = ReadPlan(Windows(table, np.zeros_like(steps), steps, None), seeds=draw(0, steps))
-        with Session.current() as session:
-            found = entries(fields, keys, Request(plan, current_cache(), session), {})
+        found = entries(fields, keys, Request(plan, current_cache()), {})
         yield first, {name: as_array(batches[0]) for name, batches in found.items()}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, PipeError, StorageError, printable
 from episodepipes.base.meter import HITS
-from episodepipes.base.session import Session, count
+from episodepipes.base.session import count, current_workspace
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.fetch import fetch
@@ -20,7 +20,6 @@ from episodepipes.core.episode import missing_key
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
 from episodepipes.core.inference import next_keys
-from episodepipes.core.located import Located
 from episodepipes.core.rows import Rows, base_of, locate
 from episodepipes.reading.plan import Cells, ReadPlan, Targets, Wanted
 from episodepipes.reading.resident import Resident, blocks_with
@@ -33,12 +32,12 @@ class Request(NamedTuple):
 
     plan: ReadPlan
     cache: BatchCache
-    session: Session
 
     def allocate(self, lead: tuple[int, ...], layout: Layout, skew: int = 0) -> Array:
         """An array of steps in the worker's pool of memory. A large one starts `skew` bytes after a cache line."""
-        assert self.session._workspace_ is not None
-        return self.session._workspace_.memory.empty((*lead, *layout.shape), layout.dtype, skew)
+        workspace = current_workspace()
+        assert workspace is not None
+        return workspace.memory.empty((*lead, *layout.shape), layout.dtype, skew)
 
 
 class Read(NamedTuple):
@@ -63,15 +62,13 @@ class ViewOfArray(NamedTuple):
         base = column
         while isinstance(base, Rows):
             base = base.base
-        return cls(column, column._layout_()) if isinstance(base, ArrayColumn | Located) else None
+        return cls(column, column._layout_()) if isinstance(base, ArrayColumn) else None
 
     def locate(self, steps: Ints) -> tuple[Array, Ints]:
         """The array, and each step's row in it; or a further axis of rows, which together make the step."""
         column = self.column
         while isinstance(column, Rows):
             steps, column = column.rows_at(steps), column.base
-        if isinstance(column, Located):
-            return column.locate(steps)
         assert isinstance(column, ArrayColumn)
         return column.array, steps
 

@@ -30,7 +30,8 @@ def take_cells(
         out = request.allocate(cells.rows.shape, layout)
         line = out.reshape(places.size, *source.shape[1:])
         if live and out.nbytes >= 2 * _A_THREAD:
-            _take_on_threads(source, places.ravel(), line, request.session)
+            with Session.current() as session:
+                _take_on_threads(source, places.ravel(), line, session)
         else:
             source.take(places.ravel(), 0, line, "clip")
     pad(out, cells)

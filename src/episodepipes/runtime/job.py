@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from episodepipes.base.session import Note, Session, Workspace, notes_of
+from episodepipes.base.session import Note, Session, Workspace, current_notes
 
 METER = -1  # in place of the token of a link
 
@@ -14,12 +14,12 @@ Outcome = tuple[Any, Sequence[Note]]
 
 
 class Merger(Protocol):
-    """A stage that can do several of its jobs in one go."""
+    """Does several jobs of one stage in one go."""
 
-    def _room_(self) -> int:
+    def room(self) -> int:
         """How many jobs are worth doing at once, at present."""
 
-    def _merged_(self, jobs: list[Any]) -> list[Any]:
+    def merge(self, jobs: list[Any]) -> list[Any]:
         """The values of one or more of the jobs, from the first on."""
 
 
@@ -69,8 +69,8 @@ def _force_each(items: list[Any]) -> list[Any]:
 
 def perform(item: Any, workspace: Workspace) -> Outcome:
     """Work out an item's value, in a session of its own."""
-    with Session(workspace) as session:
-        return force(item), notes_of(session)
+    with Session(workspace):
+        return force(item), current_notes()
 
 
 def perform_in_worker(item: Any, workspace: Workspace) -> Outcome:
@@ -89,7 +89,7 @@ def innermost_job(item: Any) -> Any:
 def count_mergeable(item: Any) -> int:
     """How many items, from this one on, are worth doing together."""
     merger = innermost_job(item).merger if type(item) is Job else None
-    return 1 if merger is None else merger._room_()
+    return 1 if merger is None else merger.room()
 
 
 def perform_bundle(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Generator[Outcome, None, None]:
@@ -101,7 +101,7 @@ def perform_bundle(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Gene
             yield perform(left.popleft())
             continue
         try:
-            values, notes = perform(Job(firsts[0].merger._merged_, firsts))
+            values, notes = perform(Job(firsts[0].merger.merge, firsts))
         except Exception:  # one by one, it comes again from the job that is at fault
             break
         values.reverse()

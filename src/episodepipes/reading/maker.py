@@ -1,0 +1,226 @@
+"""Making batches from windows, one or several at once: all of `collate` that knows no chain."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from episodepipes.base.errors import DataError, quoted
+from episodepipes.base.per_process import PerProcess
+from episodepipes.base.session import Workspace, current_workspace, leave_note
+from episodepipes.core.blocks.batch import BatchCache
+from episodepipes.core.blocks.cache import MemoryCache
+from episodepipes.core.blocks.shared import SharedCache
+from episodepipes.core.draws import Bits
+from episodepipes.core.episode import Episode
+from episodepipes.core.field import Field, reach_of
+from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Windows
+from episodepipes.reading.ahead import planned_on_miss
+from episodepipes.reading.batches import (
+    Fields,
+    Layouts,
+    TableKeys,
+    entries,
+    entries_with_beginnings,
+    squeezed,
+    tensors,
+)
+from episodepipes.reading.key import Request
+from episodepipes.reading.plan import ReadPlan
+from episodepipes.reading.review import Findings
+
+Batch = dict[str, Any]
+GivenFields = Sequence[str | Field] | Mapping[str, str | Field]
+
+_MOST_MERGED, _MERGED_BYTES, _MERGED_SECONDS = 64, 8 * 2**20, 0.02  # of the batches that are made as one
+_KEY_SECONDS = 1e-4  # more for each key, whose own cost is the same for any number of batches
+_OWN_BYTES = 17  # of a step's mask and id
+_SHARED_PART = 3 / 4  # of the cache, which worker processes have in common; they split the rest
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """The arguments of `collate` that say what a batch holds beside its fields, and how it is read."""
+
+    mask: str | None
+    segment_id: str | None
+    source: str | None
+    time_first: bool
+    nested: bool
+    cache_bytes: int
+    max_errors: int
+
+
+class Task(NamedTuple):
+    """The windows of `batches` equal batches, one after another, and where in a pipe they are."""
+
+    windows: Windows
+    batches: int
+    seeds: Bits | None
+    """Each window's, if goals are drawn."""
+    recurs: bool
+    """Whether later batches will have the same table."""
+    scattered: bool
+    inline: bool
+    link: int
+    epoch: int
+    pass_: int
+
+
+class _Filled(NamedTuple):
+    plan: ReadPlan
+    entries: dict[str, list[Any]]
+    """Each entry's value in each of the plan's batches."""
+    layouts: Layouts
+
+
+class _Kept:
+    """What one `collate` keeps in one process, from batch to batch and from epoch to epoch."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._memory = capacity, MemoryCache(capacity)
+        self._tables: WeakKeyDictionary[EpisodeTable | Episode, TableKeys] = WeakKeyDictionary()
+        self.room = 1
+
+    def keys(self, table: EpisodeTable, recurs: bool) -> TableKeys:
+        if not recurs:
+            return TableKeys(recurs=False)
+        owner = table if table._whole_ is None else table._whole_
+        return self._tables.get(owner) or self._tables.setdefault(owner, TableKeys(recurs=True))
+
+    def cache(self, workspace: Workspace, scattered: bool, turn: Hashable) -> BatchCache:
+        shared, own = None, self._capacity
+        if (descriptor := workspace.shared) is not None:
+            size = int(own * _SHARED_PART)
+            if (opened := workspace.handles.get("shared", lambda: nullcontext(SharedCache(descriptor, size)))).capacity:
+                shared, own = opened, own - size
+        self._memory.capacity = own // max(workspace.processes, 1)
+        return BatchCache(self._memory, shared, scattered, turn)
+
+
+class BatchMaker:
+    """One `collate`'s fields, checked, and its cache. Without any fields, a batch has every per-step key."""
+
+    def __init__(self, fields: GivenFields | None, options: BatchOptions) -> None:
+        self.options = options
+        self.fields = None if fields is None else Fields(self._name_fields(fields))
+        given = self.fields.named.values() if self.fields else ()
+        self.reach = max([0, *(-reach_of(field)[0] for field in given)])
+        """How many steps before a window are read."""
+        self.other_goals = any(field.goal and field.goal.other for field in given)
+        """Whether a goal is drawn from other episodes."""
+        self._has_mask = options.mask is not None or any(field.mask for field in given)
+        if options.max_errors and not self._has_mask:
+            raise ValueError("max_errors masks failed rows, so the batch needs a mask.")
+        self._checked: Fields | None = None
+        self.release()
+
+    def release(self) -> None:
+        """Give up the cache."""
+        self._kept = PerProcess(partial(_Kept, self.options.cache_bytes))
+
+    def room(self) -> int:
+        """How many batches are worth making as one, going by the last."""
+        return self._kept.get().room
+
+    def _name_fields(self, fields: GivenFields) -> dict[str, Field]:
+        options, listed = self.options, fields.values() if isinstance(fields, Mapping) else fields
+        if isinstance(fields, str | Field) or not all(isinstance(field, str | Field) for field in listed):
+            raise TypeError("fields must be a list of keys or Fields, or a mapping from names to them.")
+        made = [Field(field) if isinstance(field, str) else field for field in listed]
+        names = list(fields) if isinstance(fields, Mapping) else [field.key for field in made]
+        further = [name for field in made for name in (field.mask, field.distance)]
+        taken = [name for name in (*names, *further, options.mask, options.segment_id) if name is not None]
+        groups = {name[:cut] for name in taken for cut, letter in enumerate(name) if letter == "/" and options.nested}
+        if clashes := [name for name, count in Counter(taken).items() if count > 1 or name in groups]:
+            raise ValueError(
+                f"The batch would have two entries named {quoted(clashes)}; name the fields with a mapping, "
+                "or rename collate's own with mask= and segment_id=."
+            )
+        return dict(zip(names, made, strict=True))
+
+    def make(self, task: Task) -> list[Batch]:
+        """Make a task's batches as one, and cut them apart."""
+        began, kept, workspace = perf_counter(), self._kept.get(), current_workspace()
+        assert workspace is not None
+        keys = kept.keys(task.windows.table, task.recurs)
+        cache = kept.cache(workspace, task.scattered, turn=(task.epoch, task.pass_))
+        with cache.active(), planned_on_miss(self.fields, task.windows, workspace):
+            plan = ReadPlan(task.windows, task.batches, self.options.time_first, task.seeds)
+            (plan, found, layouts), failures = self._fill_or_mask(partial(self._fill, keys, cache), plan)
+        location = plan.episode(plan.lead).location if plan.all_live or plan.live.any() else None
+        decoded: list[Hashable] = [(os.getpid(), block) for block in cache.decoded]
+        leave_note(task.link, Findings(location, layouts, failures, task.pass_, decoded))
+        # Reading ahead must not show: a user's column or transform is called for one batch at a time.
+        shows = (
+            not task.recurs or (self.fields and self.fields.transforms) or not keys.stable(in_memory=not task.inline)
+        )
+        kept.room = 1 if shows or failures else self._count_mergeable(plan, layouts, perf_counter() - began)
+        batches = [{name: values[batch] for name, values in found.items()} for batch in range(task.batches)]
+        return list(map(_nest_entries, batches)) if self.options.nested else batches
+
+    def _count_mergeable(self, plan: ReadPlan, layouts: Layouts, seconds: float) -> int:
+        """How many batches like these are worth making as one. Their blocks must fit the cache together."""
+        step = _OWN_BYTES + sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in layouts.values())
+        most = min(_MERGED_BYTES, self.options.cache_bytes / 8 or _MERGED_BYTES)
+        longest = _MERGED_SECONDS + _KEY_SECONDS * len(layouts)
+        share = max(len(plan.windows) * plan.width * step / most, seconds / longest) / plan.batches
+        return max(int(1 / max(share, 1 / _MOST_MERGED)), 1)
+
+    def _fill_or_mask(self, fill: Callable[[ReadPlan], _Filled], plan: ReadPlan) -> tuple[_Filled, list[DataError]]:
+        """If a batch fails and that is allowed, it is filled with those rows masked that fail on their own."""
+        try:
+            return fill(plan), []
+        except DataError:
+            if not self.options.max_errors or plan.batches > 1:
+                raise
+        windows, seeds, masked, failures = plan.windows, plan.seeds, ~plan.live, []
+        for row in np.flatnonzero(plan.live).tolist():
+            try:
+                fill(ReadPlan(windows[row : row + 1], seeds=None if seeds is None else seeds[row : row + 1]))
+            except DataError as error:
+                failures.append(error)
+                masked[row] = True
+        return fill(ReadPlan(replace(windows, masked=masked), 1, plan.time_first, seeds)), failures
+
+    def _fill(self, keys: TableKeys, cache: BatchCache, plan: ReadPlan) -> _Filled:
+        options = self.options
+        if not self._has_mask and not plan.all_live:
+            raise ValueError('shard("pad") and consecutive() add masked rows, so the batch needs a mask.')
+        if self.fields is not None:
+            fields = keys.resolved(self.fields, plan)
+        elif (fields := keys.common(plan)) is not self._checked:
+            self._name_fields(fields.named)  # refuses a key that is named like the mask
+            self._checked = fields
+        layouts: Layouts = {}
+        make = entries if plan.windows.fresh is None else entries_with_beginnings
+        found = make(fields, keys, Request(plan, cache), layouts)
+        if options.mask is not None:
+            found[options.mask] = tensors(squeezed(plan, plan.mask()))
+        if options.segment_id is not None:
+            found[options.segment_id] = tensors(plan.ids())
+        if options.source is not None and (sources := plan.sources()) is not None:
+            if options.source in found:
+                raise ValueError(f'The batch would have two entries named "{options.source}"; rename one with source=.')
+            found[options.source] = tensors(sources)
+        return _Filled(plan, found, layouts)
+
+
+def _nest_entries(batch: Batch) -> Batch:
+    tree: Batch = {}
+    for name, value in batch.items():
+        *groups, leaf = name.split("/")
+        branch = tree
+        for group in groups:
+            branch = branch.setdefault(group, {})
+        branch[leaf] = value
+    return tree
