@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any, Protocol
 
-from episodepipes.runtime.job import Outcome, Submitted
+from episodepipes.runtime.job import JobResult, Submitted
 
 
 class WorkerPool(Protocol):
@@ -29,7 +29,7 @@ class WorkerPool(Protocol):
 
 def map_in_order(
     jobs: Iterator[Any], pool: WorkerPool, size_bundle: Callable[[Any], int], interrupt: Callable[[], None]
-) -> Generator[Outcome, None, None]:
+) -> Generator[JobResult, None, None]:
     """Give each job's outcome in turn. An error in making or sending a job waits for the jobs before it."""
     pending: deque[Submitted] = deque()
     failure: Exception | None = None

@@ -9,7 +9,7 @@ from episodepipes.base.session import Note, Session, Workspace, current_notes
 
 METER = -1  # in place of the token of a link
 
-Outcome = tuple[Any, Sequence[Note]]
+JobResult = tuple[Any, Sequence[Note]]
 """A job's value, and the notes that its stages left."""
 
 
@@ -40,7 +40,7 @@ class Job(NamedTuple):
 class Submitted(NamedTuple):
     """A bundle of jobs that workers have been given."""
 
-    outcomes: Callable[[], Iterator[Outcome]]
+    outcomes: Callable[[], Iterator[JobResult]]
     """Waits for the jobs, and raises a job's error in its turn."""
     cancel: Callable[[], bool]
     """Says whether the jobs will be left undone. Otherwise `outcomes` must still be called."""
@@ -67,13 +67,13 @@ def _force_each(items: list[Any]) -> list[Any]:
     return [force(item) for item in items]
 
 
-def perform(item: Any, workspace: Workspace) -> Outcome:
+def perform(item: Any, workspace: Workspace) -> JobResult:
     """Work out an item's value, in a session of its own."""
     with Session(workspace):
         return force(item), current_notes()
 
 
-def perform_in_worker(item: Any, workspace: Workspace) -> Outcome:
+def perform_in_worker(item: Any, workspace: Workspace) -> JobResult:
     """`perform`, in another process than the consumer's, to which the meter's totals go as a note."""
     value, notes = perform(item, workspace)
     return value, [(METER, dict(workspace.meter.totals(clear=True))), *notes]
@@ -92,7 +92,7 @@ def count_mergeable(item: Any) -> int:
     return 1 if merger is None else merger.room()
 
 
-def perform_bundle(bundle: list[Any], perform: Callable[[Any], Outcome]) -> Generator[Outcome, None, None]:
+def perform_bundle(bundle: list[Any], perform: Callable[[Any], JobResult]) -> Generator[JobResult, None, None]:
     """Give the outcomes of consecutive items. Jobs that can be merged are done at once, and all others in turn."""
     left = deque(bundle)
     while left:
@@ -120,5 +120,5 @@ def _replace_innermost(job: Job, value: Any) -> Any:
     return job._replace(item=_replace_innermost(job.item, value)) if type(job.item) is Job else value
 
 
-def _add_notes(earlier: Sequence[Note], value: Any, notes: Sequence[Note]) -> Outcome:
+def _add_notes(earlier: Sequence[Note], value: Any, notes: Sequence[Note]) -> JobResult:
     return value, [*earlier, *notes]

@@ -20,7 +20,7 @@ from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import leases
 from episodepipes.core.blocks.shared import file_in_memory
 from episodepipes.libraries import import_lock
-from episodepipes.runtime.job import Outcome, Submitted
+from episodepipes.runtime.job import JobResult, Submitted
 from episodepipes.runtime.orders import KnownObjects, SentObjects
 from episodepipes.runtime.transport import PackedError, PackedResult, Receiver
 from episodepipes.runtime.worker_process import WorkerSetup, serve
@@ -78,7 +78,7 @@ class Processes:
         worker.send(serial, jobs)
         return Submitted(partial(self._await_outcomes, worker, serial), lambda: False)
 
-    def _await_outcomes(self, worker: "_WorkerHandle", serial: int) -> Iterator[Outcome]:
+    def _await_outcomes(self, worker: "_WorkerHandle", serial: int) -> Iterator[JobResult]:
         messages = deque(worker.answer(serial))
         self._fit_bundle(messages)
         try:

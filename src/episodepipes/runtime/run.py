@@ -14,7 +14,7 @@ from episodepipes.base.meter import Meter
 from episodepipes.base.session import Note, Workspace
 from episodepipes.runtime.bundles import WorkerPool, map_in_order, take_bundle
 from episodepipes.runtime.executors import BorrowedExecutor
-from episodepipes.runtime.job import METER, Job, Outcome, count_mergeable, perform, perform_bundle
+from episodepipes.runtime.job import METER, Job, JobResult, count_mergeable, perform, perform_bundle
 from episodepipes.runtime.lookahead import Lookahead, look_ahead
 from episodepipes.runtime.processes import Processes
 from episodepipes.runtime.threads import Threads
@@ -94,7 +94,7 @@ class Run:
                 if failure is not None and not isinstance(failure, StopIteration):
                     raise failure
 
-    def _unwrap_outcomes(self, outcomes: Generator[Outcome, None, None]) -> Generator[Any, None, None]:
+    def _unwrap_outcomes(self, outcomes: Generator[JobResult, None, None]) -> Generator[Any, None, None]:
         with closing(outcomes):
             while (outcome := self.meter.timed(None, next, outcomes, None)) is not None:
                 yield self._report_notes(*outcome)

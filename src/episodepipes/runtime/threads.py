@@ -10,7 +10,7 @@ from typing import Any
 from episodepipes.base.meter import CPU, JOBS
 from episodepipes.base.session import Workspace
 from episodepipes.base.thread_pool import Task, ThreadPool
-from episodepipes.runtime.job import Job, Outcome, Submitted, count_mergeable, perform, perform_bundle
+from episodepipes.runtime.job import Job, JobResult, Submitted, count_mergeable, perform, perform_bundle
 
 _LIGHT = 16  # jobs that merge into one, from which each costs less than the GIL does in handing it over
 
@@ -32,11 +32,11 @@ class Threads:
         outcomes = perform_bundle(jobs, partial(perform, workspace=self._workspace))
         if self._by_default and len(jobs) >= _LIGHT and type(jobs[0].item) is not Job:
             return Submitted(lambda: outcomes, lambda: True)
-        done: deque[Outcome] = deque()
+        done: deque[JobResult] = deque()
         task = self._pool.submit(self._perform, outcomes, done)
         return Submitted(partial(_await_outcomes, task, done), task.cancel)
 
-    def _perform(self, outcomes: Iterator[Outcome], done: deque[Outcome]) -> None:
+    def _perform(self, outcomes: Iterator[JobResult], done: deque[JobResult]) -> None:
         """Perform a bundle. Of its time, most that is not spent on a CPU is spent waiting for the GIL."""
         began, used = perf_counter(), thread_time()
         done.extend(outcomes)
@@ -50,7 +50,7 @@ class Threads:
             self._pool.close()
 
 
-def _await_outcomes(task: Task[None] | Future[None], done: deque[Outcome]) -> Iterator[Outcome]:
+def _await_outcomes(task: Task[None] | Future[None], done: deque[JobResult]) -> Iterator[JobResult]:
     task.exception()
     while done:
         yield done.popleft()
