@@ -13,6 +13,7 @@ from episodepipes.chain.link import Helper
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.traits import Traits
+from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.keys import Keys
@@ -72,8 +73,16 @@ class write_lmdb(Stream[Episode, Outcome]):
     def run(self, items: Iterator[Any], context: Context) -> Iterator[Outcome]:
         path = os.path.join(self._folder, "data.mdb")
         with SlowProgress("Writing", None, "episode") as progress:
-            write_database(path, progress.over(items), self._keys, self.overwrite)
+            write_database(path, progress.over(_refuse_conflicts(items)), self._keys, self.overwrite)
         yield Outcome("written", path)
+
+
+def _refuse_conflicts(episodes: Iterator[EncodedEpisode]) -> Iterator[EncodedEpisode]:
+    """The database will not say what its keys hold, so all episodes must agree on that."""
+    conflicts = ConflictCheck()
+    for episode in episodes:
+        conflicts.check(episode.schema, episode.values, episode.location)
+        yield episode
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.sieve import Sieve, Skip
 from episodepipes.chain.traits import Traits
+from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
 from episodepipes.formats.npz.exporting import NpzFolder, write_back
@@ -102,9 +103,10 @@ class _OneEach(Helper, Sieve):
         return replace(traits, balanced=upstream.balanced, endless=upstream.endless, steady=upstream.steady)
 
     def _sift(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
-        owners: dict[str, str] = {}
+        owners, conflicts = dict[str, str](), ConflictCheck()
         for position, episode in enumerate(items):
             if (path := self.find_target(episode).url) in owners:
                 raise DataError(f"{owners[path]} and {episode.location} would both be written to {path}.")
             owners[path] = episode.location
+            conflicts.check(episode.schema, episode, episode.location)  # the files will not say what they hold
             yield position, episode

@@ -12,7 +12,7 @@ from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import next_keys
 from episodepipes.core.renaming import add_columns
-from episodepipes.core.schema import Meaning, Schema, find_conflict
+from episodepipes.core.schema import UNKNOWN, Meaning, Schema, find_conflict
 
 
 class Aligner:
@@ -79,18 +79,21 @@ def _reorder_meaning(meaning: Meaning, order: tuple[int, ...]) -> Meaning:
 
 
 class ConflictCheck:
-    """Refuses episodes whose keys differ in unit or in the order of their names, where one schema or none is kept."""
+    """Refuses episodes whose keys differ in unit or in the order of their names, where their steps are put together."""
 
     def __init__(self) -> None:
-        self._first: dict[str, tuple[Meaning, str]] = {}
-        self._passed: Schema | None = None
+        self._met: dict[str, dict[Meaning, str]] = {}
+        self._passed: set[Schema] = set()
 
-    def check(self, episode: Episode) -> None:
-        if episode.schema is self._passed:
+    def check(self, schema: Schema, keys: Iterable[str], location: str) -> None:
+        """`keys` must be the same for all episodes that share a schema."""
+        if schema in self._passed:
             return
-        for key, meaning in episode.schema.meanings.items():
-            if key in episode and (meaning.names or meaning.unit):
-                first, location = self._first.setdefault(key, (meaning, episode.location))
-                if conflict := find_conflict(key, meaning, first):
-                    raise DataError(f"{episode.location}, unlike {location}: {conflict}")
-        self._passed = episode.schema
+        for key in keys:
+            if (meaning := schema[key]).names or meaning.unit:
+                met = self._met.setdefault(key, {})
+                for other, elsewhere in list(met.items()):
+                    if conflict := find_conflict(key, meaning, other):
+                        raise DataError(f"{location}, unlike {elsewhere}: {conflict}")
+                met.setdefault(replace(UNKNOWN, names=meaning.names, unit=meaning.unit, scale=meaning.scale), location)
+        self._passed.add(schema)

@@ -15,6 +15,7 @@ from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column, Needs, fill_steps
+from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.rows import INDEX, Rows
@@ -57,7 +58,7 @@ def join_episodes(episodes: Sequence[Episode], shifted: Shifted) -> Episode:
         raise DataError("No step reached concat: the stages before it left none.")
     conflicts = ConflictCheck()
     for episode in episodes:
-        conflicts.check(episode)
+        conflicts.check(episode.schema, episode, episode.location)
         if episode.keys() != episodes[0].keys():
             raise DataError(
                 f"{episode.location} has {quoted(episode)}, but {episodes[0].location} has "
@@ -94,8 +95,9 @@ class EndToEnd(Column):
     """One key of many episodes, end to end, with 1 or 0 `final_rows` of each."""
 
     def __init__(self, episodes: Sequence[Episode], key: str, final_rows: int) -> None:
-        for episode in episodes:
-            if len(episode[key]) < len(episode) + final_rows:
+        self._columns = [with_final_row(episode, key) if final_rows else episode[key] for episode in episodes]
+        for episode, column in zip(episodes, self._columns, strict=True):
+            if len(column) < len(episode) + final_rows:
                 raise DataError(f'{episode.location}: "{key}" has no final row, so its last step has no next value.')
         self._episodes, self._name = episodes, key
         self._bounds = np.cumsum([0, *(len(episode) + final_rows for episode in episodes)])
@@ -105,12 +107,12 @@ class EndToEnd(Column):
         return int(self._bounds[-1])
 
     def _layout_(self, near: int = 0) -> Layout:
-        return self._episodes[0][self._name]._layout_()
+        return self._columns[0]._layout_()
 
     def _block_of_(self, step: int) -> range:
         owner = int(self._bounds.searchsorted(step, "right")) - 1
         first, stop = self._bounds[owner : owner + 2].tolist()
-        block = self._episodes[owner][self._name]._block_of_(step - first)
+        block = self._columns[owner]._block_of_(step - first)
         return range(first + block.start, min(first + block.stop, stop))
 
     def _needs_(self, start: int, stop: int) -> Needs:
@@ -118,14 +120,14 @@ class EndToEnd(Column):
         downloads = []
         for owner in range(first, last + 1):
             begin, end = self._bounds[owner : owner + 2].tolist()
-            downloads += self._episodes[owner][self._name]._needs_(max(start - begin, 0), min(stop, end) - begin)[0]
+            downloads += self._columns[owner]._needs_(max(start - begin, 0), min(stop, end) - begin)[0]
         return downloads, False
 
     def read(self, steps: Ints, out: Array) -> None:
         owners, model = self._bounds.searchsorted(steps, "right") - 1, self._episodes[0]
         for owner in np.unique(owners).tolist():
             begin, end = owners.searchsorted([owner, owner + 1])
-            column, own = self._episodes[owner][self._name], steps[begin:end] - self._bounds[owner]
+            column, own = self._columns[owner], steps[begin:end] - self._bounds[owner]
             if column._layout_() == (out.shape[1:], out.dtype):
                 fill_steps(column, own, out[begin:end])
             elif out.dtype.kind in "SU":

@@ -65,10 +65,10 @@ class Codec:
         self._steps = [_NAMED[step][0] if isinstance(step, str) else step for step in steps]
         self.token = uuid.uuid4().hex if any(map(callable, steps)) else repr(steps)
         """The same for two codecs only if they decode alike."""
-        self._image = steps[-1:] == ["jpeg"]
-        if self._image:
+        self.is_jpeg = steps[-1:] == ["jpeg"]
+        if self.is_jpeg:
             self._steps.pop()
-        self.costly = self._image or any(map(callable, steps))
+        self.costly = self.is_jpeg or any(map(callable, steps))
         """Whether a value may be too slow to decode unasked."""
 
     def encode(self, value: Any) -> bytes:
@@ -84,11 +84,11 @@ class Codec:
 
     def decode(self, data: bytes) -> Array:
         value = self._unwrapped(data)
-        step = decode_jpeg(value) if self._image else as_step(value)
+        step = decode_jpeg(value) if self.is_jpeg else as_step(value)
         return step.astype(step.dtype.newbyteorder("=") if step.dtype.kind not in "SU" else object)
 
     def layout(self, data: bytes) -> Layout:
-        if self._image:
+        if self.is_jpeg:
             return Layout(jpeg_shape(self._unwrapped(data)), np.dtype(np.uint8))
         step = self.decode(data)
         return Layout(step.shape, step.dtype)
@@ -97,7 +97,7 @@ class Codec:
         """`decode_into` for many values in one go. False where there is no such way."""
         if self._steps != [pickles.loads]:
             return False
-        if not self._image:
+        if not self.is_jpeg:
             return stack_vectors(values, out)
         jpegs = list(map(vector, values))
         with suppress(DataError):  # the caller then goes value by value, and so can name the key
@@ -107,7 +107,7 @@ class Codec:
     def decode_into(self, data: bytes, out: Array) -> None:
         """`decode`, into the array of one step, whose shape it must have and whose dtype must hold it."""
         value = self._unwrapped(data)
-        if self._image:
+        if self.is_jpeg:
             value = decode_jpeg(value, out)
         elif type(value) is not np.ndarray:
             value = as_step(value)

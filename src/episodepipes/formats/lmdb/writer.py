@@ -12,6 +12,7 @@ from episodepipes.extending import (
     Episode,
     MissingKeyError,
     PipeError,
+    Schema,
     StorageError,
     quoted,
     replacing,
@@ -27,12 +28,15 @@ class EncodedEpisode(NamedTuple):
     length: int
     values: dict[str, list[bytes]]
     """For each name, the value of each step, or the one value of its meta."""
+    schema: Schema
+    location: str
 
 
 def encode_episode(episode: Episode, keys: Keys) -> EncodedEpisode:
     if not len(episode):
         raise DataError(f"{episode.location}: has no steps, so nothing would show it; filter() it out.")
-    return EncodedEpisode(len(episode), {name: _encode_key(episode, name, keys) for name in keys.templates})
+    values = {name: _encode_key(episode, name, keys) for name in keys.templates}
+    return EncodedEpisode(len(episode), values, Schema.of(episode.schema.meanings), episode.location)
 
 
 def _encode_key(episode: Episode, name: str, keys: Keys) -> list[bytes]:
@@ -44,6 +48,11 @@ def _encode_key(episode: Episode, name: str, keys: Keys) -> list[bytes]:
     column = episode[name] if name in episode else episode.meta_columns[name]
     if name in episode and len(column) > len(episode) and not keys.nested:
         raise DataError(f'{episode.location}: "{name}" has a final row, which needs {{episode}} in the templates.')
+    if keys.codecs[name].is_jpeg and episode.meaning(name).kind == "depth":
+        raise DataError(
+            f'{episode.location}: "{name}" is depth, which JPEG would spoil. Give it another codec, or, if it is a '
+            f'picture, add ep.declare("{name}", kind="picture").'
+        )
     try:
         return [keys.codecs[name].encode(value) for value in column]
     except PipeError:
