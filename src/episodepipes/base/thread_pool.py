@@ -16,7 +16,7 @@ from episodepipes.base.errors import WorkerError
 T = TypeVar("T")
 
 
-class Task(Generic[T]):
+class PendingCall(Generic[T]):
     """A call that is made once, unless it is cancelled first. It is used as a `Future` is."""
 
     _value: T
@@ -65,12 +65,12 @@ class ThreadPool(AbstractContextManager["ThreadPool"]):
 
     def __init__(self, count: int, name: str) -> None:
         self._count, self._name = count, name
-        self._tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[PendingCall[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock, self._closed = threading.Lock(), False
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
-        task = Task(partial(function, *arguments))
+    def submit(self, function: Callable[..., T], *arguments: Any) -> PendingCall[T]:
+        task = PendingCall(partial(function, *arguments))
         with self._lock:
             if self._closed:
                 task.cancel()

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from episodepipes.base.session import Workspace
-from episodepipes.base.thread_pool import Task
+from episodepipes.base.thread_pool import PendingCall
 from episodepipes.core.arrays import Array
 from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
@@ -73,7 +73,7 @@ class ReadAhead:
 @contextmanager
 def planned_on_miss(fields: Fields | None, windows: Windows, workspace: Workspace) -> Iterator[None]:
     """Nothing has looked ahead at a batch on another machine, in a DataLoader, or after a Map of windows."""
-    plans: list[Task[int]] = []
+    plans: list[PendingCall[int]] = []
     token = on_miss.set(
         lambda: plans.append(Downloader.of(workspace).plan(ReadAhead(fields, workspace).request, windows))
     )

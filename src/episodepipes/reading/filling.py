@@ -30,7 +30,7 @@ class FillJob(NamedTuple):
     column: OnDisk
 
 
-class Filled(NamedTuple):
+class FillResult(NamedTuple):
     """What became of a job."""
 
     status: Literal["written", "skipped", "busy", "failed"]
@@ -43,7 +43,7 @@ class _FillStretch(NamedTuple):
     pieces: list[range]
 
 
-def fill(jobs: list[FillJob], progress: bool) -> Iterator[Filled]:
+def fill(jobs: list[FillJob], progress: bool) -> Iterator[FillResult]:
     """Store the pieces that the jobs' columns lack, and say what became of each job."""
     errors: dict[int, DataError] = {}
     busy: set[int] = set()
@@ -58,11 +58,11 @@ def fill(jobs: list[FillJob], progress: bool) -> Iterator[Filled]:
     for job, pieces in zip(jobs, missing, strict=True):
         name = f'{job.location}: "{job.key}"'
         if id(job) in errors:
-            yield Filled("failed", name, errors[id(job)])
+            yield FillResult("failed", name, errors[id(job)])
         elif id(job) in busy:
-            yield Filled("busy", name)
+            yield FillResult("busy", name)
         else:
-            yield Filled("written" if pieces else "skipped", name)
+            yield FillResult("written" if pieces else "skipped", name)
 
 
 def _find_missing(column: OnDisk) -> list[range]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from episodepipes.base.meter import CPU, JOBS
 from episodepipes.base.session import Workspace
-from episodepipes.base.thread_pool import Task, ThreadPool
+from episodepipes.base.thread_pool import PendingCall, ThreadPool
 from episodepipes.runtime.job import Job, JobResult, Submitted, count_mergeable, perform, perform_bundle
 
 _LIGHT = 16  # jobs that merge into one, from which each costs less than the GIL does in handing it over
@@ -50,7 +50,7 @@ class Threads:
             self._pool.close()
 
 
-def _await_outcomes(task: Task[None] | Future[None], done: deque[JobResult]) -> Iterator[JobResult]:
+def _await_outcomes(task: PendingCall[None] | Future[None], done: deque[JobResult]) -> Iterator[JobResult]:
     task.exception()
     while done:
         yield done.popleft()

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from episodepipes.base.session import Session, Workspace, current_workspace
-from episodepipes.base.thread_pool import Task, ThreadPool
+from episodepipes.base.thread_pool import PendingCall, ThreadPool
 from episodepipes.storage.disk_cache import disk_cache
 from episodepipes.storage.file import File, blocks_on_disk
 from episodepipes.storage.remote.chunks import BLOCK, PER_CHUNK, blocks_of
@@ -42,11 +42,11 @@ class Downloader(AbstractContextManager["Downloader"]):
     def of(cls, workspace: Workspace) -> "Downloader":
         return workspace.handles.get("fetcher", lambda: cls(workspace))
 
-    def submit(self, function: Callable[[Any], Any], item: Any) -> Task[Any]:
+    def submit(self, function: Callable[[Any], Any], item: Any) -> PendingCall[Any]:
         """Start any work that waits on a store."""
         return self._threads.submit(self._call, function, item)
 
-    def plan(self, function: Callable[[Any], Any], item: Any) -> Task[Any]:
+    def plan(self, function: Callable[[Any], Any], item: Any) -> PendingCall[Any]:
         """`submit`, for work that requests downloads, and may wait for some of them."""
         return self._planning.submit(self._call, function, item)
 

@@ -29,7 +29,7 @@ def guess_flat(sample: Sample) -> Guess:
     """Go by a list of boundaries, or else by what the steps show."""
     if not sample.columns:
         return Guess()
-    rule = _by_list(sample) or (_Steps(sample).judge() if sample.steps else _Rule())
+    rule = _by_list(sample) or (_StartSigns(sample).judge() if sample.steps else _Rule())
     if rule.cut is None:
         closed = any(flag[-1:].any() for flag in sample.read_flags(usual_names.END_FLAGS).values())
         whole = Guess(doubt=rule.doubt, watched=_find_watched(sample), closed=closed)
@@ -77,7 +77,7 @@ def _lists_last_steps(sample: Sample, key: str, values: Array) -> bool:
     return not any(flag[values - 1].any() and not flag[values].any() for flag in flags)
 
 
-class _Steps:
+class _StartSigns:
     """The signs of where episodes start, in the order of `rows`: each log's rows together, one log after another.
 
     Episode numbers, start flags or end flags give the rule, in that order. Whatever else shows a start is added to it.
