@@ -78,6 +78,7 @@ def write_lerobot(folder, lengths, version="v3.0", *, pictures=False, fps=20, **
     features = {key: {"dtype": "float32"} for key in tables[0].column_names}
     features[CAMERA] = {"dtype": "image" if pictures else "video"}
     info = {"codebase_version": version, "fps": fps, "chunks_size": 2, "robot_type": "arm", "features": features}
+    info["total_episodes"] = len(lengths)
     (folder / "meta/info.json").write_text(
         json.dumps(info | {"data_path": data, "video_path": None if pictures else clips})
     )

@@ -77,7 +77,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add["convert"]("target", metavar="TARGET", help="a new folder")
     add["convert"]("--to", choices=["lerobot", "npz"], required=True)
     add["convert"]("--fps", type=float, help="steps a second, if the data does not say")
-    add["convert"]("--task", help="a text, or the key that has it, if the data does not say")
+    add["convert"]("--task", help="a text, or the key that has it, in place of the data's own")
     add["convert"]("--overwrite", action="store_true", help="replace what is there")
     add["demo"]("folder", nargs="?", type=Path, default=Path("demo"), help="where the data and pictures go (demo)")
     return parser
