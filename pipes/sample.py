@@ -20,7 +20,7 @@ from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.draws import Generators, draw
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
-from episodepipes.core.windows import Windows
+from episodepipes.core.windows import Items, Windows
 from episodepipes.replay.chances import Uniform
 from episodepipes.replay.feed import Feed, check_stages
 from episodepipes.replay.step_draws import StepDraws
@@ -135,7 +135,9 @@ class sample(Stage[Episode, Segment]):
             lottery = self._make_lottery(offer)
             return lottery.draw(draw(place.key, positions)) if lottery.has_window else None
 
-        def get(positions: Ints) -> Windows:
+        def get(positions: Ints) -> Items:
+            if not len(positions):
+                return feed.show_table(self.length)
             return feed.wait_for(self._placement, partial(attempt, positions))
 
         return NOTHING.renumbered(self._mark(), get, None)

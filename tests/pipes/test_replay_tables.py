@@ -138,3 +138,48 @@ def test_no_stack_is_padded_where_the_ring_dropped_steps(way):
     true = {tuple(max(t - back, t // 10 * 10) for back in (2, 1, 0)) for t in range(47, 63)}
     assert stacks - true <= {(101, 101, 101), (101, 101, 102), (101, 102, 103), (102, 103, 104)}
     assert stacks >= true and ((101, 101, 101) in stacks) == ("merge" in way)
+
+
+def recorded(**keys):
+    arrays = [{"x": np.arange(first, first + 21), "reward": np.ones(20), **keys} for first in (100, 200)]
+    return ep.source([ep.Episode.from_arrays(one, length_from="reward") for one in arrays])
+
+
+def mixed(buffer, length=None, files=None):
+    return ep.mix([(files or recorded()) | ep.sample(length, pad="end"), buffer | ep.sample(length, pad="end")], [1, 1])
+
+
+@pytest.mark.parametrize("length", [None, 3])
+def test_a_mix_with_files_builds_no_segment_and_gives_what_segments_give(length, monkeypatch):
+    fields = {
+        "x": "x",
+        "around": ep.Field("x", [-1, 0, 1, 2], mask="real"),
+        "edge": ep.Field("x", 3, pad="edge", dtype="float32"),
+        "far": ep.Field("x", 99),
+        "later": ep.Field("x", goal=ep.Goal(later=1), distance="away"),
+    }
+    windows = ep.mix([mixed(filled(40), length), recorded() | ep.sample(length)], [2, 1])
+    expected = drawn(windows | ep.map(lambda window: window), fields, 300)
+    monkeypatch.setattr("episodepipes.core.windows.Segment", None)
+    batch = drawn(windows, fields, 300)
+    assert batch.keys() == expected.keys() and all((batch[key] == expected[key]).all() for key in batch)
+
+
+@pytest.mark.parametrize("size", [1, 600])
+def test_goals_after_a_mix_come_from_all_steps_of_all_other_episodes(size):
+    fields = {"x": "x", "goal": ep.Field("x", [-1, 0], pad="edge", goal=ep.Goal(other=1))}
+    batches = list(mixed(filled(18)) | ep.batch(size) | ep.collate(fields) | ep.take(600 // size))
+    x, goal = (np.concatenate([batch[key] for batch in batches]) for key in ("x", "goal"))
+    for rows in (x < 100, x >= 100):
+        assert set(goal[rows, 1].clip(max=200) // 10) == {4, 5, 6, 10, 11, 20}
+    assert goal[:, 1].min() == 46
+    bounds = [50, 60, 100, 200]
+    assert (np.searchsorted(bounds, x, "right") != np.searchsorted(bounds, goal[:, 1], "right")).all()
+    assert (goal[x < 100, 1] >= 100).mean() == pytest.approx(0.8, abs=0.1)
+
+
+def test_a_mix_names_the_keys_in_which_files_and_a_buffer_differ():
+    with pytest.raises(ep.DataError, match="tell collate which ones"):
+        drawn(mixed(filled()), None)
+    with pytest.raises(ep.DataError, match=r'a step of "mark" is.*give its Field a dtype'):
+        drawn(mixed(filled(), files=recorded(mark=np.zeros(20))), ["mark"])

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from episodepipes.base.progress import SlowProgress
+from episodepipes.core.addresses import Addresses
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column
-from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode, rate_of
 
 T = TypeVar("T")
@@ -33,9 +32,6 @@ class EpisodeTable(Sequence[Episode]):
     array([1])
     """
 
-    _whole_: Episode | None = None
-    """If set, each episode is the rows of this one's columns from its origin on."""
-
     def __init__(
         self, ids: Sequence[str], lengths: ArrayLike, make: Callable[[int], Episode], numbers: ArrayLike | None = None
     ) -> None:
@@ -45,6 +41,7 @@ class EpisodeTable(Sequence[Episode]):
             raise ValueError("An EpisodeTable needs one length and one number for each id.")
         self.first_steps: Ints = np.zeros(len(ids), np.int64)
         self.sources: Ints = np.full(len(ids), -1)
+        self.addresses = Addresses(self.lengths)
         self.has_sources = False
         self.lasting = False
         """Whether the table serves every epoch."""
@@ -165,30 +162,6 @@ class EpisodeTable(Sequence[Episode]):
             first, last = self[int(places[0])], self[int(places[-1])]
             if first.meta_columns.get("fps") is last.meta_columns.get("fps"):
                 self._known_rates[places] = rate_of(first)
-
-    @cached_property
-    def _origins_(self) -> Ints:
-        """The rows of all episodes in one count: where each starts, and the end.
-
-        Row 0 stands for padding, and each episode has room for a final row.
-        """
-        return np.concatenate([[1], 1 + (self.lengths + 1).cumsum()])
-
-    @cached_property
-    def _steps_before(self) -> Ints:
-        return np.concatenate([[0], self.lengths.cumsum()])
-
-    def _others_(self, places: Ints, bits: Bits) -> Ints:
-        """For each of these episodes another, as likely as it has steps."""
-        return other_than(places, self._steps_before, bits)
-
-    def _goal_steps_(self, places: Ints, bits: Bits) -> Ints:
-        """A random step of each of these episodes, as the goal of another."""
-        return below(bits, np.maximum(self.lengths[places], 1))
-
-    def _final_rows_(self, column: Column, places: Ints) -> Array:
-        """For a column of `_whole_`: which of these episodes have a final row in it."""
-        raise NotImplementedError
 
     def find(self, episode: Episode) -> int | None:
         """The place of an episode that was taken from this table, and otherwise None."""

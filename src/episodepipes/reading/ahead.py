@@ -35,6 +35,10 @@ class ReadAhead:
 
     def request(self, windows: Windows) -> int:
         """Start the downloads, and give their size."""
+        if windows.table.addresses.sections:
+            return sum(
+                self.request(own.windows) for _, own in ReadPlan(windows).sections if own.addresses.whole is None
+            )
         downloader = Downloader.of(self._workspace)
         if downloader.generation != self._generation:
             self._generation, self._settled = downloader.generation, WeakKeyDictionary()

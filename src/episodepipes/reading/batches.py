@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -27,6 +27,7 @@ from episodepipes.reading.key import Key, Request
 from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
 from episodepipes.reading.relative import Subtraction
+from episodepipes.reading.sections import SplitKey
 
 FIRST = "is_first"
 
@@ -101,13 +102,36 @@ class TableKeys:
             lead = plan.episode(plan.lead)
             self._common = Fields({key: Field(key) for key in lead}), lead.location, np.zeros(len(plan.table), bool)
         fields, model, checked = self._common
-        if plan.table._whole_ is not None:
+        if plan.addresses.whole is not None:
             return fields
         places = plan.windows.episode[plan.live]
         for place in dict.fromkeys(places[~checked[places]].tolist()):
             if (episode := plan.episode(place)).keys() != fields.named.keys():
                 raise other_keys(episode.location, list(episode), model, list(fields.named))
             checked[place] = True
+        return fields
+
+
+class SplitKeys(TableKeys):
+    """The keys of one batch's tables that lie side by side."""
+
+    def __init__(self, keys_of: Callable[[EpisodeTable], TableKeys]) -> None:
+        super().__init__(recurs=False)
+        self._keys_of = keys_of
+
+    def key(self, name: str, fields: Fields, request: Request) -> Key:
+        if name not in self._keys:
+            keys_of = self._keys_of
+            self._keys[name] = SplitKey(name, request, lambda own: keys_of(own.plan.table).key(name, fields, own))
+        return self._keys[name]
+
+    def common(self, plan: ReadPlan) -> Fields:
+        (fields, model), *others = (
+            (self._keys_of(own.table).common(own), own.episode(own.lead)) for _, own in plan.sections
+        )
+        for other, episode in others:
+            if other.named.keys() != fields.named.keys():
+                raise other_keys(episode.location, list(episode), model.location, list(model))
         return fields
 
 

@@ -11,15 +11,18 @@ import numpy as np
 
 from episodepipes.core.arrays import Array, layout_of
 from episodepipes.core.field import Field
-from episodepipes.reading.distinct import DistinctRows, is_as_stored
+from episodepipes.reading.distinct import DistinctRows, is_as_stored, unlike
 from episodepipes.reading.key import Key, Request
 from episodepipes.reading.plan import Cells
 from episodepipes.reading.runs import Runs
-from episodepipes.reading.take import take_cells
+from episodepipes.reading.sections import SplitKey
+from episodepipes.reading.take import pad, take_cells
 
 
 def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: Request) -> list[Array]:
     """For each field, an array with the axes of its cells and then those of a step."""
+    if isinstance(key, SplitKey):
+        return _gather_shares(key, fields, cells, request)
     if (view := key.view_of_array) is not None and _all_as_stored(fields, view.layout.dtype):
         return [take_cells(*view.locate(some.rows), some, view.layout, request, live=True) for some in cells]
     resident = key.resident(request, cells)
@@ -32,6 +35,25 @@ def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: R
         take_cells(values, places, some, layout_of(values), request)
         for values, places, some in zip(distinct.read_all(), distinct.wanted.places, cells, strict=True)
     ]
+
+
+def _gather_shares(key: SplitKey, fields: Sequence[Field], cells: Sequence[Cells], request: Request) -> list[Array]:
+    """Let each of several tables gather its own cells, and put them in their places."""
+    lines: list[Array] = []
+    for share in key.share_out(cells):
+        location = share.request.plan.episode(share.request.plan.lead).location
+        parts = [values[0, :, 0, 0] for values in gather(share.key, fields, share.cells, share.request)]
+        if not lines:
+            lines = [request.allocate((some.rows.size,), layout_of(p)) for some, p in zip(cells, parts, strict=True)]
+            model = location
+        for line, places, part in zip(lines, share.places, parts, strict=True):
+            if layout_of(part) != layout_of(line):
+                raise unlike(key.name, layout_of(part), location, layout_of(line), model)
+            line[places] = part
+    arrays = [line.reshape(some.rows.shape + line.shape[1:]) for line, some in zip(lines, cells, strict=True)]
+    for array, some in zip(arrays, cells, strict=True):
+        pad(array, some)
+    return arrays
 
 
 def _all_as_stored(fields: Sequence[Field], dtype: np.dtype[np.generic]) -> bool:

@@ -28,6 +28,5 @@ def targets_of(goal: Goal, number: int, plan: ReadPlan, final_rows: Array) -> Ta
     distances = np.choose(kinds, [np.minimum(later, left), left, 0, -1])
     episodes, steps = np.repeat(own, plan.width, 1), now + distances
     if (other := distances < 0).any():
-        episodes[other] = plan.table._others_(episodes[other], for_episode[other])
-        steps[other] = plan.table._goal_steps_(episodes[other], for_step[other])
+        episodes[other], steps[other] = plan.addresses.draw_others(episodes[other], for_episode[other], for_step[other])
     return Targets(episodes, steps, distances)

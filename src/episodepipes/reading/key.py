@@ -79,14 +79,14 @@ class Key:
     def __init__(self, name: str, request: Request, recurs: bool, reads_ahead: bool = False) -> None:
         """If a field `reads_ahead`, the key's last next value is its final row."""
         plan = request.plan
-        self._adds_final_row = reads_ahead and plan.table._whole_ is None
+        self._adds_final_row = reads_ahead and plan.addresses.whole is None
         lead = plan.episode(plan.lead)
         self.name, self.per_step, self._model = name, name in lead.columns, lead.location
         self._ends_in_padding = False
         self._final_rows = np.full(len(plan.table), -1, np.int8)
         column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
         self.stable, self.in_memory = column._stable_, isinstance(base_of(column)[0], ArrayColumn)
-        whole = plan.table._whole_
+        whole = plan.addresses.whole
         self._always_final = whole is not None and len(column) > whole.length
         self.view_of_array = None if whole is None else ViewOfArray.of(column)
         self._resident = Resident.like(column, rows, request.cache.memory) if recurs else None
@@ -109,10 +109,10 @@ class Key:
         if field.goal:
             return plan.cells_at(targets[field.goal], field, partial(self.have_final_rows, plan))
         is_next = field.offsets == 1 and field.pad == "zero" and field.mask is None
-        has_final_row = self._expect_final_rows if is_next else self.have_final_rows
+        has_final_row = self.expect_final_rows if is_next else self.have_final_rows
         return plan.cells(field, partial(has_final_row, plan), self._always_final)
 
-    def _expect_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
+    def expect_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
         """`have_final_rows`, which refuses to let zeros pass for a next value that the dataset did record."""
         found = self.have_final_rows(plan, places)
         if self._ends_in_padding or found.all():
@@ -128,8 +128,8 @@ class Key:
         return found
 
     def have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
-        if plan.table._whole_ is not None:
-            return plan.table._final_rows_(self.column(plan, 0), places)
+        if plan.addresses.whole is not None:
+            return plan.addresses.have_final_rows(self.column(plan, 0), places)
         for place in places[self._final_rows[places] < 0].tolist():
             self._final_rows[place] = len(self.column(plan, place)) > plan.table.lengths[place]
         return self._final_rows[places]

@@ -28,6 +28,7 @@ from episodepipes.reading.ahead import planned_on_miss
 from episodepipes.reading.batches import (
     Fields,
     Layouts,
+    SplitKeys,
     TableKeys,
     entries,
     entries_with_beginnings,
@@ -94,7 +95,9 @@ class _Kept:
     def keys(self, table: EpisodeTable, recurs: bool) -> TableKeys:
         if not recurs:
             return TableKeys(recurs=False)
-        owner = table if table._whole_ is None else table._whole_
+        if table.addresses.sections:
+            return SplitKeys(partial(self.keys, recurs=True))
+        owner = table if table.addresses.whole is None else table.addresses.whole
         return self._tables.get(owner) or self._tables.setdefault(owner, TableKeys(recurs=True))
 
     def cache(self, workspace: Workspace, scattered: bool, turn: Hashable) -> BatchCache:

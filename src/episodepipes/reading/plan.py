@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from episodepipes.core.addresses import Section
 from episodepipes.core.arrays import Array, Ints, nearest_steps
 from episodepipes.core.draws import Bits
 from episodepipes.core.episode import Episode
@@ -67,11 +68,12 @@ class ReadPlan:
         self.seeds = seeds
         """Each window's, if goals are drawn."""
         self.windows, self.table, self.batches, self.time_first = windows, windows.table, batches, time_first
+        self.addresses = windows.table.addresses
         self.width = 1 if windows.length is None else windows.length
         self.all_live = windows.masked is None or not windows.masked.any()
         self.lead = int(windows.episode[0 if self.all_live else self.live.argmax()])
         """The episode of the first row that is not masked."""
-        self._firsts = self.table._origins_.take(windows.episode) + windows.start
+        self._firsts = self.addresses.origins.take(windows.episode) + windows.start
         self._room = windows.room if self.all_live and windows.lengths is None else None
         self._measured = False
         self._cells: dict[Hashable, Cells] = {}
@@ -96,17 +98,32 @@ class ReadPlan:
         return self._room[0] >= before and self._room[1] >= after
 
     def episode(self, place: int) -> Episode:
-        if (whole := self.table._whole_) is not None:
-            return whole
+        """The episode whose columns hold the steps of the one at this place."""
+        if self.addresses.whole is not None:
+            return self.addresses.whole
+        for section, own in self.sections if self.addresses.sections else ():
+            if place - section.first_place < len(section.table):
+                return own.episode(place - section.first_place)
         if place not in self._episodes:
             self._episodes[place] = self.table[place]
         return self._episodes[place]
 
+    @cached_property
+    def sections(self) -> list[tuple[Section, "ReadPlan"]]:
+        """For tables that lie side by side: a plan of each one's windows, or of its first step if it has none."""
+        plans = []
+        for section in self.addresses.sections:
+            places, starts = self.windows.episode - section.first_place, self.windows.start
+            if not (own := self.live & (places >= 0) & (places < len(section.table))).any():
+                places, starts, own = np.zeros(1, np.int64), np.zeros(1, np.int64), np.ones(1, bool)
+            plans.append((section, ReadPlan(Windows(section.table, places[own], starts[own], self.windows.length))))
+        return plans
+
     def origins(self, per_step: bool) -> Ints:
-        """Meta has one row for each episode."""
-        if (whole := self.table._whole_) is not None:
-            return np.array([0, whole.length + 1])
-        return self.table._origins_ if per_step else np.arange(1, len(self.table) + 2)
+        """The first row of each episode that `episode` gives, and the end. Meta has one row for each."""
+        if self.addresses.whole is not None:
+            return np.array([0, self.addresses.count_rows()])
+        return self.addresses.origins if per_step else np.arange(1, len(self.table) + 2)
 
     def cells(self, field: Field, has_final_row: Callable[[Ints], Array], always: bool = False) -> Cells:
         """Of a per-step key, which may be known `always` to have a final row.
@@ -157,7 +174,7 @@ class ReadPlan:
         if field.pad == "edge":
             steps = np.minimum(np.maximum(steps, 0), ends - 1)
             filled = self.live[:, None, None] & (steps >= 0)
-        rows = np.where(filled, self.table._origins_[episodes][:, :, None] + steps, 0)
+        rows = np.where(filled, self.addresses.origins[episodes][:, :, None] + steps, 0)
         return Cells(self._arranged(rows), None if real.all() else self._arranged(real))
 
     @cached_property

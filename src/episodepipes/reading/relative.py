@@ -50,7 +50,7 @@ class Subtraction:
             )
         first = anchors[:, :1] if plan.time_first else anchors[:, :, :1]
         places = (
-            [0] if plan.table._whole_ is not None else np.where(plan.live, plan.windows.episode, plan.lead).tolist()
+            [0] if plan.addresses.whole is not None else np.where(plan.live, plan.windows.episode, plan.lead).tolist()
         )
         for place in set(places).difference(self._pairings):
             self._pairings[place] = _pair_elements(plan.episode(place), field)

@@ -15,7 +15,7 @@ from episodepipes.chain.traits import Live
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
-from episodepipes.core.windows import Windows
+from episodepipes.core.windows import Items, Windows
 from episodepipes.replay.columns import view_rows
 from episodepipes.replay.ids import Owner
 from episodepipes.replay.ring import Ring
@@ -106,6 +106,14 @@ class Feed:
         with self.ring.lock:
             spans = self.release(self.everything(), marked=self.demand.shared) if self.ring.store.size else []
         return list(spans)
+
+    def show_table(self, length: int | None) -> Items:
+        """No windows, over the table of all episodes, in which the rows of other sources may find their goals."""
+        with self.ring.lock:
+            if not self.ring.store.size:
+                return []
+            none = np.empty(0, np.int64)
+            return Windows(self.release(self.everything()), none, none, length)
 
     def make_offer(self, spans: Spans, placement: Placement) -> Offer:
         return Offer(spans, placement, np.where(spans.first_steps > 0, spans.early, ANY_START), spans.unready)

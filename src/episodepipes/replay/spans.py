@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from episodepipes.core.addresses import Addresses
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column
-from episodepipes.core.draws import Bits, below, other_than
 from episodepipes.core.episode import Episode
 from episodepipes.core.joining import Shifted
 from episodepipes.core.returns import Ends, ReturnRule
@@ -24,7 +23,7 @@ from episodepipes.replay.store import StepStore
 T = TypeVar("T")
 
 _BY_SPAN = (
-    *("numbers", "in_store", "owners", "_origins_", "first_steps", "lengths", "growing"),
+    *("numbers", "in_store", "owners", "origins", "first_steps", "lengths", "growing"),
     *("drawn", "shortened", "terminated", "unready"),
 )
 
@@ -69,7 +68,7 @@ class Spans(EpisodeTable):
     rows stay as they are without that.
     """
 
-    _whole_: Episode
+    whole: Episode
     memo: StageMemo
     """That of the stage at hand."""
     lasting = has_sources = _mapped = False
@@ -92,10 +91,10 @@ class Spans(EpisodeTable):
 
     def __init__(self, store: StepStore, whole: Episode, runs: Ints, starts: Ints | None = None) -> None:
         """The spans of these runs, from their oldest steps or from `starts`."""
-        self.store, self._index, self._whole_, self.owners = store, store.lanes.index, whole, runs
+        self.store, self._index, self.whole, self.owners = store, store.lanes.index, whole, runs
         self.numbers, rows, oldest, stops, self.growing = store.runs.spans.take(runs, 1)
         self.first_steps = oldest if starts is None else starts
-        self._origins_, self.lengths = rows + self.first_steps, stops - self.first_steps
+        self.origins, self.lengths = rows + self.first_steps, stops - self.first_steps
         self.in_store = self.numbers
         """The store's numbers, which stay as they are when `numbers` are marked."""
 
@@ -106,8 +105,9 @@ class Spans(EpisodeTable):
         return spans
 
     def hold(self) -> "Spans":
-        """Keep the rows from being used again for as long as the table lives."""
-        self._pin = Pin(self.store.pins, self._index, self.shifted is not None, self._origins_, self.lengths)
+        """Give the planner its addresses, and keep the rows from being used again for as long as the table lives."""
+        self._pin = Pin(self.store.pins, self._index, self.shifted is not None, self.origins, self.lengths)
+        self.addresses = Addresses(self.lengths, self.origins, self.whole, self.shortened, self.early)
         return self
 
     # What stages do.
@@ -124,7 +124,7 @@ class Spans(EpisodeTable):
     def map(self, function: Callable[[Episode], Episode], lengths: ArrayLike | None = None) -> "Spans":
         """The function treats each step alone, so it edits all rows at once, and only when their view has changed."""
         spans = self._copy()
-        spans._whole_ = self.memo.edit(function, self._whole_)
+        spans.whole = self.memo.edit(function, self.whole)
         return spans
 
     def evaluate(self, function: Callable[[Episode], T]) -> list[T]:
@@ -147,38 +147,25 @@ class Spans(EpisodeTable):
             spans.owners, spans.drawn = runs.lane[self.owners], runs.position[self.owners] + self.drawn
         own = spans.owners
         spans.shifted, spans.first_steps, spans.growing = shifted, lanes.oldest[own], np.ones(len(own), bool)
-        spans._origins_, spans.lengths = spans.first_steps + lanes.shift[own], lanes.end[own] - spans.first_steps
+        spans.origins, spans.lengths = spans.first_steps + lanes.shift[own], lanes.end[own] - spans.first_steps
         spans.numbers = spans.in_store = LANES + lanes.env[own]
         return spans
 
     def add_returns(self, rule: ReturnRule) -> "Spans":
         """`n_step`, for episodes whose ends are known. An open one's last steps wait for the rest of their returns."""
-        spans, whole = self._copy(), self._whole_
+        spans, whole = self._copy(), self.whole
         if spans.terminated is None:
             rows = self.lengths + (rule.count_outcomes(whole) - whole.length)
-            spans.terminated = rule.read_flags(whole, rule.terminal, self._origins_ + rows - 1)
+            spans.terminated = rule.read_flags(whole, rule.terminal, self.origins + rows - 1)
             spans.lengths = np.where(rule.last_row_is_step(whole, spans.terminated, at_end=True), rows, rows - 1)
             spans.shortened = spans.lengths < self.lengths
         spans.returns = (*self.returns, rule.n)
         spans.unready = np.where(self.growing, max(spans.returns) - 1, 0)
-        ends = Ends(self._origins_ + spans.lengths, spans.terminated, self.growing)
+        ends = Ends(self.origins + spans.lengths, spans.terminated, self.growing)
         unchecked = [key for key in (rule.terminal, rule.truncated) if key is not None and key not in FLAGS]
         added = rule.make_columns(whole, range(whole.length - 1), ends, unchecked=unchecked)
-        spans._whole_ = replace(whole, columns={**whole.columns, **added})
+        spans.whole = replace(whole, columns={**whole.columns, **added})
         return spans
-
-    # What the planner asks.
-
-    def _others_(self, places: Ints, bits: Bits) -> Ints:
-        return other_than(places, np.append(0, np.maximum(self.lengths - self.early, 0).cumsum()), bits)
-
-    def _goal_steps_(self, places: Ints, bits: Bits) -> Ints:
-        early: Ints = np.broadcast_to(self.early, len(self))[places]
-        return early + below(bits, np.maximum(self.lengths[places] - early, 1))
-
-    def _final_rows_(self, column: Column, places: Ints) -> Array:
-        extra = len(column) - self._whole_.length
-        return np.full(len(places), extra > 0) if self.shortened is None else self.shortened[places] + extra > 0
 
     # Episodes, for a user's code.
 
@@ -202,7 +189,7 @@ class Spans(EpisodeTable):
         return self._episodes[number]
 
     def _make_episode(self, place: int) -> Episode:
-        whole, origin, length = self._whole_, int(self._origins_[place]), int(self.lengths[place])
+        whole, origin, length = self.whole, int(self.origins[place]), int(self.lengths[place])
         pin = Pin(self.store.pins, self._index, self.shifted is not None, np.array([origin]), np.array([length]))
         shortest = whole.length - (self.shortened is not None and bool(self.shortened[place]))
         columns = {

@@ -1,6 +1,5 @@
 """Drawing windows from a buffer by their first steps, which costs the same at any size."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,6 +28,14 @@ class WindowKind(NamedTuple):
     returns: tuple[int, ...]
 
 
+class Starts(NamedTuple):
+    """The first steps of some windows: each one's place among the spans, and in its span."""
+
+    spans: Spans
+    places: Ints
+    starts: Ints
+
+
 class StepDraws:
     """Draws steps by `weights`, and keeps those that start a window. It is called under the buffer's lock."""
 
@@ -54,17 +61,17 @@ class StepDraws:
 
     def draw(self, count: int, rng: np.random.Generator, peeking: bool) -> Windows | None:
         """Give so many windows, or None if there are none yet. `peeking` leaves the queue of new steps as it is."""
-        if not self._feed.demand.other_episodes:
-            return self._draw(count, rng, peeking)
-        if self._feed.lacks_goals(everything := self._feed.everything()):
+        everything = self._feed.everything() if self._feed.demand.other_episodes else None
+        if everything is not None and self._feed.lacks_goals(everything):
             return None
-        if (windows := self._draw(count, rng, peeking)) is None:
+        if (drawn := self._draw(count, rng, peeking)) is None:
             return None
-        assert isinstance(windows.table, Spans)
-        places = everything.owners.searchsorted(windows.table.owners[windows.episode])
-        return replace(windows, table=self._feed.release(everything), episode=places)  # a goal may be in any episode
+        spans, places, starts = drawn
+        if everything is not None:  # a goal may be in any episode
+            spans, places = everything, everything.owners.searchsorted(spans.owners[places])
+        return Windows(self._feed.release(spans), places, starts, self._placement.length, room=self._placement.room)
 
-    def _draw(self, count: int, rng: np.random.Generator, peeking: bool) -> Windows | None:
+    def _draw(self, count: int, rng: np.random.Generator, peeking: bool) -> Starts | None:
         store, chances, serials = self._ring.store, self._weights.chances, _NONE
         chances.serve(self._kind)
         if self._weights.newest_first:
@@ -75,10 +82,10 @@ class StepDraws:
             if len(serials := np.append(serials, drawn) if len(serials) else drawn) == count:
                 spans, starts = self._find(serials)
                 if isinstance(spans.early, int) or (starts >= spans.early[:count]).all():
-                    return self._make_windows(spans, np.arange(count), starts)
+                    return Starts(spans, np.arange(count), starts)
         return self._fill_up(serials, count, rng)
 
-    def _fill_up(self, serials: Ints, count: int, rng: np.random.Generator) -> Windows | None:
+    def _fill_up(self, serials: Ints, count: int, rng: np.random.Generator) -> Starts | None:
         """Draw further steps until `count` of them start a window."""
         store, chances = self._ring.store, self._weights.chances
         for round_ in range(_ROUNDS + 1):
@@ -95,12 +102,9 @@ class StepDraws:
             found = self._judge_starts(spans, starts)
             chances.rule_out(serials[found.never])
             if len(fit := np.flatnonzero(found.fit)[:count]) == count:
-                return self._make_windows(spans, fit, starts[fit])
+                return Starts(spans, fit, starts[fit])
             serials = serials[fit]
         return None
-
-    def _make_windows(self, spans: Spans, places: Ints, starts: Ints) -> Windows:
-        return Windows(self._feed.release(spans), places, starts, self._placement.length, room=self._placement.room)
 
     def _find(self, serials: Ints) -> tuple[Spans, Ints]:
         """The spans in which these steps lie, but for those that a filter drops, and where in them."""
@@ -132,7 +136,7 @@ class StepDraws:
     def _list_starts(self) -> Ints:
         """The serials of all steps that start a window."""
         offer = self._feed.make_offer(spans := self._feed.everything(), self._placement)
-        store, rows = self._ring.store, ranges(spans._origins_ + self._placement.first + offer.skipped, offer.counts)
+        store, rows = self._ring.store, ranges(spans.origins + self._placement.first + offer.skipped, offer.counts)
         rows = rows if spans.shifted is None else store.lanes.index.walk[rows]
         serials: Ints = store.pool.arrays[SERIAL][store.lanes.index.slots[rows]]
         return serials
