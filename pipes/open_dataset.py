@@ -97,11 +97,10 @@ class _CheckWhole(Helper, Opener[Episode]):
 
     def __post_init__(self) -> None:
         self._checked: set[str] = set()
-        self._reader = StepReader()
 
     def _episode(self, item: Episode) -> Episode:
         if item.location not in self._checked:
-            with self._reader.episode(), item.file.headers_kept() if item.file else nullcontext():
+            with item.file.headers_kept() if item.file else nullcontext():
                 self.check(item)
             self._checked.add(item.location)
         return item

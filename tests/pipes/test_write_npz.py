@@ -13,6 +13,7 @@ import torch
 
 import episodepipes as ep
 from episodepipes.formats.common import zips
+from episodepipes.formats.npz import comparison
 from episodepipes.recipes import genrl
 from episodepipes.storage import locks
 from support import arrays, contents, count_bytes, episodes, in_fork, opened, write_npz
@@ -291,7 +292,10 @@ def test_a_file_that_holds_something_else_is_not_passed_over(tmp_path, arrays, m
     assert export({"x": [7, 8]}, 9, compare=False) == [0, 1, 0, 0] and loaded(tmp_path / "walk.npz")["x"] == [1, 2]
 
 
-def test_resuming_an_export_runs_a_function_once_and_notices_another_or_a_changed_source(tmp_path):
+def test_resuming_an_export_runs_a_dear_function_once_and_notices_another_or_a_changed_source(tmp_path, monkeypatch):
+    monkeypatch.setattr(comparison, "_SECONDS_AT_FIRST", 1e-9)
+    monkeypatch.setattr(comparison, "_SECONDS_A_FILE", 0)
+
     def export(function):
         source = ep.list_files(tmp_path / "in") | ep.read_npz() | ep.derive("y", function, "x")
         return counts((source | ep.write_npz(tmp_path / "out")).run())
@@ -308,14 +312,33 @@ def test_resuming_an_export_runs_a_function_once_and_notices_another_or_a_change
         export(lambda x: np.float32(x) + 0.5)
 
 
-def test_a_large_column_of_another_format_is_compared_by_its_start(tmp_path):
-    def export(value):
-        torch.save({"image": torch.full((9, 512, 512), value, dtype=torch.uint8)}, tmp_path / "0.pt")
+def test_a_cheap_function_is_compared_in_every_file(tmp_path):
+    def export(ceiling):
+        made = [ep.Episode.from_arrays({"reward": [1, k]}, id=str(k)) for k in range(4)]
+        clipped = ep.derive("clipped", lambda reward: np.minimum(reward, ceiling), "reward")
+        return counts((ep.source(made) | clipped | ep.write_npz(tmp_path)).run())
+
+    assert (export(9), export(3)) == ([4, 0, 0, 0], [0, 4, 0, 0])
+    with pytest.raises(ep.DataError, match=r'3\.npz: is there already.*in "clipped"'):
+        export(2)
+
+
+def test_a_large_column_of_another_format_is_read_again_only_if_its_file_changed(tmp_path, monkeypatch):
+    def export():
         return counts((ep.list_files(tmp_path, "*.pt") | ep.read_torch() | ep.write_npz(tmp_path / "out")).run())
 
-    assert (export(1), export(1)) == ([1, 0, 0, 0], [0, 1, 0, 0])
+    image = torch.ones((9, 512, 512), dtype=torch.uint8)
+    torch.save({"image": image}, tmp_path / "0.pt")
+    assert export() == [1, 0, 0, 0]
+    with monkeypatch.context() as patch:
+        patch.delattr(comparison, "read_values")
+        assert export() == [0, 1, 0, 0]
+    torch.save({"image": image}, tmp_path / "0.pt")
+    assert export() == [0, 1, 0, 0]
+    image[5, 7] = 2
+    torch.save({"image": image}, tmp_path / "0.pt")
     with pytest.raises(ep.DataError, match='in "image"'):
-        export(2)
+        export()
 
 
 def test_under_a_lock_two_episodes_of_one_name_and_any_error_fail_their_file(tmp_path):

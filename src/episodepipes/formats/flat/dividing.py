@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from episodepipes.extending import Array, DataError, Episode, File, Rows, keys_named, quoted
+from episodepipes.extending import Array, Column, DataError, Episode, File, Rows, keys_named, quoted
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays
 from episodepipes.formats.common.stored import BATCH_DIMS, Stored
@@ -15,6 +16,7 @@ from episodepipes.formats.flat.by_steps import guess_flat
 from episodepipes.formats.flat.filled import find_blank_rest, read_filled_rows
 from episodepipes.formats.flat.guess import Doubt, Guess, Sample, call, write_stages
 from episodepipes.formats.flat.stacked import guess_stacked, guess_tensordict
+from episodepipes.formats.npz.arrays import stored_array
 from episodepipes.formats.usual_names import CONTINUE_FLAGS, END_FLAGS, FILLED_ROWS, START_FLAGS, STEP_NUMBERS
 
 _MORE_SAMPLES = 6  # local files, where the first two are one episode each but have flags or numbers
@@ -150,7 +152,7 @@ class _EachFile:
         guess = Guess()
         with suppress(DataError):  # which shows when the steps are read
             keys = [key for key in self.shown.watched if key in episode]
-            if not all(_is_plain(key, episode[key][: len(episode)]) for key in keys):
+            if not all(_is_plain(key, _read_small(episode[key])[: len(episode)]) for key in keys):
                 guess = guess_flat(Sample(episode.columns, alone=False, thorough=False))
         if guess.doubt is not None and not (guess.doubt.of_flags and self.shown.closed):
             raise _describe_doubt(guess.doubt, episode.location, self.whole)
@@ -162,6 +164,11 @@ class _EachFile:
                 f"{episode.location}: holds several episodes if it is cut {guess.reason}, unlike the files that were "
                 f"looked at. If episodes end there, use {line}. If each file is one episode, use {self.whole}."
             )
+
+
+def _read_small(column: Column) -> Array:
+    """An npz member is read past the cache, which would take longer than all else in opening its file."""
+    return column[:] if (array := stored_array(column)) is None else array.values()
 
 
 def _is_plain(key: str, values: Array) -> bool:
@@ -177,5 +184,6 @@ def _is_plain(key: str, values: Array) -> bool:
     return bool(np.all(values == values[:1]))
 
 
+@lru_cache(1024)
 def _is_named(names: tuple[str, ...], key: str) -> bool:
     return bool(keys_named(names, [key, key.partition("/")[2]]))

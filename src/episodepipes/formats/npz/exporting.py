@@ -6,7 +6,7 @@ from typing import IO, Protocol
 from episodepipes.extending import ChangedError, DataError, Episode, File, Folder
 from episodepipes.formats.common.errors import naming
 from episodepipes.formats.npz.arrays import all_arrays, all_entries, is_npz, stored_array
-from episodepipes.formats.npz.comparison import Comparison
+from episodepipes.formats.npz.comparison import Comparison, stamp_sources
 from episodepipes.formats.npz.names import name_file
 from episodepipes.formats.npz.values import list_columns, read_values
 from episodepipes.formats.npz.writer import NpzWriter
@@ -34,8 +34,9 @@ class NpzFolder:
         if not self._overwrite and destination.exists():
             self._check_holds(episode)
             return False
+        stamp = stamp_sources(episode)
         try:
-            with destination.written(new=not self._overwrite) as stream, NpzWriter(stream) as writer:
+            with destination.written(new=not self._overwrite) as stream, NpzWriter(stream, stamp) as writer:
                 for key, column in list_columns(episode).items():
                     if (stored := stored_array(column)) is None:
                         writer.add(key, read_values(episode, key), compress=self._compress)

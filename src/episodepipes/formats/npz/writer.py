@@ -21,8 +21,9 @@ _SIZES_FOLLOW = 0x8  # a flag
 class NpzWriter:
     """`zipfile` writes the headers and the directory. It could only write a member by compressing it, and slowly."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], comment: bytes = b"") -> None:
         self._stream, self._archive = stream, zipfile.ZipFile(stream, "w")
+        self._archive.comment = comment
 
     def add(self, key: str, array: Array, *, compress: bool) -> None:
         file = io.BytesIO()
