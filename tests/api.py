@@ -57,7 +57,7 @@ def _entry(name, value):
         return f"- **`{name}`**<br>A type, for annotations.\n"
     is_class = inspect.isclass(value)
     named_only = (
-        is_class and not name.islower() and issubclass(value, (BaseException, ep.Stage, *NOT_CALLED, *RETURNED))
+        is_class and not name.islower() and issubclass(value, (BaseException, str, ep.Stage, *NOT_CALLED, *RETURNED))
     )
     call = "" if named_only else f"`{_arguments(value)}`"
     summary = re.split(r"(?<=\.) (?=[A-Z`])", " ".join(value.__doc__.split("\n\n")[0].split()))[0]

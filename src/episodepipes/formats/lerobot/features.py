@@ -36,6 +36,8 @@ class Feature(NamedTuple):
         if kind == "video":
             # Older sets flag videos of 8 bits too, which show depth in colours. Only deeper formats name a byte order.
             is_depth = is_depth and (info.get("video.pix_fmt") or "gray12le").endswith(("le", "be"))
+        elif len(shape) == 3 and not one_channel:
+            is_depth = False
         if not is_depth:
             return cls(entry, kind, one_channel)
         codes = DepthCodes.declared(info) if kind == "video" else None
