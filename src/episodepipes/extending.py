@@ -19,7 +19,7 @@ from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
-from episodepipes.core.column import ArrayColumn, Column, held
+from episodepipes.core.column import ArrayColumn, Column, block_length, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
 from episodepipes.core.encoded import ByteRanges, EncodedColumn, identity_on_disk
@@ -87,6 +87,7 @@ __all__ = [
     "as_steps",
     "at_least",
     "base_of",
+    "block_length",
     "collector_paused",
     "common_length",
     "cut_up",

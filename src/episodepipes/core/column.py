@@ -180,6 +180,11 @@ def steps_of(index: Array, length: int) -> Ints:
     return index.astype(np.int64) % max(length, 1)
 
 
+def block_length(column: Column) -> int:
+    """Count the steps that are read along with a column's first, which tells what a look at it costs."""
+    return len(column._block_of_(0))
+
+
 def page_length(layout: Layout) -> int:
     """How many steps cost about as little to read as one."""
     return _PAGE // max(layout.nbytes, 1) if layout.nbytes <= SMALL_STEP else 1

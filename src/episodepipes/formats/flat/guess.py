@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import Array, Column, DataError, Layout, keys_named
+from episodepipes.extending import Array, Column, DataError, Layout, block_length, keys_named
 from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.flat.boundaries import read_flags
 from episodepipes.formats.usual_names import NEXT_OBSERVATIONS, OBSERVATIONS
@@ -83,7 +83,7 @@ class Sample:
         for key in self.find_observations() if after else ():
             column, following = self.timed[key], after.get(self._part(key))
             alike = following is not None and following.step_shape == column.step_shape and column.dtype.kind in "biuf"
-            if alike and len(column._block_of_(0)) * step_bytes(column) <= most_bytes:
+            if alike and block_length(column) * step_bytes(column) <= most_bytes:
                 pairs.append((column, after[self._part(key)]))
         vectors = [pair for pair in pairs if step_bytes(pair[0]) <= _LARGEST_VECTOR]
         return next(iter(vectors[::-1] or pairs), None)
