@@ -2,6 +2,7 @@ import io
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -266,3 +267,45 @@ def test_subsample_goes_by_roles():
     episodes = of(score=[1, 2, 4], not_done=[True, False, True]) | ep.declare("score", role="reward")
     fewer = (episodes | ep.subsample(2, offset=0)).peek()
     assert (fewer["score"][:].tolist(), fewer["not_done"][:].tolist()) == ([3, 4], [False, True])
+
+
+def test_join_and_concat_keep_meanings(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros(1))
+    (tmp_path / "a.csv").write_text("p,q\n1,2\n")
+    joined = ep.list_files(tmp_path, "*.npz") | ep.read_npz() | ep.join(".csv", ep.read_table({"v": ["p", "q"]}))
+    assert (joined | ep.concat()).peek().meaning("v").names == ("p", "q")
+
+
+def test_joints_in_two_orders_are_not_put_together(tmp_path):
+    one, other = named([1, 2], ["a", "b"]), named([2, 1], ["b", "a"])
+    both = ep.source([*one, *(replace(episode, id="two") for episode in other)])
+    for pipe in (
+        both | ep.concat(),
+        both | ep.write_npz(tmp_path / "npz"),
+        both | ep.write_lmdb(tmp_path / "lmdb", {"action": "{episode}/{step}"}),
+        ep.mix([one | ep.segment(None), other | ep.segment(None)]) | ep.batch(4) | ep.collate(),
+    ):
+        with pytest.raises(ep.DataError, match="Put them in one order"):
+            list(pipe)
+
+
+def test_the_flags_that_cut_a_log_have_roles():
+    pieces = of(x=range(4), over=[0, 1, 0, 1]) | ep.cut(ends="over")
+    assert (pieces | ep.subsample(2, offset=0)).peek()["over"][:].tolist() == [1]
+
+
+def test_depth_is_not_written_as_jpeg(tmp_path):
+    writer = ep.write_lmdb(tmp_path, {"depth": "{episode}/{step}"}, codec="jpeg")
+    with pytest.raises(ep.DataError, match="is depth"):
+        (of(depth=np.zeros((1, 8, 8, 1), np.uint8)) | writer).run()
+
+
+def test_a_buffer_refuses_zeros_for_a_next_value_that_it_holds_elsewhere():
+    def sample(buffer):
+        return (buffer | ep.sample(None) | ep.batch(99) | ep.collate({"next": ep.Field("observations", 1)})).peek()
+
+    (plain := ep.ReplayBuffer(10)).extend(transitions())
+    with pytest.raises(ep.DataError, match="following="):
+        sample(plain)
+    (buffer := ep.ReplayBuffer(10)).extend(transitions(), following={"observations": "next_observations"})
+    assert set(sample(buffer)["next"].tolist()) == {2, 3, 4, 5, 9}

@@ -10,13 +10,14 @@ import numpy as np
 from episodepipes.base.errors import DataError, PipeError, StorageError, printable
 from episodepipes.base.meter import HITS
 from episodepipes.base.session import count, current_workspace
+from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.fetch import fetch
 from episodepipes.core.column import ArrayColumn, Column, fill_steps, read_once_each
 from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
-from episodepipes.core.episode import missing_key
+from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
 from episodepipes.core.inference import next_keys
@@ -79,10 +80,12 @@ class Key:
     def __init__(self, name: str, request: Request, recurs: bool, reads_ahead: bool = False) -> None:
         """If a field `reads_ahead`, the key's last next value is its final row."""
         plan = request.plan
-        self._adds_final_row = reads_ahead and plan.addresses.whole is None
+        self._reads_ahead, self._conflicts = reads_ahead, ConflictCheck()
         lead = plan.episode(plan.lead)
         self.name, self.per_step, self._model = name, name in lead.columns, lead.location
-        self._ends_in_padding = False
+        self._seen = bytearray(len(plan.table) if plan.addresses.whole is None else 1)
+        self._paired: set[int] = set()
+        """The episodes in which another key holds, or held, this one's next values."""
         self._final_rows = np.full(len(plan.table), -1, np.int8)
         column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
         self.stable, self.in_memory = column._stable_, isinstance(base_of(column)[0], ArrayColumn)
@@ -93,12 +96,22 @@ class Key:
 
     def column(self, plan: ReadPlan, place: int) -> Column:
         episode = plan.episode(place)
+        if not self._seen[place := place if plan.addresses.whole is None else 0]:
+            self._ask_schema(episode, place)
+        if place in self._paired and plan.addresses.whole is None:
+            return with_final_row(episode, self.name)
         if self.name in (columns := episode.columns if self.per_step else episode.meta_columns):
-            return with_final_row(episode, self.name) if self._adds_final_row and self.per_step else columns[self.name]
+            return columns[self.name]
         if self.name not in episode.columns and self.name not in episode.meta_columns:
             raise missing_key(episode, self.name)
         once, each = (episode.location, self._model) if self.per_step else (self._model, episode.location)
         raise not_per_step(self.name, once, each)
+
+    def _ask_schema(self, episode: Episode, place: int) -> None:
+        self._conflicts.check(episode.schema, [self.name], episode.location)
+        if self._reads_ahead and self.per_step and self.name in next_keys(episode.schema, episode.keys()):
+            self._paired.add(place)
+        self._seen[place] = True
 
     def cells(self, plan: ReadPlan, field: Field, targets: Mapping[Goal, Targets]) -> Cells:
         if not self.per_step:
@@ -115,16 +128,13 @@ class Key:
     def expect_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
         """`have_final_rows`, which refuses to let zeros pass for a next value that the dataset did record."""
         found = self.have_final_rows(plan, places)
-        if self._ends_in_padding or found.all():
+        if not self._paired or found.all():
             return found
-        episode = plan.episode(int(places[found.argmin()]))
-        if self.name in next_keys(episode.schema, episode.keys()):
-            raise DataError(
-                f'{episode.location}: the last next value of "{self.name}" is in another key, which is out of reach. '
-                "Keep that key in select() and change both alike, or give a buffer both in following=. To have zeros "
-                "at the end, give the Field a mask=."
-            )
-        self._ends_in_padding = True
+        if plan.addresses.whole is not None:
+            cure = f'Give the buffer that key in following=, as in extend(..., following={{"{self.name}": ...}}).'
+            raise _out_of_reach(self.name, plan.episode(0), cure)
+        if lost := self._paired.intersection(places[found == 0].tolist()):
+            raise _out_of_reach(self.name, plan.episode(min(lost)), "Keep that key in select(), and change both alike.")
         return found
 
     def have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
@@ -232,6 +242,13 @@ def each_in_turn(items: Iterable[T], attempt: Callable[[T, bool], bool]) -> T:
     for item in (item for item, done in tried if not done):
         attempt(item, True)
     return tried[-1][0]
+
+
+def _out_of_reach(key: str, episode: Episode, cure: str) -> DataError:
+    return DataError(
+        f'{episode.location}: the last next value of "{key}" is in another key, which is out of reach. {cure} '
+        "To have zeros at the end, give the Field a mask=."
+    )
 
 
 def not_per_step(key: str, location: str, other_location: str) -> DataError:
