@@ -113,6 +113,13 @@ class _Current(NamedTuple):
 _current: ContextVar[_Current | None] = ContextVar("session", default=None)
 
 
+def current_session() -> Session:
+    """The session that this thread has entered. It must have one."""
+    job = _current.get()
+    assert job is not None
+    return job.session
+
+
 def current_workspace() -> Workspace | None:
     """The workspace of the job on this thread, or None outside a pipe."""
     return None if (job := _current.get()) is None else job.workspace

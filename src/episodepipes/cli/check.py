@@ -89,20 +89,20 @@ def _check_files(
             episodes, errors = list(pipe), pipe.skipped
         except DataError as error:
             episodes, errors = [], [error.__cause__ if files and isinstance(error.__cause__, DataError) else error]
-    each = source(episodes) | map(partial(_check_episode, keys), workers=workers, executor=executor)
+    each = source(episodes) | map(partial(_check_episode, StepReader(), keys), workers=workers, executor=executor)
     with each, SlowProgress("Checking", len(episodes), "episode") as progress:
         reads = list(progress.over(each))
     return reads, [Finding("unopened", str(error).partition(": ")[0], None, None, str(error)) for error in errors]
 
 
-def _check_episode(keys: list[str] | None, episode: Episode) -> _CheckedEpisode:
+def _check_episode(reader: StepReader, keys: list[str] | None, episode: Episode) -> _CheckedEpisode:
     read = _CheckedEpisode(episode.location, len(episode), [*episode, *episode.meta], {}, [])
     if not len(episode):
         read.findings.append(Finding("empty", episode.location, None, None, f"{episode.location}: has no steps."))
-    for key, column in episode._all_columns_.items():
-        if keys is None or any(keys_under(name, [key]) for name in keys):
-            read.forms[key] = ""
-            with StepReader().episode():
+    with reader.episode():
+        for key, column in episode._all_columns_.items():
+            if keys is None or any(keys_under(name, [key]) for name in keys):
+                read.forms[key] = ""
                 read.findings.extend(_check_column(episode, key, column, read.forms))
     return read
 

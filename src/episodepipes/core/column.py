@@ -131,11 +131,19 @@ def read_steps(column: Column, steps: Ints) -> Array:
 
 
 def fill_steps(column: Column, steps: Ints, out: Array) -> None:
-    """Fill `out` with one or more steps, in any order. It is how the library calls `read`."""
-    if isinstance(column, AnyOrder):
+    """Fill `out` with one or more steps, in any order."""
+    if type(column) is ArrayColumn or isinstance(column, AnyOrder):  # the first test is the quicker
         column.read(steps, out)
     else:
-        read_once_each(column.read if is_built_in(column) else partial(_read_users, column), steps, out)
+        read_once_each(partial(fill_ascending, column), steps, out)
+
+
+def fill_ascending(column: Column, steps: Ints, out: Array) -> None:
+    """Fill `out` with one or more ascending steps. It is how the library calls `read`."""
+    if is_built_in(column):
+        column.read(steps, out)
+    else:
+        read_checked(partial(column.read, steps, out), out, f"{type(column).__name__}.read")
 
 
 def read_once_each(read: Callable[[Ints, Array], T], steps: Ints, out: Array) -> T:
@@ -147,10 +155,6 @@ def read_once_each(read: Callable[[Ints, Array], T], steps: Ints, out: Array) ->
     result = read(distinct, values)
     values.take(places, 0, out, "clip")
     return result
-
-
-def _read_users(column: Column, steps: Ints, out: Array) -> None:
-    read_checked(partial(column.read, steps, out), out, f"{type(column).__name__}.read")
 
 
 def is_built_in(column: Column) -> bool:

@@ -83,7 +83,7 @@ class Computed(AnyOrder):
         return Computed([base], self._function, token=self._token, layout=self._layout_(), resizes=True), rows
 
     def _compute_steps(self, steps: Ints) -> Array:
-        arrays = [read_steps(one, steps) if isinstance(one, Column) else _numbers_at(one, steps) for one in self.inputs]
+        arrays = [_numbers_at(one, steps) if isinstance(one, range) else read_steps(one, steps) for one in self.inputs]
         return np.asarray(self._function(*arrays))
 
     def _compute_whole(self) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from episodepipes.base.errors import DataError, PipeError, at_least, one_of
-from episodepipes.base.session import Session
+from episodepipes.base.session import Session, current_session
 from episodepipes.core.arrays import Array, Ints, Layout, as_array, layout_of
 from episodepipes.core.blocks.batch import current_cache
 from episodepipes.core.blocks.cuts import Blocks, Unit
@@ -99,7 +99,7 @@ class EncodedColumn(Column):
         return np.arange(0, len(self), cuts) if isinstance(cuts, int) else cuts.copy()
 
     def read(self, steps: Ints, out: Array) -> None:
-        with Session.current():  # so that one lasts for all blocks
+        with Session.current():
             fetch(self._blocks_(), steps, out, current_cache())
 
     def __len__(self) -> int:
@@ -112,13 +112,11 @@ class EncodedColumn(Column):
 
     def __decode_checked(self, block: int, rows: Ints, out: Array | None) -> Array:
         """The rows: `out`, or an array like it."""
-        name = type(self).__name__
-        with Session.current() as session:
-            if out is not None and not is_built_in(self):
-                read_checked(partial(self.decode, block, rows, out, session), out, f"{name}.decode")
-                return out
-            returned = self.decode(block, rows, out, session)
-        if returned is None:
+        name, session = type(self).__name__, current_session()
+        if out is not None and not is_built_in(self):
+            read_checked(partial(self.decode, block, rows, out, session), out, f"{name}.decode")
+            return out
+        if (returned := self.decode(block, rows, out, session)) is None:
             if out is None:
                 raise PipeError(f"{name}.decode must return its rows, or be given a step_shape and dtype.")
             return out
@@ -130,7 +128,8 @@ class EncodedColumn(Column):
 
     def _layout_(self, near: int = 0) -> Layout:
         if self.__known is None:
-            self.__known = self.layout() or layout_of(self.__decode_sample(max(min(near, len(self) - 1), 0)))
+            with Session.current():
+                self.__known = self.layout() or layout_of(self.__decode_sample(max(min(near, len(self) - 1), 0)))
         return self.__known
 
     def __decode_sample(self, row: int) -> Array:

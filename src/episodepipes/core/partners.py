@@ -57,7 +57,8 @@ class Alignment:
     def _find_extent(self, episode: Episode) -> Extent:
         if (extent := Extent.of(episode) if self.as_trimmed else untrimmed_extent(episode)) is None:
             raise DataError(
-                f"{episode.location}: starts at step {episode.first_step}, and its rate or columns have changed since. "
+                f"{episode.location}: starts at step {episode.first_step}, and its rate or columns have changed since, "
+                "or its steps were chosen one by one. "
                 "Put join before the stage that trims, or pass as_trimmed=True if the partner has just these steps."
             )
         return extent

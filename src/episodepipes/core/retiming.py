@@ -1,7 +1,7 @@
 """Columns at another rate, for `subsample` and `resample`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +44,12 @@ def stride_column(column: Column, k: int, length: int, last: int) -> Column:
     """`length` of a column's rows: every `k`-th, and none past `last`."""
     if (length - 1) * k <= last:
         return Rows(column, range(0, length * k, k))
-    rows = Computed([range(0, length * k, k)], partial(np.minimum, last), token=("at most", last), layout=INDEX)
-    return Rows(column, rows)
+    return Rows(column, _strided_rows(k, length, last))
+
+
+@lru_cache(maxsize=256)  # an episode's keys share one array
+def _strided_rows(k: int, length: int, last: int) -> Ints:
+    return np.minimum(np.arange(length) * k, last)
 
 
 def merge_column(column: Column, steps: int, length: int, merge: np.ufunc, stride: float, shift: float) -> Column:

@@ -30,10 +30,19 @@ class Rows(AnyOrder):
         self._base, self.index, self.trimmed = base, index, trimmed
         self._stable_ = base._stable_ and (not isinstance(index, Column) or index._stable_)
         self._key: Hashable = None
+        self._width = 0 if type(index) is range else None
 
     @property
     def base(self) -> Column:
         return self._base
+
+    @property
+    def width(self) -> int:
+        """How many rows the index lists for each step; 0 if it has no axis for that."""
+        if self._width is None:
+            shape = np.shape(self.index)
+            self._width = shape[1] if len(shape) > 1 else 0
+        return self._width
 
     def rows_at(self, steps: Ints) -> Ints:
         """The rows of the base for an array of steps of any shape."""
@@ -73,9 +82,11 @@ class Rows(AnyOrder):
     def _layout_(self, near: int = 0) -> Layout:
         if type(index := self.index) is range:
             return self.base._layout_(index.start + near * index.step)
-        listed = isinstance(index, np.ndarray) and near < len(index)  # an index that is a column may be costly to read
-        shape, dtype = layout = self.base._layout_(int(np.min(index[near])) if listed else 0)
-        if not (width := _stack_width(index)):
+        row = 0  # for an index that is a column, which may be costly to read
+        if isinstance(index, np.ndarray) and near < len(index):
+            row = index.item(near * (self.width or 1))
+        shape, dtype = layout = self.base._layout_(row)
+        if not (width := self.width):
             return layout
         return Layout((width * (shape[0] if shape else 1), *shape[1:]), dtype)
 
@@ -114,7 +125,7 @@ def locate(column: Column, steps: Ints) -> tuple[Column, Ints]:
 
     It stops at a view that stacks several rows into each step.
     """
-    while isinstance(column, Rows) and (type(column.index) is range or not _stack_width(column.index)):
+    while isinstance(column, Rows) and not column.width:
         steps, column = column.rows_at(steps), column.base
     return column, steps
 
@@ -125,11 +136,6 @@ def base_of(column: Column) -> tuple[Column, int]:
     while isinstance(column, Rows) and type(index := column.index) is range and index.step == 1:
         column, first = column.base, first + index.start
     return column, first
-
-
-def _stack_width(index: Any) -> int:
-    """How many rows an array or a column lists for each step; 0 if it has no axis for that."""
-    return index.shape[1] if len(index.shape) > 1 else 0
 
 
 def _name_index(index: range | Ints | Column) -> Hashable:

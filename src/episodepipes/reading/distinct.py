@@ -67,7 +67,7 @@ class DistinctRows:
     def read(self, read: Read, out: Array, wait: bool, batch_rows: Ints | None = None) -> bool:
         """`read_rows`, with the episode and its steps named in any error."""
         try:
-            return read_rows(read.column, read.rows, out, self.request.cache, wait=wait, batch_rows=batch_rows)
+            return read_rows(read, out, self.request.cache, wait=wait, batch_rows=batch_rows)
         except Exception:
             with self._key.naming(self.request.plan, self.wanted, read.part):
                 raise

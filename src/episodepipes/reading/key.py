@@ -14,7 +14,7 @@ from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.fetch import fetch
-from episodepipes.core.column import ArrayColumn, Column, fill_steps, read_once_each
+from episodepipes.core.column import ArrayColumn, Column, fill_ascending, read_once_each
 from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, missing_key
@@ -47,31 +47,33 @@ class Read(NamedTuple):
     column: Column
     rows: Ints
     part: slice
+    ascending: bool = True
+    """False if the rows may come in any order, and repeat."""
 
     def layout(self) -> Layout:
         return self.column._layout_(int(self.rows[0]))
 
 
 class ViewOfArray(NamedTuple):
-    """A column that is rows of one array in memory, as a buffer's are."""
+    """A column that is rows of one array in memory, as a buffer's are. `views` lead down to that array."""
 
-    column: Column
+    views: list[Rows]
+    base: ArrayColumn
     layout: Layout
 
     @classmethod
     def of(cls, column: Column) -> "ViewOfArray | None":
-        base = column
+        views, base = [], column
         while isinstance(base, Rows):
+            views.append(base)
             base = base.base
-        return cls(column, column._layout_()) if isinstance(base, ArrayColumn) else None
+        return cls(views, base, column._layout_()) if isinstance(base, ArrayColumn) else None
 
     def locate(self, steps: Ints) -> tuple[Array, Ints]:
         """The array, and each step's row in it; or a further axis of rows, which together make the step."""
-        column = self.column
-        while isinstance(column, Rows):
-            steps, column = column.rows_at(steps), column.base
-        assert isinstance(column, ArrayColumn)
-        return column.array, steps
+        for view in self.views:
+            steps = view.rows_at(steps)
+        return self.base.array, steps
 
 
 class Key:
@@ -178,7 +180,8 @@ class Key:
                     out = resident.values[origin + steps.start : origin + steps.stop]
                     base, rows = compose(column, np.arange(steps.start, steps.stop))
                     # Where each epoch has a new table, the blocks must outlast it.
-                    read_rows(base, rows, out, request.cache, keep=not request.plan.table.lasting)
+                    read = Read(base, rows, part, ascending=False)
+                    read_rows(read, out, request.cache, keep=not request.plan.table.lasting)
                     resident.mark(origin + steps.start, end if steps.stop == len(column) else origin + steps.stop)
         return True
 
@@ -193,7 +196,8 @@ class Key:
                 bases.append(base)
                 firsts.append(part.start)
         parts = map(slice, firsts, [*firsts[1:], len(rows)])
-        return [Read(base, rows[part], part) for base, part in zip(bases, parts, strict=False)]
+        ascending = set(firsts).issuperset(((rows[1:] <= rows[:-1]).nonzero()[0] + 1).tolist())
+        return [Read(base, rows[part], part, ascending) for base, part in zip(bases, parts, strict=False)]
 
     @contextmanager
     def naming(self, plan: ReadPlan, wanted: Wanted, part: slice) -> Iterator[None]:
@@ -217,23 +221,24 @@ def compose(column: Column, steps: Ints) -> tuple[Column, Ints]:
 
 
 def read_rows(
-    column: Column,
-    rows: Ints,
-    out: Array,
-    cache: BatchCache,
-    *,
-    wait: bool = True,
-    keep: bool = True,
-    batch_rows: Ints | None = None,
+    read: Read, out: Array, cache: BatchCache, *, wait: bool = True, keep: bool = True, batch_rows: Ints | None = None
 ) -> bool:
     """`fetch`, for any column that is no view, and for rows in any order."""
-    if isinstance(column, ArrayColumn):
+    column, rows = read.column, read.rows
+    if type(column) is ArrayColumn:
         column.read(rows, out)
         return True
+    if not read.ascending:
+
+        def read_distinct(distinct: Ints, values: Array) -> bool:
+            in_order = Read(column, distinct, read.part)
+            return read_rows(in_order, values, cache, wait=wait, keep=keep, batch_rows=batch_rows)
+
+        return read_once_each(read_distinct, rows, out)
     if (blocks := column._blocks_()) is None:
-        read_once_each(partial(fill_steps, column), rows, out)
+        fill_ascending(column, rows, out)
         return True
-    return read_once_each(partial(fetch, blocks, cache=cache, wait=wait, keep=keep, batch_rows=batch_rows), rows, out)
+    return fetch(blocks, rows, out, cache, wait=wait, keep=keep, batch_rows=batch_rows)
 
 
 def each_in_turn(items: Iterable[T], attempt: Callable[[T, bool], bool]) -> T:

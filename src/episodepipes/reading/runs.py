@@ -70,7 +70,7 @@ class Runs:
             if begin >= read.part.stop:
                 read = next(reads)
             rows = read.rows[begin - read.part.start : end - read.part.start]
-            yield _DecodeRun(Read(read.column, rows, slice(begin, end)), read.rows)
+            yield _DecodeRun(Read(read.column, rows, slice(begin, end), read.ascending), read.rows)
 
     def _decode_run(self, run: _DecodeRun, wait: bool) -> bool:
         distinct, field, read = self._distinct, self._field, run.read
