@@ -7,13 +7,13 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, at_least, lists_of_names
 from episodepipes.chain.opening import Divider
-from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.cutting import cut_up, rows_of
+from episodepipes.core.arrays import Ints
+from episodepipes.core.cutting import bounds_from_lengths, bounds_from_starts, cut_up, read_counts
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import declare_roles
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
-from episodepipes.formats.flat.boundaries import Stretches, read_flags
+from episodepipes.formats.flat.cutting import CutRule
 
 
 @dataclass(eq=False)
@@ -77,54 +77,14 @@ class cut(Divider):
         return self.indices, self.lasts, self.lengths
 
     def _table(self, episode: Episode) -> EpisodeTable:
-        if self.within is None and any(listed is not None for listed in self._lists):
-            bounds = self._listed(episode)
-        else:
-            rows, bounds = self._find_episodes(episode)
+        if (bounds := self._read_bounds(episode)) is None or self.within is not None:
+            rule = CutRule(self.ends, self.starts, self.by, self.within, self.merge_runs, self.reused, bounds)
+            rows, bounds = rule.find_episodes(episode)
             episode = self._reorder(episode, rows)
         said = [key for key in self._lists if isinstance(key, str) and key not in self.each]
         meta = {key: column for key, column in episode.meta_columns.items() if key not in said}
         schema = declare_roles(declare_roles(episode.schema, "last", self.ends), "first", self.starts)
         return cut_up(replace(episode, meta_columns=meta, schema=schema), bounds, self.each, self.final)
-
-    def _find_episodes(self, episode: Episode) -> tuple[Ints, Ints]:
-        """The rows with each episode's together, in the order in which the episodes begin, and the bounds in that."""
-        logs = np.zeros(len(episode), np.int64)
-        if isinstance(self.within, int):
-            logs = np.arange(len(episode)) % self.within
-        elif self.within is not None:
-            logs = Stretches.of(episode[self.within][: len(episode)]).label_rows()
-        rows = np.argsort(logs, kind="stable")
-        firsts = np.zeros(len(episode), bool)
-        if self.by is None:
-            firsts = self._mark_firsts(episode, rows)
-        else:
-            stretches = Stretches.of(episode[self.by][: len(episode)][rows], logs[rows])
-            if stretches.recur and not self.reused:
-                _expect_turns(stretches, episode, self.by)
-                logs[rows] = stretches.label_rows()
-                rows = np.argsort(logs, kind="stable")
-            else:
-                firsts[stretches.starts] = True
-        starts = np.flatnonzero(firsts | (np.diff(logs[rows], prepend=-1) != 0))
-        lengths = np.diff(starts, append=len(episode))
-        in_order = rows[np.argsort(np.repeat(rows[starts], lengths), kind="stable")]
-        return in_order, np.append(0, lengths[np.argsort(rows[starts])].cumsum())
-
-    def _mark_firsts(self, episode: Episode, rows: Ints) -> Array:
-        """For each of these rows: whether the flags say that an episode starts with it."""
-
-        def flags(key: str) -> Array:
-            return read_flags(episode[key][: len(episode)], episode.location, key)[rows]
-
-        if self.indices is not None:
-            return np.isin(rows, self._listed(episode))
-        if self.starts is not None:
-            return flags(self.starts)
-        firsts = np.zeros(len(episode), bool)
-        for flag in map(flags, [self.ends] if isinstance(self.ends, str) else self.ends or ()):
-            firsts[1:] |= flag[:-1] & ~flag[1:] if self.merge_runs else flag[:-1]
-        return firsts
 
     def _reorder(self, episode: Episode, rows: Ints) -> Episode:
         if (np.diff(rows) > 0).all():
@@ -133,36 +93,10 @@ class cut(Divider):
             raise DataError(f"{episode.location}: the rows of its episodes are mixed, so final= cannot place its rows.")
         return replace(episode, columns={key: Rows(column, rows) for key, column in episode.columns.items()})
 
-    def _listed(self, episode: Episode) -> Ints:
-        total, where = len(episode), episode.location
+    def _read_bounds(self, episode: Episode) -> Ints | None:
+        """The bounds that are listed, if any are."""
         if self.lengths is not None:
-            bounds = np.concatenate([[0], read_counts(episode, self.lengths).cumsum()])
-            if bounds[-1] != total:
-                raise DataError(f"{where}: the lengths add up to {bounds[-1]} steps, but it has {total}.")
-            return bounds
+            return bounds_from_lengths(episode, self.lengths)
         if self.lasts is not None:
-            inner = (read_counts(episode, self.lasts) + 1).tolist()
-        else:
-            assert self.indices is not None
-            inner = read_counts(episode, self.indices).tolist()
-        bounds = np.array([0] * (inner[:1] != [0]) + inner + [total] * (inner[-1:] != [total]))
-        if (np.diff(bounds) < 0).any():
-            raise DataError(f"{where}: the indices must rise, and stay within its {total} steps.")
-        return bounds
-
-
-def _expect_turns(stretches: Stretches, episode: Episode, key: str) -> None:
-    if not stretches.take_turns:
-        raise DataError(
-            f'{episode.location}: values of "{key}" come back after others. If the rows of a value are one episode, '
-            f'use cut(within="{key}"). If the numbering starts anew, use cut(by="{key}", reused=True).'
-        )
-
-
-def read_counts(episode: Episode, given: str | Sequence[int]) -> Ints:
-    """Whole numbers that are given, or that the episode has under a key."""
-    values = rows_of(episode, given)[:] if isinstance(given, str) else np.asarray(given)
-    if values.size != len(values) or values.dtype.kind not in "iuf" or not ((values >= 0) & (values % 1 == 0)).all():
-        named = f'"{given}"' if isinstance(given, str) else "what is given"
-        raise DataError(f"{episode.location}: {named} must be a list of whole numbers, none negative.")
-    return values.reshape(-1).astype(np.int64)
+            return bounds_from_starts(episode, read_counts(episode, self.lasts) + 1)
+        return None if self.indices is None else bounds_from_starts(episode, read_counts(episode, self.indices))

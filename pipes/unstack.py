@@ -2,27 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from statistics import mode
-from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, quoted
-from episodepipes.base.session import Session
+from episodepipes.base.errors import DataError
 from episodepipes.chain.opening import Divider
-from episodepipes.core.arrays import Array, Ints, Layout, as_steps
-from episodepipes.core.column import Column, fill_steps, page_length
-from episodepipes.core.computed import Computed
-from episodepipes.core.cutting import Pieces, rows_of
-from episodepipes.core.encoded import ByteRanges, EncodedColumn
-from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.column import Column
+from episodepipes.core.cutting import Pieces, read_counts, rows_of
+from episodepipes.core.episode import Episode
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
+from episodepipes.core.unstacking import Unstacked, chain_lists
 from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.flat.axes import count_steps_in_lists, keys_of_steps, usual_width
 from episodepipes.formats.flat.boundaries import read_flags
-from episodepipes.pipes.cut import read_counts
 
 
 @dataclass(eq=False)
@@ -121,27 +116,6 @@ class unstack(Divider):
         return grid.T if self.time_first else grid
 
 
-class Unstacked(EncodedColumn):
-    """The rows of `[N, T, ...]`, end to end. It is no view: a row of the array is a block of T steps."""
-
-    cheap_below = np.inf  # the inner column tells of its own decoding
-
-    def __init__(self, column: Column) -> None:
-        self._column, self._width, self._stable_ = column, max(column.step_shape[0], 1), column._stable_
-        rows_in_block = page_length(column._layout_())
-        super().__init__(len(column) * column.step_shape[0], identity=column, blocks=self._width * rows_in_block)
-
-    def layout(self) -> Layout:
-        return Layout(self._column.step_shape[1:], self._column.dtype)
-
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        return [(self._column, rows[0] // self._width, rows[-1] // self._width + 1)]
-
-    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        inner = rows[:: self._width] // self._width
-        fill_steps(self._column, inner, out.reshape(len(inner), *self._column.step_shape))
-
-
 def _unstack_lists(episode: Episode, counts: Mapping[str, Ints], lengths: Ints) -> EpisodeTable:
     timed = {key: own for key, own in counts.items() if set((own - lengths).tolist()) in ({0}, {1})}
     columns: dict[str, tuple[Column, Ints, int]] = {}
@@ -150,25 +124,7 @@ def _unstack_lists(episode: Episode, counts: Mapping[str, Ints], lengths: Ints) 
         prefix = "" if length_key(parts) else f"{key}/"  # whole steps keep their own keys
         names: dict[str, str | None] = {prefix + part: part for part in parts} or {key: None}
         for name, part in names.items():
-            chained = _chain_lists(episode[key], int(own.sum()), parts, part, f'{episode.location}: "{key}"')
+            chained = chain_lists(episode[key], int(own.sum()), parts, part, f'{episode.location}: "{key}"')
             columns[name] = chained, own.cumsum() - own, int(own[0] - lengths[0])
     each = {key: episode[key] for key in episode if key not in timed and key not in columns}
     return Pieces(episode, lengths, columns, each).table()
-
-
-def _chain_lists(column: Column, length: int, parts: list[str], part: str | None, label: str) -> Column:
-    """The lists in a column's rows, end to end. If their items are dicts with the keys `parts`, it has one `part`."""
-    chain = partial(_chain_cells, set(parts), part, label)
-    return Computed([column], chain, token=("chained", part), length=length, whole=True, label=label, costly=True)
-
-
-def _chain_cells(parts: set[str], part: str | None, label: str, cells: Array) -> Array:
-    steps = [step for cell in cells for step in cell]
-    return as_steps(steps if part is None else [_take_part(parts, part, label, step) for step in steps])
-
-
-def _take_part(parts: set[str], part: str, label: str, step: Any) -> Any:
-    entries = dict(flattened(step)) if isinstance(step, Mapping) else {}
-    if odd := entries.keys() ^ parts:
-        raise DataError(f"{label}: only some of its steps have {quoted(sorted(odd))}.")
-    return entries[part]

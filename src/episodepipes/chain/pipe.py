@@ -228,9 +228,10 @@ class Pipe(Generic[T]):
     def close(self) -> None:
         """Stop the running iteration, if any, and release its threads, processes, handles, cache and spare memory."""
         self._stop()
-        for link in self._link.walk():
-            if link.release is not None:
-                link.release()
+        for era in {0, *self._cursor.eras.values()}:
+            for link in chain_of_era(self._link, era).walk():
+                if link.release is not None:
+                    link.release()
         self._memory = PerProcess(Memory)
 
     def _stop(self) -> None:

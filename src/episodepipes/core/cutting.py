@@ -85,3 +85,32 @@ class Pieces:
         is_last = place == len(self._lengths) - 1
         spare = is_last and key in self._whole and column is self._whole[key] and len(column) > len(self._whole)
         return Rows(column, range(start, start + length + (final or spare)))
+
+
+def read_counts(episode: Episode, given: str | Sequence[int]) -> Ints:
+    """Whole numbers that are given, or that the episode has under a key."""
+    values = rows_of(episode, given)[:] if isinstance(given, str) else np.asarray(given)
+    if values.size != len(values) or values.dtype.kind not in "iuf" or not ((values >= 0) & (values % 1 == 0)).all():
+        named = f'"{given}"' if isinstance(given, str) else "what is given"
+        raise DataError(f"{episode.location}: {named} must be a list of whole numbers, none negative.")
+    return values.reshape(-1).astype(np.int64)
+
+
+def bounds_from_lengths(episode: Episode, lengths: str | Sequence[int]) -> Ints:
+    """The bounds of pieces with these lengths, which must fill the episode."""
+    bounds: Ints = np.concatenate([[0], read_counts(episode, lengths).cumsum()])
+    if bounds[-1] != len(episode):
+        raise DataError(f"{episode.location}: the lengths add up to {bounds[-1]} steps, but it has {len(episode)}.")
+    return bounds
+
+
+def bounds_from_starts(episode: Episode, starts: Ints) -> Ints:
+    """The bounds of pieces that start at these steps. The episode's start and end may be among them or not."""
+    bounds, total = starts.tolist(), len(episode)
+    if bounds[:1] != [0]:
+        bounds.insert(0, 0)
+    if starts[-1:].tolist() != [total]:
+        bounds.append(total)
+    if (np.diff(bounds) < 0).any():
+        raise DataError(f"{episode.location}: the indices must rise, and stay within its {total} steps.")
+    return np.array(bounds)

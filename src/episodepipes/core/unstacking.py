@@ -1,0 +1,54 @@
+"""Columns that lay the rows of an array, or the lists in its rows, end to end."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.errors import DataError, quoted
+from episodepipes.base.session import Session
+from episodepipes.core.arrays import Array, Ints, Layout, as_steps
+from episodepipes.core.column import Column, fill_steps, page_length
+from episodepipes.core.computed import Computed
+from episodepipes.core.encoded import ByteRanges, EncodedColumn
+from episodepipes.core.episode import flattened
+
+
+class Unstacked(EncodedColumn):
+    """The rows of `[N, T, ...]`, end to end. It is no view: a row of the array is a block of T steps."""
+
+    cheap_below = np.inf  # the inner column tells of its own decoding
+
+    def __init__(self, column: Column) -> None:
+        self._column, self._width, self._stable_ = column, max(column.step_shape[0], 1), column._stable_
+        rows_in_block = page_length(column._layout_())
+        super().__init__(len(column) * column.step_shape[0], identity=column, blocks=self._width * rows_in_block)
+
+    def layout(self) -> Layout:
+        return Layout(self._column.step_shape[1:], self._column.dtype)
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [(self._column, rows[0] // self._width, rows[-1] // self._width + 1)]
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        inner = rows[:: self._width] // self._width
+        fill_steps(self._column, inner, out.reshape(len(inner), *self._column.step_shape))
+
+
+def chain_lists(column: Column, length: int, parts: list[str], part: str | None, label: str) -> Column:
+    """The lists in a column's rows, end to end. If their items are dicts with the keys `parts`, it has one `part`."""
+    chain = partial(_chain_cells, set(parts), part, label)
+    return Computed([column], chain, token=("chained", part), length=length, whole=True, label=label, costly=True)
+
+
+def _chain_cells(parts: set[str], part: str | None, label: str, cells: Array) -> Array:
+    steps = [step for cell in cells for step in cell]
+    return as_steps(steps if part is None else [_take_part(parts, part, label, step) for step in steps])
+
+
+def _take_part(parts: set[str], part: str, label: str, step: Any) -> Any:
+    entries = dict(flattened(step)) if isinstance(step, Mapping) else {}
+    if odd := entries.keys() ^ parts:
+        raise DataError(f"{label}: only some of its steps have {quoted(sorted(odd))}.")
+    return entries[part]
