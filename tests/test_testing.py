@@ -71,6 +71,7 @@ BUILT_IN = {
     "consecutive": lambda _: (ep.consecutive(2) | ep.batch(2) | ep.take(1, None), some()),
     "conform": lambda _: (ep.conform({"image": (6, 6, 3), "action": (4,), "x": (2,)}, optional=["x"]), some()),
     "cut": lambda _: (ep.cut(indices=[1]), some()),
+    "declare": lambda _: (ep.declare("reward", unit="m"), some()),
     "derive": lambda _: (ep.derive("total", np.cumsum, "reward"), some()),
     "filter": lambda _: (ep.filter(lambda window: window.start), windows()),
     "join": lambda at: (tables(at) and ep.join(".csv", ep.read_table()), write_npz(at, 3, 3, 3) | ep.read_npz()),

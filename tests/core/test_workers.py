@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -394,3 +395,18 @@ def test_a_forked_child_keeps_its_batch_while_the_parent_reads_on():
     assert child.exitcode == 0
     child.close()
     assert sum(1 for _ in pipe) == 30 and not leases.get().children._holds
+
+
+def test_a_users_process_pool_is_forked_from_the_consumers_thread():
+    forking = []
+
+    class Noting(multiprocessing.context.ForkProcess):
+        def start(self):
+            forking.append(threading.current_thread())
+            super().start()
+
+    context = multiprocessing.context.ForkContext()
+    context.Process = Noting
+    with ProcessPoolExecutor(1, context) as pool:
+        assert list(ep.source([-1]) | ep.map(abs, executor=pool, workers=1) | ep.prefetch()) == [1]
+    assert forking == [threading.current_thread()]

@@ -6,7 +6,7 @@ import pickle
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,10 @@ class BorrowedExecutor:
         self._large: dict[int, bytes] = {}
         self._small: dict[int, bytes] = {}
         self._sent: Counter[int] = Counter()
+        if isinstance(executor, ProcessPoolExecutor):
+            # Its first job forks its workers, and that must not be on the thread of `prefetch`: a child frees what
+            # the other threads held, and PyAV's converter of colours then waits for ever for threads of its own.
+            self._call_executor(executor.submit, int)
 
     def size_bundle(self, first: Any) -> int:
         return 1
