@@ -267,3 +267,24 @@ def test_objects_in_a_batch_are_its_own(tmp_path):
     pipe = ep.list_files(tmp_path) | ep.read_npz() | ep.batch(1) | ep.collate()
     pipe.peek()["info"][0][0]["a"].clear()
     assert pipe.peek()["info"] == [[{"a": [1]}] * 2]
+
+
+class Travelling:
+    """A transform that counts how often it is pickled."""
+
+    trips = 0
+
+    def __call__(self, values):
+        return values
+
+    def __reduce__(self):
+        Travelling.trips += 1
+        return Travelling, ()
+
+
+def test_worker_processes_get_the_fields_once_and_not_with_each_job(monkeypatch):
+    monkeypatch.setattr(Travelling, "trips", 0)
+    windows = ep.source([ep.Episode.from_arrays({"x": np.arange(20)})]) | ep.segment(1) | ep.batch(1)
+    batches = windows | ep.collate([ep.Field("x", transform=Travelling())], workers=1, executor="processes")
+    assert [batch["x"].item() for batch in batches] == list(range(20))
+    assert Travelling.trips <= 1

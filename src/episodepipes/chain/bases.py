@@ -86,7 +86,7 @@ def _choose_workers(stage: Map[Any, Any], upstream: Traits) -> Workers | None:
 def map_view(stage: Map[Any, Any], upstream: View, place: Place, merger: Merger | None = None) -> View:
     """The upstream with a job in place of each item, which applies the stage to it."""
     paths = find_paths(place.link)
-    place.run.share(place.link, [stage, paths])
+    place.run.share(place.link, [stage, paths] if merger is None else [stage, paths, merger])
 
     def get(positions: Ints) -> list[Job]:
         contexts = (place.context(origin, upstream) for origin in upstream.origin(positions).tolist())
