@@ -14,8 +14,7 @@ from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
 from episodepipes.formats.common.stored import RangeColumn
 from episodepipes.reading.disk_forms import Form, Jpeg, Plain, Zstd
-from episodepipes.reading.on_disk import keep_on_disk
-from episodepipes.reading.reader import StepReader
+from episodepipes.reading.on_disk import DiskUser, keep_on_disk
 
 
 @dataclass(eq=False)
@@ -25,7 +24,7 @@ class cache(EpisodeMap):
     After a first pass, a full shuffle of video or compressed npz costs only copying, whatever the memory. All ranks
     on a machine share the work. What comes straight from files serves later runs too, until one of them changes; what
     a function of yours made serves only this pipe, as nothing shows when a function has changed. An entry that fails
-    its checksum is decoded again.
+    its checksum is decoded again. If not all fits, what was stored first stays, and the rest is read as without it.
 
     - `codec="zstd"` compresses pictures without loss. `"jpeg"` stores RGB pictures at that `quality`, and so changes
       their pixels, from the first epoch on; other pictures get "zstd". Other keys are stored as they are.
@@ -48,7 +47,7 @@ class cache(EpisodeMap):
         at_least(1, quality=self.quality)
         if self.quality > 100:
             raise ValueError(f"quality is at most 100, not {self.quality}.")
-        self._reader = StepReader()
+        self._user = DiskUser()
 
     def edit(self, episode: Episode) -> Episode:
         named = set()
@@ -61,7 +60,7 @@ class cache(EpisodeMap):
     def _make_column(self, episode: Episode, named: set[str], key: str) -> Column:
         column = episode[key]
         chosen = not isinstance(column, ArrayColumn | RangeColumn) if self.keys is None else key in named
-        return keep_on_disk(column, self._choose_form(episode, key), self._reader) if chosen else column
+        return keep_on_disk(column, self._choose_form(episode, key), self._user) if chosen else column
 
     def _choose_form(self, episode: Episode, key: str) -> Form:
         """Only pictures are worth a codec, and JPEG takes only those of three colours in bytes."""

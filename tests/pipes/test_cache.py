@@ -72,6 +72,33 @@ def test_a_cache_that_is_too_small_costs_a_warning(tmp_path, monkeypatch):
         assert shuffled(episodes | ep.cache()) == shuffled(episodes | ep.select("x", "image"))
 
 
+def counted_episodes(count):
+    columns = [Counted(np.full((20, 100), number)) for number in range(count)]  # 16 kB each
+    return columns, ep.source([ep.Episode(str(k), 20, {"x": column}) for k, column in enumerate(columns)])
+
+
+def test_a_cache_that_is_too_small_keeps_what_it_has_and_decodes_only_the_wanted_steps(monkeypatch):
+    monkeypatch.setenv("EPISODEPIPES_CACHE_BYTES", "50000")
+    columns, episodes = counted_episodes(9)
+    steps = ep.segment(None) | ep.shuffle() | ep.batch(1) | ep.collate(workers=0, cache_bytes=0)
+    batches = episodes | ep.cache() | steps
+    with pytest.warns(ep.DataWarning, match="EPISODEPIPES_CACHE_BYTES"):
+        assert plain(batches) == plain(episodes | steps)
+    for column in columns:
+        column.seen.clear()
+    assert all((batch["x"] == batch["segment_id"][0, 0]).all() for batch in batches)
+    assert sorted(len(column.seen) for column in columns) == [0] * 3 + [20] * 6
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_an_earlier_pipe_stored_makes_way(monkeypatch):
+    monkeypatch.setenv("EPISODEPIPES_CACHE_BYTES", "60000")
+    for _ in range(2):
+        columns, episodes = counted_episodes(3)
+        shuffled(episodes | ep.cache())
+        assert all(column.seen == list(range(20)) for column in columns)
+
+
 def test_text_passes_through_and_a_wrong_key_is_an_error(tmp_path):
     (tmp_path / "a.csv").write_text("word,x\nup,1\n")
     episodes = ep.list_files(tmp_path) | ep.read_table()

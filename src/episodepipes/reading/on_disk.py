@@ -1,7 +1,11 @@
 """The disk as a backing of the cache, and the column whose steps are kept there, in pieces."""
 
+import errno
+import math
+import time
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -27,11 +31,28 @@ class DiskEntry(NamedTuple):
     length: int
 
 
-class DiskBacking(Cache[DiskEntry]):
-    """Blocks as files of one `form`. A claim holds among all processes of the machine."""
+@dataclass
+class DiskUser:
+    """What the columns of one `cache` stage have in common.
 
-    def __init__(self, disk: DiskCache, form: Form) -> None:
-        self._disk, self._form, self.capacity = disk, form, disk.capacity
+    They evict nothing that was used `since` the stage was made. In a shuffle of more than fits, each step would
+    otherwise decode and write a whole piece, only to evict one that is wanted as soon.
+    """
+
+    reader: StepReader = field(default_factory=StepReader)
+    since: float = field(default_factory=time.time)
+    found_full: bool = False
+    """Set once a piece has found no room. The missing pieces are then read as if there were no cache."""
+
+
+class DiskBacking(Cache[DiskEntry]):
+    """Blocks as files of one `form`. A claim holds among all processes of the machine.
+
+    No entry that was used after the time `spare` makes way for them.
+    """
+
+    def __init__(self, disk: DiskCache, form: Form, spare: float = math.inf) -> None:
+        self._disk, self._form, self._spare, self.capacity = disk, form, spare, disk.capacity
 
     def get(self, key: DiskEntry, rows: Ints, out: Array) -> bool:
         if (entry := self._disk.open(key.path)) is None:
@@ -42,7 +63,7 @@ class DiskBacking(Cache[DiskEntry]):
 
     def put(self, key: DiskEntry, block: Array) -> None:
         parts = self._form.content(block)
-        self._disk.store(key.path, sum(map(len, parts)), lambda entry: entry.writelines(parts))
+        self._disk.store(key.path, sum(map(len, parts)), lambda entry: entry.writelines(parts), spare=self._spare)
 
     def claim(self, key: DiskEntry, *, wait: bool, rank: int = 0) -> AbstractContextManager[bool]:
         return self._disk.writing(key.path, wait=wait)
@@ -52,18 +73,18 @@ class DiskBacking(Cache[DiskEntry]):
         self._form.degrade(out)
 
 
-def keep_on_disk(column: Column, form: Form, reader: StepReader) -> "OnDisk":
+def keep_on_disk(column: Column, form: Form, user: DiskUser) -> "OnDisk":
     """A column that is on disk already is stored again only in another form, or two would claim one entry."""
     if isinstance(column, OnDisk) and form in (Plain(), column.form):
         return column
-    return OnDisk(column, form, reader)
+    return OnDisk(column, form, user)
 
 
 class OnDisk(Column):
-    """Another column's steps, which `reader` decodes once for each piece. A stored piece opens none of its files."""
+    """Another column's steps, which are decoded once for each piece. A stored piece opens none of its files."""
 
-    def __init__(self, column: Column, form: Form, reader: StepReader) -> None:
-        self._column, self.form, self._reader, self._stable_ = column, form, reader, column._stable_
+    def __init__(self, column: Column, form: Form, user: DiskUser) -> None:
+        self._column, self.form, self._user, self._stable_ = column, form, user, column._stable_
         self._key_ = (column._key_, repr(form)) if form.lossy else column._key_
         blocks = column.blocks if isinstance(column, EncodedColumn) and column.unit == "block" else ()
         self._in_one_piece = len(blocks) == 1 or (isinstance(column, Computed) and column.whole)
@@ -83,7 +104,9 @@ class OnDisk(Column):
 
     def _read_piece(self, piece: range, rows: Ints, out: Array) -> bool:
         """False if the piece cannot be stored, or holds damage, which may lie outside the rows that are wanted."""
-        backing, entry = DiskBacking(disk := disk_cache(), self.form), self._entry(piece)
+        backing, entry = DiskBacking(disk := disk_cache(), self.form, self._user.since), self._entry(piece)
+        if self._user.found_full:
+            return backing.get(entry, rows, out)
         if isinstance(self.form, Plain) and len(piece) * out[:1].nbytes > backing.capacity // 2:
             if not (found := backing.get(entry, rows, out)):
                 disk.too_small("some columns are decoded again for each use")
@@ -93,11 +116,12 @@ class OnDisk(Column):
         except DataError:
             return False
         except OSError as error:
-            disk.unusable(error, "columns are decoded again for each use")
+            self._user.found_full |= error.errno in (errno.ENOSPC, errno.EDQUOT)
+            disk.unusable(error, "the steps that it lacks are decoded again for each use")
             return False
 
     def _decode_piece(self, piece: range) -> Array:
-        with self._reader.episode(), storage_errors(repr(self._column)):  # so that no failure is taken for the cache's
+        with self._user.reader.episode(), storage_errors(repr(self._column)):  # lest a failure pass for the cache's
             values: Array = self._column[piece.start : piece.stop]
         return values
 
@@ -124,11 +148,12 @@ class OnDisk(Column):
         return self._layout
 
     def _needs_(self, start: int, stop: int) -> Needs:
-        downloads, pieces = [], list(self._pieces_over(start, stop))
+        downloads, pieces, full = [], list(self._pieces_over(start, stop)), self._user.found_full
         for piece in pieces:
             if not self.has(piece):
-                downloads += self._column._needs_(piece.start, piece.stop)[0]
-        return downloads, len(pieces[0]) == len(self)
+                steps = range(max(piece.start, start), min(piece.stop, stop)) if full else piece
+                downloads += self._column._needs_(steps.start, steps.stop)[0]
+        return downloads, not full and len(pieces[0]) == len(self)
 
     # For filling the cache ahead of training.
 
@@ -146,7 +171,7 @@ class OnDisk(Column):
         """A guess at its bytes on disk over those in memory."""
         if isinstance(self.form, Plain):
             return 1.0
-        with self._reader.episode():
+        with self._user.reader.episode():
             step = self._column[:1]
         return sum(map(len, self.form.content(step))) / int(step.nbytes)
 

@@ -9,6 +9,7 @@ ledger too high, never too low, and making room counts the files again.
 
 import errno
 import hashlib
+import math
 import os
 import threading
 import warnings
@@ -109,12 +110,14 @@ class DiskCache:
             self._stuck.discard(path)
             yield True
 
-    def store(self, path: str, size: int, fill: Callable[[IO[bytes]], object], *, sync: bool = True) -> None:
+    def store(
+        self, path: str, size: int, fill: Callable[[IO[bytes]], object], *, sync: bool = True, spare: float = math.inf
+    ) -> None:
         """Make an entry of `size` bytes, which is there whole or not at all. Call it while `writing`."""
         draft = f"{path}.tmp"
         try:
             with open(draft, "wb") as entry:
-                self.grow(entry, size)
+                self.grow(entry, size, spare)
                 fill(entry)
                 entry.flush()
                 if sync:
@@ -125,14 +128,17 @@ class DiskCache:
                 os.unlink(draft)
             raise
 
-    def grow(self, entry: IO[bytes], count: int) -> None:
-        """Lengthen an entry by `count` bytes, which are then the caller's to fill."""
+    def grow(self, entry: IO[bytes], count: int, spare: float = math.inf) -> None:
+        """Lengthen an entry by `count` bytes, which are then the caller's to fill.
+
+        No entry that was used after the time `spare` is evicted for them.
+        """
         ledger_path = os.path.join(self._root, "ledger")
         with self._ledger_turn.get(), self._hold_lock(ledger_path), open_for_update(ledger_path) as ledger:
             stored = ledger.read(8)
             used = int.from_bytes(stored, "little")
             if count <= self.capacity and (len(stored) < 8 or used + count > self.capacity):
-                used = self._evict(lambda _: int(self.capacity * _FULL_AFTER_EVICTION) - count)
+                used = self._evict(lambda _: int(self.capacity * _FULL_AFTER_EVICTION) - count, spare)
             if used + count > self.capacity:
                 raise OSError(errno.ENOSPC, f"{count:,} more bytes do not fit its bound of {self.capacity:,}", BYTES)
             ledger.seek(0)
@@ -140,18 +146,18 @@ class DiskCache:
             ledger.flush()
             entry.truncate(os.fstat(entry.fileno()).st_size + count)
 
-    def _evict(self, target: Callable[[int], int]) -> int:
+    def _evict(self, target: Callable[[int], int], spare: float = math.inf) -> int:
         """Remove entries until `target(bytes in use)` is met, if it can be. Gives the bytes that are left."""
         found = []
         for path in iglob(os.path.join(escape(self._root), "*", "??", "?" * 32 + "*")):
             with suppress(FileNotFoundError):
                 if not path.endswith(".lck"):
                     status, kind = os.stat(path), os.path.basename(os.path.dirname(os.path.dirname(path)))
-                    found.append((kind == "index", status.st_mtime_ns, status.st_size, path))
+                    found.append((kind == "index", status.st_mtime, status.st_size, path))
         used = sum(size for _, _, size, _ in found)
         wanted = target(used)
-        for _, _, size, path in sorted(found):
-            if used <= wanted:
+        for _, last_use, size, path in sorted(found):
+            if used <= wanted or last_use > spare:
                 break
             with lock(f"{path.removesuffix('.tmp')}.lck") as idle:
                 if idle and remove_unpinned(path):
