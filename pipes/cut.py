@@ -78,7 +78,8 @@ class cut(Divider):
 
     def _table(self, episode: Episode) -> EpisodeTable:
         if (bounds := self._read_bounds(episode)) is None or self.within is not None:
-            rule = CutRule(self.ends, self.starts, self.by, self.within, self.merge_runs, self.reused, bounds)
+            ends = [self.ends] if isinstance(self.ends, str) else self.ends or ()
+            rule = CutRule(ends, self.starts, self.by, self.within, self.merge_runs, self.reused, bounds)
             rows, bounds = rule.find_episodes(episode)
             episode = self._reorder(episode, rows)
         said = [key for key in self._lists if isinstance(key, str) and key not in self.each]

@@ -15,8 +15,7 @@ from episodepipes.chain.traits import Traits
 from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
-from episodepipes.formats.npz.exporting import NpzFolder, write_back
-from episodepipes.formats.npz.names import name_file
+from episodepipes.formats.npz.exporting import NpzFolder, name_file, write_back
 from episodepipes.reading.reader import keep_reader
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import Location, below, place_of, resolve

@@ -23,7 +23,7 @@ _LOST_ACTIONS = "tempting_capers_shapeshifter-14"  # a stream that MineRL's own 
 _WORTH_PROCESSES = 2 * 2**20  # bytes of logs
 
 
-def _function(handler: Handler) -> Callable[[Any], Any]:
+def _function_of(handler: Handler) -> Callable[[Any], Any]:
     function: Callable[[Any], Any] = handler.from_universal if hasattr(handler, "from_universal") else handler
     if not callable(function):
         raise TypeError(f"A handler is a function of a tick's record, or has from_universal; {handler!r} is neither.")
@@ -32,7 +32,7 @@ def _function(handler: Handler) -> Callable[[Any], Any]:
 
 class _Reward:
     def __init__(self, handlers: Sequence[Handler]) -> None:
-        self._functions = list(map(_function, handlers))
+        self._functions = list(map(_function_of, handlers))
 
     def __call__(self, record: Mapping[str, Any]) -> float:
         total, failure = 0.0, None
@@ -54,18 +54,18 @@ class _IsLast(ep.Column):
         out[...] = steps == len(self) - 1
 
 
-def _with_last(episode: ep.Episode) -> ep.Episode:
-    """Marks the recording's own end, which a cut at a failed tick is not."""
+def _mark_last(episode: ep.Episode) -> ep.Episode:
+    """Mark the recording's own end, which a cut at a failed tick is not."""
     return replace(episode, columns={**episode.columns, "is_last": _IsLast(len(episode["pov"]), (), bool)})
 
 
-def _nested_names(episode: ep.Episode) -> ep.Episode:
+def _nest_names(episode: ep.Episode) -> ep.Episode:
     """`action$camera`, or in 2019 `action_camera`, becomes `action/camera`."""
     names = (re.sub("^(observation|action)_", r"\1$", key).replace("$", "/") for key in episode)
     return replace(episode, columns=dict(zip(names, episode.columns.values(), strict=True)))
 
 
-def _logs(url: Url, storage_options: Mapping[str, Any] | None) -> list[ep.File]:
+def _find_logs(url: Url, storage_options: Mapping[str, Any] | None) -> list[ep.File]:
     files = list_items(ep.list_files(url, storage_options=storage_options))
     if any(_LOST_ACTIONS in file.id for file in files):
         warnings.warn(f"{url}: {_LOST_ACTIONS} is left out, as its actions were lost.", ep.DataWarning, stacklevel=4)
@@ -90,10 +90,10 @@ def recordings(
     storage_options: Mapping[str, Any] | None,
 ) -> tuple[ep.Pipe[ep.Episode], dict[str, ep.Field]]:
     """The stretches of good ticks, and the fields of their observations, actions and mission values."""
-    logs = _logs(url, storage_options)
+    logs = _find_logs(url, storage_options)
     released = logs[0].name == "rendered.npz"
     functions = {
-        f"handled/{group}/{name}": _function(handler)
+        f"handled/{group}/{name}": _function_of(handler)
         for group, named in zip(GROUPS, handlers, strict=True)
         for name, handler in (named or {}).items()
     }
@@ -104,8 +104,8 @@ def recordings(
         ep.source(logs)
         | reader
         | ep.join("recording.mp4", ep.read_video("pov"), align="end", shorten=False, max_cut=1)
-        | ep.map(_nested_names)
-        | ep.map(_with_last)
+        | ep.map(_nest_names)
+        | ep.map(_mark_last)
         | ep.scan(
             functions,
             records=None if released else "tick",
@@ -116,13 +116,15 @@ def recordings(
         )
     )
     prefixes = [("" if named is None else "handled/", group) for group, named in zip(GROUPS, handlers, strict=True)]
-    return episodes, {"observation/pov": ep.Field("pov")} | _fields(list(episodes), prefixes)
+    return episodes, {"observation/pov": ep.Field("pov")} | _choose_fields(list(episodes), prefixes)
 
 
-def _fields(episodes: list[ep.Episode], prefixes: list[tuple[str, str]]) -> dict[str, ep.Field]:
+def _choose_fields(episodes: list[ep.Episode], prefixes: list[tuple[str, str]]) -> dict[str, ep.Field]:
     fields = {}
     for key in dict.fromkeys(key for episode in episodes for key in episode):
-        for prefix in (prefix for prefix, group in prefixes if key.startswith(f"{prefix}{group}/")):
+        for prefix, group in prefixes:
+            if not key.startswith(f"{prefix}{group}/"):
+                continue
             if lacking := [episode.location for episode in episodes if key not in episode]:
                 if not key.startswith("handled/mission/"):
                     raise ep.DataError(f'{lacking[0]}: lacks "{key}", which others have; give one environment.')

@@ -37,17 +37,17 @@ def episodes(
     Up to `max_errors` ids may be missing.
     """
     files = list_items(ep.list_files(url, "**/*.pt", storage_options=storage_options))
-    found = ep.source(_by_id(url, files, max_errors)) | ep.read_torch(meta=["info"])
+    found = ep.source(_number_files(url, files, max_errors)) | ep.read_torch(meta=["info"])
     _check_against_info([file for file in files if file.id == "info.pt"], found)
     if full_res is None:
         return found
     recordings = ep.list_files(full_res, "**/*.hdf5", storage_options=storage_options)
     named = {"/".join(file.url.split("/")[-2:]): file for file in recordings}
     key = "full_res_bgr" if full_res_bgr else "full_res"
-    return found | ep.join(partial(_recording, named, full_res), ep.read_hdf5({key: "frame_{step}_x"}))
+    return found | ep.join(partial(_find_recording, named, full_res), ep.read_hdf5({key: "frame_{step}_x"}))
 
 
-def _by_id(url: Url, files: list[ep.File], max_errors: int) -> list[ep.File]:
+def _number_files(url: Url, files: list[ep.File], max_errors: int) -> list[ep.File]:
     found: dict[int, ep.File] = {}
     for file in files:
         stem = file.name.removesuffix(".pt")
@@ -76,7 +76,7 @@ def _check_against_info(info: list[ep.File], found: ep.Pipe[ep.Episode]) -> None
                 )
 
 
-def _recording(named: Mapping[str, ep.File], folder: Url, episode: ep.Episode) -> ep.File:
+def _find_recording(named: Mapping[str, ep.File], folder: Url, episode: ep.Episode) -> ep.File:
     if (name := episode.meta["info/original_file_id"]) not in named:
         raise ep.DataError(f'{episode.location} has no partner: "{name}" is not below {folder}.')
     return named[name]
@@ -143,16 +143,16 @@ def traverse(
     return batches if device is None else batches | ep.prefetch(device)
 
 
-def _weights(shares: Sequence[float] | None, lengths: Ints) -> NDArray[Any]:
-    """Each share goes evenly to one of as many groups of episodes, oldest first; the last takes those left over."""
+def _weigh_episodes(shares: Sequence[float] | None, lengths: Ints) -> NDArray[Any]:
+    """Spread each share evenly over one of as many groups of episodes, oldest first; the last takes the rest."""
     if shares is None or len(lengths) < len(shares):
         return lengths
     groups = np.minimum(np.arange(len(lengths)) // (len(lengths) // len(shares)), len(shares) - 1)
     return np.asarray((shares / np.bincount(groups))[groups])
 
 
-def _starts(size: int, beyond_end: bool, lengths: Ints, below: Any) -> Ints:
-    """A uniform step, at a uniform place in its segment."""
+def _draw_starts(size: int, beyond_end: bool, lengths: Ints, below: Any) -> Ints:
+    """Draw a step uniformly, and put it at a uniform place in its segment."""
     step, place = below(lengths), below(size)
     return np.asarray(step - place if beyond_end else np.minimum(lengths, step + 1 + place) - size)
 
@@ -185,10 +185,10 @@ def sample(
     found = episodes(
         url, full_res=full_res, full_res_bgr=full_res_bgr, max_errors=max_errors, storage_options=storage_options
     )
-    starts = partial(_starts, seq_length, can_sample_beyond_end)
+    starts = partial(_draw_starts, seq_length, can_sample_beyond_end)
     batches = (
         found
-        | ep.sample(seq_length, partial(_weights, sample_weights), start=starts, pad="both", seed=seed)
+        | ep.sample(seq_length, partial(_weigh_episodes, sample_weights), start=starts, pad="both", seed=seed)
         | ep.shard(rank=rank, world_size=world_size)
         | ep.batch(batch_size)
         | _collate(found.peek(), workers=workers, executor=executor, cache_bytes=cache_bytes)

@@ -162,12 +162,17 @@ def corrupt_videos(
 
     files = ep.list_files(folder, "**/*.[mM][pP]4", storage_options=storage_options)
     corrupt = {file: error for file, error in zip(files, files | ep.map(check, workers=workers), strict=True) if error}
-    for file in corrupt if delete else ():
-        with file.open():  # which refuses a file that has changed since, such as a recording that has now ended
-            pass
-        if "://" in file.url:
-            store, path = fsspec.url_to_fs(file.url, **storage_options or {})
-            store.rm_file(path)  # rm would take brackets for a pattern
-        else:
-            os.remove(file)
+    if delete:
+        for file in corrupt:
+            _delete_file(file, storage_options)
     return {file.url: error for file, error in corrupt.items()}
+
+
+def _delete_file(file: ep.File, storage_options: Mapping[str, Any] | None) -> None:
+    with file.open():  # which refuses a file that has changed since, such as a recording that has now ended
+        pass
+    if "://" in file.url:
+        store, path = fsspec.url_to_fs(file.url, **storage_options or {})
+        store.rm_file(path)  # rm would take brackets for a pattern
+    else:
+        os.remove(file)

@@ -50,8 +50,8 @@ def sequences(
     return batches if device is None else batches | ep.prefetch(device)
 
 
-def _unfinished(key: str, episode: ep.Episode) -> bool:
-    """From the header alone. A scalar, a single number or an array of another length is a placeholder."""
+def _lacks_embedding(key: str, episode: ep.Episode) -> bool:
+    """Whether the key is missing or a placeholder: a scalar, one number or an array of another length."""
     shape = episode.meta_columns[key].step_shape if key in episode.meta else ()
     return shape[:1] != (len(episode),) or math.prod(shape) <= 1
 
@@ -72,8 +72,8 @@ class _OneAtATime:
         return _OneAtATime, (self._encoder,)
 
 
-def _safe_for_cuda(executor: Any, workers: int) -> AbstractContextManager[Any]:
-    """A forked process cannot use CUDA once its parent has, so then they are spawned, on the caller's GPU."""
+def _choose_executor(executor: Any, workers: int) -> AbstractContextManager[Any]:
+    """Spawn processes, on the caller's GPU, once CUDA has started here: a forked one could not use it."""
     if executor != "processes" or not workers or not torch.cuda.is_initialized():
         return nullcontext(executor)
     spawn = multiprocessing.get_context("spawn")
@@ -104,9 +104,9 @@ def add_embeddings(
         raise ValueError(f'key and source are both "{key}", which would replace the frames.')
     embed = (
         ep.read_npz([source], meta=[key], optional=[key], length_from=source)
-        | ep.derive(key, _OneAtATime(encoder), source, overwrite=overwrite or partial(_unfinished, key))
+        | ep.derive(key, _OneAtATime(encoder), source, overwrite=overwrite or partial(_lacks_embedding, key))
         | ep.write_npz()
     )
     files = ep.list_files(url, "**/*.npz", storage_options=storage_options)
-    with _safe_for_cuda(executor, workers) as safe:
+    with _choose_executor(executor, workers) as safe:
         return (files | ep.locked(embed, workers=workers, executor=safe, max_errors=max_errors)).run(progress=progress)

@@ -46,8 +46,8 @@ def _as_original(batch: dict[str, Any], contiguous: bool) -> dict[str, Any]:
     return {**batch, **images, "mask": batch["mask"].float()}
 
 
-def _with_text(functions: Mapping[str, OfText], episode: ep.Episode) -> ep.Episode:
-    """CLIP gives a batch of one for a single text."""
+def _add_text(functions: Mapping[str, OfText], episode: ep.Episode) -> ep.Episode:
+    """Replace the meta with the instruction and each function's result for it, without CLIP's batch axis."""
     text = episode.meta["instruction"]
     made = {
         key: torch.as_tensor(function(text), device="cpu").squeeze(0).numpy(force=True)
@@ -57,14 +57,14 @@ def _with_text(functions: Mapping[str, OfText], episode: ep.Episode) -> ep.Episo
     return replace(episode, meta_columns=meta)
 
 
-def _episodes(
+def _open_episodes(
     url: Url, keys: list[str], functions: Mapping[str, OfText] | None, options: Mapping[str, Any] | None
 ) -> ep.Pipe[ep.Episode]:
-    """Under the LMDB's names. With `functions` of the instruction, they come from CALVIN itself."""
+    """Open episodes with the LMDB's keys. With `functions` of the instruction, they come from CALVIN itself."""
     if functions is not None:
         stored = {_IN_CALVIN.get(key, key): key for key in keys}
         calvin = ep.source([url]) | ep.read_calvin(list(stored), storage_options=options)
-        return calvin | ep.rename(stored) | ep.map(partial(_with_text, functions))
+        return calvin | ep.rename(stored) | ep.map(partial(_add_text, functions))
     templates = {key: key + "_{step}" for key in keys} | {"inst_token": "inst_token_{episode}"}
     reader = ep.read_lmdb(templates, codecs=dict.fromkeys(_CAMERAS, ("pickle", "jpeg")), **_MARKERS)
     return ep.list_files(url, "data.mdb", storage_options=options) | reader
@@ -92,7 +92,7 @@ def write(
     writer = ep.write_lmdb(
         folder, templates, codecs=codecs, done_key="done_{step}", overwrite=overwrite, workers=workers, **_MARKERS
     )
-    return (_episodes(url, keys, functions, storage_options) | writer).run()
+    return (_open_episodes(url, keys, functions, storage_options) | writer).run()
 
 
 def windows(
@@ -135,7 +135,7 @@ def windows(
         "gripper_state": ep.Field("robot_obs", transform=_gripper_one_hot, dtype=torch.float32),
         "actions": ep.Field(action, range(chunk_size), transform=_gripper_from_zero, mask="mask"),
     }
-    episodes = _episodes(url, [*_CAMERAS, "robot_obs", action], functions, storage_options)
+    episodes = _open_episodes(url, [*_CAMERAS, "robot_obs", action], functions, storage_options)
     # With stride 1 and end padding, a window's position is its first step's number in the database.
     starts = episodes | ep.segment(sequence_length, stride=1, pad="end")
     first, last = int(len(starts) * start_ratio), int(len(starts) * end_ratio) - sequence_length - chunk_size

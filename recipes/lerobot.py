@@ -50,7 +50,7 @@ def batches(
             scale = [ep.transforms.scale_pixels(0, 1)] if dtype == np.uint8 else []
             options = {"transform": [ep.transforms.channels_first, *scale], "dtype": None if scale else "float32"}
         if key in deltas:
-            options |= {"offsets": _steps(key, deltas[key], held.fps or 0), "pad": "edge", "mask": f"{key}_is_pad"}
+            options |= {"offsets": _to_offsets(key, deltas[key], held.fps or 0), "pad": "edge", "mask": f"{key}_is_pad"}
         fields[key] = ep.Field(key, **options)
 
     videos = [key for key in held.cameras if (held.schema[key].details or {})["lerobot"]["dtype"] == "video"]
@@ -72,7 +72,7 @@ def batches(
     return pipe if device == "cpu" else pipe | ep.prefetch(device)
 
 
-def _steps(key: str, seconds: Sequence[float], fps: float) -> list[int]:
+def _to_offsets(key: str, seconds: Sequence[float], fps: float) -> list[int]:
     steps = [round(time * fps) for time in seconds]
     if any(abs(step / fps - time) > _TOLERANCE for step, time in zip(steps, seconds, strict=True)):
         raise ValueError(f'The delta_timestamps of "{key}" must be multiples of 1/{fps:g}, not {list(seconds)}.')

@@ -38,7 +38,7 @@ class LockedWork:
         place, listed = target(store, within), (item.id, item.number) if isinstance(item, File) else ()
         path = place.url
         try:
-            with place.claimed(last_try=last_try, seconds=self.wait) as mine:
+            with place.claim(last_try=last_try, seconds=self.wait) as mine:
                 results = self._run_on_latest(partial(file_at, store, within, *listed), context) if mine else None
             if results is None and mine and last_try:
                 raise ChangedError(f"{path}: other writers keep replacing it; run the job again when they are done.")

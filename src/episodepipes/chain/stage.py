@@ -61,7 +61,10 @@ class Chain(Stage[Any, Any]):
     def __init__(self, *stages: Stage[Any, Any]) -> None:
         self.stages: list[Stage[Any, Any]] = []
         for stage in stages:
-            self.stages += stage.stages if isinstance(stage, Chain) else [stage]
+            if isinstance(stage, Chain):
+                self.stages += stage.stages
+            else:
+                self.stages.append(stage)
 
     def __ror__(self, pipe: Pipe[Any]) -> Pipe[Any]:
         return reduce(or_, self.stages, _expect_pipe(pipe))

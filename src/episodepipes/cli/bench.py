@@ -26,11 +26,11 @@ def bench(
     if not seconds > 0:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
     began, survey = time.perf_counter(), Survey(dataset)
-    if not (keys := keys or survey.batchable()):
+    if not (keys := keys or survey.list_batchable()):
         raise ValueError(f"{dataset.url}: no key has one shape in all episodes, so there is nothing to batch.")
-    length = survey.window() if length is None else length
+    length = survey.suggest_length() if length is None else length
     windows = ep.source(survey.episodes) | ep.segment(length, 1, pad="end")
-    windows |= ep.shuffle(lanes=survey.lanes(keys) if lanes is None else lanes)
+    windows |= ep.shuffle(lanes=survey.suggest_lanes(keys) if lanes is None else lanes)
     batches = windows | ep.repeat() | ep.batch(batch_size) | ep.collate(keys, workers=workers, executor=executor)
     opened, count = time.perf_counter(), 0
     with batches, SlowProgress("Reading", None, "batch") as progress:

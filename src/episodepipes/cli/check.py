@@ -108,7 +108,7 @@ def _check_episode(reader: StepReader, keys: list[str] | None, episode: Episode)
 
 
 def _check_column(episode: Episode, key: str, column: Column, forms: dict[str, str]) -> Iterator[Finding]:
-    def finding(kind: str, step: int, text: str) -> Finding:
+    def make_finding(kind: str, step: int, text: str) -> Finding:
         where = f'{episode.location}: "{key}"' + (f", step {step}" if key in episode else "")
         return Finding(kind, episode.location, key, step if key in episode else None, f"{where}: {text}")
 
@@ -119,17 +119,18 @@ def _check_column(episode: Episode, key: str, column: Column, forms: dict[str, s
                 unsound += (first + np.flatnonzero(~np.isfinite(steps).reshape(len(steps), -1).all(1))).tolist()
             done = first + len(steps)
         if len(column):
-            loose = column.dtype.kind in "OSU"
-            forms[key] = (
-                "not per step" if key not in episode else "text or objects" if loose else str(column._layout_())
-            )
+            forms[key] = _describe_form(column) if key in episode else "not per step"
     except PipeError as error:
         named, _, cause = str(error).partition(": ")
         text = cause if episode.location.startswith(named) else str(error)
-        yield finding("unreadable", _find_failing_step(column, done), text)
+        yield make_finding("unreadable", _find_failing_step(column, done), text)
     if unsound:
         others = f", as are {len(unsound) - 1:,} more up to step {unsound[-1]}" if unsound[1:] else ""
-        yield finding("not finite", unsound[0], f"NaN or infinite{others}.")
+        yield make_finding("not finite", unsound[0], f"NaN or infinite{others}.")
+
+
+def _describe_form(column: Column) -> str:
+    return "text or objects" if column.dtype.kind in "OSU" else str(column._layout_())
 
 
 def _find_failing_step(column: Column, start: int) -> int:

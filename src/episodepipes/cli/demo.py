@@ -17,8 +17,10 @@ Batch = dict[str, Any]
 
 def _run_epoch(name: str, batches: ep.Pipe[Batch], picture: Path) -> dict[str, Any]:
     """Go through one epoch, and draw its first batch."""
-    time_first, began = name.startswith("dreamer"), time.perf_counter()
-    count = sum(next(flattened(batch))[1].shape[time_first] for batch in batches)
+    time_first, began, count = name.startswith("dreamer"), time.perf_counter(), 0
+    for batch in batches:
+        _, entry = next(flattened(batch))
+        count += entry.shape[1 if time_first else 0]
     rate, first = count / (time.perf_counter() - began), batches.peek()
     ep.draw(first, time_first=time_first).save(picture)
     entries = {key: [str(value.dtype).removeprefix("torch."), list(value.shape)] for key, value in flattened(first)}

@@ -58,13 +58,13 @@ def _describe_key(name: str, key: KeySurvey, count: int) -> tuple[str, ...]:
 
 
 def _suggest_chain(dataset: GivenDataset, survey: Survey) -> str:
-    keys = survey.batchable()
-    lanes = survey.lanes(keys)
+    keys = survey.list_batchable()
+    lanes = survey.suggest_lanes(keys)
     named = ({"layout": dataset.layout} if dataset.layout else {}) | dataset.options
     arguments = [f"{name}={value!r}" for name, value in named.items() if name != "storage_options"]
     stages = [
         f"open_dataset({', '.join([repr(redacted(dataset.url)), *arguments])})",
-        f'segment({survey.window()}, pad="end")',
+        f'segment({survey.suggest_length()}, pad="end")',
         f"shuffle({f'lanes={lanes}' if lanes else ''})",
         "shard()",
         "batch(32)",

@@ -64,7 +64,7 @@ class Survey:
                 except DataError as error:
                     key.problem = key.problem or str(error)
 
-    def batchable(self) -> list[str]:
+    def list_batchable(self) -> list[str]:
         """The per-step keys that all episodes have, in one shape and a dtype that a batch can hold."""
         return [
             name
@@ -73,11 +73,11 @@ class Survey:
             if key.layouts[0].dtype.kind in "biufcOSU" and name not in ("mask", "segment_id")
         ]
 
-    def window(self) -> int:
+    def suggest_length(self) -> int:
         """A length of window that most episodes can fill."""
         return max(min(16, statistics.median_low(self.lengths)), 1)
 
-    def lanes(self, keys: list[str]) -> int | None:
+    def suggest_lanes(self, keys: list[str]) -> int | None:
         """The lanes for `shuffle`: a power of two of episodes that fill half the default cache, or None if all fit."""
         size = sum(self.keys[key].size for key in keys if key in self.keys)
         if size <= collate.cache_bytes:

@@ -20,8 +20,7 @@ def view(
     fps: float,
 ) -> Result:
     """Draw frames over time, with actions and rewards plotted beneath."""
-    _, pipe = open_recognised(dataset.recognise())
-    every = pipe
+    _, every = open_recognised(dataset.recognise())
     places = episodes or list(range(min(2, len(every))))
     if outside := [place for place in places if not 0 <= place < len(every)]:
         raise ValueError(f"There is no episode {outside[0]}: the dataset has {len(every)}, counted from 0.")

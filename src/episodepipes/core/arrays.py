@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(steps: Array) -> Layout:
-    """That of an array whose first axis is time."""
+    """The layout of the steps of an array whose first axis is time."""
     return Layout(steps.shape[1:], steps.dtype)
 
 

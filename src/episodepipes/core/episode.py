@@ -258,7 +258,7 @@ def count_unreadable(episode: Episode, reach: int) -> int:
 
 
 def rate_of(episode: Episode) -> float:
-    """In steps a second."""
+    """An episode's steps a second, from its meta."""
     rate = np.asarray(episode.meta.get("fps", 0))
     if rate.size != 1 or rate.dtype.kind not in "iuf" or not 0 < rate < np.inf:
         raise DataError(

@@ -41,7 +41,7 @@ USUAL_NAMES: Mapping[Role, tuple[str, ...]] = {
 RAISED_FLAGS: tuple[Role, ...] = ("first", "terminal", "last", "truncated", "success")
 """The roles of flags that are false but for an event."""
 
-_TASKS = ("task", "tasks", "instruction", "language_instruction", "natural_language_instruction", "txt")
+_TASKS = ("task", "tasks", "instruction", "inst", "language_instruction", "natural_language_instruction", "txt")
 _SHORT_FLAGS: Mapping[str, Role] = {"end": "last", "trunc": "truncated"}  # DIAMOND's; too vague to cut a file by
 _PICTURE_WORDS = {"image", "images", "img", "imgs", "rgb", "pixels", "camera", "cam", "frame", "frames", "video", "pov"}
 _DEPTH_WORDS = {"depth", "depths", "disparity"}

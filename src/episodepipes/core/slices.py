@@ -54,13 +54,13 @@ def untrimmed_extent(episode: "Episode") -> Extent | None:
     views = (view for column in episode.columns.values() for view in unwrap(column) if isinstance(view, Rows))
     if any(view.trimmed and not _is_contiguous(view) for view in views):
         return None
-    found = [extent for column in episode.columns.values() if (extent := _untrimmed(column, episode.first_step))]
+    found = [extent for column in episode.columns.values() if (extent := _find_untrimmed(column, episode.first_step))]
     if not found:
         return None if episode.first_step else Extent.of(episode)
     return Extent(found[0].start, min(extent.steps for extent in found), max(extent.rows for extent in found))
 
 
-def _untrimmed(column: Column, first_step: int) -> Extent | None:
+def _find_untrimmed(column: Column, first_step: int) -> Extent | None:
     extent, start, trimmed_off = None, 0, 0
     for view in unwrap(column):
         if isinstance(view, Rows) and isinstance(view.index, range):

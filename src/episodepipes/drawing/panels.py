@@ -20,42 +20,41 @@ def write(image: Image.Image, place: tuple[int, int], text: str, colour: tuple[i
 
 
 def hatch(image: Image.Image, left: int, right: int) -> None:
-    """The mark of padding."""
+    """Mark the columns from `left` to `right` as padding."""
     y, x = np.mgrid[: image.height, left:right]
     image.paste(ALARM, (left, 0), Image.fromarray(np.where((x + y) % 10 < 2, 200, 30).astype(np.uint8)))
 
 
 def tiles(track: Track, steps: Ints, height: int) -> list[Image.Image]:
-    """These steps, scaled alike. Floats of no declared range are taken to span [0, 1], [-1, 1], or else their range."""
-    frames = np.asarray(track.steps[steps])
-    frames = (
-        frames[..., None]
-        if frames.ndim == 3
-        else np.moveaxis(frames, channel_axis(frames.shape, track.meaning.channels), -1)
-    )
-    frames = (
-        frames[..., -3:]
-        if frames.shape[-1] % 3 == 0
-        else frames[..., :3]
-        if frames.shape[-1] > 3
-        else frames[..., [0] * 3]
-    )
+    """Paint these steps, scaled alike. Floats of no declared range span [0, 1], [-1, 1], or else their own range."""
+    frames = _as_three_colours(np.asarray(track.steps[steps]), track.meaning.channels)
     if frames.dtype != np.uint8:
         frames = np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
         low, high = float(frames.min()), float(frames.max())
-        low, high = (0 if low >= 0 else -1, 1) if low >= -1 and high <= 1 else (low, high)
-        low, high = track.meaning.pixels or (low, high)
+        if track.meaning.pixels:
+            low, high = track.meaning.pixels
+        elif low >= -1 and high <= 1:
+            low, high = 0 if low >= 0 else -1, 1
         frames = np.round((frames.clip(low, high) - low) * 255 / (high - low or 1)).astype(np.uint8)
     size = max(round(height * frames.shape[2] / frames.shape[1]), 1), height
     method = Image.Resampling.NEAREST if frames.shape[1] < height else Image.Resampling.BILINEAR
     made = [Image.fromarray(frame).resize(size, method) for frame in frames]
-    for tile in (tile for tile, real in zip(made, track.real[steps], strict=True) if not real):
-        hatch(tile, 0, tile.width)
+    for tile, real in zip(made, track.real[steps], strict=True):
+        if not real:
+            hatch(tile, 0, tile.width)
     return made
 
 
+def _as_three_colours(frames: Array, channels: str | None) -> Array:
+    """Give frames as `[N, H, W, 3]`: the newest of a stack, RGBA without its alpha, or one channel as grey."""
+    frames = frames[..., None] if frames.ndim == 3 else np.moveaxis(frames, channel_axis(frames.shape, channels), -1)
+    if frames.shape[-1] % 3 == 0:
+        return frames[..., -3:]
+    return frames[..., :3] if frames.shape[-1] > 3 else frames[..., [0, 0, 0]]
+
+
 def plot(track: Track, width: int, height: int) -> tuple[Image.Image, str]:
-    """A line for each element, and their range in words. Step t has the t-th of equal parts of the width."""
+    """Plot a line for each element, and give their range in words. Step t has the t-th equal part of the width."""
     values = np.asarray(track.steps[:], np.float64).reshape(len(track.real), -1)
     sound, count = np.isfinite(values), len(values)
     good = values[sound & track.real[:, None]]

@@ -14,7 +14,7 @@ from episodepipes.base.errors import at_least, lists_of_names, one_of
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode
 from episodepipes.drawing.panels import FAINT, INK, LINE, plot, tiles, write
-from episodepipes.drawing.tracks import Row, Track, of_batch, of_episode
+from episodepipes.drawing.tracks import Row, Track, sort_batch, sort_episode
 from episodepipes.libraries import Image, ImageDraw
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.file import Location
@@ -45,11 +45,11 @@ def draw(
     at_least(1, rows=rows, frames=frames)
     lists_of_names(keys=keys)
     if isinstance(item, Mapping):
-        return Sheet(of_batch(item, keys, rows, time_first), frames)
+        return Sheet(sort_batch(item, keys, rows, time_first), frames)
     listed = [item] if isinstance(item, Episode) else item
     if not isinstance(listed, Sequence) or not all(isinstance(episode, Episode) for episode in listed):
         raise TypeError(f"draw takes episodes, or a batch such as pipe.peek() gives after collate, not {item!r:.60}.")
-    return Sheet([of_episode(episode, keys) for episode in listed[:rows]], frames)
+    return Sheet([sort_episode(episode, keys) for episode in listed[:rows]], frames)
 
 
 class Sheet:
@@ -65,16 +65,16 @@ class Sheet:
         """The still picture, for Pillow or a logger."""
         parts = []
         for row in self._rows:
-            parts.append(_words(" | ".join(row.words), _WIDTH, INK))
+            parts.append(_paint_line(" | ".join(row.words), _WIDTH, INK))
             for track in row.frames:
-                parts += [_words(f"{track.name} {list(track.steps.shape)}", _WIDTH), self._strip(track)]
-            parts += [part for track in row.curves for part in _labelled_plot(track, _WIDTH)]
+                parts += [_paint_line(f"{track.name} {list(track.steps.shape)}", _WIDTH), self._paint_strip(track)]
+            parts += [part for track in row.curves for part in _plot_with_label(track, _WIDTH)]
             parts.append(_blank(_WIDTH, LINE))
-        return _stacked(parts)
+        return _stack_parts(parts)
 
-    def _strip(self, track: Track) -> Image.Image:
-        """Each frame is centred over its place in the plots, if all are shown."""
-        steps = _spread(len(track.real), self._frames)
+    def _paint_strip(self, track: Track) -> Image.Image:
+        """Paint frames in a row. Each is centred over its place in the plots, if all are shown."""
+        steps = _spread_steps(len(track.real), self._frames)
         room, model = _WIDTH // len(steps), tiles(track, steps[:1], 100)[0]
         shown = tiles(track, steps, max(min((room - 2) * 100 // model.width, 160), 1))
         strip = _blank(_WIDTH, shown[0].height + LINE)
@@ -83,13 +83,13 @@ class Sheet:
             write(strip, (left, tile.height), str(step), FAINT)
         return strip
 
-    def _moments(self) -> Iterator[Image.Image]:
-        """The rows play side by side in time, each with a cursor on its plots."""
+    def _animate(self) -> Iterator[Image.Image]:
+        """Give the pictures of an animation, in which all rows play at once, each with a cursor on its plots."""
         count = min(
             max((len(t.real) for row in self._rows for t in (*row.frames, *row.curves)), default=1), _MOST_MOMENTS
         )
-        for parts in zip(*(_played(row, count) for row in self._rows), strict=True):
-            yield _stacked([part for row in parts for part in row])
+        for parts in zip(*(_animate_row(row, count) for row in self._rows), strict=True):
+            yield _stack_parts([part for row in parts for part in row])
 
     def save(self, path: Location, *, fps: float = 10) -> None:
         """A .png or .jpg is the still picture. A .gif or .webp plays up to 150 steps, spread over the whole."""
@@ -97,7 +97,7 @@ class Sheet:
         one_of(_FORMATS, **{"The picture's suffix": (suffix := os.path.splitext(path)[1].lower())})
         if not fps > 0:
             raise ValueError(f"fps must be above 0, not {fps}.")
-        first, *rest = self._moments() if suffix in (".gif", ".webp") else [self.image]
+        first, *rest = self._animate() if suffix in (".gif", ".webp") else [self.image]
         options = {"save_all": True, "append_images": rest, "duration": 1000 / fps, "loop": 0} if rest else {}
         with write_errors(path), replacing(path) as file:
             first.save(file, _FORMATS[suffix], **options)
@@ -107,15 +107,15 @@ class Sheet:
         return file.getvalue()
 
 
-def _played(row: Row, count: int) -> Iterator[list[Image.Image]]:
+def _animate_row(row: Row, count: int) -> Iterator[list[Image.Image]]:
     def at(track: Track) -> Ints:
         return np.linspace(0, len(track.real) - 1, count).round().astype(np.int64)
 
     room = _MOVING_WIDTH // max(len(row.frames), 1)
     heights = [max(min((room - 2) * 100 // tiles(track, at(track)[:1], 100)[0].width, 256), 1) for track in row.frames]
     films = [tiles(track, at(track), height) for track, height in zip(row.frames, heights, strict=True)]
-    plots = [_labelled_plot(track, _MOVING_WIDTH) for track in row.curves]
-    title = _words(" | ".join(row.words), _MOVING_WIDTH, INK)
+    plots = [_plot_with_label(track, _MOVING_WIDTH) for track in row.curves]
+    title = _paint_line(" | ".join(row.words), _MOVING_WIDTH, INK)
     for moment in range(count):
         parts = [title, screen := _blank(_MOVING_WIDTH, max(heights, default=0) + LINE)]
         for place, (track, film) in enumerate(zip(row.frames, films, strict=True)):
@@ -128,25 +128,25 @@ def _played(row: Row, count: int) -> Iterator[list[Image.Image]]:
         yield parts
 
 
-def _spread(length: int, most: int) -> Ints:
+def _spread_steps(length: int, most: int) -> Ints:
     return np.linspace(0, length - 1, min(length, most)).round().astype(np.int64)
 
 
-def _labelled_plot(track: Track, width: int) -> tuple[Image.Image, Image.Image]:
+def _plot_with_label(track: Track, width: int) -> tuple[Image.Image, Image.Image]:
     image, span = plot(track, width, _PLOT)
-    return _words(f"{track.name} {list(track.steps.shape)}: {span}", width), image
+    return _paint_line(f"{track.name} {list(track.steps.shape)}: {span}", width), image
 
 
 def _blank(width: int, height: int) -> Image.Image:
     return Image.new("RGB", (width, height), "white")
 
 
-def _words(text: str, width: int, colour: tuple[int, int, int] = FAINT) -> Image.Image:
+def _paint_line(text: str, width: int, colour: tuple[int, int, int] = FAINT) -> Image.Image:
     write(image := _blank(width, LINE), (0, 1), text, colour)
     return image
 
 
-def _stacked(parts: list[Image.Image]) -> Image.Image:
+def _stack_parts(parts: list[Image.Image]) -> Image.Image:
     return Image.fromarray(
         np.pad(np.concatenate(list(map(np.asarray, parts))), [(_MARGIN,) * 2] * 2 + [(0, 0)], constant_values=255)
     )

@@ -17,11 +17,14 @@ from episodepipes.formats.lerobot.columns import Absent
 from episodepipes.tensors.values import is_tensor
 
 _MOST_CURVES = 6
+_TEXT = Layout((), np.dtype(object))  # which meta is taken for, as its own layout may cost reading it
 _IS_MASK = re.compile(r"(^|[_/])(mask|real)($|_)")
 _BOOKKEEPING = re.compile(r"index$|^timestamp$|^is_(first|last)$|_id$|token")
 
 
 class Track(NamedTuple):
+    """One key over time. `real` is false on its padding."""
+
     name: str
     steps: Any
     """Time-major: an array, or a column that is read only where it is shown."""
@@ -31,20 +34,23 @@ class Track(NamedTuple):
 
 @dataclass
 class Row:
+    """What is shown of one episode, or of one row of a batch."""
+
     words: list[str]
     frames: list[Track] = field(default_factory=list)
     curves: list[Track] = field(default_factory=list)
 
     def add(self, name: str, steps: Any, real: Array, meaning: Meaning) -> None:
         if steps.dtype.kind not in "biuf":
-            self.words += [str(steps[0])] if len(steps.shape) == 1 and isinstance(steps[0], str) else []
+            if len(steps.shape) == 1 and isinstance(steps[0], str):
+                self.words.append(str(steps[0]))
         elif len(steps.shape) in (3, 4) and _shows_as_frames(meaning):
             self.frames.append(Track(name, steps, real, meaning))
         elif 0 not in steps.shape:
             self.curves.append(Track(name, steps, real, meaning))
 
-    def abridged(self) -> "Row":
-        """Rewards and actions first, and no bookkeeping."""
+    def abridge(self) -> "Row":
+        """Keep a few curves: rewards and actions first, and no bookkeeping."""
         curves = sorted(self.curves, key=lambda track: track.meaning.role not in ("reward", "action"))
         self.curves = [track for track in curves if not _BOOKKEEPING.search(track.name)][:_MOST_CURVES]
         return self
@@ -62,17 +68,17 @@ def _find_meaning(origin: Origin, row: Array) -> Meaning:
     return infer(origin.key, declared, Layout(row.shape[row.ndim - axes :], row.dtype))
 
 
-def of_episode(episode: Episode, keys: Sequence[str] | None) -> Row:
+def sort_episode(episode: Episode, keys: Sequence[str] | None) -> Row:
     row = Row([f"{episode.id or 'episode'}, {len(episode)} steps"])
-    for key in (keys or episode) if len(episode) else ():
-        if keys or not isinstance(episode[key], Absent):
+    for key in keys or episode:
+        if len(episode) and (keys or not isinstance(episode[key], Absent)):
             row.add(key, episode[key], np.ones(len(episode[key]), bool), episode.meaning(key))
-    texts = (key for key in ("instruction", "inst", "task") if key in episode.meta)
-    row.words += [str(episode.meta[key]) for key in texts]
-    return row if keys else row.abridged()
+    tasks = [episode.meta[key] for key in episode.meta if infer(key, episode.schema[key], _TEXT).role == "task"]
+    row.words += [str(task) for task in tasks if not isinstance(task, list)]  # LeRobot's list repeats its steps' tasks
+    return row if keys else row.abridge()
 
 
-def of_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, time_first: bool) -> list[Row]:
+def sort_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, time_first: bool) -> list[Row]:
     entries = dict(flattened(batch))
     if unknown := [key for key in keys or () if key not in entries]:
         raise MissingKeyError(f"The batch has no {quoted(unknown)}; it has {quoted(entries)}.")
@@ -92,9 +98,9 @@ def of_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, ti
                 origin = origin_of(key, entries[key])
                 meaning = _find_meaning(origin, values)
                 steps = _as_frames(values, origin) if _shows_as_frames(meaning) else values
-                real = _real(key, values.shape, len(steps), {name: mask[number] for name, mask in masks.items()})
+                real = _mark_real(key, values.shape, len(steps), {name: mask[number] for name, mask in masks.items()})
                 row.add(key, steps, real, meaning)
-        made.append(row if keys else row.abridged())
+        made.append(row if keys else row.abridge())
     return made
 
 
@@ -113,8 +119,8 @@ def _as_frames(row: Array, origin: Origin) -> Array:
     return row.reshape(-1, 1 if len(row) % 3 else 3, *row.shape[1:])
 
 
-def _real(key: str, shape: tuple[int, ...], length: int, masks: Mapping[str, Array]) -> Array:
-    """A mask holds for a key if it is named after it or after none, and is as long, or one flag for the row."""
+def _mark_real(key: str, shape: tuple[int, ...], length: int, masks: Mapping[str, Array]) -> Array:
+    """Mark a key's real steps. A mask applies if named after the key or after none, and as long, or one flag."""
     real = np.ones(length, bool)
     for name, mask in masks.items():
         owner = _IS_MASK.sub("", name)

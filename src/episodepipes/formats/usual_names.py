@@ -1,4 +1,7 @@
-"""The names under which flat files keep their flags and numbers. `keys_named` finds them in any spelling."""
+"""The names that show where a file's episodes lie. `keys_named` finds them in any spelling.
+
+They decide a file's layout before it has a schema. The names of roles are those by which the schema is inferred.
+"""
 
 from episodepipes.extending import USUAL_NAMES
 

@@ -63,7 +63,7 @@ class Stats(Mapping[str, Summary]):
         return f"<Stats of {quoted(self)}>"
 
     def save(self, path: Location) -> None:
-        """As JSON, in a local file, which is replaced at once or not at all."""
+        """Write the statistics as JSON to a local file, which is replaced at once or not at all."""
         store, local = resolve(path)
         if store is not None:
             raise StorageError(f"{path}: statistics are saved to a disk; upload the file afterwards.")

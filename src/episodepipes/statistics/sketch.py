@@ -45,7 +45,7 @@ class Sketch:
         values = np.concatenate([rows for rows, _ in parts])
         weights = np.concatenate([np.full(len(rows), weight) for rows, weight in parts])
         orders = ((channel, channel.argsort()) for channel in values.T)
-        return np.stack([_weighted(channel[order], weights[order], shares) for channel, order in orders], 1)
+        return np.stack([_find_quantiles(channel[order], weights[order], shares) for channel, order in orders], 1)
 
 
 class Histogram:
@@ -64,10 +64,10 @@ class Histogram:
         self.counts += other.counts[channels]
 
     def quantiles(self, shares: Sequence[float]) -> Array:
-        return np.stack([_weighted(np.arange(256), counts, shares) for counts in self.counts], 1)
+        return np.stack([_find_quantiles(np.arange(256), counts, shares) for counts in self.counts], 1)
 
 
-def _weighted(ascending: Array, weights: Array, shares: Sequence[float]) -> Array:
+def _find_quantiles(ascending: Array, weights: Array, shares: Sequence[float]) -> Array:
     """What `np.quantile` gives with each value repeated as often as its weight."""
     ends = weights.cumsum()
     ranks = np.multiply(shares, ends[-1] - 1)

@@ -90,7 +90,7 @@ class File:
                     yield local, find_successor(self, os.fstat(local.fileno())) or self
             elif store.remote:
                 latest = self._with_version(store.successors.get((self._path, self.version)) or entry_of(self))
-                stream = RemoteStream(blocks_on_disk(latest), latest.size, index.kept_headers(latest.identity))
+                stream = RemoteStream(blocks_on_disk(latest), latest.size, index.find_headers(latest.identity))
                 try:
                     yield cast(IO[bytes], stream), latest
                 finally:
@@ -235,7 +235,7 @@ def file_if_any(store: Store | None, path: str) -> File | None:
     try:
         return file_at(store, path)
     except StorageError as error:
-        if not isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
+        if not is_absent(error):
             raise
     return None
 
@@ -256,7 +256,7 @@ def as_file(item: File | Location, storage_options: Mapping[str, Any] | None = N
 
 def is_absent(error: BaseException) -> bool:
     """Whether a `StorageError` says that there is no such file."""
-    return isinstance(error.__cause__, FileNotFoundError)
+    return isinstance(error.__cause__, FileNotFoundError | NotADirectoryError)
 
 
 def local_version(status: os.stat_result) -> str:

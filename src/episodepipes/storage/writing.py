@@ -25,14 +25,14 @@ class Target:
         return os.path.exists(self.path)
 
     @contextmanager
-    def claimed(self, *, last_try: bool, seconds: float) -> Iterator[bool]:
+    def claim(self, *, last_try: bool, seconds: float) -> Iterator[bool]:
         """Whether nobody else is working on the file. A last try waits up to `seconds` for another process."""
         path = f"{self.path}.lck"
         with lock(path, wait=last_try and not is_open_here(path), seconds=seconds) as mine:
             yield mine
 
     @contextmanager
-    def written(self, *, over: File | None = None, new: bool = False) -> Iterator[IO[bytes]]:
+    def write(self, *, over: File | None = None, new: bool = False) -> Iterator[IO[bytes]]:
         """A stream that becomes the file in one step. `ChangedError` if what is there is no longer `over`."""
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         with replacing(self.path) as stream:
@@ -57,7 +57,7 @@ class _OnS3(Target):
         return file_if_any(self._store, self.path) is not None
 
     @contextmanager
-    def claimed(self, *, last_try: bool, seconds: float) -> Iterator[bool]:
+    def claim(self, *, last_try: bool, seconds: float) -> Iterator[bool]:
         """Claim by an empty object beside the file. A dead holder looks like a slow one, so a last try goes ahead."""
         self._store.check_conditions(posixpath.dirname(self.path))
         try:
@@ -73,7 +73,7 @@ class _OnS3(Target):
                 self._store.remove(f"{self.path}.lck")
 
     @contextmanager
-    def written(self, *, over: File | None = None, new: bool = False) -> Iterator[IO[bytes]]:
+    def write(self, *, over: File | None = None, new: bool = False) -> Iterator[IO[bytes]]:
         if over is not None or new:
             self._store.check_conditions(posixpath.dirname(self.path))
         yield (draft := io.BytesIO())

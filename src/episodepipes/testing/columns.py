@@ -66,7 +66,7 @@ def _same(one: Any, other: Any) -> bool:
     return True
 
 
-def _values(trial: _ColumnTrial) -> None:
+def _check_values(trial: _ColumnTrial) -> None:
     column, whole = trial.column, trial.whole
     if (whole.shape, whole.dtype) != (column.shape, column.dtype):
         raise Broken(f"it declares {column.dtype} {list(column.shape)}, and gives {whole.dtype} {list(whole.shape)}")
@@ -74,7 +74,7 @@ def _values(trial: _ColumnTrial) -> None:
         raise Broken("its steps are not those expected")
 
 
-def _steps(trial: _ColumnTrial) -> None:
+def _check_steps(trial: _ColumnTrial) -> None:
     for steps in trial.some:
         trial.compare(_read(trial.column, steps), steps, f"among steps {steps[:8].tolist()}")
     with StepReader().episode():
@@ -82,21 +82,21 @@ def _steps(trial: _ColumnTrial) -> None:
             trial.compare(trial.column[steps], steps, "after other reads")
 
 
-def _threads(trial: _ColumnTrial) -> None:
+def _check_threads(trial: _ColumnTrial) -> None:
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda steps: _read(trial.column, steps), trial.some * 4))
     for values, steps in zip(found, trial.some * 4, strict=True):
         trial.compare(values, steps, "on four threads")
 
 
-def _pickle(trial: _ColumnTrial) -> None:
+def _check_pickle(trial: _ColumnTrial) -> None:
     copy = pickle.loads(cloudpickle.dumps(trial.column))
     trial.compare(_read(copy, slice(None)), np.arange(len(copy)), "in a copy")
     if isinstance(trial.column, EncodedColumn) and copy.identity != trial.column.identity:
         raise Broken("a copy has another identity")
 
 
-def _batches(trial: _ColumnTrial) -> None:
+def _check_batches(trial: _ColumnTrial) -> None:
     episode = Episode("column", len(trial.column), {"x": trial.column})
     for cache_bytes in (0, 2**28):
         steps = source([episode]) | segment(None) | shuffle() | batch(len(episode) // 2 + 1)
@@ -106,16 +106,16 @@ def _batches(trial: _ColumnTrial) -> None:
                 trial.compare(values, some["segment_id"][:, 1].numpy(), f"with cache_bytes={cache_bytes}")
 
 
-def _leaks(trial: _ColumnTrial) -> None:
+def _check_leaks(trial: _ColumnTrial) -> None:
     with nothing_left_open("reading"):
-        _steps(trial)
+        _check_steps(trial)
 
 
 _CHECKS = {
-    "values": _values,
-    "steps": _steps,
-    "threads": _threads,
-    "pickle": _pickle,
-    "batches": _batches,
-    "leaks": _leaks,
+    "values": _check_values,
+    "steps": _check_steps,
+    "threads": _check_threads,
+    "pickle": _check_pickle,
+    "batches": _check_batches,
+    "leaks": _check_leaks,
 }

@@ -44,14 +44,14 @@ def check_stage(stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: I
     >>> import episodepipes as ep
     >>> check_stage(ep.segment(3) | ep.shuffle() | ep.batch(2) | ep.collate())
     """
-    trial = _Trial(stage, episodes(5, 9, 3, 7) if items is None else items)
+    trial = _StageTrial(stage, episodes(5, 9, 3, 7) if items is None else items)
     hold_to(_CHECKS, trial, "The stage breaks its guarantees:")
 
 
-class _Trial:
+class _StageTrial:
     def __init__(self, stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: Iterable[Any]) -> None:
         self._stage, self.upstream = stage, items if isinstance(items, Pipe) else source(list(items))
-        self.expected = _seen(self.pipe())
+        self.expected = _record_epoch(self.pipe())
         if not self.expected:
             raise ValueError("The stage makes nothing of these items, so there is nothing to check.")
 
@@ -59,7 +59,7 @@ class _Trial:
         return self._stage if isinstance(self._stage, Stage) else self._stage()
 
     def pipe(self, before: Stage[Any, Any] | None = None, workers: int = 0, executor: str = "threads") -> Pipe[Any]:
-        """Built anew from its source on, so that nothing is remembered but by the stages themselves."""
+        """Build the pipe anew from its source on, so that nothing is remembered but by the stages themselves."""
         link, first = None, self.upstream if before is None else self.upstream | before
         for part in (first | self.stage())._link_.stages:
             if hasattr(part, "workers") and (part.workers != 0 or workers):
@@ -71,7 +71,7 @@ class _Trial:
     def compare(self, found: list[Any], what: str, first: int = 0, step: int = 1) -> None:
         for number, (got, wanted) in enumerate(zip_longest(found, self.expected[first::step], fillvalue="nothing")):
             if got != wanted:
-                got, wanted = _differing(got, wanted)
+                got, wanted = _find_difference(got, wanted)
                 raise Broken(
                     f"{what}, item {first + number * step} has {reprlib.repr(got)} in place of {reprlib.repr(wanted)}"
                 )
@@ -83,42 +83,40 @@ def _with_workers(part: Any, workers: int, executor: str) -> Any:
     return part
 
 
-def _differing(got: Any, wanted: Any) -> tuple[Any, Any]:
+def _find_difference(got: Any, wanted: Any) -> tuple[Any, Any]:
     """The first entries that differ."""
     if isinstance(got, dict) and isinstance(wanted, dict) and got.keys() == wanted.keys():
         key = next(key for key in got if got[key] != wanted[key])
         return {key: got[key]}, {key: wanted[key]}
     if isinstance(got, list | tuple) and type(got) is type(wanted) and len(got) == len(wanted):
-        return _differing(*next(pair for pair in zip(got, wanted, strict=True) if pair[0] != pair[1]))
+        return _find_difference(*next(pair for pair in zip(got, wanted, strict=True) if pair[0] != pair[1]))
     return got, wanted
 
 
-def _seen(pipe: Pipe[Any]) -> list[Any]:
+def _record_epoch(pipe: Pipe[Any]) -> list[Any]:
     with pipe:
         return [snapshot(item) for item in walk(pipe)]
 
 
-def _generators() -> bytes:
+def _save_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
-def _repeatable(trial: _Trial) -> None:
-    (
-        random.random(),
-        np.random.rand(),
-        torch.rand((), device="cpu"),
-    )  # away from any state that the stage may have seeded
-    before = _generators()
-    trial.compare(_seen(trial.pipe()), "in a second run")
-    if _generators() != before:
+def _check_repeatable(trial: _StageTrial) -> None:
+    random.random()  # moves each generator away from any state that the stage may have seeded
+    np.random.rand()
+    torch.rand((), device="cpu")
+    before = _save_generators()
+    trial.compare(_record_epoch(trial.pipe()), "in a second run")
+    if _save_generators() != before:
         raise Broken("it draws from a global generator; use context.rng")
     pipe = trial.pipe()
     pipe.set_epoch(1)
-    _seen(pipe)
-    trial.compare(_seen(trial.pipe()), "after another epoch")
+    _record_epoch(pipe)
+    trial.compare(_record_epoch(trial.pipe()), "after another epoch")
 
 
-def _constant(trial: _Trial) -> None:
+def _check_constant(trial: _StageTrial) -> None:
     for link in trial.pipe()._link_.walk():
         stage = link.stage
         if not (isinstance(stage, Map) and stage.constant) or link.upstream is None or isinstance(stage, Opener):
@@ -131,46 +129,46 @@ def _constant(trial: _Trial) -> None:
                     raise Broken(f"{stage._name_} sets constant = True, but its result depends on more than the item")
 
 
-def _workers(trial: _Trial) -> None:
+def _check_workers(trial: _StageTrial) -> None:
     for workers, executor in ((1, "threads"), (3, "threads"), (2, "processes")):
-        trial.compare(_seen(trial.pipe(None, workers, executor)), f"on {workers} {executor}")
+        trial.compare(_record_epoch(trial.pipe(None, workers, executor)), f"on {workers} {executor}")
 
 
-def _resume(trial: _Trial) -> None:
+def _check_resume(trial: _StageTrial) -> None:
     with trial.pipe() as pipe:
         states = [json.dumps(pipe.state_dict()) for _ in walk(pipe)]
     for done, state in enumerate(states, 1):
         pipe = trial.pipe()
         pipe.load_state_dict(json.loads(state))
-        trial.compare(_seen(pipe), f"resumed after {done}", done)
+        trial.compare(_record_epoch(pipe), f"resumed after {done}", done)
 
 
-def _ranks(trial: _Trial) -> None:
+def _check_ranks(trial: _StageTrial) -> None:
     for world in (2, 3):
         shares = [partial(shard, rank=rank, world_size=world) for rank in range(world)]
         for rank, share in enumerate(shares):
-            trial.compare(_seen(trial.pipe() | share("uneven")), f"on rank {rank} of {world}", rank, world)
+            trial.compare(_record_epoch(trial.pipe() | share("uneven")), f"on rank {rank} of {world}", rank, world)
         try:
             trial.pipe(shares[0]())
         except TypeError:  # it may not follow shard(), and says so
             continue
-        if len(set(counts := [len(_seen(trial.pipe(share()))) for share in shares])) > 1:
+        if len(set(counts := [len(_record_epoch(trial.pipe(share()))) for share in shares])) > 1:
             raise Broken(f"after shard(), {world} ranks get {counts} items, and would fall out of step")
 
 
-def _leaks(trial: _Trial) -> None:
+def _check_leaks(trial: _StageTrial) -> None:
     with nothing_left_open("four runs"):
         for workers in (0, 2):
-            _seen(trial.pipe(None, workers))
+            _record_epoch(trial.pipe(None, workers))
             for _ in walk(trial.pipe(None, workers)):
                 break
 
 
 _CHECKS = {
-    "repeatable": _repeatable,
-    "constant": _constant,
-    "workers": _workers,
-    "resume": _resume,
-    "ranks": _ranks,
-    "leaks": _leaks,
+    "repeatable": _check_repeatable,
+    "constant": _check_constant,
+    "workers": _check_workers,
+    "resume": _check_resume,
+    "ranks": _check_ranks,
+    "leaks": _check_leaks,
 }

@@ -43,7 +43,7 @@ def _list(values: Any) -> bytes:
 
 
 def record(entries: Mapping[str, Any]) -> bytes:
-    """Of a TFRecord. Each entry is an array of numbers, or a list of bytes."""
+    """Encode one record of a TFRecord file. Each entry is an array of numbers, or a list of bytes."""
     data = _field(1, b"".join(_field(1, _field(1, key.encode()) + _field(2, _list(entries[key]))) for key in entries))
     length = struct.pack("<Q", len(data))
     return length + struct.pack("<I", checksum(length)) + data + struct.pack("<I", checksum(data))

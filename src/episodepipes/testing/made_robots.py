@@ -13,7 +13,7 @@ from episodepipes.testing.made_research import frames_along, wander, write_mp4
 
 
 def made_up(rng: np.random.Generator, length: int, size: int) -> tuple[Array, Array, Array]:
-    """Frames, states, and the actions that lead on from them."""
+    """Make up frames, states, and the actions that lead on from them."""
     path = wander(rng, length + 1).astype(np.float32)
     return frames_along(rng, path[:-1], size), path[:-1], np.diff(path, axis=0)
 

@@ -84,7 +84,7 @@ class ReadCounter(Map[Episode, Episode]):
 
     def count(self, key: str | None = None) -> int:
         """How many steps of one key, or of any, have been read."""
-        return sum(key in (None, read[1]) for read in self.reads)
+        return sum(key in (None, own) for _, own, _ in self.reads)
 
     def apply(self, item: Episode, context: Context) -> Episode:
         episode = expect_episode(item, self)

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from episodepipes.extending import (
     Array,
@@ -37,6 +37,7 @@ _MOST_KNOWN = 2**16  # remote files whose versions are remembered, as each costs
 
 
 ANNOTATIONS = "lang_annotations/auto_lang_ann.npy"
+_STEP_FILE = "episode_{:07d}.npz"
 SPLITS = ("training", "validation")
 
 _POSE = ("x", "y", "z", "roll", "pitch", "yaw")
@@ -49,6 +50,12 @@ _SCHEMA = Schema(
     }
 )
 """As CALVIN's documentation lays its arrays out."""
+
+
+class _Annotation(NamedTuple):
+    first: int
+    length: int
+    meta: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -75,13 +82,15 @@ class Calvin(KnownFormat):
     def open(self, file: Folder) -> list[Episode]:
         for splits in ([""], SPLITS):
             found = {split: file.find(posixpath.join(split, self.annotations)) for split in splits}
-            if labelled := {split: list(_annotations(one)) for split, one in found.items() if one is not None}:
+            if labelled := {split: list(_read_annotations(one)) for split, one in found.items() if one is not None}:
                 break
         else:
             raise DataError(f"{file}: has no {self.annotations}, neither itself nor in {' or '.join(SPLITS)}.")
         episodes: list[Episode] = []
-        for split, rows in ((split, rows) for split, rows in labelled.items() if rows):
-            files = StepFiles(file.folder(split), "episode_{:07d}.npz", self.keys, rows[0][0])
+        for split, rows in labelled.items():
+            if not rows:
+                continue
+            files = StepFiles(file.folder(split), self.keys, rows[0].first)
             for number, (first, length, meta) in enumerate(rows):
                 columns = files.columns(first, length)
                 id, location = posixpath.join(file.id, split, str(number)), f"{found[split]}, annotation {number}"
@@ -94,18 +103,19 @@ class Calvin(KnownFormat):
         return episodes
 
 
-def _annotations(file: File) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    """Each one's first step, length and meta. The stored end is the last step."""
+def _read_annotations(file: File) -> Iterator[_Annotation]:
+    """Read a file of annotations, in which the stored end is the last step."""
     with naming(file):
         stored: Any = npy.loads(content(file))
         try:
             language, ranges = stored[()]["language"], stored[()]["info"]["indx"]
             named = {"instruction": list(map(str, language["ann"])), "task": list(map(str, language["task"]))}
-            named |= {"embedding": list(language["emb"])} if len(language.get("emb", ())) else {}
+            if len(language.get("emb", ())):
+                named["embedding"] = list(language["emb"])
             for (first, last), *values in zip(ranges, *named.values(), strict=True):
                 if not 0 <= int(first) <= int(last) < 2**40:
                     raise ValueError(f"a range goes from {first} to {last}")
-                yield int(first), int(last) + 1 - int(first), dict(zip(named, values, strict=True))
+                yield _Annotation(int(first), int(last) + 1 - int(first), dict(zip(named, values, strict=True)))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"these are not CALVIN's annotations ({error!r})") from error
 
@@ -113,27 +123,27 @@ def _annotations(file: File) -> Iterator[tuple[int, int, dict[str, Any]]]:
 class StepFiles:
     """A folder that is never listed, since it may hold millions. All files have the layouts of the one at `model`."""
 
-    def __init__(self, folder: Folder, name: str, keys: Sequence[str] | None, model: int) -> None:
-        self.folder, self._name, self._keys = folder, name, keys
+    def __init__(self, folder: Folder, keys: Sequence[str] | None, model: int) -> None:
+        self.folder, self._keys = folder, keys
         self._known: dict[int, File] = {}
-        arrays = self._opened(model)
+        arrays = self._open_step(model)
         self.layouts = {key: Layout(array.header.shape, array.header.native) for key, array in arrays.items()}
 
     def columns(self, first: int, length: int) -> dict[str, "StepFilesColumn"]:
-        """Those of the episode that starts at the step `first`."""
+        """Make the columns of the episode that starts at the step `first`."""
         own_files = ManyFiles(self._file, range(first, first + length))
         return {key: StepFilesColumn(self, key, first, length, own_files) for key in self.layouts}
 
     def _file(self, step: int) -> File:
         if not self.folder.remote:
-            return self.folder.file(self._name.format(step))
+            return self.folder.file(_STEP_FILE.format(step))
         if (file := self._known.get(step)) is None:
             if len(self._known) >= _MOST_KNOWN:
                 self._known = {}
-            file = self._known[step] = self.folder.file(self._name.format(step))
+            file = self._known[step] = self.folder.file(_STEP_FILE.format(step))
         return file
 
-    def _opened(self, step: int) -> dict[str, NpzArray]:
+    def _open_step(self, step: int) -> dict[str, NpzArray]:
         def choose(present: list[str]) -> list[str]:
             if absent := [key for key in self._keys or () if key not in present]:
                 raise MissingKeyError(f"{file}: no key {quoted(absent)}; it has {quoted(present)}.")
@@ -142,28 +152,16 @@ class StepFiles:
         return read_arrays(file := self._file(step), choose, _LARGEST_STEP, verify=True)
 
     def byte_range(self, key: str, step: int) -> tuple[File, int, int]:
-        return self._opened(step)[key].byte_range
+        return self._open_step(step)[key].byte_range
 
     def read(self, key: str, step: int, out: Array, session: Session) -> None:
-        arrays = session.once((self, step), partial(self._opened, step))
+        arrays = session.once((self, step), partial(self._open_step, step))
         if key not in arrays or (arrays[key].header.shape, arrays[key].header.native) != self.layouts[key]:
             raise DataError(f'{self._file(step)}: "{key}" is missing, or is not {self.layouts[key]} as in other steps.')
         out[...] = arrays[key].values()
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_known": {}}
-
-
-_POSE = ("x", "y", "z", "roll", "pitch", "yaw")
-_SCHEMA = Schema(
-    {
-        "actions": Meaning(role="action", names=(*_POSE, "gripper")),
-        "rel_actions": Meaning(role="action", names=[*(f"delta_{name}" for name in _POSE), "gripper"]),
-        "robot_obs": Meaning(names=(*_POSE, "gripper_width", *(f"joint_{k}" for k in range(7)), "gripper")),
-        **dict.fromkeys(["depth_static", "depth_gripper"], Meaning(kind="depth", unit="m")),
-    }
-)
-"""As CALVIN's documentation lays its arrays out."""
 
 
 @dataclass(frozen=True)

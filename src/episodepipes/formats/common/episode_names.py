@@ -10,7 +10,7 @@ EPISODE_WORD = r"(?i:episode|eps?|demo|demonstration|traj|trajectory|rollout|tri
 
 
 def find_episode_names(names: Iterable[str]) -> list[str]:
-    """Those of a group's entries that are named like episodes: as "demo_3" is, or all by bare numbers.
+    """Find the entries of a group that are named like episodes: as "demo_3" is, or all by bare numbers.
 
     There are none if actions lie beside them.
     """

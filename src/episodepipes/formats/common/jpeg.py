@@ -23,7 +23,7 @@ def jpeg_shape(data: Any) -> tuple[int, int, int]:
 
 
 def is_grey(data: Any) -> bool:
-    """Whether it stores one channel, which decoding repeats."""
+    """Whether the JPEG stores one channel, which decoding repeats."""
     return _header(data)[2]
 
 
@@ -42,7 +42,7 @@ def _header(data: Any) -> tuple[int, int, bool]:
 
 
 def decode_jpeg(data: Any, out: Array | None = None) -> Array:
-    """The image. If it has the shape of `out`, it is decoded into that, which is returned."""
+    """Decode a JPEG. If the picture has the shape of `out`, it is written into that, which is returned."""
     image: Array
     try:
         if _WITH_PILLOW:
@@ -62,7 +62,7 @@ def decode_jpeg(data: Any, out: Array | None = None) -> Array:
 
 
 def encode_jpeg(image: Array, quality: int = 75) -> bytes:
-    """With torchvision's and Pillow's defaults."""
+    """Encode a picture with the settings that torchvision and Pillow have by default."""
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
         raise ValueError(f"a JPEG is made from uint8 [H, W, 3], not {image.dtype} {list(image.shape)}")
     if _WITH_PILLOW:

@@ -13,13 +13,15 @@ _PATTERNS = {"step": "[0-9]+", "episode": ".+?"}
 
 
 class Template:
+    """Makes the key of an episode and a step, and tells both from a key."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         parts = list(string.Formatter().parse(text))
         self.names = [name for _, name, _, _ in parts if name is not None]
         if set(self.names) - set(_PATTERNS) or len(set(self.names)) < len(self.names):
             raise ValueError(f'A key may hold {{step}} and {{episode}}, each once; "{text}" has {quoted(self.names)}.')
-        self.prefix = (parts[0][0] if parts else "").encode()
+        self.prefix = next((plain for plain, *_ in parts), "").encode()
         """What every such key starts with."""
         groups = (re.escape(plain) + (f"(?P<{name}>{_PATTERNS[name]})" if name else "") for plain, name, _, _ in parts)
         self._pattern = re.compile("".join(groups).encode(), re.DOTALL)

@@ -42,11 +42,11 @@ def header_size(start: bytes) -> int:
 
 
 def read_header(start: bytes) -> Header:
-    return _parsed(start[: header_size(start)])
+    return _parse_header(start[: header_size(start)])
 
 
 @lru_cache(maxsize=4096)  # parsing costs more than reading, and a dataset has few distinct headers
-def _parsed(header: bytes) -> Header:
+def _parse_header(header: bytes) -> Header:
     readers = {(1, 0): numpy_format.read_array_header_1_0, (2, 0): numpy_format.read_array_header_2_0}
     file = io.BytesIO(header)
     if (version := numpy_format.read_magic(file)) not in readers:
@@ -59,12 +59,6 @@ def _parsed(header: bytes) -> Header:
         raise DataError(f"the npy header is damaged: it claims {dtype} {list(shape)}")
     check_shape(shape, math.prod(shape) if dtype.itemsize else 0)
     return Header(shape, fortran, dtype, len(header))
-
-
-def header_of(array: Array) -> bytes:
-    """What comes before a C-contiguous array's bytes in its file."""
-    numpy_format.write_array_header_1_0(file := io.BytesIO(), numpy_format.header_data_from_array_1_0(array))
-    return file.getvalue()
 
 
 def loads(data: bytes | bytearray) -> Array:

@@ -21,7 +21,7 @@ _LENGTH_BYTES |= {"BYTEARRAY8": 8}
 """For the opcodes of plain data: what lies between the opcode and the data."""
 
 Node = list[Any]
-"""Its own parts, then the nodes that it holds."""
+"""A value's own count of parts, then the nodes that it holds."""
 Outline = list[tuple[int, bytes]]
 """All of a pickle but its plain data, as pieces with their places."""
 
@@ -44,7 +44,7 @@ def check_bytes(data: bytes, stream: IO[bytes]) -> None:
 
 
 def check(stream: IO[bytes]) -> list[int]:
-    """For the pickle at the stream's place, where it leaves it. Gives the edges of all that is not plain data."""
+    """Check the pickle at the stream's place, and go back there. Give the edges of all that is not plain data."""
     edges, size = [stream.tell()], stream.seek(0, os.SEEK_END)
     stream.seek(edges[0])
     # A file makes room for all that is asked of it.
@@ -69,18 +69,21 @@ def check(stream: IO[bytes]) -> list[int]:
         elif name == "POP" and marks[-1:] == [len(stack)]:
             marks.pop()
         elif not before:
-            stack += [[1 + (end - place) // _PART]] if opcode.stack_after else []
-            edges += [place + 1 + _LENGTH_BYTES[name], end] if name in _LENGTH_BYTES else []
+            if opcode.stack_after:
+                stack.append([1 + (end - place) // _PART])
+            if name in _LENGTH_BYTES:
+                edges += place + 1 + _LENGTH_BYTES[name], end
         else:
             marked = pickletools.markobject in before
             first = marks.pop() - before.index(pickletools.markobject) if marked else len(stack) - len(before)
             taken, stack[first:] = stack[first:], []
             holders.append(node := taken.pop(0) if name in _CHANGES else [1])
             node += taken
-            stack += [node] if opcode.stack_after else []
+            if opcode.stack_after:
+                stack.append(node)
     sizes: dict[int, tuple[int, int]] = {}
     most = _SPARE + _MOST_GROWTH * (end - edges[0])
-    if any(_measured(node, DEEPEST, sizes)[0] > most for node in holders):
+    if any(_measure_node(node, DEEPEST, sizes)[0] > most for node in holders):
         raise DataError(
             f"the pickle names the same values so often that it would have over {most:,} parts; save arrays"
         )
@@ -88,10 +91,10 @@ def check(stream: IO[bytes]) -> list[int]:
     return [*edges, end]
 
 
-def _measured(node: Node, room: int, sizes: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """Its parts, with what is shared counted each time, and its depth."""
+def _measure_node(node: Node, room: int, sizes: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Give a node's parts, with what is shared counted each time, and its depth."""
     if (found := sizes.get(id(node))) is None and room:
-        inner = [_measured(held, room - 1, sizes) if len(held) > 1 else (held[0], 0) for held in node[1:]]
+        inner = [_measure_node(held, room - 1, sizes) if len(held) > 1 else (held[0], 0) for held in node[1:]]
         parts, depths = zip((node[0], 0), *inner, strict=True)
         found = sizes[id(node)] = sum(parts), 1 + max(depths)
     if found is None or found[1] > room:

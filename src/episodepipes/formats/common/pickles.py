@@ -163,17 +163,17 @@ def _tensor(storage: Array, offset: int, shape: tuple[int, ...], strides: tuple[
         return np.empty(shape, storage.dtype)
     size = storage.itemsize
     values: Array = np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
-    return resolved(values, rest[2] if len(rest) > 2 and rest[2] else {})
+    return apply_deferred(values, rest[2] if len(rest) > 2 and rest[2] else {})
 
 
-def resolved(values: Array, deferred: dict[str, bool]) -> Array:
-    """The values after the two operations that torch may have put off."""
+def apply_deferred(values: Array, deferred: dict[str, bool]) -> Array:
+    """Apply the two operations that torch may have put off."""
     values = values.conj() if deferred.get("conj") else values
     return -values if deferred.get("neg") else values
 
 
 def _of_plain_data(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Given an array, it would make an object of each element."""
+    """Guard a constructor against arrays, of whose every element it would make an object."""
 
     @wraps(function, updated=())
     def call(*arguments: Any) -> Any:

@@ -46,25 +46,27 @@ class Contents(EncodedColumn):
 
 def named_pictures(log: File, names: Column, key: str) -> Column:
     """The pictures that a log's column names."""
-    named = _Named(log, names, key)
+    named = _NamedFiles(log, names, key)
     return Pictures(Contents(len(names), named.at_step, ManyFiles(named.find, names)), f'{log}: "{key}"')
 
 
-class _Named:
+class _NamedFiles:
+    """Finds the files that a log's column names."""
+
     def __init__(self, log: File, names: Column, key: str) -> None:
         self._log, self._names, self._key = log, names, key
-        self._rule = Lazy(self._first_rule)
+        self._rule = Lazy(self._find_rule)
 
-    def _first_rule(self) -> tuple[str, int]:
-        """By any of the first few, so that one lost picture is an error only for its own step."""
+    def _find_rule(self) -> tuple[str, int]:
+        """Go by any of the first few names, so that one lost picture is an error only for its own step."""
         names = self._names[:8].tolist()
-        return next(filter(None, (rule_for(self._log, name) for name in names)), ("", len(_parts(names[0]))))
+        return next(filter(None, (rule_for(self._log, name) for name in names)), ("", len(_split_path(names[0]))))
 
     def at_step(self, step: int) -> File:
         return self.find(self._names[step])
 
     def find(self, name: object) -> File:
-        if (file := _found(self._log, name, *self._rule())) is None:
+        if (file := _find_picture(self._log, name, *self._rule())) is None:
             raise DataError(f'{self._log}: "{self._key}" names {name!r}, which is not below the folder of the log.')
         return file
 
@@ -74,16 +76,16 @@ def rule_for(log: File, name: object) -> tuple[str, int] | None:
 
     Logs often have absolute paths from the machine that recorded them. None is followed out of the log's folder.
     """
-    rules = [*(("", count) for count in range(len(_parts(name)), 0, -1)), ("images/", 1)]
-    return next((rule for rule in rules if _found(log, name, *rule)), None)
+    rules = [*(("", count) for count in range(len(_split_path(name)), 0, -1)), ("images/", 1)]
+    return next((rule for rule in rules if _find_picture(log, name, *rule)), None)
 
 
-def _parts(name: object) -> list[str]:
+def _split_path(name: object) -> list[str]:
     return [part for part in re.split(r"[/\\]", str(name).strip()) if part not in ("", ".")][-16:]
 
 
-def _found(log: File, name: object, folder: str, count: int) -> File | None:
-    parts = _parts(name)[-count:]
+def _find_picture(log: File, name: object, folder: str, count: int) -> File | None:
+    parts = _split_path(name)[-count:]
     if not parts or ".." in parts or not PICTURE.search(parts[-1]) or "\0" in str(name):
         return None
     if os.path.splitdrive(parts[0])[0]:  # on Windows, "C:" would lead out of the log's folder

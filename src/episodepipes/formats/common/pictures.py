@@ -59,12 +59,12 @@ class Pictures(EncodedColumn):
         self._rows, self._label, self._swapped, self._grey = rows, label, swapped, grey
 
     def layout(self) -> Layout:
-        return layout_of(self._decoded(self._rows[0], 0)[None])
+        return layout_of(self._decode_step(self._rows[0], 0)[None])
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
         return [(self._rows, rows[0], rows[-1] + 1)]
 
-    def _decoded(self, data: Any, step: int, out: Array | None = None) -> Array:
+    def _decode_step(self, data: Any, step: int, out: Array | None = None) -> Array:
         try:
             if data is None:
                 raise DataError("the picture is not stored in the file")
@@ -77,7 +77,7 @@ class Pictures(EncodedColumn):
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
         for step, data, target in zip(rows.tolist(), self._rows[rows], out, strict=True):
-            picture = self._decoded(data, step, None if self._swapped or out.dtype != np.uint8 else target)
+            picture = self._decode_step(data, step, None if self._swapped or out.dtype != np.uint8 else target)
             if (layout := layout_of(picture[None])) != layout_of(out):
                 raise DataError(f"{self._label}, step {step}: it is {layout}, where the first is {layout_of(out)}.")
             if picture is not target:

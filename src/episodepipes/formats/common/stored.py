@@ -37,7 +37,7 @@ class Stored(Protocol):
 
     @property
     def rows(self) -> int | None:
-        """None if it has no first axis."""
+        """The length of the array's first axis, or None if it has none."""
 
     def column(self, *, per_step: bool) -> Column:
         """The array as a column: of its rows, or of one step that is the whole array."""
@@ -114,7 +114,7 @@ class RangeColumn(EncodedColumn):
         return [(self._file, start := self._offset + rows[0] * strides[0], start + extent(shape, strides, size))]
 
     def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:
-        """For a format with checksums."""
+        """Verify the whole array, in a format that has checksums."""
 
 
 def runs(steps: Ints, out: Array) -> Iterator[tuple[int, Array]]:

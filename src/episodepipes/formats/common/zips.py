@@ -28,20 +28,20 @@ class Member:
     crc: int | None
 
     def head(self, stream: IO[bytes], count: int) -> bytes:
-        """At least the first `count` bytes, if it has so many."""
+        """Read at least the member's first `count` bytes, if it has so many."""
         stream.seek(self.offset)
         data = stream.read(min(self.stored_size, 2 * count + 512))  # deflate's tables come first
         if not self.compressed:
             return data
-        with _decompressing():
+        with _deflate_errors():
             return zlib.decompressobj(-15).decompress(data, count)
 
     def whole(self, stream: IO[bytes]) -> bytearray:
-        """All its bytes, checked."""
+        """Read all the member's bytes, and check them."""
         data = bytearray(self.stored_size)
         fill(stream, self.offset, memoryview(data))
         if self.compressed:
-            with _decompressing():
+            with _deflate_errors():
                 data = deflate.deflate_decompress(data, self.size)
         self.check(deflate.crc32(data))
         return data
@@ -96,7 +96,7 @@ def fill(stream: IO[bytes], offset: int, out: memoryview) -> None:
 
 
 @contextmanager
-def _decompressing() -> Iterator[None]:
+def _deflate_errors() -> Iterator[None]:
     try:
         yield
     except (zlib.error, deflate.DeflateError) as error:

@@ -8,7 +8,7 @@ from episodepipes.extending import Column, Ints, flattened
 
 
 def usual_width(widths: list[int]) -> int:
-    """The T for which most are T or T + 1."""
+    """Find the T for which most of the widths are T or T + 1."""
     return max(sorted(set(widths), reverse=True), key=lambda width: widths.count(width) + widths.count(width + 1))
 
 

@@ -9,12 +9,6 @@ from episodepipes.extending import Array, DataError, Ints
 _WORDS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0", ""], False)
 
 
-def as_flags(flags: Array, location: str, key: str) -> Array:
-    if flags.size != len(flags) or (flags.dtype != bool and not np.isin(flags, (0, 1)).all()):
-        raise DataError(f'{location}: "{key}" must hold one flag a step, true or false; derive() one.')
-    return flags.reshape(-1).astype(bool)
-
-
 def read_flags(values: Array, location: str, key: str) -> Array:
     """One flag a step, from numbers, from words such as "yes", or from several agents' flags that agree."""
     if values.dtype.kind in "OU":
@@ -25,7 +19,9 @@ def read_flags(values: Array, location: str, key: str) -> Array:
         each = values.reshape(len(values), -1)
         if (each == each[:, :1]).all():
             values = each[:, 0]
-    return as_flags(values, location, key)
+    if values.size != len(values) or (values.dtype != bool and not np.isin(values, (0, 1)).all()):
+        raise DataError(f'{location}: "{key}" must hold one flag a step, true or false; derive() one.')
+    return values.reshape(-1).astype(bool)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,13 @@ class _Rule(NamedTuple):
     by_jumps: bool = False
 
 
+class _Numbers(NamedTuple):
+    """A column that has each row's episode number."""
+
+    key: str
+    values: Array
+
+
 def guess_flat(sample: Sample) -> Guess:
     """Go by a list of boundaries, or else by what the steps show."""
     if not sample.columns:
@@ -44,7 +51,7 @@ def guess_flat(sample: Sample) -> Guess:
 
 
 def _find_watched(sample: Sample) -> tuple[str, ...]:
-    """As few keys as will do, since they are read in every file."""
+    """Find the keys that would show several episodes in a file: as few as will do, since every file's are read."""
     starts = [key for key, flag in sample.read_flags(usual_names.START_FLAGS).items() if flag.any()]
     marks = [*sample.read_labels(usual_names.EPISODE_NUMBERS), *(starts[:1] or sample.read_flags(_FLAGS_OF_ENDS))]
     return tuple(marks or sample.find(usual_names.STEP_NUMBERS)[:1])
@@ -87,7 +94,7 @@ class _StartSigns:
         self._sample = sample
         ends = sample.read_flags(usual_names.END_FLAGS)
         ended = np.any([np.zeros(sample.steps, bool), *ends.values()], 0)
-        self._numbers = next(iter(sample.read_labels(usual_names.EPISODE_NUMBERS).items()), None)
+        self._numbers = next(map(_Numbers._make, sample.read_labels(usual_names.EPISODE_NUMBERS).items()), None)
         self._logs = find_logs(sample, ended)
         self._transitions = self._find_transitions(ends)
         if self._logs.within is None and self._transitions is not None:
@@ -102,7 +109,7 @@ class _StartSigns:
 
     def _find_transitions(self, ends: dict[str, Array]) -> Transitions | None:
         """Observations are left unread where numbers divide the file, and where flags are whole and reading is dear."""
-        if not self._sample.thorough or (self._numbers is not None and Stretches.of(self._numbers[1]).count > 1):
+        if not self._sample.thorough or (self._numbers is not None and Stretches.of(self._numbers.values).count > 1):
             return None
         has_limits = any(ends[key].any() for key in self._sample.find(USUAL_NAMES["truncated"], ends))
         columns = self._sample.find_transitions(MOST_READ // 16 if has_limits else MOST_READ)
@@ -126,7 +133,7 @@ class _StartSigns:
         rule = self._by_flags()
         if self._numbers is None or self._sample.alone or rule.cut is None or "ends" not in rule.cut or self._within:
             return rule
-        cause = f'"{self._numbers[0]}" never changes, but {quoted(rule.cut["ends"])} is true before the last step'
+        cause = f'"{self._numbers.key}" never changes, but {quoted(rule.cut["ends"])} is true before the last step'
         return _Rule(doubt=Doubt(cause, {"episodes end there": call("cut", **rule.cut), **_WHOLE}))
 
     def _conclude(self, cut: dict[str, Any], firsts: Array, more: Array, jumps: Array | None = None) -> _Rule:
@@ -210,7 +217,10 @@ class _StartSigns:
             "an episode ends with each run": call("cut", ends=list(flags), merge_runs=True, **self._within),
             "each true step ends one": call("cut", ends=list(flags), **self._within),
         }
-        choices |= {"it ends none": call("cut", ends=sure, **self._within)} if sure else _WHOLE
+        if sure:
+            choices["it ends none"] = call("cut", ends=sure, **self._within)
+        else:
+            choices |= _WHOLE
         how = "stays true for many steps running" if any(stays_true(flags[key]) for key in doubtful) else "flickers"
         return Doubt(f"{quoted(doubtful)} {how}, as a flag of success may", choices, of_flags=True)
 

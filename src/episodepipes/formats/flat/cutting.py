@@ -13,7 +13,7 @@ from episodepipes.formats.flat.boundaries import Stretches, read_flags
 class CutRule:
     """The arguments of `cut` that say where episodes lie. `listed` are the rows at which they start, if known."""
 
-    ends: str | Sequence[str] | None
+    ends: Sequence[str]
     starts: str | None
     by: str | None
     within: str | int | None
@@ -46,7 +46,7 @@ class CutRule:
         return in_order, np.append(0, lengths[np.argsort(rows[starts])].cumsum())
 
     def _mark_firsts(self, episode: Episode, rows: Ints) -> Array:
-        """For each of these rows: whether the flags say that an episode starts with it."""
+        """Mark those of these rows with which the flags say that an episode starts."""
 
         def flags(key: str) -> Array:
             return read_flags(episode[key][: len(episode)], episode.location, key)[rows]
@@ -56,7 +56,7 @@ class CutRule:
         if self.starts is not None:
             return flags(self.starts)
         firsts = np.zeros(len(episode), bool)
-        for flag in map(flags, [self.ends] if isinstance(self.ends, str) else self.ends or ()):
+        for flag in map(flags, self.ends):
             firsts[1:] |= flag[:-1] & ~flag[1:] if self.merge_runs else flag[:-1]
         return firsts
 

@@ -105,8 +105,8 @@ def divide(whole: Arrangement, guess: Guess, layout: str, found: Found) -> Arran
     """Add the stages that were guessed, and say so in the title."""
     title = whole.title
     if guess.unstack is not None:
-        time_first = "time_first" in guess.unstack
-        title += ", with environments on the second axis" if time_first else ", with an episode in each row"
+        axis = "environments on the second axis" if "time_first" in guess.unstack else "an episode in each row"
+        title += f", with {axis}"
     if guess.cut is not None:
         rule = next(iter(guess.cut.values()))
         title += f", cut {guess.reason or 'by ' + quoted([rule] if isinstance(rule, str) else rule)}"

@@ -79,13 +79,15 @@ class Sample:
         Of several parts the largest vector is taken, as a small one may stay the same over a reset.
         """
         after = {self._part(key): self.timed[key] for key in self.find_observations(NEXT_OBSERVATIONS)}
+        if not after:
+            return None
         pairs = []
-        for key in self.find_observations() if after else ():
+        for key in self.find_observations():
             column, following = self.timed[key], after.get(self._part(key))
             alike = following is not None and following.step_shape == column.step_shape and column.dtype.kind in "biuf"
             if alike and block_length(column) * step_bytes(column) <= most_bytes:
                 pairs.append((column, after[self._part(key)]))
-        vectors = [pair for pair in pairs if step_bytes(pair[0]) <= _LARGEST_VECTOR]
+        vectors = [(column, following) for column, following in pairs if step_bytes(column) <= _LARGEST_VECTOR]
         return next(iter(vectors[::-1] or pairs), None)
 
     def read_labels(self, names: tuple[str, ...]) -> dict[str, Array]:
@@ -103,7 +105,7 @@ class Sample:
 
 
 def _holds_measurements(values: Array) -> bool:
-    """Fractions that change at most steps. A time of recording may well name an episode."""
+    """Whether the values are fractions that change at most steps. A time of recording may well name an episode."""
     return values.dtype.kind == "f" and bool((values % 1).any()) and 2 * len(np.unique(values)) > len(values)
 
 

@@ -30,14 +30,14 @@ _LEAST_PADDING = 8  # blank steps that are no chance
 
 
 def guess_tensordict(sample: Sample) -> Guess:
-    """For a TensorDict with two batch axes, whose rows may be episodes or environments."""
+    """Guess the stages for a TensorDict with two batch axes, whose rows may be episodes or environments."""
     lengths = next(iter(sample.find(["collector/mask", "mask"])), None) or _find_padded_lengths(sample)
     ends = sample.find(["next/done", "done"])[:1]
     return Guess(unstack={"lengths": lengths}, cut={"ends": ends} if ends and not lengths else None)
 
 
 def guess_stacked(sample: Sample) -> Guess | None:
-    """None if a row is one step of one environment."""
+    """Guess the stages that take a second axis apart, or give None if a row is one step of one environment."""
     if lengths := _find_padded_lengths(sample):
         return Guess(unstack={"lengths": lengths})
     if _holds_lists(sample):

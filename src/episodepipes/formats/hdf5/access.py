@@ -26,16 +26,16 @@ _DEEPEST = 64
 
 @contextmanager
 def opened(file: File) -> Iterator[h5py.File]:
-    """Through a Python file, so that HDF5 takes no lock, and shares nothing with the user's own handles."""
+    """Open an HDF5 file through a Python file, so that HDF5 takes no lock and shares nothing with a user's handles."""
     stream = Watched(file)
-    with stream.attached(), _translated(file, stream):
+    with stream.attached(), _hdf5_errors(file, stream):
         stream.read(1)  # h5py reads under a lock that all threads share, so wait for a remote file before that
         with h5py.File(stream, "r") as root:
             yield root
 
 
 @contextmanager
-def _translated(file: File, stream: Watched) -> Iterator[None]:
+def _hdf5_errors(file: File, stream: Watched) -> Iterator[None]:
     try:
         with collector_paused() if file.remote else nullcontext():
             yield
@@ -67,7 +67,7 @@ class _Latest(AbstractContextManager["_Latest"]):
             self.__exit__()
             self._stream = Watched(file)
         try:
-            with self._stream.attached(), _translated(file, self._stream):
+            with self._stream.attached(), _hdf5_errors(file, self._stream):
                 self._root = self._root or h5py.File(self._stream, "r")
                 yield self._root
         except BaseException:
@@ -124,7 +124,7 @@ def values_of(dataset: h5py.Dataset, rows: Any) -> Any:
 
 
 def place_of(dataset: h5py.Dataset) -> int | None:
-    """Where its elements lie in the file, if they do so just as in memory."""
+    """Where a dataset's elements lie in the file, if they do so just as in memory."""
     if dataset.dtype.kind not in "iuf" or not dataset.dtype.isnative or not dataset.id.get_storage_size():
         return None
     offset: int | None = dataset.id.get_offset()

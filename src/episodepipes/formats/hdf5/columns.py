@@ -109,7 +109,7 @@ class _WholeDataset(EncodedColumn, WholeArray):
 
 
 class _DatasetRows(EncodedColumn):
-    """Read through HDF5: by the chunk, unless each step is large and stored on its own."""
+    """A dataset's rows, read through HDF5: by the chunk, unless each step is large and stored on its own."""
 
     unit = "step"
     cheap_below = 2**20
@@ -129,7 +129,7 @@ class _DatasetRows(EncodedColumn):
 
 
 class Attribute(EncodedColumn):
-    """A large one, such as the description of its scene that robomimic gives each episode."""
+    """A large attribute, such as the description of its scene that robomimic gives each episode."""
 
     rows = None
     cheap_below = math.inf
@@ -153,7 +153,7 @@ def attribute(file: File, owner: h5py.Group, name: str) -> Stored:
 
 
 def attributes_above(file: File, root: h5py.File, path: str) -> dict[str, Stored]:
-    """Those of the groups that hold `path`, of which the nearest prevails."""
+    """List the attributes of the groups that hold `path`, of which the nearest prevails."""
     parts = path.split("/")
     owners = [root["/" + "/".join(parts[:depth])] for depth in range(len(parts))]
     return {name: attribute(file, owner, name) for owner in owners for name in owner.attrs}

@@ -117,7 +117,7 @@ class JpegRows:
 class Convention(NamedTuple):
     title: str
     arguments: dict[str, Any]
-    """Those of `read_hdf5`."""
+    """The arguments of `read_hdf5`."""
 
 
 def _find_numbered_groups(root: h5py.File) -> Convention | None:

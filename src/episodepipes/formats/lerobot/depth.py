@@ -36,7 +36,7 @@ class DepthCodes(NamedTuple):
 
 @lru_cache(maxsize=16)
 def _millimetres(codes: DepthCodes) -> Array:
-    """For each code. LeRobot works in torch's float32, and any other arithmetic rounds a few codes the other way."""
+    """The depth of each code. LeRobot works in torch's float32; other arithmetic rounds a few codes the other way."""
     low, high = codes.depth_min, codes.depth_max
     if codes.use_log:
         low, high = math.log(low + codes.shift), math.log(high + codes.shift)

@@ -20,7 +20,7 @@ SECTIONS = tuple(_USUAL_KEYS)
 
 
 def load_modality(file: File | None) -> dict[str, Any] | None:
-    """None for a file that is not GR00T's. LeRobot itself does not know the name, so it may be anybody's."""
+    """Read the file, or give None if it is not GR00T's. LeRobot does not know the name, so it may be anybody's."""
     try:
         modality = None if file is None else json.loads(content(file))
     except (DataError, ValueError, RecursionError):

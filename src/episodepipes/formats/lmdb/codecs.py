@@ -6,7 +6,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,16 +41,20 @@ def _to_json(value: Any) -> bytes:
     return json.dumps(value, default=lambda array: array.tolist()).encode()
 
 
-_NAMED: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "pickle": (pickles.loads, _to_pickle),
-    "tensor": (pickles.loads, _to_tensor),
-    "jpeg": (decode_jpeg, encode_jpeg),
-    "npy": (npy.loads, _to_npy),
-    "json": (json.loads, _to_json),
-    "text": (_text, lambda value: str(value).encode()),
-    "bytes": (bytes, lambda value: bytes(memoryview(value))),
+class _BothWays(NamedTuple):
+    decode: Callable[[Any], Any]
+    encode: Callable[[Any], Any]
+
+
+_NAMED = {
+    "pickle": _BothWays(pickles.loads, _to_pickle),
+    "tensor": _BothWays(pickles.loads, _to_tensor),
+    "jpeg": _BothWays(decode_jpeg, encode_jpeg),
+    "npy": _BothWays(npy.loads, _to_npy),
+    "json": _BothWays(json.loads, _to_json),
+    "text": _BothWays(_text, lambda value: str(value).encode()),
+    "bytes": _BothWays(bytes, lambda value: bytes(memoryview(value))),
 }
-"""Each one's decoder and encoder."""
 
 
 class Codec:
@@ -62,7 +66,7 @@ class Codec:
             if not callable(step):
                 one_of(_NAMED, codec=step)
         self._spec = steps
-        self._steps = [_NAMED[step][0] if isinstance(step, str) else step for step in steps]
+        self._steps = [_NAMED[step].decode if isinstance(step, str) else step for step in steps]
         self.token = uuid.uuid4().hex if any(map(callable, steps)) else repr(steps)
         """The same for two codecs only if they decode alike."""
         self.is_jpeg = steps[-1:] == ["jpeg"]
@@ -72,24 +76,24 @@ class Codec:
         """Whether a value may be too slow to decode unasked."""
 
     def encode(self, value: Any) -> bytes:
-        """Through the steps from last to first."""
+        """Encode a value, through the codec's steps from last to first."""
         for step in reversed(self._spec):
-            value = (_NAMED[step][1] if isinstance(step, str) else step)(value)
+            value = (_NAMED[step].encode if isinstance(step, str) else step)(value)
         return bytes(memoryview(value))
 
-    def _unwrapped(self, value: Any) -> Any:
+    def _unwrap(self, value: Any) -> Any:
         for step in self._steps:
             value = step(value)
         return value
 
     def decode(self, data: bytes) -> Array:
-        value = self._unwrapped(data)
+        value = self._unwrap(data)
         step = decode_jpeg(value) if self.is_jpeg else as_step(value)
         return step.astype(step.dtype.newbyteorder("=") if step.dtype.kind not in "SU" else object)
 
     def layout(self, data: bytes) -> Layout:
         if self.is_jpeg:
-            return Layout(jpeg_shape(self._unwrapped(data)), np.dtype(np.uint8))
+            return Layout(jpeg_shape(self._unwrap(data)), np.dtype(np.uint8))
         step = self.decode(data)
         return Layout(step.shape, step.dtype)
 
@@ -106,7 +110,7 @@ class Codec:
 
     def decode_into(self, data: bytes, out: Array) -> None:
         """`decode`, into the array of one step, whose shape it must have and whose dtype must hold it."""
-        value = self._unwrapped(data)
+        value = self._unwrap(data)
         if self.is_jpeg:
             value = decode_jpeg(value, out)
         elif type(value) is not np.ndarray:

@@ -87,7 +87,7 @@ def transaction(file: File) -> Iterator[lmdb.Transaction]:
         with _begin(file) as reader, _registry:
             yield reader
     except lmdb.Error as error:
-        raise _damaged(file, error) from error
+        raise _describe_damage(file, error) from error
 
 
 def get_values(file: File, keys: list[bytes]) -> list[Any]:
@@ -99,20 +99,20 @@ def get_values(file: File, keys: list[bytes]) -> list[Any]:
                 values = list(map(reader.get, keys))
             session.count_read(sum(map(len, filter(None, values))))
     except lmdb.Error as error:
-        raise _damaged(file, error) from error
+        raise _describe_damage(file, error) from error
     return values
 
 
-def _damaged(file: File, error: lmdb.Error) -> DataError:
+def _describe_damage(file: File, error: lmdb.Error) -> DataError:
     return DataError(f"{file}: the LMDB is damaged: {error}")
 
 
 @contextmanager
 def _begin(file: File, session: Session | None = None) -> Iterator[lmdb.Transaction]:
-    with _environment(file) as environment:
+    with _open_environment(file) as environment:
         if session is not None and len(kept := session.keep("lmdb", lambda: nullcontext(set[File]()))) < _MOST_KEPT:
             kept.add(file)
-            session.keep(file, lambda: _environment(file))
+            session.keep(file, lambda: _open_environment(file))
         with _registry:
             reader = environment.begin()
         try:
@@ -123,13 +123,13 @@ def _begin(file: File, session: Session | None = None) -> Iterator[lmdb.Transact
 
 
 @contextmanager
-def _environment(file: File) -> Iterator[lmdb.Environment]:
-    with local_copy(file) as path, _shared(file, path) as opened:
+def _open_environment(file: File) -> Iterator[lmdb.Environment]:
+    with local_copy(file) as path, _share_environment(file, path) as opened:
         yield opened
 
 
 @contextmanager
-def _shared(file: File, path: str) -> Iterator[lmdb.Environment]:
+def _share_environment(file: File, path: str) -> Iterator[lmdb.Environment]:
     status = os.stat(path)
     identity, handles = (status.st_dev, status.st_ino), _registry.handles
     with _registry.lock:

@@ -10,11 +10,9 @@ from typing import NamedTuple
 from episodepipes.extending import (
     DataError,
     Episode,
-    MissingKeyError,
     PipeError,
     Schema,
     StorageError,
-    quoted,
     replacing,
     write_errors,
 )
@@ -40,12 +38,9 @@ def encode_episode(episode: Episode, keys: Keys) -> EncodedEpisode:
 
 
 def _encode_key(episode: Episode, name: str, keys: Keys) -> list[bytes]:
-    if name not in episode and name not in episode.meta_columns:
-        meta = f", and as meta {quoted(episode.meta_columns)}" if episode.meta_columns else ""
-        raise MissingKeyError(f'{episode.location}: no key "{name}"; it has {quoted(episode.columns)}{meta}.')
+    column = episode.meta_columns[name] if name in episode.meta_columns else episode[name]
     if (name in episode) != (name in keys.per_step):
         raise DataError(f'{episode.location}: the template of "{name}" must have {{step}} just if it is per step.')
-    column = episode[name] if name in episode else episode.meta_columns[name]
     if name in episode and len(column) > len(episode) and not keys.nested:
         raise DataError(f'{episode.location}: "{name}" has a final row, which needs {{episode}} in the templates.')
     if keys.codecs[name].is_jpeg and episode.meaning(name).kind == "depth":

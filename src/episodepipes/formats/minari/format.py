@@ -64,7 +64,8 @@ class MinariArrow(KnownFormat):
             leaves = [leaf for field in schema for leaf in _leaves(field, spaces.get(field.name), ())]
         columns: dict[str, Column] = {}
         for leaf in leaves:
-            key, rows = "/".join(leaf.path), _ArrowColumn(file, leaf, length + (leaf.path[0] in _WITH_FINAL_ROW))
+            key = "/".join(leaf.path)
+            rows = _ArrowColumn(file, leaf, length + 1 if leaf.path[0] in _WITH_FINAL_ROW else length)
             columns[key] = Pictures(rows, f'{file}: "{key}"', grey=()) if leaf.encoded else rows
         columns = {key: columns[key] for key in named_keys(self.keys or columns, columns, file)}
         meta = {key: held(value) for key, value in meta.items() if key not in columns}
@@ -99,7 +100,7 @@ def _leaves(field: Any, space: dict[str, Any] | None, above: tuple[str, ...]) ->
 
 
 class _ArrowColumn(EncodedColumn):
-    """Without the row of padding that ends most columns."""
+    """One leaf of an episode's table, without the row of padding that ends most columns."""
 
     def __init__(self, file: File, leaf: _Leaf, length: int) -> None:
         super().__init__(length, identity=(file, leaf, length))
@@ -119,7 +120,8 @@ class _ArrowColumn(EncodedColumn):
             column = column[: len(self)]
             listed = pa.types.is_fixed_size_list(column.type)
             values = as_steps((column.flatten() if listed else column).to_numpy(zero_copy_only=False))
-            shape = (-1,) * listed if self._leaf.shape is None else self._leaf.shape
+            if (shape := self._leaf.shape) is None:
+                shape = (-1,) if listed else ()
             return values.reshape(len(self), *shape)
 
     def _table(self) -> Any:

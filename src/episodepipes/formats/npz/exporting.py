@@ -1,15 +1,21 @@
 """Writing an episode as a new npz file, or back into its own."""
 
-from contextlib import AbstractContextManager
+import hashlib
+import os
+import re
+from contextlib import AbstractContextManager, suppress
+from pathlib import PurePosixPath
 from typing import IO, Protocol
 
 from episodepipes.extending import ChangedError, DataError, Episode, File, Folder
 from episodepipes.formats.common.errors import naming
 from episodepipes.formats.npz.arrays import all_arrays, all_entries, is_npz, stored_array
 from episodepipes.formats.npz.comparison import Comparison, stamp_sources
-from episodepipes.formats.npz.names import name_file
 from episodepipes.formats.npz.values import list_columns, read_values
 from episodepipes.formats.npz.writer import NpzWriter
+
+_LONGEST_NAME = 255  # bytes
+_SUFFIXES = len("..npz.tmp.lck")  # what the name of a draft's lock adds
 
 
 class Destination(Protocol):
@@ -19,7 +25,7 @@ class Destination(Protocol):
 
     def exists(self) -> bool: ...
 
-    def written(self, *, over: File | None = None, new: bool = False) -> AbstractContextManager[IO[bytes]]: ...
+    def write(self, *, over: File | None = None, new: bool = False) -> AbstractContextManager[IO[bytes]]: ...
 
 
 class NpzFolder:
@@ -36,7 +42,7 @@ class NpzFolder:
             return False
         stamp = stamp_sources(episode)
         try:
-            with destination.written(new=not self._overwrite) as stream, NpzWriter(stream, stamp) as writer:
+            with destination.write(new=not self._overwrite) as stream, NpzWriter(stream, stamp) as writer:
                 for key, column in list_columns(episode).items():
                     if (stored := stored_array(column)) is None:
                         writer.add(key, read_values(episode, key), compress=self._compress)
@@ -71,7 +77,7 @@ def write_back(episode: Episode, destination: Destination, *, trimmed: bool, com
     if not changed:
         return False
     arrays = {f"{key}.npy": (key, read_values(episode, key)) for key in changed}  # before any draft lies about
-    with destination.written(over=file) as stream, NpzWriter(stream) as writer, file.open_latest() as (source, _):
+    with destination.write(over=file) as stream, NpzWriter(stream) as writer, file.open_latest() as (source, _):
         for entry in all_entries(file, source):
             if entry.filename in arrays:
                 writer.add(*arrays.pop(entry.filename), compress=compress)
@@ -92,3 +98,23 @@ def _has_all_steps(episode: Episode, file: File, trimmed: bool) -> bool:
     rows = {key: array.rows for key, array in all_arrays(file).items()}
     replaced = [len(episode[key]) == rows[key] for key in episode if rows.get(key)]
     return len(episode) in rows.values() and (any(replaced) or not replaced)
+
+
+def name_file(episode: Episode) -> str:
+    """Give the path of an episode's file below the folder. An id that can be such a path is kept."""
+    path = PurePosixPath(episode.id.replace("\\", "/") or str(episode.number))
+    if episode.file and episode.id.endswith(episode.file.name) and path.name:
+        path = path.with_suffix("")
+    *folders, stem = str(path).split("/")
+    stem = stem.removesuffix(".npz") + (f"-{episode.first_step}" if episode.first_step else "")
+    parts = [_make_safe(folder, _LONGEST_NAME) for folder in folders]
+    return "/".join([*parts, _make_safe(stem, _LONGEST_NAME - _SUFFIXES)]) + ".npz"
+
+
+def _make_safe(part: str, longest: int) -> str:
+    """Make of a part of an id a name that stays within its folder, is not hidden, and that a file system takes."""
+    with suppress(UnicodeError):
+        if part and not part.startswith(".") and "\0" not in part and len(os.fsencode(part)) <= longest:
+            return part
+    plain = re.sub(r"[^A-Za-z0-9-]", "_", part)[:64]
+    return f"{plain}~{hashlib.blake2b(part.encode(errors='surrogatepass'), digest_size=8).hexdigest()}"

@@ -40,7 +40,7 @@ class NpzWriter:
             self._stream.write(piece)
 
     def copy(self, source: IO[bytes], entry: zipfile.ZipInfo) -> None:
-        """Any member, with its name, date and method."""
+        """Copy any member of another archive, with its name, date and method."""
         offset, new = zips.data_offset(source, entry), copy.copy(entry)
         new.extra, new.flag_bits = b"", entry.flag_bits & ~_SIZES_FOLLOW
         self._begin(new)
@@ -87,12 +87,12 @@ def _pieces(source: IO[bytes], offset: int, size: int) -> Iterator[memoryview]:
 
 
 def _pieces_of(array: NpzArray) -> Iterator[memoryview]:
-    """A generator, so that a failure to write a piece is not blamed on the file that is read."""
+    """Read an array's stored bytes. As a generator, it is not blamed for a failure to write one of its pieces."""
     with array.opened() as (source, member):
         yield from _pieces(source, member.offset, member.stored_size)
 
 
 def _shrinks(data: memoryview) -> bool:
-    """Embeddings and other dense floats lose under a tenth, for more time than all else in writing takes."""
+    """Whether deflating pays. Dense floats lose under a tenth, for more time than all else in writing takes."""
     sample = b"".join(data[start : start + _SAMPLE // 4] for start in range(0, len(data), max(len(data) // 4, _SAMPLE)))
     return len(deflate.deflate_compress(sample, 1)) < 0.8 * len(sample)

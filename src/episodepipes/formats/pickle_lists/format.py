@@ -57,7 +57,7 @@ class EpisodeLists(NamedArrays):
         ]
 
     def _episodes(self, file: File) -> list[dict[str, Stored]]:
-        value, store = self._loaded(file)
+        value, store = self._load(file)
         with naming(file):
             found = [dict(flattened(episode)) for episode in self._list_episodes(value, store)]
         chosen = [{key: episode[key] for key in self._choose_keys(file, list(episode))} for episode in found]
@@ -118,9 +118,9 @@ class EpisodeLists(NamedArrays):
             )
         return dict(zip(self.fields, step, strict=True))
 
-    def _loaded(self, file: File) -> tuple[Any, _Store]:
+    def _load(self, file: File) -> tuple[Any, _Store]:
         if file.name.lower().endswith((".pt", ".pth")):
-            return self._from_torch(file)
+            return self._load_torch(file)
         if file.name.lower().endswith(".npz"):
             if groups := _group_arrays(arrays := read_arrays(file, list, self.max_bytes, False)):
                 return groups, lambda _, array: array
@@ -131,8 +131,8 @@ class EpisodeLists(NamedArrays):
             check_claim(file.size, self.max_bytes)
             return pickles.loads(content(file)), lambda _, value: in_memory(value)
 
-    def _from_torch(self, file: File) -> tuple[Any, _Store]:
-        """Tensors stay in the file, unless they are within a list."""
+    def _load_torch(self, file: File) -> tuple[Any, _Store]:
+        """Load a torch file, whose tensors stay in the file unless they are within a list."""
         value, members = torch_pickle.load(file, self.max_bytes)
 
         def store(key: str, value: Any) -> Stored:
@@ -145,7 +145,7 @@ class EpisodeLists(NamedArrays):
 
 
 def holds_list(file: File) -> bool:
-    """For an npz or a torch file: whether it holds a list, as opposed to named arrays."""
+    """Whether an npz or a torch file holds a list, as opposed to named arrays."""
     if not file.name.lower().endswith(".npz"):
         with file.headers_kept():
             value = torch_pickle.load(file, 2**62)[0]

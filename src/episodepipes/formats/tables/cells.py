@@ -12,7 +12,7 @@ import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, File, Ints, Session
 from episodepipes.formats.common.errors import naming
-from episodepipes.formats.tables.pages import CODECS, decompressed, pages
+from episodepipes.formats.tables.pages import CODECS, decompress, pages
 from episodepipes.formats.tables.parquet_table import ParquetTable
 from episodepipes.libraries import pa
 
@@ -41,7 +41,7 @@ class ParquetCells(EncodedColumn):
         self._file, self._places, self._by_group = file, _CellPlaces(file, table, name), by_group
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        places = self._places.recalled(rows) if self._file.remote else None
+        places = self._places.recall_rows(rows) if self._file.remote else None
         if places is None or places[:, 0].min() < 0:
             return [(self._by_group, rows[0], rows[-1] + 1)]
         return [(self._file, places[:, 0].min(), places[:, 1].max())]
@@ -62,7 +62,7 @@ class ParquetCells(EncodedColumn):
 
     def _plain(self, data: bytes, place: CellPlace) -> bytes:
         try:
-            return decompressed(data, place.size, place.codec)
+            return decompress(data, place.size, place.codec)
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"{self._file}: it is damaged after byte {place.start:,} ({error}).") from error
 
@@ -75,27 +75,27 @@ class _CellPlaces(EncodedColumn):
         super().__init__(table.length, (len(_NOWHERE),), np.int64, identity=(file, name), blocks=self._firsts)
         self._file, self._table, self._name = file, table, name
 
-    def recalled(self, rows: Ints) -> Array | None:
-        """Those of some rows of one group, if they are known without reading the file."""
+    def recall_rows(self, rows: Ints) -> Array | None:
+        """The places of some rows of one group, if they are known without reading the file."""
         first, last = (self._firsts.searchsorted(rows[[0, -1]], "right") - 1).tolist()
-        places = self._recalled(first) if first == last else None
+        places = self._recall_group(first) if first == last else None
         return None if places is None else places[rows - self._firsts[first]]
 
     def _title(self, group: int) -> str:
         return f"cells of {self._name} in group {group}"
 
-    def _recalled(self, group: int) -> Array | None:
+    def _recall_group(self, group: int) -> Array | None:
         data = self._file.recall(self._title(group))
         return None if data is None else np.frombuffer(data, np.int64).reshape(-1, len(_NOWHERE))
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> Array:
-        if (places := self._recalled(block)) is None:
+        if (places := self._recall_group(block)) is None:
             with naming(self._file):
-                places = np.array(self._found(self._table.group(block)), np.int64)
+                places = np.array(self._find_places(self._table.group(block)), np.int64)
             self._file.remember(self._title(block), places.tobytes())
         return places
 
-    def _found(self, group: ParquetTable) -> list[CellPlace]:
+    def _find_places(self, group: ParquetTable) -> list[CellPlace]:
         cells = group.cells(self._name)
         start, stop, codec = group.chunk(self._name)
         if codec not in CODECS:
@@ -104,18 +104,18 @@ class _CellPlaces(EncodedColumn):
             stream.seek(start)
             chunk = stream.read(stop - start)
         distinct = [cell for cell in dict.fromkeys(cells) if isinstance(cell, bytes)]
-        found = dict(zip(distinct, _searched(distinct, chunk, codec, start), strict=False))
+        found = dict(zip(distinct, _locate_cells(distinct, chunk, codec, start), strict=False))
         return [found.get(cell, _NOWHERE) for cell in cells]
 
 
-def _searched(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterator[CellPlace]:
+def _locate_cells(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterator[CellPlace]:
     """Where the cells are, up to the first that is not stored as it is. Searching spares us Parquet's encodings."""
     done = 0
     try:
         for spans in pages(chunk, codec):
             edges = [0, *accumulate(span.size for span in spans)]
-            plain, at = decompressed(chunk[spans[0].start : spans[-1].stop], edges[-1], spans[0].codec), 0
-            while done < len(cells) and (at := _find(cells[done], plain, at)) >= 0:
+            plain, at = decompress(chunk[spans[0].start : spans[-1].stop], edges[-1], spans[0].codec), 0
+            while done < len(cells) and (at := _find_cell(cells[done], plain, at)) >= 0:
                 length, used = len(cells[done]), spans[0].codec
                 if CODECS[used] == "UNCOMPRESSED":
                     yield CellPlace(start := base + spans[0].start + at, start + length, length, used, 0, length)
@@ -129,7 +129,7 @@ def _searched(cells: list[bytes], chunk: bytes, codec: str, base: int) -> Iterat
         return
 
 
-def _find(cell: bytes, page: bytes, start: int) -> int:
-    """It mostly comes next, and `find` would first study all of it."""
+def _find_cell(cell: bytes, page: bytes, start: int) -> int:
+    """Find a cell in a page. It mostly comes next, and `bytes.find` would first study all of it."""
     likely = page.find(cell[:16], start)
     return likely if likely < 0 or page.startswith(cell, likely) else page.find(cell, likely)

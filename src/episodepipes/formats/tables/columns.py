@@ -21,14 +21,14 @@ class Choice:
 
     def array(self, table: Table) -> Array:
         if isinstance(self.names, str):
-            return self._one(table, self.names)
-        parts = [self._one(table, name) for name in self.names]
+            return self._read_column(table, self.names)
+        parts = [self._read_column(table, name) for name in self.names]
         for name, part in zip(self.names, parts, strict=True):
             if part.dtype.hasobject and self.dtype is None:
                 raise DataError(f'"{name}" holds {part[0]!r}, not numbers, so it cannot be part of a vector')
         return np.concatenate([part.reshape(len(part), int(np.prod(part.shape[1:]))) for part in parts], axis=1)
 
-    def _one(self, table: Table, name: str) -> Array:
+    def _read_column(self, table: Table, name: str) -> Array:
         if self.dtype is not None and self.dtype.kind in "OU":
             return table.text(name)
         values = table.array(name, self.missing)
@@ -45,7 +45,7 @@ class Choice:
         return cast
 
     def _number(self, table: Table, name: str, row: int, cell: Any) -> float:
-        """JSON may hold its numbers as text."""
+        """Parse a cell as a number, since JSON may hold its numbers as text."""
         try:
             return int(cell) if isinstance(cell, str) and cell.isdecimal() else float(cell)
         except (TypeError, ValueError):
@@ -109,7 +109,7 @@ class RecordsColumn(EncodedColumn):
         return objects(list(self))
 
     def __iter__(self) -> Iterator[Any]:
-        """Freshly parsed, which costs less than copies of cached ones."""
+        """Give the records freshly parsed, which costs less than copies of cached ones."""
         source = self._source
         with naming(source.file):
             return iter((_just_parsed().pop(source, None) or source.parse(source.file)).records())

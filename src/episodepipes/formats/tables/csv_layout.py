@@ -25,10 +25,10 @@ class CsvRow(NamedTuple):
     cells: list[str]
     """Stripped, and without the empty ones at the end."""
     width: int
-    """With them."""
+    """The number of cells, with those empty ones."""
 
 
-def uncommented(text: str, header: object) -> list[str]:
+def blank_comments(text: str, header: object) -> list[str]:
     """The lines, with those at the top that start with "#" blank, but for one that is the header.
 
     That is the last if numbers follow it, as `np.savetxt` writes, or if it has as many values as the next line.
@@ -44,8 +44,8 @@ def uncommented(text: str, header: object) -> list[str]:
     return lines
 
 
-def rows(lines: list[str], delimiter: str) -> Iterator[CsvRow]:
-    """All that are not blank."""
+def parse_rows(lines: list[str], delimiter: str) -> Iterator[CsvRow]:
+    """Give all rows that are not blank."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
@@ -61,15 +61,15 @@ def rows(lines: list[str], delimiter: str) -> Iterator[CsvRow]:
 
 
 def find_delimiter(lines: list[str]) -> str:
-    """The one that splits rows into most numbers, and most evenly. A comma may be a decimal mark, so it loses a tie."""
+    """Find the delimiter that gives most numbers, and the evenest rows. A comma, as a decimal mark too, loses a tie."""
 
     def score(delimiter: str) -> tuple[bool, float, int]:
         sample: list[CsvRow] = []
         try:
-            sample += islice(rows(lines, delimiter), _SAMPLE)
+            sample += islice(parse_rows(lines, delimiter), _SAMPLE)
         except DataError:
             sample = sample if delimiter == "," else []
-        width = _width(sample)
+        width = _usual_width(sample)
         even = [row.cells for row in sample if len(row.cells) == width]
         numbers = sum(bool(_NUMERIC.fullmatch(cell)) for cell in even[-1]) if even else 0
         return width > 1, numbers / max(width, 1), len(even)
@@ -81,8 +81,8 @@ def find_delimiter(lines: list[str]) -> str:
     return " " if several and numbers == 1 else ","
 
 
-def _width(sample: Sequence[CsvRow]) -> int:
-    """The commonest, and of equally common ones the greatest."""
+def _usual_width(sample: Sequence[CsvRow]) -> int:
+    """The commonest number of cells in a row, and of equally common ones the greatest."""
     counts = Counter(len(row.cells) for row in sample if row.cells)
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
@@ -90,15 +90,15 @@ def _width(sample: Sequence[CsvRow]) -> int:
 def split_header(found: list[CsvRow], header: int | Sequence[str] | None) -> tuple[list[str], list[CsvRow]]:
     """The columns' names and the rows of data. Rows above the header, being narrower than the table, are its title."""
     if isinstance(header, Sequence):
-        return _checked(list(header), found)
+        return _check_rows(list(header), found)
     if header is not None:
         below = [row for row in found if row.line >= header]
         if not below or below[0].line != header:
             raise DataError(f"header={header}, but that line is blank or past the end")
-        return _checked(below[0].cells, below[1:])
+        return _check_rows(below[0].cells, below[1:])
     if not found:
         raise DataError("the file holds no header and no rows")
-    width = _width(found[:_SAMPLE])
+    width = _usual_width(found[:_SAMPLE])
     place = next(place for place, row in enumerate(found) if len(row.cells) >= width)
     while _is_title(found, place):
         place += 1
@@ -115,7 +115,7 @@ def split_header(found: list[CsvRow], header: int | Sequence[str] | None) -> tup
             f"line {found[place].line} and line {found[place + 1].line} both look like a header; pass header= the "
             "number of the one that is, and delete a line of units"
         )
-    return _checked(found[place].cells, found[place + 1 :])
+    return _check_rows(found[place].cells, found[place + 1 :])
 
 
 def _is_title(found: list[CsvRow], place: int) -> bool:
@@ -130,7 +130,7 @@ def _words_above_numbers(found: list[CsvRow], place: int) -> bool:
     return any(word.lower() not in (*WORDS, "none") and _NUMERIC.fullmatch(cell) for word, cell in pairs)
 
 
-def _checked(names: list[str], data: list[CsvRow]) -> tuple[list[str], list[CsvRow]]:
+def _check_rows(names: list[str], data: list[CsvRow]) -> tuple[list[str], list[CsvRow]]:
     for row in data:
         if len(row.cells) > len(names):
             raise DataError(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import Array, DataError
-from episodepipes.formats.tables.csv_layout import WORDS, find_delimiter, rows, split_header, uncommented
+from episodepipes.formats.tables.csv_layout import WORDS, blank_comments, find_delimiter, parse_rows, split_header
 from episodepipes.formats.tables.table import EXACT, Table, objects
 
 _PLAIN = re.compile(r"[-+0-9.eE]*")
@@ -27,7 +27,7 @@ def _number(mark: str, group: str) -> re.Pattern[str]:
 _NUMBERS = {".": _number(".", ","), ",": _number(",", ".")}
 
 
-def _marks(cell: str) -> str:
+def _find_mark(cell: str) -> str:
     """The decimal mark in the cell, if it is a number that has one."""
     return next((mark for mark, number in _NUMBERS.items() if mark in cell and number.fullmatch(cell)), "")
 
@@ -36,10 +36,10 @@ class CsvTable(Table):
     def __init__(
         self, text: str, delimiter: str | None, decimal: str | None, header: int | Sequence[str] | None
     ) -> None:
-        lines = uncommented(text, header)
+        lines = blank_comments(text, header)
         self._delimiter = delimiter or find_delimiter(lines)
         self._given_decimal = decimal
-        names, self._rows = split_header(list(rows(lines, self._delimiter)), header)
+        names, self._rows = split_header(list(parse_rows(lines, self._delimiter)), header)
         self._header, self._places = names, {}
         for place, name in enumerate(names):
             if name or any(self._raw(place)):
@@ -92,7 +92,7 @@ class CsvTable(Table):
         raw = self._column(name)
         values = list(map(self._value, raw))
         for row, value in enumerate(values):
-            if isinstance(value, str) and _marks(value):
+            if isinstance(value, str) and _find_mark(value):
                 raise DataError(
                     f'{self.where(row)} has "{value}" for "{name}", but the decimal mark is "{self._decimal}"; '
                     f'pass decimal=, or dtypes={{"{name}": str}} to read the column as text'
@@ -131,7 +131,7 @@ class CsvTable(Table):
         doubt, comma = None, False
         for line, cells, _ in self._rows:
             for cell in cells:
-                if not (marks := _marks(cell)):
+                if not (marks := _find_mark(cell)):
                     continue
                 if _EITHER.fullmatch(cell) and ("," in cell or self._delimiter == ";"):
                     doubt = doubt or (line, cell)

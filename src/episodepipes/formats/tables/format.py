@@ -141,20 +141,20 @@ class Tables(KnownFormat):
     def _choices(self, table: Table) -> dict[str, Choice]:
         sources: dict[str, Any]
         if isinstance(self.columns, Mapping):
-            sources = {key: _vector(table, asked) for key, asked in self.columns.items()}
+            sources = {key: _find_vector(table, asked) for key, asked in self.columns.items()}
             for key, names in sources.items():
                 if (first := self._vectors.setdefault(key, names)) != names:
                     raise DataError(f'"{key}" would be made of {names}, but in another file it is of {first}')
         elif self.columns is None:
             sources = {} if self.records else {name: name for name in table.names}
         else:
-            sources = {name: name for asked in self.columns for name in _matching(table, asked)}
+            sources = {name: name for asked in self.columns for name in _match_columns(table, asked)}
         if unknown := [key for key in self._dtypes if key not in sources]:
             raise MissingKeyError(f"dtypes names {quoted(unknown)}, but the keys are {quoted(sources)}")
         return {key: Choice(names, self._dtypes.get(key), self.missing) for key, names in sources.items()}
 
 
-def _matching(table: Table, asked: str) -> list[str]:
+def _match_columns(table: Table, asked: str) -> list[str]:
     """The column of that name, or else those in the group of that name or that fit it as a pattern, in file order."""
     found = keys_under(asked, table.names) or [name for name in table.names if fnmatchcase(name, asked)]
     if not found:
@@ -162,7 +162,7 @@ def _matching(table: Table, asked: str) -> list[str]:
     return found
 
 
-def _vector(table: Table, asked: str | Sequence[str]) -> str | tuple[str, ...]:
+def _find_vector(table: Table, asked: str | Sequence[str]) -> str | tuple[str, ...]:
     if isinstance(asked, str):
-        return asked if asked in table.names else tuple(sorted(_matching(table, asked), key=natural))
-    return tuple(name for part in asked for name in sorted(_matching(table, part), key=natural))
+        return asked if asked in table.names else tuple(sorted(_match_columns(table, asked), key=natural))
+    return tuple(name for part in asked for name in sorted(_match_columns(table, part), key=natural))

@@ -3,9 +3,9 @@
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from statistics import mode
 from typing import Any
 
 from episodepipes.extending import DataError, flattened, quoted
@@ -49,7 +49,7 @@ class JsonTable(Table):
 
 def from_json(text: str) -> JsonTable:
     """A list of rows, an object keyed by step, or an object of equally long lists. Other entries are meta."""
-    value = _parsed(text, 1)
+    value = _parse_json(text, 1)
     if isinstance(value, list):
         return JsonTable(value, "item {}".format)
     if not isinstance(value, dict):
@@ -84,13 +84,13 @@ def from_json_lines(text: str) -> JsonTable:
     lines = {number: line for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()}
     numbers = list(lines)
     return JsonTable(
-        [_parsed(line.rstrip(), number) for number, line in lines.items()], lambda row: f"line {numbers[row]}"
+        [_parse_json(line.rstrip(), number) for number, line in lines.items()], lambda row: f"line {numbers[row]}"
     )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(entries := dict(pairs)) < len(pairs):
-        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        key = mode(key for key, _ in pairs)
         raise DataError(f'an object has the key "{key}" twice, and one of its values would be lost')
     return entries
 
@@ -98,7 +98,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-def _parsed(text: str, first_line: int) -> Any:
+def _parse_json(text: str, first_line: int) -> Any:
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:

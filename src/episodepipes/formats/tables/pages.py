@@ -38,7 +38,7 @@ def pages(chunk: bytes, codec: str) -> Iterator[list[PageSpan]]:
         place = whole.stop
 
 
-def decompressed(data: bytes, size: int, codec: int) -> bytes:
+def decompress(data: bytes, size: int, codec: int) -> bytes:
     name = CODECS[codec]
     if name == "UNCOMPRESSED":
         return data
@@ -61,8 +61,11 @@ def _snappy_blocks(chunk: bytes, page: PageSpan) -> list[PageSpan]:
             place, made = place + extra + count + 2, made + count + 1
         else:
             width = (1, 2, 4)[kind - 1]
-            back = int.from_bytes(chunk[place + 1 : place + 1 + width], "little") + (count >> 3 << 8) * (kind == 1)
-            if made - back < cuts[-1][1]:  # this compressor did not start afresh
+            back = int.from_bytes(chunk[place + 1 : place + 1 + width], "little")
+            if kind == 1:  # whose tag holds the distance's high bits
+                back += count >> 3 << 8
+            _, made_before = cuts[-1]
+            if made - back < made_before:  # this compressor did not start afresh
                 return whole
             place, made = place + width + 1, made + ((count & 7) + 4 if kind == 1 else count + 1)
         if made % _SNAPPY_BLOCK == 0 or place >= page.stop:

@@ -77,7 +77,7 @@ class Table(ABC):
         return missing
 
     def _vectors(self, name: str, cells: list[Any], missing: float | None) -> Array | None:
-        """None unless all lists have one shape and hold only numbers."""
+        """Stack a column's lists, or give None unless all have one shape and hold only numbers."""
         present = [row for row, cell in enumerate(cells) if cell is not None]
         found = None
         with suppress(ValueError):

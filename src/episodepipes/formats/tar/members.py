@@ -99,7 +99,7 @@ def key_of(field: str) -> str:
 
 
 def contents(file: File, field: str, max_bytes: int) -> Mapping[str, Stored]:
-    """By key. The entries of a bare npz or pickle keep their own names."""
+    """List what a member holds, by key. The entries of a bare npz or pickle keep their own names."""
     key, (stem, _, suffix) = key_of(field), field.lower().removesuffix(".gz").rpartition(".")
     prefix, zipped = f"{key}/" if stem else "", field.endswith(".gz")
     if f".{suffix}" in Videos.suffixes and not zipped:
@@ -112,7 +112,7 @@ def contents(file: File, field: str, max_bytes: int) -> Mapping[str, Stored]:
         return {key: _Value(file, _VALUES.get(suffix, decode_picture if PICTURE.search(f".{suffix}") else bytes))}
     with naming(file):
         check_claim(file.size, max_bytes)
-        value = _from_torch(file, max_bytes) if suffix in ("pt", "pth") else _ARRAYS[suffix](_inflated(file))
+        value = _from_torch(file, max_bytes) if suffix in ("pt", "pth") else _ARRAYS[suffix](_read_inflated(file))
     entries = flattened(value, prefix) if isinstance(value, Mapping) else [(key, value)]
     return {name: in_memory(entry) for name, entry in entries}
 
@@ -123,7 +123,7 @@ def _from_torch(file: File, max_bytes: int) -> Any:
         return with_values(value, stream, members, max_bytes)
 
 
-def _inflated(file: File) -> bytes:
+def _read_inflated(file: File) -> bytes:
     if not file.name.endswith(".gz"):
         with file.open() as stream:
             return stream.read()
@@ -159,7 +159,7 @@ class _Value(EncodedColumn):
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         with naming(self._file), understanding("WebDataset"):
-            return as_step(self._parse(_inflated(self._file)))[None]
+            return as_step(self._parse(_read_inflated(self._file)))[None]
 
 
 class _Npy:

@@ -21,7 +21,7 @@ from episodepipes.extending import (
 )
 from episodepipes.formats.common import zips
 from episodepipes.formats.common.errors import check_claim, naming
-from episodepipes.formats.common.pickles import from_bfloat16, resolved
+from episodepipes.formats.common.pickles import apply_deferred, from_bfloat16
 from episodepipes.formats.common.stored import READ_WHOLE, Held, RangeColumn, Stored, bytes_of, extent
 from episodepipes.formats.torch import torch_pickle
 from episodepipes.formats.torch.torch_pickle import Tensor
@@ -76,11 +76,11 @@ def _values(tensor: Tensor, storage: bytearray) -> Array:
     else:
         size = tensor.dtype.itemsize
         values = np.ndarray(tensor.shape, tensor.dtype, storage, tensor.offset * size, _byte_strides(tensor))
-    return resolved(from_bfloat16(values) if tensor.bfloat16 else values, tensor.deferred)
+    return apply_deferred(from_bfloat16(values) if tensor.bfloat16 else values, tensor.deferred)
 
 
 def _count_bytes(value: Any) -> int:
-    """The bytes of all tensors in it, which may be views of one storage."""
+    """Count the bytes of all tensors in a value, which may be views of one storage."""
     if isinstance(value, dict | list | tuple):
         return sum(map(_count_bytes, value.values() if isinstance(value, dict) else value))
     return math.prod(value.shape) * value.dtype.itemsize if isinstance(value, Tensor) else 0

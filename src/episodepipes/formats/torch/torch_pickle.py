@@ -73,7 +73,7 @@ class _NonTensor:
 
 
 class _TensorDict(dict[str, Any]):
-    """Stands in for one, as its entries and "batch_dims", which counts the axes that they share."""
+    """Stands in for a TensorDict, as its entries and "batch_dims", which counts the axes that they share."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for key, value in state["_tensordict"].items():
@@ -131,7 +131,7 @@ def load(file: File, max_bytes: int) -> tuple[Any, dict[str, zips.Member]]:
         elif not start.startswith(b"\x80") or TORCH_MAGIC.to_bytes(10, "little") not in start:
             raise DataError(f"{file}: {placeholder(start) or 'not a file from torch.save'}.")
         with naming(file):
-            return _from_zip(stream, entries, max_bytes) if start.startswith(b"PK") else _legacy(stream, file.size)
+            return _from_zip(stream, entries, max_bytes) if start.startswith(b"PK") else _from_legacy(stream, file.size)
 
 
 def _from_zip(stream: IO[bytes], listed: list[zipfile.ZipInfo], max_bytes: int) -> tuple[Any, dict[str, zips.Member]]:
@@ -155,8 +155,8 @@ def _from_zip(stream: IO[bytes], listed: list[zipfile.ZipInfo], max_bytes: int) 
     return value, members
 
 
-def _legacy(stream: IO[bytes], size: int) -> tuple[Any, dict[str, zips.Member]]:
-    """Before torch 1.6: five pickles, then each storage behind a count of its elements."""
+def _from_legacy(stream: IO[bytes], size: int) -> tuple[Any, dict[str, zips.Member]]:
+    """Read the form before torch 1.6: five pickles, then each storage behind a count of its elements."""
     stream.seek(0)
     _, _, system = (finish(Restricted(stream)) for _ in range(3))
     value = finish(unpickler := _Unpickler(stream))

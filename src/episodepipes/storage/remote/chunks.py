@@ -56,10 +56,10 @@ class CachedBlocks:
                         place, checksum = _SLOT.unpack_from(table, block % PER_CHUNK * _SLOT.size)
                         if place and not load:
                             found[block] = b""
-                        elif (
-                            place and entry.seek(place) and _checksum(data := entry.read(self._size(block))) == checksum
-                        ):
-                            found[block] = data
+                        elif place:
+                            entry.seek(place)
+                            if deflate.crc32(data := entry.read(self._size(block))) == checksum:
+                                found[block] = data
         return found
 
     def fetch(self, blocks: Sequence[int], *, load: bool = True) -> Blocks:
@@ -102,12 +102,7 @@ class CachedBlocks:
         self._cache.grow(entry, place - size + sum(map(len, blocks.values())))
         entry.seek(place)
         for block, data in blocks.items():
-            _SLOT.pack_into(table, block % PER_CHUNK * _SLOT.size, place, _checksum(data))
+            _SLOT.pack_into(table, block % PER_CHUNK * _SLOT.size, place, deflate.crc32(data))
             place += entry.write(data)
         entry.seek(0)
         entry.write(table)
-
-
-def _checksum(data: bytes) -> int:
-    checksum: int = deflate.crc32(data)
-    return checksum

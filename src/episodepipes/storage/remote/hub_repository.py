@@ -41,7 +41,7 @@ class RepositoryStore(HubStore):
             raise StorageError(
                 f'{self.url(self._prefix)}: does not exist, or has no revision "{self._asked or "main"}".'
             )
-        if self._asked or "meta/info.json" not in self._listing(commit, "meta", recursive=False):
+        if self._asked or "meta/info.json" not in self._list_folder(commit, "meta", recursive=False):
             return commit
         with suppress(ValueError, LookupError, TypeError):
             (info,) = self._pages(self._url_at(commit, "meta/info.json"))
@@ -53,7 +53,7 @@ class RepositoryStore(HubStore):
             return str(self._pages(self._api(f"revision/{quote(revision, '')}?expand=sha"))[0]["sha"])
         return None
 
-    def _listing(self, commit: str, folder: str, *, recursive: bool) -> Listing:
+    def _list_folder(self, commit: str, folder: str, *, recursive: bool) -> Listing:
         url = self._api(f"tree/{commit}/{quote(folder)}".rstrip("/") + f"?recursive={recursive}")
         if (found := _listings.get(url)) is None:
             if len(_listings) >= _MOST_LISTINGS:
@@ -62,10 +62,10 @@ class RepositoryStore(HubStore):
         return found
 
     def _files_below(self, folder: str) -> Listing:
-        return self._listing(self._commit, folder, recursive=True)
+        return self._list_folder(self._commit, folder, recursive=True)
 
     def _files_around(self, name: str) -> Listing:
-        return self._listing(self._commit, posixpath.dirname(name), recursive=False)
+        return self._list_folder(self._commit, posixpath.dirname(name), recursive=False)
 
     def _file_url(self, name: str) -> str:
         return self._url_at(self._commit, name)

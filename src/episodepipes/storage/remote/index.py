@@ -12,7 +12,7 @@ from episodepipes.storage.remote.stream import Reads
 _READ = struct.Struct("<QI")  # offset and size
 LARGEST = 8 * 2**20
 
-_recording: ContextVar[tuple[str, Reads] | None] = ContextVar("recording", default=None)
+_recording: ContextVar[tuple[str, Reads | None]] = ContextVar("recording", default=("", None))
 
 
 def recall(stamp: str, name: str) -> bytes | None:
@@ -56,9 +56,10 @@ def headers_kept(stamp: str) -> Iterator[None]:
         keep(stamp, "headers", b"".join(_READ.pack(*place) + data for place, data in reads.items()))
 
 
-def kept_headers(stamp: str) -> Reads | None:
-    recording = _recording.get()
-    return recording[1] if recording is not None and recording[0] == stamp else None
+def find_headers(stamp: str) -> Reads | None:
+    """The reads that the index has of a file, if this thread is within `headers_kept` for it."""
+    recorded, reads = _recording.get()
+    return reads if recorded == stamp else None
 
 
 def _unpack_reads(data: bytes) -> Reads:

@@ -28,15 +28,15 @@ class S3Store(Store):
     def _list_files(self, root: str, depth: int | None, deadline: Deadline) -> list[Mapping[str, Any]]:
         """List files, and renew the deadline at each page. s3fs gives a listing only whole, but its client tells."""
 
-        def answered(**_: Any) -> None:
+        def renew_deadline(**_: Any) -> None:
             deadline.renew()
 
         events = self.filesystem.s3.meta.events
-        events.register("after-call.s3.ListObjectsV2", answered)
+        events.register("after-call.s3.ListObjectsV2", renew_deadline)
         try:
             return super()._list_files(root, depth, deadline)
         finally:
-            events.unregister("after-call.s3.ListObjectsV2", answered)
+            events.unregister("after-call.s3.ListObjectsV2", renew_deadline)
 
     def _fetch(self, file: StoreEntry, ranges: Sequence[ByteSpan]) -> list[bytes]:
         from s3fs.core import _error_wrapper  # s3fs's retries, which also cover a body that breaks off

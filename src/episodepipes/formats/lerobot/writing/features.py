@@ -46,7 +46,7 @@ class NewFeature:
         return column
 
     def describe(self) -> dict[str, Any]:
-        """Its entry in `info.json`, unless it is a video."""
+        """The key's entry in `info.json`, unless it is a video."""
         if self.camera is None:
             dtype = "string" if self.is_text else self.layout.dtype.name
             return {"dtype": dtype, "shape": list(self.layout.shape) or [1], "names": self.names}
@@ -92,7 +92,7 @@ def source_entry(meaning: Meaning) -> Mapping[str, Any] | None:
 
 
 def choose_stand_ins(episodes: Sequence[Episode], key: str) -> list[Episode]:
-    """For each episode, the one whose `key` is looked at before writing.
+    """Choose for each episode the episode whose `key` is looked at before writing.
 
     That is itself, unless a function would have to run over all of it, and so twice. Then it is its dataset's first.
     """
@@ -143,7 +143,7 @@ def _settle_feature(
 
 
 def _agree_on_layout(layouts: Mapping[Layout, str]) -> Layout:
-    """`layouts` says where each was first seen."""
+    """Find the layout that holds all of these. `layouts` says where each was first seen."""
     (shape, dtype), *others = layouts
     if any(other.shape != shape or (other.dtype.kind in "OU") != (dtype.kind in "OU") for other in others):
         raise DataError("is " + ", but ".join(f"{layout} in {where}" for layout, where in layouts.items()))
@@ -158,7 +158,10 @@ def _agree_on_meaning(key: str, meanings: Mapping[Meaning, str], names: Sequence
     agreed: dict[str, Any] = {}
     for meaning in meanings:
         agreed = meaning.known() | agreed
-    for attribute in ("kind", "unit", "channels") if names else ("kind", "unit", "channels", "names"):
+    compared = ["kind", "unit", "channels"]
+    if not names:
+        compared.append("names")
+    for attribute in compared:
         values = {getattr(meaning, attribute): where for meaning, where in meanings.items()}
         values.pop(None, None)
         if len(values) > 1 and values.keys() != {"flag", "vector"}:
@@ -171,7 +174,7 @@ def _agree_on_meaning(key: str, meanings: Mapping[Meaning, str], names: Sequence
 
 
 def _choose_names(layout: Layout, meaning: Meaning, given: bool) -> Any:
-    """The source's own, in whichever form it had them, if they still apply. What `conform` added is named too."""
+    """Keep the source's names, in whichever form it had them, if they still apply. Name what `conform` added too."""
     shape, entry = list(layout.shape) or [1], source_entry(meaning) or {}
     if given and shape != [len(meaning.names or ())]:
         raise DataError(f"is {layout}, and is given {len(meaning.names or ())} names")

@@ -34,7 +34,7 @@ def place_file(number: int, prefix: str = "") -> dict[str, int]:
 
 
 def group_into_files(episodes: Sequence[Episode], numbers: Sequence[int]) -> Iterator[list[int]]:
-    """These episodes in runs, one for each file. LeRobot counts seconds in float32, so files must not be long."""
+    """Group these episodes into a run for each file. LeRobot counts seconds in float32, so files must not be long."""
     size = min(max(sum(len(episodes[number]) for number in numbers) // _FILES, _FEWEST), _MOST)
     run, steps = [], 0
     for number in numbers:

@@ -30,10 +30,10 @@ _META_V2 = [
 def check_target(target: Path, overwrite: bool) -> None:
     """Refuse a folder that holds a dataset, unless it may be replaced, or that holds something else."""
     with write_errors(str(target)):
-        if (info := _old_info(target)) is not None:
+        if (info := _find_old_info(target)) is not None:
             if not overwrite:
                 raise StorageError(f"{target}: holds a dataset already; pass overwrite=True to replace it.")
-            _check_folders(target, _old_files(target, info))
+            _check_folders(target, _list_old_files(target, info))
         elif target.exists() and not (target / INFO).exists() and any(map(_holds_files, target.iterdir())):
             raise StorageError(f"{target}: is not empty, and holds no LeRobot dataset; name a new folder.")
 
@@ -49,7 +49,7 @@ def draft_for(target: Path, overwrite: bool) -> Iterator[Path]:
             if not mine:
                 raise StorageError(f"{target}: another process is writing it.")
             check_target(target, overwrite)
-            if _note(target) is None:  # so this is what a run had left to delete
+            if _read_note(target) is None:  # so this is what a run had left to delete
                 shutil.rmtree(target / OLD, ignore_errors=True)
             for stale in (draft / "meta", draft / "data"):
                 shutil.rmtree(stale, ignore_errors=True)
@@ -62,10 +62,10 @@ def draft_for(target: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _exchange_files(draft: Path, target: Path) -> None:
-    info, new = _old_info(target), [path for path in _files(draft) if path != INFO]
-    for path in _note(target) or ():
+    info, new = _find_old_info(target), [path for path in _list_files(draft) if path != INFO]
+    for path in _read_note(target) or ():
         (target / path).unlink(missing_ok=True)
-    old = [] if info is None else _old_files(target, info)
+    old = [] if info is None else _list_old_files(target, info)
     if info is not None and (modality := f"meta/{MODALITY}") in new and os.path.lexists(target / modality):
         old.append(modality)  # which is often the user's own work, and so stays unless there is a new one
     _check_folders(target, new)
@@ -86,7 +86,7 @@ def _exchange_files(draft: Path, target: Path) -> None:
 
 
 def _write_note(draft: Path, target: Path, added: list[str]) -> None:
-    """By way of the draft, since a write would go through an `info.json` that is a link, into another's file."""
+    """Write the note by way of the draft: a write to an `info.json` that is a link would go into another's file."""
     _write(note := draft / "meta/note", note_of(added))
     _move(note, target / INFO)
 
@@ -106,18 +106,18 @@ def _move(path: Path, destination: Path) -> None:
         path.replace(destination)
 
 
-def _note(target: Path) -> list[str] | None:
+def _read_note(target: Path) -> list[str] | None:
     """The files that a killed run may have added, or None if no exchange is under way."""
     return added_files((target / INFO).read_bytes()) if (target / INFO).exists() else None
 
 
-def _old_info(target: Path) -> Path | None:
+def _find_old_info(target: Path) -> Path | None:
     """The `info.json` of the dataset that the folder holds."""
-    info = target / INFO if _note(target) is None else target / OLD / INFO
+    info = target / INFO if _read_note(target) is None else target / OLD / INFO
     return info if info.exists() else None
 
 
-def _old_files(target: Path, info: Path) -> list[str]:
+def _list_old_files(target: Path, info: Path) -> list[str]:
     """The files that have the names which `info` gives to its dataset's, apart from `info.json` itself."""
     try:
         declared = json.loads(info.read_bytes())
@@ -129,21 +129,21 @@ def _old_files(target: Path, info: Path) -> list[str]:
         raise StorageError(
             f"{info}: is damaged, so the dataset's files cannot be told from others; name a new folder."
         ) from error
-    is_own, files = re.compile("|".join(patterns)).fullmatch, _files(target)
+    is_own, files = re.compile("|".join(patterns)).fullmatch, _list_files(target)
     for path in files:
         if path.startswith("meta/episodes/") and path.endswith(".parquet") and not is_own(path):
             raise StorageError(f"{target / path}: would pass for a list of the new dataset's episodes; move it.")
     return list(filter(is_own, files))
 
 
-def _files(folder: Path) -> list[str]:
-    """Those that are not hidden. Links to folders are followed, as readers follow them."""
+def _list_files(folder: Path) -> list[str]:
+    """List the files that are not hidden. Links to folders are followed, as readers follow them."""
     found = glob.iglob("**", root_dir=folder, recursive=True)
     return sorted(Path(path).as_posix() for path in found if not (folder / path).is_dir())
 
 
 def _holds_files(path: Path) -> bool:
-    """Hidden files do not count, nor what a new file system has."""
+    """Whether a path is a file or holds one. Hidden files do not count, nor what a new file system has."""
     if path.name.startswith(".") or path.name == "lost+found":
         return False
     return not path.is_dir() or any(map(_holds_files, path.iterdir()))

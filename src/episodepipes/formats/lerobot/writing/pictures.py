@@ -68,7 +68,7 @@ def sampled_steps(length: int) -> range:
 def find_camera(
     stand_ins: Sequence[Episode], key: str, layout: Layout, meaning: Meaning, reader: StepReader
 ) -> Camera | None:
-    """None for a key that no LeRobot camera would keep whole, such as RGBA or a stack of frames.
+    """Find how a key is written as pictures; None if no camera would keep it whole, as for RGBA or a frame stack.
 
     `stand_ins` has for each episode the one whose values are looked at.
     """

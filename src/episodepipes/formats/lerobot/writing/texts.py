@@ -137,7 +137,8 @@ def _read_tasks(episode: Episode, task: str | None, task_keys: Sequence[str]) ->
     if task is not None and task not in episode and task not in episode.meta:
         return [task] * len(episode)
     of_meta = (key for key in episode.meta if episode.meaning(key).role == "task")
-    for key in chain(["task"], task_keys, of_meta) if task is None else [task]:
+    candidates = chain(["task"], task_keys, of_meta) if task is None else [task]
+    for key in candidates:
         if key in episode or key in episode.meta:
             values = episode[key][: len(episode)].tolist() if key in episode else [episode.meta[key]] * len(episode)
             texts = [_as_text(value, episode.schema[key].texts or {}) for value in values]

@@ -98,8 +98,10 @@ class NewVideo:
             context = container.streams.video[0].codec_context
             info = {"codec": context.codec.canonical_name, "pix_fmt": context.pix_fmt, "fps": self.settings.fps}
         info |= zip(("height", "width", "channels"), self.settings.camera.layout.shape, strict=True)
-        depth = self.settings.depth
-        info |= {"is_depth_map": False} if depth is None else depth._asdict()
+        if (depth := self.settings.depth) is None:
+            info["is_depth_map"] = False
+        else:
+            info |= depth._asdict()
         info = {f"video.{name}": value for name, value in info.items()} | {"has_audio": False}
         return info if depth is None else info | {"is_depth_map": True, "depth_unit": "mm"}
 
