@@ -156,3 +156,19 @@ def test_a_constant_map_that_draws_is_refused():
 def test_check_stage_names_a_constant_map_that_goes_by_its_context(start):
     with pytest.raises(AssertionError, match="Cropped sets constant = True"):
         check_stage(Cropped(start))
+
+
+@pytest.mark.parametrize("module", ["mine", "episodepipes.formats.mine"])
+def test_a_decoder_may_return_its_own_scratch_array_in_any_module(module):
+    scratch = np.zeros(2, np.int64)
+
+    class Reusing(ep.EncodedColumn):
+        __module__ = module
+
+        def decode(self, block, rows, out, session):
+            scratch[:] = rows
+            return scratch
+
+    episode = ep.Episode("", 4, {"x": Reusing(4, (), np.int64, identity=module, blocks=2)})
+    pipe = ep.source([episode]) | ep.segment(None) | ep.repeat(2) | ep.batch(1) | ep.collate(workers=0)
+    assert [batch["x"].item() for batch in pipe] == [0, 1, 2, 3] * 2

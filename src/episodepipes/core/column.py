@@ -140,10 +140,7 @@ def fill_steps(column: Column, steps: Ints, out: Array) -> None:
 
 def fill_ascending(column: Column, steps: Ints, out: Array) -> None:
     """Fill `out` with one or more ascending steps. It is how the library calls `read`."""
-    if is_built_in(column):
-        column.read(steps, out)
-    else:
-        read_checked(partial(column.read, steps, out), out, f"{type(column).__name__}.read")
+    read_checked(partial(column.read, steps, out), out, f"{type(column).__name__}.read")
 
 
 def read_once_each(read: Callable[[Ints, Array], T], steps: Ints, out: Array) -> T:
@@ -155,11 +152,6 @@ def read_once_each(read: Callable[[Ints, Array], T], steps: Ints, out: Array) ->
     result = read(distinct, values)
     values.take(places, 0, out, "clip")
     return result
-
-
-def is_built_in(column: Column) -> bool:
-    """Whether the library wrote its class, so that what it reads need be neither checked nor copied."""
-    return type(column).__module__.startswith("episodepipes.")
 
 
 _process_token = PerProcess(lambda: uuid.uuid4().hex)
@@ -195,7 +187,7 @@ def page_length(layout: Layout) -> int:
 
 
 def read_checked(read: Callable[[], object], out: Array, name: str) -> None:
-    """Call a user's function, which may write the steps into `out` or return them, and must not do neither."""
+    """Call a column's method, which may write the steps into `out` or return them, and must not do neither."""
     start = None
     if out.nbytes >= len(_UNWRITTEN) and not out.dtype.hasobject:
         start = out.reshape(-1).view(np.uint8).data[: len(_UNWRITTEN)]

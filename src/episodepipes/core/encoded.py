@@ -14,7 +14,7 @@ from episodepipes.core.arrays import Array, Ints, Layout, as_array, layout_of
 from episodepipes.core.blocks.batch import current_cache
 from episodepipes.core.blocks.cuts import Blocks, Unit
 from episodepipes.core.blocks.fetch import fetch
-from episodepipes.core.column import Column, Needs, is_built_in, page_length, read_checked
+from episodepipes.core.column import Column, Needs, page_length, read_checked
 from episodepipes.storage.downloads import Download
 from episodepipes.storage.file import File
 from episodepipes.storage.many_files import ManyFiles, key_on_disk
@@ -34,6 +34,7 @@ class EncodedColumn(Column):
       which are decoded together, by default 64 KiB of small ones.
     - Leave out `step_shape` and `dtype` if only decoding shows them.
     - Decoding a block again and again is warned of, unless it has no more than `cheap_below` bytes.
+    - Set `returns_new` if `decode` returns an array that nothing else holds, which is then cached without a copy.
 
     >>> class Squares(EncodedColumn):
     ...     def decode(self, block, rows, out, session):
@@ -47,6 +48,7 @@ class EncodedColumn(Column):
 
     unit: Unit = "block"
     cheap_below: float = 0
+    returns_new: bool = False
     _stable_ = True
 
     def __init__(
@@ -113,7 +115,7 @@ class EncodedColumn(Column):
     def __decode_checked(self, block: int, rows: Ints, out: Array | None) -> Array:
         """The rows: `out`, or an array like it."""
         name, session = type(self).__name__, current_session()
-        if out is not None and not is_built_in(self):
+        if out is not None and not self.returns_new:
             read_checked(partial(self.decode, block, rows, out, session), out, f"{name}.decode")
             return out
         if (returned := self.decode(block, rows, out, session)) is None:

@@ -78,6 +78,8 @@ class NpzArray:
 
 
 class _WholeMember(EncodedColumn, WholeArray):
+    returns_new = True
+
     def __init__(self, array: NpzArray, per_step: bool) -> None:
         shape, member = array.header.shape if per_step else (1, *array.header.shape), array.member
         identity = array.file, member.offset, member.crc, per_step

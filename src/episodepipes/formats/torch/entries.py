@@ -125,6 +125,7 @@ class _TensorRows(RangeColumn):
 
 class _WholeTensor(EncodedColumn, WholeArray):
     cheap_below = READ_WHOLE
+    returns_new = True
 
     def __init__(self, stored: _StoredTensor, per_step: bool) -> None:
         shape = stored.tensor.shape if per_step else (1, *stored.tensor.shape)
