@@ -1,7 +1,9 @@
 """Reused memory for batches, since fresh pages cost as much as the copy that fills them."""
 
+import ctypes
 import math
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -83,6 +85,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lambda: leases.get().hold_for_child(), after_in_parent=lambda: leases.get().children.after_fork()
     )
+
+
+def return_freed_memory() -> None:
+    """Give freed blocks back to the system. glibc would keep them for the threads that made them, which have ended."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 def _is_free(counts: memoryview) -> bool:

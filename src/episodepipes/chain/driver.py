@@ -1,31 +1,33 @@
 """The iterator over one epoch."""
 
-import itertools
 import os
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 from episodepipes.base.errors import NotReadyError
 from episodepipes.base.memory import Memory
-from episodepipes.base.meter import BETWEEN, ITEMS, STARTING, WAITED
+from episodepipes.base.meter import BETWEEN, ITEMS, STARTING, WAITED, Meter
 from episodepipes.chain.cursor import Cursor
 from episodepipes.chain.link import Link
 from episodepipes.chain.migrations import chain_of_era
 from episodepipes.chain.state import write_fingerprint
-from episodepipes.runtime.run import Run
+from episodepipes.runtime.run import Resting, Run
 
 T = TypeVar("T")
 
 
 class Driver(Iterator[T]):
-    """Delivers an epoch and moves the cursor as the consumer receives items. Dropping it stops its workers."""
+    """Delivers an epoch and moves the cursor as the consumer receives items. Dropping it early stops its workers."""
 
-    def __init__(self, link: Link, cursor: Cursor, memory: Memory, gpu: int | None) -> None:
-        self._cursor, self._start = cursor, partial(_epoch, link, cursor, memory, gpu)
+    def __init__(self, link: Link, cursor: Cursor, memory: Memory, gpu: int | None, resting: Resting | None) -> None:
+        self._cursor, self._start = (
+            cursor,
+            partial(_epoch, link, cursor, partial(Run, memory, gpu=gpu, resting=resting)),
+        )
         self._stopped: str | None = None
         self._delivered: float | None = None
         self._owner = [threading.get_ident()]
@@ -72,22 +74,26 @@ class Driver(Iterator[T]):
             self._items.close()
 
 
-def _epoch(link: Link, cursor: Cursor, memory: Memory, gpu: int | None, runs: list[Run]) -> Generator[Any, None, None]:
+def _epoch(link: Link, cursor: Cursor, new_run: Callable[[Meter], Run], runs: list[Run]) -> Generator[Any, None, None]:
     epoch, start, era = cursor.epoch, cursor.position, cursor.eras.get(cursor.epoch, 0)
-    with Run(memory, cursor.meter, gpu=gpu) as run:
+    with new_run(cursor.meter) as run:
         runs.append(run)
         cursor.skipped = run.skipped
         view = chain_of_era(link, era).open(run, epoch, start)
         cursor.fingerprints = {epoch: write_fingerprint(link, view, era)}
         values = link.values(view, run)
+        count, size = 0, view.size
         try:
-            counts = itertools.count(1)  # enumerate would hold on to the last item
             for value in values:
-                cursor.advance(view.reached(next(counts)))
+                cursor.advance(view.reached(count := count + 1))  # enumerate would hold on to the last item
                 yield value
                 del value  # if the consumer is done with it, its memory serves the next
+            size = count
         finally:
-            run.interrupt()
+            if count == size:  # a trainer that knows the length does not ask for more
+                run.finish()
+            else:
+                run.interrupt()
             values.close()
             runs.clear()
         if start == 0:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, overload
 
 from episodepipes.base.errors import DataError, at_least
-from episodepipes.base.memory import Memory
+from episodepipes.base.memory import Memory, return_freed_memory
 from episodepipes.base.per_process import PerProcess
 from episodepipes.chain.adapters import EpochItems
 from episodepipes.chain.cursor import Cursor
@@ -22,7 +22,7 @@ from episodepipes.chain.reordering import Sliced
 from episodepipes.chain.report import Report
 from episodepipes.chain.state import State, write_fingerprint, write_state
 from episodepipes.chain.view import View
-from episodepipes.runtime.run import Run
+from episodepipes.runtime.run import Resting, Run
 from episodepipes.tensors.devices import find_current_gpu, is_cuda_started
 from episodepipes.tensors.ranks import count_ungrouped_ranks, find_process_group, in_loader_worker
 
@@ -54,6 +54,7 @@ class Pipe(Generic[T]):
         self._link = link
         self._cursor = Cursor()
         self._memory = PerProcess(Memory)  # outlives an epoch, so that the next starts on warm pages
+        self._resting = PerProcess[Resting](dict)
         self._driver: weakref.ref[Driver[T]] | None = None
 
     @property
@@ -64,13 +65,13 @@ class Pipe(Generic[T]):
         if in_loader_worker():
             raise RuntimeError(f"Every DataLoader worker would read the whole pipe. {_NOT_A_DATASET}")
         self._check_sharded()
-        return self._start(find_fetcher())
+        return self._start(find_fetcher(), self._resting.get())
 
-    def _start(self, fetcher: Any = None) -> Iterator[T]:
+    def _start(self, fetcher: Any = None, resting: Resting | None = None) -> Iterator[T]:
         self._stop()
         self._cursor.move(*self._cursor.upcoming())
         self._cursor.fetcher = None if fetcher is None else weakref.ref(fetcher)
-        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._find_gpu())
+        driver: Driver[T] = Driver(self._link, self._cursor, self._memory.get(), self._find_gpu(), resting)
         self._driver = weakref.ref(driver)
         return driver
 
@@ -228,11 +229,14 @@ class Pipe(Generic[T]):
     def close(self) -> None:
         """Stop the running iteration, if any, and release its threads, processes, handles, cache and spare memory."""
         self._stop()
-        for era in {0, *self._cursor.eras.values()}:
-            for link in chain_of_era(self._link, era).walk():
-                if link.release is not None:
-                    link.release()
+        while resting := self._resting.get():
+            resting.popitem()[1].close()
         self._memory = PerProcess(Memory)
+        chains = [chain_of_era(self._link, era) for era in {0, *self._cursor.eras.values()}]
+        if releases := [link.release for chain in chains for link in chain.walk() if link.release is not None]:
+            for release in releases:
+                release()
+            return_freed_memory()
 
     def _stop(self) -> None:
         if self._driver is not None and (driver := self._driver()) is not None:
@@ -256,7 +260,7 @@ class Pipe(Generic[T]):
 
 
 def walk(pipe: Pipe[T]) -> Iterator[T]:
-    """The library's own `iter`, for going through files or episodes whole: on every rank, and in any process."""
+    """The library's own `iter`, for going through files or episodes whole: on every rank, in any process, and once."""
     return pipe._start()  # noqa: SLF001
 
 

@@ -3,7 +3,8 @@
 import io
 import itertools
 import pickle
-from collections import OrderedDict
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,6 +33,10 @@ class KnownObjects:
         self.objects = objects  # kept, so that no other takes one of their ids
         self._numbers = {id(value): number for number, value in enumerate(objects)}
         self._tables = [(number, value) for number, value in enumerate(objects) if type(value) is EpisodeTable]
+
+    def holds(self, objects: list[Any]) -> bool:
+        """Whether all these are known. An empty dict need not be, as it costs nothing to send."""
+        return all(id(value) in self._numbers or (type(value) is dict and not value) for value in objects)
 
     def name(self, value: Any) -> ObjectName | None:
         if type(value) is Episode:
@@ -87,31 +92,35 @@ class _KeptObject(NamedTuple):
 
 
 class SentObjects:
-    """The episodes and tables that came up after a worker's start, as those of a stream do. Each is sent once."""
+    """The episodes and tables that came up after a worker's start, as those of a stream do.
+
+    Each is sent once, and the worker forgets it when this process has.
+    """
 
     def __init__(self, known: KnownObjects) -> None:
         self._known, self._numbers = known, itertools.count(len(known.objects))
-        self._kept: OrderedDict[Any, _KeptObject] = OrderedDict()
+        self._kept: OrderedDict[weakref.ref[Any], _KeptObject] = OrderedDict()
+        self._dead: deque[weakref.ref[Any]] = deque()
         self._size = 0
 
     def order(self, jobs: list[Any]) -> WorkOrder:
         new: dict[Any, tuple[int, bytes]] = {}
         data, old = pack_with_names(jobs, partial(self._name, new)), []
         for value, (number, pickled) in new.items():
-            self._kept[value] = _KeptObject(number, len(pickled))
+            self._kept[weakref.ref(value, self._dead.append)] = _KeptObject(number, len(pickled))
             self._size += len(pickled)
-        while self._size > _MOST_SENT_BYTES or len(self._kept) > _MOST_SENT:
-            _, oldest = self._kept.popitem(last=False)
-            self._size -= oldest.size
-            old.append(oldest.number)
+        while self._dead or self._size > _MOST_SENT_BYTES or len(self._kept) > _MOST_SENT:
+            if gone := self._kept.pop(self._dead.popleft() if self._dead else next(iter(self._kept)), None):
+                self._size -= gone.size
+                old.append(gone.number)
         return WorkOrder(data, dict(new.values()), old)
 
     def _name(self, new: dict[Any, tuple[int, bytes]], value: Any) -> ObjectName | None:
         if (name := self._known.name(value)) is not None or type(value) not in (Episode, EpisodeTable):
             return name
-        if value in self._kept:
-            self._kept.move_to_end(value)
-            return self._kept[value].number
+        if (reference := weakref.ref(value)) in self._kept:
+            self._kept.move_to_end(reference)
+            return self._kept[reference].number
         if value not in new:
             new[value] = next(self._numbers), pack_with_names(value, partial(self._name, new))
         number, _ = new[value]

@@ -1,84 +1,119 @@
-"""Processes that perform jobs, each at the other end of a pipe of its own."""
+"""Processes that perform jobs, and that may serve one epoch after another."""
 
 import itertools
 import multiprocessing
 import os
-import pickle
 import sys
-import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property, partial
-from multiprocessing import reduction
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
-
-import cloudpickle
 
 from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import leases
 from episodepipes.core.blocks.shared import file_in_memory
-from episodepipes.libraries import import_lock
+from episodepipes.runtime.audit import Audit
 from episodepipes.runtime.job import JobResult, Submitted
 from episodepipes.runtime.orders import KnownObjects, SentObjects
-from episodepipes.runtime.transport import PackedError, PackedResult, Receiver
-from episodepipes.runtime.worker_process import WorkerSetup, serve
+from episodepipes.runtime.transport import PackedError, PackedResult
+from episodepipes.runtime.worker_handle import InheritedSetup, WorkerHandle
+from episodepipes.runtime.worker_process import WorkerSetup
 from episodepipes.tensors.values import import_torch
-from episodepipes.tensors.workers import descriptor_errors, read_seed
+from episodepipes.tensors.workers import descriptor_errors, list_open_files, read_seed
 
 _LARGEST_BUNDLE, _BUNDLE_SECONDS = 32, 0.03
 _BUNDLED_BYTES = 36 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
 _SLABS_PER_RESULT = 1.5  # a worker fills new slabs while the consumer still holds some
 
-_DIED = (
-    "A worker process died, so its batches are lost. The usual causes are too little memory, a crash in a decoder, "
-    'and, where processes are spawned, a script without `if __name__ == "__main__":`.'
-)
-
 
 def _context() -> BaseContext:
     """The way to start workers: multiprocessing's default, unless that is Python 3.14's fork server on Linux.
 
-    Each epoch would then wait for every worker to import torch and unpickle the index, so forking stays the default.
+    Each start would then wait for every worker to import torch and unpickle the index, so forking stays the default.
     """
-    context = multiprocessing.get_context()
-    by_default = sys.version_info >= (3, 14) and sys.platform == "linux" and context.get_start_method() == "forkserver"
-    return multiprocessing.get_context("fork") if by_default else context
+    method = multiprocessing.get_start_method(allow_none=True)  # which leaves the program free to set one later
+    if sys.platform == "linux" and (method is None or (method == "forkserver" and sys.version_info >= (3, 14))):
+        method = "fork"
+    return multiprocessing.get_context(method)
 
 
 class Processes:
-    """A `WorkerPool` of processes.
+    """A `WorkerPool` of processes, and the cache that they share.
 
-    Each gets the `known` objects (stages, tables, episodes) once, at its start, so that a job is a few numbers.
+    Each gets the `known` objects (stages, tables, episodes) once, at its start, so that a job is a few numbers. If the
+    pool `lasts`, its `audit` tells whether the workers, or else their cache, can serve the next epoch too.
     """
 
-    def __init__(self, count: int, known: list[Any]) -> None:
+    def __init__(self, *, lasts: bool) -> None:
+        self.audit, self.ahead, self._bundle = Audit(), 0, 1
+        self._lasts, self._serials = lasts, itertools.count()
+        self._workers: dict[WorkerHandle, SentObjects] = {}
+        self._known, self._surroundings = KnownObjects([]), _read_surroundings()
+        self._shared: int | None = None
+        self._from_earlier_epoch = False
+        self._running, self._caching = ExitStack(), ExitStack()
+        self._on_drop: weakref.finalize[Any, Any] | None = None
+
+    def start(self, count: int, known: list[Any]) -> None:
+        """Make the pool ready for an epoch, with the workers of the last one if nothing has changed for them."""
+        if self._on_drop is not None:
+            self._on_drop.detach()
+        if self.audit.has_changed() or self._surroundings != _read_surroundings():
+            self.close()
+        alive = sum(worker.process.is_alive() for worker in self._workers)
+        self._from_earlier_epoch = alive == len(self._workers) == count and self._known.holds(known)
+        if self._from_earlier_epoch:
+            return
+        self._end_workers()
+        self.audit.restart()
+        self.ahead, self._known, self._surroundings = 2 * count, KnownObjects(known), _read_surroundings()
         import_torch()  # once for all forked workers, whose shared memory is torch's
-        self.ahead, self._bundle = 2 * count, 1
-        self._workers: list[_WorkerHandle] = []
-        self._serials = itertools.count()
-        with descriptor_errors(), ExitStack() as opened:
-            stop_signal, self._stop = map(opened.enter_context, multiprocessing.Pipe(duplex=False))
-            if (shared := file_in_memory()) is not None:
-                opened.callback(os.close, shared)
-            opened.callback(self._end_workers)
-            setup = _InheritedSetup(WorkerSetup(known, count, read_seed(), shared))
-            numbered = KnownObjects(known)
-            for _ in range(count):
-                self._workers.append(_WorkerHandle(setup, stop_signal, numbered))
-            self._opened = opened.pop_all()
+        if self._shared is None and (shared := file_in_memory()) is not None:
+            self._shared = shared
+            self._caching.callback(os.close, shared)
+        with descriptor_errors():
+            self._stop_signal, self._stop = map(self._running.enter_context, multiprocessing.Pipe(duplex=False))
+            self._start_workers(count)
+
+    def _start_workers(self, count: int) -> None:
+        inherited = [
+            file for file in list_open_files() if file.descriptor not in (self._shared, self._stop_signal.fileno())
+        ]
+        setup = InheritedSetup(WorkerSetup(self._known.objects, count, read_seed(), self._shared, inherited))
+        handles: list[WorkerHandle] = []
+        self._running.callback(_dismiss_and_join, handles)
+        for _ in range(count):
+            handles.append(WorkerHandle(_context(), setup, self._stop_signal))
+        self._workers = {worker: SentObjects(self._known) for worker in handles}
 
     def size_bundle(self, first: Any) -> int:
         return self._bundle
 
     def submit(self, jobs: list[Any]) -> Submitted:
+        if self._lasts and not self.admit(jobs):
+            self._from_earlier_epoch = False
+            self.audit.verdict.foreign = "a second set of workers"  # the first ends with this epoch
+            self._start_workers(len(self._workers))
+        return self.send(jobs)
+
+    def admit(self, jobs: list[Any]) -> bool:
+        """Audit jobs. False if the workers may have an outdated copy of what they need, as of a rare pipe of a mix."""
+        verdict = self.audit.verdict
+        stages = len(verdict.stages)
+        self.audit.add(jobs)
+        return not self._from_earlier_epoch or (verdict.foreign is None and len(verdict.stages) == stages)
+
+    def send(self, jobs: list[Any]) -> Submitted:
         worker, serial = min(self._workers, key=lambda worker: worker.load), next(self._serials)
         leases.get().settle()  # so that the worker finds free what the consumer has let go
-        worker.send(serial, jobs)
+        with worker.sending:
+            worker.send(serial, self._workers[worker].order(jobs))
         return Submitted(partial(self._await_outcomes, worker, serial), lambda: False)
 
-    def _await_outcomes(self, worker: "_WorkerHandle", serial: int) -> Iterator[JobResult]:
+    def _await_outcomes(self, worker: WorkerHandle, serial: int) -> Iterator[JobResult]:
         messages = deque(worker.answer(serial))
         self._fit_bundle(messages)
         try:
@@ -95,100 +130,73 @@ class Processes:
         fitting = min(_BUNDLE_SECONDS / max(seconds, 1e-6), _BUNDLED_BYTES / (_SLABS_PER_RESULT * self.ahead * size))
         self._bundle = max(min(int(fitting), 2 * self._bundle, _LARGEST_BUNDLE), 1)
 
+    @property
+    def reusable(self) -> bool:
+        """Whether the workers have run only what lets them serve another epoch."""
+        return self._lasts and self.audit.verdict.foreign is None
+
+    def close_files(self) -> None:
+        """Have the workers close what their jobs opened and what they inherited, and wait until all have."""
+        serial = next(self._serials)
+        for worker in self._workers:
+            worker.send(serial, None)
+        for worker in self._workers:
+            worker.answer(serial)
+
+    def rest(self) -> bool:
+        """After a whole epoch, end all that cannot serve another. Says whether anything is left.
+
+        What is left ends when the pool is dropped, unless it is started again.
+        """
+        kept = False
+        with suppress(WorkerError):
+            if self.reusable:
+                self.close_files()
+                kept = True
+        if not kept:
+            self._end_workers()
+            if not (self._lasts and self.audit.verdict.cacheable and self._shared and os.fstat(self._shared).st_size):
+                return False
+        self._on_drop = weakref.finalize(self, _close_own, os.getpid(), self._running, self._caching)
+        return True
+
     def interrupt(self) -> None:
         """Make the jobs to come fail, and soon the running ones, which may have files to clean up."""
-        self._stop.send_bytes(b"")
+        if self._workers:
+            self._stop.send_bytes(b"")
 
     def close(self) -> None:
-        self._opened.close()
+        with self._caching:
+            self._shared = None
+            self._end_workers()
 
     def _end_workers(self) -> None:
-        for worker in self._workers:
-            worker.dismiss()
-        while self._workers:
-            self._workers.pop().join()
+        self._workers = {}
+        self._running.close()
         leases.get().settle()  # lets go of the earlier batches that they inherited
 
 
-class _WorkerHandle:
-    """The consumer's end of one worker. Threads may share it, as those of two `prefetch` stages do."""
+def _read_surroundings() -> dict[str, str]:
+    """What a worker inherits beside objects. The library's settings are in the environment."""
+    with suppress(OSError):
+        return {**os.environ, "": os.getcwd()}
+    return {}
 
-    def __init__(self, setup: "_InheritedSetup", stop: Any, known: KnownObjects) -> None:
-        self.receiver, self.load, self._sent = Receiver(), 0, SentObjects(known)
-        self._answers: dict[int, list[PackedResult]] = {}
-        self._sending, self._receiving = threading.Lock(), threading.Lock()
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs, import_lock.get():
-            context: Any = _context()
-            self._process = context.Process(target=_serve, args=(setup, theirs, stop), daemon=True)
-            self._process.start()
 
-    def send(self, serial: int, jobs: list[Any]) -> None:
-        with self._sending:
-            order = self._sent.order(jobs)
-            try:
-                self._pipe.send((serial, order))
-            except OSError as error:
-                raise WorkerError(_DIED) from error
-            self.load += 1
+def _dismiss_and_join(workers: list[WorkerHandle]) -> None:
+    for worker in workers:
+        worker.dismiss()
+    while workers:
+        workers.pop().join()
 
-    def answer(self, serial: int) -> list[PackedResult]:
-        with self._receiving:
-            while serial not in self._answers:
-                number, messages = self._receive_answer()
-                self.receiver.register(messages)
-                self._answers[number] = messages
-            self.load -= 1
-            return self._answers.pop(serial)
 
-    def _receive_answer(self) -> Any:
-        while not self._pipe.poll(0.5):
-            if not self._process.is_alive():  # a child of its own may keep the pipe open
-                raise WorkerError(_DIED)
-        try:
-            with descriptor_errors():
-                return self._pipe.recv()
-        except BaseException as error:
-            self._process.kill()  # half an answer may be left in the pipe
-            if isinstance(error, EOFError | ConnectionError | FileNotFoundError) or type(error) is OSError:
-                raise WorkerError(_DIED) from error
-            raise
-
-    def dismiss(self) -> None:
-        self.receiver = Receiver()  # unmapped here first, the shared memory is freed by the workers, side by side
-        with suppress(OSError):
-            self._pipe.send(None)
-
-    def join(self) -> None:
-        self._process.join()
-        self._process.close()
-        self._pipe.close()
+def _close_own(pid: int, running: ExitStack, caching: ExitStack) -> None:
+    if os.getpid() == pid:  # and not in a child, which has only a copy of the pool
+        with caching:
+            running.close()
 
 
 def _raise_if_failed(outcome: Any) -> Any:
     if isinstance(outcome, PackedError):
         raise outcome.unpack()
     return outcome
-
-
-class _InheritedSetup:
-    """A setup that forked workers inherit. For spawned ones it is pickled once, by cloudpickle, for its lambdas."""
-
-    def __init__(self, setup: WorkerSetup) -> None:
-        self.setup = setup
-
-    @cached_property
-    def _pickled(self) -> bytes:
-        return bytes(cloudpickle.dumps(self.setup))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        shared = self.setup.shared
-        return _unpickle_setup, (self._pickled, None if shared is None else reduction.DupFd(shared))
-
-
-def _unpickle_setup(pickled: bytes, shared: Any) -> _InheritedSetup:
-    return _InheritedSetup(pickle.loads(pickled)._replace(shared=None if shared is None else shared.detach()))
-
-
-def _serve(inherited: _InheritedSetup, pipe: Any, stop: Any) -> None:
-    serve(inherited.setup, pipe, stop)

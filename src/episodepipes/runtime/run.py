@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -34,8 +34,15 @@ class Workers(NamedTuple):
         return self.asked or default_workers()
 
 
+Resting = dict[Workers, Processes]
+"""What a pipe keeps of its worker processes from one epoch to the next."""
+
+
 class Run:
-    """The owner of all that one iteration starts, until `close`."""
+    """The owner of all that one iteration starts, until `close`.
+
+    It takes over the `resting` processes, and leaves its own there if it comes to its `finish`.
+    """
 
     def __init__(
         self,
@@ -44,6 +51,7 @@ class Run:
         *,
         inline: bool = False,
         gpu: int | None = None,
+        resting: Resting | None = None,
     ) -> None:
         self.workspace = Workspace(memory or Memory())
         self.meter = self.workspace.meter = meter or self.workspace.meter
@@ -60,6 +68,10 @@ class Run:
         """Whether the run only peeks, with no workers."""
         self._known: dict[Any, Iterable[Any]] = {}
         self._pools: dict[Workers, WorkerPool] = {}
+        self._resting, self._finished = resting, False
+        self._processes: Resting = {}
+        while resting:
+            self._processes.update([resting.popitem()])
 
     def share(self, key: Any, values: Iterable[Any]) -> None:
         """Have worker processes inherit these objects, rather than get them again with every job."""
@@ -119,7 +131,9 @@ class Run:
             return Threads(workers.size, self.workspace, by_default=workers.asked is None)
         known = [value for values in self._known.values() for value in values]
         if isinstance(executor, str):
-            return Processes(workers.size, known)
+            processes = self._processes.setdefault(workers, Processes(lasts=self._resting is not None))
+            processes.start(workers.size, known)
+            return processes
         return BorrowedExecutor(executor, workers.size, known, workers.link)
 
     def _report_notes(self, value: Any, notes: Sequence[Note]) -> Any:
@@ -133,13 +147,35 @@ class Run:
         for pool in list(self._pools.values()):
             pool.interrupt()
 
-    def close(self) -> None:
-        while self._pools:
-            self._pools.popitem()[1].close()
-        self.workspace.close()
+    def finish(self) -> None:
+        """Note that all items were delivered. Jobs that were read ahead are given up, unless that ends processes."""
+        self._finished = self.workspace.stopping = True
+        for pool in list(self._pools.values()):
+            if not (isinstance(pool, Processes) and pool.reusable):
+                pool.interrupt()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._finished &= kind in (None, GeneratorExit)
         self.close()
+
+    def close(self) -> None:
+        resting, self._resting = self._resting, None  # a run is in cycles, and must not keep them from ending
+        with ExitStack() as ending:
+            ending.callback(self.workspace.close)
+            while self._processes:
+                workers, processes = self._processes.popitem()
+                used = self._pools.pop(workers, None) is not None
+                ending.callback(_rest_or_close, processes, workers, resting if used and self._finished else None)
+            while self._pools:
+                ending.callback(self._pools.popitem()[1].close)
+
+
+def _rest_or_close(processes: Processes, workers: Workers, resting: Resting | None) -> None:
+    with ExitStack() as unless_kept:
+        unless_kept.callback(processes.close)
+        if resting is not None and processes.rest():
+            resting[workers] = processes
+            unless_kept.pop_all()

@@ -21,7 +21,7 @@ from episodepipes.base.session import Workspace
 from episodepipes.runtime.job import Job, perform_bundle, perform_in_worker
 from episodepipes.runtime.orders import WorkOrder
 from episodepipes.runtime.transport import PackedError, PackedResult, Sender
-from episodepipes.tensors.workers import WorkerMemory, descriptor_errors, set_seed, use_one_thread
+from episodepipes.tensors.workers import OpenFile, WorkerMemory, descriptor_errors, let_go_of, set_seed, use_one_thread
 
 _PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
 
@@ -38,6 +38,7 @@ class WorkerSetup(NamedTuple):
     seed: int
     shared: int | None
     """The descriptor of the file of shared blocks."""
+    inherited: list[OpenFile]
 
 
 def serve(setup: WorkerSetup, pipe: Any, stop: Any) -> None:
@@ -69,7 +70,7 @@ class _Worker:
     def __init__(self, setup: WorkerSetup, stop: Any) -> None:
         gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
         use_one_thread()
-        self._objects, self._seed = dict(enumerate(setup.known)), setup.seed
+        self._objects, self._seed, self._inherited = dict(enumerate(setup.known)), setup.seed, setup.inherited
         memory = WorkerMemory()
         self._workspace = Workspace(memory, setup.workers, setup.shared)
         self._sender = Sender(memory)
@@ -98,7 +99,12 @@ class _Worker:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         os._exit(1)
 
-    def answer(self, serial: int, order: WorkOrder) -> bytes:
+    def answer(self, serial: int, order: WorkOrder | None) -> bytes:
+        if order is None:
+            self._workspace.handles.close()
+            let_go_of(self._inherited)
+            self._inherited = []
+            return pickle.dumps((serial, []))
         messages = self._perform_order(order)
         try:
             with descriptor_errors():  # new shared memory travels as descriptors

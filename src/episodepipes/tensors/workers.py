@@ -1,12 +1,13 @@
-"""What a worker process needs of torch: shared memory, one thread, and a seed."""
+"""What a worker process needs of torch: shared memory and its descriptors, one thread, and a seed."""
 
 from __future__ import annotations
 
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from episodepipes.base.errors import StorageError
@@ -72,6 +73,36 @@ def descriptor_errors() -> Iterator[None]:
             "There are too many open files for worker processes and their shared memory. Raise the limit "
             '(ulimit -n), or use fewer workers, or executor="threads".'
         ) from error
+
+
+class OpenFile(NamedTuple):
+    """A descriptor, and what it stands for."""
+
+    descriptor: int
+    status: os.stat_result
+
+
+def list_open_files() -> list[OpenFile]:
+    """What a forked child would inherit and not need: all but the standard streams, and any socket of torch's."""
+    files = []
+    for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
+        with suppress(OSError):  # the listing's own
+            files.append(OpenFile(int(name), os.fstat(int(name))))
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":
+        files = [file for file in files if not stat.S_ISSOCK(file.status.st_mode)]
+    return [file for file in files if file.descriptor > 2]
+
+
+def let_go_of(files: list[OpenFile]) -> None:
+    """Stop holding inherited files, or their locks and pipes would outlast the parent's closing them.
+
+    Their numbers stay taken, since the objects that own them may yet close them.
+    """
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor, status in files:
+            with suppress(OSError):
+                if os.path.samestat(status, os.fstat(descriptor)):
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
 def _check_room(size: int) -> None:
