@@ -1,22 +1,15 @@
 """Grouping items."""
 
-from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import pairwise
 from typing import Any, TypeVar
 
-import numpy as np
-
 from episodepipes.base.errors import at_least
-from episodepipes.chain.fingerprint import mark_of
-from episodepipes.chain.link import BatchRows, Place
+from episodepipes.chain.grouping import batch_view
+from episodepipes.chain.link import Place
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
-from episodepipes.core.arrays import Ints
-from episodepipes.core.windows import Items, Windows
-from episodepipes.runtime.job import together
 
 T = TypeVar("T")
 
@@ -46,30 +39,4 @@ class batch(Stage[Any, list[Any]]):
         return replace(upstream, catalogue=False, windows=False, weight=upstream.weight * self.size)
 
     def _open_(self, place: Place, start: int) -> View:
-        upstream = place.upstream(start, rows=BatchRows(int(self.size), place.rows.ranks))
-        size, total = int(self.size), upstream.size
-        least = size if self.drop_last else 1
-
-        def rows_of(positions: Ints) -> Iterable[Items]:
-            if len(positions) == 1:
-                start = int(positions[0]) * size
-                return [upstream.get(np.arange(start, start + size if total is None else min(start + size, total)))]
-            wanted = (positions[:, None] * size + np.arange(min(size, total or size))).ravel()
-            items = upstream.get(wanted if total is None else wanted[wanted < total])
-            counts = np.full(len(positions), size) if total is None else np.minimum(size, total - positions * size)
-            return (items[start:stop] for start, stop in pairwise([0, *counts.cumsum().tolist()]))
-
-        def get(positions: Ints) -> list[Any]:
-            full = [rows for rows in rows_of(positions) if len(rows) >= least]
-            return [rows if type(rows) is Windows and place.unseen else together(list(rows)) for rows in full]
-
-        return replace(
-            upstream,
-            get=get,
-            size=None if total is None else (total + size - least) // size,
-            origin=lambda positions: upstream.origin(positions * size),
-            reached=lambda count: upstream.reached(count * size),
-            grouping=(*upstream.grouping, mark_of("batch", {"size": size, "drop_last": self.drop_last})),
-            row_spacing=0 if upstream.row_spacing else upstream.world_size,
-            groups=None,
-        )
+        return batch_view(place, start, int(self.size), self.drop_last)

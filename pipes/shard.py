@@ -1,20 +1,13 @@
 """Each rank's share."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal
-
-import numpy as np
 
 from episodepipes.base.errors import none_or_at_least, one_of
-from episodepipes.chain.fingerprint import mark_of
+from episodepipes.chain.grouping import Remainder, shard_view
 from episodepipes.chain.link import Place
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
-from episodepipes.core.arrays import Ints
-from episodepipes.core.episode import Segment
-from episodepipes.core.windows import Items, Windows
-from episodepipes.runtime.job import later
 from episodepipes.tensors.ranks import find_process_group
 
 
@@ -31,7 +24,7 @@ class shard(Passthrough):
     [[0, 2], [1, 3]]
     """
 
-    remainder: Literal["drop", "pad", "uneven"] = "drop"
+    remainder: Remainder = "drop"
     _: KW_ONLY
     rank: int | None = None
     world_size: int | None = None
@@ -56,52 +49,7 @@ class shard(Passthrough):
         fixed = upstream.fixed and self.rank is not None
         return replace(upstream, sharded=True, balanced=balanced, windows=False, fixed=fixed, steady=steady)
 
-    def _find_rank(self) -> tuple[int, int]:
-        if self.rank is not None and self.world_size is not None:
-            return int(self.rank), int(self.world_size)
-        return find_process_group()
-
     def _open_(self, place: Place, start: int) -> View:
-        rank, world = self._find_rank()
-        upstream = place.upstream(start, unseen=place.unseen, rows=replace(place.rows, ranks=place.rows.ranks * world))
-        total = upstream.size
-        least = {"drop": world, "pad": 1, "uneven": rank + 1}[self.remainder]  # items that a last round must have
-        arguments = {"remainder": self.remainder, "world_size": world}
-        if self.remainder == "uneven":
-            arguments["rank"] = rank
-
-        def seek(positions: Ints) -> Items:
-            wanted = positions * world + rank
-            if total is None or (wanted < total).all():
-                return upstream.get(wanted)
-            items = upstream.get(np.minimum(wanted, total - 1))
-            return [later(_filler, item) if over else item for item, over in zip(items, wanted >= total, strict=True)]
-
-        def stream(positions: Ints) -> Items:
-            """Reads whole rounds, so that all ranks find the end of the stream together."""
-            rounds = (list(upstream.get(np.arange(start, start + world))) for start in (positions * world).tolist())
-            return [row[rank] if rank < len(row) else later(_filler, row[-1]) for row in rounds if len(row) >= least]
-
-        view = replace(
-            upstream,
-            get=stream if total is None and place.link.incoming.forward_only else seek,
-            size=None if total is None else (total + world - least) // world,
-            origin=lambda positions: upstream.origin(positions * world + rank),
-            reached=lambda count: upstream.reached(count * world),
-            grouping=(*upstream.grouping, mark_of("shard", arguments)),
-            rank=upstream.rank + rank * upstream.world_size,
-            world_size=upstream.world_size * world,
-            groups=None,
-        )
-        table = upstream.episodes
-        return view if table is None else view.with_episodes(table.take(np.arange(view.size or 0) * world + rank))
-
-
-def _filler(item: Any) -> Any:
-    if isinstance(item, Segment):
-        return replace(item, masked=True)
-    if isinstance(item, Windows):
-        return replace(item, masked=np.ones(len(item), bool))
-    if isinstance(item, list):
-        return [_filler(row) for row in item]
-    raise TypeError(f'shard("pad") can mask segments, not {type(item).__name__}; put it before collate.')
+        if self.rank is None or self.world_size is None:
+            return shard_view(place, start, *find_process_group(), self.remainder)
+        return shard_view(place, start, int(self.rank), int(self.world_size), self.remainder)

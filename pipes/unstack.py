@@ -9,12 +9,10 @@ import numpy as np
 from episodepipes.base.errors import DataError
 from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.column import Column
-from episodepipes.core.cutting import Pieces, read_counts, rows_of
+from episodepipes.core.cutting import PieceRows, Pieces, read_counts, rows_of
 from episodepipes.core.episode import Episode
-from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
-from episodepipes.core.unstacking import Unstacked, chain_lists
+from episodepipes.core.unstacking import chain_lists, unstack_first_axis, unstack_second_axis
 from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.flat.axes import count_steps_in_lists, keys_of_steps, usual_width
 from episodepipes.formats.flat.boundaries import read_flags
@@ -56,37 +54,16 @@ class unstack(Divider):
         if not widths:
             raise DataError(f"{episode.location}: none of its arrays has a second axis, for time.")
         if self.time_first:
-            return self._by_second_axis(episode, widths, widths.get(action or "", mode(widths.values())))
+            count = widths.get(action or "", mode(widths.values()))
+            return unstack_second_axis(episode, self._find_lengths(episode, count, len(episode)))
         width = usual_width(list(widths.values()))
-        columns = {
-            key: (Unstacked(episode[key]), np.arange(len(episode)) * own, own - width)
-            for key, own in widths.items()
-            if own - width in (0, 1)
-        }
-        each = {key: episode[key] for key in episode if key not in columns}
-        return Pieces(episode, self._find_lengths(episode, len(episode), width), columns, each).table()
-
-    def _by_second_axis(self, episode: Episode, widths: Mapping[str, int], count: int) -> EpisodeTable:
-        columns: dict[str, tuple[Column, Ints, int]] = {}
-        orders = {
-            rows: np.arange(rows * count).reshape(rows, count).T.ravel()
-            for rows in set(map(len, episode.columns.values()))
-        }
-        for key, column in episode.columns.items():
-            final = len(column) - len(episode)
-            if widths.get(key) == count:
-                columns[key] = Rows(Unstacked(column), orders[len(column)]), np.arange(count) * len(column), final
-            else:
-                columns[key] = column, np.zeros(count, np.int64), final
-        each = {
-            key: rows_of(episode, key) for key, meta in episode.meta_columns.items() if meta.step_shape[:1] == (count,)
-        }
-        return Pieces(episode, self._find_lengths(episode, count, len(episode)), columns, each).table()
+        return unstack_first_axis(episode, width, self._find_lengths(episode, len(episode), width))
 
     def _find_lengths(self, episode: Episode, count: int, width: int) -> Ints:
         """The real steps of each of `count` episodes, which have room for `width`."""
         lengths = np.full(count, width)
-        for key in [self.ends] if isinstance(self.ends, str) else self.ends or ():
+        ends = [self.ends] if isinstance(self.ends, str) else self.ends or ()
+        for key in ends:
             flags = self._read_grid(episode, key)
             lengths = np.minimum(lengths, np.where(flags.any(1), flags.argmax(1) + 1, width))
         if self.lengths is not None:
@@ -118,13 +95,13 @@ class unstack(Divider):
 
 def _unstack_lists(episode: Episode, counts: Mapping[str, Ints], lengths: Ints) -> EpisodeTable:
     timed = {key: own for key, own in counts.items() if set((own - lengths).tolist()) in ({0}, {1})}
-    columns: dict[str, tuple[Column, Ints, int]] = {}
+    columns: dict[str, PieceRows] = {}
     for key, own in timed.items():
         parts = keys_of_steps(episode[key])
         prefix = "" if length_key(parts) else f"{key}/"  # whole steps keep their own keys
         names: dict[str, str | None] = {prefix + part: part for part in parts} or {key: None}
         for name, part in names.items():
             chained = chain_lists(episode[key], int(own.sum()), parts, part, f'{episode.location}: "{key}"')
-            columns[name] = chained, own.cumsum() - own, int(own[0] - lengths[0])
+            columns[name] = PieceRows(chained, own.cumsum() - own, bool(own[0] > lengths[0]))
     each = {key: episode[key] for key in episode if key not in timed and key not in columns}
     return Pieces(episode, lengths, columns, each).table()

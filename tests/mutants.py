@@ -48,7 +48,7 @@ MUTANTS = {
     "a_kill_leaves_the_old_or_the_new_and_the_next_run_finishes": (
         "storage/atomic.py", "        _remove(draft)\n        old =", "        old =",
     ),
-    "unequal_and_damaged_episodes_keep_ranks_in_step": ("pipes/shard.py", '"pad": 1,', '"pad": rank + 1,'),
+    "unequal_and_damaged_episodes_keep_ranks_in_step": ("chain/grouping.py", '"pad": 1,', '"pad": rank + 1,'),
     "a_chain_of_resumes_gives_the_uninterrupted_sequence": (
         "chain/view.py", "self.reached(count + start),", "self.reached(count),",
     ),

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,21 +42,29 @@ def cut_up(episode: Episode, bounds: Ints, each: Sequence[str] = (), final: Sequ
     count = len(bounds) - 1
     arrays = {key: rows_of(episode, key) for key in (*each, *final)}
     for key, array in arrays.items():
-        if len(array) != (needed := count + len(episode) * (key in final)):
+        if len(array) != (needed := count + len(episode) if key in final else count):
             raise DataError(
                 f'{episode.location}: "{key}" has {len(array)} rows, where {count} episodes with {len(episode)} steps '
                 f"need {needed}."
             )
-    columns = {key: (column, bounds[:-1], 0) for key, column in episode.columns.items() if key not in arrays}
-    columns |= {key: (arrays[key], bounds[:-1] + np.arange(count), 1) for key in final}
+    columns = {key: PieceRows(column, bounds[:-1]) for key, column in episode.columns.items() if key not in arrays}
+    columns |= {key: PieceRows(arrays[key], bounds[:-1] + np.arange(count), True) for key in final}
     return Pieces(episode, np.diff(bounds), columns, {key: arrays[key] for key in each}).table()
 
 
+class PieceRows(NamedTuple):
+    """One key of all pieces: the column that holds them, and the row at which each starts."""
+
+    column: Column
+    starts: Ints
+    has_final_rows: bool = False
+
+
 class Pieces:
-    """`columns` has, for each key: the column of all pieces, each one's first row, and 1 if each has a final row."""
+    """The episodes that are cut from a `whole` one. The columns in `each` have a row for each, which is its meta."""
 
     def __init__(
-        self, whole: Episode, lengths: Ints, columns: Mapping[str, tuple[Column, Ints, int]], each: Mapping[str, Column]
+        self, whole: Episode, lengths: Ints, columns: Mapping[str, PieceRows], each: Mapping[str, Column]
     ) -> None:
         self._whole, self._lengths, self._columns, self._each = whole, lengths, columns, each
         self._meta = {key: column for key, column in whole.meta_columns.items() if key not in columns}
@@ -84,7 +93,7 @@ class Pieces:
         start, length = int(starts[place]), int(self._lengths[place])
         is_last = place == len(self._lengths) - 1
         spare = is_last and key in self._whole and column is self._whole[key] and len(column) > len(self._whole)
-        return Rows(column, range(start, start + length + (final or spare)))
+        return Rows(column, range(start, start + length + 1 if final or spare else start + length))
 
 
 def read_counts(episode: Episode, given: str | Sequence[int]) -> Ints:

@@ -1,4 +1,4 @@
-"""Columns that lay the rows of an array, or the lists in its rows, end to end."""
+"""The episodes that are the rows of an array, or the lists in its rows, from columns that lay those end to end."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,8 +11,11 @@ from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, as_steps
 from episodepipes.core.column import Column, fill_steps, page_length
 from episodepipes.core.computed import Computed
+from episodepipes.core.cutting import PieceRows, Pieces, rows_of
 from episodepipes.core.encoded import ByteRanges, EncodedColumn
-from episodepipes.core.episode import flattened
+from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.rows import Rows
+from episodepipes.core.table import EpisodeTable
 
 
 class Unstacked(EncodedColumn):
@@ -34,6 +37,32 @@ class Unstacked(EncodedColumn):
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
         inner = rows[:: self._width] // self._width
         fill_steps(self._column, inner, out.reshape(len(inner), *self._column.step_shape))
+
+
+def unstack_first_axis(episode: Episode, width: int, lengths: Ints) -> EpisodeTable:
+    """Make an episode of each row of the arrays that are `[episodes, width, ...]`, or one wider. All else is meta."""
+    widths = {key: column.step_shape[0] for key, column in episode.columns.items() if column.step_shape}
+    columns = {
+        key: PieceRows(Unstacked(episode[key]), np.arange(len(episode)) * own, own > width)
+        for key, own in widths.items()
+        if own - width in (0, 1)
+    }
+    return Pieces(episode, lengths, columns, {key: episode[key] for key in episode if key not in columns}).table()
+
+
+def unstack_second_axis(episode: Episode, lengths: Ints) -> EpisodeTable:
+    """Make an episode of each environment of arrays that are `[T, environments, ...]`. All share any other array."""
+    count, columns = len(lengths), {}
+    sizes = set(map(len, episode.columns.values()))
+    orders = {rows: np.arange(rows * count).reshape(rows, count).T.ravel() for rows in sizes}
+    for key, column in episode.columns.items():
+        rows, final = len(column), len(column) > len(episode)
+        if column.step_shape[:1] == (count,):
+            columns[key] = PieceRows(Rows(Unstacked(column), orders[rows]), np.arange(count) * rows, final)
+        else:
+            columns[key] = PieceRows(column, np.zeros(count, np.int64), final)
+    each = [key for key, meta in episode.meta_columns.items() if meta.step_shape[:1] == (count,)]
+    return Pieces(episode, lengths, columns, {key: rows_of(episode, key) for key in each}).table()
 
 
 def chain_lists(column: Column, length: int, parts: list[str], part: str | None, label: str) -> Column:
