@@ -22,19 +22,21 @@ class Handles:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # opening one thing may need another
         self._open: dict[Hashable, Any] = {}
-        self._stack = ExitStack()
+        self._stack: ExitStack | None = None  # most jobs open nothing
 
     def get(self, key: Hashable, opener: Callable[[], AbstractContextManager[T]]) -> T:
         if key not in self._open:
             with self._lock:
                 if key not in self._open:
+                    self._stack = self._stack or ExitStack()
                     self._open[key] = self._stack.enter_context(opener())
         handle: T = self._open[key]
         return handle
 
     def close(self) -> None:
         self._open.clear()
-        self._stack.close()
+        if self._stack is not None:
+            self._stack.close()
 
 
 class Workspace:

@@ -1,5 +1,6 @@
 """`collate` in a chain: its items as windows, its jobs merged, its downloads started early and its batches reviewed."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -78,7 +79,7 @@ class Collator:
         (batch,) = self._make(_as_windows(item, self._maker.reach), [site], type(item) is Windows, inline)
         return batch
 
-    def _make(self, windows: Windows, sites: list[Site], recurs: bool, inline: bool) -> list[Batch]:
+    def _make(self, windows: Windows, sites: list[Site], recurs: bool, inline: bool) -> Iterator[Batch]:
         site, fields, seeds = sites[0], self._maker.fields, None
         if fields and fields.goals:
             seeds = np.concatenate([each.draw_row_seeds(len(windows) // len(sites)) for each in sites])
@@ -88,7 +89,7 @@ class Collator:
     def room(self) -> int:
         return self._maker.room()
 
-    def merge(self, jobs: list[Any]) -> list[Batch]:
+    def merge(self, jobs: list[Any]) -> Iterator[Batch]:
         """The batches of the first job, and of those after it that have as many windows of the same table."""
         began, first = perf_counter(), jobs[0].item
         stage, site, _ = jobs[0].arguments
@@ -103,7 +104,7 @@ class Collator:
         if items:
             batches = self._make(Windows.joined(items), sites, True, stage.workers == 0)
         else:
-            batches = [self.make_one(first, site, stage.workers == 0)]
+            batches = iter([self.make_one(first, site, stage.workers == 0)])
         count(("job", site.link), perf_counter() - began)
         return batches
 

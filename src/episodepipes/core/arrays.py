@@ -48,6 +48,12 @@ def grouped(numbers: Ints) -> list[tuple[int, Ints]]:
     return [(int(numbers[places[0]]), places) for places in groups if len(places)]
 
 
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """Join `arange(start, start + count)` for each start and count."""
+    joined: Ints = np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
+    return joined
+
+
 def read_only(array: Array) -> Array:
     """A view that cannot be written, for data that several readers share."""
     view = array.view()

@@ -1,7 +1,7 @@
 """Which bytes of remote files the coming batches will read, by the plan that reading them will follow."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,7 +12,7 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.field import Field
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
-from episodepipes.reading.batches import Fields
+from episodepipes.reading.fields import Fields
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.storage.downloads import Download, Downloader
 from episodepipes.storage.remote.stream import on_miss
@@ -74,17 +74,25 @@ class ReadAhead:
         settled[unsettled] = False
 
 
-@contextmanager
-def planned_on_miss(fields: Fields | None, windows: Windows, workspace: Workspace) -> Iterator[None]:
-    """Nothing has looked ahead at a batch on another machine, in a DataLoader, or after a Map of windows."""
-    plans: list[PendingCall[int]] = []
-    token = on_miss.set(
-        lambda: plans.append(Downloader.of(workspace).plan(ReadAhead(fields, workspace).request, windows))
-    )
-    try:
-        yield
-    finally:
-        on_miss.reset(token)
-        for plan in plans:
+class PlannedOnMiss:
+    """While it is entered, the first byte that this thread must wait for starts the downloads of the whole batch.
+
+    Nothing has looked ahead at a batch on another machine, in a DataLoader, or after a Map of windows.
+    """
+
+    def __init__(self, fields: Fields | None, windows: Windows, workspace: Workspace) -> None:
+        self._fields, self._windows, self._workspace = fields, windows, workspace
+        self._plans: list[PendingCall[int]] = []
+
+    def _plan(self) -> None:
+        ahead = ReadAhead(self._fields, self._workspace)
+        self._plans.append(Downloader.of(self._workspace).plan(ahead.request, self._windows))
+
+    def __enter__(self) -> None:
+        self._outer = on_miss.set(self._plan)
+
+    def __exit__(self, *_: object) -> None:
+        on_miss.reset(self._outer)
+        for plan in self._plans:
             if not plan.cancel():
                 plan.result()  # or it could hold h5py's lock during a later fork

@@ -57,4 +57,7 @@ def _gather_shares(key: SplitKey, fields: Sequence[Field], cells: Sequence[Cells
 
 
 def _all_as_stored(fields: Sequence[Field], dtype: np.dtype[np.generic]) -> bool:
-    return is_as_stored(fields[0], dtype) and (len(fields) == 1 or _all_as_stored(fields[1:], dtype))
+    for field in fields:  # noqa: SIM110  # a generator would cost more than the test
+        if not is_as_stored(field, dtype):
+            return False
+    return True

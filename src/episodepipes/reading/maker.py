@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,17 +24,9 @@ from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field, reach_of
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
-from episodepipes.reading.ahead import planned_on_miss
-from episodepipes.reading.batches import (
-    Fields,
-    Layouts,
-    SplitKeys,
-    TableKeys,
-    entries,
-    entries_with_beginnings,
-    squeezed,
-    tensors,
-)
+from episodepipes.reading.ahead import PlannedOnMiss
+from episodepipes.reading.batches import Entry, Layouts, plain_entry, raise_beginnings, read_entries
+from episodepipes.reading.fields import Fields, SplitKeys, TableKeys
 from episodepipes.reading.key import Request
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.reading.review import Findings
@@ -79,8 +71,7 @@ class Task(NamedTuple):
 
 class _Filled(NamedTuple):
     plan: ReadPlan
-    entries: dict[str, list[Any]]
-    """Each entry's value in each of the plan's batches."""
+    entries: dict[str, Entry]
     layouts: Layouts
 
 
@@ -95,8 +86,8 @@ class _Kept:
     def keys(self, table: EpisodeTable, recurs: bool) -> TableKeys:
         if not recurs:
             return TableKeys(recurs=False)
-        if table.addresses.sections:
-            return SplitKeys(partial(self.keys, recurs=True))
+        if sections := table.addresses.sections:
+            return SplitKeys(partial(self.keys, recurs=True), sections[0].table)
         owner = table if table.addresses.whole is None else table.addresses.whole
         return self._tables.get(owner) or self._tables.setdefault(owner, TableKeys(recurs=True))
 
@@ -151,13 +142,13 @@ class BatchMaker:
             )
         return dict(zip(names, made, strict=True))
 
-    def make(self, task: Task) -> list[Batch]:
-        """Make a task's batches as one, and cut them apart."""
+    def make(self, task: Task) -> Iterator[Batch]:
+        """Read a task's batches as one, now. Each is cut from the whole when it is asked for."""
         began, kept, workspace = perf_counter(), self._kept.get(), current_workspace()
         assert workspace is not None
         keys = kept.keys(task.windows.table, task.recurs)
         cache = kept.cache(workspace, task.scattered, turn=(task.epoch, task.pass_))
-        with cache.active(), planned_on_miss(self.fields, task.windows, workspace):
+        with cache, PlannedOnMiss(self.fields, task.windows, workspace):
             plan = ReadPlan(task.windows, task.batches, self.options.time_first, task.seeds)
             (plan, found, layouts), failures = self._fill_or_mask(partial(self._fill, keys, cache), plan)
         location = plan.episode(plan.lead).location if plan.all_live or plan.live.any() else None
@@ -168,8 +159,11 @@ class BatchMaker:
             not task.recurs or (self.fields and self.fields.transforms) or not keys.stable(in_memory=not task.inline)
         )
         kept.room = 1 if shows or failures else self._count_mergeable(plan, layouts, perf_counter() - began)
-        batches = [{name: values[batch] for name, values in found.items()} for batch in range(task.batches)]
-        return list(map(_nest_entries, batches)) if self.options.nested else batches
+        return map(partial(self._finish_batch, found), range(task.batches))
+
+    def _finish_batch(self, found: dict[str, Entry], number: int) -> Batch:
+        batch = {name: finish(values[number]) for name, (values, finish) in found.items()}
+        return _nest_entries(batch) if self.options.nested else batch
 
     def _count_mergeable(self, plan: ReadPlan, layouts: Layouts, seconds: float) -> int:
         """How many batches like these are worth making as one. Their blocks must fit the cache together."""
@@ -205,16 +199,19 @@ class BatchMaker:
             self._name_fields(fields.named)  # refuses a key that is named like the mask
             self._checked = fields
         layouts: Layouts = {}
-        make = entries if plan.windows.fresh is None else entries_with_beginnings
-        found = make(fields, keys, Request(plan, cache), layouts)
+        firsts: list[str] = []
+        if plan.windows.fresh is not None:
+            fields, firsts = fields.with_beginnings(plan.episode(plan.lead))
+        found = read_entries(fields, keys, Request(plan, cache), layouts)
+        raise_beginnings(found, firsts, plan)
         if options.mask is not None:
-            found[options.mask] = tensors(squeezed(plan, plan.mask()))
+            found[options.mask] = plain_entry(plan.squeeze(plan.mask()))
         if options.segment_id is not None:
-            found[options.segment_id] = tensors(plan.ids())
+            found[options.segment_id] = plain_entry(plan.ids())
         if options.source is not None and (sources := plan.sources()) is not None:
             if options.source in found:
                 raise ValueError(f'The batch would have two entries named "{options.source}"; rename one with source=.')
-            found[options.source] = tensors(sources)
+            found[options.source] = plain_entry(sources)
         return _Filled(plan, found, layouts)
 
 

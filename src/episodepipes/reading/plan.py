@@ -73,7 +73,9 @@ class ReadPlan:
         self.all_live = windows.masked is None or not windows.masked.any()
         self.lead = int(windows.episode[0 if self.all_live else self.live.argmax()])
         """The episode of the first row that is not masked."""
-        self._firsts = self.addresses.origins.take(windows.episode) + windows.start
+        firsts = self.addresses.origins.take(windows.episode) + windows.start
+        self._firsts = firsts.reshape((batches, 1, -1, 1) if time_first else (batches, -1, 1, 1))
+        """The row of each window's first step, arranged like cells."""
         self._room = windows.room if self.all_live and windows.lengths is None else None
         self._measured = False
         self._cells: dict[Hashable, Cells] = {}
@@ -135,10 +137,11 @@ class ReadPlan:
         least, most = reach_of(field)
         if self._inside(max(-least, 0), max(most - always, 0)):
             if field.offsets not in self._cells:
-                rows = self._firsts[:, None, None] + _within(self.width, field.offsets)
-                self._cells[field.offsets] = Cells(self._arranged(rows), None)
+                self._cells[field.offsets] = Cells(
+                    self._firsts + _within(self.width, field.offsets, self.time_first), None
+                )
             return self._cells[field.offsets]
-        near = self._firsts[:0]
+        near = self.windows.start[:0]
         if most > 0 and len(
             near := np.flatnonzero(self.live & (self.windows.start + self.width + most > self._lengths))
         ):
@@ -151,7 +154,7 @@ class ReadPlan:
         offsets = np.atleast_1d(field.offsets)
         ends = np.repeat(self._lengths[:, None, None], len(offsets), 2)
         ends[with_final_row] += offsets > 0  # only an offset reaches it
-        steps = self.windows.start[:, None, None] + _within(self.width, field.offsets)
+        steps = self.windows.start[:, None, None] + _within(self.width, field.offsets, False)
         return self._padded(field, self.windows.episode[:, None], steps, ends)
 
     def _in_seconds(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
@@ -206,9 +209,15 @@ class ReadPlan:
 
     def mask(self) -> Array:
         """`[batches, B, T, 1]`, arranged like cells."""
-        mask = np.empty((len(self._firsts), self.width, 1), bool)
-        mask[:, :, 0] = self._inside(0, 0) or self._real
+        mask = np.empty((len(self.windows.start), self.width, 1), bool)
+        mask[...] = self._inside(0, 0) or self._real[:, :, None]
         return self._arranged(mask)
+
+    def squeeze(self, array: Array, per_step: bool = True, offsets: object = 0) -> Array:
+        """Drop from an array of cells the axis of time if there is none, and that of offsets if there is just one."""
+        time = 1 if self.time_first and per_step else 2
+        no_time = () if per_step and self.windows.length is not None else (time,)
+        return array.squeeze((*no_time, 3) if isinstance(offsets, int) else no_time)
 
     def distances(self, targets: Targets) -> Ints:
         """Like `mask`, and 0 on padding."""
@@ -216,13 +225,13 @@ class ReadPlan:
 
     def beginnings(self) -> Array:
         """Like `mask`: the first step of each fresh window."""
-        flags = np.zeros((len(self._firsts), self.width, 1), bool)
+        flags = np.zeros((len(self.windows.start), self.width, 1), bool)
         flags[:, 0, 0] = self.live & self.windows.fresh
         return self._arranged(flags)
 
     def ids(self) -> Ints:
         """`[batches, B, 2]`: each row's episode number and start, or -1 and -1 if it is masked."""
-        episode, ids = self.windows.episode, np.empty((len(self._firsts), 2), np.int64)
+        episode, ids = self.windows.episode, np.empty((len(self.windows.start), 2), np.int64)
         ids[:, 0] = self.table.numbers.take(episode)
         ids[:, 1] = self.table.first_steps.take(episode) + self.windows.start
         if self.windows.masked is not None:
@@ -240,7 +249,9 @@ class ReadPlan:
 
 
 @lru_cache(256)
-def _within(width: int, offsets: int | Sequence[int]) -> Ints:
-    """`[T, offsets]`: how far each cell is from its window's start."""
+def _within(width: int, offsets: int | Sequence[int], time_first: bool) -> Ints:
+    """How far each cell is from its window's start: `[T, offsets]`, or `[T, 1, offsets]` if time comes first."""
     distances: Ints = np.add.outer(np.arange(width), np.atleast_1d(offsets))
-    return distances
+    if distances.size == 1:
+        return distances.reshape(())  # which NumPy adds several times as fast
+    return distances[:, None] if time_first else distances

@@ -41,7 +41,7 @@ class StepReader:
         kept = self._kept.get()
         cache, mark = BatchCache(kept.memory), kept.begin_episode()
         try:
-            with cache.active():
+            with cache:
                 yield
         finally:
             kept.end_episode(mark, cache.decoded)

@@ -25,7 +25,9 @@ def take_cells(
     A `live` pipe reads no batch ahead, so its large copies are shared out among threads.
     """
     if places.size * source.strides[0] < SMALLEST:
-        out = source.take(places, 0).reshape(cells.rows.shape + layout.shape)
+        out = source.take(places, 0)
+        if places.ndim > cells.rows.ndim:
+            out = out.reshape(cells.rows.shape + layout.shape)
     else:
         out = request.allocate(cells.rows.shape, layout)
         line = out.reshape(places.size, *source.shape[1:])

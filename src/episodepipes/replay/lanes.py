@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Ints, ranges
 
 HISTORY = 16  # rows kept from before the oldest step, for its frame stack
 LANES = 2**48
@@ -102,12 +102,6 @@ class Lanes:
         here = (lanes >= 0) & (self.oldest[lanes] <= positions) & (positions < self.end[lanes])
         rows: Ints = self.index.walk[np.where(here, positions + self.shift[lanes], 0)]
         return rows
-
-
-def ranges(starts: Ints, counts: Ints) -> Ints:
-    """Join `arange(start, start + count)` for each start and count."""
-    joined: Ints = np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
-    return joined
 
 
 def find_places(wanted: Ints, among: Ints, order: Ints) -> Ints:

@@ -8,10 +8,10 @@ from weakref import WeakSet
 
 import numpy as np
 
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Ints, ranges
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.rows import Rows
-from episodepipes.replay.lanes import HISTORY, LaneIndex, ranges
+from episodepipes.replay.lanes import HISTORY, LaneIndex
 
 
 class Pins:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.chain.placement import Placement
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Ints, ranges
 from episodepipes.core.windows import Windows
 from episodepipes.replay.feed import Feed
-from episodepipes.replay.lanes import ranges
 from episodepipes.replay.newest import Candidates
 from episodepipes.replay.spans import Spans
 from episodepipes.replay.store import SERIAL

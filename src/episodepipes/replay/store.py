@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.arrays import Array, Ints, Layout, ranges
 from episodepipes.replay import drift
-from episodepipes.replay.lanes import LANES, Lanes, ranges
+from episodepipes.replay.lanes import LANES, Lanes
 from episodepipes.replay.pins import Pins
 from episodepipes.replay.pool import SlotPool
 from episodepipes.replay.resets import RECENT_STEPS, WATCHED_STARTS, Recent, ResetWatch

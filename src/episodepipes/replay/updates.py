@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, grouped
-from episodepipes.replay.lanes import ranges
+from episodepipes.core.arrays import Array, Ints, grouped, ranges
 from episodepipes.replay.store import SERIAL, StepStore
 
 
@@ -69,7 +68,7 @@ class Updates:
         self._written += 1
 
     def _queue_oldest(self, least: int) -> None:
-        """NewSteps the steps that have left, and whole runs until they have `least` steps."""
+        """Queue the steps that have left, and whole runs until they have `least` steps."""
         runs = self._store.runs
         own = runs.here()
         own = own[runs.updated[own] > 0]

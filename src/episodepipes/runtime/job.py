@@ -19,8 +19,8 @@ class Merger(Protocol):
     def room(self) -> int:
         """How many jobs are worth doing at once, at present."""
 
-    def merge(self, jobs: list[Any]) -> list[Any]:
-        """The values of one or more of the jobs, from the first on."""
+    def merge(self, jobs: list[Any]) -> Iterator[Any]:
+        """Do one or more of the jobs, from the first on. Their values are then had for little, and cannot fail."""
 
 
 class Job(NamedTuple):
@@ -104,13 +104,13 @@ def perform_bundle(bundle: list[Any], perform: Callable[[Any], JobResult]) -> Ge
             values, notes = perform(Job(firsts[0].merger.merge, firsts))
         except Exception:  # one by one, it comes again from the job that is at fault
             break
-        values.reverse()
-        while values:
+        for value in values:
             if type((job := left.popleft()).item) is Job:
-                yield _add_notes(notes, *perform(_replace_innermost(job, values.pop())))
+                yield _add_notes(notes, *perform(_replace_innermost(job, value)))
             else:
-                yield values.pop(), notes
+                yield value, notes
             notes = ()
+        del values, value  # so that their memory serves the next
     while left:
         yield perform(left.popleft())
 

@@ -1,7 +1,6 @@
 """The caches as one batch sees them. Every column that is read while it is made goes through them."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,14 +64,12 @@ class BatchCache:
                 self.hold(key, block)
         return block
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Serve every column that this thread reads meanwhile."""
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
+        self._outer = _active.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _active.reset(self._outer)
 
 
 _active: ContextVar[BatchCache | None] = ContextVar("cache", default=None)
