@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import episodepipes as ep
+from episodepipes.formats.npz.format import Npz
 from support import contents, plain, resources
 
 FIELDS = {"x": "x", "next": ep.Field("x", 1), "a": "a", "first": "is_first", "end": "is_terminal"}
@@ -235,7 +236,7 @@ def test_a_directory_is_restored_after_a_kill(tmp_path):
         with pytest.raises(ep.StorageError, match="another ReplayBuffer"):
             ep.ReplayBuffer(12, directory=tmp_path)
         fill(buffer, 2, first=7, ended=False)
-    assert sorted(os.listdir(tmp_path)) == ["0.npz", "1.npz", "2.npz", "3.npz"]
+    assert sorted(os.listdir(tmp_path)) == [".buffer.index", "0.npz", "1.npz", "2.npz", "3.npz"]
     files = list(ep.list_files(tmp_path) | ep.read_npz())
     assert [episode["x"][:].tolist()[-1] for episode in files] == [6, 10_003, 20_008, 70_002]
     assert (files[2]["is_last"][-1], files[2]["is_terminal"][-1], files[2].meta["replay/version"]) == (True, False, 1)
@@ -280,7 +281,7 @@ def test_a_failed_save_is_tried_again(tmp_path, monkeypatch):
             patch.setattr("os.fsync", full)
             fill(buffer, 2)
         fill(buffer, 1, first=1)
-    assert sorted(os.listdir(tmp_path)) == ["0.npz", "1.npz"]
+    assert sorted(os.listdir(tmp_path)) == [".buffer.index", "0.npz", "1.npz"]
 
 
 def test_a_folder_of_other_files_or_of_a_later_version_is_refused(tmp_path):
@@ -315,3 +316,34 @@ def test_keys_that_a_folder_cannot_keep_are_refused_at_add(step):
         buffer.add(step)
     buffer.add({"x": 1})
     assert len(buffer) == 1
+
+
+def reopen(folder, capacity, monkeypatch):
+    """The steps of a buffer on the folder, and the names of the files that it opened."""
+    opened, real = set(), Npz.open
+    with monkeypatch.context() as patch:
+        patch.setattr(Npz, "open", lambda self, file: (opened.add(file.name), real(self, file))[1])
+        with ep.ReplayBuffer(capacity, directory=folder) as buffer:
+            return [int(x) for episode in buffer.episodes() for x in episode["x"][:]], opened
+
+
+def test_reopening_opens_only_the_files_that_it_restores_or_does_not_know(tmp_path, monkeypatch):
+    with ep.ReplayBuffer(4, directory=tmp_path) as buffer:
+        for t in range(20):
+            buffer.add({"x": t}, terminated=t % 2 == 1)
+    assert reopen(tmp_path, 4, monkeypatch) == ([16, 17, 18, 19], {"8.npz", "9.npz"})
+    assert reopen(tmp_path, 6, monkeypatch) == (list(range(14, 20)), {"7.npz", "8.npz", "9.npz"})
+    (tmp_path / "9.npz").replace(tmp_path / "2.npz")
+    (tmp_path / "8.npz").unlink()
+    assert reopen(tmp_path, 4, monkeypatch) == ([14, 15, 18, 19], {"2.npz", "7.npz"})
+
+
+def test_a_damaged_index_of_a_folder_changes_no_step(tmp_path, monkeypatch):
+    with ep.ReplayBuffer(2, directory=tmp_path) as buffer:
+        for t in range(6):
+            buffer.add({"x": t}, terminated=t % 2 == 1)
+    sound = (index := tmp_path / ".buffer.index").read_bytes()
+    for place in range(0, len(sound), 23):
+        for damaged in (sound[:place], sound[:place] + bytes([sound[place] ^ 5]) + sound[place + 1 :]):
+            index.write_bytes(damaged)
+            assert reopen(tmp_path, 2, monkeypatch)[0] == [4, 5]

@@ -17,10 +17,12 @@ from episodepipes.core.arrays import Ints
 from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.npz.writer import NpzWriter
-from episodepipes.replay.saved import Snapshot, close_open_episodes, open_npz, read_arrays, restore, take_snapshots
+from episodepipes.replay.catalogue import Catalogue
+from episodepipes.replay.saved import SavedPart, Snapshot, describe_part, open_npz, read_arrays, restore, take_snapshots
 from episodepipes.replay.store import StepStore
 from episodepipes.replay.updates import Patch, Updates
 from episodepipes.storage.atomic import clear_draft, replacing, write_errors
+from episodepipes.storage.file import storage_errors
 from episodepipes.storage.locks import lock
 
 
@@ -33,10 +35,10 @@ class Saver:
         self._updates = Updates(store, every)
         self._saving, self.folder = threading.Lock(), EpisodeFolder(path)
         try:
-            restore(store, found := self.folder.episodes())
+            restore(store, parts := self.folder.list_parts(), self.folder.open)
             store.end(np.arange(len(store.lanes.env)))
-            for episode in close_open_episodes(found):
-                self.folder.write(episode, episode.meta)
+            self.folder.end_open_episodes(parts)
+            self.folder.catalogue.save()  # so that a job that is always killed does not open them all each time
         except BaseException:
             self.folder.close()
             raise
@@ -99,7 +101,7 @@ class EpisodeFolder:
     """
 
     def __init__(self, path: str) -> None:
-        self._path, held = path, ExitStack()
+        self._path, self.catalogue, held = path, Catalogue(path), ExitStack()
         self._later_parts: defaultdict[int, set[int]] = defaultdict(set)
         """The first steps of an episode's files, but for 0."""
         with write_errors(path):
@@ -109,23 +111,35 @@ class EpisodeFolder:
             raise StorageError(f"{path}: another ReplayBuffer is using it; close that one, or give each its own.")
         self.close = weakref.finalize(self, _release, held, os.getpid())
 
-    def episodes(self) -> list[Episode]:
+    def list_parts(self) -> dict[str, SavedPart]:
+        """What each file holds, by its name."""
         names = os.listdir(self._path)
         for draft in filter(None, (re.fullmatch(r"\.(.*)\.tmp\.lck", name) for name in names)):
             clear_draft(os.path.join(self._path, draft[1]))
         for part in filter(None, (re.fullmatch(r"(\d+)_(\d+)\.npz", name) for name in names)):
             self._later_parts[int(part[1])].add(int(part[2]))
-        paths = [os.path.join(self._path, name) for name in names if name.endswith(".npz") and name[0] != "."]
-        return list(map(open_npz, sorted(paths)))
+        with storage_errors(self._path):
+            return self.catalogue.list_parts(sorted(name for name in names if name.endswith(".npz") and name[0] != "."))
+
+    def open(self, name: str) -> Episode:
+        return open_npz(os.path.join(self._path, name))
+
+    def end_open_episodes(self, parts: Mapping[str, SavedPart]) -> None:
+        """Mark the end in the last file of each episode that never ended."""
+        lasts = {parts[name].number: name for name in sorted(parts, key=lambda name: parts[name].first_step)}
+        for episode in (self.open(name) for name in lasts.values() if not parts[name].ended):
+            flags = ArrayColumn(np.arange(len(episode)) == len(episode) - 1)
+            self.write(replace(episode, columns={**episode.columns, "is_last": flags}), episode.meta)
 
     def write(self, episode: Episode, marks: Mapping[str, int]) -> None:
-        number, start = marks["replay/episode"], marks["replay/first_step"]
-        path = self._path_of(number, start)
-        with write_errors(path), replacing(path) as stream, NpzWriter(stream) as writer:
-            for key, array in read_arrays(episode, marks).items():
-                writer.add(key, array, compress=True)
-        if start:
-            self._later_parts[number].add(int(start))
+        part = describe_part(episode, marks)
+        with write_errors(path := self._path_of(part.number, part.first_step)):
+            with replacing(path) as stream, NpzWriter(stream) as writer:
+                for key, array in read_arrays(episode, marks).items():
+                    writer.add(key, array, compress=True)
+            self.catalogue.note(os.path.basename(path), part)
+        if part.first_step:
+            self._later_parts[part.number].add(part.first_step)
 
     def patch(self, patch: Patch) -> None:
         """Replace values in the files of an episode. Steps that are in none, or whose file was removed, are left."""

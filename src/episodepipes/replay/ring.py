@@ -174,6 +174,7 @@ class Ring:
             with self.lock:
                 saver.note_all()
             saver.save()
+            saver.folder.catalogue.save()
             saver.folder.close()
             self._saver = None
 
@@ -201,7 +202,9 @@ class Ring:
         store = StepStore(self.capacity, self.store.rules)
         with saved.name_damage("The state"):
             saved.check_version(state.get("version") if "episodes" in state else None, "The state")
-            saved.restore(store, map(saved.from_state, state["episodes"]), state.get("gone", ()))
+            episodes = list(map(saved.from_state, state["episodes"]))
+            parts = dict(enumerate(map(saved.describe_part, episodes)))
+            saved.restore(store, parts, episodes.__getitem__, state.get("gone", ()))
             weights = SavedPriorities.of(state["priorities"], store.size) if state["priorities"] else None
             queue = NewSteps.load(state.get("newest"), store)
             owner = Owner.load(state.get("owner"))

@@ -3,18 +3,17 @@
 import heapq
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from episodepipes.base.errors import PipeError, StateError
 from episodepipes.core.arrays import Ints, as_array
-from episodepipes.core.column import ArrayColumn
 from episodepipes.core.episode import Episode
 from episodepipes.formats.common.stored import REPLAY_STEP
 from episodepipes.formats.npz.format import Npz
@@ -25,6 +24,7 @@ from episodepipes.replay.steps import Step, parse_steps
 from episodepipes.replay.store import SERIAL, Restored, StepStore
 from episodepipes.storage.file import as_file
 
+K = TypeVar("K")
 VERSION = 1
 
 
@@ -68,12 +68,26 @@ def read_arrays(episode: Episode, marks: Mapping[str, Any]) -> dict[str, Any]:
     return {key: episode[key][:] for key in episode} | {key: np.array(value) for key, value in marks.items()}
 
 
-def close_open_episodes(episodes: list[Episode]) -> Iterator[Episode]:
-    """The last file of each episode that never ended, with its end marked."""
-    parts = sorted(episodes, key=lambda episode: int(episode.meta["replay/first_step"]))
-    for last in {int(episode.meta["replay/episode"]): episode for episode in parts}.values():
-        if not last["is_last"][-1]:
-            yield replace(last, columns={**last.columns, "is_last": ArrayColumn(np.arange(len(last)) == len(last) - 1)})
+class SavedPart(NamedTuple):
+    """Whose steps a saved episode has. It is only a part if the episode outgrew the buffer, or has not `ended`."""
+
+    env: int
+    number: int
+    first_step: int
+    length: int
+    first_serial: int
+    last_serial: int
+    ended: int
+
+
+def describe_part(episode: Episode, marks: Mapping[str, Any] | None = None) -> SavedPart:
+    """Check a saved episode's marks, which by default are its meta."""
+    marks = episode.meta if marks is None else marks
+    check_version(marks.get("replay/version"), episode.location)
+    with name_damage(episode.location):
+        env, number, first_step = (_count(marks[f"replay/{name}"]) for name in ("env", "episode", "first_step"))
+        first, last = map(_count, episode[REPLAY_STEP][[0, -1]])
+        return SavedPart(env, number, first_step, len(episode), first, last, int(episode["is_last"][-1]))
 
 
 def check_version(version: object, what: str) -> None:
@@ -100,29 +114,27 @@ def count_gone_steps(store: StepStore) -> list[list[int]]:
     return [[env, gone] for env, gone in zip(store.lanes.env.tolist(), store.lanes.oldest.tolist(), strict=True)]
 
 
-def restore(store: StepStore, episodes: Iterable[Episode], gone: Iterable[Sequence[int]] = ()) -> None:
+def restore(
+    store: StepStore, parts: Mapping[K, SavedPart], open: Callable[[K], Episode], gone: Iterable[Sequence[int]] = ()
+) -> None:
     """Add the newest steps again, in the order in which they came. `gone` is from `count_gone_steps`."""
-    serials, skipped = {}, Counter({_count(env): _count(steps) for env, steps in gone})
-    for episode in episodes:
-        check_version(episode.meta.get("replay/version"), episode.location)
-        with name_damage(episode.location):
-            store.begun = max(store.begun, _marks(episode)[1] + 1)
-            serials[episode] = list(map(_count, episode[REPLAY_STEP][[0, -1]]))
-    end = max((last for _, last in serials.values()), default=-1) + 1
-    recent, count = [], 0
-    for episode in sorted(serials, key=lambda episode: -serials[episode][1]):
-        if count < store.capacity or serials[episode][1] >= end - store.capacity:
-            recent.append(episode)
-            count += len(episode)
+    skipped = Counter({_count(env): _count(steps) for env, steps in gone})
+    store.begun = max((part.number + 1 for part in parts.values()), default=0)
+    end = max((part.last_serial + 1 for part in parts.values()), default=0)
+    stretches, count = [], 0
+    for name, part in sorted(parts.items(), key=lambda item: -item[1].last_serial):
+        if count < store.capacity or part.last_serial >= end - store.capacity:
+            stretches.append(_read_stretches(open(name), part, store))
+            count += part.length
         else:
-            skipped[_count(episode.meta["replay/env"])] += len(episode)
+            skipped[part.env] += part.length
     for env, steps_before in skipped.items():
         store.lanes.skip(store.lanes.of([env]), steps_before)
     store.added = max(end - count, 0)  # so that the next step's serial follows all that are saved
-    stretches = (_stretches(episode, serials[episode][0], store) for episode in recent)
-    for _, steps, (env, number, origin) in heapq.merge(*stretches, key=lambda item: item[0]):
+    for _, steps, part in heapq.merge(*stretches, key=lambda item: item[0]):
         if steps is not None:
-            store.add_stretch(steps, store.lanes.of([env])[0], len(steps.first), Restored(number, origin))
+            lane = store.lanes.of([part.env])[0]
+            store.add_stretch(steps, lane, len(steps.first), Restored(part.number, part.first_step))
 
 
 def _count(value: Any) -> int:
@@ -131,14 +143,12 @@ def _count(value: Any) -> int:
     return count
 
 
-def _marks(episode: Episode) -> list[int]:
-    return [_count(episode.meta[f"replay/{name}"]) for name in ("env", "episode", "first_step")]
-
-
-def _stretches(episode: Episode, first: int, store: StepStore) -> Iterator[tuple[int, Step | None, list[int]]]:
+def _read_stretches(
+    episode: Episode, part: SavedPart, store: StepStore
+) -> Iterator[tuple[int, Step | None, SavedPart]]:
     """The steps between which no other episode's came, each with the serial of their first."""
-    marks, length = _marks(episode), len(episode)
-    yield first, None, marks  # the episode is not read until its turn comes
+    length = len(episode)
+    yield part.first_serial, None, part  # the episode is not read until its turn comes
     with StepReader().episode():
         arrays = {key: episode[key][:] for key in episode}
     serials = arrays.pop(REPLAY_STEP)
@@ -147,4 +157,4 @@ def _stretches(episode: Episode, first: int, store: StepStore) -> Iterator[tuple
     steps = store.accept(steps, length)
     breaks = np.flatnonzero((np.diff(serials) != 1) | steps.last[:-1] | steps.first[1:]) + 1
     for start, stop in pairwise([*np.union1d(breaks, range(0, length, store.capacity)).tolist(), length]):
-        yield int(serials[start]), steps.pick(slice(start, stop)), marks
+        yield int(serials[start]), steps.pick(slice(start, stop)), part
