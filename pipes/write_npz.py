@@ -15,7 +15,7 @@ from episodepipes.chain.traits import Traits
 from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.core.slices import Extent, untrimmed_extent
-from episodepipes.formats.npz.exporting import NpzFolder, name_file, write_back
+from episodepipes.formats.npz.exporting import NpzFolder, find_changed_keys, name_file, write_back
 from episodepipes.reading.reader import keep_reader
 from episodepipes.storage.atomic import write_errors
 from episodepipes.storage.file import Location, below, place_of, resolve
@@ -78,15 +78,20 @@ class write_npz(Map[Episode, Outcome]):
         owner = self._owners.setdefault(place.url, item.location)  # under locked, they come singly
         if owner != item.location:
             raise DataError(f"{owner} and {item.location} would both be written to {place.url}.")
-        with write_errors(place.url), keep_reader().episode():
-            if self.folder is None:
-                trimmed = untrimmed_extent(item) != Extent.of(item)
-                wrote = write_back(item, place, trimmed=trimmed, compress=self.compress)
-            else:
-                wrote = self._files.export(item, place)
-            if not wrote:
+        with write_errors(place.url):
+            if not (wrote := self._write(item, place)):
                 place.tidy()
         return Outcome("written" if wrote else "skipped", place.url)
+
+    def _write(self, episode: Episode, place: Target) -> bool:
+        """Give False if the file holds the episode already."""
+        if self.folder is not None:
+            with keep_reader().episode():
+                return self._files.export(episode, place)
+        if changed := find_changed_keys(episode, trimmed=untrimmed_extent(episode) != Extent.of(episode)):
+            with keep_reader().episode():
+                write_back(episode, changed, place, compress=self.compress)
+        return bool(changed)
 
 
 @dataclass(eq=False)

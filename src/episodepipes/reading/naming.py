@@ -12,7 +12,7 @@ from episodepipes.storage.file import File
 
 def lacks_name(id: str) -> bool:
     """Whether an id is empty, or is that of a piece which `cut_up` took from an episode with none."""
-    return re.fullmatch(r"(/\d+)*", id) is not None
+    return not id or re.fullmatch(r"(/\d+)*", id) is not None
 
 
 def _complete_id(id: str, file: Any, k: int | None) -> str:

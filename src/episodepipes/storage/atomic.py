@@ -63,7 +63,7 @@ def write_errors(path: str) -> Iterator[None]:
 
 def clear_draft(path: str) -> None:
     """Remove what a killed writer of `path` left."""
-    draft = _draft_path(os.path.realpath(path))
+    draft = _draft_path(os.path.realpath(path) if os.path.islink(path) else path)
     if os.path.exists(f"{draft}.lck"):
         with lock(f"{draft}.lck") as mine:
             if mine:

@@ -64,8 +64,8 @@ class NpzFolder:
             )
 
 
-def write_back(episode: Episode, destination: Destination, *, trimmed: bool, compress: bool) -> bool:
-    """Write an episode's new and changed keys into its own file. Give False if it has none."""
+def find_changed_keys(episode: Episode, *, trimmed: bool) -> list[str]:
+    """The keys that an episode's own file lacks, or holds otherwise. Refuses an episode that cannot go back into it."""
     file = episode.file
     assert file is not None
     stored = {key: stored_array(column) for key, column in list_columns(episode).items()}
@@ -74,8 +74,13 @@ def write_back(episode: Episode, destination: Destination, *, trimmed: bool, com
         raise DataError(f"{file}: is not an npz file, so it cannot be written back; give write_npz a folder.")
     if not _has_all_steps(episode, file, trimmed):
         raise DataError(f"{file}: only some of its steps would be written back; give write_npz a folder.")
-    if not changed:
-        return False
+    return changed
+
+
+def write_back(episode: Episode, changed: list[str], destination: Destination, *, compress: bool) -> None:
+    """Write these keys into the episode's own file, and keep all its other members."""
+    file = episode.file
+    assert file is not None
     arrays = {f"{key}.npy": (key, read_values(episode, key)) for key in changed}  # before any draft lies about
     with destination.write(over=file) as stream, NpzWriter(stream) as writer, file.open_latest() as (source, _):
         for entry in all_entries(file, source):
@@ -86,7 +91,6 @@ def write_back(episode: Episode, destination: Destination, *, trimmed: bool, com
                     writer.copy(source, entry)
         for key, array in arrays.values():
             writer.add(key, array, compress=compress)
-    return True
 
 
 def _has_all_steps(episode: Episode, file: File, trimmed: bool) -> bool:
