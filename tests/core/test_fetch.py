@@ -53,6 +53,16 @@ def test_a_row_costs_its_unit(tmp_path, unit, rows):
     assert column[5] == 50 and list(column.decoded) == rows
 
 
+def test_a_users_column_of_groups_is_asked_for_one_group_at_a_time(tmp_path):
+    class Blocks(Tens):
+        def decode(self, block, rows, out, session):
+            out[...] = block
+
+    episodes = ep.source([ep.Episode("", 12, {"x": Blocks(tmp_path, unit="prefix")})])
+    batch = (episodes | ep.segment(12) | ep.shuffle() | ep.batch(1) | ep.collate(cache_bytes=0)).peek()
+    assert batch["x"].tolist() == [[0] * 4 + [1] * 4 + [2] * 4]
+
+
 def test_a_few_steps_of_a_vast_column_take_no_memory_to_speak_of(tmp_path):
     column = Tens(tmp_path, 2**45)
     assert column[[-1, 3]].tolist() == [10 * (2**45 - 1), 30] and column[5:7].tolist() == [50, 60]

@@ -32,8 +32,8 @@ def truth(folder):
 @pytest.fixture
 def made(monkeypatch):
     """The times of the frames that have come out of any decoder."""
-    times, real = [], frames._decoded
-    monkeypatch.setattr(frames, "_decoded", lambda *a: (times.append(frame.pts) or frame for frame in real(*a)))
+    times, real = [], frames._decode_packets
+    monkeypatch.setattr(frames, "_decode_packets", lambda *a: (times.append(frame.pts) or frame for frame in real(*a)))
     return times
 
 

@@ -22,6 +22,7 @@ KINDS = {
     "h264": {"options": B_FRAMES, "times": UNEVEN},
     "h264 open groups": {"options": {"x264-params": "bframes=3:b-adapt=0:scenecut=0:open-gop=1:keyint=10"}},
     "h264 intra refresh": {"options": {"x264-params": "bframes=0:intra-refresh=1:keyint=8:scenecut=0"}},
+    "h264 short groups": {"options": {"x264-params": "bframes=2:b-adapt=0:scenecut=0:keyint=4"}},
     "h264 10-bit": {"options": B_FRAMES, "pixels": "yuv420p10le"},
     "h264 odd size": {"options": B_FRAMES, "pixels": "yuv444p", "height": 37, "width": 51},
     "h264 large": {"options": B_FRAMES, "height": 100, "width": 126},
@@ -77,12 +78,12 @@ def check_any_order(path, expected):
 @pytest.fixture
 def sent(monkeypatch):
     """Gains an entry for each packet that goes to a decoder."""
-    seen, real = [], frames._decoded
+    seen, real = [], frames._decode_packets
 
     def counted(codec, packets, *rest):
         return real(codec, (seen.append(packet.pos) or packet for packet in packets), *rest)
 
-    monkeypatch.setattr(frames, "_decoded", counted)
+    monkeypatch.setattr(frames, "_decode_packets", counted)
     return seen
 
 
@@ -151,6 +152,22 @@ def test_a_late_frame_is_reached_without_decoding_from_the_start(made, sent, kin
     sent.clear()
     assert numbers(read(episode, [[38]], cache_bytes=0)) == [38]
     assert len(sent) < 16
+
+
+@pytest.mark.parametrize("length", [1, 3, 4, 8])
+def test_a_window_that_ends_with_its_group_decodes_nothing_of_the_next(made, sent, length):
+    path = made("h264 short groups")
+    episode, expected = opened(path), decoded(path)
+
+    def count_packets(steps):
+        sent.clear()
+        windows = ep.source([episode[steps]]) | ep.segment(length, stride=1) | ep.shuffle() | ep.batch(1)
+        for batch in windows | ep.collate(["image"], workers=0, cache_bytes=0):
+            start = batch["segment_id"][0, 1]
+            np.testing.assert_array_equal(batch["image"][0], expected[start : start + length])
+        return len(sent)
+
+    assert count_packets(slice(24 - length, 24)) <= max(length, 4) < count_packets(slice(None))
 
 
 def test_a_frame_built_on_a_damaged_later_one_is_refused(made, tmp_path):

@@ -32,6 +32,7 @@ class EncodedColumn(Column):
     - `unit` is what must be decoded to give a row: its whole "block", the "prefix" of the block up to it (a group of
       frames), or that "step" alone (a JPEG). Steps are kept only if the whole key fits the cache; `blocks` then says
       which are decoded together, by default 64 KiB of small ones.
+    - Set `spans_groups` if the `decode` of a "prefix" column takes rows of several groups at once.
     - Leave out `step_shape` and `dtype` if only decoding shows them.
     - Decoding a block again and again is warned of, unless it has no more than `cheap_below` bytes.
     - Set `returns_new` if `decode` returns an array that nothing else holds, which is then cached without a copy.
@@ -49,6 +50,7 @@ class EncodedColumn(Column):
     unit: Unit = "block"
     cheap_below: float = 0
     returns_new: bool = False
+    spans_groups: bool = False
     _stable_ = True
 
     def __init__(
@@ -110,7 +112,8 @@ class EncodedColumn(Column):
     def _blocks_(self) -> Blocks:
         if self.__cuts is None:
             self.__cuts = page_length(self._layout_()) if self.unit == "step" else max(self.__length, 1)
-        return Blocks(self._key_, self.__length, self.__cuts, self.unit, self.__decode_checked, self.cheap_below)
+        spans = self.spans_groups
+        return Blocks(self._key_, self.__length, self.__cuts, self.unit, self.__decode_checked, self.cheap_below, spans)
 
     def __decode_checked(self, block: int, rows: Ints, out: Array | None) -> Array:
         """The rows: `out`, or an array like it."""

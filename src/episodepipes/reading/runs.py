@@ -16,6 +16,7 @@ from episodepipes.reading.take import pad
 from episodepipes.transforms import scale_into, scale_pixels
 
 _LONG_RUN = 8 * 1024  # bytes from which a run is read straight into its cells
+_SPLIT_READ = 128 * 1024  # bytes that take as long to copy as one more call of a column's `decode` does
 _LONG_TRANSFORM = 64 * 1024  # bytes from which a run is worth a transform call of its own, while in the CPU's cache
 
 
@@ -23,6 +24,7 @@ class _DecodeRun(NamedTuple):
     read: Read
     batch_rows: Ints
     """All rows of the read that the run was cut from."""
+    home: slice
 
 
 class Runs:
@@ -51,11 +53,15 @@ class Runs:
         rows, homes = np.unique(cells[0].rows, return_index=True)
         homes = homes[rows > 0]
         starts = np.union1d(_find_breaks(homes), [read.part.start for read in distinct.reads])
-        return cls(distinct, cells[0], homes, starts) if size >= least * len(starts) else None
+        if size < max(least * len(starts), _SPLIT_READ * (len(starts) - len(distinct.reads))):
+            return None
+        return cls(distinct, cells[0], homes, starts)
 
     def decode(self) -> Array:
         """The array with the axes of the cells, and then those of a step."""
-        each_in_turn(self._cut_reads(), self._decode_run)
+        each_in_turn(
+            list(self._cut_reads()), self._decode_run
+        )  # a decoder would drive that code out of the CPU's cache
         line = self._line
         assert line is not None
         self._copy_repeats(line)
@@ -66,16 +72,17 @@ class Runs:
     def _cut_reads(self) -> Iterator[_DecodeRun]:
         reads = iter(self._distinct.reads)
         read = next(reads)
-        for begin, end in pairwise([*self._starts.tolist(), len(self._homes)]):
+        bounds = pairwise([*self._starts.tolist(), len(self._homes)])
+        for (begin, end), home in zip(bounds, self._homes[self._starts].tolist(), strict=True):
             if begin >= read.part.stop:
                 read = next(reads)
             rows = read.rows[begin - read.part.start : end - read.part.start]
-            yield _DecodeRun(Read(read.column, rows, slice(begin, end), read.ascending), read.rows)
+            part = Read(read.column, rows, slice(begin, end), read.ascending)
+            yield _DecodeRun(part, read.rows, slice(home, home + len(rows)))
 
     def _decode_run(self, run: _DecodeRun, wait: bool) -> bool:
-        distinct, field, read = self._distinct, self._field, run.read
+        distinct, field, read, home = self._distinct, self._field, run.read, run.home
         layout, first = read.layout(), read.part.start
-        home = slice(self._homes[first], self._homes[first] + len(read.rows))
         if is_as_stored(field, layout.dtype) and layout == layout_of(line := self._allocate_once(layout, first)):
             return distinct.read(read, line[home], wait, run.batch_rows)
         values = distinct.request.allocate((len(read.rows),), layout, distinct.skew)

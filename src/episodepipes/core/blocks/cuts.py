@@ -1,6 +1,6 @@
 """What the library knows of a column that is decoded in blocks."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -33,6 +33,8 @@ class Blocks:
     unit: Unit
     decode: Decode
     cheap_below: float = 0
+    spans: bool = False
+    """Whether `decode` takes the rows of several groups of frames at once, with the number of the first."""
     decoded_size: int | None = None
     """The bytes of a step as its decoder gives it, if it is resized afterwards."""
 
@@ -42,6 +44,15 @@ class Blocks:
             return Block(row // cuts, first := row - row % cuts, min(first + cuts, self.length))
         after = int(cuts.searchsorted(row, "right"))
         return Block(after - 1, int(cuts[after - 1]), int(cuts[after]) if after < len(cuts) else self.length)
+
+    def split(self, rows: Ints) -> Iterator[tuple[Block, slice]]:
+        """Each block that holds any of these ascending rows, and where those lie among them."""
+        begin = 0
+        while begin < len(rows):
+            block = self.at(rows.item(begin))
+            end = len(rows) if rows.item(-1) < block.stop else int(rows.searchsorted(block.stop))
+            yield block, slice(begin, end)
+            begin = end
 
     def decode_into(self, block: Block, rows: Ints, out: Array) -> None:
         if (values := self.decode(block.number, rows, out)) is not out:

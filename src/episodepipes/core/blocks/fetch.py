@@ -7,7 +7,7 @@ from episodepipes.base.session import count
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.cuts import Block, Blocks
-from episodepipes.core.blocks.groups import Group
+from episodepipes.core.blocks.groups import fetch_frames
 
 
 def fetch(
@@ -30,16 +30,11 @@ def fetch(
         count(MISSES)
         blocks.decode_into(blocks.at(int(rows[0])), rows, out)
         return True
-    begin, done = 0, True
-    while begin < len(rows):
-        block = blocks.at(int(rows[begin]))
-        end = len(rows) if rows[-1] < block.stop else int(rows.searchsorted(block.stop))
-        if blocks.unit == "prefix":
-            group = Group(blocks, block, out, cache, rows if batch_rows is None else batch_rows)
-            done &= group.fetch(rows[begin:end], out[begin:end], wait)
-        else:
-            done &= _fetch_block(blocks, block, rows[begin:end], out[begin:end], cache, wait, keep)
-        begin = end
+    if blocks.unit == "prefix":
+        return fetch_frames(blocks, rows, out, cache, wait, rows if batch_rows is None else batch_rows)
+    done = True
+    for block, part in blocks.split(rows):
+        done &= _fetch_block(blocks, block, rows[part], out[part], cache, wait, keep)
     return done
 
 

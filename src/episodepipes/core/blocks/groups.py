@@ -6,7 +6,7 @@ A long group could fill the cache, so it is cached in pages. A page may hold onl
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from time import perf_counter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -26,6 +26,7 @@ _LEAST_PAGES = 8  # that a cache has room for
 _LARGE_FRAME = 128 * 1024  # bytes from which a frame costs as much to convert and keep as to decode
 _ON_THE_WAY = 3 / 4  # the share of the cache that frames before the wanted ones may take
 _BEYOND = 3 / 16  # and frames after them
+_FRAMES_AN_ASK = 64  # a page is asked for once more, for each so many frames, before keeping all of them pays
 _MOST_REACHED = 4096  # groups of which it is remembered how far they were decoded
 
 
@@ -34,21 +35,20 @@ class _History:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._asked: set[Hashable] = set()
+        self._asked: dict[Hashable, int] = {}
         self._asked_size = 0
         self._reached: OrderedDict[Hashable, int] = OrderedDict()
 
-    def fits_and_recurs(self, key: Hashable, size: int, capacity: int) -> bool:
-        """Whether a page was asked about before, and all that were asked about would fit `capacity` together."""
+    def fits_and_recurs(self, key: Hashable, size: int, capacity: int, times: int) -> bool:
+        """Whether a page was asked about so many `times` before, and all that were would fit `capacity` together."""
         with self._lock:
             if self._asked_size > capacity:
                 self._asked.clear()
-            elif key in self._asked:
-                return True
-            else:
-                self._asked.add(key)
-                self._asked_size += size
-        return False
+                return False
+            before = self._asked.get(key, 0)
+            self._asked[key] = before + 1
+            self._asked_size += 0 if before else size
+        return before >= times
 
     def reach(self, key: Hashable, row: int) -> int | None:
         """Note that a group is about to be decoded up to `row`. Gives the furthest that was noted before."""
@@ -69,47 +69,72 @@ class _PageRows(NamedTuple):
     page: range
     rows: Ints
     out: Array
+    keep: bool = False
+    """Whether the page is worth keeping."""
 
 
-class Group:
+def fetch_frames(blocks: Blocks, rows: Ints, out: Array, cache: BatchCache, wait: bool, batch_rows: Ints) -> bool:
+    """`fetch` for groups of frames. The rows of neighbouring groups that are not to be kept go to one `decode`."""
+    done, put_off = True, 0
+    for block, part in blocks.split(rows):
+        group = _Group(blocks, block, out, cache, batch_rows)
+        missing = group.copy_cached(rows[part], out[part])
+        whole = sum(len(wanted.rows) for wanted in missing) == part.stop - part.start
+        if not (blocks.spans and whole and group.is_private(missing)):
+            _decode_unkept(blocks, rows[put_off : part.start], out[put_off : part.start])
+            done &= not missing or group.decode(missing, wait)
+            put_off = part.stop
+    _decode_unkept(blocks, rows[put_off:], out[put_off:])
+    return done
+
+
+def _decode_unkept(blocks: Blocks, rows: Ints, out: Array) -> None:
+    if len(rows):
+        began = perf_counter()
+        blocks.decode_into(blocks.at(rows.item(0)), rows, out)
+        count(MISSES)
+        count(VIDEO, perf_counter() - began)
+
+
+class _Group:
     """One group of frames, while a batch reads from it. `batch_rows` are all that it wants of the column."""
 
     def __init__(self, blocks: Blocks, block: Block, like: Array, cache: BatchCache, batch_rows: Ints) -> None:
-        self._blocks, self._block, self._none, self._cache, self._batch_rows = (
-            blocks,
-            block,
-            like[:0],
-            cache,
-            batch_rows,
-        )
+        self._blocks, self._block, self._cache, self._batch_rows = blocks, block, cache, batch_rows
+        self._none = like[:0]
         self._key, self._frame_size = (blocks.key, block.number), max(like[:1].nbytes, 1)
         self._backing = cache.backing(like, 1)
         self._shared = None if self._backing is cache.memory else cache.shared
         self._large = (blocks.decoded_size or self._frame_size) >= _LARGE_FRAME
         self._page_length = max(min(_LARGEST_PAGE, self._backing.capacity // _LEAST_PAGES) // self._frame_size, 1)
 
-    def fetch(self, rows: Ints, out: Array, wait: bool) -> bool:
-        """Fill `out` with these ascending rows. False if another worker is decoding the group, and `wait` is unset."""
-        if not (missing := [wanted for wanted in self._split_by_page(rows, out) if not self._copy_cached(wanted)]):
-            return True
-        began, worth_keeping = perf_counter(), [self._is_worth_keeping(wanted.page) for wanted in missing]
-        with self._claim(any(worth_keeping), wait, int(missing[0].rows[0])) as claimed:
+    def copy_cached(self, rows: Ints, out: Array) -> list[_PageRows]:
+        """Fill `out` with those of these ascending rows that are cached, and give the others."""
+        missing = (wanted for wanted in self._split_by_page(rows, out) if not self._copy_page(wanted))
+        return [_PageRows(page, rows, out, self._is_worth_keeping(page)) for page, rows, out, _ in missing]
+
+    def is_private(self, missing: list[_PageRows]) -> bool:
+        """Whether no other worker would gain from this one's decoding, so that it needs no claim."""
+        return (self._cache.scattered or self._shared is not None) and not any(wanted.keep for wanted in missing)
+
+    def decode(self, missing: list[_PageRows], wait: bool) -> bool:
+        """False if another worker is decoding the group, and `wait` is unset.
+
+        Of the threads that wait, the one with the earliest rows goes first, so that a decoder only goes forwards.
+        """
+        began, rank = perf_counter(), int(missing[0].rows[0])
+        claim = nullcontext(True) if self.is_private(missing) else self._backing.claim(self._key, wait=wait, rank=rank)
+        with claim as claimed:
             if not claimed:
                 return False
-            for wanted, keep in zip(missing, worth_keeping, strict=True):
-                if keep:
+            for wanted in missing:
+                if wanted.keep:
                     self._decode_and_keep(wanted)
                 else:
                     count(MISSES)
                     self._blocks.decode_into(self._block, wanted.rows, wanted.out)
         count(VIDEO, perf_counter() - began)
         return True
-
-    def _claim(self, keeping: bool, wait: bool, first_row: int) -> AbstractContextManager[bool]:
-        """Of the threads that wait, the one with the earliest rows goes first, so that a decoder only goes forwards."""
-        if not keeping and (self._cache.scattered or self._shared is not None):
-            return nullcontext(True)  # no other worker would gain from this one's decoding
-        return self._backing.claim(self._key, wait=wait, rank=first_row)
 
     # Pages.
 
@@ -121,13 +146,13 @@ class Group:
         return self._key if page.start == self._block.first else (*self._key, page.start)
 
     def _split_by_page(self, rows: Ints, out: Array) -> Iterator[_PageRows]:
-        while rows[-1] >= (page := self._page_at(int(rows[0]))).stop:
+        while rows.item(-1) >= (page := self._page_at(rows.item(0))).stop:
             end = int(rows.searchsorted(page.stop))
             yield _PageRows(page, rows[:end], out[:end])
             rows, out = rows[end:], out[end:]
         yield _PageRows(page, rows, out)
 
-    def _copy_cached(self, wanted: _PageRows) -> bool:
+    def _copy_page(self, wanted: _PageRows) -> bool:
         page = wanted.page
         if found := self._cache.get(self._page_key(page), wanted.rows - page.start, wanted.out, self._backing):
             count(HITS)
@@ -173,13 +198,14 @@ class Group:
             return False
         if not (cache.scattered and self._large):
             return True
-        if key not in cache.passed and self._history.fits_and_recurs(key, size, self._backing.capacity):
+        times = 1 + len(page) // _FRAMES_AN_ASK
+        if key not in cache.passed and self._history.fits_and_recurs(key, size, self._backing.capacity, times):
             return True
         cache.passed.add(key)
         return False
 
     def _decode_and_keep(self, wanted: _PageRows) -> None:
-        if self._copy_cached(wanted):  # whoever had the claim before has decoded it
+        if self._copy_page(wanted):  # whoever had the claim before has decoded it
             return
         try:
             self._decode_pages(wanted)

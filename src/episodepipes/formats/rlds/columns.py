@@ -40,7 +40,7 @@ def column(record: TfRecord, feature: TfdsFeature, location: str) -> Column:
 
 
 @contextmanager
-def _naming(label: str) -> Iterator[None]:
+def _explain_errors(label: str) -> Iterator[None]:
     with naming(label), understanding("TensorFlow Datasets"):
         yield
 
@@ -66,13 +66,13 @@ class _Floats(RangeColumn):
         return _after_check(self._record, super().byte_ranges(block, rows))
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        with _naming(self._label):
+        with _explain_errors(self._label):
             self._record.check()
         super().decode(block, rows, out, session)
 
 
 class _WholeFeature(EncodedColumn):
-    cheap_below = READ_WHOLE
+    cheap_below, returns_new = READ_WHOLE, True
 
     def __init__(self, record: TfRecord, feature: TfdsFeature, label: str) -> None:
         layout = (feature.shape, feature.dtype) if feature.regular else (None, None)
@@ -90,11 +90,13 @@ class _WholeFeature(EncodedColumn):
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> Array:
         record = self._record
-        with _naming(self._label), record.file.open() as stream:
+        with _explain_errors(self._label), record.file.open() as stream:
             if not self._small:
                 record.check()
             read = session.once(record, record.checked) if self._small else reader(stream)
-            return decoding.decoded(self._feature, len(self), lambda name: protobuf.values(read, record.entries[name]))
+            return decoding.decode_feature(
+                self._feature, len(self), lambda name: protobuf.values(read, record.entries[name])
+            )
 
 
 class _Items(EncodedColumn):
@@ -106,20 +108,22 @@ class _Items(EncodedColumn):
         super().__init__(record.length, identity=(record.file, record.start, repr(feature)), blocks=1)
         self._record, self._feature, self._label = record, feature, label
 
-    def _stored(self, steps: Ints) -> list[bytes]:
+    def _read_items(self, steps: Ints) -> list[bytes]:
         places = self._record.places()[self._feature.stored]
         if len(places) != len(self):
             raise DataError(f"it has {len(places)} steps, where the episode has {len(self)}")
+        found = []
         with self._record.file.open() as stream:
-            found = []
-            for _, run in runs(steps, places[steps]):  # one read for each
-                read = protobuf.within(reader(stream)(origin := int(run[0, 0]), int(run[-1, 1])), origin)
-                found += [read(start, stop) for start, stop in run.tolist()]
+            for first, run in runs(steps, steps):  # one read for each
+                bounds = places[first : first + len(run)].tolist()
+                origin = stream.seek(bounds[0][0])
+                data = stream.read(bounds[-1][1] - origin)
+                found += [data[start - origin : stop - origin] for start, stop in bounds]
         return found
 
     def layout(self) -> Layout:
-        with _naming(self._label):
-            (data,), feature = self._stored(np.arange(1)), self._feature
+        with _explain_errors(self._label):
+            (data,), feature = self._read_items(np.arange(1)), self._feature
             if feature.encoding == "picture" and feature.shape[2:] == (3,) and data[:3] == JPEG_START:
                 return Layout(jpeg_shape(data), np.dtype(np.uint8))
             return layout_of(decoding.item(feature, data)[None])
@@ -131,16 +135,19 @@ class _Items(EncodedColumn):
         ]
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        with _naming(self._label):
-            for step, data, target in zip(rows.tolist(), self._stored(rows), out, strict=True):
-                if (values := decoding.item(self._feature, data, target)) is not target:
+        try:
+            for place, data in enumerate(self._read_items(rows)):
+                if (values := decoding.item(self._feature, data, target := out[place, ...])) is not target:
                     if (layout := layout_of(values[None])) != layout_of(out):
-                        raise DataError(f"step {step} is {layout}, where the first is {layout_of(out)}")
+                        raise DataError(f"step {rows[place]} is {layout}, where the first is {layout_of(out)}")
                     target[...] = values
+        except Exception:
+            with _explain_errors(self._label):
+                raise
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, int | np.integer):
             return super().__getitem__(index)
         steps = np.array([range(len(self))[index]])
-        with _naming(self._label):
-            return np.array(decoding.item(self._feature, self._stored(steps)[0]))
+        with _explain_errors(self._label):
+            return np.array(decoding.item(self._feature, self._read_items(steps)[0]))

@@ -28,7 +28,7 @@ def parts_of(feature: TfdsFeature) -> list[str]:
     return [feature.stored]
 
 
-def decoded(feature: TfdsFeature, count: int, stored: Callable[[str], Array]) -> Array:
+def decode_feature(feature: TfdsFeature, count: int, stored: Callable[[str], Array]) -> Array:
     """All `count` steps, as objects if their shapes may differ. `stored` gives an entry's list."""
     if feature.encoding not in ("none", "bytes", "zlib", "picture") or feature.sequences + feature.per_step > 2:
         raise DataError(f"a feature of this kind ({feature.encoding}) or nesting is not read; leave it out of keys=")

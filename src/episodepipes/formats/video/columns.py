@@ -18,12 +18,12 @@ _CHEAP = 15  # frames in a block
 
 
 class FramesColumn(EncodedColumn):
-    unit = "prefix"
+    unit, spans_groups = "prefix", True
 
     def __init__(self, video: Video) -> None:
-        self._bounds = np.unique(np.append(video.firsts, video.length))
+        starts = np.unique(np.append(video.firsts, video.length))[:-1]
         identity = video.file, video.stream, video.pixels
-        super().__init__(video.length, *video.layout, identity=identity, blocks=self._bounds[:-1])
+        super().__init__(video.length, *video.layout, identity=identity, blocks=starts)
         self._video, self.cheap_below = video, _CHEAP * video.layout.nbytes
 
     @property
@@ -40,7 +40,7 @@ class FramesColumn(EncodedColumn):
         pool = pool_of(session)
         decoder = pool.take(self._video, int(rows[0]))
         decoder.read(rows, out)
-        pool.put(decoder, unfinished=bool(rows[-1] + 1 < self._bounds[block + 1]))
+        pool.put(decoder)
 
 
 class TimesColumn(EncodedColumn):

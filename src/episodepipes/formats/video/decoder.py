@@ -48,11 +48,14 @@ class Decoder:
 
     def leads_to(self, step: int) -> bool:
         """Whether going on from here is as quick as starting at the step's key frame."""
+        if self._thinner.stopped:
+            return False
         return self.step == step or (self.step < step and self.video.firsts[self._group(step)] <= self.step)
 
     @property
     def past_key(self) -> int:
-        return self.step - int(self.video.firsts[self._group(self.step)])
+        """How many steps a seek would have to decode again, to go on from here."""
+        return 0 if self.step == self.video.length else self.step - self.video.firsts.item(self._group(self.step))
 
     def _group(self, step: int) -> int:
         return int(self.video.firsts.searchsorted(step, "right")) - 1
@@ -70,7 +73,11 @@ class Decoder:
             raise
 
     def _read_run(self, first: int, out: Array, small: bool) -> None:
+        self._thinner.stop = -1
         if not self.leads_to(first):
+            after = self._group(first + len(out))
+            if first != self.step and self.video.firsts[after] == first + len(out):  # whoever jumps seldom goes on
+                self._thinner.stop = int(self.video.places[after])
             self._seek(first)
         video, reformat = self.video, self._reformat
         size, target, done = out[0].nbytes, bytes_of(out), 0
@@ -104,15 +111,15 @@ class Decoder:
     def _seek(self, step: int) -> None:
         """Go to the step or before it. A group that starts too late, or not cleanly, gives way to earlier ones."""
         group, back = self._group(step), 1
-        while not self._started(group) or self.step > step:
+        while not self._start_at(group) or self.step > step:
             group, back = max(group - back, 0), 2 * back
 
-    def _started(self, group: int) -> bool:
+    def _start_at(self, group: int) -> bool:
         video, demuxer = self.video, self._demuxer
         try:
             packets = demuxer.packets_from(int(video.places[group]), int(video.hints[group]) if group else None)
             codec = demuxer.stream.codec_context
-            packets = self._thinner.thinned(packets, codec, int(video.firsts[group]))
+            packets = self._thinner.thin(packets, codec, int(video.firsts[group]))
             _, first, dropped, self._frames = start(codec, packets, opening=group == 0)
         except (av.FFmpegError, DataError):
             if group == 0:

@@ -30,7 +30,7 @@ def start(codec: Any, packets: Iterator[Packet], *, opening: bool) -> Start:
     """Begin at a key frame. Frames that come after it but are shown before it count only at a video's `opening`."""
     key = next(packets)
     owed: list[int] = []  # the times of the frames that were sent and have not come out
-    decoded = _decoded(codec, chain([key], packets), owed, opening)
+    decoded = _decode_packets(codec, chain([key], packets), owed, opening)
     first = next(decoded, None)
     if first is None:
         raise DataError("no frame of the video decodes")
@@ -39,7 +39,7 @@ def start(codec: Any, packets: Iterator[Packet], *, opening: bool) -> Start:
     # Where times are in the order of decoding, only the fate of the second packet shows that a group is open.
     known = opening or not codec.has_b_frames or (dropped and first.pts == key.pts)
     awaited = 0 if known else min(len(owed), 2)
-    frames = _accounted(chain([first], decoded), owed, awaited)
+    frames = _account_for(chain([first], decoded), owed, awaited)
     return Start(key, first, dropped, chain([next(frames)], frames) if awaited else frames)
 
 
@@ -49,7 +49,7 @@ def time_of(packet: Packet) -> int:
     return -1 if time is None else time
 
 
-def _decoded(codec: Any, packets: Iterator[Packet], owed: list[int], opening: bool) -> Iterator[Any]:
+def _decode_packets(codec: Any, packets: Iterator[Packet], owed: list[int], opening: bool) -> Iterator[Any]:
     least, decode = -(2**63) if opening else None, codec.decode
     for packet in packets:
         if (time := packet.pts) is None:
@@ -63,7 +63,7 @@ def _decoded(codec: Any, packets: Iterator[Packet], owed: list[int], opening: bo
     yield from decode(None)
 
 
-def _accounted(frames: Iterator[Any], owed: list[int], sent_before: int) -> Iterator[av.VideoFrame]:
+def _account_for(frames: Iterator[Any], owed: list[int], sent_before: int) -> Iterator[av.VideoFrame]:
     """The frames, each held until all that are shown before it, or that it may be built on, have come out whole.
 
     A frame that is late is not yet lost, as some files' times are not in the order shown.

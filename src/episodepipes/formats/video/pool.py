@@ -16,7 +16,7 @@ def _cost(video: Video) -> int:
     return 2 * 2**20 + 40 * video.length + 2 * frames * video.height * video.width
 
 
-def _opening(video: Video) -> int:
+def _opening_cost(video: Video) -> int:
     """How many frames cost as much as opening a decoder, which reads the video's whole index."""
     return 32 + video.length // 250
 
@@ -41,9 +41,9 @@ class Pool(AbstractContextManager["Pool"]):
             self._remove(decoder)
             return decoder
 
-    def put(self, decoder: Decoder, *, unfinished: bool = False) -> None:
+    def put(self, decoder: Decoder) -> None:
         with self._lock:
-            self._waiting[decoder] = unfinished and decoder.past_key >= _opening(decoder.video)
+            self._waiting[decoder] = decoder.past_key >= _opening_cost(decoder.video)
             self._of_video.setdefault(decoder.video, []).append(decoder)
             self._size += _cost(decoder.video)
             while self._size > _MEMORY and len(self._waiting) > 2:

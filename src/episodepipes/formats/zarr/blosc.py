@@ -6,6 +6,7 @@ The wanted blocks are given a header of their own, and so become a smaller chunk
 """
 
 import struct
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
@@ -17,31 +18,32 @@ _NOT_COMPRESSED = 2
 _FIRST_READ = 2**16
 
 
-def part(read: Callable[[int, int], Any], stored: int, decoded: int, start: int, stop: int) -> Any:
-    """Bytes `start` to `stop` of the `decoded` that a chunk of `stored` bytes holds."""
-    head = read(0, min(stored, _FIRST_READ))
+def part(read: Callable[[int, int], Any], stored: range, decoded: int, wanted: range) -> Any:
+    """The `wanted` bytes of the `decoded` that a chunk holds, which is `stored` at those bytes of what is `read`."""
+    origin, length = stored.start, len(stored)
+    head = memoryview(read(origin, origin + min(length, _FIRST_READ)))
 
     def between(begin: int, end: int) -> Any:
-        if not 0 <= begin <= end <= stored:
+        if not 0 <= begin <= end <= length:
             raise DataError("it is damaged")
-        return head[begin:end] if end <= len(head) else read(begin, end)
+        return head[begin:end] if end <= len(head) else read(origin + begin, origin + end)
 
-    versions, flags, width, size, block, length = _HEADER.unpack(between(0, _HEADER.size))
-    if (size, length) != (decoded, stored) or not 0 < block <= size:
+    versions, flags, width, size, block, claimed = _HEADER.unpack(between(0, _HEADER.size))
+    if size != decoded or claimed != length or not 0 < block <= size:
         raise DataError("it is damaged (its size is not the one in its header)")
     if flags & _NOT_COMPRESSED:
-        return between(_HEADER.size + start, _HEADER.size + stop)
-    count, after = -(-size // block), -(-stop // block)
-    first = min(start // block, size // block - 1)  # a chunk must have one whole block
+        return between(_HEADER.size + wanted.start, _HEADER.size + wanted.stop)
+    count, after = -(-size // block), -(-wanted.stop // block)
+    first = min(wanted.start // block, size // block - 1)  # a chunk must have one whole block
     places = struct.unpack(f"<{count}I", between(_HEADER.size, _HEADER.size + 4 * count))
-    wanted = places[first:after]
-    begin, last = min(wanted), max(wanted)
-    body = between(begin, min((place for place in places if place > last), default=stored))
-    before = _HEADER.size + 4 * len(wanted)
+    chosen, bounds = places[first:after], [*sorted(places), length]
+    begin = min(chosen)
+    body = between(begin, bounds[bisect_right(bounds, max(chosen), hi=count)])
+    before = _HEADER.size + 4 * len(chosen)
     header = _HEADER.pack(versions, flags, width, min(after * block, size) - first * block, block, before + len(body))
-    starts = struct.pack(f"<{len(wanted)}I", *(before + place - begin for place in wanted))
+    starts = struct.pack(f"<{len(chosen)}I", *[before + place - begin for place in chosen])
     try:
         data = numcodecs.blosc.decompress(b"".join([header, starts, body]))
     except RuntimeError as error:
         raise DataError(f"it is damaged ({error})") from error
-    return memoryview(data)[start - first * block : stop - first * block]
+    return memoryview(data)[wanted.start - first * block : wanted.stop - first * block]

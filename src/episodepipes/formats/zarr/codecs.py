@@ -46,7 +46,7 @@ def _zstd(data: Any, most: int) -> Any:
     return memoryview(found).cast("B")
 
 
-def _streamed(make: Callable[[], Any], data: Any, most: int) -> Any:
+def _decompress_stream(make: Callable[[], Any], data: Any, most: int) -> Any:
     found = (stream := make()).decompress(data, most + 1)
     _check_size(len(found), most)
     if not stream.eof:
@@ -81,10 +81,10 @@ _BYTES: dict[str, Callable[[Any, int], Any]] = {
     "blosc": _blosc,
     "zstd": _zstd,
     "lz4": _lz4,
-    "zlib": partial(_streamed, zlib.decompressobj),
-    "gzip": partial(_streamed, partial(zlib.decompressobj, 31)),
-    "bz2": partial(_streamed, bz2.BZ2Decompressor),
-    "lzma": partial(_streamed, partial(lzma.LZMADecompressor, memlimit=2**30)),
+    "zlib": partial(_decompress_stream, zlib.decompressobj),
+    "gzip": partial(_decompress_stream, partial(zlib.decompressobj, 31)),
+    "bz2": partial(_decompress_stream, bz2.BZ2Decompressor),
+    "lzma": partial(_decompress_stream, partial(lzma.LZMADecompressor, memlimit=2**30)),
     "crc32c": _crc32c,
 }
 _FILTERS = ("adler32", "astype", "crc32", "delta", "fixedscaleoffset", "fletcher32", "packbits", "quantize", "shuffle")
@@ -131,7 +131,7 @@ class ChunkDecoder:
     def _undo_codec(self, codec: CodecConfig, data: Any) -> Any:
         if codec.name == "lzma" and codec.options.get("format") == lzma.FORMAT_RAW:  # which has no header
             raw = partial(lzma.LZMADecompressor, lzma.FORMAT_RAW, filters=codec.options["filters"])
-            return _streamed(raw, data, self._most)
+            return _decompress_stream(raw, data, self._most)
         if codec.name == "crc32c" and codec.options.get("location") == "start":
             return _crc32c(b"".join([data[4:], data[:4]]), self._most)
         if codec.name in _BYTES:

@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import product
+from functools import partial
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
 from episodepipes.formats.common.errors import check_claim, naming
-from episodepipes.formats.common.stored import READ_WHOLE, bytes_of, runs
+from episodepipes.formats.common.stored import READ_WHOLE, bytes_of
 from episodepipes.formats.zarr import blosc
 from episodepipes.formats.zarr.metadata import ChunkIndex, Described
 from episodepipes.formats.zarr.stores import ZarrStore
@@ -55,7 +56,7 @@ class ZarrArray:
             check_claim(math.prod(self.described.shape) * self.described.dtype.itemsize, self.max_bytes)
         return _WholeZarr(self)
 
-    def lacking(self) -> int:
+    def count_lacking(self) -> int:
         """How many of its files are not there."""
         return sum(self._name(place) not in self.store.names for place in product(*map(range, self.described.grid)))
 
@@ -69,11 +70,11 @@ class ZarrArray:
 
     def _locate_or_refuse(self, place: ChunkIndex, session: Session) -> tuple[str, int, int | None] | None:
         """Locate a chunk that is being read. None stands for the fill value."""
-        if (located := self._located(place, session)) is None and self.refusal is not None:
+        if (located := self._locate(place, session)) is None and self.refusal is not None:
             raise DataError(self.refusal)
         return located
 
-    def _located(self, place: ChunkIndex, session: Session) -> tuple[str, int, int | None] | None:
+    def _locate(self, place: ChunkIndex, session: Session) -> tuple[str, int, int | None] | None:
         """A chunk's file and its bytes in that, if it is stored."""
         shards = self.described.shards
         outer = tuple(at // count for at, count in zip(place, shards.chunks, strict=True)) if shards else place
@@ -93,7 +94,7 @@ class ZarrArray:
     def byte_ranges(self, first: ChunkIndex) -> ByteRanges:
         def ranges() -> ByteRanges:
             with Session.current() as session:
-                located = [found for place in self.beside(first) if (found := self._located(place, session))]
+                located = [found for place in self.beside(first) if (found := self._locate(place, session))]
             store = self.store
             return [
                 one for name, start, stop in located for one in store.byte_ranges(name, start, stop or store.size(name))
@@ -101,34 +102,40 @@ class ZarrArray:
 
         return [ranges] if self.described.shards else ranges()
 
-    def _naming(self, place: ChunkIndex) -> AbstractContextManager[None]:
+    def _name_in_errors(self, place: ChunkIndex) -> AbstractContextManager[None]:
         return naming(f'{self.store}: "{self.path}", chunk {list(place)}')
 
     def chunk(self, place: ChunkIndex, session: Session) -> Array:
         """Without what hangs over the array's edges."""
         shape, chunk = self.described.shape, self.described.chunk
         sizes = [min(part, size - at * part) for at, part, size in zip(place, chunk, shape, strict=True)]
-        with self._naming(place):
+        with self._name_in_errors(place):
             if (located := self._locate_or_refuse(place, session)) is None:
                 return np.full(sizes, self.described.fill, self.described.dtype)
             return _box(self.described.decoder(self.store.read(*located)), [0] * len(sizes), sizes)
 
-    def fill_rows(self, number: int, first: int, out: Array, session: Session) -> None:
-        """From row `first` of a Blosc chunk of whole steps."""
-        place, step = (number, *[0] * (out.ndim - 1)), out[:1].nbytes
-        with self._naming(place):
-            if (located := self._locate_or_refuse(place, session)) is None:
-                out[...] = self.described.fill
-                return
-            name, start, stop = located
-            if self.described.shards is None:  # a whole shard is too much to read for one step
-                self.store.check(name)
-            size, decoded = (stop or self.store.size(name)) - start, step * self.described.chunk[0]
-
-            def read(begin: int, end: int) -> Any:
-                return self.store.read(name, start + begin, start + end)
-
-            bytes_of(out)[:] = blosc.part(read, size, decoded, first * step, first * step + out.nbytes)
+    def fill_rows(self, rows: Ints, out: Array, session: Session) -> None:
+        """Decode only these rows, from Blosc chunks of whole steps."""
+        store, step, target = self.store, out[0].nbytes, bytes_of(out)
+        length, rest = self.described.chunk[0], (0,) * (out.ndim - 1)
+        cuts = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % length == 0)) + 1
+        for begin, end in pairwise([0, *cuts.tolist(), len(rows)]):
+            number, first = divmod(rows.item(begin), length)
+            try:
+                if (located := self._locate_or_refuse((number, *rest), session)) is None:
+                    out[begin:end] = self.described.fill
+                    continue
+                name, start, stop = located
+                if self.described.shards is None:  # a whole shard is too much to read for one step
+                    store.check(name)
+                stored, wanted = (
+                    range(start, stop or store.size(name)),
+                    range(first * step, (first + end - begin) * step),
+                )
+                target[begin * step : end * step] = blosc.part(partial(store.read, name), stored, length * step, wanted)
+            except DataError:
+                with self._name_in_errors((number, *rest)):
+                    raise
 
     def fill(self, first: ChunkIndex, out: Array, session: Session) -> None:
         """`out` is the part of the array that the chunks `beside` cover."""
@@ -145,7 +152,7 @@ def _box(array: Array, corner: Sequence[int], sizes: Sequence[int]) -> Array:
 
 
 class _ChunkRows(EncodedColumn):
-    cheap_below = READ_WHOLE
+    cheap_below, returns_new = READ_WHOLE, True
 
     def __init__(self, array: ZarrArray) -> None:
         shape, chunk, dtype = array.described.shape, array.described.chunk, array.described.dtype
@@ -176,12 +183,7 @@ class _ChunkFrames(_ChunkRows):
         self.unit = "step"
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        size = self._array.described.chunk[0]
-        for first, run in runs(rows, out):
-            while len(run):
-                number, row = divmod(first, size)
-                self._array.fill_rows(number, row, run[: size - row], session)
-                first, run = first + size - row, run[size - row :]
+        self._array.fill_rows(rows, out, session)
 
 
 class _WholeZarr(EncodedColumn, WholeArray):

@@ -151,7 +151,7 @@ class Zarr(NamedArrays):
 
     def _report(self, store: "_StoreContents", arrays: Sequence[Stored]) -> None:
         chunked = [array for array in arrays if isinstance(array, ZarrArray) and self.missing == "warn"]
-        if lacking := [f'{count} of "{array.path}"' for array in chunked if (count := array.lacking())]:
+        if lacking := [f'{count} of "{array.path}"' for array in chunked if (count := array.count_lacking())]:
             warnings.warn(
                 f"{store.url}: some chunks are not there ({', '.join(lacking[:8])}), and read as the fill value.",
                 DataWarning,
