@@ -17,6 +17,7 @@ from episodepipes.tensors.autocast import without_autocast
 from episodepipes.tensors.values import is_tensor
 
 _OF_COLOURS = {"color_jitter", "ColorJitter", "RandomPhotometricDistort", "RandAugment", "AutoAugment", "AugMix"}
+_OVERSHOOT = 0.25  # beyond black and white, which a bicubic resize of floats can give
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
             raise TypeError("augment takes a transform, and then a list of keys.")
         from episodepipes.tensors.augmenting import augment_rows  # which imports torch
 
-        self._augment_rows = augment_rows
+        self._augment_rows, self._in_range = augment_rows, set[str]()
 
     def apply(self, item: dict[str, Any], context: Context) -> dict[str, Any]:
         with without_autocast():
@@ -69,6 +70,8 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
                 f'"{key}" is depth, which a change of colours would spoil. Leave it out of this augment, or, if it is '
                 f'a picture, add ep.declare("{key}", kind="picture").'
             )
+        if pictures.is_floating_point() and key not in self._in_range and _changes_colours(self.transform):
+            self._check_range(key, origin.pixels or (float(pictures.min()), float(pictures.max())))
         channels = self.channels or origin.channels or infer_channels(pictures.shape, origin.step_axes)
         if channels is None:
             raise ValueError(
@@ -78,6 +81,16 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
         row_axis, axis = int(self.time_first), channel_axis(pictures.shape, channels)
         seeds = Site.of(context).draw_row_seeds(pictures.shape[row_axis]).tolist()
         return copy_note(self._augment_rows(self.transform, pictures, seeds, row_axis, axis), pictures)
+
+    def _check_range(self, key: str, ends: tuple[float, float]) -> None:
+        """A key is looked at until it has shown some light, and no longer, since looking waits for a GPU."""
+        if min(ends) < -_OVERSHOOT or max(ends) > 1 + _OVERSHOOT:
+            raise ValueError(
+                f'"{key}" has floats from {ends[0]:.3g} to {ends[1]:.3g}, which a change of colours would clip to 0 '
+                "and 1. Augment bytes or floats from 0 to 1, and put normalize after it."
+            )
+        if max(ends) > 0:
+            self._in_range.add(key)
 
 
 def _changes_colours(transform: object) -> bool:

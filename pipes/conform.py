@@ -17,7 +17,7 @@ from episodepipes.core.episode import Episode
 from episodepipes.core.inference import channel_axis, infer
 from episodepipes.core.renaming import add_columns
 from episodepipes.core.schema import Meaning
-from episodepipes.formats.lerobot.columns import Absent
+from episodepipes.formats.lerobot.columns import is_absent
 from episodepipes.tensors.resizing import resize_pictures
 
 
@@ -44,6 +44,8 @@ class conform(EpisodeMap):
     fit: Literal["stretch", "pad"] = "stretch"
     dtypes: Mapping[str, DTypeLike] = field(default_factory=dict)
 
+    stepwise = True
+
     def __post_init__(self) -> None:
         one_of(("stretch", "pad"), fit=self.fit)
         if unknown := {*self.optional, *self.dtypes} - self.shapes.keys():
@@ -58,7 +60,7 @@ class conform(EpisodeMap):
             if (mask := f"{key}_mask") in episode:
                 raise DataError(f'{episode.location}: has "{mask}" already; rename() it first.')
             target = self._find_target(key, episode.schema[key])
-            if key in self.optional and (key not in episode or isinstance(episode[key], Absent)):
+            if key in self.optional and (key not in episode or is_absent(episode[key])):
                 columns[key], columns[mask] = _zeros(len(episode), target.layout), _zeros(len(episode), target.mask)
             else:
                 columns[key], columns[mask] = _fit_column(episode[key], target, f'{episode.location}: "{key}"')
@@ -100,6 +102,8 @@ class _WantedForm:
 
 def _upright(shape: tuple[int, ...], channels: str | None = None) -> tuple[int, ...]:
     """A picture's channels, height and width."""
+    if len(shape) == 2:
+        return (1, *shape)
     return (shape[2], *shape[:2]) if channel_axis(shape, channels) == -1 else shape
 
 
@@ -116,7 +120,7 @@ def _find_place(target: _WantedForm, label: str, layout: Layout) -> tuple[slice,
     """Where a step of this layout goes. Raises if the target cannot hold it."""
     (own, dtype), (wanted, wanted_dtype) = layout, target.layout
     if target.is_image:
-        fits = len(own) == 3 and _upright(own, target.channels)[0] == _upright(wanted)[0]
+        fits = len(own) in (2, 3) and _upright(own, target.channels)[0] == _upright(wanted)[0]
     else:
         fits = not own or (len(own) == len(wanted) and all(map(int.__le__, own, wanted)))
     if not fits or not np.can_cast(dtype, wanted_dtype, "same_kind" if wanted_dtype.kind == "f" else "safe"):
@@ -133,7 +137,9 @@ def _fit_steps(target: _WantedForm, label: str, values: Array) -> Array:
         padded = np.zeros((len(values), *shape), dtype)
         padded[:, *place] = values.reshape(padded[:, *place].shape)
         return padded
-    pictures = np.moveaxis(values, channel_axis(values.shape, target.channels), 1)
+    pictures = (
+        values[:, None] if values.ndim == 3 else np.moveaxis(values, channel_axis(values.shape, target.channels), 1)
+    )
     height, width = (side.stop - side.start for side in place)
     if pictures.shape[2:] != (height, width):
         pictures = resize_pictures(pictures, int(height), int(width))

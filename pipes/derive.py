@@ -8,7 +8,9 @@ from typing import Any
 from episodepipes.base.errors import functions
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.episode import Episode, missing_key
-from episodepipes.core.renaming import add_columns
+from episodepipes.core.inference import next_keys
+from episodepipes.core.renaming import add_columns, forget_keys
+from episodepipes.core.schema import Meaning, Schema
 from episodepipes.reading.derived import derived_column
 
 
@@ -50,4 +52,12 @@ class derive(EpisodeMap):
         column = derived_column(episode, self.key, self.function, inputs, token=self._token, whole=not self.per_step)
         meta = {key: value for key, value in episode.meta_columns.items() if key != self.key}
         columns = add_columns(episode.columns, {self.key: column})
-        return replace(episode, columns=columns, meta_columns=meta, schema=episode.schema.forget(self.key))
+        return replace(episode, columns=columns, meta_columns=meta, schema=self._describe(episode, inputs))
+
+    def _describe(self, episode: Episode, inputs: Sequence[str]) -> Schema:
+        """A function of keys whose next values are recorded has next values too, which zeros must not pass for."""
+        schema, pairs = forget_keys(episode.schema, [self.key]), next_keys(episode.schema, episode.keys())
+        per_step = [name for name in inputs if name in episode]
+        if per_step and all(name in pairs for name in per_step):
+            return schema.amend({self.key: Meaning(following="")})
+        return schema

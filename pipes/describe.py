@@ -10,7 +10,7 @@ from episodepipes.base.errors import DataError, Lines
 from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.core.episode import Episode, rate_of
 from episodepipes.core.schema import Meaning, Schema
-from episodepipes.formats.lerobot.columns import Absent
+from episodepipes.formats.lerobot.columns import is_absent
 from episodepipes.statistics.saved import Stats, parse_foreign_stats
 
 
@@ -68,8 +68,8 @@ def describe(episodes: Pipe[Episode]) -> Description:
             raise TypeError(f"describe takes a pipe of episodes, not of {type(episode).__name__}.")
         if first is None and len(episode):
             first, holders = episode, dict.fromkeys(episode, episode)
-            absent = [key for key in episode if isinstance(episode[key], Absent)]
-        for key in [key for key in absent if key in episode and not isinstance(episode[key], Absent)]:
+            absent = [key for key in episode if is_absent(episode[key])]
+        for key in [key for key in absent if key in episode and not is_absent(episode[key])]:
             holders[key] = episode
             absent.remove(key)
         lengths.append(len(episode))
@@ -82,7 +82,7 @@ def describe(episodes: Pipe[Episode]) -> Description:
         raise DataError("No step reached describe: the stages before it left none.")
     keys, schema = {}, {}
     for key, found in holders.items():
-        if not isinstance(column := found[key], Absent):
+        if not is_absent(column := found[key]):
             schema[key] = meaning = found.meaning(key)
             keys[key] = KeyDescription(column.step_shape, column.dtype, list(meaning.names) if meaning.names else None)
     cameras = [key for key, meaning in schema.items() if meaning.is_image]
@@ -96,4 +96,5 @@ def _load_stored_stats(schema: Schema, keys: Iterable[str]) -> Stats | None:
         return None
     stored = parse_foreign_stats(schema.statistics()) if callable(schema.statistics) else Stats.load(schema.statistics)
     names = {key: schema[key].stored_as or key for key in keys}
-    return Stats({key: stored[name] for key, name in names.items() if name in list(stored)})
+    found = {key: stored[name] for key, name in names.items() if name in list(stored)}
+    return Stats({key: summary._replace(names=schema[key].names) for key, summary in found.items()})

@@ -25,7 +25,7 @@ class n_step(TableStage):
       order, DIAMOND, Minari), and 1 where they came with its observation (Dreamer, GenRL, DrQ-v2).
     - `terminal` names the flags of termination, or is None if every end is a time limit. `truncated` names those of
       time limits. A flag before the last row cuts the episode there, so no return, stack or offset crosses it.
-    - `observation` names the keys that have a final row, if the data has one.
+    - `observation` names the keys that have a final row, or their next values in a key such as "next_observations".
     - `name` replaces "n_step" in the new keys.
 
     >>> import episodepipes as ep

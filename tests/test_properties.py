@@ -21,10 +21,11 @@ def starts_of(steps, length, stride, pad, least, drop_last):
     return sorted({*range(first, last + 1, stride), *([] if pad or drop_last else [last])})
 
 
-def row_of(number, steps, start, length, offsets, edge):
-    """The values and the mask of one window, as [T][O] lists."""
+def row_of(stored, start, length, offsets, edge):
+    """The values and the mask of one window over these values, as [T][O] lists."""
+    steps = len(stored)
     cells = [[(t + o, 0 <= t < steps and 0 <= t + o < steps) for o in offsets] for t in range(start, start + length)]
-    values = [[1000 * number + min(max(t, 0), steps - 1) if real or edge else 0 for t, real in at] for at in cells]
+    values = [[stored[min(max(t, 0), steps - 1)] if real or edge else 0 for t, real in at] for at in cells]
     return values, [[real for _, real in at] for at in cells]
 
 
@@ -33,6 +34,37 @@ class Backwards(ep.Reorder):
 
     def order(self, size, context):
         return range(size)[::-1]
+
+
+class ShortestFirst(ep.TableStage):
+    def transform(self, table):
+        return table.take(table.lengths.argsort(kind="stable"))
+
+
+class FirstTwice(ep.Reorder):
+    constant = True
+
+    def order(self, size, context):
+        return [*range(size), 0]
+
+
+def edited(rng, pipe, model):
+    """One more stage on episodes. The model has each one's number, its first step and its values."""
+    kind = rng.choice(["declare", "mask", "table", "reorder", "repeat"])
+    if kind == "declare":
+        return pipe | ep.declare("x", unit="m", fps=10), model
+    if kind == "table":
+        return pipe | ShortestFirst(), sorted(model, key=lambda episode: len(episode[2]))
+    if kind == "reorder":
+        return pipe | FirstTwice(), [*model, model[0]]
+    if kind == "repeat":
+        return pipe | ep.repeat(2), model * 2
+    gap = rng.randrange(5)
+    masked = [
+        (number, first + (gap == 0), [value for t, value in enumerate(values) if t % 5 != gap])
+        for number, first, values in model
+    ]
+    return pipe | ep.map(lambda episode: episode[np.arange(len(episode)) % 5 != gap]), masked
 
 
 def reordered(rng, pipe, model):
@@ -63,16 +95,18 @@ def reordered(rng, pipe, model):
 def test_a_random_chain_gives_what_the_model_does(seed, tmp_path):
     rng = random.Random(seed)
     length, stride, pad = rng.randint(1, 6), rng.randint(1, 4), rng.choice([None, "start", "end", "both"])
-    least, lengths = rng.randint(1, length), [rng.randint(0, 14) for _ in range(rng.randint(0, 5))] + [9]
+    least, lengths = rng.randint(1, length), [rng.randint(0, 14) for _ in range(rng.randint(0, 5))] + [14]
     rng.shuffle(lengths)
     files = write_npz(tmp_path, *lengths, save=rng.choice([np.savez, np.savez_compressed]))
     drop_last = pad is None and seed % 3 == 0
-    episodes = files | ep.read_npz() | ep.declare("x", unit="m", fps=10) if seed % 2 else files | ep.read_npz()
+    episodes = files | ep.read_npz()
+    listed = [(n, 0, [1000 * n + t for t in range(steps)]) for n, steps in enumerate(lengths)]
+    for _ in range(rng.randint(0, 3)):
+        episodes, listed = edited(rng, episodes, listed)
+    stored = {n: (first, values) for n, first, values in listed}
     pipe = episodes | ep.segment(length, stride, pad=pad, min_steps=least, drop_last=drop_last)
     model = [
-        (n, start)
-        for n, steps in enumerate(lengths)
-        for start in starts_of(steps, length, stride, pad, least, drop_last)
+        (n, start) for n, _, values in listed for start in starts_of(len(values), length, stride, pad, least, drop_last)
     ]
     for _ in range(rng.randint(0, 4)):
         pipe, model = reordered(rng, pipe, model)
@@ -100,7 +134,8 @@ def test_a_random_chain_gives_what_the_model_does(seed, tmp_path):
                 if window is None:
                     assert place == [-1, -1] and not np.any(contents)
                 else:
-                    expected = row_of(window[0], lengths[window[0]], window[1], length, offsets, edge)
-                    assert (tuple(place), tuple(contents)) == (window, expected)
+                    (number, start), (first, values) = window, stored[window[0]]
+                    assert place == [number, first + start]
+                    assert tuple(contents) == row_of(values, start, length, offsets, edge)
         (state,) = states
         model = model[count * size * world :]

@@ -74,6 +74,9 @@ def test_a_camera_with_no_files_is_an_error_only_when_asked_for(tmp_path):
     for asking in (steps | ep.collate(["wrist"]), read(tmp_path, keys=["wrist"])):
         with pytest.raises(ep.DataError, match=r'"wrist" has no file for episode 0.*keys='):
             asking.peek()
+    trimmed = read(tmp_path) | ep.map(lambda episode: episode[1:]) | ep.subsample(2, offset=0)
+    assert ep.describe(trimmed).cameras == ep.describe(read(tmp_path)).cameras
+    assert not (trimmed | ep.conform({"wrist": (8, 8, 3)}, optional=["wrist"])).peek()["wrist_mask"][:].any()
 
 
 def test_an_episode_with_no_files_is_an_error_only_when_asked_for(tmp_path):

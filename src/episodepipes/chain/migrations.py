@@ -93,8 +93,8 @@ def _stage_of_era(stage: Operation, era: int) -> Operation:
 class _FirstMix(Mix):
     """Measured another pass than it gave first, and rounded tiny weights alike in every epoch."""
 
-    def measure(self, link: Link, place: Place) -> int | None:
-        return replace(place, link=link).open().size if link.traits.sized else None
+    def open_first_pass(self, link: Link, place: Place) -> View | None:
+        return replace(place, link=link).open() if link.traits.sized else None
 
     def draw_phases(self, shares: object, place: Place) -> None:
         return None

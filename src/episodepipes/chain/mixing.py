@@ -89,7 +89,8 @@ class Mix(Junction):
         own = [
             replace(place, pass_=inner_pass(place.pass_, number + 1), rows=rows) for number in range(len(self.branches))
         ]
-        sizes = [self.measure(link, at) for link, at in zip(self.branches, own, strict=True)]
+        firsts = [self.open_first_pass(link, at) for link, at in zip(self.branches, own, strict=True)]
+        sizes = [first.size if first else None for first in firsts]
         if 0 in sizes:
             raise DataError(f"Pipe {sizes.index(0)} of mix is empty.")
         views = [replace(at, link=link).open() for link, at in zip(again, own, strict=True)]
@@ -138,11 +139,16 @@ class Mix(Junction):
         arguments = {"shares": rounded, "until": self.until, "per": self.per, "seed": self.seed}
         mark = mark_of("mix", arguments, rounded_anew=phases is not None)
         whole = replace(NOTHING, order=tuple(marks), rank=first.rank, world_size=first.world_size, close=close)
-        return replace(whole, table=table).renumbered(mark, get, total).resumed(start)
+        mixed = replace(whole, table=table).renumbered(mark, get, total)
+        if place.gathered and total is not None and all(link.traits.fixed for link in self.branches):
+            tables = [first.episodes for first in firsts if first and first.episodes]
+            if len(tables) == len(firsts):
+                mixed = mixed.with_episodes(_mix_tables(tables, *schedule.at(np.arange(total), total)))
+        return mixed.resumed(start)
 
-    def measure(self, link: Link, place: Place) -> int | None:
-        """The size of the pass that a branch gives first."""
-        return replace(place, link=link, pass_=inner_pass(place.pass_, 0)).open().size if link.traits.sized else None
+    def open_first_pass(self, link: Link, place: Place) -> View | None:
+        """The pass that a branch gives first, if that has a size."""
+        return replace(place, link=link, pass_=inner_pass(place.pass_, 0)).open() if link.traits.sized else None
 
     def draw_phases(self, shares: Sequence[Fraction], place: Place) -> list[Fraction] | None:
         """For an endless mix with a pipe that earns less than an item a round, which rounding alike would starve.
@@ -154,6 +160,13 @@ class Mix(Junction):
             return None
         starts = draw(replace(place, epoch=0).key ^ 1, np.arange(len(shares))).tolist()
         return [Fraction((start + place.epoch * GOLDEN) % 2**64, 2**64) for start in starts]
+
+
+def _mix_tables(tables: list[EpisodeTable], owners: Ints, places: Ints) -> EpisodeTable:
+    """The episodes at these places of these tables, each of which starts again when it runs out."""
+    sizes = np.array(list(map(len, tables)))
+    joined = EpisodeTable.concatenate([table.relabel(source=number) for number, table in enumerate(tables)])
+    return joined.take((sizes.cumsum() - sizes)[owners] + places % sizes[owners])
 
 
 def _join_tables(tables: list[Any], place: Place) -> EpisodeTable | None:

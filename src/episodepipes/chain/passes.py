@@ -68,7 +68,10 @@ class Repeat(Operation):
         if whole.size == 0 and self.count is None:
             raise DataError(_EMPTY)
         passes = _Passes(whole, open_pass, start, self.count, keep=1 if incoming.forward_only else 16)
-        return replace(passes.view(), order=(*whole.order, mark))
+        view = replace(passes.view(), order=(*whole.order, mark))
+        if place.gathered and incoming.fixed and view.size and whole.episodes:
+            return view.with_episodes(whole.episodes.take(np.arange(start, start + view.size) % len(whole.episodes)))
+        return view
 
 
 class _Passes:

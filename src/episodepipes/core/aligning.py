@@ -1,8 +1,9 @@
-"""Putting the named elements of several datasets' keys in one order."""
+"""Taking the keys of several datasets together: in one order, without conflict, and under one schema."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import next_keys
 from episodepipes.core.renaming import add_columns
-from episodepipes.core.schema import UNKNOWN, Meaning, Schema, find_conflict
+from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema, find_conflict, find_doubtful_order
 
 
 class Aligner:
@@ -22,7 +23,7 @@ class Aligner:
         self.models: dict[str, list[Meaning]] = {}
         for schema in schemas:
             for key, meaning in schema.meanings.items():
-                if meaning.names or meaning.unit:
+                if _may_conflict(meaning):
                     self.models.setdefault(key, []).append(meaning)
 
     def __call__(self, episode: Episode) -> Episode:
@@ -32,10 +33,17 @@ class Aligner:
         return episode
 
 
+def _may_conflict(meaning: Meaning) -> bool:
+    return bool(meaning.names or meaning.former_names or meaning.unit)
+
+
 def _align_key(episode: Episode, key: str, models: Sequence[Meaning]) -> Episode:
     own = episode.schema[key]
-    conflicts = [find_conflict(key, replace(own, names=None), model) for model in models if model.unit][:1]
-    if conflict := next(filter(None, [*conflicts, *(_find_misplaced(key, own, model) for model in models)]), None):
+    unnamed = replace(own, names=None, former_names=None)
+    conflicts = [find_conflict(key, unnamed, model) for model in models if model.unit][:1]
+    for model in models:
+        conflicts += [_find_misplaced(key, own, model), find_doubtful_order(key, own, model)]
+    if conflict := next(filter(None, conflicts), None):
         raise DataError(f"{episode.location}: {conflict}")
     names = sorted(own.names or ())
     model = next((one for one in models if one.names and sorted(one.names) == names), own)
@@ -90,10 +98,60 @@ class ConflictCheck:
         if schema in self._passed:
             return
         for key in keys:
-            if (meaning := schema[key]).names or meaning.unit:
+            if _may_conflict(meaning := schema[key]):
                 met = self._met.setdefault(key, {})
                 for other, elsewhere in list(met.items()):
                     if conflict := find_conflict(key, meaning, other):
                         raise DataError(f"{location}, unlike {elsewhere}: {conflict}")
-                met.setdefault(replace(UNKNOWN, names=meaning.names, unit=meaning.unit, scale=meaning.scale), location)
+                met.setdefault(replace(meaning, texts=None, details=None), location)
         self._passed.add(schema)
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The schema of steps from many episodes, once `concat` or a buffer has put them in the same columns."""
+
+    schema: Schema = NO_SCHEMA
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """For each key that has come, how many of a step's elements `conform` had found real, or else 0."""
+
+    @staticmethod
+    def of_plain(plain: Mapping[str, Mapping[str, Any]]) -> "Pooled":
+        meanings = {key: Meaning(**one["meaning"]) for key, one in plain.items()}
+        return Pooled(Schema(meanings), {key: int(one["size"]) for key, one in plain.items()})
+
+    def as_plain(self) -> dict[str, Any]:
+        """The pool as plain data, for a buffer's state."""
+        plain = {}
+        for key, size in self.sizes.items():
+            meaning = replace(self.schema[key], details=None)
+            scale = {"scale": meaning.scale.as_plain()} if meaning.scale else {}
+            plain[key] = {"meaning": meaning.known() | scale, "size": size}
+        return plain
+
+    def add(self, episode: Episode) -> "Pooled":
+        """The pool with an episode's steps too. A conflict is an error."""
+        meanings, sizes = {}, dict(self.sizes)
+        for key in episode:
+            own, pooled = episode.schema[key], self.schema[key]
+            size = int(episode[own.mask][0].sum()) if own.mask and own.mask in episode else 0
+            if conflict := find_conflict(key, own, pooled):
+                raise DataError(f"{episode.location}, unlike the episodes before it: {conflict}")
+            meanings[key] = _pool_meanings(pooled, own, sizes[key] == size) if key in sizes else own
+            sizes.setdefault(key, size)
+        return Pooled(self.schema.declare(meanings), sizes)
+
+
+def _pool_meanings(one: Meaning, other: Meaning, padded_alike: bool) -> Meaning:
+    """What either declares, but for that on which they differ."""
+    if one == other and padded_alike:
+        return one
+    first, second = one.known(), other.known()
+    differing = {name for name in ("names", "texts", "pixels") if first.get(name) and second.get(name)}
+    differing = {name for name in differing if first[name] != second[name]}
+    if one.scale != other.scale:
+        differing.add("scale")
+    pooled = {name: value for name, value in (second | first).items() if name not in differing}
+    if differing & {"names", "scale"} or not padded_alike:
+        pooled["mixed"] = True
+    return Meaning(**pooled)

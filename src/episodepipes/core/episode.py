@@ -262,8 +262,8 @@ def rate_of(episode: Episode) -> float:
     rate = np.asarray(episode.meta.get("fps", 0))
     if rate.size != 1 or rate.dtype.kind not in "iuf" or not 0 < rate < np.inf:
         raise DataError(
-            f'{episode.location}: has no rate, as a meta "fps". Keep that key in select(), or give the rate in '
-            "resample(fps, source=)."
+            f'{episode.location}: has no rate, as a meta "fps". Keep that key in select(), or add '
+            "ep.declare(fps=...), or give the rate in resample(fps, source=)."
         )
     return float(rate.item())
 

@@ -107,8 +107,10 @@ def _pair_next_keys(schema: Schema, keys: tuple[str, ...]) -> Mapping[str, str]:
         same_step = _infer_role(bare) in ("reward", "continues", *RAISED_FLAGS)  # as LeRobot's "next.done" is
         if bare != following and not same_step and schema[following].role in (None, "next"):
             for key in keys_named([bare], keys)[:1]:
-                stale = schema[key].stored_as == "" and schema[following].stored_as != ""  # only the key was replaced
-                pairs.setdefault(key, "" if stale else following)
+                replaced = schema[key].stored_as == ""
+                if replaced and schema[following].stored_as == "":  # as a function has changed both
+                    pairs[key] = pairs.get(key) or following
+                pairs.setdefault(key, "" if replaced else following)
     return {key: following if following in keys else "" for key, following in pairs.items()}
 
 

@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.core.aligning import ConflictCheck
+from episodepipes.core.aligning import Pooled
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import Column, Needs, fill_steps
+from episodepipes.core.column import Column, Needs, fill_steps, unique_token
 from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
@@ -56,14 +56,15 @@ def join_episodes(episodes: Sequence[Episode], shifted: Shifted) -> Episode:
     """Stored episodes as one, with "is_first" true where each began."""
     if not (episodes := [episode for episode in episodes if len(episode)]):
         raise DataError("No step reached concat: the stages before it left none.")
-    conflicts = ConflictCheck()
     for episode in episodes:
-        conflicts.check(episode.schema, episode, episode.location)
         if episode.keys() != episodes[0].keys():
             raise DataError(
                 f"{episode.location} has {quoted(episode)}, but {episodes[0].location} has "
                 f"{quoted(episodes[0])}; select() the keys that all have."
             )
+    pooled = Pooled(episodes[0].schema)
+    for episode in {(episode.schema, episode.source): episode for episode in episodes}.values():
+        pooled = pooled.add(episode)
     bounds = np.cumsum([0, *map(len, episodes)])
     places = [range(bounds[-1])]
     ages = Computed(places, partial(_count_ages, bounds), layout=INDEX)
@@ -74,7 +75,7 @@ def join_episodes(episodes: Sequence[Episode], shifted: Shifted) -> Episode:
         columns[name] = shift_column(EndToEnd(episodes, key, final_rows), walk, ages, offsets)
     stored = [columns["is_first"]] if "is_first" in columns else []
     columns["is_first"] = Computed([ages, *stored], _mark_firsts, token="firsts", layout=Layout((), np.dtype(bool)))
-    location, schema = f"{len(episodes)} joined episodes", shift_schema(episodes[0].schema, shifted)
+    location, schema = f"{len(episodes)} joined episodes", shift_schema(pooled.schema, shifted)
     return Episode("concat", int(bounds[-1]), columns, location=location, number=0, schema=schema)
 
 
@@ -99,7 +100,7 @@ class EndToEnd(Column):
         for episode, column in zip(episodes, self._columns, strict=True):
             if len(column) < len(episode) + final_rows:
                 raise DataError(f'{episode.location}: "{key}" has no final row, so its last step has no next value.')
-        self._episodes, self._name = episodes, key
+        self._episodes, self._name, self._key_ = episodes, key, unique_token()
         self._bounds = np.cumsum([0, *(len(episode) + final_rows for episode in episodes)])
         self._stable_ = all(episode[key]._stable_ for episode in episodes)
 

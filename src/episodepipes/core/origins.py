@@ -15,6 +15,8 @@ from episodepipes.core.schema import Kind
 
 T = TypeVar("T")
 NOTE = "episodepipes_origin"
+Form = Literal["stored", "relative", "flipped"]
+"""How a `Field` gives its key: as it is, less a state, or with its channels in reverse. Each has its own statistics."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,8 @@ class Origin:
     """The key whose next values `key` holds."""
     changed: bool = False
     """Whether the values are another quantity than the key's: relative to a state, or a user's function of it."""
+    form: Form | None = None
+    names: tuple[str, ...] | None = None
     step_axes: int | None = None
     stacked: int = 1
     """How many steps lie along the first axis of one."""

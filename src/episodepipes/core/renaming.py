@@ -1,12 +1,13 @@
 """Choosing, renaming and adding to an episode's keys, without making any column."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_key
-from episodepipes.core.inference import rename_in_schema
+from episodepipes.core.inference import infer, rename_in_schema
 from episodepipes.core.rows import base_of
+from episodepipes.core.schema import Meaning, Schema
 
 
 def find_keys(episode: Episode, name: str) -> list[str]:
@@ -37,10 +38,16 @@ def add_columns(columns: Mapping[str, Column], added: Mapping[str, Column]) -> M
     return LazyColumns(dict.fromkeys([*columns, *added]), lambda key: (added if key in added else columns)[key])
 
 
+def forget_keys(schema: Schema, keys: Iterable[str]) -> Schema:
+    """`Schema.forget`, which first declares the roles that only the keys' stored names show."""
+    roles = {key: Meaning(role=infer(key, schema[key]).role) for key in keys}
+    return schema.amend({key: role for key, role in roles.items() if schema[key].stored_as}).forget(*roles)
+
+
 def forget_replaced(before: Episode, after: Episode) -> Episode:
     """What a user's function made of an episode, with nothing declared of the columns that it replaced."""
     if after.schema is not before.schema or after.columns is before.columns or isinstance(after.columns, LazyColumns):
         return after
     kept = [key for key in after if key in before]
     replaced = [key for key in kept if base_of(after[key])[0] is not base_of(before[key])[0]]
-    return replace(after, schema=after.schema.forget(*replaced)) if replaced else after
+    return replace(after, schema=forget_keys(after.schema, replaced)) if replaced else after

@@ -13,6 +13,7 @@ from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, keys_under, missing_key
+from episodepipes.core.inference import next_keys
 from episodepipes.core.rows import base_of
 from episodepipes.core.slices import piece
 from episodepipes.core.table import EpisodeTable, cut_pieces
@@ -104,6 +105,12 @@ class ReturnRule:
         has_next = at_end and self._count_observed(episode) > len(episode)
         return (terminated | has_next) & (self.offset == 0)
 
+    def _has_next_keys(self, episode: Episode) -> bool:
+        """Whether other keys hold the next values of all that is observed, so that every row's outcome is known."""
+        pairs = next_keys(episode.schema, episode.keys())
+        keys = [key for name in self.observation for key in keys_under(name, episode.columns)]
+        return bool(keys) and self.offset == 0 and all(map(pairs.get, keys))
+
     def read_flags(self, episode: Episode, key: str | None, rows: Ints) -> Array:
         if key is None:
             return np.zeros(len(rows), bool)
@@ -119,10 +126,10 @@ class ReturnRule:
         ended = terminal[:-1] | self.read_flags(episode, self.truncated, rows[: len(episode)])[: len(rows) - 1]
         bounds = [0, *(np.flatnonzero(ended) + 1).tolist(), len(rows)]
         several = np.count_nonzero(np.diff(bounds) > 1) > 1  # a flag that stays on only cuts off single rows
-        cuts = []
+        cuts, has_next_keys = [], self._has_next_keys(episode)
         for start, stop in pairwise(bounds):
             terminated, at_end = stop > start and bool(terminal[stop - 1]), stop == len(rows)
-            complete = self.last_row_is_step(episode, terminated, at_end)
+            complete = has_next_keys or self.last_row_is_step(episode, terminated, at_end)
             length = stop - start if complete else max(stop - start - 1, 0)
             origin = episode.first_step + start if several else 0
             cuts.append(Cut(start, length, terminated, origin, keeps_next_row=at_end or not complete))

@@ -6,8 +6,10 @@ from functools import lru_cache
 from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from episodepipes.base.errors import one_of
+from episodepipes.base.names import digest
 from episodepipes.core.arrays import Array
 from episodepipes.storage.file import File
 
@@ -27,6 +29,15 @@ class Scale:
     centre: Array = field(compare=False)
     spread: Array = field(compare=False)
     token: str
+
+    @staticmethod
+    def of(centre: ArrayLike, spread: ArrayLike) -> "Scale":
+        terms = np.stack([centre, spread], dtype=np.float64)
+        return Scale(terms[0, ...], terms[1, ...], digest(terms.view(np.int64)))
+
+    def as_plain(self) -> dict[str, Any]:
+        """The scale as plain data, which `Meaning` takes in its place."""
+        return {"centre": self.centre.tolist(), "spread": self.spread.tolist()}
 
     def then(self, later: "Scale") -> "Scale":
         """The one scale that does both."""
@@ -56,8 +67,9 @@ class Meaning:
     - `following` names the key with this one's next values, and `mask` the key that is false on its padding. Either is
       empty if that key was dropped, or no longer matches.
     - `names` are those of a vector's elements, and `rotations` the places among them that make up rotations.
+      `former_names` are those from before a user's function replaced the key, and may or may not still hold.
     - `channels` says whether a picture has them "first" or "last", and `pixels` which floats are black and white.
-    - `scale` is what `normalize` did.
+    - `scale` is what `normalize` did. `mixed` says that steps which were scaled, padded or named unlike are together.
     - `stored_as` is the key's name in the dataset's own tables, if it was renamed, and empty if it was computed.
     - `details` holds what a reader leaves for the writer of its format.
     """
@@ -67,12 +79,14 @@ class Meaning:
     following: str | None = None
     mask: str | None = None
     names: Sequence[str] | None = None
+    former_names: Sequence[str] | None = None
     unit: str | None = None
     rotations: Sequence[int] | None = None
     channels: Literal["first", "last"] | None = None
     pixels: tuple[float, float] | None = None
     texts: Mapping[int, str] | None = field(default=None, hash=False)
     scale: Scale | None = None
+    mixed: bool | None = None
     stored_as: str | None = None
     details: Mapping[str, Any] | None = field(default=None, hash=False)
 
@@ -80,7 +94,9 @@ class Meaning:
         one_of((None, *get_args(Kind)), kind=self.kind)
         one_of((None, *get_args(Role)), role=self.role)
         one_of((None, "first", "last"), channels=self.channels)
-        for name in ("names", "rotations", "pixels"):
+        if isinstance(self.scale, dict):
+            object.__setattr__(self, "scale", Scale.of(**self.scale))
+        for name in ("names", "former_names", "rotations", "pixels"):
             if isinstance(value := getattr(self, name), str):
                 raise TypeError(f"{name} is a list, not {value!r}.")
             if value is not None:
@@ -114,7 +130,7 @@ class Meaning:
         return f"Meaning({', '.join(f'{name}={value!r}' for name, value in self.known().items())})"
 
 
-UNKNOWN, _COMPUTED = Meaning(), Meaning(stored_as="")
+UNKNOWN = Meaning()
 
 
 def find_conflict(key: str, meaning: Meaning, other: Meaning) -> str | None:
@@ -124,12 +140,28 @@ def find_conflict(key: str, meaning: Meaning, other: Meaning) -> str | None:
             f'"{key}" is in {meaning.unit}, and not in {other.unit}. Convert it with derive(), or, if the unit is '
             f'wrong, add ep.declare("{key}", unit="{other.unit}").'
         )
-    if meaning.names and other.names and meaning.names != other.names and set(meaning.names) == set(other.names):
+    if meaning.names and other.names and is_permuted(meaning.names, other.names):
         return (
             f'the elements of "{key}" are {list(meaning.names)}, and not {list(other.names)}. Put them in one order, '
             f'as merge() does; or, if the names are wrong, add ep.declare("{key}", names={list(other.names)}).'
         )
-    return None
+    return find_doubtful_order(key, meaning, other) or find_doubtful_order(key, other, meaning)
+
+
+def is_permuted(names: Sequence[str] | None, others: Sequence[str] | None) -> bool:
+    """Whether both list the same elements, in two orders."""
+    return bool(names and others and tuple(names) != tuple(others) and set(names) == set(others))
+
+
+def find_doubtful_order(key: str, meaning: Meaning, other: Meaning) -> str | None:
+    """Why a key that a function has replaced cannot be matched with another by place, and the cure; or None."""
+    former, names = meaning.former_names, other.names or other.former_names
+    if meaning.names or not (former and names and is_permuted(former, names)):
+        return None
+    return (
+        f'"{key}" had the elements {list(former)} before a function replaced it, and meets {list(names)}. If the '
+        f'function keeps their order, add ep.declare("{key}", names={list(former)}) after it.'
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,8 +202,8 @@ class Schema:
         return self.declare(other.meanings)
 
     def forget(self, *keys: str) -> "Schema":
-        """The schema in which nothing is declared of these keys, as after a user's function has replaced them."""
-        return self.declare(dict.fromkeys(keys, _COMPUTED))
+        """The schema after a user's function has replaced these keys. They keep their roles, and nothing else."""
+        return self.declare({key: _forget(self[key]) for key in keys})
 
     def rename(self, names: Mapping[str, str]) -> "Schema":
         """The schema of only the keys in `names`, under their new names."""
@@ -179,6 +211,12 @@ class Schema:
 
 
 NO_SCHEMA = Schema()
+
+
+@lru_cache(_SHARED)
+def _forget(old: Meaning) -> Meaning:
+    following = None if old.following is None else ""
+    return Meaning(role=old.role, following=following, former_names=old.names or old.former_names, stored_as="")
 
 
 @lru_cache(_SHARED)

@@ -13,7 +13,7 @@ from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.inference import channel_axis, infer
 from episodepipes.core.origins import Origin, origin_of
 from episodepipes.core.schema import Meaning
-from episodepipes.formats.lerobot.columns import Absent
+from episodepipes.formats.lerobot.columns import is_absent
 from episodepipes.tensors.values import is_tensor
 
 _MOST_CURVES = 6
@@ -71,7 +71,7 @@ def _find_meaning(origin: Origin, row: Array) -> Meaning:
 def sort_episode(episode: Episode, keys: Sequence[str] | None) -> Row:
     row = Row([f"{episode.id or 'episode'}, {len(episode)} steps"])
     for key in keys or episode:
-        if len(episode) and (keys or not isinstance(episode[key], Absent)):
+        if len(episode) and (keys or not is_absent(episode[key])):
             row.add(key, episode[key], np.ones(len(episode[key]), bool), episode.meaning(key))
     tasks = [episode.meta[key] for key in episode.meta if infer(key, episode.schema[key], _TEXT).role == "task"]
     row.words += [str(task) for task in tasks if not isinstance(task, list)]  # LeRobot's list repeats its steps' tasks

@@ -12,7 +12,7 @@ from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.companions import find_mask
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
-from episodepipes.core.schema import UNSCALED, Meaning
+from episodepipes.core.schema import UNSCALED, Meaning, find_doubtful_order
 from episodepipes.reading.plan import Cells, ReadPlan
 
 
@@ -86,6 +86,13 @@ def _count_real(episode: Episode, key: str) -> int:
 def _pair(
     key: str, anchor: str, own: Meaning, other: Meaning, size: int, other_size: int, absolute: tuple[int, ...]
 ) -> Pairing:
+    if own.mixed or other.mixed:
+        raise DataError(
+            f'"{key if own.mixed else anchor}" has steps that were scaled, padded or named in different ways, and '
+            "relative_to cannot tell them apart. Join such datasets with merge() or mix(), which keep their episodes."
+        )
+    if doubt := find_doubtful_order(key, own, other) or find_doubtful_order(anchor, other, own):
+        raise DataError(doubt)
     places = sorted(set(range(size)) - {place % max(size, 1) for place in absolute})
     sources = _match_names(key, anchor, own.names, other.names, places) if own.names and other.names else places
     if size and (not all(-size <= place < size for place in absolute) or max(sources, default=-1) >= other_size):

@@ -24,6 +24,7 @@ def scale_episode(episode: Episode, scalings: Mapping[str, Scaling]) -> Episode:
     for key in scalings:
         if key not in episode:
             episode[key]  # raises, and says whether the key is meta or missing
+        scalings[key].check_source(key, "stored", schema[key].names)
     for key, following in next_keys(schema, episode.keys()).items():
         if following and key in scalings:
             chosen.setdefault(following, scalings[key])
@@ -72,6 +73,7 @@ def scale_batch(batch: object, scalings: Mapping[str, Scaling]) -> dict[str, Any
 def _scale_entry(name: str, origin: Origin, scaling: Scaling, real: Any, values: Any) -> Any:
     if origin.scaled_as is not None and scaling.key == name:
         raise DataError(_scaled_already(name, origin.scaled_as))
+    scaling.check_source(name, origin.form, origin.names)
     if origin.pixels is None and (origin.changed or origin.step_axes is None):
         scaling.check_pixels(name, values)
     scaling = scaling.for_pixels(origin.pixels)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Layout
+from episodepipes.core.origins import Form
 from episodepipes.core.schema import Meaning, find_conflict
 from episodepipes.statistics.saved import Summary
 from episodepipes.statistics.tally import Tally
@@ -69,11 +71,17 @@ class Measure:
             )
         if conflict := find_conflict(self._name, other.meaning, self.meaning):
             raise DataError(f"{other.location}, unlike {self.location}: {conflict}")
+        if not self.meaning.names and other.meaning.names:  # or two orders would pass behind a key with no names
+            self.meaning, self.location = replace(self.meaning, names=other.meaning.names), other.location
         self.whole.merge(other.whole)
         for pattern, tally in other.padded.items():
             self._tally_of(pattern).merge(tally)
 
-    def summarize(self, shares: Sequence[float]) -> Summary:
+    def summarize(self, shares: Sequence[float], form: Form | None = None) -> Summary:
+        names = tuple(self.meaning.names) if self.meaning.names else None
+        return self._join_tallies(shares)._replace(names=names, form=form)
+
+    def _join_tallies(self, shares: Sequence[float]) -> Summary:
         """An element that is padding everywhere gets zeros."""
         if self.whole.count and not self.padded:
             return self.whole.summary(shares)

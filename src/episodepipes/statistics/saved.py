@@ -4,13 +4,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, MissingKeyError, StorageError, one_of, quoted
 from episodepipes.core.arrays import Array, as_array
+from episodepipes.core.origins import Form
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.file import File, Location, as_file, resolve
 
@@ -31,6 +32,10 @@ class Summary(NamedTuple):
     """The q quantile lies between the true ones at q - rank_error and q + rank_error. With 0 it is NumPy's."""
     precision: str | None = None
     """The float that holds the key's values: "float32" or "float64"."""
+    names: Sequence[str] | None = None
+    """Those of the elements, in the order of the statistics."""
+    form: Form | None = None
+    """Whether the values were those "stored", or those of a `Field` that made them "relative" or "flipped"."""
 
 
 def find_precision(summary: Summary) -> str:
@@ -103,9 +108,9 @@ def _parse_summary(entry: Mapping[str, Any]) -> Summary:
     if not all(array.shape == mean.shape and np.isfinite(array).all() for array in (*arrays, *quantiles.values())):
         raise ValueError("a key's arrays must be finite and of one shape")
     one_of(("float32", "float64"), precision=entry.get("precision", "float32"))
-    return Summary(
-        int(entry["samples"]), mean, std, least, most, quantiles, float(entry["rank_error"]), entry.get("precision")
-    )
+    one_of((None, *get_args(Form)), form=entry.get("form"))
+    noted = entry.get("precision"), tuple(map(str, entry.get("names") or ())) or None, entry.get("form")
+    return Summary(int(entry["samples"]), mean, std, least, most, quantiles, float(entry["rank_error"]), *noted)
 
 
 def _parse_foreign_summary(entry: Mapping[str, Any]) -> Summary:

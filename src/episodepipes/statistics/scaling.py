@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.errors import DataError, one_of, quoted
-from episodepipes.base.names import digest
 from episodepipes.base.per_process import PerProcess
 from episodepipes.core.arrays import Array
 from episodepipes.core.inference import channel_axis
-from episodepipes.core.schema import Meaning, Scale
+from episodepipes.core.origins import Form
+from episodepipes.core.schema import Meaning, Scale, is_permuted
 from episodepipes.libraries import torch
 from episodepipes.statistics.saved import Summary, find_precision
 from episodepipes.tensors.values import is_tensor
@@ -50,7 +50,7 @@ class Scaling:
         self._terms = np.stack([centre, spread])
         self._on_devices: PerProcess[dict[tuple[Any, Any], Any]] = PerProcess(dict)
         self._variants: dict[object, Scaling] = {}
-        self.scale = Scale(np.asarray(centre), np.asarray(spread), digest(self._terms.view(np.int64)))
+        self.scale = Scale.of(centre, spread)
 
     def _vary(self, name: object, centre: Array, spread: Array) -> "Scaling":
         variant = copy.copy(self)
@@ -63,6 +63,20 @@ class Scaling:
             return self
         low, step = pixels[0], (pixels[1] - pixels[0]) / 255
         return self._variants.get(pixels) or self._vary(pixels, self._terms[0] * step + low, self._terms[1] * step)
+
+    def check_source(self, name: str, form: Form | None, names: Sequence[str] | None) -> None:
+        """Refuse values that are known to be another quantity, or in another order, than those that were measured."""
+        measured = self._summary
+        if form and measured.form and form != measured.form:
+            raise DataError(
+                f'the values of "{name}" are {form}, and its statistics are of {measured.form} ones. Give stats() the '
+                "same fields as collate(), and put normalize after that."
+            )
+        if names and measured.names and is_permuted(names, measured.names):
+            raise DataError(
+                f'the elements of "{name}" are {list(names)}, and its statistics are of {list(measured.names)}. '
+                "Normalise it after the merge() that puts them in one order, or by statistics of its own."
+            )
 
     def check_pixels(self, name: str, values: Any) -> None:
         """Refuse floats of unknown origin that lie within 1, where the statistics are those of a picture's bytes."""

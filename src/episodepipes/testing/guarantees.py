@@ -19,6 +19,8 @@ from episodepipes.chain.link import Link
 from episodepipes.chain.opening import Opener
 from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.stage import Stage
+from episodepipes.chain.tables import TableStage
+from episodepipes.core.table import EpisodeTable
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.source import source
 from episodepipes.pipes.take import take
@@ -27,6 +29,7 @@ from episodepipes.testing.made_up import episodes
 from episodepipes.testing.snapshots import snapshot
 
 _OF_ENDLESS = 24  # items that are looked at
+_EPOCHS = 8  # whose lengths are compared
 
 
 def check_stage(stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: Iterable[Any] | None = None) -> None:
@@ -34,6 +37,8 @@ def check_stage(stage: Stage[Any, Any] | Callable[[], Stage[Any, Any]], items: I
 
     - "repeatable": an epoch gives the same items every time, and the global generators are left alone.
     - "constant": a `Map` that sets `constant` gives the same for an item at any position and in any epoch.
+    - "count": a pipe that has a length has the same in every epoch.
+    - "separable": a `TableStage` that sets `separable` gives the same for its episodes one at a time.
     - "workers": it gives them inline, on threads and on processes.
     - "resume": from every position it gives the rest.
     - "ranks": two and three ranks share them out, and get equal counts if it may follow `shard`.
@@ -129,6 +134,28 @@ def _check_constant(trial: _StageTrial) -> None:
                     raise Broken(f"{stage._name_} sets constant = True, but its result depends on more than the item")
 
 
+def _check_count(trial: _StageTrial) -> None:
+    pipe, counts = trial.pipe(), []
+    if pipe._link_.traits.sized and pipe._link_.traits.steady:
+        for epoch in range(_EPOCHS):
+            pipe.set_epoch(epoch)
+            counts.append(len(pipe))
+    if len(set(counts)) > 1:
+        raise Broken(f"its epochs have {counts} items; for a count that is drawn, write a Stream")
+
+
+def _check_separable(trial: _StageTrial) -> None:
+    for link in trial.pipe()._link_.walk():
+        stage = link.stage
+        if not (isinstance(stage, TableStage) and stage.separable) or isinstance(stage, Map) or link.upstream is None:
+            continue
+        with Pipe[Any](link.upstream) | take(_OF_ENDLESS) as before:
+            items = list(walk(before))
+        singly = [snapshot(made) for item in items for made in stage.transform(EpisodeTable.of([item]))]
+        if singly != list(map(snapshot, stage.transform(EpisodeTable.of(items)))):
+            raise Broken(f"{stage._name_} sets separable = True, but gives other episodes for one at a time")
+
+
 def _check_workers(trial: _StageTrial) -> None:
     for workers, executor in ((1, "threads"), (3, "threads"), (2, "processes")):
         trial.compare(_record_epoch(trial.pipe(None, workers, executor)), f"on {workers} {executor}")
@@ -167,6 +194,8 @@ def _check_leaks(trial: _StageTrial) -> None:
 _CHECKS = {
     "repeatable": _check_repeatable,
     "constant": _check_constant,
+    "count": _check_count,
+    "separable": _check_separable,
     "workers": _check_workers,
     "resume": _check_resume,
     "ranks": _check_ranks,

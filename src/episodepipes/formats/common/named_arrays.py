@@ -68,7 +68,7 @@ class NamedArrays(KnownFormat):
         """
         untimed = {*once, *(key for name in self.meta for key in keys_under(name, arrays))}
         lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
-        length_from = self.length_from or (REPLAY_STEP if REPLAY_STEP in lengths else usual)
+        length_from = self.length_from or _find_own_key(lengths) or usual
         if declared is not None and length_from is None:
             for key, rows in lengths.items():
                 if rows - declared not in (0, 1):
@@ -95,6 +95,13 @@ class NamedArrays(KnownFormat):
         schema = declare_pictures(key for key, column in columns.items() if isinstance(column, Pictures))
         id = named.pop("id", "")
         return Episode(id, length, columns, meta_columns=meta, location=location, schema=schema, **named)
+
+
+def _find_own_key(keys: Collection[str]) -> str | None:
+    """A key that a buffer or `n_step` wrote. It has a row for each step, where the others may have a final row too."""
+    groups = [key.removesuffix("/return") for key in keys if key.endswith("/return")]
+    returns = (f"{name}/return" for name in groups if f"{name}/discount" in keys and f"{name}/done" in keys)
+    return REPLAY_STEP if REPLAY_STEP in keys else next(returns, None)
 
 
 def _refuse_single_step(location: str, action: str, columns: Mapping[str, Column], meta: Collection[str]) -> None:

@@ -15,6 +15,8 @@ from episodepipes.extending import (
     File,
     Ints,
     Layout,
+    LazyColumn,
+    Rows,
     Session,
     Slice,
 )
@@ -89,3 +91,10 @@ class Absent(EncodedColumn):
 
     def decode(self, block: int, rows: Ints, out: Array | None, session: Session) -> None:
         raise DataError(self.message)
+
+
+def is_absent(column: Column) -> bool:
+    """Whether a column is `Absent`, or some rows of one that is. No file is opened."""
+    while isinstance(column, Rows) and not isinstance(column, LazyColumn):
+        column = column.base
+    return isinstance(column, Absent)

@@ -185,9 +185,8 @@ class Metadata:
 
 def _parse_meaning(note: Mapping[str, Any]) -> Meaning:
     texts = {int(index): text for index, text in note["texts"].items()} if "texts" in note else None
-    return Meaning(
-        texts=texts, **{name: note.get(name) for name in ("kind", "role", "following", "mask", "unit", "rotations")}
-    )
+    plain = ("kind", "role", "following", "mask", "unit", "rotations", "scale", "mixed")
+    return Meaning(texts=texts, **{name: note.get(name) for name in plain})
 
 
 def _read_episodes(file: File) -> tuple[Iterable[dict[str, Any]], FurtherColumns | list[Any] | None]:

@@ -84,10 +84,15 @@ def _note_meanings(plan: DatasetPlan, tables: Mapping[str, Mapping[int, str]]) -
     notes = {}
     for name, feature in plan.features.items():
         declared = plan.episodes[0].schema[feature.key]
-        note: dict[str, Any] = {"role": declared.role, "texts": tables.get(name)}
+        said = feature.meaning if declared.stored_as else declared  # what only its old name showed
+        note: dict[str, Any] = {"role": said.role, "texts": tables.get(name), "mixed": feature.meaning.mixed}
+        if len({episode.schema[feature.key].scale for episode in plan.episodes}) > 1:
+            note["mixed"] = True
+        elif declared.scale is not None and feature.camera is None:
+            note["scale"] = declared.scale.as_plain()
         note |= {"following": names.get(declared.following or ""), "mask": names.get(declared.mask or "")}
-        if declared.rotations and list(declared.rotations) != find_rotations(name, plan.modality):
-            note["rotations"] = declared.rotations
+        if said.rotations is not None and list(said.rotations) != find_rotations(name, plan.modality):
+            note["rotations"] = said.rotations
         if feature.meaning.kind == "vector" and is_annotation(name, plan.modality):
             note["kind"] = "vector"  # or its numbers would be taken for tasks
         if feature.describe().get("info", {}).get("depth_unit") is None:
