@@ -28,7 +28,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     - `mask` names the entry that is true on real steps, and `segment_id` the `[B, 2]` entry with each row's episode
       number and start. After a `mix`, `source` names the `[B]` entry with each row's pipe. None leaves any out.
     - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.
-    - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline, and None goes by the CPUs at hand.
+    - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline. With neither given, the pipe chooses.
       `executor` may also be any `concurrent.futures.Executor`, such as a Dask cluster's.
     - `cache_bytes` bounds the decoded blocks that are kept. Processes share three quarters, and split the rest.
     - Up to `max_errors` rows an epoch may fail on damaged data. They are masked, warned of and in `pipe.skipped`.
@@ -48,7 +48,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     time_first: bool = False
     nested: bool = False
     workers: int | None = None
-    executor: Executor = "threads"
+    executor: Executor | None = None
     cache_bytes: int = 2 * 2**30
     max_errors: int = 0
 

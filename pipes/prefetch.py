@@ -48,6 +48,8 @@ class prefetch(Passthrough):
 
     def _read_ahead(self, upstream: View, place: Place) -> Generator[Any, None, None]:
         check_device(self._device)
-        place.run.pool(place.link.incoming.workers)  # workers are forked from this thread, before ours exists
+        for link in place.link.walk():  # workers are forked from this thread, before ours exists
+            if link is place.link or (link.traits.workers is None and not link.incoming.listable):
+                place.run.pool(link.incoming.workers)
         copier = DeviceCopier(self._device, place.run.gpu)
         yield from read_in_background(place.values(upstream), self.depth, copier, place.run, place.link.token)

@@ -27,7 +27,7 @@ def sequences(
     keys: Sequence[str] | None = None,
     seed: int = 0,
     workers: int | None = None,
-    executor: Literal["threads", "processes"] | Executor = "threads",
+    executor: Literal["threads", "processes"] | Executor | None = None,
     device: torch.device | str | int | None = None,
     cache_bytes: int = 8 * 2**30,
     storage_options: Mapping[str, Any] | None = None,

@@ -134,6 +134,14 @@ def resources(kinds=("thread", "process", "file")):
     return Counter(one for one in held if one[0] in kinds)
 
 
+def hurry_to_processes(monkeypatch):
+    """Have a pipe that chooses its workers see five cores, and find at once that threads do not keep up."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(5))
+    monkeypatch.setattr(os, "cpu_count", lambda: 5)
+    for name, value in {"FORK_SECONDS": 0, "TRIAL_BUNDLES": 3, "LAGGING": 0, "LIGHT_SECONDS": 0}.items():
+        monkeypatch.setattr(f"episodepipes.runtime.choice._{name}", value)
+
+
 def _is_local(descriptor):
     with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
         return duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_UNIX

@@ -5,6 +5,7 @@ one held, so that a worker waits for ever, or comes out as a `RuntimeError`. Her
 """
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,8 +13,11 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from episodepipes.base.errors import WorkerError
+from episodepipes.base.per_process import PerProcess
 
 T = TypeVar("T")
+
+_under_way = PerProcess[set[int]](set)  # the ids of all calls that have not ended
 
 
 class PendingCall(Generic[T]):
@@ -26,6 +30,7 @@ class PendingCall(Generic[T]):
         self._error: BaseException | None = None
         self._claim, self._unfinished = threading.Lock(), threading.Lock()
         self._unfinished.acquire()
+        _under_way.get().add(id(self))
 
     def run(self) -> None:
         if self._claim.acquire(blocking=False):
@@ -34,6 +39,7 @@ class PendingCall(Generic[T]):
             except BaseException as error:
                 self._error = error
             del self._call
+            _under_way.get().discard(id(self))
             self._unfinished.release()
             del self  # an error's traceback holds this frame, and the cycle would keep the call's batches alive
 
@@ -41,6 +47,7 @@ class PendingCall(Generic[T]):
         """Cancel the call, and say whether that came before its start. The result is then an error."""
         if cancelled := self._claim.acquire(blocking=False):
             self._error = WorkerError("The job was stopped, as its pipe was closed.")
+            _under_way.get().discard(id(self))
             self._unfinished.release()
         return cancelled
 
@@ -60,6 +67,22 @@ class PendingCall(Generic[T]):
             self._error = None  # its traceback holds this task
 
 
+def wait_until_idle(seconds: float) -> None:
+    """Wait until no pool of this process has work, but no longer than this."""
+    deadline = time.monotonic() + seconds
+    while _under_way.get() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def on_pool_thread() -> bool:
+    """Whether this thread is one of the library's."""
+    return type(threading.current_thread()) is _PoolThread
+
+
+class _PoolThread(threading.Thread):
+    pass
+
+
 class ThreadPool(AbstractContextManager["ThreadPool"]):
     """Up to `count` threads, of which one starts with each of the first tasks."""
 
@@ -77,7 +100,7 @@ class ThreadPool(AbstractContextManager["ThreadPool"]):
                 return task
             self._tasks.put(task)
             if len(self._threads) < self._count:
-                self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
+                self._threads.append(_PoolThread(target=self._serve, name=self._name, daemon=True))
                 self._threads[-1].start()
         return task
 

@@ -45,7 +45,7 @@ class Map(Stage[A, B]):
     """
 
     workers: int | None = 0
-    executor: Executor = "threads"
+    executor: Executor | None = "threads"
     constant: ClassVar[bool] = False
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Map(Stage[A, B]):
 def _choose_workers(stage: Map[Any, Any], upstream: Traits) -> Workers | None:
     """The workers of the stage before, if it has any, and otherwise those that this one asks for."""
     none_or_at_least(0, workers=stage.workers)
-    asked, executor, shared = stage.workers, stage.executor, upstream.workers
+    asked, executor, shared = stage.workers, "threads" if stage.executor is None else stage.executor, upstream.workers
     borrowed = isinstance(executor, futures.Executor)
     if not borrowed and executor not in ("threads", "processes"):
         raise ValueError(f'executor must be "threads", "processes" or an Executor, not {executor!r}.')
@@ -74,7 +74,7 @@ def _choose_workers(stage: Map[Any, Any], upstream: Traits) -> Workers | None:
     if upstream.live and executor != "threads" and not isinstance(executor, futures.ThreadPoolExecutor):
         raise TypeError(f'{stage._name_} cannot read a ReplayBuffer from other processes; use "threads".')
     if shared is None:
-        return Workers(0, asked or None, executor)
+        return Workers(0, asked or None, executor, chosen=asked is None and stage.executor is None)
     if (asked, executor) != (None, "threads") and (executor != shared.executor or asked not in (None, 0, shared.size)):
         raise TypeError(
             f"{stage._name_} asks for workers of its own, but would run on the {shared.size} {shared.executor} "

@@ -6,6 +6,7 @@ from typing import Any
 
 from episodepipes.base.errors import DataError
 from episodepipes.base.meter import Meter
+from episodepipes.runtime.choice import Choice
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Cursor:
     waited: float = 0.0
     meter: Meter = field(default_factory=Meter)
     skipped: dict[str, DataError] = field(default_factory=dict)
+    choices: dict[int, Choice] = field(default_factory=dict)
     fingerprints: dict[int, str] = field(default_factory=dict)
     """That of the latest epoch that was opened, as JSON. torchdata asks for the state after every item."""
     eras: dict[int, int] = field(default_factory=dict)

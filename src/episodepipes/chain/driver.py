@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from episodepipes.base.errors import NotReadyError
-from episodepipes.base.memory import Memory
+from episodepipes.base.memory import Memory, return_freed_memory
 from episodepipes.base.meter import BETWEEN, ITEMS, STARTING, WAITED, Meter
 from episodepipes.chain.cursor import Cursor
 from episodepipes.chain.link import Link
@@ -79,7 +79,8 @@ def _epoch(link: Link, cursor: Cursor, new_run: Callable[[Meter], Run], runs: li
     with new_run(cursor.meter) as run:
         runs.append(run)
         cursor.skipped = run.skipped
-        view = chain_of_era(link, era).open(run, epoch, start)
+        run.choices, run.release_caches = cursor.choices, partial(release_caches, chain := chain_of_era(link, era))
+        view = chain.open(run, epoch, start)
         cursor.fingerprints = {epoch: write_fingerprint(link, view, era)}
         values = link.values(view, run)
         count, size = 0, view.size
@@ -100,6 +101,14 @@ def _epoch(link: Link, cursor: Cursor, new_run: Callable[[Meter], Run], runs: li
             for check in run.at_end:
                 check()
     cursor.move(epoch + 1, 0)
+
+
+def release_caches(*chains: Link) -> None:
+    """Let go of what stages keep in this process only for speed."""
+    if releases := [link.release for chain in chains for link in chain.walk() if link.release is not None]:
+        for release in releases:
+            release()
+        return_freed_memory()
 
 
 def _abandon(items: Generator[Any, None, None], owner: list[int], pid: int) -> None:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, overload
 
 from episodepipes.base.errors import DataError, at_least
-from episodepipes.base.memory import Memory, return_freed_memory
+from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
 from episodepipes.chain.adapters import EpochItems
 from episodepipes.chain.cursor import Cursor
 from episodepipes.chain.drain import drain
-from episodepipes.chain.driver import Driver
+from episodepipes.chain.driver import Driver, release_caches
 from episodepipes.chain.lightning import Sampler, find_fetcher, holds_batch
 from episodepipes.chain.link import Link, Operation
 from episodepipes.chain.migrations import chain_of_era
@@ -162,7 +162,7 @@ class Pipe(Generic[T]):
 
     def profile(self) -> Profile:
         """Where the time of all iterations so far has gone, and what to change. Print it."""
-        return profile_of(self._link, self._cursor.meter.totals())
+        return profile_of(self._link, self._cursor.meter.totals(), self._cursor.choices)
 
     @property
     def epoch(self) -> int:
@@ -232,11 +232,7 @@ class Pipe(Generic[T]):
         while resting := self._resting.get():
             resting.popitem()[1].close()
         self._memory = PerProcess(Memory)
-        chains = [chain_of_era(self._link, era) for era in {0, *self._cursor.eras.values()}]
-        if releases := [link.release for chain in chains for link in chain.walk() if link.release is not None]:
-            for release in releases:
-                release()
-            return_freed_memory()
+        release_caches(*(chain_of_era(self._link, era) for era in {0, *self._cursor.eras.values()}))
 
     def _stop(self) -> None:
         if self._driver is not None and (driver := self._driver()) is not None:

@@ -19,7 +19,7 @@ def bench(
     batch_size: int,
     lanes: int | None,
     workers: int | None,
-    executor: Executor,
+    executor: Executor | None,
     seconds: float,
 ) -> Result:
     """Read shuffled windows for a while, and report the rate, the memory and the slowest stage."""
@@ -39,9 +39,9 @@ def bench(
             if (spent := time.perf_counter() - opened) >= seconds:
                 break
     own, worker = _peak_memory()
-    if executor != "processes":
-        worker = 0
     profile = batches.profile()
+    if " processes" not in profile.workers.partition("(")[0]:
+        worker = 0
     data = {"windows_per_second": count / spent, "steps_per_second": count * length / spent, "opening": opened - began}
     text = (
         f"{batches}\n\n{count / spent:,.0f} windows ({count * length / spent:,.0f} steps) a second, "

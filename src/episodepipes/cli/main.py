@@ -63,8 +63,8 @@ def _make_parser() -> argparse.ArgumentParser:
     for name in ("check", "view", "bench", "convert"):
         add[name]("--keys", nargs="+", metavar="KEY", help="only these keys, or groups of keys")
     for name in ("check", "bench"):
-        add[name]("--workers", type=int, help="by default, one for each CPU up to 8")
-        add[name]("--executor", choices=["threads", "processes"], default="threads")
+        add[name]("--workers", type=int, help="by default, as the CPUs allow")
+        add[name]("--executor", choices=["threads", "processes"], default=None if name == "bench" else "threads")
     add["view"]("-o", "--output", default="sheet.png", help=".png or .jpg; .gif or .webp to animate (sheet.png)")
     add["view"]("--episodes", nargs="+", type=int, metavar="N", help="their places in the dataset, from 0 (0 1)")
     add["view"]("--steps", nargs=2, type=int, metavar=("START", "STOP"), help="only these steps")

@@ -26,6 +26,7 @@ def read_in_background(
         try:
             coming = deque(thread.submit(fetch_item) for _ in range(depth))
             while (hand_over := run.meter.timed(None, coming.popleft().result)) is not _END:
+                run.attend()
                 coming.append(thread.submit(fetch_item))
                 yield hand_over()
         except KeyboardInterrupt:

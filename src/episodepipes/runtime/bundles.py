@@ -11,8 +11,9 @@ from episodepipes.runtime.job import JobResult, Submitted
 class WorkerPool(Protocol):
     """Threads, processes, or an executor of the user's."""
 
-    ahead: int
-    """How many bundles to keep under way, so that a slow one does not idle the other workers."""
+    @property
+    def ahead(self) -> int:
+        """How many bundles to keep under way, so that a slow one does not idle the other workers."""
 
     def size_bundle(self, first: Any) -> int:
         """How many jobs, from this one on, should go to one worker together."""

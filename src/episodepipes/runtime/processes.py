@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -51,23 +52,32 @@ class Processes:
         self.audit, self.ahead, self._bundle = Audit(), 0, 1
         self._lasts, self._serials = lasts, itertools.count()
         self._workers: dict[WorkerHandle, SentObjects] = {}
-        self._known, self._surroundings = KnownObjects([]), _read_surroundings()
+        self._known = KnownObjects([])
+        self._surroundings: dict[str, str] = {}
         self._shared: int | None = None
-        self._from_earlier_epoch = False
+        self._from_earlier_epoch = self.resting = False
+        self.job_seconds = 0.0
+        """What each job of the latest bundle took."""
         self._running, self._caching = ExitStack(), ExitStack()
         self._on_drop: weakref.finalize[Any, Any] | None = None
 
-    def start(self, count: int, known: list[Any]) -> None:
-        """Make the pool ready for an epoch, with the workers of the last one if nothing has changed for them."""
+    @property
+    def count(self) -> int:
+        return len(self._workers)
+
+    def resume(self, known: list[Any]) -> bool:
+        """Go on with the workers of the last epoch if nothing has changed for them, and otherwise end them."""
+        self.resting = False
         if self._on_drop is not None:
             self._on_drop.detach()
         if self.audit.has_changed() or self._surroundings != _read_surroundings():
             self.close()
-        alive = sum(worker.process.is_alive() for worker in self._workers)
-        self._from_earlier_epoch = alive == len(self._workers) == count and self._known.holds(known)
-        if self._from_earlier_epoch:
-            return
-        self._end_workers()
+        if not (self._known.holds(known) and all(worker.process.is_alive() for worker in self._workers)):
+            self._end_workers()
+        self._from_earlier_epoch = bool(self._workers)
+        return self._from_earlier_epoch
+
+    def start(self, count: int, known: list[Any]) -> None:
         self.audit.restart()
         self.ahead, self._known, self._surroundings = 2 * count, KnownObjects(known), _read_surroundings()
         import_torch()  # once for all forked workers, whose shared memory is torch's
@@ -125,7 +135,7 @@ class Processes:
 
     def _fit_bundle(self, messages: Sequence[PackedResult]) -> None:
         """Size the next bundles. A trip to a worker costs about a millisecond, so quick, small jobs share one."""
-        seconds = sum(message.seconds for message in messages) / len(messages)
+        seconds = self.job_seconds = sum(message.seconds for message in messages) / len(messages)
         size = max(message.size for message in messages)
         fitting = min(_BUNDLE_SECONDS / max(seconds, 1e-6), _BUNDLED_BYTES / (_SLABS_PER_RESULT * self.ahead * size))
         self._bundle = max(min(int(fitting), 2 * self._bundle, _LARGEST_BUNDLE), 1)
@@ -133,7 +143,12 @@ class Processes:
     @property
     def reusable(self) -> bool:
         """Whether the workers have run only what lets them serve another epoch."""
-        return self._lasts and self.audit.verdict.foreign is None
+        return self._lasts and bool(self._workers) and self.audit.verdict.foreign is None
+
+    def set_patience(self, seconds: float) -> None:
+        """Take a worker for stuck, and kill it, once it has been awaited for so long."""
+        for worker in self._workers:
+            worker.patience = seconds
 
     def close_files(self) -> None:
         """Have the workers close what their jobs opened and what they inherited, and wait until all have."""
@@ -157,7 +172,9 @@ class Processes:
             self._end_workers()
             if not (self._lasts and self.audit.verdict.cacheable and self._shared and os.fstat(self._shared).st_size):
                 return False
-        self._on_drop = weakref.finalize(self, _close_own, os.getpid(), self._running, self._caching)
+        if not self.resting:
+            self._on_drop = weakref.finalize(self, _close_own, os.getpid(), self._running, self._caching)
+        self.resting = True
         return True
 
     def interrupt(self) -> None:
@@ -186,8 +203,9 @@ def _read_surroundings() -> dict[str, str]:
 def _dismiss_and_join(workers: list[WorkerHandle]) -> None:
     for worker in workers:
         worker.dismiss()
+    dismissed = time.monotonic()
     while workers:
-        workers.pop().join()
+        workers.pop().join(dismissed)
 
 
 def _close_own(pid: int, running: ExitStack, caching: ExitStack) -> None:

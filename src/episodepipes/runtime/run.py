@@ -13,6 +13,7 @@ from episodepipes.base.memory import Memory
 from episodepipes.base.meter import Meter
 from episodepipes.base.session import Note, Workspace
 from episodepipes.runtime.bundles import WorkerPool, map_in_order, take_bundle
+from episodepipes.runtime.choice import Choice, ChosenWorkers
 from episodepipes.runtime.executors import BorrowedExecutor
 from episodepipes.runtime.job import METER, Job, JobResult, count_mergeable, perform, perform_bundle
 from episodepipes.runtime.lookahead import Lookahead, look_ahead
@@ -27,6 +28,8 @@ class Workers(NamedTuple):
     link: int  # the token of the stage's link, which the link fills in
     asked: int | None
     executor: str | Executor
+    chosen: bool = False
+    """Whether the stage named neither, so that the pipe may go over from threads to processes."""
 
     @property
     def size(self) -> int:
@@ -66,8 +69,12 @@ class Run:
         """The consumer's current device, which a bare "cuda" means on whatever thread."""
         self.inline = inline
         """Whether the run only peeks, with no workers."""
+        self.choices: dict[int, Choice] = {}
+        """By the token of a link that leaves its workers to the pipe."""
+        self.release_caches: Callable[[], None] = lambda: None
         self._known: dict[Any, Iterable[Any]] = {}
         self._pools: dict[Workers, WorkerPool] = {}
+        self._chosen: list[ChosenWorkers] = []
         self._resting, self._finished = resting, False
         self._processes: Resting = {}
         while resting:
@@ -127,14 +134,27 @@ class Run:
         executor = workers.executor
         if isinstance(executor, ThreadPoolExecutor):
             return Threads(workers.size, self.workspace, executor)
-        if executor == "threads":
+        if not isinstance(executor, str):
+            return BorrowedExecutor(executor, workers.size, self._list_known(), workers.link)
+        if executor == "threads" and not workers.chosen:
             return Threads(workers.size, self.workspace, by_default=workers.asked is None)
-        known = [value for values in self._known.values() for value in values]
-        if isinstance(executor, str):
-            processes = self._processes.setdefault(workers, Processes(lasts=self._resting is not None))
+        if (processes := self._processes.get(workers)) is None:
+            processes = self._processes[workers] = Processes(lasts=self._resting is not None)
+        if workers.chosen:
+            choice = self.choices.setdefault(workers.link, Choice())
+            self._chosen.append(ChosenWorkers(choice, self.workspace, processes, self._list_known, self.release_caches))
+            return self._chosen[-1]
+        if not processes.resume(known := self._list_known()):
             processes.start(workers.size, known)
-            return processes
-        return BorrowedExecutor(executor, workers.size, known, workers.link)
+        return processes
+
+    def _list_known(self) -> list[Any]:
+        return [value for values in list(self._known.values()) for value in values]
+
+    def attend(self) -> None:
+        """Do what only the consumer's thread may, if this is it. For a stage that reads ahead on another."""
+        for pool in self._chosen:
+            pool.attend()
 
     def _report_notes(self, value: Any, notes: Sequence[Note]) -> Any:
         for token, note in notes:
@@ -150,8 +170,8 @@ class Run:
     def finish(self) -> None:
         """Note that all items were delivered. Jobs that were read ahead are given up, unless that ends processes."""
         self._finished = self.workspace.stopping = True
-        for pool in list(self._pools.values()):
-            if not (isinstance(pool, Processes) and pool.reusable):
+        for workers, pool in list(self._pools.items()):
+            if workers not in self._processes or not self._processes[workers].reusable:
                 pool.interrupt()
 
     def __enter__(self) -> Self:
@@ -167,10 +187,12 @@ class Run:
             ending.callback(self.workspace.close)
             while self._processes:
                 workers, processes = self._processes.popitem()
-                used = self._pools.pop(workers, None) is not None
-                ending.callback(_rest_or_close, processes, workers, resting if used and self._finished else None)
+                keep = self._finished and workers in self._pools
+                ending.callback(_rest_or_close, processes, workers, resting if keep else None)
             while self._pools:
-                ending.callback(self._pools.popitem()[1].close)
+                if not isinstance(pool := self._pools.popitem()[1], Processes):
+                    ending.callback(pool.close)
+            self._chosen.clear()
 
 
 def _rest_or_close(processes: Processes, workers: Workers, resting: Resting | None) -> None:

@@ -15,13 +15,18 @@ from episodepipes.runtime.job import Job, JobResult, Submitted, count_mergeable,
 _LIGHT = 16  # jobs that merge into one, from which each costs less than the GIL does in handing it over
 
 
+def is_light(jobs: list[Any]) -> bool:
+    """Whether a bundle is best done by the thread that wants it."""
+    return len(jobs) >= _LIGHT and type(jobs[0].item) is not Job
+
+
 class Threads:
     """A `WorkerPool` of threads. If there are threads only `by_default`, light jobs stay on the consumer's."""
 
     def __init__(
         self, count: int, workspace: Workspace, borrowed: ThreadPoolExecutor | None = None, *, by_default: bool = False
     ) -> None:
-        self.ahead = (3 * count + 1) // 2
+        self.count, self.ahead = count, (3 * count + 1) // 2
         self._workspace, self._by_default = workspace, by_default
         self._pool = borrowed or ThreadPool(count, "episodepipes")
 
@@ -30,7 +35,7 @@ class Threads:
 
     def submit(self, jobs: list[Any]) -> Submitted:
         outcomes = perform_bundle(jobs, partial(perform, workspace=self._workspace))
-        if self._by_default and len(jobs) >= _LIGHT and type(jobs[0].item) is not Job:
+        if self._by_default and is_light(jobs):
             return Submitted(lambda: outcomes, lambda: True)
         done: deque[JobResult] = deque()
         task = self._pool.submit(self._perform, outcomes, done)

@@ -78,8 +78,9 @@ class WorkerHandle:
         with suppress(OSError):
             self._pipe.send(None)
 
-    def join(self) -> None:
-        self.process.join(self.patience)
+    def join(self, dismissed: float) -> None:
+        """Wait for the worker's end. Its patience counts from the moment at which it was `dismissed`."""
+        self.process.join(None if self.patience is None else max(dismissed + self.patience - time.monotonic(), 0))
         self.process.kill()
         self.process.join()
         with self.sending, self._receiving:
