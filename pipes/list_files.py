@@ -1,7 +1,7 @@
 """Files as a source."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import Stage
 from episodepipes.chain.view import NOTHING, View
 from episodepipes.storage.file import File, Location
-from episodepipes.storage.listing import find_files
+from episodepipes.storage.listing import find_files, ids_of
 
 
 def list_files(
@@ -49,9 +49,9 @@ class _Listing(Stage[Any, File]):
     def __str__(self) -> str:
         return f"list_files({redacted(os.fspath(self.url))!r}, {self.pattern!r})"
 
-    def _list(self) -> tuple[list[File], Mark]:
+    def _list(self) -> tuple[Sequence[File], Mark]:
         files = find_files(self.url, self.pattern, self.sort_key, self.storage_options)
-        return files, mark_of("list_files", files=len(files), names=digest(file.id for file in files))
+        return files, mark_of("list_files", files=len(files), names=digest(ids_of(files)))
 
     def _open_(self, place: Place, start: int) -> View:
         files, mark = place.once(self._list)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
-from episodepipes.chain.link import Helper
+from episodepipes.base.errors import DataError
 from episodepipes.chain.opening import Divider, Opener
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
@@ -19,6 +21,7 @@ from episodepipes.pipes.load_pictures import load_pictures
 from episodepipes.pipes.read import read
 from episodepipes.pipes.source import source
 from episodepipes.pipes.unstack import unstack
+from episodepipes.storage.listing import LocalFiles
 
 
 def open_dataset(
@@ -55,17 +58,18 @@ def open_recognised(dataset: Recognised) -> tuple[str, Pipe[Episode]]:
     with StepReader().episode():
         arranged = dataset.arrange()
     max_errors, storage_options = dataset.found.max_errors, dataset.found.places.storage_options
-    files = [replace(file, number=k) if isinstance(file, File) else file for k, file in enumerate(arranged.files)]
+    files = arranged.files
+    if not isinstance(files, LocalFiles):
+        files = [replace(file, number=k) if isinstance(file, File) else file for k, file in enumerate(files)]
+    reader = read if arranged.check is None else partial(_ReadWhole, check=arranged.check)
     skipped_files = max_errors if arranged.may_skip_files else 0
-    episodes = source(files) | read(arranged.format, max_errors=skipped_files, storage_options=storage_options)
+    episodes = source(files) | reader(arranged.format, max_errors=skipped_files, storage_options=storage_options)
     if partner := arranged.partner:
         episodes |= join(partner.path, read(partner.format), max_errors=max_errors, **partner.alignment)
     if arranged.pictures:
         episodes |= load_pictures(arranged.pictures)
     if arranged.count_filled is not None:
         episodes |= _DropSpareRows(arranged.count_filled, max_errors=max_errors)
-    if arranged.check is not None:
-        episodes |= _CheckWhole(arranged.check)
     if arranged.unstack is not None:
         episodes |= unstack(**arranged.unstack, max_errors=max_errors)
     if arranged.choose_cut is not None:
@@ -88,22 +92,28 @@ class _DropSpareRows(Opener[Episode]):
 
 
 @dataclass(eq=False)
-class _CheckWhole(Helper, Opener[Episode]):
-    """Refuses a file of several episodes among files of one each."""
+class _ReadWhole(read):
+    """A reader that refuses a file of several episodes among files of one each, whatever `max_errors` allows."""
 
     check: Callable[[Episode], None] = field(repr=False)
 
-    _name_ = "check_whole"
-
     def __post_init__(self) -> None:
-        self._checked: set[str] = set()
+        super().__post_init__()
+        self._checked: WeakSet[Episode] = WeakSet()
 
-    def _episode(self, item: Episode) -> Episode:
-        if item.location not in self._checked:
-            with item.file.headers_kept() if item.file else nullcontext():
-                self.check(item)
-            self._checked.add(item.location)
-        return item
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_checked": WeakSet()}
+
+    def _recipe(self) -> str | None:
+        recipe = super()._recipe()
+        return recipe and f"{recipe} {self.check!r}"
+
+    def _examine(self, item: File | Location) -> Episode | DataError:
+        if isinstance(found := super()._examine(item), Episode) and found not in self._checked:
+            with found.file.headers_kept() if found.file else nullcontext():
+                self.check(found)
+            self._checked.add(found)
+        return found
 
 
 @dataclass(eq=False)

@@ -29,6 +29,8 @@ class shuffle(Reorder):
     lanes: int | None = None
     span: int | None = None
 
+    _keeps_all_ = True
+
     def __post_init__(self) -> None:
         at_least(0, seed=self.seed)
         none_or_at_least(1, lanes=self.lanes, span=self.span)

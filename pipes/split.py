@@ -39,6 +39,8 @@ class split(Sieve):
     seed: int = 0
     pieces: bool | None = None
 
+    _by_table = True
+
     def __post_init__(self) -> None:
         shares = self.shares if isinstance(self.shares, Mapping) else {"train": 1 - self.shares, "valid": self.shares}
         if not all(share > 0 for share in shares.values()) or not math.isclose(sum(shares.values()), 1):

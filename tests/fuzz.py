@@ -28,14 +28,11 @@ import psutil
 import torch
 
 import episodepipes as ep
+from episodepipes.base.texts import Texts
 from episodepipes.formats.common import npy, pickles
 from episodepipes.formats.rlds.records import checksum
-from episodepipes.formats.video import index as video_index
-from episodepipes.formats.video.columns import FramesColumn
-from episodepipes.reading.reader import StepReader
-from episodepipes.storage.remote import index
+from episodepipes.storage.saved_table import map_table, pack_table
 from episodepipes.testing import episodes, made_formats
-from videos import write_video
 
 MEMORY, SECONDS = 2**30, 20
 NUMBERS = [0, 1, -1, 255, 2**15, 2**31 - 1, 2**32 - 1, 2**40, 2**62, 2**63 - 1]
@@ -169,16 +166,18 @@ def statistics():
 
 
 def index_entries():
-    write_video(Path("a.mp4"), 30)
-    file = ep.list_files("a.mp4").peek()
-    packed = video_index._pack_index(video_index.open_video(file, 0))
+    table = {"lengths": np.arange(40), "places": np.arange(24).reshape(4, 6), "ids": Texts.of(["a", "bc"])}
+    packed = b"".join(pack_table(table))
 
     def read(data):
-        index._unpack_reads(data)
-        with StepReader().episode():
-            return (video := video_index._unpack_index(file, 0, data)) and FramesColumn(video)[-1]
+        Path("input").write_bytes(data)
+        with open("input", "rb") as file:
+            found = map_table(file)
+        if found is None:
+            raise ep.DataError("The entry counts as absent.")
+        assert all(np.array_equal(found[name], table[name]) for name in table)
 
-    return lambda rng: mutated(rng, packed), read
+    return lambda rng: mutated(rng, packed) if rng.random() < 0.8 else packed, read
 
 
 def in_folder(write, damage):

@@ -18,6 +18,7 @@ from episodepipes.base.names import keys_named, natural
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
+from episodepipes.base.texts import Texts
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
 from episodepipes.core.column import ArrayColumn, Column, block_length, held
 from episodepipes.core.computed import Computed
@@ -36,11 +37,12 @@ from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.downloads import download
 from episodepipes.storage.file import File, Location
-from episodepipes.storage.listing import Folder
+from episodepipes.storage.listing import Folder, largest_file, select_files
 from episodepipes.storage.locks import lock
 from episodepipes.storage.many_files import ManyFiles
 from episodepipes.storage.part import Part
 from episodepipes.storage.places import Places
+from episodepipes.storage.saved_table import SavedTable
 from episodepipes.storage.whole_files import local_copy
 
 __all__ = [
@@ -75,6 +77,7 @@ __all__ = [
     "PipeError",
     "Places",
     "Rows",
+    "SavedTable",
     "Schema",
     "Session",
     "Slice",
@@ -82,6 +85,7 @@ __all__ = [
     "StepReader",
     "StorageError",
     "Tally",
+    "Texts",
     "WholeArray",
     "as_step",
     "as_steps",
@@ -97,6 +101,7 @@ __all__ = [
     "identity_on_disk",
     "keys_named",
     "keys_under",
+    "largest_file",
     "layout_of",
     "lists_of_names",
     "local_copy",
@@ -106,5 +111,6 @@ __all__ = [
     "quoted",
     "rate_of",
     "replacing",
+    "select_files",
     "write_errors",
 ]

@@ -8,6 +8,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from episodepipes.base.texts import Texts
+
+_NUMBER = re.compile("[0-9]+")
+
 
 def keys_named(names: Iterable[str], keys: Iterable[str]) -> list[str]:
     """The keys that spell one of the names, whatever their case and separators, in the order of the names.
@@ -29,9 +33,14 @@ def _strip_spelling(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def natural(text: str) -> tuple[list[str | int], str]:
+def natural(text: str) -> str:
     """A sort key by which "2.npz" comes before "10.npz"."""
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", text))], text
+    return f"{_NUMBER.sub(_lead_with_width, text)}\0\0{text}"  # one text sorts far faster than a list of parts
+
+
+def _lead_with_width(number: re.Match[str]) -> str:
+    digits = number[0].lstrip("0")
+    return f"\0{chr(len(digits) + 1)}{digits}"
 
 
 def digest(*parts: Iterable[str] | NDArray[np.int64]) -> str:
@@ -40,6 +49,8 @@ def digest(*parts: Iterable[str] | NDArray[np.int64]) -> str:
     for part in parts:
         if isinstance(part, np.ndarray):
             hasher.update(part.astype("<i8").tobytes())
+        elif isinstance(part, Texts):
+            hasher.update(part.data[:-1].data)
         else:
             hasher.update("\0".join(part).encode(errors="surrogatepass"))
     return hasher.hexdigest()

@@ -12,7 +12,7 @@ from episodepipes.chain.attributes import find_arguments, watching
 from episodepipes.chain.context import Site
 from episodepipes.chain.describe import call_of
 from episodepipes.chain.traits import Traits
-from episodepipes.chain.view import NOTHING, View, each
+from episodepipes.chain.view import NOTHING, ListedItems, TableItems, View, each
 from episodepipes.core.draws import stage_key
 from episodepipes.core.episode import expect_episode
 from episodepipes.core.table import EpisodeTable
@@ -180,7 +180,7 @@ class Place:
         if isinstance(link.stage, Ordering):
             self.run.workspace.handles.get(("watching", link.token), partial(watching, link.stage, link.arguments))
         view: View = timed(link.stage._open_, replace(self, path=(*self.path, link)), start)
-        return view if view.episodes is not None else replace(view, get=partial(timed, view.get))
+        return view if isinstance(view.get, TableItems | ListedItems) else replace(view, get=partial(timed, view.get))
 
     def upstream(
         self, start: int = 0, *, unseen: bool = False, gathered: bool = False, rows: BatchRows | None = None

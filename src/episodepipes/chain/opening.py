@@ -15,9 +15,10 @@ from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Map
 from episodepipes.chain.context import Context
 from episodepipes.chain.fingerprint import Mark, mark_of, summarise
+from episodepipes.chain.indexing import FileIndex
 from episodepipes.chain.link import Helper, Place
 from episodepipes.chain.pipe import Pipe
-from episodepipes.chain.sieve import Sieve, Skip
+from episodepipes.chain.sieve import Sieve, Sifted, Skip
 from episodepipes.chain.stage import A, Stage
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.chain.traits import Traits
@@ -30,6 +31,9 @@ from episodepipes.runtime.lookahead import Upcoming
 from episodepipes.storage.downloads import AT_ONCE, Downloader
 from episodepipes.storage.file import File
 from episodepipes.storage.remote.store import any_remote
+
+INDEX = "index"
+"""The name under which a reader's link remembers its `FileIndex`, or None if it has none."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -57,11 +61,14 @@ class Opener(Map[A, Episode]):
         return view
 
     def apply(self, item: A, context: Context) -> Episode:
+        return self._examine(item)  # type: ignore[return-value]
+
+    def _examine(self, item: A) -> Episode | DataError:
         try:
             episode: Episode = self._episode(item)
         except DataError as error:
             if self.max_errors:
-                return error  # type: ignore[return-value]  # for SkipDamaged, which takes it out
+                return error  # for SkipDamaged, which takes it out
             raise
         return episode
 
@@ -88,6 +95,15 @@ class SkipDamaged(Helper, Sieve):
     max_errors: int
 
     _name_ = "max_errors"
+    _by_table = True
+
+    def _sift_all(self, upstream: View, place: Place) -> Sifted:
+        index: FileIndex | None = place.before.memo.get(INDEX)
+        if index is None:
+            return super()._sift_all(upstream, place)
+        errors: list[DataError] = []
+        kept = self._sift(map(index.errors.get, range(upstream.size or 0)), errors.append)
+        return Sifted(np.fromiter((position for position, _ in kept), np.int64), index.table, errors)
 
     def _sift(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
         errors, position = [], -1
@@ -120,7 +136,7 @@ class OneByOne(Helper, Stage[Any, Episode]):
         return replace(upstream.as_indexed(self.owner), weight=1)
 
     def _open_(self, place: Place, start: int) -> View:
-        upstream = place.upstream()
+        upstream = place.upstream(gathered=place.link.traits.indexable)
 
         def tables() -> Generator[tuple[EpisodeTable, Ints], None, None]:
             with closing(place.values(upstream)) as items:

@@ -25,6 +25,8 @@ class Reordering(Ordering):
     """The operation behind `Reorder`."""
 
     constant: ClassVar[bool] = False
+    _keeps_all_: ClassVar[bool] = False
+    """Whether every item is sure to have a place in the order."""
 
     @abstractmethod
     def order(self, size: int, context: Context) -> Order: ...
@@ -37,7 +39,8 @@ class Reordering(Ordering):
         return replace(upstream.as_drawn(self._name_), fixed=False, windows=False, scattered=scattered)
 
     def _open_(self, place: Place, start: int) -> View:
-        return reorder_view(self, place.upstream(unseen=place.unseen), place).resumed(start)
+        upstream = place.upstream(unseen=place.unseen, gathered=place.gathered and self._keeps_all_)
+        return reorder_view(self, upstream, place).resumed(start)
 
 
 def reorder_view(stage: Reordering, upstream: View, place: Place) -> View:

@@ -26,7 +26,7 @@ _MOST_HELD = 2**30  # bytes of arrays in the episodes that stay. Beyond that, th
 
 
 @dataclass
-class _Sifted:
+class Sifted:
     positions: Ints
     table: EpisodeTable | None
     """The items that stay, if they are episodes."""
@@ -35,6 +35,9 @@ class _Sifted:
 
 class Sieve(Passthrough):
     """Goes through files and episodes up front, so that the pipe can still seek, and through all else as a stream."""
+
+    _by_table = False
+    """Whether it sifts a table without making its episodes."""
 
     @abstractmethod
     def _sift(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
@@ -50,7 +53,7 @@ class Sieve(Passthrough):
         return replace(traits, workers=upstream.workers) if upstream.listable else traits
 
     def _open_(self, place: Place, start: int) -> View:
-        upstream = place.upstream()
+        upstream = place.upstream(gathered=self._by_table and place.link.traits.indexable)
 
         def stream() -> Generator[Any, None, None]:
             with closing(place.values(upstream)) as items:
@@ -66,11 +69,11 @@ class Sieve(Passthrough):
         view = upstream.renumbered(mark, lambda positions: upstream.get(kept[positions]), len(kept))
         return (view if sifted.table is None else place.show_table(view, sifted.table)).resumed(start)
 
-    def _sift_all(self, upstream: View, place: Place) -> _Sifted:
+    def _sift_all(self, upstream: View, place: Place) -> Sifted:
         errors: list[DataError] = []
         if (table := upstream.episodes) is not None:
             places = np.array(self._sift_table(table, errors.append), np.int64)
-            return _Sifted(places, table.take(places), errors)
+            return Sifted(places, table.take(places), errors)
         positions, held, room = [], [], _MOST_HELD
         with closing(place.values(upstream)) as items:
             for position, item in self._sift(items, errors.append):
@@ -80,7 +83,7 @@ class Sieve(Passthrough):
                     held.append(item)
                 else:
                     held.clear()
-        return _Sifted(np.array(positions, np.int64), EpisodeTable.of(held) if held else None, errors)
+        return Sifted(np.array(positions, np.int64), EpisodeTable.of(held) if held else None, errors)
 
 
 def _count_bytes(episode: Episode) -> int:

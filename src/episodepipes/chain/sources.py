@@ -17,6 +17,7 @@ from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, numbered
 from episodepipes.core.table import EpisodeTable
 from episodepipes.storage.file import File
+from episodepipes.storage.listing import LocalFiles
 from episodepipes.tensors.sources import NodeEpochs, is_node, seed_datapipe
 
 
@@ -36,6 +37,8 @@ class ListSource(Operation):
                 self._mark |= summarise(items)
             else:
                 items = self._note_items([numbered(item, number) for number, item in enumerate(items)])
+        if isinstance(items, LocalFiles):
+            self._mark["names"] = digest(items.ids)
         if isinstance(items, EpisodeTable):
             items = items.relabel(numbers=np.where(items.numbers == -1, np.arange(len(items)), items.numbers))
         self._items = items
@@ -51,6 +54,8 @@ class ListSource(Operation):
 
     def _open_(self, place: Place, start: int) -> View:
         items = self._items
+        if isinstance(items, LocalFiles):
+            return NOTHING.listing(self._mark, items).resumed(start)
 
         def get(positions: Ints) -> list[Any]:
             return [numbered(items[position], position) for position in positions.tolist()]
@@ -62,7 +67,7 @@ class ListSource(Operation):
         return view.resumed(start)
 
     def __str__(self) -> str:
-        first = self._items[0] if isinstance(self._items, list) and self._items else None
+        first = self._items[0] if isinstance(self._items, list | LocalFiles) and self._items else None
         start = f", from {printable(first.url)} on" if isinstance(first, File) else ""
         return f"source(<{len(self._items)} items{start}>)"
 

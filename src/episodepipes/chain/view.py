@@ -30,6 +30,16 @@ class TableItems:
         return [self.table[place] for place in positions.tolist()]
 
 
+@dataclass(frozen=True)
+class ListedItems:
+    """The `get` of a view whose items are those of a sequence."""
+
+    items: Sequence[Any]
+
+    def __call__(self, positions: Ints) -> Items:
+        return [self.items[place] for place in positions.tolist()]
+
+
 @dataclass(frozen=True, kw_only=True)
 class View:
     """One pass over a pipe's items.
@@ -68,6 +78,10 @@ class View:
         """All items as a table, if that takes no work."""
         return self.get.table if isinstance(self.get, TableItems) else None
 
+    def all_items(self) -> Sequence[Any]:
+        """All items of a seekable view that ends, jobs left undone."""
+        return self.get.items if isinstance(self.get, ListedItems) else list(self.get(np.arange(self.size or 0)))
+
     def with_episodes(self, table: EpisodeTable) -> "View":
         """The view with the table's episodes for its items, of which it has as many."""
         return replace(self, get=TableItems(table))
@@ -91,7 +105,7 @@ class View:
 
     def listing(self, mark: Mark, items: Sequence[Any]) -> "View":
         """`renumbered`, for the items of a list."""
-        return self.renumbered(mark, lambda positions: [items[i] for i in positions.tolist()], len(items))
+        return self.renumbered(mark, ListedItems(items), len(items))
 
     def streamed(self, mark: Mark, items: Generator[Any, None, None]) -> "View":
         """`renumbered`, for the items of a generator."""

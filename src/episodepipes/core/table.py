@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from episodepipes.base.progress import SlowProgress
+from episodepipes.base.texts import Texts
 from episodepipes.core.addresses import Addresses
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.episode import Episode, rate_of
@@ -77,7 +78,7 @@ class EpisodeTable(Sequence[Episode]):
             return np.concatenate([np.empty(0, np.int64), *arrays])
 
         bounds = np.cumsum([0, *map(len, tables)])
-        ids = [id for table in tables for id in table.ids]
+        ids = Texts.join(table.ids for table in tables)
         lengths, numbers = join([table.lengths for table in tables]), join([table.numbers for table in tables])
         whole = cls(ids, lengths, partial(_make_in_turn, tables, bounds), numbers)
         rows = join([table.first_steps for table in tables]), join([table.sources for table in tables])
@@ -90,7 +91,7 @@ class EpisodeTable(Sequence[Episode]):
         """The episodes at these places, or where this mask is true."""
         given = np.asarray(places)
         chosen: Ints = np.arange(len(self))[given if given.size else given.astype(np.int64)]
-        ids = list(map(self.ids.__getitem__, chosen.tolist()))
+        ids = self.ids.take(chosen) if isinstance(self.ids, Texts) else [self.ids[one] for one in chosen.tolist()]
         table = EpisodeTable(ids, self.lengths[chosen], partial(_make_chosen, self, chosen), self.numbers[chosen])
         return table._inherit([self], self.first_steps[chosen], self.sources[chosen], self._groups[chosen])
 

@@ -13,11 +13,12 @@ from typing import IO, Any, NamedTuple, TypeVar, cast
 from episodepipes.base.errors import ChangedError, PipeError, StorageError
 from episodepipes.base.meter import READ
 from episodepipes.base.session import count
-from episodepipes.storage.remote import index
+from episodepipes.storage import headers, index
 from episodepipes.storage.remote.chunks import CachedBlocks
 from episodepipes.storage.remote.drivers import store_at
 from episodepipes.storage.remote.store import Store, StoreEntry, changed
 from episodepipes.storage.remote.stream import RemoteStream
+from episodepipes.storage.saved_table import SavedTable
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -62,15 +63,22 @@ class File:
 
     def headers_kept(self) -> AbstractContextManager[None]:
         """What this thread reads of a remote file meanwhile is kept on disk, and needs no download the next time."""
-        return index.headers_kept(self.identity) if self.remote else nullcontext()
+        return headers.headers_kept(self.identity) if self.remote else nullcontext()
+
+    def index(self, name: str, make: Callable[[], SavedTable]) -> SavedTable:
+        """`make()`, which gives named arrays and `Texts`, kept on disk for this version of the file and mapped.
+
+        Of the ranks on a machine only one makes it. `name` must change whenever `make` would give something else.
+        """
+        return index.recall_or_make((self.identity, "index", name), make)
 
     def remember(self, name: str, data: bytes) -> None:
-        """Keep on disk up to 8 MiB of what was costly to find out about this version of the file."""
-        index.keep(self.identity, name, data)
+        """Keep on disk what was costly to find out about this version of the file."""
+        index.keep_bytes((self.identity, name), data)
 
     def recall(self, name: str) -> bytes | None:
         """What `remember` was given, if it is still there."""
-        return index.recall(self.identity, name)
+        return index.recall_bytes((self.identity, name))
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -90,7 +98,7 @@ class File:
                     yield local, find_successor(self, os.fstat(local.fileno())) or self
             elif store.remote:
                 latest = self._with_version(store.successors.get((self._path, self.version)) or entry_of(self))
-                stream = RemoteStream(blocks_on_disk(latest), latest.size, index.find_headers(latest.identity))
+                stream = RemoteStream(blocks_on_disk(latest), latest.size, headers.find_headers(latest.identity))
                 try:
                     yield cast(IO[bytes], stream), latest
                 finally:
@@ -125,7 +133,7 @@ class File:
         return self.url
 
 
-class _LocalVersion(NamedTuple):
+class LocalVersion(NamedTuple):
     """A local file's version. Size and time of modification would not do: files from one archive often share both."""
 
     modified: int
@@ -133,11 +141,11 @@ class _LocalVersion(NamedTuple):
     changed: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "_LocalVersion":
+    def of(cls, status: os.stat_result) -> "LocalVersion":
         return cls(status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
 
     @classmethod
-    def parse(cls, text: str) -> "_LocalVersion":
+    def parse(cls, text: str) -> "LocalVersion":
         return cls(*map(int, text.split()))
 
     def __str__(self) -> str:
@@ -208,7 +216,7 @@ def find_successor(file: File, status: os.stat_result) -> File | None:
     A rename changes both the inode and the change time. Either alone does not end a run: chmod and a new hard link
     change only the time, and FUSE mounts renumber their inodes.
     """
-    then, now = _LocalVersion.parse(file.version), _LocalVersion.of(status)
+    then, now = LocalVersion.parse(file.version), LocalVersion.of(status)
     rewritten = status.st_size != file.size or now.modified != then.modified
     replaced = now.inode != then.inode and now.changed != then.changed
     return replace(file, size=status.st_size, version=str(now)) if rewritten or replaced else None
@@ -260,7 +268,7 @@ def is_absent(error: BaseException) -> bool:
 
 
 def local_version(status: os.stat_result) -> str:
-    return str(_LocalVersion.of(status))
+    return str(LocalVersion.of(status))
 
 
 def with_slashes(path: str) -> str:

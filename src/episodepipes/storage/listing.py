@@ -1,17 +1,25 @@
 """Folders, and the files below one that match a pattern."""
 
+import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, overload
 
+import numpy as np
 from fsspec.utils import glob_translate
+from numpy.typing import NDArray
 
 from episodepipes.base.errors import StorageError, quoted
 from episodepipes.base.names import natural
+from episodepipes.base.texts import Texts
 from episodepipes.storage.file import (
     File,
+    LocalVersion,
     Location,
     below,
     file_at,
@@ -25,6 +33,72 @@ from episodepipes.storage.file import (
     with_slashes,
 )
 from episodepipes.storage.remote.store import Store
+
+_STATUS = np.dtype([("st_size", "i8"), ("st_mtime_ns", "i8"), ("st_ino", "u8"), ("st_ctime_ns", "i8")])
+
+
+class LocalFiles(Sequence[File]):
+    """Files below a local folder, as arrays. Each `File` is made when it is wanted, and has its place for a number."""
+
+    def __init__(self, folder: str, ids: Texts, status: NDArray[np.void]) -> None:
+        """`folder` ends with a separator."""
+        self.folder, self.ids, self.status = folder, ids, status
+
+    @cached_property
+    def _lowered(self) -> str:
+        return f"{self.folder}\0{self.ids.joined()}".lower()
+
+    def select(self, words: Iterable[str], test: Callable[[str], object]) -> Sequence[File]:
+        if not any(word.rpartition("/")[2] in self._lowered for word in words):
+            return []
+        url = with_slashes(self.folder)
+        places = np.flatnonzero([bool(test(url + id)) for id in self.ids])
+        return self if len(places) == len(self) else LocalFiles(self.folder, self.ids.take(places), self.status[places])
+
+    @overload
+    def __getitem__(self, place: int) -> File: ...
+    @overload
+    def __getitem__(self, place: slice) -> list[File]: ...
+    def __getitem__(self, place: int | slice) -> File | list[File]:
+        if isinstance(place, slice):
+            return [self[one] for one in range(len(self))[place]]
+        place = range(len(self))[place]
+        (size, *version), id = self.status.item(place), self.ids[place]
+        path = self.folder + id.replace("/", os.sep)
+        return File(with_slashes(path), size, str(LocalVersion(*version)), id, place, None, path)
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+
+def select_files(files: Sequence[File], words: Iterable[str], test: Callable[[str], object]) -> Sequence[File]:
+    """The files whose URLs pass a test. It is far quicker than a loop where there are many.
+
+    Every URL that passes must have one of the `words` in it, once it is in lower case.
+    """
+    return files.select(words, test) if isinstance(files, LocalFiles) else [file for file in files if test(file.url)]
+
+
+def largest_file(files: Sequence[File]) -> File:
+    """The first of the largest files."""
+    if isinstance(files, LocalFiles):
+        return files[int(files.status["st_size"].argmax())]
+    return max(files, key=lambda file: file.size)
+
+
+def ids_of(files: Sequence[File]) -> Texts:
+    return files.ids if isinstance(files, LocalFiles) else Texts.of(file.id or file.name for file in files)
+
+
+def stamp_files(files: Sequence[File], places: range) -> str:
+    """A name for some of the files, which changes with the id or the version of any."""
+    if isinstance(files, LocalFiles):
+        start, stop = files.ids.bounds[[places.start, places.stop]]
+        content = ascii((files.folder, files.ids.data[start:stop].tobytes())).encode()
+        content += files.status[places.start : places.stop].tobytes()
+    else:
+        content = ascii([(files[place].id, files[place].identity) for place in places]).encode()
+    return hashlib.blake2b(content, digest_size=16).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -74,8 +148,8 @@ class Folder:
     def files(self, *, hidden: bool = False) -> list[File]:
         """All files below the folder, in no order. Those whose names start with a dot come only if `hidden`."""
         with storage_errors(self.url):
-            found = dict(_walk_disk(self._path, None)) if self._store is None else self._store.walk(self._path, None)
-        return _make_files(self._store, found, list(found if hidden else filter(_compile_pattern("**/*"), found)))
+            found = _walk(self._store, self._path, None)
+        return list(_make_files(self._store, self._path, found, list(found) if hidden else _match("**/*", found)))
 
     def __str__(self) -> str:
         return self.url
@@ -83,55 +157,68 @@ class Folder:
 
 def find_files(
     url: Location, pattern: str, sort_key: Callable[[str], Any], storage_options: Mapping[str, Any] | None
-) -> list[File]:
+) -> Sequence[File]:
     """The files below `url` that match, in order. `url` is no pattern; if it is a file, that is the only match."""
     remote, root = resolve(url, storage_options)
     pattern = with_slashes(pattern)
     depth = None if "**" in pattern else pattern.count("/") + 1
     with storage_errors(os.fspath(url)):
-        found = dict(_walk_disk(root, depth)) if remote is None else remote.walk(root, depth)
+        found = _walk(remote, root, depth)
     if "" in found:  # the root is itself a file
-        ids = [os.path.basename(root) if remote is None else remote.name(root)]
-        found = {ids[0]: found[""]}
-    else:
-        ids = sorted(filter(_compile_pattern(pattern), found), key=sort_key)
+        name = os.path.basename(root) if remote is None else remote.name(root)
+        return [replace(file, id=name) for file in _make_files(remote, root, found, [""])]
+    ids = sorted(_match(pattern, found), key=sort_key)
     if not ids:
         holds = f"it holds {quoted(sorted(found, key=natural), 5)}" if found else "no file is there"
         deeper = "" if depth is None else f'; "**/{pattern}" would also search subfolders'
         raise StorageError(f'{os.fspath(url)}: no file matches "{pattern}"; {holds}{deeper}.')
-    return _make_files(remote, found, ids)
+    return _make_files(remote, root, found, ids)
 
 
-def _make_files(remote: Store | None, found: Mapping[str, Any], ids: list[str]) -> list[File]:
-    if remote is None:
-        return [local_file(found[id], id, number) for number, id in enumerate(ids)]
-    entries = remote.entries([found[id] for id in ids])
-    return [remote_file(remote, entries[number], id, number) for number, id in enumerate(ids)]
+def _walk(store: Store | None, root: str, depth: int | None) -> Collection[str]:
+    """The ids of the files below a root, or "" if it is one. A store gives a mapping, with what it knows of each."""
+    if store is not None:
+        return store.walk(root, depth)
+    return [""] if os.path.isfile(root) else list(_walk_disk(root, depth))
 
 
-def _compile_pattern(pattern: str) -> Callable[[str], bool]:
-    """A test for ids. As in a shell, a hidden name, such as a Mac's "._1.npz", must be asked for with its dot."""
-    whole = re.compile(glob_translate(pattern))
+def _make_files(store: Store | None, root: str, found: Any, ids: list[str]) -> Sequence[File]:
+    if store is not None:
+        entries = store.entries([found[id] for id in ids])
+        return [remote_file(store, entries[number], id, number) for number, id in enumerate(ids)]
+    if ids == [""]:
+        return [local_file(root, "", 0)]
+    folder = os.path.join(root, "")
+    paths = (folder + id.replace("/", os.sep) for id in ids)
+    with suppress(OSError, OverflowError):  # some file systems have inodes of 128 bits
+        status = np.fromiter(map(attrgetter(*_STATUS.names or ()), map(os.stat, paths)), _STATUS, len(ids))
+        return LocalFiles(folder, Texts.of(ids), status)
+    return [local_file(folder + id.replace("/", os.sep), id, number) for number, id in enumerate(ids)]
+
+
+def _match(pattern: str, ids: Iterable[str]) -> list[str]:
+    """The ids that match. As in a shell, a hidden name, such as a Mac's "._1.npz", must be asked for with its dot."""
     dotted = [re.compile(glob_translate(part)) for part in pattern.split("/") if part.startswith(".")]
 
-    def matches(id: str) -> bool:
+    def is_asked_for(id: str) -> bool:
         hidden = (part for part in id.split("/") if part.startswith("."))
-        return bool(whole.match(id)) and all(any(asked.match(part) for asked in dotted) for part in hidden)
+        return all(any(asked.match(part) for asked in dotted) for part in hidden)
 
-    return matches
+    matching = ids if pattern == "**/*" else filter(re.compile(glob_translate(pattern)).match, ids)
+    return [id for id in matching if (id[:1] != "." and "/." not in id) or is_asked_for(id)]
 
 
-def _walk_disk(
-    path: str, depth: int | None, prefix: str = "", above: tuple[str, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    """Give each file's id and path. fsspec's own search passes over linked and unreadable folders without a word."""
-    if not above and os.path.isfile(path):
-        yield "", path
-    elif (real := os.path.realpath(path)) not in above:
-        with storage_errors(path):
-            entries = list(os.scandir(path))
-        for entry in entries:
-            if not entry.is_dir():
-                yield prefix + entry.name, entry.path
-            elif (depth is None or len(above) + 1 < depth) and entry.name != "lost+found":
-                yield from _walk_disk(entry.path, depth, f"{prefix}{entry.name}/", (*above, real))
+def _walk_disk(path: str, depth: int | None, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Give each file's id. fsspec's own search passes over linked and unreadable folders without a word."""
+    if (real := os.path.realpath(path)) in above:
+        return
+    folders = []
+    with storage_errors(path):
+        for entry in os.scandir(path):
+            if entry.is_dir():
+                folders.append(entry)
+            else:
+                yield prefix + entry.name
+    for folder in folders:
+        if (depth is None or len(above) + 1 < depth) and folder.name != "lost+found":
+            yield from _walk_disk(folder.path, depth, f"{prefix}{folder.name}/", (*above, real))

@@ -31,7 +31,7 @@ class Places:
         self._globs = [re.compile(glob_translate(url)) for url in self._named if _is_glob(url)]
         self._outermost = {"": ""}
 
-    def list_files(self) -> list[File]:
+    def list_files(self) -> Sequence[File]:
         """List each file once. With several places, ids count from the folder that holds them all."""
         listings = [_list_place(place, self.storage_options) for place in self.given]
         if len(listings) == 1:
@@ -70,7 +70,7 @@ def _is_glob(url: str) -> bool:
     return bool(re.search("[*[?]", url)) and all(part == "**" or "**" not in part for part in url.split("/"))
 
 
-def _list_place(place: Location, options: Options) -> list[File]:
+def _list_place(place: Location, options: Options) -> Sequence[File]:
     """A name is a glob only if nothing has that very name."""
     try:
         return find_files(place, "**/*", natural, options)
@@ -88,10 +88,10 @@ def _list_matches(root: str, pattern: str, options: Options) -> list[File]:
     """The files that match, and those below the folders that do."""
     below: list[File] = []
     with suppress(StorageError):
-        below = find_files(root, f"{pattern}/**/*", natural, options)
+        below = list(find_files(root, f"{pattern}/**/*", natural, options))
     try:
         return sorted(
-            {file.id: file for file in below + find_files(root, pattern, natural, options)}.values(),
+            {file.id: file for file in [*below, *find_files(root, pattern, natural, options)]}.values(),
             key=lambda file: natural(file.id),
         )
     except StorageError:

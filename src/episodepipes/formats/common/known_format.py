@@ -1,12 +1,14 @@
 """What a built-in format adds to `Format`, so that `open_dataset` can choose it and give it its arguments."""
 
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, TypeVar
 
-from episodepipes.extending import DataError, Episode, File, Format, Location, Places, quoted
+import numpy as np
+
+from episodepipes.extending import DataError, Episode, File, Format, Location, Places, quoted, select_files
 
 T = TypeVar("T")
 F = TypeVar("F", bound="KnownFormat")
@@ -34,12 +36,13 @@ class Arrangement:
     format: Format
     may_skip_files: bool = True
     """Whether `max_errors` applies to the reader."""
+    check: Callable[[Episode], None] | None = None
+    """Is shown each episode that the reader opens. Its `repr` must name all that it goes by."""
     partner: Partner | None = None
     pictures: Sequence[str] = ()
     """The keys for `load_pictures`."""
     count_filled: Callable[[Episode], int] | None = None
     """Gives the rows of a file that are in use."""
-    check: Callable[[Episode], None] | None = None
     unstack: Mapping[str, Any] | None = None
     cut: Mapping[str, Any] | None = None
     choose_cut: Callable[[Episode], Mapping[str, Any]] | None = None
@@ -107,10 +110,25 @@ class KnownFormat(Format):
     markers: ClassVar[tuple[str, ...]] = ()
     """Paths within a folder that show the format where a listing cannot: they are hidden, or it is `too_large`."""
     too_large: ClassVar[bool] = False
+    indexed: ClassVar[bool] = False
+    """Whether a file's one episode depends on no other file, or else whether `open` keeps its work by `File.index`."""
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
         """Match `suffixes` against the whole URL, in any case, so that one may name the file's folder too."""
-        return [file for file in files if file.url.lower().endswith(self.suffixes)]
+        return select_files(files, self.suffixes, lambda url: url.lower().endswith(self.suffixes))
+
+    def recipe(self) -> str | None:
+        """Name the format with its arguments, alike in every run. None if each run must open all files itself."""
+        if not self.indexed or getattr(self, "verify", False):
+            return None
+        with suppress(TypeError):
+            arguments = {argument.name: getattr(self, argument.name) for argument in fields(self)}
+            return f"{type(self).__qualname__} {_as_plain(arguments)!r}"
+        return None
+
+    def seal(self, episode: Episode) -> int:
+        """A checksum of an episode's keys, for a format that opens a file which was replaced after it was listed."""
+        return 0
 
     def accounts_for(self, own: Sequence[File], layout: str, others: Sequence[File]) -> bool:
         """Whether `others`, which pass for another layout, belong to the dataset of this format's `own` files."""
@@ -124,6 +142,19 @@ class KnownFormat(Format):
     def arrange(self, found: Found) -> Arrangement:
         """Decide how the recognised files are read. It may look into a few of them."""
         return Arrangement(self.title, found.files, found.configure(self))
+
+
+def _as_plain(value: Any) -> Any:
+    """An argument as data whose `repr` tells it from any other, or else a `TypeError`."""
+    if isinstance(value, Mapping):
+        return {key: _as_plain(one) for key, one in value.items()}
+    if isinstance(value, list | tuple | Set):
+        return list(map(_as_plain, sorted(value) if isinstance(value, Set) else value))
+    if isinstance(value, str | int | float | np.dtype | None):
+        return value
+    if isinstance(value, type):
+        return np.dtype(value)
+    raise TypeError(value)
 
 
 def stem_of(file: File) -> str:

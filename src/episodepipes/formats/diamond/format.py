@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from episodepipes.extending import File
+from episodepipes.extending import File, select_files
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.torch.format import TorchFile
 
@@ -15,7 +15,7 @@ class Diamond(TorchFile):
     companions = ("torch", "hdf5", "table")
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
-        return [file for file in files if _NUMBERED.search(file.url)]
+        return select_files(files, (".pt",), _NUMBERED.search)
 
     def arrange(self, found: Found) -> Arrangement:
         return Arrangement(self.title, found.files, found.configure(self, meta=["info"], optional=["info"]))

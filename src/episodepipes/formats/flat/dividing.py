@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.extending import Array, Column, DataError, Episode, File, Rows, keys_named, quoted
+from episodepipes.extending import Array, Column, DataError, Episode, File, Rows, keys_named, largest_file, quoted
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays
 from episodepipes.formats.common.stored import BATCH_DIMS, Stored
@@ -42,7 +42,7 @@ def guess_dataset(found: Found, layout: str, look: Callable[[File, bool], Guess]
     if not found.guessing:
         return Guess()
     files = found.files
-    first = list(dict.fromkeys([max(files, key=lambda file: file.size), files[0]]))
+    first = list(dict.fromkeys([largest_file(files), files[0]]))
     spread = [files[len(files) * k // _MORE_SAMPLES - 1] for k in range(1, _MORE_SAMPLES + 1)]
     whole = Guess()
     for file in dict.fromkeys([*first, *(file for file in spread if not file.remote)]):
@@ -151,6 +151,7 @@ class _EachFile:
         """Refuse a file of several episodes. To cut it now would change the ids of those that have been given out."""
         guess = Guess()
         with suppress(DataError):  # which shows when the steps are read
+            episode = episode[: _count_filled(episode)] if self.shown.spare_rows else episode
             keys = [key for key in self.shown.watched if key in episode]
             if not all(_is_plain(key, _read_small(episode[key])[: len(episode)]) for key in keys):
                 guess = guess_flat(Sample(episode.columns, alone=False, thorough=False))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -15,9 +14,13 @@ import numpy as np
 from episodepipes.extending import (
     DataError,
     Episode,
+    EpisodeTable,
     File,
     Layout,
     MissingKeyError,
+    SavedTable,
+    SlowProgress,
+    Texts,
     one_of,
     quoted,
 )
@@ -39,14 +42,11 @@ from episodepipes.formats.hdf5.conventions import (
 from episodepipes.formats.hdf5.frames import StepDatasets
 from episodepipes.libraries import h5py
 
-_WORTH_KEEPING = 256  # episodes
-
 
 class EpisodeGroup(NamedTuple):
     """One episode of a file with many."""
 
     path: str
-    number: int
     length: int | None
     """If the file declares it."""
     arrays: Mapping[str, Stored]
@@ -61,6 +61,7 @@ class Hdf5(NamedArrays):
 
     layout, title, sign, reader = "hdf5", "HDF5", "*.hdf5, *.h5", "read_hdf5"
     suffixes = (".hdf5", ".h5")
+    indexed = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,39 +90,51 @@ class Hdf5(NamedArrays):
         with file.headers_kept(), hdf5.opened(file) as root:
             return self._list_arrays(file, root, "", file.url)
 
-    def open(self, file: File) -> Episode | list[Episode]:
+    def open(self, file: File) -> Episode | EpisodeTable:
         if self.episodes is None:
             arrays = self.arrays(file)
             return self._make_episode(file.url, arrays, once_an_episode([arrays], [None]))
-        groups, episodes = self._groups(file, self.episodes.strip("/")), []
-        untimed = once_an_episode([group.arrays for group in groups], [group.length for group in groups])
-        for path, number, length, arrays in groups:
-            id = f"{file.id or file.name}/{path.rpartition('/')[2]}"
-            episodes.append(
-                self._make_episode(f"{file}, {path}", arrays, untimed, length, id=id, number=number, file=file)
-            )
-        return episodes
+        asked = self.keys, self.meta, self.optional, self.length_from, self.max_bytes, self.subset, self.jpeg
+        index = file.index(f"hdf5 {self.episodes!r} {asked!r}", partial(self._scan, file, self.episodes.strip("/")))
+        ids = Texts.of(_id(file, path) for path in index["paths"])
+        return EpisodeTable(ids, index["lengths"], partial(self._open_group, file, index), index["numbers"])
 
-    def _groups(self, file: File, template: str) -> list[EpisodeGroup]:
-        """Asking HDF5 takes milliseconds an episode, so what it says of many is kept on disk."""
-        asked = self.keys, self.meta, self.optional, self.length_from, self.max_bytes, template, self.subset, self.jpeg
-        if (data := file.recall(name := f"hdf5 1 {asked!r}")) is not None:
-            return _unpack_groups(file, data)
+    def _scan(self, file: File, template: str) -> SavedTable:
+        """Asking HDF5 is slow, so all that it says of each episode's arrays is kept."""
         with file.headers_kept(), hdf5.opened(file) as root:
             numbers = episode_groups(file, root, template, self.subset)
-            above = attributes_above(file, root, next(iter(numbers))) if self.keys is None else {}
-            groups = [
-                EpisodeGroup(
-                    path,
-                    number,
-                    declared_length(root[path]),
-                    above | self._list_arrays(file, root, f"{path}/", f"{file}, {path}"),
-                )
-                for path, number in numbers.items()
-            ]
-        if len(groups) >= _WORTH_KEEPING and (data := _pack_groups(groups)) is not None:
-            file.remember(name, data)
-        return groups
+            above = self._find_shared(file, root, next(iter(numbers)))
+            with SlowProgress(f"Indexing {file.name}", len(numbers), "episode") as progress:
+                groups = [self._read_group(file, root, path, above) for path in progress.over(numbers)]
+        untimed = once_an_episode([group.arrays for group in groups], [group.length for group in groups])
+        return {
+            "paths": Texts.of(numbers),
+            "numbers": np.array(list(numbers.values()), np.int64),
+            "lengths": np.array([len(self._assemble(file, group, untimed)) for group in groups], np.int64),
+            "groups": Texts.of(map(_describe_group, groups)),
+            "untimed": Texts.of(untimed),
+        }
+
+    def _find_shared(self, file: File, root: h5py.File, path: str) -> dict[str, Stored]:
+        return attributes_above(file, root, path) if self.keys is None else {}
+
+    def _read_group(self, file: File, root: h5py.File, path: str, above: dict[str, Stored]) -> EpisodeGroup:
+        arrays = above | self._list_arrays(file, root, f"{path}/", f"{file}, {path}")
+        return EpisodeGroup(path, declared_length(root[path]), arrays)
+
+    def _open_group(self, file: File, index: SavedTable, place: int) -> Episode:
+        path = index["paths"][place]
+        if described := index["groups"][place]:
+            length, arrays = json.loads(described)
+            group = EpisodeGroup(path, length, {key: _stored(file, one) for key, one in arrays.items()})
+        else:
+            with hdf5.reading(file) as root:
+                group = self._read_group(file, root, path, self._find_shared(file, root, path))
+        return self._assemble(file, group, index["untimed"], number=int(index["numbers"][place]))
+
+    def _assemble(self, file: File, group: EpisodeGroup, untimed: Collection[str], number: int = -1) -> Episode:
+        named: dict[str, Any] = {"id": _id(file, group.path), "number": number, "file": file}
+        return self._make_episode(f"{file}, {group.path}", group.arrays, untimed, group.length, **named)
 
     def _list_arrays(self, file: File, root: h5py.File, prefix: str, location: str) -> dict[str, Stored]:
         found: dict[str, Stored]
@@ -151,12 +164,15 @@ class Hdf5(NamedArrays):
         return Dataset.at(file, root, path, self.max_bytes)
 
 
-def _pack_groups(groups: list[EpisodeGroup]) -> bytes | None:
-    """None if they hold something that only the file can describe."""
+def _id(file: File, path: str) -> str:
+    return f"{file.id or file.name}/{path.rpartition('/')[2]}"
+
+
+def _describe_group(group: EpisodeGroup) -> str:
+    """A group's length and arrays as JSON, or "" if it holds something that only the file can describe."""
     with suppress(TypeError):
-        plain = [[*group[:3], {key: _plain(one) for key, one in group.arrays.items()}] for group in groups]
-        return zlib.compress(json.dumps(plain).encode())
-    return None
+        return json.dumps([group.length, {key: _plain(one) for key, one in group.arrays.items()}])
+    return ""
 
 
 def _plain(stored: Stored) -> list[Any]:
@@ -170,14 +186,6 @@ def _plain(stored: Stored) -> list[Any]:
         value = stored.value
         return ["number", value.item(), value.dtype.str] if isinstance(value, np.number | np.bool_) else ["held", value]
     raise TypeError(stored)
-
-
-def _unpack_groups(file: File, data: bytes) -> list[EpisodeGroup]:
-    plain = json.loads(zlib.decompress(data))
-    return [
-        EpisodeGroup(path, number, length, {key: _stored(file, one) for key, one in arrays.items()})
-        for path, number, length, arrays in plain
-    ]
 
 
 def _stored(file: File, plain: list[Any]) -> Any:

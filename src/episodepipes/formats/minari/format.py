@@ -22,6 +22,7 @@ from episodepipes.extending import (
     as_steps,
     held,
     lists_of_names,
+    select_files,
 )
 from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.known_format import KnownFormat
@@ -52,7 +53,7 @@ class MinariArrow(KnownFormat):
         self._spaces: dict[str, dict[str, Any]] = {}
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
-        return [file for file in files if _EPISODE_FILE.search(file.url)]
+        return select_files(files, ("part-0.",), _EPISODE_FILE.search)
 
     def open(self, file: File) -> Episode:
         spaces = self._spaces_of(file)

@@ -1,13 +1,14 @@
 """An npz archive as an episode."""
 
+import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 
-from episodepipes.extending import File, keys_named
+from episodepipes.extending import Episode, File, keys_named
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays
 from episodepipes.formats.flat.dividing import arrange_arrays
-from episodepipes.formats.npz.arrays import NpzArray, all_arrays, read_arrays
+from episodepipes.formats.npz.arrays import NpzArray, all_arrays, read_arrays, stored_array
 from episodepipes.formats.pickle_lists.format import EpisodeLists, holds_list
 from episodepipes.formats.usual_names import ACTIONS, REWARDS
 
@@ -18,10 +19,15 @@ class Npz(NamedArrays):
 
     layout, title, sign, reader = "npz", "npz", "*.npz", "read_npz"
     suffixes = (".npz",)
+    indexed = True
 
     def arrays(self, file: File) -> dict[str, NpzArray]:
         with file.headers_kept():
             return read_arrays(file, partial(self._choose_keys, file), self.max_bytes, self.verify)
+
+    def seal(self, episode: Episode) -> int:
+        arrays = map(stored_array, [*episode.columns.values(), *episode.meta_columns.values()])
+        return zlib.crc32(ascii([array and array.member.crc for array in arrays]).encode())
 
     def arrange(self, found: Found) -> Arrangement:
         if found.guessing and found.poll_files(holds_list, False):

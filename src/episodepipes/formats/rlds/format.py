@@ -13,7 +13,9 @@ from episodepipes.extending import (
     EpisodeTable,
     File,
     LazyColumns,
+    Texts,
     lists_of_names,
+    select_files,
 )
 from episodepipes.formats.common.errors import naming
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
@@ -35,14 +37,14 @@ class Rlds(KnownFormat):
     verify: bool = False
 
     layout, title, sign, reader = "rlds", "RLDS", "*.tfrecord-*", "read_rlds"
-    many = True
+    many = indexed = True
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
         self._described: dict[str, tuple[list[TfdsFeature], Info]] = {}
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
-        return [file for file in files if _SHARD.search(file.url)]
+        return select_files(files, (".tfrecord", ".array_record", ".riegeli"), _SHARD.search)
 
     def arrange(self, found: Found) -> Arrangement:
         asked, found = found.take_options("split")
@@ -54,13 +56,13 @@ class Rlds(KnownFormat):
             self._described[folder] = features_beside(file), info_beside(file)
         features, info = self._described[folder]
         with naming(file):
-            index = Index.of(file, features)
+            index = Index(file, features)
             if (named := info.identify(file)) is not None:
                 listed = info.counts[named.split][named.number : named.number + 1]
-                if listed not in ([], [len(index.records)]):
-                    raise DataError(f"it has {len(index.records)} episodes, where {listed[0]} are listed")
+                if listed not in ([], [len(index.lengths)]):
+                    raise DataError(f"it has {len(index.lengths)} episodes, where {listed[0]} are listed")
         shard = _OpenShard(file, index, features, self._choose_features(file, features), self.verify)
-        return EpisodeTable(list(map(shard.id, range(len(index.records)))), index.records[:, 2], shard.episode)
+        return EpisodeTable(Texts.of(map(shard.id, range(len(index.lengths)))), index.lengths, shard.episode)
 
     def _choose_features(self, file: File, features: list[TfdsFeature]) -> list[TfdsFeature]:
         wanted = set(named_keys(self.keys or (), [feature.key for feature in features], file))
@@ -72,6 +74,7 @@ class _OpenShard:
         self, file: File, index: Index, declared: list[TfdsFeature], chosen: list[TfdsFeature], verify: bool
     ) -> None:
         self._file, self._index, self._verify = file, index, verify
+        self._name = file.id or file.name
         self._by_step = [feature.stored for feature in declared if by_step(feature)]
         self._steps = {feature.key: feature for feature in chosen if feature.per_step}
         self._meta = {  # one that is named like a key of the steps must give way
@@ -82,7 +85,7 @@ class _OpenShard:
         self._schema = declare_pictures(key for key, feature in self._steps.items() if feature.encoding == "picture")
 
     def id(self, number: int) -> str:
-        return f"{self._file.id or self._file.name}/{number}"
+        return f"{self._name}/{number}"
 
     def episode(self, number: int) -> Episode:
         record = TfRecord(self._file, self._index, number, self._by_step, self._verify)

@@ -1,16 +1,14 @@
 """The records of a shard, each of which is one episode."""
 
-import json
 import math
 import struct
-import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 import numpy as np
 
-from episodepipes.extending import DataError, File, Ints, SlowProgress
+from episodepipes.extending import DataError, File, SavedTable, SlowProgress
 from episodepipes.formats.common.errors import placeholder
 from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.rlds import protobuf
@@ -41,27 +39,19 @@ def reader(stream: IO[bytes], least: int = 0) -> Read:
     return read
 
 
-@dataclass(frozen=True)
 class Index:
-    """Of one shard. `records` has each one's start, stop and steps, and `entries` an `Entry` or zeros for each name."""
+    """The records of one shard: the `bounds` of each, its steps, and for each of `names` an `Entry` or zeros."""
 
-    names: list[str]
-    records: Ints
-    entries: Ints
+    def __init__(self, file: File, features: Sequence[TfdsFeature]) -> None:
+        self.names = [name for feature in features for name in parts_of(feature)]
+        table = file.index(f"rlds {features!r}", partial(self._scan, file, features))
+        self.bounds, self.lengths, self.entries = table["bounds"], table["lengths"], table["entries"]
 
-    @classmethod
-    def of(cls, file: File, features: Sequence[TfdsFeature]) -> "Index":
-        names = [name for feature in features for name in parts_of(feature)]
-        if (kept := file.recall(title := f"rlds 1 {features!r}")) is not None:
-            table = np.frombuffer(zlib.decompress(kept), np.int64)
-        else:
-            with file.open() as stream, SlowProgress(f"Indexing {file.name}", None, "episode") as progress:
-                table = np.array(
-                    list(progress.over(_rows(reader(stream, _LOOK), file.size, features, names))), np.int64
-                )
-            file.remember(title, zlib.compress(table.tobytes()))
-        table = table.reshape(-1, 1 + len(names), 3)
-        return cls(names, table[:, 0], table[:, 1:])
+    def _scan(self, file: File, features: Sequence[TfdsFeature]) -> SavedTable:
+        with file.open() as stream, SlowProgress(f"Indexing {file.name}", None, "episode") as progress:
+            rows = progress.over(_rows(reader(stream, _LOOK), file.size, features, self.names))
+            table = np.fromiter(rows, (np.int64, (1 + len(self.names), 3)))
+        return {"bounds": table[:, 0, :2], "lengths": table[:, 0, 2], "entries": table[:, 1:]}
 
 
 def _rows(read: Read, size: int, features: Sequence[TfdsFeature], names: list[str]) -> Iterator[list[tuple[int, ...]]]:
@@ -102,7 +92,8 @@ class TfRecord:
     """
 
     def __init__(self, file: File, index: Index, number: int, by_step: Sequence[str], verify: bool) -> None:
-        self.file, (self.start, self.stop, self.length) = file, index.records[number].tolist()
+        self.file, self.length = file, int(index.lengths[number])
+        self.start, self.stop = index.bounds[number].tolist()
         rows = zip(index.names, index.entries[number].tolist(), strict=True)
         self.entries = {name: Entry(*row) for name, row in rows if row[0]}
         self._by_step = [name for name in by_step if name in self.entries]
@@ -120,14 +111,12 @@ class TfRecord:
             raise DataError("its checksum is wrong, so the shard is damaged")
         return protobuf.within(data, self.start)
 
-    def _places(self) -> dict[str, Ints]:
+    def _places(self) -> SavedTable:
         """For each list of bytes that is read by the step: where each starts and stops."""
-        title = f"rlds places 1 {self.start} {self._by_step}"
-        if not self._verify and (kept := self.file.recall(title)) is not None:
-            places = json.loads(kept)
-        else:
-            read = self.checked()
-            lists = {name: self.entries[name] for name in self._by_step}
-            places = {name: protobuf.items(read, *entry[1:]) for name, entry in lists.items() if entry.kind == BYTES}
-            self.file.remember(title, json.dumps(places).encode())
+        title = f"rlds places {self.start} {self._by_step}"
+        return self._find_places() if self._verify else self.file.index(title, self._find_places)
+
+    def _find_places(self) -> SavedTable:
+        read, lists = self.checked(), {name: self.entries[name] for name in self._by_step}
+        places = {name: protobuf.items(read, *entry[1:]) for name, entry in lists.items() if entry.kind == BYTES}
         return {name: np.array(pairs, np.int64).reshape(-1, 2) for name, pairs in places.items()}

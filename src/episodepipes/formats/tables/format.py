@@ -60,6 +60,7 @@ class Tables(KnownFormat):
 
     layout, title, sign, reader = "table", "tables", "*.csv, *.jsonl, *.parquet, ...", "read_table"
     suffixes = tuple(_FORMATS)
+    indexed = True
 
     def __post_init__(self) -> None:
         one_of((None, *dict.fromkeys(_FORMATS.values())), format=self.format)
@@ -74,6 +75,9 @@ class Tables(KnownFormat):
         self._dtypes = {key: np.dtype(dtype) for key, dtype in self.dtypes.items()}
         self._vectors: dict[str, Any] = {}
         self._token = repr(self)  # all that its columns depend on beside the file
+
+    def recipe(self) -> str | None:
+        return None if isinstance(self.columns, Mapping) else super().recipe()  # vectors are compared across files
 
     def arrange(self, found: Found) -> Arrangement:
         if found.guessing and found.poll_files(is_udacity_log, False):

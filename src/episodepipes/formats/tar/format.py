@@ -1,12 +1,24 @@
 """Tar shards in WebDataset's convention, with each sample as an episode."""
 
-import json
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from episodepipes.extending import DataError, Episode, EpisodeTable, File, Part, SlowProgress, natural, quoted
+import numpy as np
+
+from episodepipes.extending import (
+    DataError,
+    Episode,
+    EpisodeTable,
+    File,
+    Part,
+    SavedTable,
+    SlowProgress,
+    Texts,
+    natural,
+    quoted,
+)
 from episodepipes.formats.common.named_arrays import NamedArrays, length_key
 from episodepipes.formats.common.picture_files import PICTURE, Contents
 from episodepipes.formats.common.pictures import Pictures
@@ -26,22 +38,34 @@ _OFFSET_FROM_T = re.compile(r"(.*[._-])?t-(0|[1-9]\d*)(\D.*)?\.\w+", re.IGNORECA
 class Tar(NamedArrays):
     layout, title, sign, reader = "tar", "tar shards", "*.tar", "read_tar"
     suffixes = (".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tgz")  # `open` says how to unpack the others
-    many = incidental = True
+    many = incidental = indexed = True
 
     def arrays(self, file: File) -> Mapping[str, Stored]:
         return {}
 
     def open(self, file: File) -> EpisodeTable:
-        title = f"tar 3 {(self.keys, self.meta, self.optional, self.length_from, self.max_bytes)!r}"
-        if (kept := file.recall(title)) is not None:
-            samples, lengths = json.loads(zlib.decompress(kept))
-            shard = _OpenTar(self, file, samples)
-        else:
-            shard = _OpenTar(self, file, samples := _samples(listed(file)))
-            with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
-                lengths = [len(shard.episode(place)) for place in progress.over(range(len(samples)))]
-            file.remember(title, zlib.compress(json.dumps([samples, lengths]).encode()))
-        return EpisodeTable([_id(file, name) for name, _ in samples], lengths, shard.episode)
+        asked = self.keys, self.meta, self.optional, self.length_from, self.max_bytes
+        index = file.index(f"tar {asked!r}", partial(self._scan, file))
+        ids = Texts.of(_id(file, name) for name in index["names"])
+        return EpisodeTable(ids, index["lengths"], partial(self._open_sample, file, index))
+
+    def _scan(self, file: File) -> SavedTable:
+        samples = _samples(listed(file))
+        with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
+            lengths = [len(self.episode(file, sample)) for sample in progress.over(samples)]
+        members = [member for _, own in samples for member in own]
+        return {
+            "names": Texts.of(name for name, _ in samples),
+            "lengths": np.array(lengths, np.int64),
+            "first members": np.cumsum([0, *(len(own) for _, own in samples)], dtype=np.int64),
+            "fields": Texts.of(field for field, *_ in members),
+            "places": np.array([place for _, *place in members], np.int64),
+        }
+
+    def _open_sample(self, file: File, index: SavedTable, number: int) -> Episode:
+        own = slice(*index["first members"][number : number + 2].tolist())
+        members = zip(index["fields"][own], index["places"][own].tolist(), strict=True)
+        return self.episode(file, (index["names"][number], [(field, *place) for field, place in members]))
 
     def episode(self, file: File, sample: TarSample) -> Episode:
         name, members = sample
@@ -125,16 +149,3 @@ def _order_frames(frames: Mapping[str, str], location: str) -> list[str]:
     if len(times) < len(frames):
         raise DataError(f"{location}: two of {quoted(frames, 5)} have one number; leave them out of keys=.")
     return [times[time] for time in sorted(times)]
-
-
-class _OpenTar:
-    """Opening a video costs as much as reading a window of it, so episodes are kept."""
-
-    def __init__(self, format: Tar, file: File, samples: list[TarSample]) -> None:
-        self._format, self._file, self._samples = format, file, samples
-        self._made: dict[int, Episode] = {}
-
-    def episode(self, place: int) -> Episode:
-        if place not in self._made:
-            self._made.setdefault(place, self._format.episode(self._file, self._samples[place]))
-        return self._made[place]

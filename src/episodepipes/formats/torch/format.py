@@ -18,6 +18,7 @@ class TorchFile(NamedArrays):
 
     layout, title, sign, reader = "torch", "torch", "*.pt", "read_torch"
     suffixes = (".pt", ".pth")
+    indexed = True
 
     def arrays(self, file: File) -> dict[str, Stored]:
         with file.headers_kept():

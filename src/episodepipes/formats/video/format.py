@@ -11,6 +11,7 @@ from episodepipes.formats.npz.format import Npz
 from episodepipes.formats.tables.format import Tables
 from episodepipes.formats.video.columns import FramesColumn, TimesColumn
 from episodepipes.formats.video.index import open_video
+from episodepipes.libraries import av
 
 
 @dataclass(eq=False)
@@ -22,11 +23,16 @@ class Videos(KnownFormat):
 
     layout, title, sign, reader = "video", "videos", "*.mp4, *.mkv, ...", "read_video"
     suffixes = (".mp4", ".mkv", ".mov", ".webm", ".avi")
+    indexed = True
 
     def __post_init__(self) -> None:
         at_least(0, stream=self.stream)
         if self.times == self.key:
             raise ValueError(f'The frames and their times cannot both be named "{self.key}".')
+
+    def recipe(self) -> str | None:
+        recipe = super().recipe()
+        return recipe and f"{recipe} PyAV {av.__version__}"
 
     def open(self, file: File) -> Episode:
         video = open_video(file, self.stream)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from episodepipes.extending import DataError, File, Ints, Layout
+from episodepipes.extending import DataError, File, Ints, Layout, SavedTable
 from episodepipes.formats.video import versions
 from episodepipes.formats.video.demuxer import Demuxer
 from episodepipes.formats.video.frames import start, time_of
@@ -14,6 +14,8 @@ from episodepipes.formats.video.structure import check_whole
 from episodepipes.libraries import av
 
 KEY, DISCARD = 1, 2  # FFmpeg's flags for an entry of an index
+_NUMBERS = ("length", "height", "width", "quarter_turns", "first_time", "orphans")
+_OF_GROUPS = ("firsts", "places", "hints")
 
 PacketEntry = tuple[int, int, int, int]
 """A packet's time of decoding, place in the file, flags and size."""
@@ -54,32 +56,19 @@ class Video:
         return Layout((*sides, 1), np.dtype(np.uint16))
 
 
-def open_video(file: File, number: int) -> Video:
-    """A remote video is opened once, and from then on known from the index on disk."""
-    name = f"video {number}, form 2, PyAV {av.__version__}"
-    video = _unpack_index(file, number, file.recall(name)) if file.remote else None
-    if video is None:
+def open_video(file: File, number: int, *, shared: bool = False) -> Video:
+    """A video that is remote, or `shared` by many episodes, is opened once, and then known from the index on disk."""
+    if not (shared or file.remote):
+        return _opened(file, number)
+
+    def describe() -> SavedTable:
         video = _opened(file, number)
-        if file.remote:
-            file.remember(name, _pack_index(video))
-    return video
+        numbers = np.array([getattr(video, name) for name in _NUMBERS], np.int64)
+        return {"numbers": numbers, **{name: getattr(video, name) for name in _OF_GROUPS}}
 
-
-def _pack_index(video: Video) -> bytes:
-    numbers = video.orphans, video.length, video.height, video.width, video.quarter_turns, video.first_time
-    return np.concatenate([numbers, video.firsts, video.places, video.hints], dtype="<i8").tobytes()
-
-
-def _unpack_index(file: File, number: int, data: bytes | None) -> Video | None:
-    if data is None or len(data) < 72 or len(data) % 24:
-        return None
-    values = np.frombuffer(data, "<i8")
-    orphans, length, height, width, turns, first_time = values[:6].tolist()
-    firsts, places, hints = values[6:].reshape(3, -1)
-    in_order = firsts[0] == 0 and (firsts[:-1] <= firsts[1:]).all() and firsts[-1] < length <= file.size
-    if not (in_order and 0 < height <= 2**13 and 0 < width <= 2**13):  # a larger video is opened anew
-        return None
-    return Video(file, number, length, height, width, turns, first_time, firsts, places, hints, orphans)
+    index = file.index(f"video {number}, PyAV {av.__version__}", describe)
+    numbers = dict(zip(_NUMBERS, index["numbers"].tolist(), strict=True))
+    return Video(file, number, **numbers, **{name: index[name] for name in _OF_GROUPS})
 
 
 def _opened(file: File, number: int) -> Video:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from episodepipes.extending import DataError, File, Folder
+from episodepipes.extending import DataError, File, Folder, select_files
 from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.whole import content
 from episodepipes.formats.video.format import Videos
@@ -19,7 +19,7 @@ _OF_AN_EPISODE = re.compile(r"(^|/)videos/\D*\d+[/._]")  # diffusion_policy has 
 
 def find_members(files: Sequence[File]) -> list[File]:
     """Find the files whose paths show that they are, or lie in, a store."""
-    return [file for file in files if _IN_A_STORE.search(file.url)]
+    return list(select_files(files, ("zarr", ENDS), _IN_A_STORE.search))
 
 
 def find_groups(members: Sequence[File], named_above: Callable[[str], str] = lambda url: "") -> list[File]:

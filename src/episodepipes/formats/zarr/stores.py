@@ -1,18 +1,19 @@
 """A store's entries by name, as files or as the members of a zip."""
 
 import hashlib
-import json
 import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
-from episodepipes.extending import ByteRanges, File, Folder
+import numpy as np
+
+from episodepipes.extending import ByteRanges, File, Folder, SavedTable, Texts
 from episodepipes.formats.common import zips
 from episodepipes.formats.common.errors import placeholder
 
 _OF_MEMBER = ("header_offset", "compress_size", "file_size", "compress_type", "flag_bits", "CRC")
 _LOCAL_HEADER = 1024  # bytes that one is taken to stay within, when downloading ahead
+_LARGEST = 2**62  # a damaged directory may claim more than int64 holds
 MARKERS = (".zgroup", "zarr.json")
 
 
@@ -63,26 +64,32 @@ class InZip(ZarrStore):
 
     def __init__(self, file: File) -> None:
         self._file, self.url, self.id, self.identity = file, file.url, file.id or file.name, file.identity
-        if (kept := file.recall("zip 1")) is not None:
-            members = json.loads(zlib.decompress(kept))
-        else:
-            with file.open() as stream:
-                entries = zips.directory(file, stream, _diagnose)
-            members = {entry.orig_filename: [getattr(entry, name) for name in _OF_MEMBER] for entry in entries}
-            file.remember("zip 1", zlib.compress(json.dumps(members).encode(), 1))
+        index = file.index("zip", self._read_directory)
+        members, self._rows = list(index["names"]), index["members"]
         self._checked: set[str] = set()
         marked = [name for name in members if name.rpartition("/")[2] in MARKERS]
         self._root = min(marked, key=len, default="").removesuffix(MARKERS[0]).removesuffix(MARKERS[1])
-        self.names = self._members = {
-            name.removeprefix(self._root): row for name, row in members.items() if name.startswith(self._root)
+        self.names = self._places = {
+            name.removeprefix(self._root): place for place, name in enumerate(members) if name.startswith(self._root)
         }
 
+    def _read_directory(self) -> SavedTable:
+        with self._file.open() as stream:
+            entries = zips.directory(self._file, stream, _diagnose)
+        rows = np.array([[getattr(entry, name) for name in _OF_MEMBER] for entry in entries], object)
+        members = rows.clip(-1, _LARGEST).astype(np.int64)
+        return {"names": Texts.of(entry.orig_filename for entry in entries), "members": members}
+
+    def _member(self, name: str) -> list[int]:
+        row: list[int] = self._rows[self._places[name]].tolist()
+        return row
+
     def size(self, name: str) -> int:
-        return int(self._members[name][2])
+        return self._member(name)[2]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes | bytearray:
         entry = zipfile.ZipInfo(self._root + name)
-        for attribute, value in zip(_OF_MEMBER, self._members[name], strict=True):
+        for attribute, value in zip(_OF_MEMBER, self._member(name), strict=True):
             setattr(entry, attribute, value)
         with self._file.open() as stream:
             member = zips.member(stream, entry, "zarr's ZipStore")
@@ -100,7 +107,7 @@ class InZip(ZarrStore):
             self._checked.add(name)
 
     def byte_ranges(self, name: str, start: int, stop: int) -> ByteRanges:
-        offset, stored, size = self._members[name][:3]
+        offset, stored, size = self._member(name)[:3]
         start, stop = (start, stop) if stored == size else (0, stored)
         spans = (offset, offset + _LOCAL_HEADER), (offset + start, offset + stop + _LOCAL_HEADER)
         return [(self._file, begin, min(end, self._file.size)) for begin, end in spans]

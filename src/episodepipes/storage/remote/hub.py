@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 
 from episodepipes.base.errors import StorageError
 from episodepipes.base.per_process import PerProcess
-from episodepipes.storage.remote import index
+from episodepipes.storage import index
 from episodepipes.storage.remote.http import PASSING, HttpStore, range_header
 from episodepipes.storage.remote.http_session import session_options
 from episodepipes.storage.remote.store import ByteSpan, Store, StoreEntry
@@ -138,9 +138,9 @@ class HubStore(HttpStore, ABC):
     def _ask_or_recall(self, question: str, ask: Callable[[], T]) -> T:
         """`ask()`, whose answer is kept on disk as JSON. Offline, it is the answer that was kept last."""
         if not self._offline:
-            index.keep(self._endpoint, question, zlib.compress(json.dumps(answer := ask()).encode(), 1))
+            index.keep_bytes((self._endpoint, question), zlib.compress(json.dumps(answer := ask()).encode(), 1))
             return answer
-        if (kept := index.recall(self._endpoint, question)) is None:
+        if (kept := index.recall_bytes((self._endpoint, question))) is None:
             raise self._not_cached(self._root)
         recalled: T = json.loads(zlib.decompress(kept))
         return recalled
