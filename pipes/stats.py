@@ -19,6 +19,7 @@ from episodepipes.core.inference import infer
 from episodepipes.core.schema import UNKNOWN, Meaning
 from episodepipes.pipes.map import map
 from episodepipes.reading.batches import read_every_step
+from episodepipes.reading.origins import find_form
 from episodepipes.reading.reader import StepReader, part_length
 from episodepipes.statistics.measuring import Measure, Steps
 from episodepipes.statistics.saved import Stats
@@ -69,7 +70,9 @@ def stats(
                     total[name].merge(measure)
     if not total:
         raise DataError("No step reached stats: the stages before it left none.")
-    return Stats({name: measure.summarize([float(share) for share in quantiles]) for name, measure in total.items()})
+    shares = [float(share) for share in quantiles]
+    forms = {name: find_form(Field(key) if isinstance(key, str) else key) for name, key in keys.items()}
+    return Stats({name: measure.summarize(shares, forms[name]) for name, measure in total.items()})
 
 
 def _measure_episode(

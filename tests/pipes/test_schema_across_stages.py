@@ -1,11 +1,14 @@
 """What a key means must hold where two or three stages meet, and in whatever holds their result."""
 
+import io
+
 import numpy as np
 import pytest
+import torch
 
 import episodepipes as ep
 from episodepipes.testing import check_stage, episodes
-from episodepipes.transforms import color_jitter, scale_pixels
+from episodepipes.transforms import color_jitter, flip_channels, scale_pixels
 
 RELATIVE = {"action": ep.Field("action", relative_to="state")}
 
@@ -37,7 +40,13 @@ def buffered(pipe):
     return buffer
 
 
-@pytest.fixture(params=["concat", "lerobot"])
+def restored(pipe):
+    torch.save(buffered(pipe).state_dict(), saved := io.BytesIO())
+    (buffer := ep.ReplayBuffer(100)).load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
+    return buffer
+
+
+@pytest.fixture(params=["concat", "buffer", "state", "lerobot"])
 def kept(request, tmp_path):
     """A function that puts the steps of a pipe's episodes together, and gives them back."""
 
@@ -45,7 +54,7 @@ def kept(request, tmp_path):
         (pipe | ep.write_lerobot(tmp_path / "new", overwrite=True)).run()
         return ep.open_dataset(tmp_path / "new")
 
-    ways = {"concat": lambda pipe: pipe | ep.concat(), "lerobot": written}
+    ways = {"concat": lambda pipe: pipe | ep.concat(), "buffer": buffered, "state": restored, "lerobot": written}
     return ways[request.param]
 
 
@@ -60,6 +69,11 @@ def test_steps_of_two_scales_are_not_made_relative(kept):
         read(kept(both), RELATIVE["action"])
 
 
+def test_steps_that_were_changed_after_scaling_are_not_made_relative():
+    with pytest.raises(ep.DataError, match="changed after normalize"):
+        read(normalised(robot()) | ep.derive("state", np.tanh, "state"), RELATIVE["action"])
+
+
 def test_padding_is_kept_out_of_statistics(kept):
     both = ep.merge([of(x=np.ones((2, 1))), of(x=np.full((2, 2), 3.0))]) | ep.conform({"x": (2,)})
     assert ep.stats(kept(both) | ep.take(9), ["x"])["x"].mean.tolist() == [2, 3]
@@ -72,11 +86,18 @@ def test_roles_and_rotations_are_kept(kept):
     assert not episode.meaning("euler").rotations
 
 
-@pytest.mark.parametrize("together", [lambda pipe: pipe | ep.concat()])
+@pytest.mark.parametrize("together", [buffered, lambda pipe: pipe | ep.concat()])
 def test_robots_of_two_sizes_are_not_made_relative_once_joined(together):
     sources = [of(state=np.ones((2, size)), action=np.ones((2, size))) for size in (1, 2)]
     with pytest.raises(ep.DataError, match="in different ways"):
         read(together(ep.merge(sources) | ep.conform({"state": (2,), "action": (2,)})), RELATIVE["action"])
+
+
+def test_a_buffer_refuses_joints_in_another_order():
+    buffer = buffered(robot())
+    with pytest.raises(ep.DataError, match="one order"):
+        buffer.extend(robot("cab"))
+    assert len(buffer) == 2
 
 
 def test_conform_follows_a_buffer():
@@ -92,6 +113,19 @@ def test_statistics_know_the_order_of_their_joints(tmp_path):
         with pytest.raises(ep.DataError, match=r"its statistics are of \['a', 'b', 'c'\]"):
             (pipe | scaled).peek()
     assert read(ep.merge([robot(), robot("cab")]) | scaled, "state").tolist() == [[-1] * 3, [1] * 3] * 2
+
+
+@pytest.mark.parametrize("fields", [RELATIVE, {"image": ep.Field("image", transform=flip_channels)}])
+def test_statistics_know_which_values_they_are_of(fields):
+    image = np.uint8(np.arange(2)[:, None, None, None] + np.full((4, 4, 3), [0, 50, 100]))
+    pipe = of(state=np.zeros((2, 1)) + 9, action=[[10.0], [12.0]], image=image)
+    (key,) = fields
+    with pytest.raises(ep.DataError, match="statistics are of stored ones"):
+        (batches(pipe, fields) | ep.normalize(ep.stats(pipe, [key]))).peek()
+    scaled = ep.normalize(ep.stats(pipe, fields))
+    with pytest.raises(ep.DataError, match="are stored"):
+        (pipe | scaled).peek()
+    assert (batches(pipe, fields) | scaled).peek()[key].abs().eq(1).all()
 
 
 def test_joints_that_a_function_replaced_are_not_matched_by_place():

@@ -69,7 +69,7 @@ class Meaning:
     - `names` are those of a vector's elements, and `rotations` the places among them that make up rotations.
       `former_names` are those from before a user's function replaced the key, and may or may not still hold.
     - `channels` says whether a picture has them "first" or "last", and `pixels` which floats are black and white.
-    - `scale` is what `normalize` did. `mixed` says that steps which were scaled, padded or named unlike are together.
+    - `scale` is what `normalize` did. `mixed` says that no one scale, padding or set of names holds for all steps.
     - `stored_as` is the key's name in the dataset's own tables, if it was renamed, and empty if it was computed.
     - `details` holds what a reader leaves for the writer of its format.
     """
@@ -215,8 +215,9 @@ NO_SCHEMA = Schema()
 
 @lru_cache(_SHARED)
 def _forget(old: Meaning) -> Meaning:
-    following = None if old.following is None else ""
-    return Meaning(role=old.role, following=following, former_names=old.names or old.former_names, stored_as="")
+    following, mixed = None if old.following is None else "", True if old.scale else old.mixed
+    former_names = old.names or old.former_names
+    return Meaning(role=old.role, following=following, former_names=former_names, mixed=mixed, stored_as="")
 
 
 @lru_cache(_SHARED)

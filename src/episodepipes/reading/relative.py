@@ -88,8 +88,9 @@ def _pair(
 ) -> Pairing:
     if own.mixed or other.mixed:
         raise DataError(
-            f'"{key if own.mixed else anchor}" has steps that were scaled, padded or named in different ways, and '
-            "relative_to cannot tell them apart. Join such datasets with merge() or mix(), which keep their episodes."
+            f'"{key if own.mixed else anchor}" has steps that were scaled, padded or named in different ways, or were '
+            "changed after normalize, so relative_to cannot allow for that. Join datasets with merge() or mix(), "
+            "which keep their episodes apart, or put normalize after collate."
         )
     if doubt := find_doubtful_order(key, own, other) or find_doubtful_order(anchor, other, own):
         raise DataError(doubt)

@@ -48,7 +48,8 @@ def view_rows(store: StepStore, lock: AbstractContextManager[Any]) -> AllRows:
         rows = view_key(store, key, final_rows=key in store.keys.observed)
         columns[key] = WritableKey(rows, lock) if key in store.rules.writable else rows
     columns["is_last"] = Computed([view_key(store, ENDED)], partial(np.greater_equal, store.clock), layout=FLAG)
-    return AllRows("the buffer", len(columns["is_last"]), columns, location="the buffer", schema=_SCHEMA)
+    schema = store.pooled.schema.join(_SCHEMA)
+    return AllRows("the buffer", len(columns["is_last"]), columns, location="the buffer", schema=schema)
 
 
 def view_walk(store: StepStore, shifted: Shifted, rows: Episode) -> Episode:

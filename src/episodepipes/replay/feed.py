@@ -38,7 +38,7 @@ def check_stages(live: Live) -> None:
     if not all(isinstance(stage, Stepwise) and stage.stepwise for stage in live.stages):
         raise TypeError(
             "Between a ReplayBuffer and sample there can be only concat, n_step, filter, select, rename, declare, "
-            "normalize and derive(per_step=True); a Field can do the rest."
+            "normalize, conform and derive(per_step=True); a Field can do the rest."
         )
     if live.refusal is not None:
         raise TypeError(live.refusal)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.errors import DataError, DataWarning, at_least, printable, quoted
+from episodepipes.core.aligning import Pooled
 from episodepipes.core.episode import Episode
+from episodepipes.core.renaming import rename_keys
 from episodepipes.reading.reader import StepReader
 from episodepipes.replay import saved
 from episodepipes.replay.chances import PriorityTree, SavedPriorities
@@ -88,6 +90,8 @@ class Ring:
         try:
             with (reader or StepReader()).episode():
                 pieces, origin = list(pieces_of(episode, following, step_keys, start)), steps_before(episode, start)
+                if pieces:
+                    self._pool_schema(rename_keys(episode, {key: key for key in pieces[0].values}), pieces[0])
             with self.lock:
                 store = self.store
                 for piece in [store.accept(piece, len(piece.first)) for piece in pieces]:
@@ -100,6 +104,13 @@ class Ring:
             error.add_note(printable(f"while adding {episode.location} to a buffer"))
             raise
         self._finish()
+
+    def _pool_schema(self, episode: Episode, steps: Step) -> None:
+        """Take in what an episode declares of its keys, unless that or its steps do not fit the buffer."""
+        with self.lock:
+            pooled = self.store.pooled.add(episode)
+            self.store.accept(steps, len(steps.first))
+            self.store.pooled = pooled
 
     def follow(self, folder: Location, following: Following, every: float) -> None:
         if self._saver is not None:
@@ -192,6 +203,7 @@ class Ring:
             snapshots = saved.take_snapshots(store, runs, store.runs.start[runs], self.lock)
             state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights.state(store)}
             state |= {"owner": self.owner.state(), "gone": saved.count_gone_steps(store)}
+            state |= {"schema": store.pooled.as_plain()} if store.pooled.schema.meanings else {}
             state |= {"newest": self.queue.state(store)} if self.saves_queue else {}
         episodes = (saved.read_arrays(*snapshot) for snapshot in snapshots)
         return state | {"episodes": [{key: to_tensor(array) for key, array in e.items()} for e in episodes]}
@@ -207,7 +219,7 @@ class Ring:
             saved.restore(store, parts, episodes.__getitem__, state.get("gone", ()))
             weights = SavedPriorities.of(state["priorities"], store.size) if state["priorities"] else None
             queue = NewSteps.load(state.get("newest"), store)
-            owner = Owner.load(state.get("owner"))
+            owner, store.pooled = Owner.load(state.get("owner")), Pooled.of_plain(state.get("schema", {}))
         if weights:
             self.keep_priorities(weights.alpha)
         with self.lock:

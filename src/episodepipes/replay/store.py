@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from episodepipes.core.aligning import Pooled
 from episodepipes.core.arrays import Array, Ints, Layout, ranges
 from episodepipes.replay import drift
 from episodepipes.replay.lanes import LANES, Lanes
@@ -41,6 +42,8 @@ class StepStore:
         self.capacity, self.rules = capacity, rules
         self.lanes, self.runs, self.pins = Lanes(), EpisodeRuns(), Pins()
         self.keys: StepKeys | None = None
+        self.pooled = Pooled()
+        """What the episodes that were copied in have declared of their keys."""
         self.pool = SlotPool(_OWN, capacity)
         self.added = self.size = self.begun = 0
         self.clock = 0
@@ -53,9 +56,9 @@ class StepStore:
         self._starts_seen, self._reset_watch = 0, ResetWatch()
         self._order = np.zeros((capacity, 2), np.int64)  # a run and a step in it, by serial modulo the capacity
 
-    def revision(self) -> tuple[int, int, int]:
+    def revision(self) -> tuple[object, ...]:
         """Changes whenever a view of the rows must be made anew."""
-        return self.lanes.moves, self.pool.room, self.clock
+        return self.lanes.moves, self.pool.room, self.clock, self.pooled.schema
 
     def accept(self, step: Step, count: int | None = None) -> Step:
         """Check one step, or `count` of them, and cast to the buffer's dtypes, which the first step sets."""

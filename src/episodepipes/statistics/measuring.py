@@ -77,7 +77,7 @@ class Measure:
         for pattern, tally in other.padded.items():
             self._tally_of(pattern).merge(tally)
 
-    def summarize(self, shares: Sequence[float], form: Form | None = None) -> Summary:
+    def summarize(self, shares: Sequence[float], form: Form) -> Summary:
         names = tuple(self.meaning.names) if self.meaning.names else None
         return self._join_tallies(shares)._replace(names=names, form=form)
 
