@@ -79,6 +79,21 @@ def test_a_column_of_the_users_keeps_its_blocks_and_not_its_workers():
         assert pipe.profile().cache_misses == 5 and children() <= others
 
 
+@pytest.mark.parametrize("new_tables", [False, True])
+def test_a_key_that_fits_is_resident_once_for_all_workers(new_tables):
+    class Steps(ep.EncodedColumn):
+        def decode(self, block, rows, out, session):
+            out[...] = self.identity[-1] + rows
+
+    made = [Steps(40, (), "i8", identity=1000 * number, unit="step", blocks=8) for number in range(4)]
+    chosen = ep.source([ep.Episode.from_arrays({"x": column}) for column in made])
+    chosen = chosen | ep.shuffle() if new_tables else chosen
+    with batches_of(chosen, workers=3) as pipe, batches_of(chosen, workers=0) as inline:
+        for _ in range(3):
+            assert plain(pipe) == plain(inline)
+        assert pipe.profile().cache_misses <= 20 * (3 if new_tables else 1)
+
+
 @pytest.mark.parametrize("where", ["transform", "map", "derive", "derive on workers", "array", "array under a stage"])
 def test_what_a_user_changes_between_epochs_is_seen(stored, where):
     now = np.zeros(8, np.int64)

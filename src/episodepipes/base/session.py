@@ -48,6 +48,8 @@ class Workspace:
         """How many workers have a workspace each; 0 in the consumer's process."""
         self.shared = shared
         """The descriptor of a file in memory that those workers share."""
+        self.tables: dict[int, int] = {}
+        """By its id, the number that all those workers have for each table that they inherited."""
         self.stopping = False
         """Set when no result is wanted any more, so that jobs give up waiting."""
 

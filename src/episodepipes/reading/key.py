@@ -94,7 +94,7 @@ class Key:
         whole = plan.addresses.whole
         self._always_final = whole is not None and len(column) > whole.length
         self.view_of_array = None if whole is None else ViewOfArray.of(column)
-        self._resident = Resident.like(column, rows, request.cache.memory) if recurs else None
+        self._resident = Resident.like(column, rows, request.cache, plan.table, (name, reads_ahead)) if recurs else None
 
     def column(self, plan: ReadPlan, place: int) -> Column:
         episode = plan.episode(place)
@@ -167,14 +167,14 @@ class Key:
         place, part = some
         column, origin = self.column(request.plan, place), int(wanted.rows[part.start] - wanted.steps[part.start])
         end = origin + (int(request.plan.table.lengths[place]) + 1 if self.per_step else 1)
-        with request.cache.memory.claim((resident, place), wait=wait) as claimed:
+        with resident.claim(place, wait=wait) as claimed:
             if not claimed:
                 return False
             with self.naming(request.plan, wanted, part):
                 if not column._stable_ or column._layout_() != layout_of(resident.values):
                     self._resident = None
                     raise DataError("Its episodes are not alike.")
-                if not len(lacking := resident.lacking(wanted.rows[part])):  # another thread has just filled them
+                if not len(lacking := resident.lacking(wanted.rows[part])):  # another worker has just filled them
                     count(HITS)
                 for steps in blocks_with(column, lacking - origin):
                     out = resident.values[origin + steps.start : origin + steps.stop]

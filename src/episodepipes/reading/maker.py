@@ -4,9 +4,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -93,12 +93,19 @@ class _Kept:
 
     def cache(self, workspace: Workspace, scattered: bool, turn: Hashable) -> BatchCache:
         shared, own = None, self._capacity
-        if (descriptor := workspace.shared) is not None:
-            size = int(own * _SHARED_PART)
-            if (opened := workspace.handles.get("shared", lambda: nullcontext(SharedCache(descriptor, size)))).capacity:
-                shared, own = opened, own - size
+        if workspace.shared is not None and (shared := _open_shared(workspace.shared, own)) is not None:
+            own -= int(own * _SHARED_PART)
         self._memory.capacity = own // max(workspace.processes, 1)
         return BatchCache(self._memory, shared, scattered, turn)
+
+
+@cache  # for the worker's life
+def _open_shared(descriptor: int, capacity: int) -> SharedCache | None:
+    """Whole keys may take half of what the workers split, as each of them reserves its part of a key."""
+    with suppress(OSError):
+        shared = SharedCache(descriptor, size := int(capacity * _SHARED_PART), (capacity - size) // 2)
+        return shared if shared.capacity else None
+    return None
 
 
 class BatchMaker:

@@ -2,12 +2,15 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
+from episodepipes.base.session import current_workspace
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.blocks.cache import MemoryCache
+from episodepipes.core.blocks.batch import BatchCache
+from episodepipes.core.blocks.cache import Cache
 from episodepipes.core.column import SMALL_STEP, Column
 from episodepipes.core.computed import Computed
 from episodepipes.core.encoded import EncodedColumn
@@ -17,31 +20,45 @@ from episodepipes.core.rows import base_of
 class Resident:
     """The array of one key, which is filled block by block as batches ask.
 
-    A row that is `filled` never changes, so reading takes no lock.
+    A row that is `filled` never changes, so reading takes no lock. Worker processes have one array between them.
     """
 
-    def __init__(self, values: Array) -> None:
-        self.values, self.filled = values, np.zeros(len(values), bool)
+    def __init__(self, values: Array, filled: Array, claims: Cache[Hashable], name: Hashable) -> None:
+        self.values, self.filled, self._claims, self._name = values, filled, claims, name
         self.values[0], self.filled[0] = 0, True
         self._left, self._lock = len(values) - 1, threading.Lock()
 
     @classmethod
-    def like(cls, column: Column, rows: int, cache: MemoryCache) -> "Resident | None":
-        """The array for a key of such columns, if it suits them and there is room."""
-        if not column._stable_ or rows > cache.capacity:
+    def like(cls, column: Column, rows: int, cache: BatchCache, table: object, key: Hashable) -> "Resident | None":
+        """The array for a table's `key` of such columns, if it suits them and there is room."""
+        workspace = current_workspace()
+        assert workspace is not None
+        if not column._stable_ or rows > cache.memory.capacity * max(workspace.processes, 1):
             return None
         if (layout := column._layout_()).dtype.kind not in "biufc" or not layout.dtype.isnative:
             return None
+        shared = cache.shared if id(table) in workspace.tables else None
         size = rows * (layout.nbytes + 1)
-        if not (_suits(column) and cache.reserve(size)):
+        own = size if shared is None else -(-size // workspace.processes)
+        if not (_suits(column) and cache.memory.reserve(own)):
             return None
-        try:
-            resident = cls(np.empty((rows, *layout.shape), layout.dtype))
-        except MemoryError:  # a limit on address space
-            cache.reserve(-size)
-            return None
-        weakref.finalize(resident, cache.reserve, -size).atexit = False
+        resident = None
+        with suppress(MemoryError, OSError):  # a limit on address space
+            if shared is None:
+                values = np.empty((rows, *layout.shape), layout.dtype)
+                resident = cls(values, np.zeros(rows, bool), cache.memory, object())
+            elif (data := shared.file.find_array(name := (workspace.tables[id(table)], key, layout), size)) is not None:
+                values = data[:-rows].view(layout.dtype).reshape(rows, *layout.shape)
+                resident = cls(values, data[-rows:].view(bool), shared, name)
+        if resident is None:
+            cache.memory.reserve(-own)
+        else:
+            weakref.finalize(resident, cache.memory.reserve, -own).atexit = False
         return resident
+
+    def claim(self, place: int, *, wait: bool) -> AbstractContextManager[bool]:
+        """The sole right to fill rows of one episode."""
+        return self._claims.claim((self._name, place), wait=wait)
 
     def lacking(self, rows: Ints) -> Ints:
         """Those of these rows that are not filled."""

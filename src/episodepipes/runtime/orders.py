@@ -26,6 +26,10 @@ def number_in(name: ObjectName) -> int:
     return name if isinstance(name, int) else int(name.partition(" ")[0])
 
 
+def list_tables(objects: list[Any]) -> list[EpisodeTable]:
+    return [value for value in objects if type(value) is EpisodeTable]
+
+
 class KnownObjects:
     """Objects that workers have, and that a job therefore only names."""
 

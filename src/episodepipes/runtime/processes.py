@@ -15,10 +15,10 @@ from typing import Any
 
 from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import leases
-from episodepipes.core.blocks.shared import file_in_memory
+from episodepipes.core.blocks.shared_file import file_in_memory, forget_arrays
 from episodepipes.runtime.audit import Audit
 from episodepipes.runtime.job import JobResult, Submitted
-from episodepipes.runtime.orders import KnownObjects, SentObjects
+from episodepipes.runtime.orders import KnownObjects, SentObjects, list_tables
 from episodepipes.runtime.transport import PackedError, PackedResult
 from episodepipes.runtime.worker_handle import InheritedSetup, WorkerHandle
 from episodepipes.runtime.worker_process import WorkerSetup
@@ -79,6 +79,8 @@ class Processes:
 
     def start(self, count: int, known: list[Any]) -> None:
         self.audit.restart()
+        if self._shared is not None and list_tables(known) != list_tables(self._known.objects):
+            forget_arrays(self._shared)
         self.ahead, self._known, self._surroundings = 2 * count, KnownObjects(known), _read_surroundings()
         import_torch()  # once for all forked workers, whose shared memory is torch's
         if self._shared is None and (shared := file_in_memory()) is not None:

@@ -19,7 +19,7 @@ import numpy as np
 from episodepipes.base.errors import StorageError, WorkerError
 from episodepipes.base.session import Workspace
 from episodepipes.runtime.job import Job, perform_bundle, perform_in_worker
-from episodepipes.runtime.orders import WorkOrder
+from episodepipes.runtime.orders import WorkOrder, list_tables
 from episodepipes.runtime.transport import PackedError, PackedResult, Sender
 from episodepipes.tensors.workers import OpenFile, WorkerMemory, descriptor_errors, let_go_of, set_seed, use_one_thread
 
@@ -73,6 +73,7 @@ class _Worker:
         self._objects, self._seed, self._inherited = dict(enumerate(setup.known)), setup.seed, setup.inherited
         memory = WorkerMemory()
         self._workspace = Workspace(memory, setup.workers, setup.shared)
+        self._workspace.tables = {id(table): number for number, table in enumerate(list_tables(setup.known))}
         self._sender = Sender(memory)
         self._busy = self._stopping = self._overdue = False
         signal.signal(signal.SIGINT, self._on_interrupt)

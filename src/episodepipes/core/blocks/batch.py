@@ -19,7 +19,7 @@ class BatchCache:
 
     memory: MemoryCache
     shared: SharedCache | None = None
-    """In a worker process: where blocks of numbers go instead."""
+    """In a worker process: where blocks go instead."""
     scattered: bool = True
     """Whether windows come from anywhere, so that the steps beside one are not wanted soon."""
     turn: Hashable = None
@@ -34,7 +34,7 @@ class BatchCache:
 
     def backing(self, like: Array, length: int) -> Cache[Hashable]:
         """The cache for a block of `length` rows like these."""
-        if self.shared is None or like.dtype.kind not in "biufc":
+        if self.shared is None or not (like.dtype.kind in "biufc" or (like.dtype == object and like.ndim == 1)):
             return self.memory
         return self.shared if 0 < length * like[:1].nbytes <= self.shared.capacity // 2 else self.memory
 
