@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from episodepipes.base.errors import DataError, at_least, lists_of_names
+from episodepipes.base.names import as_names
 from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Ints
 from episodepipes.core.cutting import bounds_from_lengths, bounds_from_starts, cut_up, read_counts
@@ -78,7 +79,7 @@ class cut(Divider):
 
     def _table(self, episode: Episode) -> EpisodeTable:
         if (bounds := self._read_bounds(episode)) is None or self.within is not None:
-            ends = [self.ends] if isinstance(self.ends, str) else self.ends or ()
+            ends = as_names(self.ends)
             rule = CutRule(ends, self.starts, self.by, self.within, self.merge_runs, self.reused, bounds)
             rows, bounds = rule.find_episodes(episode)
             episode = self._reorder(episode, rows)

@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, Literal
 
 from episodepipes.base.errors import DataError
+from episodepipes.base.names import as_names
 from episodepipes.chain.context import Context
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.stage import A
@@ -51,7 +52,7 @@ class declare(EpisodeMap):
     stepwise = True
 
     def __post_init__(self) -> None:
-        self._keys = [self.key] if isinstance(self.key, str) else list(self.key)
+        self._keys = as_names(self.key)
         plain = ("kind", "role", "names", "unit", "rotations", "channels", "pixels", "following")
         texts = dict(enumerate(self.texts)) if isinstance(self.texts, Sequence) else self.texts
         self._meaning = Meaning(texts=texts, **{name: getattr(self, name) for name in plain})

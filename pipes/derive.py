@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from episodepipes.base.errors import functions
+from episodepipes.base.names import as_names
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.inference import next_keys
@@ -45,7 +46,7 @@ class derive(EpisodeMap):
     def edit(self, episode: Episode) -> Episode:
         if not (self.overwrite(episode) if callable(self.overwrite) else self.overwrite or self.key not in episode):
             return episode
-        inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
+        inputs = as_names(self.inputs)
         for name in inputs:
             if name not in episode and name not in episode.meta_columns:
                 raise missing_key(episode, name)

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 from episodepipes.base.errors import at_least, one_of
+from episodepipes.base.names import as_names
 from episodepipes.chain.tables import TableStage
 from episodepipes.chain.traits import Traits
 from episodepipes.core.returns import ReturnRule
@@ -52,7 +53,7 @@ class n_step(TableStage):
         one_of((0, 1), offset=self.offset)
         if not 0 <= self.gamma <= 1:
             raise ValueError(f"gamma must be from 0 to 1, not {self.gamma}.")
-        observation = (self.observation,) if isinstance(self.observation, str) else tuple(self.observation)
+        observation = tuple(as_names(self.observation))
         self._rule = ReturnRule(
             self.n, float(self.gamma), self.offset, self.terminal, self.truncated, self.reward, observation, self.name
         )

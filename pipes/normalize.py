@@ -79,15 +79,15 @@ class normalize(EpisodeMap):
 
     def forward(self, key: str, values: Values) -> Values:
         """Any steps of `key`, as an array or a tensor on any device."""
-        scaled: Values = self._scaling(key).forward(values)
+        scaled: Values = self._find_scaling(key).forward(values)
         return scaled
 
     def inverse(self, key: str, values: Values) -> Values:
         """Back to the dataset's units, in float64 if float32 is too coarse for the key, as for Unix times."""
-        restored: Values = self._scaling(key).inverse(values)
+        restored: Values = self._find_scaling(key).inverse(values)
         return restored
 
-    def _scaling(self, key: str) -> Scaling:
+    def _find_scaling(self, key: str) -> Scaling:
         _ = self.stats[key]  # says which keys there are
         return self._scalings[key]
 

@@ -15,6 +15,7 @@ from episodepipes.chain.view import View
 from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.known_format import KnownFormat
+from episodepipes.formats.known import is_listed
 from episodepipes.reading.format import Format
 from episodepipes.reading.naming import lacks_name, name_episode, name_table
 from episodepipes.storage.file import File, Location
@@ -94,8 +95,7 @@ class read(Opener[File | Location]):
 
     def _recipe(self) -> str | None:
         """None for a user's format, whose code may be another in the next run."""
-        is_own = type(self.format).__module__.startswith("episodepipes.formats.")
-        return self.format.recipe() if is_own and isinstance(self.format, KnownFormat) else None
+        return self.format.recipe() if is_listed(self.format) else None
 
     def _seal(self, episode: Episode) -> int:
         return cast(KnownFormat, self.format).seal(episode)

@@ -104,7 +104,9 @@ class ReplayBuffer:
         none for its last step, that step repeats its own if it is terminal, and otherwise becomes the final row.
         """
         reader = StepReader()
-        for episode in walk(episodes) if isinstance(episodes, Pipe) else episodes:
+        if isinstance(episodes, Pipe):
+            episodes = walk(episodes)
+        for episode in episodes:
             if not isinstance(episode, Episode):
                 raise TypeError(f"extend takes episodes, not {type(episode).__name__}.")
             self._ring.add_episode(following, episode, reader=reader)

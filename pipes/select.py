@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from episodepipes.base.names import as_names
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.episode import Episode
 from episodepipes.core.renaming import find_keys, rename_keys
@@ -19,7 +20,7 @@ class select(EpisodeMap):
     stepwise = True
 
     def __init__(self, *keys: str | Sequence[str]) -> None:
-        self.keys = [name for key in keys for name in ([key] if isinstance(key, str) else key)]
+        self.keys = [name for key in keys for name in as_names(key)]
         if not self.keys:
             raise ValueError("select needs at least one key.")
 

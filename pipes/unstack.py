@@ -7,6 +7,7 @@ from statistics import mode
 import numpy as np
 
 from episodepipes.base.errors import DataError
+from episodepipes.base.names import as_names
 from episodepipes.chain.opening import Divider
 from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.cutting import PieceRows, Pieces, read_counts, rows_of
@@ -62,8 +63,7 @@ class unstack(Divider):
     def _find_lengths(self, episode: Episode, count: int, width: int) -> Ints:
         """The real steps of each of `count` episodes, which have room for `width`."""
         lengths = np.full(count, width)
-        ends = [self.ends] if isinstance(self.ends, str) else self.ends or ()
-        for key in ends:
+        for key in as_names(self.ends):
             flags = self._read_grid(episode, key)
             lengths = np.minimum(lengths, np.where(flags.any(1), flags.argmax(1) + 1, width))
         if self.lengths is not None:

@@ -64,7 +64,7 @@ MUTANTS = {
     ),
     "the_values_are_numpys": ("statistics/sketch.py", "(high - low) * (ranks % 1)", "0"),
     "a_bucket_that_the_parent_listed_is_read_in_a_fork": ("base/per_process.py", "pid = os.getpid()", "pid = 0"),
-    "two_robots_of_which_one_lacks_a_camera": ("pipes/conform.py", "mask = np.zeros(", "mask = np.ones("),
+    "two_robots_of_which_one_lacks_a_camera": ("reading/conforming.py", "mask = np.zeros(", "mask = np.ones("),
 }  # fmt: skip
 
 

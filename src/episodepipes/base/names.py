@@ -33,6 +33,13 @@ def _strip_spelling(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
+def as_names(given: str | Iterable[str] | None) -> list[str]:
+    """An argument that may be one name, several or None, as a list."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, str) else list(given)
+
+
 def natural(text: str) -> str:
     """A sort key by which "2.npz" comes before "10.npz"."""
     return f"{_NUMBER.sub(_lead_with_width, text)}\0\0{text}"  # one text sorts far faster than a list of parts

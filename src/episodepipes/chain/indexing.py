@@ -61,18 +61,18 @@ class FileIndex(NamedTuple):
 
 def index_files(files: Sequence[File], reader: FileReader, recipe: str, workspace: Workspace) -> FileIndex:
     """Find or make the table. `recipe` names all that the episodes depend on beside their files."""
-    parts = [_Part(files, places, reader, recipe) for places in _divide(files)]
+    parts = [_FileRun(files, places, reader, recipe) for places in _divide(files)]
     with Session(workspace), SlowProgress("Opening", len(files), "file") as progress:
         missing = [part for part in parts if not part.recall()]
         progress.advance(len(files) - sum(len(part.places) for part in missing))
 
-        def finish(part: _Part, wait: Callable[[], object]) -> None:
+        def finish(part: _FileRun, wait: Callable[[], object]) -> None:
             with progress.waiting():
                 wait()
             progress.advance(len(part.places))
 
         if files[0].remote:
-            for part, task in [(part, Downloader.of(workspace).submit(_Part.make, part)) for part in missing]:
+            for part, task in [(part, Downloader.of(workspace).submit(_FileRun.make, part)) for part in missing]:
                 finish(part, task.result)
         else:
             work_together({part.key: partial(finish, part, part.make) for part in missing})
@@ -90,7 +90,7 @@ def _divide(files: Sequence[File]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
-class _Part:
+class _FileRun:
     """The rows of some files. No error is saved: a damaged file is opened again in each run, to find its own."""
 
     def __init__(self, files: Sequence[File], places: range, reader: FileReader, recipe: str) -> None:
@@ -147,14 +147,14 @@ def _join_parts(files: Sequence[File], parts: list[SavedTable], reader: FileRead
         own = np.array([file.number for file in files], np.int64)[places]
         numbers = np.where(own < 0, places, own)
     ids, lengths, groups = Texts.join(part["ids"] for part in parts), lengths[places], np.concatenate(kinds)[places]
-    maker = _EpisodeMaker(reader, files, places, lengths, seals[places], groups, list(map(json.loads, outlines)))
+    maker = _RowOpener(reader, files, places, lengths, seals[places], groups, list(map(json.loads, outlines)))
     table = EpisodeTable(ids, lengths, maker, numbers)
     table._groups = groups
     return table
 
 
 @dataclass(frozen=True)
-class _EpisodeMaker:
+class _RowOpener:
     """Opens the file of a row. A file that has been replaced since it was listed serves if it has only gained keys."""
 
     reader: FileReader

@@ -98,7 +98,7 @@ class Mix(Junction):
         phases = self.draw_phases(shares, place)
         schedule = Schedule(shares, place.key, self.per, phases)
         total = schedule.total_until(sizes, self.until)
-        if total is not None and 0 in (counts := schedule.given(total)):
+        if total is not None and 0 in (counts := schedule.count_shares(total)):
             raise ValueError(
                 f"Pipe {counts.index(0)} of mix never comes: its weight earns it no item in an epoch of {total}. "
                 'Raise its weight, or pass until="never" and end the epoch with take().'
@@ -109,17 +109,17 @@ class Mix(Junction):
 
         draws_goals = demand_at(place).other_episodes
 
-        def tagged(number: int, items: Any) -> Any:
+        def tag_source(number: int, items: Any) -> Any:
             if isinstance(items, Windows):
                 items = replace(items, source=np.full(len(items), number))
                 joins = table is not None and items.table is views[number].table
                 return replace(items, table=table, episode=items.episode + offsets[number]) if joins else items
             tag = partial(_tag_source, number)
-            return [tagged(number, item) if isinstance(item, Windows) else later(tag, item) for item in items]
+            return [tag_source(number, item) if isinstance(item, Windows) else later(tag, item) for item in items]
 
         def get(positions: Ints) -> Items:
             owners, places = schedule.at(positions, total)
-            parts = {n: (at, tagged(n, views[n].get(places[at]))) for n, at in grouped(owners)}
+            parts = {n: (at, tag_source(n, views[n].get(places[at]))) for n, at in grouped(owners)}
             if table is not None or not place.link.traits.live:
                 return Windows.interleaved(list(parts.values()))
             absent = [view for n, view in enumerate(views) if n not in parts and draws_goals]

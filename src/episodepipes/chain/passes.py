@@ -95,7 +95,7 @@ class _Passes:
             get=self._get,
             size=None if count is None else self._rest_size + (count - self._first - 1) * (whole.size or 0),
             origin=self._origin,
-            reached=self._reached,
+            reached=self._find_position,
             extent=None if count is None else count * self._extent,
             groups=None,
             close=self._close,
@@ -128,7 +128,7 @@ class _Passes:
         inside = np.where(numbers == self._first, self._rest.origin(within), self._whole.origin(within))
         return numbers * self._extent * self._whole.spacing + inside
 
-    def _reached(self, count: int) -> int:
+    def _find_position(self, count: int) -> int:
         if count <= self._rest_size:
             return self._first * self._extent + self._rest.reached(count)
         later, within = divmod(count - self._rest_size, self._size)

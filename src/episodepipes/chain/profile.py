@@ -47,7 +47,8 @@ class Profile:
         width = max(map(len, [*self.stages, *keys]))
         for title, rows in (("stage", self.stages), ("key", keys)):
             total = sum(rows.values()) or 1
-            lines += [f"{title:<{width + 2}}  seconds  share"] if rows else []
+            if rows:
+                lines.append(f"{title:<{width + 2}}  seconds  share")
             lines += [f"  {name:<{width}} {seconds:8.3f} {seconds / total:6.0%}" for name, seconds in rows.items()]
         return "\n".join([*lines, printable(f"bottleneck: {self.bottleneck}. {self.advice}")])
 

@@ -35,7 +35,7 @@ class Schedule:
             self._parts.append((number, above, int(phases[number] * below) if phases else 0, below))
             left -= shares[number]
 
-    def given(self, total: Any) -> list[Any]:
+    def count_shares(self, total: Any) -> list[Any]:
         """Each pipe's count among so many items, which may be an array. No count ever falls as the total rises."""
         counts = [0] * len(self._parts)
         for number, above, phase, below in self._parts:
@@ -48,13 +48,13 @@ class Schedule:
         if until == "never" or not finite:
             return None
 
-        def ended(total: int) -> bool:
-            given = self.given(total + (until == "first"))
+        def has_ended(total: int) -> bool:
+            given = self.count_shares(total + 1 if until == "first" else total)
             if until == "first":
                 return any(given[number] > size for number, size in finite)
             return all(given[number] >= size for number, size in finite)
 
-        return bisect_left(range(2**62), True, key=ended)
+        return bisect_left(range(2**62), True, key=has_ended)
 
     def at(self, positions: Ints, total: int | None) -> tuple[Ints, Ints]:
         """Each position's pipe, and its place among that pipe's items."""
@@ -74,7 +74,8 @@ class Schedule:
         starts, pipes = rounds * self._per, len(self._parts)
         stops = starts + self._per if total is None else np.minimum(starts + self._per, total)
         # As Python's numbers, the totals are multiplied exactly. One more pipe fills what lies past the end.
-        given = np.array([*self.given(np.append(starts, stops).astype(object)), np.append(stops, starts + self._per)])
+        shares = self.count_shares(np.append(starts, stops).astype(object))
+        given = np.array([*shares, np.append(stops, starts + self._per)])
         before, after = given.astype(np.int64).T.reshape(2, len(rounds), pipes + 1)
         counts = (after - before).ravel()
         bits = draw(self._key, positions := starts[:, None] + np.arange(self._per))

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from episodepipes.base.names import keys_named
+from episodepipes.base.names import as_names, keys_named
 from episodepipes.core.arrays import Layout
 from episodepipes.core.schema import Kind, Meaning, Role, Schema
 
@@ -90,7 +90,7 @@ def keys_with_role(schema: Schema, keys: Collection[str], *roles: Role) -> list[
 
 def declare_roles(schema: Schema, role: Role, keys: str | Sequence[str] | None) -> Schema:
     """The schema in which those of the keys that have no role have this one."""
-    listed = [keys] if isinstance(keys, str) else keys or ()
+    listed = as_names(keys)
     return schema.amend({key: Meaning(role=role) for key in listed if infer(key, schema[key]).role is None})
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from episodepipes.extending import DataError, File, Format, Places, at_least, one_of, quoted
 from episodepipes.formats.calvin.format import Calvin
@@ -52,6 +52,11 @@ class Recognised:
         if self.found.options:
             raise ValueError(f"Give {name} its arguments itself, and not {quoted(self.found.options)} beside it.")
         return Arrangement(name, self.found.files, self.format)
+
+
+def is_listed(format: Format) -> TypeGuard[KnownFormat]:
+    """Whether a format is of one of the classes in `FORMATS` itself, and not of a user's subclass."""
+    return any(type(format) is type(known) for known in FORMATS)
 
 
 def recognise_dataset(

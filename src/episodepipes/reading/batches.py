@@ -42,7 +42,7 @@ That is called only as a batch is handed over, or the garbage collector would ke
 def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, Entry]:
     """The entries of each field, and of its mask and distance. Records each field's layout."""
     plan, totals = request.plan, current_totals()
-    targets = _targets(fields, keys, request) if fields.goals else {}
+    targets = _draw_targets(fields, keys, request) if fields.goals else {}
     gathered: dict[str, tuple[Key, Cells, Array]] = {}
     for key_name, own in fields.by_key.items():
         began, key, listed = perf_counter(), keys.key(key_name, fields, request), list(own.values())
@@ -98,7 +98,7 @@ def read_every_step(episode: Episode, named: Mapping[str, Field], size: int) -> 
         yield first, {name: as_array(finish(values[0])) for name, (values, finish) in found.items()}
 
 
-def _targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goal, Targets]:
+def _draw_targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goal, Targets]:
     plan, targets = request.plan, {}
     for number, (goal, names) in enumerate(fields.goals.items()):
         final_rows = plan.live.copy()

@@ -48,7 +48,8 @@ class Fields:
             for key in keys:  # its further entries are those of the first
                 alone = field if key == keys[0] else replace(field, mask=None, distance=None)
                 named[name + key.removeprefix(field.key)] = replace(alone, key=key)
-            named |= {} if keys else {name: field}
+            if not keys:
+                named[name] = field
         return self if named.keys() == self.named.keys() else Fields(named)
 
     def with_beginnings(self, episode: Episode) -> tuple[Fields, list[str]]:

@@ -103,9 +103,10 @@ class ReadPlan:
         """The episode whose columns hold the steps of the one at this place."""
         if self.addresses.whole is not None:
             return self.addresses.whole
-        for section, own in self.sections if self.addresses.sections else ():
-            if place - section.first_place < len(section.table):
-                return own.episode(place - section.first_place)
+        if self.addresses.sections:
+            for section, own in self.sections:
+                if place - section.first_place < len(section.table):
+                    return own.episode(place - section.first_place)
         if place not in self._episodes:
             self._episodes[place] = self.table[place]
         return self._episodes[place]
@@ -147,15 +148,15 @@ class ReadPlan:
         ):
             near = near[has_final_row(self.windows.episode[near]) > 0]
         if (alike := (field.offsets, field.pad, near.tobytes())) not in self._cells:
-            self._cells[alike] = self._own_padded(field, near)
+            self._cells[alike] = self._pad_own_cells(field, near)
         return self._cells[alike]
 
-    def _own_padded(self, field: Field, with_final_row: Ints) -> Cells:
+    def _pad_own_cells(self, field: Field, with_final_row: Ints) -> Cells:
         offsets = np.atleast_1d(field.offsets)
         ends = np.repeat(self._lengths[:, None, None], len(offsets), 2)
         ends[with_final_row] += offsets > 0  # only an offset reaches it
         steps = self.windows.start[:, None, None] + _within(self.width, field.offsets, False)
-        return self._padded(field, self.windows.episode[:, None], steps, ends)
+        return self._pad_cells(field, self.windows.episode[:, None], steps, ends)
 
     def _in_seconds(self, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
         episodes, rates, final = self.windows.episode, np.zeros(len(self.windows)), np.zeros(len(self.windows), bool)
@@ -163,22 +164,22 @@ class ReadPlan:
         offsets = nearest_steps(rates[:, None, None] * np.atleast_1d(field.seconds or 0.0))
         steps = self.windows.start[:, None, None] + np.arange(self.width)[:, None] + offsets
         ends = self._lengths[:, None, None] + (final[:, None, None] & (offsets > 0))
-        return self._padded(field, episodes[:, None], steps, ends)
+        return self._pad_cells(field, episodes[:, None], steps, ends)
 
     def cells_at(self, targets: Targets, field: Field, has_final_row: Callable[[Ints], Array]) -> Cells:
         steps = targets.steps[:, :, None] + np.atleast_1d(field.offsets)
         ends = self.table.lengths[targets.episodes]
         near = self.live[:, None] & (targets.steps + reach_of(field)[1] >= ends)
         ends[near] += has_final_row(targets.episodes[near]) > 0
-        return self._padded(field, targets.episodes, steps, ends[:, :, None])
+        return self._pad_cells(field, targets.episodes, steps, ends[:, :, None])
 
-    def _padded(self, field: Field, episodes: Ints, steps: Ints, ends: Ints) -> Cells:
+    def _pad_cells(self, field: Field, episodes: Ints, steps: Ints, ends: Ints) -> Cells:
         filled = real = self._real[:, :, None] & (steps >= 0) & (steps < ends)
         if field.pad == "edge":
             steps = np.minimum(np.maximum(steps, 0), ends - 1)
             filled = self.live[:, None, None] & (steps >= 0)
         rows = np.where(filled, self.addresses.origins[episodes][:, :, None] + steps, 0)
-        return Cells(self._arranged(rows), None if real.all() else self._arranged(real))
+        return Cells(self._arrange(rows), None if real.all() else self._arrange(real))
 
     @cached_property
     def meta_cells(self) -> Cells:
@@ -203,7 +204,7 @@ class ReadPlan:
         own = self.windows.lengths
         return real if own is None else real & (np.arange(self.width) < own[:, None])
 
-    def _arranged(self, array: Array) -> Array:
+    def _arrange(self, array: Array) -> Array:
         array = array.reshape(self.batches, len(array) // self.batches, *array.shape[1:])
         return np.ascontiguousarray(array.swapaxes(1, 2)) if self.time_first else array
 
@@ -211,7 +212,7 @@ class ReadPlan:
         """`[batches, B, T, 1]`, arranged like cells."""
         mask = np.empty((len(self.windows.start), self.width, 1), bool)
         mask[...] = self._inside(0, 0) or self._real[:, :, None]
-        return self._arranged(mask)
+        return self._arrange(mask)
 
     def squeeze(self, array: Array, per_step: bool = True, offsets: object = 0) -> Array:
         """Drop from an array of cells the axis of time if there is none, and that of offsets if there is just one."""
@@ -221,13 +222,13 @@ class ReadPlan:
 
     def distances(self, targets: Targets) -> Ints:
         """Like `mask`, and 0 on padding."""
-        return self._arranged(np.where(self._real, targets.distances, 0)[:, :, None])
+        return self._arrange(np.where(self._real, targets.distances, 0)[:, :, None])
 
     def beginnings(self) -> Array:
         """Like `mask`: the first step of each fresh window."""
         flags = np.zeros((len(self.windows.start), self.width, 1), bool)
         flags[:, 0, 0] = self.live & self.windows.fresh
-        return self._arranged(flags)
+        return self._arrange(flags)
 
     def ids(self) -> Ints:
         """`[batches, B, 2]`: each row's episode number and start, or -1 and -1 if it is masked."""

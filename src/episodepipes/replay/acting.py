@@ -202,8 +202,6 @@ def _replace(old: Any, where: Array, new: Any) -> Any:
 
 def _name_leaves(value: Any) -> Any:
     """Turn tuples into dicts, which a buffer can hold."""
-    if isinstance(value, Mapping | tuple):
-        return {
-            key: _name_leaves(item) for key, item in (enumerate(value) if isinstance(value, tuple) else value.items())
-        }
-    return value
+    if isinstance(value, tuple):
+        value = dict(enumerate(value))
+    return {key: _name_leaves(item) for key, item in value.items()} if isinstance(value, Mapping) else value

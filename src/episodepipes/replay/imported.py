@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from episodepipes.base.errors import DataError
+from episodepipes.base.names import as_names
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.core.inference import keys_with_role, next_keys
@@ -26,7 +27,7 @@ def _sources(episode: Episode, following: Following, step_keys: StepKeys | None)
         observed = step_keys.observed if step_keys else with_final_rows
         following = {key: key if key in with_final_rows else paired.get(key) or key for key in observed}
     if not isinstance(following, Mapping):
-        following = {name: name for name in ([following] if isinstance(following, str) else following)}
+        following = {name: name for name in as_names(following)}
     sources: dict[str, str] = {}
     for name, source in following.items():
         if not (keys := keys_under(name, episode)):

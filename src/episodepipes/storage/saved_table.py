@@ -35,8 +35,10 @@ def pack_table(table: SavedTable) -> list[memoryview]:
     """The parts of the table's file, in order."""
     arrays: dict[str, NDArray[Any]] = {}
     for name, value in table.items():
-        is_text = isinstance(value, Texts)
-        arrays |= {f"{name}.data": value.data, f"{name}.bounds": value.bounds} if is_text else {name: value}
+        if isinstance(value, Texts):
+            arrays[f"{name}.data"], arrays[f"{name}.bounds"] = value.data, value.bounds
+        else:
+            arrays[name] = value
     entries, parts, size = {}, [], 0
     for name, array in sorted(arrays.items(), key=lambda pair: -pair[1].itemsize):  # which keeps each one aligned
         offsets = size, (size := size + array.nbytes)

@@ -44,7 +44,7 @@ class Series:
         try:
             return self.codec.layout(data)
         except Exception as error:
-            raise undecodable(self.file, self.first, error) from error
+            raise describe_failure(self.file, self.first, error) from error
 
     def decode(self, keys: list[bytes], out: Array) -> None:
         values = fetch(self.file, keys)
@@ -54,7 +54,7 @@ class Series:
             try:
                 self.codec.decode_into(value, out[row, ...])
             except Exception as error:
-                raise undecodable(self.file, keys[row], error) from error
+                raise describe_failure(self.file, keys[row], error) from error
 
 
 class LmdbColumn(EncodedColumn):
@@ -78,7 +78,7 @@ class LmdbColumn(EncodedColumn):
             return super().__getitem__(index)
         series = self._series
         key = series.template.key(self._episode, self._first + range(len(self))[index])
-        return decoded(series.file, key, fetch(series.file, [key])[0], series.codec)
+        return decode_value(series.file, key, fetch(series.file, [key])[0], series.codec)
 
 
 def fetch(file: File, keys: list[bytes]) -> list[bytes]:
@@ -88,14 +88,14 @@ def fetch(file: File, keys: list[bytes]) -> list[bytes]:
     return values
 
 
-def decoded(file: File, key: bytes, data: bytes, codec: Codec) -> Any:
+def decode_value(file: File, key: bytes, data: bytes, codec: Codec) -> Any:
     try:
         return codec.decode(data)[()]
     except Exception as error:
-        raise undecodable(file, key, error) from error
+        raise describe_failure(file, key, error) from error
 
 
-def undecodable(file: File, key: bytes, error: Exception) -> PipeError:
+def describe_failure(file: File, key: bytes, error: Exception) -> PipeError:
     if isinstance(error, CodecError):  # which is no damage, and so must not be skipped
         return CodecError(f"{file}: {error}")
     cause = str(error) if isinstance(error, DataError) else f"its codec raised {error!r}"

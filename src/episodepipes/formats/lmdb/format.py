@@ -21,7 +21,15 @@ from episodepipes.formats.common.key_templates import Template
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.columns import LmdbColumn, Series, fetch
-from episodepipes.formats.lmdb.index import KeySpan, by_flag, by_label, check_nothing_outside, scan, scan_alike, single
+from episodepipes.formats.lmdb.index import (
+    KeySpan,
+    by_flag,
+    by_label,
+    check_nothing_outside,
+    decode_single,
+    scan,
+    scan_alike,
+)
 from episodepipes.formats.lmdb.keys import Keys
 
 
@@ -60,7 +68,7 @@ class Lmdb(KnownFormat):
         return dict.fromkeys(templates, spans)
 
     def _check_last_step(self, file: File, key: str, final: KeySpan) -> None:
-        stored = single(file, key.encode(), fetch(file, [key.encode()])[0], self._codecs[key])
+        stored = decode_single(file, key.encode(), fetch(file, [key.encode()])[0], self._codecs[key])
         if str(stored) != str(found := final.first + final.length - 1):
             raise DataError(f'{file}: "{key}" says the last step is {stored}, but the keys end at {found}.')
 

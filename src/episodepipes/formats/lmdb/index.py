@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from episodepipes.extending import DataError, File, MissingKeyError, natural
 from episodepipes.formats.common.key_templates import Label, Template
 from episodepipes.formats.lmdb.codecs import Codec
-from episodepipes.formats.lmdb.columns import decoded, fetch, kinds_of_key
+from episodepipes.formats.lmdb.columns import decode_value, fetch, kinds_of_key
 from episodepipes.formats.lmdb.handles import get_values, transaction
 
 _CHUNK = 2**14
@@ -27,7 +27,8 @@ def scan(file: File, template: Template) -> list[KeySpan]:
     found: defaultdict[Label, list[int]] = defaultdict(list)
     with transaction(file) as reader:
         cursor = reader.cursor()
-        for key in map(bytes, cursor.iternext(values=False) if cursor.set_range(template.prefix) else ()):
+        keys = cursor.iternext(values=False) if cursor.set_range(template.prefix) else ()
+        for key in map(bytes, keys):
             if not key.startswith(template.prefix):
                 break
             if (place := template.parse(key)) is not None:
@@ -90,13 +91,13 @@ def _values(file: File, whole: KeySpan, template: Template, codec: Codec) -> Ite
         keys = template.keys(0, range(start, min(start + _CHUNK, stop)))
         for key, data in zip(keys, fetch(file, keys), strict=True):
             if data != stored:  # most steps repeat the one before
-                stored, value = data, single(file, key, data, codec)
+                stored, value = data, decode_single(file, key, data, codec)
             yield value
 
 
-def single(file: File, key: bytes, data: bytes, codec: Codec) -> Any:
+def decode_single(file: File, key: bytes, data: bytes, codec: Codec) -> Any:
     """A key's value, which must be one number or name."""
-    value = decoded(file, key, data, codec)
+    value = decode_value(file, key, data, codec)
     if getattr(value, "size", 1) != 1:
         raise DataError(f'{file}: "{key.decode()}" holds {value.size} values where one is needed.')
     return value.item() if hasattr(value, "item") else value

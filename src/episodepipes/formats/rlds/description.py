@@ -131,7 +131,8 @@ def _features(node: dict[str, Any], above: TfdsFeature) -> Iterator[TfdsFeature]
     if kind == "featuresDict":
         # The older form lists the features at once. A lone one may be called "features", and its "type" is text.
         nested = inner.keys() == {"features"} and not isinstance(inner["features"].get("type"), str)
-        for name, child in (inner["features"] if nested else inner).items():
+        children = inner["features"] if nested else inner
+        for name, child in children.items():
             yield from _features(child, replace(above, stored=f"{above.stored}/{name}".removeprefix("/")))
     elif kind == "sequence":
         steps = above.stored == "steps" and not above.per_step

@@ -63,11 +63,11 @@ def items(read: Read, start: int, stop: int) -> list[tuple[int, int]]:
 
 
 def entries(read: Read, start: int, stop: int) -> dict[str, Entry]:
-    """Those of one example. No list is read."""
+    """Find the entries of one example, by name. No list is read."""
     found = {}
     for entry in (entry for features in items(read, start, stop) for entry in items(read, *features)):
         parts = {number: (begin, end) for number, begin, end in fields(read, *entry)}
-        if 1 not in parts or parts[1][1] - parts[1][0] > _LONGEST_NAME:
+        if 1 not in parts or len(range(*parts[1])) > _LONGEST_NAME:
             raise DataError(DAMAGED)
         kind, begin, end = next(fields(read, *parts.get(2, (0, 0))), (BYTES, start, start))
         if kind not in (BYTES, FLOATS, INTEGERS):

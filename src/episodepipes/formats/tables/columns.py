@@ -12,7 +12,7 @@ from episodepipes.formats.tables.table import Table, objects
 
 
 @dataclass(frozen=True)
-class Choice:
+class KeySource:
     """One key's source: a column of the table, or several side by side."""
 
     names: str | tuple[str, ...]
@@ -58,7 +58,7 @@ class Source:
 
     file: File
     parse: Callable[[File], Table]
-    choices: Mapping[str, Choice]
+    choices: Mapping[str, KeySource]
     columnar: bool
     """Whether one column can be read without the others."""
     token: str

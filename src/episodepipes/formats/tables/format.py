@@ -32,7 +32,7 @@ from episodepipes.formats.common.known_format import Arrangement, Found, KnownFo
 from episodepipes.formats.common.whole import content
 from episodepipes.formats.flat.dividing import divide, guess_dataset, guess_division
 from episodepipes.formats.flat.guess import Guess, Sample
-from episodepipes.formats.tables.columns import Choice, RecordsColumn, Source, TableColumn
+from episodepipes.formats.tables.columns import KeySource, RecordsColumn, Source, TableColumn
 from episodepipes.formats.tables.csv_table import CsvTable
 from episodepipes.formats.tables.json_table import from_json, from_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
@@ -142,7 +142,7 @@ class Tables(KnownFormat):
         table = from_json(text) if format == "json" else from_json_lines(text)
         return table.name_parts(self.header) if isinstance(self.header, Sequence) else table
 
-    def _choices(self, table: Table) -> dict[str, Choice]:
+    def _choices(self, table: Table) -> dict[str, KeySource]:
         sources: dict[str, Any]
         if isinstance(self.columns, Mapping):
             sources = {key: _find_vector(table, asked) for key, asked in self.columns.items()}
@@ -155,7 +155,7 @@ class Tables(KnownFormat):
             sources = {name: name for asked in self.columns for name in _match_columns(table, asked)}
         if unknown := [key for key in self._dtypes if key not in sources]:
             raise MissingKeyError(f"dtypes names {quoted(unknown)}, but the keys are {quoted(sources)}")
-        return {key: Choice(names, self._dtypes.get(key), self.missing) for key, names in sources.items()}
+        return {key: KeySource(names, self._dtypes.get(key), self.missing) for key, names in sources.items()}
 
 
 def _match_columns(table: Table, asked: str) -> list[str]:

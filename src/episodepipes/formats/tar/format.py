@@ -23,7 +23,7 @@ from episodepipes.formats.common.named_arrays import NamedArrays, length_key
 from episodepipes.formats.common.picture_files import PICTURE, Contents
 from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.common.stored import Stored
-from episodepipes.formats.tar.members import Timed, contents, key_of, listed
+from episodepipes.formats.tar.members import Timed, contents, key_of, list_members
 
 TarSample = tuple[str, list[tuple[str, int, int]]]
 """A name, and each of its members' field, start and size."""
@@ -50,7 +50,7 @@ class Tar(NamedArrays):
         return EpisodeTable(ids, index["lengths"], partial(self._open_sample, file, index))
 
     def _scan(self, file: File) -> SavedTable:
-        samples = _samples(listed(file))
+        samples = _samples(list_members(file))
         with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
             lengths = [len(self.episode(file, sample)) for sample in progress.over(samples)]
         members = [member for _, own in samples for member in own]
@@ -73,13 +73,13 @@ class Tar(NamedArrays):
         if len(parts := {field: Part.of(file, f"{name}.{field}", *place) for field, *place in members}) < len(members):
             raise DataError(f"{location}: two of its members have one name; give each sample a name of its own.")
         for key, numbers in _group_frames(parts).items():
-            in_order = _order_frames(numbers, location) if self._wanted(f"{key}.png") else list(numbers)
+            in_order = _order_frames(numbers, location) if self._is_wanted(f"{key}.png") else list(numbers)
             files = [parts.pop(field) for field in in_order]
             arrays[key] = Timed(
                 Pictures(Contents(len(files), files.__getitem__, (files[0], len(files))), location), location
             )
         for field, part in parts.items():
-            if self._wanted(field):
+            if self._is_wanted(field):
                 found = contents(part, field, self.max_bytes)
                 arrays |= {f"{field}/{key}" if key in arrays else key: array for key, array in found.items()}
         arrays = {key: arrays[key] for key in self._choose_keys(location, list(arrays))}
@@ -88,8 +88,8 @@ class Tar(NamedArrays):
         usual = min([*filter(None, [length_key(timed)]), *frames], key=timed.__getitem__, default=None)
         return self._make_episode(location, arrays, usual=usual, id=_id(file, name))
 
-    def _wanted(self, field: str) -> bool:
-        """Whether to open it. A bare npz or pickle may hold any key."""
+    def _is_wanted(self, field: str) -> bool:
+        """Whether to open a sample's field. A bare npz or pickle may hold any key."""
         asked = {name.partition("/")[0] for name in (*(self.keys or ()), *self.meta, self.length_from or "")}
         return self.keys is None or key_of(field) in (*asked, "npz", "pkl", "pickle", "pyd", "pt", "pth")
 

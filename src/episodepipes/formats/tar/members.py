@@ -54,7 +54,7 @@ class _CheckedStream:
         return self._stream.seek(offset)
 
 
-def listed(file: File) -> Iterator[tuple[str, int, int]]:
+def list_members(file: File) -> Iterator[tuple[str, int, int]]:
     """Each file's name, start and size."""
     with naming(file), file.open() as stream, SlowProgress(f"Listing {file.name}", None, "file") as progress:
         start = stream.read(64)

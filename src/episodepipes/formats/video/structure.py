@@ -32,7 +32,7 @@ def _bytes(stream: Watched, offset: int, count: int) -> bytes:
     return stream.read(count)
 
 
-def _need(stream: Watched, end: int) -> None:
+def _require_bytes(stream: Watched, end: int) -> None:
     if end > stream.file.size:
         raise DataError(f"the file is cut short: it has {stream.file.size:,} of at least {end:,} bytes")
 
@@ -48,7 +48,7 @@ def _boxes(stream: Watched) -> Iterator[bytes]:
             return
         offset += size
         if kind in (b"moov", b"moof", b"mdat"):
-            _need(stream, offset)
+            _require_bytes(stream, offset)
         yield kind
 
 
@@ -58,7 +58,7 @@ def _check_avi(stream: Watched) -> None:
         size = int.from_bytes(header[4:], "little")
         if size == 2**32 - 1:  # written to a pipe
             return
-        _need(stream, offset + 8 + size)
+        _require_bytes(stream, offset + 8 + size)
         offset += 8 + size + size % 2
 
 
@@ -71,13 +71,13 @@ def _check_matroska(stream: Watched) -> None:
         name = int.from_bytes(header[:name_width], "big")
         known = name in _IN_SEGMENT or name in _IN_CLUSTER or name == _CLUSTER or not inside
         if not known or name_width > 4 or size_width > 8:
-            _need(stream, offset + 12)
+            _require_bytes(stream, offset + 12)
             raise DataError(f"the file is damaged at byte {offset:,}")
         unknown_size = (1 << 7 * size_width) - 1
         size = int.from_bytes(header[name_width:][:size_width], "big") & unknown_size
         offset += name_width + size_width
         if size != unknown_size:
-            _need(stream, offset + size)
+            _require_bytes(stream, offset + size)
         if name == _SEGMENT:
             end, inside = end if size == unknown_size else offset + size, True
         elif name != _CLUSTER:

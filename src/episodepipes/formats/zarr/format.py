@@ -29,7 +29,7 @@ from episodepipes.formats.common.stored import Held, Stored
 from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.zarr.columns import ZarrArray
 from episodepipes.formats.zarr.finding import ENDS, find_groups, find_members, path_in_group, refuse_cameras
-from episodepipes.formats.zarr.metadata import Described, described
+from episodepipes.formats.zarr.metadata import Described, parse_array
 from episodepipes.formats.zarr.stores import InFolder, InZip, ZarrStore
 
 _EPISODE = re.compile(rf"(episodes/)?({EPISODE_WORD})?\d+(?=/)")
@@ -137,7 +137,7 @@ class Zarr(NamedArrays):
 
     def _array(self, store: "_StoreContents", path: str) -> ZarrArray:
         with naming(store.url, path), understanding("Zarr"):
-            found = described(store.paths[path], self.max_bytes)
+            found = parse_array(store.paths[path], self.max_bytes)
             return ZarrArray(store.entries, path, found, self._refusal(path, found), self.max_bytes)
 
     def _refusal(self, path: str, array: Described) -> str | None:

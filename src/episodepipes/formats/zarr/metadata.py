@@ -38,7 +38,7 @@ class Described:
     shards: Shards | None = None
 
     def name_of(self, place: ChunkIndex) -> str:
-        """Of the file at a place in the grid of chunks, or of shards."""
+        """The name of the file at a place in the grid of chunks, or of shards."""
         prefix, separator = self.name_parts
         return separator.join([*prefix, *map(str, place)]) or "0"
 
@@ -49,14 +49,16 @@ class Described:
         return tuple(-(-size // (part * count)) for size, part, count in zip(self.shape, self.chunk, each, strict=True))
 
 
-def described(text: dict[str, Any], max_bytes: int) -> Described:
+def parse_array(text: dict[str, Any], max_bytes: int) -> Described:
     found = _second(text) if text["zarr_format"] == 2 else _third(text)
     if found.dtype.kind not in "biufcSUOMm":
         raise DataError(f"it is of {found.dtype}, which is not read; leave it out of keys=")
-    for sizes in (found.chunk, *([found.shards.chunks] if found.shards else [])):
+    grids = [found.chunk, found.shards.chunks] if found.shards else [found.chunk]
+    for sizes in grids:
         if len(sizes) != len(found.shape) or min(sizes, default=1) < 1:
             raise ValueError("its chunks do not fit its shape")
-    if found.name_parts[1] not in (".", "/"):
+    _, separator = found.name_parts
+    if separator not in (".", "/"):
         raise ValueError("its separator is neither a dot nor a slash")
     check_shape(found.shape, 2**48)
     across = (-(-size // part) * part for size, part in zip(found.shape[1:], found.chunk[1:], strict=True))
@@ -91,8 +93,8 @@ def _third(text: dict[str, Any]) -> Described:
         index = _decoder(for_index, (*counts, 2), np.dtype("<u8"))
         shards = Shards(counts, index, size, options.get("index_location", "end") == "end")
         chunk, codecs = inner, list(map(_codec, options["codecs"]))
-    usual = keys.name == "default"
-    names = ("c",) * usual, keys.options.get("separator", "/" if usual else ".")
+    prefix, separator = (("c",), "/") if keys.name == "default" else ((), ".")
+    names = prefix, keys.options.get("separator", separator)
     fill = _fill(text["fill_value"], dtype)
     return Described(_place(text["shape"]), chunk, dtype, fill, _decoder(codecs, chunk, dtype), names, shards)
 

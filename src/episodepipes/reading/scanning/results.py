@@ -47,7 +47,9 @@ class Functions:
         values: dict[str, list[Any]] = {name: [] for name in functions}
         raised: list[tuple[int, str, Exception]] = []
         rows = row_count(episode) if self.final else len(episode)
-        for step, record in enumerate(records(episode, self.merged, rows) if functions else ()):
+        if not functions:
+            return Results(episode, {}, [])
+        for step, record in enumerate(records(episode, self.merged, rows)):
             if step == episode.length:
                 functions = {name: function for name, function in functions.items() if name in self.final}
             for name, function in tuple(functions.items()):
