@@ -1,5 +1,6 @@
 """What the library knows of a column that is decoded in blocks."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,7 +43,7 @@ class Blocks:
         """The block that holds a row."""
         if isinstance(cuts := self.cuts, int):
             return Block(row // cuts, first := row - row % cuts, min(first + cuts, self.length))
-        after = int(cuts.searchsorted(row, "right"))
+        after = bisect_right(cuts, row)  # searchsorted would give up the GIL
         return Block(after - 1, int(cuts[after - 1]), int(cuts[after]) if after < len(cuts) else self.length)
 
     def split(self, rows: Ints) -> Iterator[tuple[Block, slice]]:
@@ -50,7 +51,7 @@ class Blocks:
         begin = 0
         while begin < len(rows):
             block = self.at(rows.item(begin))
-            end = len(rows) if rows.item(-1) < block.stop else int(rows.searchsorted(block.stop))
+            end = len(rows) if rows.item(-1) < block.stop else bisect_left(rows, block.stop)
             yield block, slice(begin, end)
             begin = end
 

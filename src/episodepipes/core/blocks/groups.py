@@ -4,6 +4,7 @@ A long group could fill the cache, so it is cached in pages. A page may hold onl
 """
 
 import threading
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import nullcontext
@@ -147,7 +148,7 @@ class _Group:
 
     def _split_by_page(self, rows: Ints, out: Array) -> Iterator[_PageRows]:
         while rows.item(-1) >= (page := self._page_at(rows.item(0))).stop:
-            end = int(rows.searchsorted(page.stop))
+            end = bisect_left(rows, page.stop)
             yield _PageRows(page, rows[:end], out[:end])
             rows, out = rows[end:], out[end:]
         yield _PageRows(page, rows, out)

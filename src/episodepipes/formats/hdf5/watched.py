@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from episodepipes.extending import File
+from episodepipes.extending import File, Session
+from episodepipes.formats.common.open_files import keep_open
 
 
 class Watched:
@@ -24,8 +25,9 @@ class Watched:
         self._failure: BaseException | None = None
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
-        with self.file.open() as self._stream:
+    def attached(self, session: Session | None = None) -> Iterator[None]:
+        """With a `session`, the file may stay open for its job's next read."""
+        with self.file.open() if session is None else keep_open(self.file, session) as self._stream:
             try:
                 yield
             finally:

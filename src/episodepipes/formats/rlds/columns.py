@@ -10,6 +10,7 @@ import numpy as np
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Layout, Session, layout_of
 from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.jpeg import jpeg_shape
+from episodepipes.formats.common.open_files import keep_open
 from episodepipes.formats.common.pictures import JPEG_START
 from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, runs
 from episodepipes.formats.rlds import decoding, protobuf
@@ -113,7 +114,7 @@ class _Items(EncodedColumn):
         if len(places) != len(self):
             raise DataError(f"it has {len(places)} steps, where the episode has {len(self)}")
         found = []
-        with self._record.file.open() as stream:
+        with Session.current() as session, keep_open(self._record.file, session) as stream:
             for first, run in runs(steps, steps):  # one read for each
                 bounds = places[first : first + len(run)].tolist()
                 origin = stream.seek(bounds[0][0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -16,6 +17,7 @@ from episodepipes.extending import (
     DataError,
     Ints,
     PerProcess,
+    Session,
 )
 from episodepipes.formats.common.stored import bytes_of, runs
 from episodepipes.formats.video import versions
@@ -58,13 +60,13 @@ class Decoder:
         return 0 if self.step == self.video.length else self.step - self.video.firsts.item(self._group(self.step))
 
     def _group(self, step: int) -> int:
-        return int(self.video.firsts.searchsorted(step, "right")) - 1
+        return bisect_right(self.video.firsts, step) - 1  # searchsorted would give up the GIL
 
     def read(self, steps: Ints, out: Array) -> None:
         """Fill `out` with these ascending steps."""
         small = self.video.height * self.video.width < _SMALL
         try:
-            with _turn.get() if small else nullcontext(), self._demuxer.attached():
+            with Session.current() as session, _turn.get() if small else nullcontext(), self._demuxer.attached(session):
                 for first, rows in runs(steps, out):
                     self._read_run(first, rows, small)
         except BaseException as error:

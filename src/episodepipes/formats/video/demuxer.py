@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-from episodepipes.extending import CodecError, DataError, File
+from episodepipes.extending import CodecError, DataError, File, Session
 from episodepipes.formats.common.errors import placeholder
 from episodepipes.formats.common.picture_checks import MOST_PIXELS, check_pixels
 from episodepipes.formats.hdf5.watched import Watched
@@ -28,11 +28,11 @@ class Demuxer:
         self.stream: Any = None
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, session: Session | None = None) -> Iterator[None]:
         """Every error names the file, and closes the container."""
         file = self.source.file
         try:
-            with self.source.attached():
+            with self.source.attached(session):
                 try:
                     yield
                 except (av.error.DecoderNotFoundError, av.error.PatchWelcomeError, NotImplementedError) as error:
