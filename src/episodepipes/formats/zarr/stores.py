@@ -7,9 +7,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from episodepipes.extending import ByteRanges, File, Folder, SavedTable, Texts
+from episodepipes.extending import ByteRanges, File, Folder, SavedTable, Session, Texts
 from episodepipes.formats.common import zips
 from episodepipes.formats.common.errors import placeholder
+from episodepipes.formats.common.open_files import keep_open
 
 _OF_MEMBER = ("header_offset", "compress_size", "file_size", "compress_type", "flag_bits", "CRC")
 _LOCAL_HEADER = 1024  # bytes that one is taken to stay within, when downloading ahead
@@ -91,7 +92,7 @@ class InZip(ZarrStore):
         entry = zipfile.ZipInfo(self._root + name)
         for attribute, value in zip(_OF_MEMBER, self._member(name), strict=True):
             setattr(entry, attribute, value)
-        with self._file.open() as stream:
+        with Session.current() as session, keep_open(self._file, session) as stream:
             member = zips.member(stream, entry, "zarr's ZipStore")
             member.check_size()
             if member.compressed or (start, stop) in ((0, None), (0, member.size)):
