@@ -1,18 +1,16 @@
 """One episode from two files."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from pathlib import PurePath
 from typing import Any, Literal
 
-from episodepipes.base.errors import DataError, StorageError, one_of, quoted
+from episodepipes.base.errors import DataError, StorageError, one_of
 from episodepipes.chain.opening import Opener
 from episodepipes.chain.stage import Stage
-from episodepipes.core.column import Column
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.partners import Alignment, find_nearest_rows
-from episodepipes.core.rows import Rows
+from episodepipes.core.partners import Alignment
 from episodepipes.core.slices import unwrap
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.pipes.source import source
@@ -66,29 +64,14 @@ class join(Opener[Episode]):
             raise ValueError('align="nearest" needs on=(key, partner\'s key), and a tolerance of 0 or more.')
         if not 0 <= self.max_cut <= 1:
             raise ValueError(f"max_cut is a share from 0 to 1, not {self.max_cut}.")
-        self._alignment = Alignment(self.align, self.shorten, self.max_cut, self.as_trimmed, _count_lost_frames)
+        self._alignment = Alignment(
+            self.align, self.shorten, self.on, self.tolerance, self.max_cut, self.as_trimmed, _count_lost_frames
+        )
         self._partners: dict[tuple[Any, ...], Episode] = {}
 
     def _episode(self, item: Episode) -> Episode:
         episode = expect_episode(item, self)
-        timed = partner = self._open_partner(episode)
-        if self.on is not None and self.on[1] in episode:  # the episode's own times stay
-            partner = replace(partner, columns={k: column for k, column in partner.columns.items() if k != self.on[1]})
-        if both := episode._all_columns_.keys() & partner._all_columns_.keys():
-            raise DataError(
-                f"{episode.location} and {partner.location} both have {quoted(sorted(both))}; "
-                "end the reader with select() or rename()."
-            )
-        if self.align == "nearest":
-            assert self.on is not None and self.tolerance is not None
-            rows = find_nearest_rows(episode, timed, self.on, self.tolerance)
-            added: Mapping[str, Column] = {key: Rows(column, rows) for key, column in partner.columns.items()}
-        else:
-            episode, aligned = self._alignment.line_up(episode, partner)
-            added = aligned.columns
-        meta = {**episode.meta_columns, **partner.meta_columns}
-        schema = episode.schema.join(partner.schema.rename({key: key for key in (*added, *partner.meta)}))
-        return replace(episode, columns={**episode.columns, **added}, meta_columns=meta, schema=schema)
+        return self._alignment.join(episode, self._open_partner(episode))
 
     def _open_partner(self, episode: Episode) -> Episode:
         path = self.path(episode) if callable(self.path) else self._path_beside(episode, self.path)

@@ -24,9 +24,9 @@ class Cursor:
     skipped: dict[str, DataError] = field(default_factory=dict)
     choices: dict[int, Choice] = field(default_factory=dict)
     fingerprints: dict[int, str] = field(default_factory=dict)
-    """That of the latest epoch that was opened, as JSON. torchdata asks for the state after every item."""
+    """The fingerprint of the latest epoch that was opened, as JSON. torchdata asks for the state after every item."""
     eras: dict[int, int] = field(default_factory=dict)
-    """That of the state that was loaded, under its epoch. All other epochs are of today's era, which is 0."""
+    """Whose order an epoch has, if a state of an older release was loaded for it. All others have today's, era 0."""
     fetcher: Callable[[], Any] | None = None
     """A weak reference to Lightning's reader of batches, if that made the iterator."""
 

@@ -87,7 +87,7 @@ class RowDealer:
         return self._cut(items[owners], parts), np.diff(cuts)
 
     def _list_items(self, upstream: View, place: Place) -> tuple[Windows, Ints]:
-        """Those that have steps, and their lengths."""
+        """List the episodes or windows that have steps, and their lengths."""
         if place.link.incoming.catalogue or not upstream.size:
             table = place.episodes(upstream)
             least = find_least_starts(table, place)

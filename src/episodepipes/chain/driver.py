@@ -34,7 +34,7 @@ class Driver(Iterator[T]):
         self._begin()
 
     def _begin(self) -> None:
-        """From the cursor's position."""
+        """Start delivering from the cursor's position."""
         self._runs: list[Run] = []
         self._items = self._start(self._runs)
         self._finalizer = weakref.finalize(self, _abandon, self._items, self._owner, os.getpid())

@@ -31,7 +31,7 @@ class _WindowIndex:
 
 @dataclass(frozen=True)
 class Segmenter:
-    """`count` and `pick` are set where a subclass of `segment` has its own, which then take the arithmetic's place."""
+    """The machinery of `segment`. `count` and `pick` are a subclass's own, which take the arithmetic's place."""
 
     placement: Placement
     where: PerStep | None

@@ -1,12 +1,12 @@
 """Lining up the steps of an episode with the rows of its partner, for `join`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from episodepipes.base.errors import DataError
+from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
@@ -20,17 +20,40 @@ _FEW_ROWS = 3  # that may be cut however short the episode, as recorders do not 
 
 @dataclass(frozen=True)
 class Alignment:
-    """The arguments of `join` that line two episodes up by their starts or ends."""
+    """The arguments of `join` that line two episodes up."""
 
     align: str
     shorten: bool
+    on: tuple[str, str] | None
+    tolerance: float | None
     max_cut: float
     as_trimmed: bool
     lost_frames: Callable[[Episode], int]
     """Counts the frames that a video has lost at its start."""
 
-    def line_up(self, episode: Episode, partner: Episode) -> tuple[Episode, Episode]:
-        """Both at one length. A final observation counts as a row, so n actions end with n + 1 frames."""
+    def join(self, episode: Episode, partner: Episode) -> Episode:
+        """Give the episode with its partner's keys beside its own."""
+        timed = partner
+        if self.on is not None and self.on[1] in episode:  # the episode's own times stay
+            partner = replace(partner, columns={k: column for k, column in partner.columns.items() if k != self.on[1]})
+        if both := episode._all_columns_.keys() & partner._all_columns_.keys():
+            raise DataError(
+                f"{episode.location} and {partner.location} both have {quoted(sorted(both))}; "
+                "end the reader with select() or rename()."
+            )
+        if self.align == "nearest":
+            assert self.on is not None and self.tolerance is not None
+            rows = _find_nearest_rows(episode, timed, self.on, self.tolerance)
+            added: Mapping[str, Column] = {key: Rows(column, rows) for key, column in partner.columns.items()}
+        else:
+            episode, aligned = self._line_up(episode, partner)
+            added = aligned.columns
+        meta = {**episode.meta_columns, **partner.meta_columns}
+        schema = episode.schema.join(partner.schema.rename({key: key for key in (*added, *partner.meta)}))
+        return replace(episode, columns={**episode.columns, **added}, meta_columns=meta, schema=schema)
+
+    def _line_up(self, episode: Episode, partner: Episode) -> tuple[Episode, Episode]:
+        """Cut both to one length. A final observation counts as a row, so n actions end with n + 1 frames."""
         ours, theirs = self._find_extent(episode), self._find_extent(partner)
         lengths = f"{episode.location} has {ours.steps} steps but {partner.location} has {theirs.steps}"
         if (ours, theirs) != (Extent.of(episode), Extent.of(partner)):
@@ -111,7 +134,7 @@ def _refuse_other_rate(episode: Episode, own: Extent, other: Extent, lengths: st
             )
 
 
-def find_nearest_rows(episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> Column:
+def _find_nearest_rows(episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> Column:
     """For each step of an episode, the partner's row that is nearest in time; of two, the earlier."""
     times, match = [episode[on[0]], partner[on[1]]], partial(_match_times, episode, partner, on, tolerance)
     match(*(column[:] for column in times))  # so that a gap shows now

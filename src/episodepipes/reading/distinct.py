@@ -28,7 +28,7 @@ class _Stretch(NamedTuple):
 
 
 class DistinctRows:
-    """`reads` cover the `wanted` rows in order. `fields` say what is left to do to the rows that those give."""
+    """One key's `wanted` rows, which its `reads` cover in order. `fields` say what is left to do to those rows."""
 
     def __init__(
         self, key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: Request, resident: Array | None

@@ -40,7 +40,7 @@ class Fields:
                 self.by_key.setdefault(field.relative_to, {})[name_anchor(name)] = Field(field.relative_to, pad="edge")
 
     def within(self, episode: Episode) -> Fields:
-        """With a field for each key of a group."""
+        """The fields, with one for each of the episode's keys in place of a field that names a group."""
         named = {}
         for name, field in self.named.items():
             known = field.key in episode or field.key in episode.meta_columns
@@ -90,7 +90,7 @@ class TableKeys:
         """Whether all keys that were read may be read early. Arrays `in_memory` may, unless the user changes them."""
         return all(key.stable or (in_memory and key.in_memory) for key in list(self._keys.values()))
 
-    def resolved(self, fields: Fields, plan: ReadPlan) -> Fields:
+    def expand_groups(self, fields: Fields, plan: ReadPlan) -> Fields:
         self._resolved = self._resolved or fields.within(plan.episode(plan.lead))
         return self._resolved
 
@@ -119,8 +119,8 @@ class SplitKeys(TableKeys):
         self._keys_of, self._lead = keys_of, keys_of(lead)
         self.finishers = self._lead.finishers
 
-    def resolved(self, fields: Fields, plan: ReadPlan) -> Fields:
-        return self._lead.resolved(fields, plan)
+    def expand_groups(self, fields: Fields, plan: ReadPlan) -> Fields:
+        return self._lead.expand_groups(fields, plan)
 
     def key(self, name: str, fields: Fields, request: Request) -> Key:
         if name not in self._keys:

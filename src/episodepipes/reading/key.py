@@ -150,7 +150,7 @@ class Key:
         """The array of all the table's rows, with those of these cells filled. None if the key has none."""
         if (resident := self._resident) is None:
             return None
-        lacking = [Cells(rows, None) for some in cells if len(rows := resident.lacking(some.rows))]
+        lacking = [Cells(rows, None) for some in cells if len(rows := resident.find_lacking(some.rows))]
         if not lacking:
             count(HITS)
             return resident.values
@@ -174,7 +174,7 @@ class Key:
                 if not column._stable_ or column._layout_() != layout_of(resident.values):
                     self._resident = None
                     raise DataError("Its episodes are not alike.")
-                if not len(lacking := resident.lacking(wanted.rows[part])):  # another worker has just filled them
+                if not len(lacking := resident.find_lacking(wanted.rows[part])):  # another worker has just filled them
                     count(HITS)
                 for steps in blocks_with(column, lacking - origin):
                     out = resident.values[origin + steps.start : origin + steps.stop]
@@ -207,7 +207,8 @@ class Key:
         except Exception as error:
             (first, last), steps = wanted.episodes[part][[0, -1]].tolist(), wanted.steps[part]
             where = f'{plan.episode(first).location}: "{self.name}", steps {steps[0]} to {steps[-1]}'
-            where += "" if first == last else f" of {plan.episode(last).location}"
+            if first != last:
+                where += f" of {plan.episode(last).location}"
             if isinstance(error, PipeError | MemoryError):
                 error.add_note(printable(f"while reading {where}"))
                 raise

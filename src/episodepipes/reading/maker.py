@@ -201,7 +201,7 @@ class BatchMaker:
         if not self._has_mask and not plan.all_live:
             raise ValueError('shard("pad") and consecutive() add masked rows, so the batch needs a mask.')
         if self.fields is not None:
-            fields = keys.resolved(self.fields, plan)
+            fields = keys.expand_groups(self.fields, plan)
         elif (fields := keys.common(plan)) is not self._checked:
             self._name_fields(fields.named)  # refuses a key that is named like the mask
             self._checked = fields

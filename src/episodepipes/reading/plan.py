@@ -23,7 +23,10 @@ from episodepipes.core.windows import Windows
 
 
 class Cells(NamedTuple):
-    """Both are `[batches, B, T, offsets]`, or `[batches, T, B, offsets]` if time comes first."""
+    """The row that fills each cell: one offset of one step of one window.
+
+    Both arrays are `[batches, B, T, offsets]`, or `[batches, T, B, offsets]` if time comes first.
+    """
 
     rows: Ints
     real: Array | None
@@ -62,7 +65,7 @@ class Wanted:
 
 
 class ReadPlan:
-    """For `batches` equal batches at once, whose windows lie one after another. Short ones are padded at the end."""
+    """The rows of `batches` equal batches, whose windows lie one after another. Short ones are padded at the end."""
 
     def __init__(self, windows: Windows, batches: int = 1, time_first: bool = False, seeds: Bits | None = None) -> None:
         self.seeds = seeds
@@ -129,7 +132,7 @@ class ReadPlan:
         return self.addresses.origins if per_step else np.arange(1, len(self.table) + 2)
 
     def cells(self, field: Field, has_final_row: Callable[[Ints], Array], always: bool = False) -> Cells:
-        """Of a per-step key, which may be known `always` to have a final row.
+        """Find the cells of a per-step key, which may be known `always` to have a final row.
 
         If not, `has_final_row` is asked, only about the episodes whose end an offset reaches.
         """
@@ -183,13 +186,13 @@ class ReadPlan:
 
     @cached_property
     def meta_cells(self) -> Cells:
-        """`[batches, B, 1, 1]`, whichever axis comes first."""
+        """The cells of a key in meta: `[batches, B, 1, 1]`, whichever axis comes first."""
         shape = self.batches, -1, 1, 1
         rows = np.where(self.live, self.windows.episode + 1, 0).reshape(shape)
         return Cells(rows, None if self.all_live else self.live.reshape(shape))
 
     def wanted(self, cells: Sequence[Cells], per_step: bool) -> Wanted:
-        """Keys with the same cells share it, as it costs more than a small read."""
+        """The distinct rows of these cells. Keys with the same cells share them, which cost more than a small read."""
         if (alike := tuple(map(id, cells))) not in self._wanted:
             self._wanted[alike] = Wanted(cells, self.origins(per_step))
         return self._wanted[alike]
@@ -209,7 +212,7 @@ class ReadPlan:
         return np.ascontiguousarray(array.swapaxes(1, 2)) if self.time_first else array
 
     def mask(self) -> Array:
-        """`[batches, B, T, 1]`, arranged like cells."""
+        """Mark the real steps: `[batches, B, T, 1]`, arranged like cells."""
         mask = np.empty((len(self.windows.start), self.width, 1), bool)
         mask[...] = self._inside(0, 0) or self._real[:, :, None]
         return self._arrange(mask)
@@ -221,11 +224,11 @@ class ReadPlan:
         return array.squeeze((*no_time, 3) if isinstance(offsets, int) else no_time)
 
     def distances(self, targets: Targets) -> Ints:
-        """Like `mask`, and 0 on padding."""
+        """How far each step is from its goal, arranged like `mask`, and 0 on padding."""
         return self._arrange(np.where(self._real, targets.distances, 0)[:, :, None])
 
     def beginnings(self) -> Array:
-        """Like `mask`: the first step of each fresh window."""
+        """Mark the first step of each fresh window, arranged like `mask`."""
         flags = np.zeros((len(self.windows.start), self.width, 1), bool)
         flags[:, 0, 0] = self.live & self.windows.fresh
         return self._arrange(flags)

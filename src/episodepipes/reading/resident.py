@@ -60,7 +60,7 @@ class Resident:
         """The sole right to fill rows of one episode."""
         return self._claims.claim((self._name, place), wait=wait)
 
-    def lacking(self, rows: Ints) -> Ints:
+    def find_lacking(self, rows: Ints) -> Ints:
         """Those of these rows that are not filled."""
         return rows.ravel()[:0] if not self._left else rows[~self.filled.take(rows)]
 

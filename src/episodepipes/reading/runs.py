@@ -59,9 +59,8 @@ class Runs:
 
     def decode(self) -> Array:
         """The array with the axes of the cells, and then those of a step."""
-        each_in_turn(
-            list(self._cut_reads()), self._decode_run
-        )  # a decoder would drive that code out of the CPU's cache
+        runs = list(self._cut_reads())  # all at once, as a decoder would drive that code out of the CPU's cache
+        each_in_turn(runs, self._decode_run)
         line = self._line
         assert line is not None
         self._copy_repeats(line)

@@ -90,7 +90,7 @@ class Feed:
         lacking = lanes.first[spans.owners] + shift + reach - spans.first_steps
         return np.maximum(early, np.where(lanes.headless[spans.owners], lacking, 0)) if shift else early
 
-    def everything(self) -> Spans:
+    def make_whole_table(self) -> Spans:
         """The table of all episodes, which costs more with more of them."""
         return self.around(self.ring.store.runs.here())
 
@@ -104,7 +104,7 @@ class Feed:
         """The episodes that are there. Their numbers are marked only if they will lie beside those of others."""
         self.ring.catch_up()
         with self.ring.lock:
-            spans = self.release(self.everything(), marked=self.demand.shared) if self.ring.store.size else []
+            spans = self.release(self.make_whole_table(), marked=self.demand.shared) if self.ring.store.size else []
         return list(spans)
 
     def show_table(self, length: int | None) -> Items:
@@ -113,14 +113,14 @@ class Feed:
             if not self.ring.store.size:
                 return []
             none = np.empty(0, np.int64)
-            return Windows(self.release(self.everything()), none, none, length)
+            return Windows(self.release(self.make_whole_table()), none, none, length)
 
     def make_offer(self, spans: Spans, placement: Placement) -> Offer:
         return Offer(spans, placement, np.where(spans.first_steps > 0, spans.early, ANY_START), spans.unready)
 
     def offer_all(self, placement: Placement) -> Offer | None:
         """All windows that may be drawn, or None if there are none yet."""
-        offer = self.make_offer(spans := self.release(self.everything()), placement)
+        offer = self.make_offer(spans := self.release(self.make_whole_table()), placement)
         return offer if offer.counts.any() and not self.lacks_goals(spans) else None
 
     def lacks_goals(self, everything: Spans) -> bool:
@@ -146,7 +146,7 @@ class Feed:
 
     def _explain_lack(self, placement: Placement) -> str:
         size, least, needed = self.ring.store.size, self.ring.min_steps, placement.shortest
-        spans = self.everything() if size else None
+        spans = self.make_whole_table() if size else None
         longest = 0 if spans is None else int(self.make_offer(spans, placement).lengths.max(initial=0))
         if size < least and max(least, longest) >= needed:
             return f"The buffer has {size} steps, and needs {least - size} more for min_steps={least}."

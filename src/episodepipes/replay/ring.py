@@ -203,8 +203,10 @@ class Ring:
             snapshots = saved.take_snapshots(store, runs, store.runs.start[runs], self.lock)
             state: dict[str, Any] = {"version": saved.VERSION, "priorities": weights and weights.state(store)}
             state |= {"owner": self.owner.state(), "gone": saved.count_gone_steps(store)}
-            state |= {"schema": store.pooled.as_plain()} if store.pooled.schema.meanings else {}
-            state |= {"newest": self.queue.state(store)} if self.saves_queue else {}
+            if store.pooled.schema.meanings:
+                state["schema"] = store.pooled.as_plain()
+            if self.saves_queue:
+                state["newest"] = self.queue.state(store)
         episodes = (saved.read_arrays(*snapshot) for snapshot in snapshots)
         return state | {"episodes": [{key: to_tensor(array) for key, array in e.items()} for e in episodes]}
 

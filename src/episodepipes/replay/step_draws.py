@@ -60,7 +60,7 @@ class StepDraws:
 
     def draw(self, count: int, rng: np.random.Generator, peeking: bool) -> Windows | None:
         """Give so many windows, or None if there are none yet. `peeking` leaves the queue of new steps as it is."""
-        everything = self._feed.everything() if self._feed.demand.other_episodes else None
+        everything = self._feed.make_whole_table() if self._feed.demand.other_episodes else None
         if everything is not None and self._feed.lacks_goals(everything):
             return None
         if (drawn := self._draw(count, rng, peeking)) is None:
@@ -134,7 +134,7 @@ class StepDraws:
 
     def _list_starts(self) -> Ints:
         """The serials of all steps that start a window."""
-        offer = self._feed.make_offer(spans := self._feed.everything(), self._placement)
+        offer = self._feed.make_offer(spans := self._feed.make_whole_table(), self._placement)
         store, rows = self._ring.store, ranges(spans.origins + self._placement.first + offer.skipped, offer.counts)
         rows = rows if spans.shifted is None else store.lanes.index.walk[rows]
         serials: Ints = store.pool.arrays[SERIAL][store.lanes.index.slots[rows]]

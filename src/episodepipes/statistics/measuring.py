@@ -1,16 +1,23 @@
 """The statistics of keys over many episodes, with padding left out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from episodepipes.base.errors import DataError
-from episodepipes.core.arrays import Array, Layout
+from episodepipes.core.arrays import Array, Layout, layout_of
+from episodepipes.core.companions import find_mask
+from episodepipes.core.episode import Episode
+from episodepipes.core.field import Field
+from episodepipes.core.inference import infer
 from episodepipes.core.origins import Form
-from episodepipes.core.schema import Meaning, find_conflict
+from episodepipes.core.schema import UNKNOWN, Meaning, find_conflict
+from episodepipes.reading.batches import read_every_step
+from episodepipes.reading.reader import StepReader, part_length
 from episodepipes.statistics.saved import Summary
 from episodepipes.statistics.tally import Tally
 
@@ -99,3 +106,52 @@ class Measure:
         mean, std, least, most, *quantiles = (np.asarray(array) for array in arrays.reshape(-1, *shape))
         precision = "float32" if any(tally.single for tally in tallies) else "float64"
         return Summary(samples, mean, std, least, most, dict(zip(shares, quantiles, strict=True)), error, precision)
+
+
+def measure_episode(
+    reader: StepReader, keys: Mapping[str, str | Field], pictures: Collection[str] | None, episode: Episode
+) -> dict[str, Measure]:
+    """Measure these keys in one episode. The arguments are those of `stats`."""
+    if not isinstance(episode, Episode):
+        raise TypeError(f"stats takes a pipe of episodes, not of {type(episode).__name__}.")
+    if not len(episode):
+        return {}
+    measures = {}
+    with reader.episode():
+        for name, key in keys.items():
+            parts = _read_field(episode, key) if isinstance(key, Field) else _read_key(episode, key)
+            if (first := next(parts, None)) is not None:
+                meaning = _find_meaning(episode, key, first)
+                if pictures is not None:
+                    meaning = replace(meaning, kind="picture" if name in pictures else "vector")
+                measures[name] = Measure(name, episode.location, meaning, layout_of(first.values))
+                for steps in chain([first], parts):
+                    measures[name].add(steps)
+    return measures
+
+
+def _find_meaning(episode: Episode, key: str | Field, steps: Steps) -> Meaning:
+    if isinstance(key, str):
+        return infer(key, episode.schema[key], layout_of(steps.values))
+    stored = episode.meaning(key.key)
+    if stored.is_image and steps.values.ndim - 1 == len(episode[key.key].step_shape):
+        return replace(UNKNOWN if key.transform else stored, kind=stored.kind)
+    return Meaning(kind="vector") if key.transform else replace(stored, kind="vector")
+
+
+def _read_key(episode: Episode, key: str) -> Iterator[Steps]:
+    mask = find_mask(episode, key)
+    for first, values in StepReader.parts(episode[key], len(episode)):
+        yield Steps(first, values, None if mask is None else episode[mask][first : first + len(values)])
+
+
+def _read_field(episode: Episode, field: Field) -> Iterator[Steps]:
+    size = max(part_length(episode[field.key]) // np.size(field.offsets), 1)
+    fields = {"values": replace(field, mask="inside")}
+    if not field.transform and (mask := find_mask(episode, field.key)) is not None:
+        fields["real"] = replace(field, key=mask, dtype=None, mask=None, distance=None, relative_to=None, absolute=())
+    for start, rows in read_every_step(episode, fields, size):
+        whole = rows["inside"].reshape(len(rows["inside"]), -1).all(1) | (field.pad == "edge")
+        if whole.any():
+            real = rows["real"][whole] if "real" in rows else None
+            yield Steps(start + int(whole.argmax()), rows["values"][whole], real)
