@@ -178,6 +178,29 @@ def test_derive_follows_concat():
     assert read(pipe, "total").tolist() == [1, 3, 6]
 
 
+def test_derive_takes_a_writable_key():
+    (buffer := ep.ReplayBuffer(9, writable=["x"])).extend(of(x=[1, 2, 3]))
+    totals = batches(buffer | ep.derive("total", np.cumsum, "x"), ["total"])
+    (batch,) = totals
+    buffer.update(batch["segment_id"], {"x": np.ones(3, int)})
+    assert [batch["total"].tolist() for batch in (batch, *totals)] == [[1, 3, 6], [1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    "job", [lambda pipe: batches(pipe, ["y", "z"]).peek(), lambda pipe: ep.stats(pipe, ["y", "z"]), buffered]
+)
+def test_steps_that_two_keys_need_are_computed_once(job):
+    sizes = []
+
+    def double(x):
+        sizes.append(len(x))
+        return 2 * x
+
+    pipe = of(x=np.arange(5)) | ep.derive("y", double, "x", per_step=True)
+    job(pipe := pipe | ep.derive("z", np.negative, "y", per_step=True))
+    assert sizes.count(5) == 1 and read(pipe, "z").tolist() == [0, -2, -4, -6, -8]
+
+
 def test_colours_are_not_changed_beyond_their_range():
     pipe, jitter = of(image=np.full((2, 4, 4, 3), 51, np.uint8)), ep.augment(color_jitter(hue=0.1), ["image"])
     scaled = pipe | ep.normalize({"image": {"mean": 102, "std": 51}})

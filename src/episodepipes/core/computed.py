@@ -54,13 +54,14 @@ class Computed(AnyOrder):
         self._length = min(map(len, inputs)) if length is None else length
         self._declared, self._known = layout, layout if isinstance(layout, Layout) else None
         self._columns, self._uses = [column for column in inputs if not isinstance(column, range)], uses
-        self._label, self._cheap_below = label, 0 if costly else math.inf
+        self._label, self._costly, self._cheap_below = label, costly, 0 if costly else math.inf
         self._stable_ = whole or all(column._stable_ for column in (*self._columns, *uses))
         self._key: Hashable = None
 
     def read(self, steps: Ints, out: Array) -> None:
         if not (self.whole or self.resizes):
-            self._store(self._compute_steps(steps), out)
+            compute = partial(self._compute_steps, steps)
+            self._store(current_cache().get_steps((self, steps.tobytes()), compute) if self._costly else compute(), out)
             return
         column, rows = self.over_stored(steps)
         if (blocks := column._blocks_()) is not None:

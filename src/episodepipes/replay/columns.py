@@ -1,5 +1,6 @@
 """A buffer's keys, as columns that span all of its episodes."""
 
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout
-from episodepipes.core.column import AnyOrder, ArrayColumn, Column
+from episodepipes.core.column import AnyOrder, ArrayColumn, Column, unique_token
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.joining import Shifted, shift_column, shift_schema
@@ -77,6 +78,11 @@ class WritableKey(AnyOrder):
     def read(self, steps: Ints, out: Array) -> None:
         with self._lock:
             self._rows.read(steps, out)
+
+    @property
+    def _key_(self) -> Hashable:  # type: ignore[override]
+        """A new name for each view that asks, so that nothing computed from it outlasts an update."""
+        return unique_token()
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -12,6 +12,8 @@ from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.blocks.cache import Cache, MemoryCache, copy_if_held
 from episodepipes.core.blocks.shared import SharedCache
 
+_MOST_COMPUTED = 16 * 2**20  # bytes, so that going through a long episode in parts still bounds memory
+
 
 @dataclass(eq=False)
 class BatchCache:
@@ -31,6 +33,9 @@ class BatchCache:
     latest_key: Hashable = None
     latest: Array | None = None
     """The block that was made last. It is held whatever the cache's size, so that a batch decodes no block twice."""
+    computed: dict[Hashable, Array] = field(default_factory=dict)
+    """What functions of single steps gave for this batch, since several keys may be made from one of them."""
+    computed_bytes: int = 0
 
     def backing(self, like: Array, length: int) -> Cache[Hashable]:
         """The cache for a block of `length` rows like these."""
@@ -63,6 +68,15 @@ class BatchCache:
                 self.note_decoded(key, block, cheap_below)
                 self.hold(key, block)
         return block
+
+    def get_steps(self, key: Hashable, make: Callable[[], Array]) -> Array:
+        """Some steps, which are made once for this batch as far as there is room. They must not be changed."""
+        if (steps := self.computed.get(key)) is None:
+            steps = make()
+            if self.computed_bytes + steps.nbytes <= _MOST_COMPUTED:
+                self.computed[key] = steps.copy()  # a function may reuse its output
+                self.computed_bytes += steps.nbytes
+        return steps
 
     def __enter__(self) -> None:
         """Serve every column that this thread reads meanwhile."""
