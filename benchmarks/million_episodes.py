@@ -1,7 +1,7 @@
 """CPU seconds and memory to the first batch of a first and a second run. EPISODES sets the size, and KINDS the formats.
 
 Each run is a new process that has imported its libraries. Its CPU time includes that of its helpers, and its memory is
-what its peak lies above that start. The listing is `os.walk` and an `os.stat` of each file.
+what its peak lies above that start, with a cache of 64 MiB. The listing is `os.walk` and an `os.stat` of each file.
 """
 
 import json
@@ -101,7 +101,8 @@ def list_folder(folder: Path) -> None:
 
 
 def first_batch(folder: Path) -> None:
-    batches = ep.open_dataset(folder) | ep.segment(4) | ep.shuffle() | ep.batch(32) | ep.collate(workers=0)
+    windows = ep.open_dataset(folder) | ep.segment(4) | ep.shuffle()
+    batches = windows | ep.batch(32) | ep.collate(workers=0, cache_bytes=64 * 2**20)
     assert next(iter(batches))["action"].sum() == 32 * 4 * 4
 
 

@@ -187,7 +187,8 @@ def _check_cuts(blocks: int | Sequence[int] | Ints, length: int) -> int | Ints:
     if isinstance(blocks, int | np.integer):
         at_least(1, blocks=blocks)
         return int(blocks)
-    starts = np.array(blocks, np.int64)
+    is_fixed = isinstance(blocks, np.ndarray) and not blocks.flags.writeable  # as what is mapped from an index is
+    starts = np.asarray(blocks, np.int64) if is_fixed else np.array(blocks, np.int64)
     if not (length or starts.size):
         return 1
     if starts.ndim != 1 or starts[:1].tolist() != [0] or (np.diff(starts, append=length) < 0).any():

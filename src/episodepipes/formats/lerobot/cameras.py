@@ -1,6 +1,5 @@
 """The frame of each row, in a video that other episodes may share and that is opened on first use."""
 
-from bisect import bisect_right
 from dataclasses import replace
 from functools import partial
 
@@ -20,10 +19,11 @@ from episodepipes.extending import (
 from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.lerobot.columns import DataFile
 from episodepipes.formats.lerobot.depth import DepthCodes, in_millimetres
-from episodepipes.formats.lerobot.metadata import Listed
+from episodepipes.formats.lerobot.episodes import Listed
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.formats.video.index import open_video
 from episodepipes.formats.video.times import listed_times
+from episodepipes.libraries import av
 
 _PLACE = Layout((), np.dtype(np.int64))
 _MOST_LAG = 2  # frames: recorders stamp a row as its step ends, and B-frames delay a video's start by up to two
@@ -32,18 +32,19 @@ _MOST_LAG = 2  # frames: recorders stamp a row as its step ends, and B-frames de
 class VideoFile:
     """A camera's video, of colours or with `depth` of its codes."""
 
-    def __init__(self, file: File, fps: float, depth: DepthCodes | None) -> None:
+    def __init__(self, file: File, fps: float, depth: DepthCodes | None, starts: Array) -> None:
+        """`starts` are the times at which its episodes start, in order, if they share it."""
         self.file, self._fps, self._depth, self._opened = file, fps, depth, Lazy(self._open)
-        self._near = 0.5 / fps
-        self.starts: list[float] = []
-        """When its episodes start, if they share it. All are added before it is opened."""
+        self._near, self._starts = 0.5 / fps, starts
 
-    def _open(self) -> tuple[Column, Array, list[float]]:
-        """The frames, when each is shown, and the bounds between the episodes."""
-        video = open_video(self.file, 0)
+    def _open(self) -> tuple[Column, Array]:
+        """The frames, and when each is shown. What a shared video has for each frame is mapped from the index."""
+        video = open_video(self.file, 0, shared=(shared := len(self._starts) > 1))
         frames: Column = FramesColumn(video if self._depth is None else replace(video, pixels="gray12le"))
         frames = frames if self._depth is None else in_millimetres(frames, self._depth)
-        return frames, listed_times(video), [*sorted(self.starts), np.inf]
+        if not shared:
+            return frames, listed_times(video)
+        return frames, self.file.index(f"times, PyAV {av.__version__}", lambda: {"shown": listed_times(video)})["shown"]
 
     def column(self, episode: Listed, data: DataFile | None, name: str, has_final: bool) -> Column:
         """Each row's frame, by the timestamps in `data`. Without that, row i has the episode's frame i.
@@ -51,9 +52,10 @@ class VideoFile:
         With `has_final`, the frame after the last row's is the final row.
         """
         length = episode.length + 1 if has_final else episode.length
-        frames, shown, bounds = self._opened()
+        frames, shown = self._opened()
         start = episode.clips[name].time or 0.0
-        first, stop = shown.searchsorted(np.array([start, bounds[bisect_right(bounds, start)]]) - self._near).tolist()
+        later = self._starts[self._starts.searchsorted(start, "right") :]
+        first, stop = shown.searchsorted(np.array([start, later[0] if len(later) else np.inf]) - self._near).tolist()
         own = shown[first:stop] - start
         if data is None:
             if len(own) < length:

@@ -36,27 +36,27 @@ class DataFile:
         self._others = others
         self.file, self._features, self._shared, self._opened = file, features, shared, Lazy(self._open)
 
-    def _open(self) -> tuple[RowGroups, dict[int, range]]:
-        """Each row names its episode, which is surer than the ranges in the metadata."""
+    def _open(self) -> RowGroups:
         source = RowGroups(self.file)
         if self._shared and "episode_index" not in source.table.names:
             raise DataError(f'{self.file}: has no column "episode_index".')
-        return source, source.runs("episode_index") if self._shared else {}
+        return source
 
-    def holds(self, index: int) -> bool:
-        return index in self._opened()[1]
+    def find_rows(self, index: int) -> range | None:
+        """An episode's rows. In a shared file each names its episode, which is surer than the metadata's ranges."""
+        source = self._opened()
+        return source.rows_with("episode_index", index) if self._shared else range(source.table.length)
 
     def has(self, name: str) -> bool:
-        return name in self._opened()[0].table.names
+        return name in self._opened().table.names
 
     def column(self, index: int, length: int, name: str, final: Any = None) -> Column:
         """The rows of the episode `index`, followed by its `final` row if it has one."""
-        source, runs = self._opened()
-        if self._shared and length and index not in runs:
-            holders = [other for other in self._others if other.holds(index)]
+        source, rows = self._opened(), self.find_rows(index) or range(0)
+        if self._shared and length and not rows:
+            holders = [other for other in self._others if other.find_rows(index)]
             if len(holders) == 1:
                 return holders[0].column(index, length, name, final)
-        rows = runs.get(index, range(0)) if self._shared else range(source.table.length)
         if len(rows) != length:
             raise DataError(
                 f"{self.file}: has {len(rows)} rows of episode {index}, where the metadata lists {length}; "

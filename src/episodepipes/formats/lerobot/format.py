@@ -1,32 +1,39 @@
 """A dataset's episodes, which are made only when they are wanted."""
 
 import posixpath
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+import sys
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from typing import Any
 
+import numpy as np
+
 from episodepipes.extending import (
+    Array,
     Column,
     DataError,
     Episode,
     EpisodeTable,
     File,
     Folder,
+    Ints,
     LazyColumn,
     LazyColumns,
     Location,
     MissingKeyError,
+    Texts,
     held,
     lists_of_names,
     quoted,
 )
-from episodepipes.formats.common.known_format import KnownFormat
+from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.lerobot.cameras import VideoFile
 from episodepipes.formats.lerobot.columns import Absent, DataFile, task_texts
+from episodepipes.formats.lerobot.episodes import EpisodeList, Listed
 from episodepipes.formats.lerobot.further import FINAL
-from episodepipes.formats.lerobot.metadata import INFO, Listed, Metadata
+from episodepipes.formats.lerobot.metadata import INFO, Metadata
 from episodepipes.formats.lerobot.schema import build_schema
 from episodepipes.formats.lerobot.unfinished import dataset_files
 
@@ -46,34 +53,52 @@ class LeRobot(KnownFormat):
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
         self._indexes = None if self.episodes is None else set(map(int, self.episodes))
+        self._listings: dict[str, list[File]] = {}
+
+    def arrange(self, found: Found) -> Arrangement:
+        """On a store, a dataset whose whole folder has just been listed is not listed again."""
+        format = found.configure(self)
+        if len(found.places.given) == 1 and found.files[0].remote:
+            listing = sorted(found.listing, key=lambda file: file.id)
+            ids = [file.id for file in listing]
+            for info in found.files:
+                folder, prefix = self.find(info, None), info.id.removesuffix(INFO)
+                if prefix != info.id and 0 < len(found.places.named_above(info.url)) <= len(folder.url):
+                    own = listing[bisect_left(ids, prefix) : bisect_left(ids, prefix + chr(sys.maxunicode))]
+                    format._listings[folder.url] = [replace(file, id=file.id.removeprefix(prefix)) for file in own]  # noqa: SLF001
+        return Arrangement(self.title, found.files, format)
 
     def find(self, item: File | Location, storage_options: Mapping[str, Any] | None) -> Folder:
         return Folder.at(item, storage_options, INFO)
 
     def open(self, file: Folder) -> EpisodeTable:
-        dataset = Metadata(file.url, dataset_files(file))
+        dataset = Metadata(file.url, self._listings.get(file.url) or dataset_files(file))
         present = list(dict.fromkeys([*dataset.features, "task"]))
         keys = present if self.keys is None else list(self.keys)
         if unknown := [key for key in keys if key not in present]:
             raise MissingKeyError(f"{dataset.root}: no key {quoted(unknown)}; it has {quoted(present)}.")
         maker = _EpisodeMaker(dataset, keys, self.timestamps, self.final_rows)
+        listed = maker.listed
         if self._indexes is None:
-            dataset.check_list_is_whole(maker.listed)
-        if unlisted := sorted((self._indexes or set()) - {listed.index for listed in maker.listed}):
-            raise DataError(f"{dataset.root}: has no episode {unlisted[0]}; it lists {len(maker.listed)}.")
-        chosen = [listed for listed in maker.listed if self._indexes is None or listed.index in self._indexes]
-        if absent := [listed for listed in chosen if dataset.file(listed.rows) is None]:
+            dataset.check_list_is_whole(listed.indexes)
+            chosen = np.arange(len(listed.indexes))
+        else:
+            if unlisted := sorted(self._indexes.difference(listed.indexes.tolist())):
+                raise DataError(f"{dataset.root}: has no episode {unlisted[0]}; it lists {len(listed.indexes)}.")
+            chosen = listed.indexes.searchsorted(np.array(sorted(self._indexes), np.int64))
+        if len(absent := chosen[maker.mark_absent(listed.data[chosen])]):
             raise DataError(
-                f"{dataset.root}: {len(absent)} of its episodes have no data file ({absent[0].rows}); "
-                f"leave {quoted((listed.index for listed in absent), 8)} out of episodes=."
+                f"{dataset.root}: {len(absent)} of its episodes have no data file ({listed[absent[0]].rows}); "
+                f"leave {quoted(listed.indexes[absent].tolist(), 8)} out of episodes=."
             )
         if self.keys is not None:
-            for listed, key in product(chosen, [key for key in keys if key in dataset.videos]):
-                if (message := maker.absence(listed, key)) is not None:
-                    raise DataError(message)
-        ids = [posixpath.join(file.id, str(listed.index)) for listed in chosen]
-        lengths, numbers = [listed.length for listed in chosen], [listed.index for listed in chosen]
-        return EpisodeTable(ids, lengths, partial(maker.episode, ids, chosen), numbers)
+            firsts = {key: chosen[maker.mark_absent(clips[chosen], key)][:1] for key, clips in listed.clips.items()}
+            if lacking := {key: int(first[0]) for key, first in firsts.items() if len(first)}:
+                key = min(lacking, key=lacking.__getitem__)
+                raise DataError(maker.describe_absence(listed[lacking[key]], key))
+        numbers, prefix = listed.indexes[chosen], posixpath.join(file.id, "")
+        ids = Texts.of(f"{prefix}{number}" for number in numbers.data)
+        return EpisodeTable(ids, listed.lengths[chosen], partial(maker.episode, ids, chosen), numbers)
 
 
 class _EpisodeMaker:
@@ -87,27 +112,30 @@ class _EpisodeMaker:
         self._data: dict[File, DataFile] = {}
         self._shared: list[DataFile] = []
         self._shared += map(self._data_file, dataset.shared_files)
-        self._videos: dict[str, VideoFile] = {}
-        self.listed = dataset.episodes([key for key in keys if key in dataset.videos])
-        self._schema = build_schema(dataset, keys, (task for listed in self.listed for task in listed.tasks))
-        for listed in self.listed:  # also those that are not chosen, which show where their neighbours end
-            for key, (path, time) in listed.clips.items():
-                if path not in self._videos and (file := dataset.file(path, key)) is not None:
-                    self._videos[path] = VideoFile(file, dataset.fps, dataset.features[key].depth)
-                if path in self._videos and time is not None and listed.length:
-                    self._videos[path].starts.append(time)
+        self._videos: dict[int, VideoFile] = {}
+        self.listed = EpisodeList(dataset, [key for key in self._keys if key in dataset.videos])
+        self._schema = build_schema(dataset, keys, self.listed.each_task())
+
+    def mark_absent(self, paths: Ints, camera: str | None = None) -> Array:
+        """Which of these places in the list of paths have no file. Nor has -1."""
+        is_used = np.zeros(len(self.listed.paths) + 1, bool)
+        is_used[paths] = True
+        is_absent = np.ones_like(is_used)
+        for path in np.flatnonzero(is_used[:-1]).tolist():
+            is_absent[path] = self._dataset.file(self.listed.paths[path], camera) is None
+        return is_absent[paths]
 
     def _data_file(self, file: File) -> DataFile:
         if file not in self._data:
             self._data.setdefault(file, DataFile(file, self._dataset.features, self._dataset.shared, self._shared))
         return self._data[file]
 
-    def episode(self, ids: list[str], chosen: list[Listed], place: int) -> Episode:
-        listed = chosen[place]
+    def episode(self, ids: Sequence[str], chosen: Ints, place: int) -> Episode:
+        listed = self.listed[row := int(chosen[place])]
         own = self._meta | {"tasks": held(listed.tasks)}
         meta = {key: value for key, value in own.items() if key not in self._keys}
         finals = {}
-        for name, value in self._dataset.further_values(listed.index).items():
+        for name, value in self.listed.further_values(row).items():
             if not name.startswith(FINAL) or name.removeprefix(FINAL) not in self._dataset.features:
                 is_taken = name in self._dataset.features or name in ("task", "fps")
                 meta[f"episode.{name}" if is_taken else name] = held(value)
@@ -137,19 +165,23 @@ class _EpisodeMaker:
         rows = LazyColumn(file, length, make, identity=(name, listed.index, dataset.stamp))
         return rows if name == key else task_texts(rows, self._tasks or {}, dataset.root)
 
-    def absence(self, listed: Listed, key: str) -> str | None:
-        """What to say if the camera has no file for the episode."""
-        if (clip := listed.clips.get(key)) is not None and clip.path in self._videos:
-            return None
+    def describe_absence(self, listed: Listed, key: str) -> str:
+        where = f" ({self.listed.paths[listed.clips[key].path]})" if key in listed.clips else ""
         return (
-            f'{self._dataset.root}: the camera "{key}" has no file for episode {listed.index}'
-            f"{f' ({clip.path})' if clip else ''}; leave it out of keys=, or the episode out of episodes=."
+            f'{self._dataset.root}: the camera "{key}" has no file for episode {listed.index}{where}; '
+            "leave it out of keys=, or the episode out of episodes=."
         )
 
+    def _find_video(self, path: int, key: str) -> VideoFile | None:
+        dataset = self._dataset
+        if path not in self._videos and (file := dataset.file(self.listed.paths[path], key)) is not None:
+            starts = self.listed.starts_in(path)  # also of episodes that are not chosen, where their neighbours end
+            self._videos.setdefault(path, VideoFile(file, dataset.fps, dataset.features[key].depth, starts))
+        return self._videos.get(path)
+
     def _frames(self, listed: Listed, key: str, data: DataFile, has_final: bool) -> Column:
-        if (message := self.absence(listed, key)) is not None:
-            return Absent(listed.length, message)
-        video = self._videos[listed.clips[key].path]
+        if key not in listed.clips or (video := self._find_video(listed.clips[key].path, key)) is None:
+            return Absent(listed.length, self.describe_absence(listed, key))
         make = partial(video.column, listed, data if self._timestamps else None, key, has_final)
         identity = key, listed.index, listed.clips[key].time, self._dataset.stamp, self._timestamps and data.file
         return LazyColumn(video.file, listed.length + 1 if has_final else listed.length, make, identity=identity)

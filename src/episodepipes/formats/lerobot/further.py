@@ -6,7 +6,6 @@ For a video that column is only a flag, and the frame follows the episode's last
 
 import hashlib
 import re
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from episodepipes.extending import Array, Column, Computed, DataError, File, Ints, Rows, layout_of
 from episodepipes.formats.common.errors import naming
-from episodepipes.formats.common.once import Lazy
+from episodepipes.formats.lerobot.metadata import read_json_lines
 from episodepipes.formats.tables.parquet_table import ParquetTable
 
 FINAL = "final/"
@@ -22,19 +21,15 @@ STANDARD = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data
 """The names of LeRobot's own columns."""
 
 
-class FurtherColumns:
-    """The further columns of one Parquet file of episodes. They are read when one of its episodes is first made."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._columns = file, Lazy(self._read)
-
-    def _read(self) -> dict[str, list[Any]]:
-        with naming(self._file):
-            table = ParquetTable(self._file)
-            return {name: table.typed_cells(name) for name in table.names if is_further(name)}
-
-    def __getitem__(self, row: int) -> Mapping[str, Any]:
-        return {name: cells[row] for name, cells in self._columns().items()}
+def read_further(file: File) -> dict[str, list[Any]]:
+    """The further columns of one file of episodes."""
+    with naming(file):
+        if file.name.endswith(".jsonl"):
+            rows = read_json_lines(file)
+            names = dict.fromkeys(name for row in rows for name in row)
+            return {name: [row.get(name) for row in rows] for name in names if is_further(name)}
+        table = ParquetTable(file)
+        return {name: table.typed_cells(name) for name in table.names if is_further(name)}
 
 
 def is_further(name: str) -> bool:

@@ -71,7 +71,7 @@ class _CellPlaces(EncodedColumn):
     cheap_below = np.inf
 
     def __init__(self, file: File, table: ParquetTable, name: str) -> None:
-        self._firsts = np.cumsum([0, *table.group_lengths[:-1]])
+        self._firsts = table.first_rows
         super().__init__(table.length, (len(_NOWHERE),), np.int64, identity=(file, name), blocks=self._firsts)
         self._file, self._table, self._name = file, table, name
 

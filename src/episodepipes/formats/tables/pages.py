@@ -42,7 +42,7 @@ def decompress(data: bytes, size: int, codec: int) -> bytes:
     name = CODECS[codec]
     if name == "UNCOMPRESSED":
         return data
-    plain: bytes = pa.decompress(_as_varint(size) + data if name == "SNAPPY" else data, size, name, asbytes=True)
+    plain: bytes = pa.decompress(as_varint(size) + data if name == "SNAPPY" else data, size, name, asbytes=True)
     return plain
 
 
@@ -101,5 +101,5 @@ def _varint(data: bytes, place: int) -> tuple[int, int]:
     return value | data[place] << shift, place + 1
 
 
-def _as_varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _as_varint(value >> 7)
+def as_varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + as_varint(value >> 7)

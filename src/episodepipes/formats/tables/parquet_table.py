@@ -1,44 +1,70 @@
 """Parquet, whose footer gives its length and whose columns are read singly and keep their types."""
 
 import copy
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, CodecError, DataError, File, PipeError
+from episodepipes.extending import Array, ByteRanges, CodecError, DataError, File, Ints, PipeError, SavedTable, Texts
 from episodepipes.formats.hdf5.watched import Watched
+from episodepipes.formats.tables.footers import cut_footer, has_large_footer, split_footer, whole_footer
 from episodepipes.formats.tables.table import Table, objects
 from episodepipes.libraries import pa, pq
 
 
 class ParquetTable(Table):
     def __init__(self, file: File) -> None:
-        self._file, self._footer = file, None
-        with self._opened() as parquet:
-            footer = parquet.metadata
-            self.length, self.groups = footer.num_rows, range(footer.num_row_groups)
-            self.group_lengths: list[int] = [footer.row_group(number).num_rows for number in self.groups]
-            _check_row_counts(footer, self.group_lengths, file.size)
-            self._footer = footer if footer.num_row_groups > 1 else None  # parsing it could cost more than a group
-            self._paths = {"/".join(path): path for field in parquet.schema_arrow for path in _paths(field)}
+        self._file = file
+        self._group: int | None = None
+        self._index = file.index("parquet", partial(self._scan, True)) if has_large_footer(file) else self._scan(False)
+        self.bounds: Ints = self._index["bounds"]
+        """The first row of each row group, and the end."""
+        self.length = int(self.bounds[-1])
+        self._paths = {"/".join(path): path for path in json.loads(self._index["paths"][0])}
         self.names = list(self._paths)
+
+    def _scan(self, is_large: bool) -> SavedTable:
+        with self._opened() as (parquet, groups):
+            lengths = [parquet.metadata.row_group(number).num_rows for number in groups]
+            _check_row_counts(parquet.metadata, lengths, self._file.size)
+            paths = json.dumps([path for field in parquet.schema_arrow for path in _paths(field)])
+            split = split_footer(self._file, parquet.metadata) if is_large else {}
+        return {"bounds": np.cumsum([0, *lengths], dtype=np.int64), "paths": Texts.of([paths]), **split}
+
+    @property
+    def first_rows(self) -> Ints:
+        """Where the row groups start, as the `blocks` of a column."""
+        return self.bounds[: max(len(self.bounds) - 1, 1)]
 
     def group(self, number: int) -> "ParquetTable":
         """The table of one row group."""
         part = copy.copy(self)
-        part.groups, part.length = range(number, number + 1), self.group_lengths[number]
+        part._group, part.length = number, int(self.bounds[number + 1] - self.bounds[number])  # noqa: SLF001
         return part
 
+    def _find_footer(self) -> tuple[Any, int | None]:
+        """A parsed footer that spares reading the file's own, if there is one, and this table's group in it."""
+        if self._group is None or len(self.bounds) <= 2:
+            return None, self._group
+        if "footer" in self._index:
+            return cut_footer(self._index, self._group), 0
+        return whole_footer(self._file), self._group
+
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator[tuple[Any, Sequence[int]]]:
+        """The file, and the numbers of this table's row groups in it."""
         stream = Watched(self._file)
         with stream.attached():
             try:
-                yield pq.ParquetFile(
-                    pa.PythonFile(stream, "r"), metadata=self._footer, pre_buffer=False, page_checksum_verification=True
+                footer, group = self._find_footer()
+                parquet = pq.ParquetFile(
+                    pa.PythonFile(stream, "r"), metadata=footer, pre_buffer=False, page_checksum_verification=True
                 )
+                yield parquet, range(parquet.num_row_groups) if group is None else [group]
             except (PipeError, MemoryError):
                 raise
             except pa.ArrowNotImplementedError as error:
@@ -47,8 +73,8 @@ class ParquetTable(Table):
                 raise DataError(f"not a Parquet file, or cut short or damaged ({str(error).strip()})") from error
 
     def _read(self, columns: list[str] | None) -> Any:
-        with self._opened() as parquet:
-            table = parquet.read_row_groups(list(self.groups), columns, use_threads=False)
+        with self._opened() as (parquet, groups):
+            table = parquet.read_row_groups(list(groups), columns, use_threads=False)
             table.validate(full=True)
         if table.num_rows != self.length:
             raise DataError(f"it is damaged: {table.num_rows} of its {self.length} rows are there")
@@ -63,8 +89,8 @@ class ParquetTable(Table):
 
     def byte_ranges(self, names: Sequence[str]) -> ByteRanges:
         tops, ranges = tuple(f"{self._paths[name][0]}." for name in names), []
-        with self._opened() as parquet:
-            for group in map(parquet.metadata.row_group, self.groups):
+        with self._opened() as (parquet, groups):
+            for group in map(parquet.metadata.row_group, groups):
                 for part in map(group.column, range(group.num_columns)):
                     if f"{part.path_in_schema}.".startswith(tops):
                         ranges.append((self._file, *_extent(part)))
@@ -72,8 +98,8 @@ class ParquetTable(Table):
 
     def chunk(self, name: str) -> tuple[int, int, str]:
         """Where a column of the first group starts and stops in the file, and its codec, or "" if it is nested."""
-        with self._opened() as parquet:
-            group = parquet.metadata.row_group(self.groups[0])
+        with self._opened() as (parquet, groups):
+            group = parquet.metadata.row_group(groups[0])
             for part in map(group.column, range(group.num_columns)):
                 if part.path_in_schema == ".".join(self._paths[name]):
                     return *_extent(part), part.compression

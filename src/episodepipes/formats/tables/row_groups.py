@@ -1,5 +1,7 @@
 """Some rows of a Parquet file, of which only the row groups that are wanted are read."""
 
+from functools import partial
+
 import numpy as np
 
 from episodepipes.extending import (
@@ -11,6 +13,7 @@ from episodepipes.extending import (
     File,
     Ints,
     MissingKeyError,
+    SavedTable,
     Session,
     layout_of,
     quoted,
@@ -28,6 +31,7 @@ class RowGroups:
             self.file, self.table = file, ParquetTable(file)
         self._columns: dict[str, Column] = {}
         self._cells: dict[str, Column] = {}
+        self._runs: dict[str, SavedTable] = {}
 
     def column(self, name: str) -> Column:
         if name not in self.table.names:
@@ -42,22 +46,29 @@ class RowGroups:
             self._cells[name] = ParquetCells(self.file, self.table, name, self.column(name))
         return self._cells[name]
 
-    def runs(self, name: str) -> dict[int, range]:
-        """The rows that hold each value of a column, which must lie together."""
+    def rows_with(self, name: str, value: int) -> range | None:
+        """The rows that hold a value of a column, in which those of each value must lie together."""
+        if name not in self._runs:
+            self._runs[name] = self.file.index(f"runs of {name}", partial(self._find_runs, name))
+        runs = self._runs[name]
+        at = int(runs["values"].searchsorted(value))
+        return range(*runs["rows"][at].tolist()) if runs["values"][at : at + 1].tolist() == [value] else None
+
+    def _find_runs(self, name: str) -> SavedTable:
         with naming(self.file):
             labels = self.table.array(name, None).reshape(-1)
-        firsts = [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()] if len(labels) else []
-        found = {int(labels[a]): range(a, b) for a, b in zip(firsts, [*firsts[1:], len(labels)], strict=False)}
-        if len(found) < len(firsts):
+        firsts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1])[: len(labels)])
+        values, order = np.unique(labels[firsts].astype(np.int64), return_index=True)
+        if len(values) < len(firsts):
             raise DataError(f'{self.file}: the rows with one "{name}" do not lie together.')
-        return found
+        return {"values": values, "rows": np.stack([firsts, np.append(firsts, len(labels))[1:]], 1)[order]}
 
 
 class _ByGroup(EncodedColumn):
     cheap_below = 2**20
 
     def __init__(self, file: File, table: ParquetTable, name: str) -> None:
-        super().__init__(table.length, identity=(file, name), blocks=np.cumsum([0, *table.group_lengths[:-1]]))
+        super().__init__(table.length, identity=(file, name), blocks=table.first_rows)
         self._file, self._table, self._name = file, table, name
 
     def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:

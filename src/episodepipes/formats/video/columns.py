@@ -21,7 +21,8 @@ class FramesColumn(EncodedColumn):
     unit, spans_groups = "prefix", True
 
     def __init__(self, video: Video) -> None:
-        starts = np.unique(np.append(video.firsts, video.length))[:-1]
+        is_plain = (np.diff(video.firsts, append=video.length) > 0).all()  # as is usual, and then needs no copy
+        starts = video.firsts if is_plain else np.unique(np.append(video.firsts, video.length))[:-1]
         identity = video.file, video.stream, video.pixels
         super().__init__(video.length, *video.layout, identity=identity, blocks=starts)
         self._video, self.cheap_below = video, _CHEAP * video.layout.nbytes
