@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
-from support import write_npz
+from support import hurry_to_processes, plain, resources, write_npz
 
 
 def starts_of(steps, length, stride, pad, least, drop_last):
@@ -139,3 +139,37 @@ def test_a_random_chain_gives_what_the_model_does(seed, tmp_path):
                     assert tuple(contents) == row_of(values, start, length, offsets, edge)
         (state,) = states
         model = model[count * size * world :]
+
+
+@pytest.mark.filterwarnings("ignore:.*episodes are left out")
+@pytest.mark.parametrize("seed", range(24))
+def test_random_epochs_on_lasting_or_chosen_workers_are_those_made_inline(seed, tmp_path, monkeypatch, no_gc):
+    rng, added = random.Random(seed), [0]
+    hurry_to_processes(monkeypatch)
+    lengths = [rng.randint(14, 30) for _ in range(rng.randint(1, 4))]
+    episodes = write_npz(tmp_path, *lengths, save=rng.choice([np.savez, np.savez_compressed])) | ep.read_npz()
+    listed = [(n, 0, [1000 * n + t for t in range(steps)]) for n, steps in enumerate(lengths)]
+    for _ in range(rng.randint(0, 2)):
+        episodes, listed = edited(rng, episodes, listed)
+    windows = (episodes | ep.shuffle() if rng.random() < 0.3 else episodes) | ep.segment(2, 1, pad="both")
+    model = [(window.episode.number, window.start) for window in windows]
+    for _ in range(rng.randint(0, 2) if "shuffle" not in str(windows) else 0):
+        windows, model = reordered(rng, windows, model)
+    fields = ["x", ep.Field("x", transform=rng.choice([(), np.negative, np.negative, lambda x: x + added[0]]))]
+    size, last = rng.randint(1, 3), rng.choice([ep.take(999), ep.prefetch(), ep.repeat(2)])
+    tried, inline = (
+        windows | ep.batch(size) | ep.collate(dict(zip("ab", fields, strict=True)), **workers) | last
+        for workers in ({} if seed % 2 else {"workers": 2, "executor": "processes"}, {"workers": 0})
+    )
+    before = resources()
+    for added[0] in range(4):
+        count = rng.choice([None, None, None, rng.randint(1, 20)])
+        assert plain(list(islice(tried, count))) == plain(list(islice(inline, count)))
+        assert tried.state_dict() == inline.state_dict()
+        if rng.random() < 0.3:
+            for pipe in (tried, inline):
+                pipe.load_state_dict(pipe.state_dict())
+        if rng.random() < 0.2:
+            tried.close()
+    tried.close()
+    assert resources() <= before

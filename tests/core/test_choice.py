@@ -15,7 +15,7 @@ import pytest
 import episodepipes as ep
 from episodepipes.runtime import choice, limits
 from episodepipes.runtime.choice import Choice
-from support import episodes, hurry_to_processes, in_fork, plain, resources, write_npz
+from support import episodes, hurry_to_processes, in_fork, plain, resources, start_script, write_npz
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="processes are chosen only on Linux")
 
@@ -154,12 +154,15 @@ def test_a_daemonic_process_gets_threads(stored):
     assert in_fork(read) == (40, True)
 
 
-def test_a_child_that_hangs_in_the_fork_leads_to_threads(stored, monkeypatch):
+def test_a_child_that_hangs_in_the_fork_leads_to_threads_or_to_an_error(stored, monkeypatch):
     fork = os.fork
     monkeypatch.setattr(os, "fork", lambda: fork() or time.sleep(600))
-    monkeypatch.setattr(choice, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr(choice, "_LAST_SECONDS", 0)
+    monkeypatch.setattr("episodepipes.runtime.processes._FORK_SECONDS", 0)
     on_threads_because("gave no answer", batches_of(stored), batches_of(stored, workers=0))
+    before = resources()
+    with pytest.raises(ep.WorkerError, match="gave no answer"):
+        list(batches_of(stored, executor="processes"))
+    assert resources() <= before
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
@@ -205,3 +208,34 @@ def test_large_batches_are_read_less_far_ahead(stored, monkeypatch):
         stored | ep.segment(1) | ep.batch(2) | ep.filter(lambda rows: begun.append(rows) or True) | ep.collate([large])
     )
     assert max(len(begun) - taken for taken, _ in enumerate(pipe)) == 3
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("ending", ["exit", "ctrl-c"])
+def test_a_program_that_has_used_pyav_and_never_closes_its_pipe_ends_cleanly(tmp_path, ending):
+    code = """
+        import multiprocessing, pathlib, sys, av, pytest, episodepipes as ep, support
+        support.hurry_to_processes(pytest.MonkeyPatch())
+        av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24")
+        steps = support.write_npz(pathlib.Path("data"), 80, side=128) | ep.read_npz() | ep.segment(4, 1) | ep.batch(1)
+        pipe = steps | ep.collate([ep.Field("image", transform=ep.transforms.channels_first)]) | ep.prefetch()
+        list(pipe)
+        multiprocessing.set_start_method("fork")  # which raises if the pipe has fixed one
+        print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+        while sys.argv[1] == "ctrl-c":
+            list(pipe)
+        """
+    with start_script(tmp_path, code, ending, start_new_session=True) as process:
+        pids = process.stdout.readline().split()
+        if ending == "ctrl-c":
+            time.sleep(0.1)
+            os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate(timeout=30)[1]  # the workers hold its pipes, so this waits for them
+    assert len(pids) == 5 and (errors.count("KeyboardInterrupt") == 1 if ending == "ctrl-c" else errors == "")
+
+
+def test_files_in_a_store_go_to_processes_too(stored, tmp_path, http):
+    with batches_of(http.files(http.publish(tmp_path), "*.npz") | ep.read_npz()) as pipe:
+        inline = batches_of(stored, workers=0)
+        assert [plain(pipe), plain(pipe)] == [plain(inline), plain(inline)]
+        assert pipe.profile().workers.startswith("5 processes")

@@ -5,6 +5,7 @@ import inspect
 import json
 import pickle
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from episodepipes.formats.known import FORMATS, recognise_dataset
 from episodepipes.testing import check_column, check_format, made_formats, made_research, made_robots
 from robots import write_aloha, write_lerobot
 from samples import write_minari, write_tub
-from support import Opening, arrays, plain
+from support import Opening, arrays, hurry_to_processes, plain
 from videos import painted
 
 ROOT = Path(__file__).parents[2]
@@ -154,6 +155,23 @@ def test_every_built_in_format_keeps_the_contract(name, samples):
     folder, format = samples[name]
     others = [at for at, other in samples.values() if format.layout not in (other.layout, *other.companions)]
     check_format(format, folder, others=others, skip=["truncation"] if name == "text tables" else [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="processes are chosen only on Linux")
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_built_in_format_may_go_to_the_processes_that_a_pipe_chooses(name, samples, monkeypatch):
+    hurry_to_processes(monkeypatch)
+    steps = (
+        ep.open_dataset(samples[name][0])
+        | ep.segment(None)
+        | ep.repeat()
+        | ep.take(24)
+        | ep.shuffle_buffer(1)
+        | ep.batch(1)
+    )
+    with steps | ep.collate() as chosen:
+        assert plain(chosen) == plain(steps | ep.collate(workers=0))
+        assert chosen.profile().workers.startswith("5 processes")
 
 
 def test_the_manuals_format_keeps_the_contract(manual, tmp_path, samples):

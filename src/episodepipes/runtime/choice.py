@@ -27,7 +27,7 @@ _TRIAL_BUNDLES = 24  # so that what only the first batches cost does not decide
 _LAGGING = 0.1  # the share of its time that the consumer waits, from which threads do not keep up
 _LIGHT_SECONDS = 3e-4  # of a job that costs the consumer as much to send and receive as to do
 _FIRST_AHEAD = 3  # bundles, while their size is not known
-_REPORT_SECONDS, _ANSWER_SECONDS, _LAST_SECONDS = 10.0, 60.0, 2.0  # from which a process counts as stuck
+_ANSWER_SECONDS, _LAST_SECONDS = 60.0, 2.0  # from which a process counts as stuck: at work, and once dismissed
 _CHECK_SECONDS = 0.1  # between two looks at whether a stage was changed
 
 
@@ -165,7 +165,7 @@ class ChosenWorkers:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*fork")  # Python's and JAX's, about threads that no job needs
             self._processes.start(count, known)
-        self._processes.set_patience(_REPORT_SECONDS)
+        self._processes.set_patience(_ANSWER_SECONDS)
         self._processes.close_files()
 
     # On processes.

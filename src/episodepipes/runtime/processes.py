@@ -21,12 +21,13 @@ from episodepipes.runtime.job import JobResult, Submitted
 from episodepipes.runtime.orders import KnownObjects, SentObjects, list_tables
 from episodepipes.runtime.transport import PackedError, PackedResult
 from episodepipes.runtime.worker_handle import InheritedSetup, WorkerHandle
-from episodepipes.runtime.worker_process import WorkerSetup
+from episodepipes.runtime.worker_process import STARTED, WorkerSetup
 from episodepipes.tensors.values import import_torch
 from episodepipes.tensors.workers import descriptor_errors, list_open_files, read_seed
 
 _LARGEST_BUNDLE, _BUNDLE_SECONDS = 32, 0.03
 _BUNDLED_BYTES = 36 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
+_FORK_SECONDS = 20.0  # after which a forked worker that has not reported counts as stuck
 _SLABS_PER_RESULT = 1.5  # a worker fills new slabs while the consumer still holds some
 
 
@@ -97,8 +98,18 @@ class Processes:
         setup = InheritedSetup(WorkerSetup(self._known.objects, count, read_seed(), self._shared, inherited))
         handles: list[WorkerHandle] = []
         self._running.callback(_dismiss_and_join, handles)
-        for _ in range(count):
-            handles.append(WorkerHandle(_context(), setup, self._stop_signal))
+        context = _context()
+        try:
+            for _ in range(count):
+                handles.append(WorkerHandle(context, setup, self._stop_signal))
+            for worker in handles:
+                worker.patience = _FORK_SECONDS if context.get_start_method() == "fork" else None
+                worker.answer(STARTED)
+                worker.patience = None
+        except BaseException:
+            for worker in handles:
+                worker.process.kill()
+            raise
         self._workers = {worker: SentObjects(self._known) for worker in handles}
 
     def size_bundle(self, first: Any) -> int:

@@ -22,13 +22,17 @@ _DIED = (
     "A worker process died, so its batches are lost. The usual causes are too little memory, a crash in a decoder, "
     'and, where processes are spawned, a script without `if __name__ == "__main__":`.'
 )
+_STUCK = (
+    "A worker process gave no answer for {:.0f} s. A fork can hang on what another thread holds, such as PyAV's "
+    'converter of colours; use executor="threads", or multiprocessing.set_start_method("spawn").'
+)
 
 
 class WorkerHandle:
     """A worker at the other end of a pipe of its own. Threads may share it, as those of two `prefetch` stages do."""
 
     def __init__(self, context: Any, setup: "InheritedSetup", stop: Any) -> None:
-        self.receiver, self.load = Receiver(), 0
+        self.receiver, self.load = Receiver(), 1  # its first answer says that it has started
         self.patience: float | None = None
         """The seconds of waiting after which the worker counts as stuck."""
         self.sending, self._receiving = threading.RLock(), threading.Lock()
@@ -63,7 +67,7 @@ class WorkerHandle:
                 raise WorkerError(_DIED)
             if self.patience is not None and time.monotonic() - began > self.patience:
                 self.process.kill()
-                raise WorkerError(f"A worker process gave no answer for {self.patience:.0f} s.")
+                raise WorkerError(_STUCK.format(self.patience))
         try:
             with descriptor_errors():
                 return self._pipe.recv()

@@ -23,6 +23,7 @@ from episodepipes.runtime.orders import WorkOrder, list_tables
 from episodepipes.runtime.transport import PackedError, PackedResult, Sender
 from episodepipes.tensors.workers import OpenFile, WorkerMemory, descriptor_errors, let_go_of, set_seed, use_one_thread
 
+STARTED = -1  # in place of the serial number of an order
 _PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
 
 
@@ -47,6 +48,7 @@ def serve(setup: WorkerSetup, pipe: Any, stop: Any) -> None:
     worker, orders, answers = _Worker(setup, stop), SimpleQueue[Any](), SimpleQueue[Any]()
     threading.Thread(target=_receive, args=(pipe, orders), daemon=True).start()
     threading.Thread(target=_send, args=(pipe, answers), daemon=True).start()
+    answers.put(pickle.dumps((STARTED, [])))
     for serial, order in iter(orders.get, None):
         answers.put(worker.answer(serial, order))
 
