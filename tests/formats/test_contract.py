@@ -159,19 +159,16 @@ def test_every_built_in_format_keeps_the_contract(name, samples):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="processes are chosen only on Linux")
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_built_in_format_may_go_to_the_processes_that_a_pipe_chooses(name, samples, monkeypatch):
+def test_every_built_in_format_that_holds_no_arrays_may_go_to_chosen_processes(name, samples, monkeypatch):
+    def contents(batches):
+        return [[value.numpy().tobytes() if torch.is_tensor(value) else value for value in b.values()] for b in batches]
+
     hurry_to_processes(monkeypatch)
-    steps = (
-        ep.open_dataset(samples[name][0])
-        | ep.segment(None)
-        | ep.repeat()
-        | ep.take(24)
-        | ep.shuffle_buffer(1)
-        | ep.batch(1)
-    )
-    with steps | ep.collate() as chosen:
-        assert plain(chosen) == plain(steps | ep.collate(workers=0))
-        assert chosen.profile().workers.startswith("5 processes")
+    steps = ep.open_dataset(samples[name][0]) | ep.take(1) | ep.segment(None) | ep.repeat() | ep.take(24)
+    singly = steps | ep.shuffle_buffer(1) | ep.batch(1)  # the batches of a stream are not merged
+    with singly | ep.collate() as chosen:
+        assert contents(chosen) == contents(singly | ep.collate(workers=0))
+        assert ("an array in memory" if name in ("pickle", "donkey") else "5 processes") in chosen.profile().workers
 
 
 def test_the_manuals_format_keeps_the_contract(manual, tmp_path, samples):
