@@ -10,6 +10,7 @@ import pickle
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
+from operator import is_
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,7 +22,8 @@ from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode
 from episodepipes.core.schema import Schema
 from episodepipes.core.table import EpisodeTable
-from episodepipes.runtime.job import Job, innermost_job
+from episodepipes.core.windows import Windows
+from episodepipes.runtime.job import Job
 from episodepipes.storage.file import File
 from episodepipes.tensors.values import view_as_array
 
@@ -53,36 +55,50 @@ class Audit:
         self.verdict = Verdict()
         self._attributes: dict[int, bytes] = {}  # of each stage, when it was first met
         self._arguments: dict[int, Any] = {}  # of jobs, which were looked at already
+        self._last: list[Any] = []
         self._of_data: WeakKeyDictionary[Episode | EpisodeTable, Verdict] = WeakKeyDictionary()
 
     def restart(self) -> None:
         """Forget the jobs, but not what is known of their tables."""
-        self.verdict, self._attributes, self._arguments = Verdict(), {}, {}
+        self.verdict, self._attributes, self._arguments, self._last = Verdict(), {}, {}, []
 
     def add(self, jobs: list[Any]) -> None:
         if not self.verdict.cacheable:
             return
-        read, after = [], []
+        read, after = list[Any](), list[Any]()
         for job in jobs:
-            first = innermost_job(job)
-            if type(first) is Job and first.merger is not None:  # `collate`, before which lies all that is cached
-                read.append(first.item)
-                while job is not first:
-                    after += self.list_new_parts(job)
-                    job = job.item
-                after += self.list_new_parts(first)
-            else:
+            chain = [job]
+            while type(chain[-1]) is Job and type(chain[-1].item) is Job:
+                chain.append(chain[-1].item)
+            if type(first := chain[-1]) is not Job or first.merger is None:
                 read.append(job)
+            elif not self._repeats_last(chain):  # the first is `collate`'s, before which lies all that is cached
+                read.append(first.item)
+                after += map(self.list_new_parts, chain)
+        if not read:
+            return
         self.verdict.add(_Inspector(self).inspect(read))
         later = _Inspector(self).inspect(after)
         self.verdict.add(Verdict(later.foreign, True, later.stages))
         for number in self.verdict.stages.keys() - self._attributes.keys():
             self._attributes[number] = self._describe(self.verdict.stages[number])
 
+    def _repeats_last(self, chain: list[Job]) -> bool:
+        """Whether the same stages are applied to windows of the same table as before, as in most jobs."""
+        if type(windows := chain[-1].item) is not Windows:
+            return False
+        last, self._last = (
+            self._last,
+            [windows.table, *(part for job in chain for part in (job.function, *job.arguments[:1]))],
+        )
+        return len(last) == len(self._last) and all(map(is_, last, self._last))
+
     def has_changed(self) -> bool:
         """Whether a stage has other attributes than when it was first met."""
         stages = self.verdict.stages
-        return any(self._describe(stages[number]) != then for number, then in list(self._attributes.items()))
+        if changed := any(self._describe(stages[number]) != then for number, then in list(self._attributes.items())):
+            self._of_data.clear()  # a table may lead to that stage
+        return changed
 
     def _describe(self, stage: Any) -> bytes:
         public = {name: value for name, value in vars(stage).items() if not name.startswith("_")}

@@ -15,6 +15,7 @@ from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
 
 _MOST_SENT, _MOST_SENT_BYTES = 4096, 256 * 2**20  # of the objects that one worker keeps
+_NEVER_NAMED = {int, bool, float, type(None), type}  # most of a job's objects
 
 
 ObjectName = int | str
@@ -53,7 +54,7 @@ class KnownObjects:
 def pack_with_names(value: Any, name: Callable[[Any], ObjectName | None]) -> bytes:
     """Pickle a value, with a name in place of each object within it that has one."""
     pickler = cloudpickle.Pickler(file := io.BytesIO())
-    pickler.persistent_id = lambda inner: None if inner is value else name(inner)
+    pickler.persistent_id = lambda inner: None if type(inner) in _NEVER_NAMED or inner is value else name(inner)
     pickler.dump(value)
     return file.getvalue()
 
