@@ -146,12 +146,14 @@ class KnownFormat(Format):
 
 def _as_plain(value: Any) -> Any:
     """An argument as data whose `repr` tells it from any other, or else a `TypeError`."""
-    if isinstance(value, Mapping):
-        return {key: _as_plain(one) for key, one in value.items()}
-    if isinstance(value, list | tuple | Set):
-        return list(map(_as_plain, sorted(value) if isinstance(value, Set) else value))
     if isinstance(value, str | int | float | np.dtype | None):
         return value
+    if isinstance(value, list | tuple):
+        return list(map(_as_plain, value))
+    if isinstance(value, dict | Mapping):  # late, as the first test against an abstract class visits all its subclasses
+        return {key: _as_plain(one) for key, one in value.items()}
+    if isinstance(value, Set):
+        return _as_plain(sorted(value))
     if isinstance(value, type):
         return np.dtype(value)
     raise TypeError(value)
