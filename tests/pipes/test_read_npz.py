@@ -75,6 +75,13 @@ def test_an_archive_zipped_again_by_hand_reads_the_same(tmp_path):
     assert list(opened(path)) == ["x"] and opened(path)["x"][:].tolist() == [0, 1, 2]
 
 
+def test_a_name_in_the_code_page_of_old_zips(tmp_path):
+    np.savez(path := tmp_path / "0.npz", **{"h?he": np.arange(3), "größe": np.arange(3)})
+    path.write_bytes(path.read_bytes().replace(b"h?he", "höhe".encode("cp437")))
+    episode = (ep.list_files(tmp_path, "*.npz") | ep.read_npz()).peek()
+    assert list(episode) == list(np.load(path)) == ["höhe", "größe"] and episode["höhe"][2] == 2
+
+
 def test_lengths(tmp_path):
     path = tmp_path / "17.npz"
     np.savez(path, image=np.arange(6), action=np.arange(5), goal=np.ones(3))

@@ -54,7 +54,7 @@ class Pipe(Generic[T]):
         self._link = link
         self._cursor = Cursor()
         self._memory = PerProcess(Memory)  # outlives an epoch, so that the next starts on warm pages
-        self._resting = PerProcess[Resting](dict)
+        self._resting: PerProcess[Resting] = PerProcess(dict)
         self._driver: weakref.ref[Driver[T]] | None = None
 
     @property

@@ -5,7 +5,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -58,14 +58,21 @@ class Member:
 def directory(file: File, stream: IO[bytes], diagnosis: Callable[[bytes, Exception], str]) -> list[zipfile.ZipInfo]:
     """The archive's entries. `diagnosis` says, from its first bytes, what a file that has none is."""
     try:
-        with zipfile.ZipFile(stream) as archive:
-            entries = archive.infolist()
+        entries = _list_entries(stream)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
         stream.seek(0)  # zipfile reports a failed read as a bad file; this raises it as what it is
         raise DataError(f"{file}: {diagnosis(stream.read(64), error)}.") from error
     if any(b"PK\1\2" in entry.comment + entry.extra for entry in entries):  # a wrong length swallowed later entries
         raise DataError(f"{file}: the archive's directory is damaged.")
     return entries
+
+
+def _list_entries(stream: IO[bytes]) -> list[zipfile.ZipInfo]:
+    """ASCII names are tried first, since the codec of a zip's own code page is written in Python."""
+    with suppress(UnicodeDecodeError), zipfile.ZipFile(stream, metadata_encoding="ascii") as archive:
+        return archive.infolist()
+    with zipfile.ZipFile(stream) as archive:
+        return archive.infolist()
 
 
 def member(stream: IO[bytes], entry: zipfile.ZipInfo, writer: str) -> Member:
@@ -81,7 +88,8 @@ def data_offset(stream: IO[bytes], entry: zipfile.ZipInfo) -> int:
         raise DataError("it lies outside the file, which is damaged")
     stream.seek(entry.header_offset)
     signature, name_size, extra_size = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-    name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
+    is_utf8 = entry.flag_bits & _UTF8_NAME or entry.orig_filename.isascii()
+    name = entry.orig_filename.encode("utf-8" if is_utf8 else "cp437")
     if signature != b"PK\3\4" or stream.read(name_size) != name:
         raise DataError("its zip header is damaged")
     return int(entry.header_offset + _LOCAL_HEADER.size + name_size + extra_size)
