@@ -40,6 +40,7 @@ STAGES = {
     "shuffle": lambda pipe: pipe | ep.shuffle(),
     "shard": lambda pipe: pipe | ep.shard("uneven", rank=1, world_size=3),
     "merge": lambda pipe: ep.merge([pipe, pipe | ep.take(9)]),
+    "concat": lambda pipe: pipe | ep.concat({"x": ("y", -1)}),
     "several": lambda pipe: pipe | ep.select("x") | ep.shuffle() | ep.split(part="train") | ep.subsample(2, offset=0),
 }
 
@@ -54,6 +55,26 @@ def test_only_a_few_episodes_are_made_for_the_first_batch(name):
     assert len(made) <= 8
     wanted = first_batch(lazy_episodes([]) | ep.map(lambda episode: episode))  # which takes them one by one
     assert {key: value.tolist() for key, value in found.items()} == {key: one.tolist() for key, one in wanted.items()}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (ep.select("x"), "select.. the keys that all have"),
+        (ep.declare("x", names=["b", "a"]), "Put them in one order"),
+        (ep.normalize({"x": {"mean": [1.0, 1.0], "std": [2.0, 2.0]}}), "other meanings"),
+    ],
+)
+def test_concat_refuses_an_odd_episode_within_a_file_when_it_reads_it(change, message):
+    def make(k):
+        one = ep.source([ep.Episode.from_arrays({"x": np.ones((2, 2), "f4"), "y": [0, 1]}, id=str(k))])
+        named = one | ep.declare("x", names=["a", "b"])
+        return (named | change if k == 2 else named).peek()
+
+    whole = (ep.source(EpisodeTable(list("012"), [2, 2, 2], make)) | ep.concat()).peek()
+    assert whole["x"][:4].sum() == 8
+    with pytest.raises(ep.DataError, match=message):
+        whole["x"][4]
 
 
 def test_a_wrong_key_fails_before_any_batch():

@@ -20,6 +20,7 @@ from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.rows import INDEX, Rows
 from episodepipes.core.schema import UNKNOWN, Schema
+from episodepipes.core.table import EpisodeTable
 
 Offsets = int | Sequence[int]
 Shifted = Mapping[str, tuple[str, Offsets]]
@@ -52,30 +53,51 @@ def shift_schema(schema: Schema, shifted: Shifted) -> Schema:
     return schema.declare(meanings)
 
 
-def join_episodes(episodes: Sequence[Episode], shifted: Shifted) -> Episode:
-    """Stored episodes as one, with "is_first" true where each began."""
-    if not (episodes := [episode for episode in episodes if len(episode)]):
-        raise DataError("No step reached concat: the stages before it left none.")
-    for episode in episodes:
-        if episode.keys() != episodes[0].keys():
+class Joined:
+    """The episodes that are put end to end. Each is made, and held against the `models`, when it is first read."""
+
+    def __init__(self, table: EpisodeTable) -> None:
+        self.table, self.models = table, table.list_models()
+        self.pooled = Pooled(self.models[0].schema)
+        for model in self.models:
+            self._check_keys(model)
+        for model in {(model.schema, model.source): model for model in self.models}.values():
+            self.pooled = self.pooled.add(model)
+        self._schemas = {model.schema for model in self.models}
+
+    def _check_keys(self, episode: Episode) -> None:
+        if episode.keys() != (first := self.models[0]).keys():
             raise DataError(
-                f"{episode.location} has {quoted(episode)}, but {episodes[0].location} has "
-                f"{quoted(episodes[0])}; select() the keys that all have."
+                f"{episode.location} has {quoted(episode)}, but {first.location} has {quoted(first)}; "
+                "select() the keys that all have."
             )
-    pooled = Pooled(episodes[0].schema)
-    for episode in {(episode.schema, episode.source): episode for episode in episodes}.values():
-        pooled = pooled.add(episode)
-    bounds = np.cumsum([0, *map(len, episodes)])
+
+    def episode(self, place: int) -> Episode:
+        self._check_keys(episode := self.table[place])
+        if episode.schema not in self._schemas and self.pooled.add(episode).schema is not self.pooled.schema:
+            raise DataError(
+                f"{episode.location}: its keys have other meanings than those of its file's first episode. "
+                "Give concat the episodes as a list, as in source(list(episodes))."
+            )
+        return episode
+
+
+def join_episodes(table: EpisodeTable, shifted: Shifted) -> Episode:
+    """Stored episodes as one, with "is_first" true where each began."""
+    if not table.lengths.any():
+        raise DataError("No step reached concat: the stages before it left none.")
+    episodes = Joined(table.take(table.lengths > 0))
+    bounds = np.append(0, episodes.table.lengths.cumsum())
     places = [range(bounds[-1])]
     ages = Computed(places, partial(_count_ages, bounds), layout=INDEX)
-    columns: dict[str, Column] = {key: EndToEnd(episodes, key, final_rows=0) for key in episodes[0]}
+    columns: dict[str, Column] = {key: EndToEnd(episodes, key, final_rows=0) for key in episodes.models[0]}
     for name, (key, offsets) in shifted.items():
         final_rows = int(np.max(offsets) > 0)
         walk = Computed(places, partial(_find_rows, bounds, final_rows), layout=INDEX)
         columns[name] = shift_column(EndToEnd(episodes, key, final_rows), walk, ages, offsets)
     stored = [columns["is_first"]] if "is_first" in columns else []
     columns["is_first"] = Computed([ages, *stored], _mark_firsts, token="firsts", layout=Layout((), np.dtype(bool)))
-    location, schema = f"{len(episodes)} joined episodes", shift_schema(pooled.schema, shifted)
+    location, schema = f"{len(episodes.table)} joined episodes", shift_schema(episodes.pooled.schema, shifted)
     return Episode("concat", int(bounds[-1]), columns, location=location, number=0, schema=schema)
 
 
@@ -95,25 +117,31 @@ def _mark_firsts(ages: Ints, stored: Array | None = None) -> Array:
 class EndToEnd(Column):
     """One key of many episodes, end to end, with 1 or 0 `final_rows` of each."""
 
-    def __init__(self, episodes: Sequence[Episode], key: str, final_rows: int) -> None:
-        self._columns = [with_final_row(episode, key) if final_rows else episode[key] for episode in episodes]
-        for episode, column in zip(episodes, self._columns, strict=True):
-            if len(column) < len(episode) + final_rows:
-                raise DataError(f'{episode.location}: "{key}" has no final row, so its last step has no next value.')
-        self._episodes, self._name, self._key_ = episodes, key, unique_token()
-        self._bounds = np.cumsum([0, *(len(episode) + final_rows for episode in episodes)])
-        self._stable_ = all(episode[key]._stable_ for episode in episodes)
+    def __init__(self, episodes: Joined, key: str, final_rows: int) -> None:
+        self._episodes, self._name, self._final_rows, self._key_ = episodes, key, final_rows, unique_token()
+        self._bounds = np.append(0, (episodes.table.lengths + final_rows).cumsum())
+        models = list(map(self._find_column, episodes.models))
+        self._first, self._stable_ = models[0], all(model._stable_ for model in models)
+
+    def _find_column(self, episode: Episode) -> Column:
+        column = with_final_row(episode, self._name) if self._final_rows else episode[self._name]
+        if len(column) < len(episode) + self._final_rows:
+            raise DataError(f'{episode.location}: "{self._name}" has no final row, so its last step has no next value.')
+        return column
+
+    def _column_of(self, owner: int) -> Column:
+        return self._find_column(self._episodes.episode(owner))
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
     def _layout_(self, near: int = 0) -> Layout:
-        return self._columns[0]._layout_()
+        return self._first._layout_()
 
     def _block_of_(self, step: int) -> range:
         owner = int(self._bounds.searchsorted(step, "right")) - 1
         first, stop = self._bounds[owner : owner + 2].tolist()
-        block = self._columns[owner]._block_of_(step - first)
+        block = self._column_of(owner)._block_of_(step - first)
         return range(first + block.start, min(first + block.stop, stop))
 
     def _needs_(self, start: int, stop: int) -> Needs:
@@ -121,20 +149,20 @@ class EndToEnd(Column):
         downloads = []
         for owner in range(first, last + 1):
             begin, end = self._bounds[owner : owner + 2].tolist()
-            downloads += self._columns[owner]._needs_(max(start - begin, 0), min(stop, end) - begin)[0]
+            downloads += self._column_of(owner)._needs_(max(start - begin, 0), min(stop, end) - begin)[0]
         return downloads, False
 
     def read(self, steps: Ints, out: Array) -> None:
-        owners, model = self._bounds.searchsorted(steps, "right") - 1, self._episodes[0]
+        owners, model = self._bounds.searchsorted(steps, "right") - 1, self._episodes.models[0]
         for owner in np.unique(owners).tolist():
             begin, end = owners.searchsorted([owner, owner + 1])
-            column, own = self._columns[owner], steps[begin:end] - self._bounds[owner]
+            column, own = self._column_of(owner), steps[begin:end] - self._bounds[owner]
             if column._layout_() == (out.shape[1:], out.dtype):
                 fill_steps(column, own, out[begin:end])
             elif out.dtype.kind in "SU":
                 out[begin:end] = column[own]
             else:
                 raise DataError(
-                    f'{self._episodes[owner].location}: a step of "{self._name}" is {column._layout_()}, but in '
+                    f'{self._episodes.table[owner].location}: a step of "{self._name}" is {column._layout_()}, but in '
                     f"{model.location} it is {model[self._name]._layout_()}; make them alike with derive()."
                 )

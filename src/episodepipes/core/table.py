@@ -137,6 +137,13 @@ class EpisodeTable(Sequence[Episode]):
             for place in np.sort(np.unique(self._groups, return_index=True)[1]).tolist():
                 self[place]
 
+    def list_models(self) -> list[Episode]:
+        """Episodes that show every set of keys and every schema: one of each file and source, or all that are made."""
+        if self._listed:
+            return list(self)
+        _, places = np.unique(self._groups * (self.sources.max(initial=0) + 2) + self.sources, return_index=True)
+        return [self[place] for place in np.sort(places).tolist()]
+
     def evaluate(self, function: Callable[[Episode], T]) -> list[T]:
         """What the function gives for each episode."""
         with SlowProgress("Going through", len(self), "episode") as progress:
@@ -219,7 +226,10 @@ def _make_checked(
 ) -> Episode:
     episode = make(place)
     if (episode.id, episode.length) != (ids[place], lengths[place]):
-        raise ValueError(f"The table lists {ids[place]!r} with {lengths[place]} steps, but {episode!r} was made.")
+        raise ValueError(
+            f"The table lists {ids[place]!r} with {lengths[place]} steps, but {episode!r} was made. "
+            "An EpisodeMap that changes lengths must say how, in count_steps."
+        )
     return episode if episode.number == numbers[place] else replace(episode, number=int(numbers[place]))
 
 
