@@ -7,6 +7,7 @@ what its peak lies above that start, with a cache of 64 MiB. The listing is `os.
 import json
 import multiprocessing
 import os
+import re
 import resource
 import shutil
 import time
@@ -25,6 +26,7 @@ from episodepipes.testing.made_formats import describe_rlds, record, tensor
 from episodepipes.testing.made_research import write_mp4
 
 STEPS, PER_FILE = 8, 1000
+MARK = int.from_bytes(b"\0\0\0\0MARK", "little")
 KEYS = ["action", *(f"state{k}" for k in range(7))]
 STEP_VALUES = {key: np.ones((STEPS, 4), np.float32) for key in KEYS}
 
@@ -35,7 +37,7 @@ def write_npz(folder: Path, count: int) -> None:
         if number % 10_000:
             os.link(f"{folder}/{number - 1}.npz", f"{folder}/{number}.npz")
         else:
-            np.savez(folder / f"{number}.npz", **STEP_VALUES, is_first=np.arange(STEPS) == 0)
+            np.savez(folder / f"{number}.npz", action=STEP_VALUES["action"], is_first=np.arange(STEPS) == 0)
 
 
 def write_rlds(folder: Path, count: int) -> None:
@@ -48,15 +50,24 @@ def write_rlds(folder: Path, count: int) -> None:
 
 
 def write_lerobot(folder: Path, count: int) -> None:
-    """Version 3, with a row group for each episode as LeRobot writes it, and one camera."""
+    """Version 3, with a row group for each episode as LeRobot writes it, and one camera.
+
+    The data files are copies of one, in which the marked numbers of the episodes are overwritten.
+    """
     for name in ("meta/episodes/chunk-000", "data", "videos"):
         (folder / name).mkdir(parents=True)
     write_mp4(folder / "videos/0.mp4", np.zeros((PER_FILE * STEPS, 16, 16, 3), np.uint8), {"g": "2"})
     numbers = np.arange(count)
     values = pa.FixedSizeListArray.from_arrays(np.ones(PER_FILE * STEPS * 4, np.float32), 4)
+    marked = (numbers[:PER_FILE] + MARK).repeat(STEPS)
+    rows = pa.table({"episode_index": marked, "task_index": marked * 0, **dict.fromkeys(KEYS, values)})
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    pq.write_table(rows, folder / "data/0.parquet", row_group_size=STEPS, **plain)
+    data = np.fromfile(folder / "data/0.parquet", np.uint8)
+    places = np.add.outer([found.start() - 4 for found in re.finditer(b"MARK", data.tobytes())], np.arange(8))
     for file, own in enumerate(numbers.reshape(-1, PER_FILE)):
-        rows = {"episode_index": own.repeat(STEPS), "task_index": own.repeat(STEPS) * 0, **dict.fromkeys(KEYS, values)}
-        pq.write_table(pa.table(rows), folder / f"data/{file}.parquet", row_group_size=STEPS, compression="none")
+        data[places] = own.repeat(STEPS).view(np.uint8).reshape(-1, 8)
+        data.tofile(folder / f"data/{file}.parquet")
         if file:
             (folder / f"videos/{file}.mp4").hardlink_to(folder / "videos/0.mp4")
     listed = {"episode_index": numbers, "length": np.full(count, STEPS), "tasks": [["pick"]] * count}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -81,41 +82,59 @@ class _Latest(AbstractContextManager["_Latest"]):
 
 
 def paths(group: h5py.Group, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dataset's path with None, and each attribute's with its owner and name."""
+    """Each attribute's path with its owner and name, and each other member's with what `open_member` gives."""
     if prefix.count("/") > _DEEPEST:
         raise ValueError(f"its groups are nested more than {_DEEPEST} deep, or hold themselves")
-    yield from ((prefix + name, (group, name)) for name in group.attrs)
+    if h5py.h5a.get_num_attrs(group.id):
+        yield from ((prefix + name, (group, name)) for name in group.attrs)
     for name in group:
-        outside = isinstance(group.get(name, getlink=True), h5py.ExternalLink)
-        if not outside and isinstance(group.get(name), h5py.Group):
-            yield from paths(group[name], f"{prefix}{name}/")
+        if isinstance(member := open_member(group, name), h5py.h5g.GroupID):
+            yield from paths(h5py.Group(member), f"{prefix}{name}/")
         else:
-            yield prefix + name, None
+            yield prefix + name, member
+
+
+def open_member(group: h5py.Group, name: str) -> Any:
+    """The low-level id of one of a group's members, which costs a fraction of `group[name]`.
+
+    None for a link that leads nowhere, or to another file.
+    """
+    if group.id.links.get_info(encoded := name.encode()).type != h5py.h5l.TYPE_EXTERNAL:
+        with suppress(KeyError):
+            return h5py.h5o.open(group.id, encoded)
+    return None
 
 
 def dataset_at(file: File, root: h5py.File, path: str) -> h5py.Dataset:
     """The dataset, if all of its data is in this file and can be decoded."""
-    linked = isinstance(root.get(path, getlink=True), h5py.ExternalLink)
-    if not linked and not isinstance(root.get(path), h5py.Dataset):
+    if isinstance(root.get(path, getlink=True), h5py.ExternalLink):
+        raise _kept_elsewhere(file, path)
+    if not isinstance(dataset := root.get(path), h5py.Dataset):
         raise DataError(f'{file}: "{path}" is missing, or is not a dataset.')
-    if linked or (dataset := root[path]).is_virtual or dataset.external:
-        raise DataError(
-            f'{file}: "{path}" keeps its data in other files, which are not followed; leave it out of keys=.'
-        )
-    filters = dataset.id.get_create_plist()
-    for number, *_, name in map(filters.get_filter, range(filters.get_nfilters())):
+    check_storage(file, path, dataset.id.get_create_plist())
+    return dataset
+
+
+def check_storage(file: File, path: str, storage: h5py.h5p.PropDCID) -> None:
+    """Refuse a dataset whose data is in other files, or cannot be decoded."""
+    if storage.get_layout() == h5py.h5d.VIRTUAL or storage.get_external_count():
+        raise _kept_elsewhere(file, path)
+    for number, *_, name in map(storage.get_filter, range(storage.get_nfilters())):
         if not h5py.h5z.filter_avail(number):
             raise CodecError(
                 f'{file}: "{path}" needs the HDF5 filter {number} {name.decode(errors="replace")}, which is not '
                 "installed; the file is not damaged. Importing hdf5plugin adds the common filters."
             )
-    return dataset
 
 
-def layout_at(dataset: h5py.Dataset, shape: tuple[int, ...]) -> Layout:
-    text = h5py.check_string_dtype(dataset.dtype) or dataset.dtype.hasobject
-    dtype = np.dtype(object) if text else dataset.dtype.base.newbyteorder("=")
-    return Layout(shape + dataset.dtype.shape, np.dtype(dtype.str) if dtype.metadata else dtype)  # h5py marks enums so
+def _kept_elsewhere(file: File, path: str) -> DataError:
+    return DataError(f'{file}: "{path}" keeps its data in other files, which are not followed; leave it out of keys=.')
+
+
+def layout_at(stored: np.dtype[Any], shape: tuple[int, ...]) -> Layout:
+    text = h5py.check_string_dtype(stored) or stored.hasobject
+    dtype = np.dtype(object) if text else stored.base.newbyteorder("=")
+    return Layout(shape + stored.shape, np.dtype(dtype.str) if dtype.metadata else dtype)  # h5py marks enums so
 
 
 def values_of(dataset: h5py.Dataset, rows: Any) -> Any:
@@ -123,9 +142,14 @@ def values_of(dataset: h5py.Dataset, rows: Any) -> Any:
     return (dataset.asstr() if text and text.encoding == "utf-8" else dataset)[rows]
 
 
-def place_of(dataset: h5py.Dataset) -> int | None:
+def place_of(dataset: h5py.h5d.DatasetID, kind: h5py.h5t.TypeID, dtype: np.dtype[Any]) -> int | None:
     """Where a dataset's elements lie in the file, if they do so just as in memory."""
-    if dataset.dtype.kind not in "iuf" or not dataset.dtype.isnative or not dataset.id.get_storage_size():
+    if dtype.kind not in "iuf" or not dtype.isnative or not dataset.get_storage_size():
         return None
-    offset: int | None = dataset.id.get_offset()
-    return offset if dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype) else None
+    offset: int | None = dataset.get_offset()
+    return offset if kind == _type_in_memory(dtype.str) else None
+
+
+@cache
+def _type_in_memory(dtype: str) -> h5py.h5t.TypeID:
+    return h5py.h5t.py_create(np.dtype(dtype))

@@ -23,7 +23,7 @@ from episodepipes.extending import (
 )
 from episodepipes.formats.common.errors import check_claim, naming
 from episodepipes.formats.common.stored import READ_WHOLE, Held, RangeColumn, Stored, runs
-from episodepipes.formats.hdf5.access import dataset_at, layout_at, place_of, reading, values_of
+from episodepipes.formats.hdf5.access import check_storage, dataset_at, layout_at, place_of, reading, values_of
 from episodepipes.libraries import h5py
 
 _LEAST_READ = 2**16  # bytes
@@ -42,18 +42,21 @@ class Dataset:
     """The rows that are read together."""
 
     @classmethod
-    def at(cls, file: File, root: h5py.File, path: str, max_bytes: int) -> Stored:
-        dataset = dataset_at(file, root, path)
-        if dataset.shape is None:
+    def at(cls, file: File, root: h5py.File, path: str, max_bytes: int, member: Any = None) -> Stored:
+        """`member` is what `open_member` gave for the path, if it was asked. Each call of h5py's counts here."""
+        dataset = member if isinstance(member, h5py.h5d.DatasetID) else dataset_at(file, root, path).id
+        check_storage(file, path, storage := dataset.get_create_plist())
+        if (shape := dataset.shape) is None:
             return Held(None)
-        step = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
-        block = dataset.chunks[0] if dataset.chunks and dataset.id.get_create_plist().get_nfilters() else None
+        dtype = (kind := dataset.get_type()).dtype
+        chunk = storage.get_chunk()[0] if storage.get_layout() == h5py.h5d.CHUNKED else None
+        step, block = math.prod(shape[1:]) * dtype.itemsize, chunk if chunk and storage.get_nfilters() else None
         with naming(file, path):
             check_claim(step * (block or 1), max_bytes)
-        if step < _LEAST_READ and not dataset.dtype.hasobject:  # h5py is too slow to be asked for less
-            block = block or (dataset.chunks[0] if dataset.chunks and step * dataset.chunks[0] <= 2**24 else 1)
+        if step < _LEAST_READ and not dtype.hasobject:  # h5py is too slow to be asked for less
+            block = block or (chunk if chunk and step * chunk <= 2**24 else 1)
             block *= -(-_LEAST_READ // max(step * block, 1))
-        return cls(file, path, layout_at(dataset, dataset.shape), place_of(dataset), block)
+        return cls(file, path, layout_at(dtype, shape), place_of(dataset, kind, dtype), block)
 
     @property
     def rows(self) -> int | None:

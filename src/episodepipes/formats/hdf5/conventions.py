@@ -21,7 +21,7 @@ from episodepipes.formats.common.episode_names import find_episode_names
 from episodepipes.formats.common.named_arrays import length_key
 from episodepipes.formats.common.pictures import JPEG_START, Pictures
 from episodepipes.formats.common.stored import Stored
-from episodepipes.formats.hdf5.access import opened
+from episodepipes.formats.hdf5.access import open_member, opened
 from episodepipes.formats.hdf5.columns import Dataset
 from episodepipes.libraries import h5py
 
@@ -34,8 +34,10 @@ def episode_groups(file: File, root: h5py.File, template: str, subset: str | Non
     """The path of each episode's group, in order, with its number: its own, or else its place among all."""
     folder, _, name = template.rpartition("/")
     pattern, parent = re.compile("(.+)".join(map(re.escape, name.split("{episode}")))), root.get(folder or "/")
-    names = sorted(filter(pattern.fullmatch, parent), key=natural) if isinstance(parent, h5py.Group) else []
-    if not (names := [name for name in names if isinstance(parent.get(name), h5py.Group)]):
+    names = (
+        sorted(filter(pattern.fullmatch, _list_names(parent)), key=natural) if isinstance(parent, h5py.Group) else []
+    )
+    if not (names := [name for name in names if isinstance(open_member(parent, name), h5py.h5g.GroupID)]):
         there = parent if isinstance(parent, h5py.Group) else root
         raise DataError(f'{file}: no group is named like "{template}"; "{there.name}" has {quoted(there, 8)}.')
     labels = [pattern.sub(r"\1", name) for name in names]
@@ -47,6 +49,13 @@ def episode_groups(file: File, root: h5py.File, template: str, subset: str | Non
     return {f"{folder}/{name}".lstrip("/"): number for name, number in numbers.items() if name in chosen}
 
 
+def _list_names(group: h5py.Group) -> list[str]:
+    """List a group in one call, where iterating over it looks each name up by its place."""
+    names: list[bytes] = []
+    group.id.links.iterate(names.append)
+    return [name.decode() for name in names]
+
+
 def _subset(file: File, root: h5py.File, subset: str) -> set[str]:
     if not isinstance(listed := root.get(f"mask/{subset}"), h5py.Dataset):
         raise MissingKeyError(f'{file}: no subset "{subset}"; it has {quoted(root.get("mask", ()))}.')
@@ -56,8 +65,9 @@ def _subset(file: File, root: h5py.File, subset: str) -> set[str]:
 
 
 def declared_length(group: h5py.Group) -> int | None:
+    attributes = group.attrs
     for name in _LENGTHS:
-        if isinstance(value := group.attrs.get(name), int | np.integer):
+        if name in attributes and isinstance(value := attributes[name], int | np.integer):
             return int(value)
     return None
 

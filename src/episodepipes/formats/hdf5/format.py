@@ -68,9 +68,9 @@ class Hdf5(NamedArrays):
         one_of(("auto", "rgb", "bgr", None), jpeg=self.jpeg)
         if self.keys is not None and not isinstance(self.keys, Mapping):
             self.keys = [key.strip("/") for key in self.keys]
-        for path in self.keys.values() if isinstance(self.keys, Mapping) else ():
-            if "{" in path and Template(path).names != ["step"]:
-                raise ValueError("A path in keys may hold {step} and no other field.")
+        paths = self.keys.values() if isinstance(self.keys, Mapping) else ()
+        if any("{" in path and Template(path).names != ["step"] for path in paths):
+            raise ValueError("A path in keys may hold {step} and no other field.")
         if self.episodes is None and self.subset is not None:
             raise ValueError('subset picks among episodes, so it needs episodes=, such as "data/demo_{episode}".')
         if self.episodes is not None and (
@@ -88,7 +88,7 @@ class Hdf5(NamedArrays):
         if self.episodes is not None:
             return {}
         with file.headers_kept(), hdf5.opened(file) as root:
-            return self._list_arrays(file, root, "", file.url)
+            return self._list_arrays(file, root, root["/"], "", file.url)
 
     def open(self, file: File) -> Episode | EpisodeTable:
         if self.episodes is None:
@@ -119,14 +119,14 @@ class Hdf5(NamedArrays):
         return attributes_above(file, root, path) if self.keys is None else {}
 
     def _read_group(self, file: File, root: h5py.File, path: str, above: dict[str, Stored]) -> EpisodeGroup:
-        arrays = above | self._list_arrays(file, root, f"{path}/", f"{file}, {path}")
-        return EpisodeGroup(path, declared_length(root[path]), arrays)
+        arrays = above | self._list_arrays(file, root, group := root[path], f"{path}/", f"{file}, {path}")
+        return EpisodeGroup(path, declared_length(group), arrays)
 
     def _open_group(self, file: File, index: SavedTable, place: int) -> Episode:
         path = index["paths"][place]
         if described := index["groups"][place]:
             length, arrays = json.loads(described)
-            group = EpisodeGroup(path, length, {key: _stored(file, one) for key, one in arrays.items()})
+            group = EpisodeGroup(path, length, {key: _parse_stored(file, one) for key, one in arrays.items()})
         else:
             with hdf5.reading(file) as root:
                 group = self._read_group(file, root, path, self._find_shared(file, root, path))
@@ -136,19 +136,21 @@ class Hdf5(NamedArrays):
         named: dict[str, Any] = {"id": _id(file, group.path), "number": number, "file": file}
         return self._make_episode(f"{file}, {group.path}", group.arrays, untimed, group.length, **named)
 
-    def _list_arrays(self, file: File, root: h5py.File, prefix: str, location: str) -> dict[str, Stored]:
+    def _list_arrays(
+        self, file: File, root: h5py.File, group: h5py.Group, prefix: str, location: str
+    ) -> dict[str, Stored]:
         found: dict[str, Stored]
         if isinstance(self.keys, Mapping):  # never lists a file of thousands of datasets in full
             self._choose_keys(location, list(self.keys))
             found = {name: self._find_array(file, root, prefix + path.lstrip("/")) for name, path in self.keys.items()}
         else:
-            listed = list(hdf5.paths(root[prefix or "/"]))
+            listed = list(hdf5.paths(group))
             if len(owners := dict(listed)) < len(listed):
                 raise DataError(f"{location}: an attribute and a dataset have one name; pass keys= as a mapping.")
             found = {
                 path: attribute(file, *owners[path])
-                if owners[path]
-                else Dataset.at(file, root, prefix + path, self.max_bytes)
+                if isinstance(owners[path], tuple)
+                else Dataset.at(file, root, prefix + path, self.max_bytes, owners[path])
                 for path in self._choose_keys(location, list(owners))
             }
         return {key: with_pictures(stored, root, self.jpeg) for key, stored in found.items()}
@@ -171,15 +173,15 @@ def _id(file: File, path: str) -> str:
 def _describe_group(group: EpisodeGroup) -> str:
     """A group's length and arrays as JSON, or "" if it holds something that only the file can describe."""
     with suppress(TypeError):
-        return json.dumps([group.length, {key: _plain(one) for key, one in group.arrays.items()}])
+        return json.dumps([group.length, {key: _describe_stored(one) for key, one in group.arrays.items()}])
     return ""
 
 
-def _plain(stored: Stored) -> list[Any]:
+def _describe_stored(stored: Stored) -> list[Any]:
     if isinstance(stored, Dataset) and stored.whole.dtype.kind != "V":
         return ["dataset", stored.path, stored.whole.shape, stored.whole.dtype.str, stored.offset, stored.block]
     if isinstance(stored, JpegRows):
-        return ["jpeg", _plain(stored.dataset), stored.swapped, stored.grey]
+        return ["jpeg", _describe_stored(stored.dataset), stored.swapped, stored.grey]
     if isinstance(stored, Attribute):
         return ["attribute", stored.owner, stored.name]
     if isinstance(stored, Held):
@@ -188,12 +190,12 @@ def _plain(stored: Stored) -> list[Any]:
     raise TypeError(stored)
 
 
-def _stored(file: File, plain: list[Any]) -> Any:
+def _parse_stored(file: File, plain: list[Any]) -> Any:
     match plain:
         case ["dataset", path, shape, dtype, offset, block]:
             return Dataset(file, path, Layout(tuple(shape), np.dtype(dtype)), offset, block)
         case ["jpeg", dataset, swapped, grey]:
-            return JpegRows(_stored(file, dataset), swapped, tuple(grey))
+            return JpegRows(_parse_stored(file, dataset), swapped, tuple(grey))
         case ["attribute", owner, name]:
             return Attribute(file, owner, name)
         case ["number", value, dtype]:

@@ -65,7 +65,7 @@ class StepDatasets(EncodedColumn):
         first = dataset_at(file, root, template.key(0, self._first).decode())
         with naming(file, template.text):
             check_claim(first.nbytes, max_bytes)
-        super().__init__(length, *layout_at(first, first.shape), identity=(file, template.text), blocks=1)
+        super().__init__(length, *layout_at(first.dtype, first.shape), identity=(file, template.text), blocks=1)
         self._header: _DatasetHeader | None = None
 
     def _span(self, root: h5py.File) -> tuple[int, int]:
@@ -137,7 +137,7 @@ class StepDatasets(EncodedColumn):
                 self._header = _DatasetHeader.of(low, stream)
                 return int(place)
         dataset = dataset_at(self._file, root, name.decode())
-        layout = layout_at(dataset, dataset.shape)
+        layout = layout_at(dataset.dtype, dataset.shape)
         fits = np.can_cast(layout.dtype, self.dtype, "equiv" if self.dtype.kind == "V" else "safe")  # or it is padded
         if layout.shape != self.step_shape or not fits:
             raise DataError(
