@@ -10,7 +10,8 @@ import numpy as np
 from episodepipes.base.errors import at_least, lists_of_names, one_of
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.column import ArrayColumn, Column
-from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_key
+from episodepipes.core.episode import Episode, keys_under, missing_key
+from episodepipes.core.mappings import LazyColumns
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
 from episodepipes.formats.common.stored import RangeColumn
 from episodepipes.reading.disk_forms import Form, Jpeg, Plain, Zstd

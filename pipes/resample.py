@@ -11,8 +11,9 @@ from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.arrays import SAME_TIME, Array, Ints
 from episodepipes.core.column import Column, held
 from episodepipes.core.companions import with_final_row
-from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_key, rate_of
+from episodepipes.core.episode import Episode, keys_under, missing_key, rate_of
 from episodepipes.core.inference import next_keys
+from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.retiming import (
     Pace,
     check_straight,

@@ -17,7 +17,8 @@ from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.column import ArrayColumn
-from episodepipes.core.episode import Episode, LazyColumns
+from episodepipes.core.episode import Episode
+from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.table import EpisodeTable
 
 Skip = Callable[[DataError], None]

@@ -153,11 +153,12 @@ class Computed(AnyOrder):
     def _needs_(self, start: int, stop: int) -> Needs:
         downloads: list[Download] = []
         complete = True
-        for column in [] if self.whole else self._columns:
+        by_step, entirely = ([], [*self._columns, *self._uses]) if self.whole else (self._columns, self._uses)
+        for column in by_step:
             more, settled = column._needs_(start, stop)
             downloads += more
             complete &= settled
-        for column in filter(len, [*self._columns, *self._uses] if self.whole else self._uses):
+        for column in filter(len, entirely):
             more, settled = column._needs_(0, len(column))
             downloads += more
             complete &= settled or not any(map(callable, more))

@@ -10,7 +10,8 @@ import numpy as np
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Ints
 from episodepipes.core.column import Column, ConstantColumn
-from episodepipes.core.episode import Episode, LazyColumns, missing_key
+from episodepipes.core.episode import Episode, missing_key
+from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 

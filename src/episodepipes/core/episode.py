@@ -1,6 +1,6 @@
 """An episode, and a reference to some of its steps."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, TypeVar, overload
 
@@ -10,61 +10,12 @@ from episodepipes.base.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.arrays import Array, Layout, as_step
 from episodepipes.core.column import ArrayColumn, Column, steps_of
 from episodepipes.core.inference import infer, next_keys
+from episodepipes.core.mappings import LazyColumns, Meta
 from episodepipes.core.rows import Rows
 from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema
 from episodepipes.storage.file import File
 
 T = TypeVar("T")
-
-
-class Meta(Mapping[str, Any]):
-    """What an episode holds once rather than per step. Each value is a column of one step, read when asked for."""
-
-    def __init__(self, columns: Mapping[str, Column], location: str) -> None:
-        self.columns = columns
-        self._location = location
-
-    def __getitem__(self, key: str) -> Any:
-        if key not in self.columns:
-            raise MissingKeyError(f'{self._location}: no meta key "{key}"; it has {quoted(self)}.')
-        return self.columns[key][0]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.columns
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.columns)
-
-    def __len__(self) -> int:
-        return len(self.columns)
-
-    def __repr__(self) -> str:
-        return f"<meta {quoted(self)}>"
-
-
-class LazyColumns(Mapping[str, Column]):
-    """An episode's columns, each made by `make(key)` when it is first asked for. Their lengths are not checked."""
-
-    def __init__(self, keys: Collection[str], make: Callable[[str], Column]) -> None:
-        self._keys, self._make = keys, make
-        self._made: dict[str, Column] = {}
-
-    def __getitem__(self, key: str) -> Column:
-        if key not in self._keys:
-            raise KeyError(key)
-        return self._made[key] if key in self._made else self._made.setdefault(key, self._make(key))
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)  # `make` may hold the index of a whole dataset
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode, LazyColumns, keys_under, missing_key
+from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.core.inference import infer, rename_in_schema
+from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.rows import base_of
 from episodepipes.core.schema import Meaning, Schema
 

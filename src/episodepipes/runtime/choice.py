@@ -191,7 +191,8 @@ class ChosenWorkers:
     def _await_processes(self, turn: object, sent: Submitted, jobs: list[Any]) -> Iterator[JobResult]:
         done = 0
         try:
-            for outcome in sent.outcomes() if turn is self._turn else ():
+            outcomes = sent.outcomes() if turn is self._turn else ()
+            for outcome in outcomes:
                 done += 1
                 self._choice.batch_bytes = max(self._choice.batch_bytes, _count_bytes(outcome[0]))
                 yield outcome

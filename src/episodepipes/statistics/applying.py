@@ -11,8 +11,9 @@ from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed, float32_layout
-from episodepipes.core.episode import Episode, LazyColumns
+from episodepipes.core.episode import Episode
 from episodepipes.core.inference import next_keys
+from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.origins import Origin, change_entries, entries_of, note_origin, origin_of, plain_origin
 from episodepipes.core.schema import Meaning
 from episodepipes.statistics.scaling import Scaling

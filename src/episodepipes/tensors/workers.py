@@ -8,6 +8,7 @@ import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from episodepipes.base.errors import StorageError
@@ -85,9 +86,9 @@ class OpenFile(NamedTuple):
 def list_open_files() -> list[OpenFile]:
     """What a forked child would inherit and not need: all but the standard streams, and any socket of torch's."""
     files = []
-    for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
+    for path in Path("/proc/self/fd").glob("*"):  # only Linux has this list
         with suppress(OSError):  # the listing's own
-            files.append(OpenFile(int(name), os.fstat(int(name))))
+            files.append(OpenFile(int(path.name), os.fstat(int(path.name))))
     if torch.multiprocessing.get_sharing_strategy() == "file_system":
         files = [file for file in files if not stat.S_ISSOCK(file.status.st_mode)]
     return [file for file in files if file.descriptor > 2]

@@ -48,7 +48,8 @@ class _History:
                 return False
             before = self._asked.get(key, 0)
             self._asked[key] = before + 1
-            self._asked_size += 0 if before else size
+            if not before:
+                self._asked_size += size
         return before >= times
 
     def reach(self, key: Hashable, row: int) -> int | None:

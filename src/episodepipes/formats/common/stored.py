@@ -92,12 +92,12 @@ class RangeColumn(EncodedColumn):
         self._strides = None if strides == c_strides(shape, dtype.itemsize) else strides
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
+    def _open_array(self) -> Iterator[tuple[IO[bytes], int]]:
         with naming(self._file, self._name), self._file.open() as stream:
             yield stream, self._offset
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        with self._opened() as (stream, offset):
+        with self._open_array() as (stream, offset):
             for first, run in runs(rows, out):
                 if self._strides is None:
                     fill(stream, offset + first * run[:1].nbytes, bytes_of(run))

@@ -25,7 +25,7 @@ class DepthCodes(NamedTuple):
     use_log: bool = True
 
     @classmethod
-    def declared(cls, info: Mapping[str, Any]) -> "DepthCodes":
+    def parse(cls, info: Mapping[str, Any]) -> "DepthCodes":
         codes = cls(**{name: value for name in cls._fields if (value := info.get(f"video.{name}")) is not None})
         if not codes.depth_min < codes.depth_max < math.inf or (
             codes.use_log and not codes.depth_min + codes.shift > 0

@@ -26,7 +26,7 @@ class Feature(NamedTuple):
     """For a video of depth."""
 
     @classmethod
-    def declared(cls, entry: Mapping[str, Any]) -> "Feature":
+    def parse(cls, entry: Mapping[str, Any]) -> "Feature":
         kind, shape = str(entry["dtype"]), entry.get("shape") or []
         if kind not in ("video", "image"):
             return cls(entry, kind)
@@ -40,7 +40,7 @@ class Feature(NamedTuple):
             is_depth = False
         if not is_depth:
             return cls(entry, kind, one_channel)
-        codes = DepthCodes.declared(info) if kind == "video" else None
+        codes = DepthCodes.parse(info) if kind == "video" else None
         return cls(entry, kind, one_channel, True, info.get("depth_unit"), codes)
 
     @property

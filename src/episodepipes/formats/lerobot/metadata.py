@@ -39,7 +39,7 @@ class Metadata:
             if (version := self._info["codebase_version"]) not in _VERSIONS:
                 raise DataError(f"it is of version {version}, and those that are read are {quoted(_VERSIONS)}")
             self.shared = version == "v3.0"
-            self.features = {key: Feature.declared(entry) for key, entry in self._info["features"].items()}
+            self.features = {key: Feature.parse(entry) for key, entry in self._info["features"].items()}
             self.meanings = {key: feature.meaning() for key, feature in self.features.items()}
             self.videos = [key for key, feature in self.features.items() if feature.kind == "video"]
             self.fps, self.robot = float(self._info["fps"]), self._info.get("robot_type") or ""

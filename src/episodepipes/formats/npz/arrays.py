@@ -42,7 +42,7 @@ class NpzArray:
         return self.header.shape[0] if self.header.shape else None
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[IO[bytes], zips.Member]]:
+    def open_member(self) -> Iterator[tuple[IO[bytes], zips.Member]]:
         """The file, and the array's place in it. A file that was replaced serves if this array is the same in it,
         so adding a column disturbs no reader, and none gets a mixture of two episodes.
         """
@@ -66,7 +66,7 @@ class NpzArray:
         return self.file.following(self._load)
 
     def _load(self) -> Array:
-        with self.opened() as (stream, member):
+        with self.open_member() as (stream, member):
             return npy.loads(member.whole(stream))
 
     def column(self, *, per_step: bool) -> Column:
@@ -106,8 +106,8 @@ class _MemberRows(RangeColumn):
         self._file.following(partial(super().decode, block, rows, out, session))
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
-        with self.array.opened() as (stream, member):
+    def _open_array(self) -> Iterator[tuple[IO[bytes], int]]:
+        with self.array.open_member() as (stream, member):
             yield stream, member.offset + self.array.header.size
 
     def _check(self, stream: IO[bytes], offset: int, whole: Array) -> None:

@@ -88,7 +88,7 @@ def _pieces(source: IO[bytes], offset: int, size: int) -> Iterator[memoryview]:
 
 def _pieces_of(array: NpzArray) -> Iterator[memoryview]:
     """Read an array's stored bytes. As a generator, it is not blamed for a failure to write one of its pieces."""
-    with array.opened() as (source, member):
+    with array.open_member() as (source, member):
         yield from _pieces(source, member.offset, member.stored_size)
 
 

@@ -94,7 +94,7 @@ class _WholeFeature(EncodedColumn):
         with _explain_errors(self._label), record.file.open() as stream:
             if not self._small:
                 record.check()
-            read = session.once(record, record.checked) if self._small else reader(stream)
+            read = session.once(record, record.read_checked) if self._small else reader(stream)
             return decoding.decode_feature(
                 self._feature, len(self), lambda name: protobuf.values(read, record.entries[name])
             )
@@ -117,8 +117,9 @@ class _Items(EncodedColumn):
         with Session.current() as session, keep_open(self._record.file, session) as stream:
             for first, run in runs(steps, steps):  # one read for each
                 bounds = places[first : first + len(run)].tolist()
-                origin = stream.seek(bounds[0][0])
-                data = stream.read(bounds[-1][1] - origin)
+                (origin, _), (_, end) = bounds[0], bounds[-1]
+                stream.seek(origin)
+                data = stream.read(end - origin)
                 found += [data[start - origin : stop - origin] for start, stop in bounds]
         return found
 

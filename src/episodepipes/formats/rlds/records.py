@@ -103,7 +103,7 @@ class TfRecord:
         """Refuse a record whose checksum is wrong."""
         self.places()  # which are only ever noted for a sound one
 
-    def checked(self) -> Read:
+    def read_checked(self) -> Read:
         with self.file.open() as stream:
             stream.seek(self.start)
             data, check = stream.read(self.stop - self.start), stream.read(_CHECK.size)
@@ -117,6 +117,6 @@ class TfRecord:
         return self._find_places() if self._verify else self.file.index(title, self._find_places)
 
     def _find_places(self) -> SavedTable:
-        read, lists = self.checked(), {name: self.entries[name] for name in self._by_step}
+        read, lists = self.read_checked(), {name: self.entries[name] for name in self._by_step}
         places = {name: protobuf.items(read, *entry[1:]) for name, entry in lists.items() if entry.kind == BYTES}
         return {name: np.array(pairs, np.int64).reshape(-1, 2) for name, pairs in places.items()}

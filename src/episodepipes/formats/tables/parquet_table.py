@@ -28,7 +28,7 @@ class ParquetTable(Table):
         self.names = list(self._paths)
 
     def _scan(self, is_large: bool) -> SavedTable:
-        with self._opened() as (parquet, groups):
+        with self._open_file() as (parquet, groups):
             lengths = [parquet.metadata.row_group(number).num_rows for number in groups]
             _check_row_counts(parquet.metadata, lengths, self._file.size)
             paths = json.dumps([path for field in parquet.schema_arrow for path in _paths(field)])
@@ -55,7 +55,7 @@ class ParquetTable(Table):
         return whole_footer(self._file), self._group
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Sequence[int]]]:
+    def _open_file(self) -> Iterator[tuple[Any, Sequence[int]]]:
         """The file, and the numbers of this table's row groups in it."""
         stream = Watched(self._file)
         with stream.attached():
@@ -73,7 +73,7 @@ class ParquetTable(Table):
                 raise DataError(f"not a Parquet file, or cut short or damaged ({str(error).strip()})") from error
 
     def _read(self, columns: list[str] | None) -> Any:
-        with self._opened() as (parquet, groups):
+        with self._open_file() as (parquet, groups):
             table = parquet.read_row_groups(list(groups), columns, use_threads=False)
             table.validate(full=True)
         if table.num_rows != self.length:
@@ -89,7 +89,7 @@ class ParquetTable(Table):
 
     def byte_ranges(self, names: Sequence[str]) -> ByteRanges:
         tops, ranges = tuple(f"{self._paths[name][0]}." for name in names), []
-        with self._opened() as (parquet, groups):
+        with self._open_file() as (parquet, groups):
             for group in map(parquet.metadata.row_group, groups):
                 for part in map(group.column, range(group.num_columns)):
                     if f"{part.path_in_schema}.".startswith(tops):
@@ -98,7 +98,7 @@ class ParquetTable(Table):
 
     def chunk(self, name: str) -> tuple[int, int, str]:
         """Where a column of the first group starts and stops in the file, and its codec, or "" if it is nested."""
-        with self._opened() as (parquet, groups):
+        with self._open_file() as (parquet, groups):
             group = parquet.metadata.row_group(groups[0])
             for part in map(group.column, range(group.num_columns)):
                 if part.path_in_schema == ".".join(self._paths[name]):
@@ -176,7 +176,7 @@ def _extent(chunk: Any) -> tuple[int, int]:
 def _plain(column: Any) -> Any:
     """Times as whole numbers, which Python's own would round, and tensors as nested lists."""
     column = column.combine_chunks()
-    if (stored := _stored(column.type)) != column.type:
+    if (stored := _storage_type(column.type)) != column.type:
         column = column.cast(stored)
     if pa.types.is_temporal(column.type):
         return column.view(pa.int64() if column.type.bit_width == 64 else pa.int32())
@@ -188,20 +188,20 @@ def _plain(column: Any) -> Any:
     return column
 
 
-def _stored(kind: Any) -> Any:
+def _storage_type(kind: Any) -> Any:
     """The type as it is read while no library, such as `datasets`, has registered extension types of its own."""
     if isinstance(kind, pa.ExtensionType):
-        return _stored(kind.storage_type)
+        return _storage_type(kind.storage_type)
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_stored(field.type)) for field in kind])
+        return pa.struct([field.with_type(_storage_type(field.type)) for field in kind])
     if not _is_list(kind):
         return kind
-    items = kind.value_field.with_type(_stored(kind.value_type))
+    items = kind.value_field.with_type(_storage_type(kind.value_type))
     return pa.large_list(items) if pa.types.is_large_list(kind) else pa.list_(items, getattr(kind, "list_size", -1))
 
 
 def _paths(field: Any) -> Iterator[tuple[str, ...]]:
-    if pa.types.is_struct(kind := _stored(field.type)):
+    if pa.types.is_struct(kind := _storage_type(field.type)):
         yield from ((field.name, *path) for inner in kind for path in _paths(inner))
     else:
         yield (field.name,)

@@ -59,10 +59,10 @@ class Video:
 def open_video(file: File, number: int, *, shared: bool = False) -> Video:
     """A video that is remote, or `shared` by many episodes, is opened once, and then known from the index on disk."""
     if not (shared or file.remote):
-        return _opened(file, number)
+        return _open_stream(file, number)
 
     def describe() -> SavedTable:
-        video = _opened(file, number)
+        video = _open_stream(file, number)
         numbers = np.array([getattr(video, name) for name in _NUMBERS], np.int64)
         return {"numbers": numbers, **{name: getattr(video, name) for name in _OF_GROUPS}}
 
@@ -71,7 +71,7 @@ def open_video(file: File, number: int, *, shared: bool = False) -> Video:
     return Video(file, number, **numbers, **{name: index[name] for name in _OF_GROUPS})
 
 
-def _opened(file: File, number: int) -> Video:
+def _open_stream(file: File, number: int) -> Video:
     """From an MP4's header and first frame. Where no packets are listed, the file is read through once, undecoded."""
     demuxer = Demuxer(file, number)
     with demuxer.attached():

@@ -17,7 +17,7 @@ def frame_times(video: Video) -> Array:
     demuxer = Demuxer(video.file, video.stream)
     with demuxer.attached():
         demuxer.open()
-        times = _shown(dropwhile(lambda packet: packet.pos != video.places[0], demuxer.packets()))
+        times = _find_shown(dropwhile(lambda packet: packet.pos != video.places[0], demuxer.packets()))
         if len(times) < video.length:
             raise DataError(f"the video decodes short: {len(times)} of its {video.length} frames are there")
         unit = demuxer.stream.time_base
@@ -50,10 +50,10 @@ def _from_header(demuxer: Demuxer, video: Video) -> Array | None:
     slack = np.diff(times).min() / 4
     if np.ptp(np.diff(times)) > slack:
         return None
-    last = _shown(demuxer.packets_from(int(video.places[-1]), int(video.hints[-1])))
+    last = _find_shown(demuxer.packets_from(int(video.places[-1]), int(video.hints[-1])))
     agrees = 0 < len(last) <= len(times) and np.abs(times[-len(last) :] - last).max() <= slack
     return times if agrees else None
 
 
-def _shown(packets: Iterable[Packet]) -> Array:
+def _find_shown(packets: Iterable[Packet]) -> Array:
     return np.sort([time_of(packet) for packet in packets if not packet.is_discard])

@@ -191,7 +191,7 @@ def plan_videos(
 
 def _find_depth_codes(episode: Episode, key: str) -> DepthCodes | None:
     entry = source_entry(episode.schema[key])
-    return None if entry is None else Feature.declared(entry).depth
+    return None if entry is None else Feature.parse(entry).depth
 
 
 def _find_whole_videos(episodes: Sequence[Episode], camera: Camera, fps: float) -> dict[Video, list[int]]:
