@@ -30,7 +30,7 @@ MUTANTS = {
     "any_order_gives_the_frames_of_decoding_from_the_start": (
         "formats/video/decoder.py", "int(video.firsts[group]) + len(dropped)", "int(video.firsts[group])",
     ),
-    "fifty_episodes_in_one_video": ("formats/lerobot/cameras.py", "]]) - self._near)", "]]))"),
+    "fifty_episodes_in_one_video": ("formats/lerobot/cameras.py", "np.inf]) - self._near)", "np.inf]))"),
     "unequal_lengths_need_a_rule": ("core/partners.py", 'if self.align == "exact" and ours', "if False and ours"),
     "a_reader_that_always_fails_is_an_error_not_an_empty_epoch": (
         "chain/opening.py", "if errors and len(errors) == position + 1:", "if False:",
@@ -60,7 +60,7 @@ MUTANTS = {
     ),
     "nothing_leaks_across_a_time_limit": ("core/returns.py", "np.flatnonzero(ended)", "np.flatnonzero(terminal[:-1])"),
     "one_chosen_episode_keeps_its_number_and_its_ends": (
-        "formats/lerobot/format.py", "[listed.index for listed in chosen]", "range(len(chosen))",
+        "formats/lerobot/format.py", "ids, chosen), numbers)", "ids, chosen), range(len(chosen)))",
     ),
     "the_values_are_numpys": ("statistics/sketch.py", "(high - low) * (ranks % 1)", "0"),
     "a_bucket_that_the_parent_listed_is_read_in_a_fork": ("base/per_process.py", "pid = os.getpid()", "pid = 0"),
