@@ -1,20 +1,13 @@
 """The episodes of a file that holds many as one."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields
 
-import numpy as np
-
-from episodepipes.base.errors import DataError, at_least, lists_of_names
-from episodepipes.base.names import as_names
+from episodepipes.base.errors import at_least, lists_of_names
 from episodepipes.chain.opening import Divider
-from episodepipes.core.arrays import Ints
-from episodepipes.core.cutting import bounds_from_lengths, bounds_from_starts, cut_up, read_counts
 from episodepipes.core.episode import Episode
-from episodepipes.core.inference import declare_roles
-from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
-from episodepipes.formats.flat.cutting import CutRule
+from episodepipes.reshaping.cutting import CutRule
 
 
 @dataclass(eq=False)
@@ -61,7 +54,9 @@ class cut(Divider):
     def __post_init__(self) -> None:
         super().__post_init__()
         lists_of_names(final=self.final, each=self.each)
-        rules = sum(rule is not None for rule in (self.ends, self.starts, self.by, *self._lists))
+        rules = sum(
+            rule is not None for rule in (self.ends, self.starts, self.by, self.indices, self.lasts, self.lengths)
+        )
         if rules > 1 or (not rules and self.within is None):
             raise TypeError("cut needs just one of ends=, starts=, by=, indices=, lasts= and lengths=.")
         if self.merge_runs and self.ends is None:
@@ -73,32 +68,5 @@ class cut(Divider):
         if isinstance(self.within, int):
             at_least(1, within=self.within)
 
-    @property
-    def _lists(self) -> tuple[str | Sequence[int] | None, ...]:
-        return self.indices, self.lasts, self.lengths
-
     def _table(self, episode: Episode) -> EpisodeTable:
-        if (bounds := self._read_bounds(episode)) is None or self.within is not None:
-            ends = as_names(self.ends)
-            rule = CutRule(ends, self.starts, self.by, self.within, self.merge_runs, self.reused, bounds)
-            rows, bounds = rule.find_episodes(episode)
-            episode = self._reorder(episode, rows)
-        said = [key for key in self._lists if isinstance(key, str) and key not in self.each]
-        meta = {key: column for key, column in episode.meta_columns.items() if key not in said}
-        schema = declare_roles(declare_roles(episode.schema, "last", self.ends), "first", self.starts)
-        return cut_up(replace(episode, meta_columns=meta, schema=schema), bounds, self.each, self.final)
-
-    def _reorder(self, episode: Episode, rows: Ints) -> Episode:
-        if (np.diff(rows) > 0).all():
-            return episode
-        if self.final:
-            raise DataError(f"{episode.location}: the rows of its episodes are mixed, so final= cannot place its rows.")
-        return replace(episode, columns={key: Rows(column, rows) for key, column in episode.columns.items()})
-
-    def _read_bounds(self, episode: Episode) -> Ints | None:
-        """The bounds that are listed, if any are."""
-        if self.lengths is not None:
-            return bounds_from_lengths(episode, self.lengths)
-        if self.lasts is not None:
-            return bounds_from_starts(episode, read_counts(episode, self.lasts) + 1)
-        return None if self.indices is None else bounds_from_starts(episode, read_counts(episode, self.indices))
+        return CutRule(**{field.name: getattr(self, field.name) for field in fields(CutRule)}).divide(episode)

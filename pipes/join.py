@@ -1,20 +1,15 @@
 """One episode from two files."""
 
-import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from pathlib import PurePath
-from typing import Any, Literal
+from typing import Literal
 
-from episodepipes.base.errors import DataError, StorageError, one_of
+from episodepipes.base.errors import one_of
 from episodepipes.chain.opening import Opener
 from episodepipes.chain.stage import Stage
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.partners import Alignment
-from episodepipes.core.slices import unwrap
-from episodepipes.formats.video.columns import FramesColumn
-from episodepipes.pipes.source import source
-from episodepipes.storage.file import File, Location, as_file, is_absent
+from episodepipes.reshaping.partners import Alignment, Partners
+from episodepipes.storage.file import File, Location
 
 
 @dataclass(eq=False)
@@ -64,46 +59,9 @@ class join(Opener[Episode]):
             raise ValueError('align="nearest" needs on=(key, partner\'s key), and a tolerance of 0 or more.')
         if not 0 <= self.max_cut <= 1:
             raise ValueError(f"max_cut is a share from 0 to 1, not {self.max_cut}.")
-        self._alignment = Alignment(
-            self.align, self.shorten, self.on, self.tolerance, self.max_cut, self.as_trimmed, _count_lost_frames
-        )
-        self._partners: dict[tuple[Any, ...], Episode] = {}
+        self._alignment = Alignment(self.align, self.shorten, self.on, self.tolerance, self.max_cut, self.as_trimmed)
+        self._partners = Partners(self.path, self.reader, self.storage_options)
 
     def _episode(self, item: Episode) -> Episode:
         episode = expect_episode(item, self)
-        return self._alignment.join(episode, self._open_partner(episode))
-
-    def _open_partner(self, episode: Episode) -> Episode:
-        path = self.path(episode) if callable(self.path) else self._path_beside(episode, self.path)
-        if (known := (episode.file, path)) not in self._partners:
-            try:
-                file = self._find_file(episode, path)
-            except StorageError as error:
-                if is_absent(error):
-                    raise DataError(f"{episode.location} has no partner: {error}") from error
-                raise
-            found = source([file]) | self.reader
-            if len(found) != 1:
-                raise DataError(f"{file}: holds {len(found)} episodes, where {episode.location} needs one partner.")
-            self._partners[known] = expect_episode(found.peek(), self)
-        return self._partners[known]
-
-    def _path_beside(self, episode: Episode, path: str) -> str:
-        stem = PurePath(episode.file.name if episode.file else episode.id).stem
-        return stem + path if path.startswith(".") and "/" not in path else path.replace("{stem}", stem)
-
-    def _find_file(self, episode: Episode, path: File | Location) -> File:
-        if isinstance(path, File) or "://" in os.fspath(path) or os.path.isabs(path):
-            return as_file(path, self.storage_options)
-        if episode.file is None:
-            raise ValueError(f"{episode.location!r} did not come from a file, so its partner needs a whole path.")
-        return episode.file.sibling(os.fspath(path))
-
-
-def _count_lost_frames(episode: Episode) -> int:
-    """Count the frames before the first that decodes, if the episode was opened from a video."""
-    for column in episode.columns.values():
-        *_, base = unwrap(column)
-        if isinstance(base, FramesColumn) and base.video.file == episode.file:
-            return base.video.orphans
-    return 0
+        return self._alignment.join(episode, expect_episode(self._partners.open(episode), self))

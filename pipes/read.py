@@ -1,6 +1,6 @@
 """Episodes from the files of any format."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, cast
@@ -13,11 +13,10 @@ from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.together import work_together
 from episodepipes.chain.view import View
 from episodepipes.core.episode import Episode, Several
-from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.known import is_listed
 from episodepipes.reading.format import Format
-from episodepipes.reading.naming import lacks_name, name_episode, name_table
+from episodepipes.reading.naming import open_named
 from episodepipes.storage.file import File, Location
 from episodepipes.storage.listing import LocalFiles
 
@@ -52,7 +51,7 @@ class read(Opener[File | Location]):
 
     @cached_property
     def _open_lately(self) -> Callable[[Hashable], Episode | Several]:
-        return lru_cache(_MOST_OPEN)(partial(_open_file, self.format))
+        return lru_cache(_MOST_OPEN)(partial(open_named, self.format))
 
     def __getstate__(self) -> dict[str, Any]:
         # A column may refer to its reader, and must not bring all others along.
@@ -105,20 +104,5 @@ class read(Opener[File | Location]):
         if not self._keeps_all:
             return self._open_lately(file)
         if file not in self._kept:
-            self._kept[file] = _open_file(self.format, file)
+            self._kept[file] = open_named(self.format, file)
         return self._kept[file]
-
-
-def _open_file(format: Format, file: Any) -> Episode | Several:
-    found: object = format.open(file)
-    if isinstance(found, Episode) and not format.many:
-        return name_episode(found, file)
-    if isinstance(found, Sequence) and format.many:
-        if isinstance(found, EpisodeTable):
-            return Several(name_table(found, file))
-        if all(isinstance(episode, Episode) for episode in found):
-            return Several([name_episode(one, file, k) if lacks_name(one.id) else one for k, one in enumerate(found)])
-    raise TypeError(
-        f"{type(format).__name__}.open gave {type(found).__name__}; it gives an Episode, or a list of them "
-        "if the format sets many = True."
-    )

@@ -31,7 +31,7 @@ MUTANTS = {
         "formats/video/decoder.py", "int(video.firsts[group]) + len(dropped)", "int(video.firsts[group])",
     ),
     "fifty_episodes_in_one_video": ("formats/lerobot/cameras.py", "np.inf]) - self._near)", "np.inf]))"),
-    "unequal_lengths_need_a_rule": ("core/partners.py", 'if self.align == "exact" and ours', "if False and ours"),
+    "unequal_lengths_need_a_rule": ("reshaping/partners.py", 'if self.align == "exact" and ours', "if False and ours"),
     "a_reader_that_always_fails_is_an_error_not_an_empty_epoch": (
         "chain/opening.py", "if errors and len(errors) == position + 1:", "if False:",
     ),

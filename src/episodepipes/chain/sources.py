@@ -1,23 +1,24 @@
 """A list or an iterable as the start of a chain."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import printable
+from episodepipes.base.errors import printable, redacted
 from episodepipes.base.names import digest
-from episodepipes.chain.fingerprint import mark_of, summarise
+from episodepipes.chain.fingerprint import Mark, mark_of, summarise
 from episodepipes.chain.link import Link, Operation, Place
 from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, numbered
 from episodepipes.core.table import EpisodeTable
-from episodepipes.storage.file import File
-from episodepipes.storage.listing import LocalFiles
+from episodepipes.storage.file import File, Location
+from episodepipes.storage.listing import LocalFiles, find_files, ids_of
 from episodepipes.tensors.sources import NodeEpochs, is_node, seed_datapipe
 
 
@@ -114,3 +115,26 @@ class IterableSource(Operation):
             yield numbered(item, position)
             if self._node is not None and self._passes != mine:
                 raise RuntimeError("The source is a node, which has one position, and peek() or another pipe moved it.")
+
+
+@dataclass(eq=False)
+class FileSource(Operation):
+    """The files below a folder, which is listed once."""
+
+    url: Location = field(repr=False)
+    pattern: str
+    sort_key: Callable[[str], Any]
+    storage_options: Mapping[str, Any] | None = field(repr=False)
+
+    _name_ = "list_files"
+
+    def __str__(self) -> str:
+        return f"list_files({redacted(os.fspath(self.url))!r}, {self.pattern!r})"
+
+    def _list(self) -> tuple[Sequence[File], Mark]:
+        files = find_files(self.url, self.pattern, self.sort_key, self.storage_options)
+        return files, mark_of("list_files", files=len(files), names=digest(ids_of(files)))
+
+    def _open_(self, place: Place, start: int) -> View:
+        files, mark = place.once(self._list)
+        return NOTHING.listing(mark, files).resumed(start)

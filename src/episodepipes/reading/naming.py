@@ -1,13 +1,31 @@
 """Naming the episodes that a format gives after their file, where they have no names of their own."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
+from episodepipes.reading.format import Format
 from episodepipes.storage.file import File
+
+
+def open_named(format: Format, file: Any) -> Episode | Several:
+    """What the format finds in a file, checked and named."""
+    found: object = format.open(file)
+    if isinstance(found, Episode) and not format.many:
+        return name_episode(found, file)
+    if isinstance(found, Sequence) and format.many:
+        if isinstance(found, EpisodeTable):
+            return Several(name_table(found, file))
+        if all(isinstance(episode, Episode) for episode in found):
+            return Several([name_episode(one, file, k) if lacks_name(one.id) else one for k, one in enumerate(found)])
+    raise TypeError(
+        f"{type(format).__name__}.open gave {type(found).__name__}; it gives an Episode, or a list of them "
+        "if the format sets many = True."
+    )
 
 
 def lacks_name(id: str) -> bool:

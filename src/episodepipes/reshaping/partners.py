@@ -1,12 +1,19 @@
 """Lining up the steps of an episode with the rows of its partner, for `join`."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import DataError, quoted
+from episodepipes.base.errors import DataError, StorageError, quoted
+from episodepipes.chain.link import Link
+from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.sources import ListSource
+from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
@@ -14,8 +21,49 @@ from episodepipes.core.episode import Episode
 from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.rows import INDEX, Rows
 from episodepipes.core.slices import Extent, sliced, untrimmed_extent, unwrap
+from episodepipes.formats.video.columns import FramesColumn
+from episodepipes.storage.file import File, Location, as_file, is_absent
 
 _FEW_ROWS = 3  # that may be cut however short the episode, as recorders do not start together
+
+
+class Partners:
+    """Finds and opens the partner of each episode, once for each file."""
+
+    def __init__(
+        self,
+        path: str | Callable[[Episode], File | Location],
+        reader: Stage[File, Episode],
+        storage_options: Mapping[str, Any] | None,
+    ) -> None:
+        self._path, self._reader, self._storage_options = path, reader, storage_options
+        self._opened: dict[tuple[Any, ...], Episode] = {}
+
+    def open(self, episode: Episode) -> Episode:
+        path = self._path(episode) if callable(self._path) else self._path_beside(episode, self._path)
+        if (known := (episode.file, path)) not in self._opened:
+            try:
+                file = self._find_file(episode, path)
+            except StorageError as error:
+                if is_absent(error):
+                    raise DataError(f"{episode.location} has no partner: {error}") from error
+                raise
+            found = Pipe[File](Link(ListSource([file]), None)) | self._reader
+            if len(found) != 1:
+                raise DataError(f"{file}: holds {len(found)} episodes, where {episode.location} needs one partner.")
+            self._opened[known] = found.peek()
+        return self._opened[known]
+
+    def _path_beside(self, episode: Episode, path: str) -> str:
+        stem = PurePath(episode.file.name if episode.file else episode.id).stem
+        return stem + path if path.startswith(".") and "/" not in path else path.replace("{stem}", stem)
+
+    def _find_file(self, episode: Episode, path: File | Location) -> File:
+        if isinstance(path, File) or "://" in os.fspath(path) or os.path.isabs(path):
+            return as_file(path, self._storage_options)
+        if episode.file is None:
+            raise ValueError(f"{episode.location!r} did not come from a file, so its partner needs a whole path.")
+        return episode.file.sibling(os.fspath(path))
 
 
 @dataclass(frozen=True)
@@ -28,8 +76,6 @@ class Alignment:
     tolerance: float | None
     max_cut: float
     as_trimmed: bool
-    lost_frames: Callable[[Episode], int]
-    """Counts the frames that a video has lost at its start."""
 
     def join(self, episode: Episode, partner: Episode) -> Episode:
         """Give the episode with its partner's keys beside its own."""
@@ -59,7 +105,7 @@ class Alignment:
         if (ours, theirs) != (Extent.of(episode), Extent.of(partner)):
             lengths += " (before trimming; pass as_trimmed=True to join them as they are now)"
         if self.align != "end" and not self.as_trimmed:
-            ours, theirs = self._count_lost_frames(episode, ours, partner, theirs)
+            ours, theirs = self._allow_for_lost_frames(episode, ours, partner, theirs)
         alike = ours.start == theirs.start and len(episode) == len(partner)
         if not alike and self.max_cut < 1:
             _refuse_other_rate(episode, ours, theirs, lengths)
@@ -86,11 +132,11 @@ class Alignment:
             )
         return extent
 
-    def _count_lost_frames(
+    def _allow_for_lost_frames(
         self, episode: Episode, ours: Extent, partner: Episode, theirs: Extent
     ) -> tuple[Extent, Extent]:
         """Extend a video by the frames that it lost at its start, if the other's length shows rows for those."""
-        our_lost, their_lost = self.lost_frames(episode), self.lost_frames(partner)
+        our_lost, their_lost = _count_lost_frames(episode), _count_lost_frames(partner)
         recorded = Extent(*(count + our_lost for count in ours)), Extent(*(count + their_lost for count in theirs))
         for one, other in recorded, (ours, theirs):
             if one.steps == other.steps or one.rows == other.rows:
@@ -168,3 +214,12 @@ def _check_times(episode: Episode, key: str, values: Array) -> Array:
     if times.dtype.kind not in "iuf" or times.size != len(times):
         raise DataError(f'{episode.location}: "{key}" is {episode[key]._layout_()}, where times are one number a step.')
     return times.reshape(-1).astype(np.float64 if times.dtype.kind == "f" else np.int64)
+
+
+def _count_lost_frames(episode: Episode) -> int:
+    """Count the frames before the first that decodes, if the episode was opened from a video."""
+    for column in episode.columns.values():
+        *_, base = unwrap(column)
+        if isinstance(base, FramesColumn) and base.video.file == episode.file:
+            return base.video.orphans
+    return 0
