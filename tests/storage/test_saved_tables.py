@@ -113,6 +113,16 @@ def test_a_large_table_is_kept_and_one_that_does_not_fit_is_warned_of(folder, mo
         assert file.index("other", lambda: table) is table
 
 
+def test_with_no_cache_to_write_to_only_noticeable_work_is_warned_of(folder, monkeypatch):
+    file, table = ep.list_files(folder).peek(), {"n": np.arange(2)}
+    monkeypatch.setenv("EPISODEPIPES_CACHE", str(folder / "0.npz"))
+    monkeypatch.setattr(index, "_lost", 0.0)
+    assert file.index("quick", lambda: table) is table
+    index.keep("first", table, cost=2)
+    with pytest.warns(ep.DataWarning, match="cannot be written"):
+        index.keep("second", table, cost=2)
+
+
 def test_natural_order():
     names = ["", "0", "00", "1", "1.a", "01a", "1a", "1a2", "1a10", "2", "10", "a", "a1", "a.", "a.1", "ab"]
     assert sorted(set(names), key=natural) == names

@@ -34,7 +34,9 @@ class Texts(Sequence[str]):
     @classmethod
     def join(cls, parts: Iterable[Sequence[str]]) -> "Texts":
         """The texts of each part in turn."""
-        each = [cls.of([]), *map(cls.of, parts)]
+        each = list(map(cls.of, parts)) or [cls.of([])]
+        if len(each) == 1:
+            return each[0]
         starts = np.cumsum([0, *(len(part.data) for part in each)])
         bounds = [part.bounds[1:] + start for part, start in zip(each, starts, strict=False)]
         return cls(np.concatenate([part.data for part in each]), np.concatenate([starts[:1], *bounds]))

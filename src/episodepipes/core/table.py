@@ -37,11 +37,11 @@ class EpisodeTable(Sequence[Episode]):
         self, ids: Sequence[str], lengths: ArrayLike, make: Callable[[int], Episode], numbers: ArrayLike | None = None
     ) -> None:
         self.ids, self.lengths, self._make = ids, np.asarray(lengths, np.int64), make
-        self.numbers: Ints = np.full(len(ids), -1) if numbers is None else np.asarray(numbers, np.int64)
+        self.numbers: Ints = _fill(-1, len(ids)) if numbers is None else np.asarray(numbers, np.int64)
         if not self.lengths.shape == self.numbers.shape == (len(ids),):
             raise ValueError("An EpisodeTable needs one length and one number for each id.")
-        self.first_steps: Ints = np.zeros(len(ids), np.int64)
-        self.sources: Ints = np.full(len(ids), -1)
+        self.first_steps: Ints = _fill(0, len(ids))
+        self.sources: Ints = _fill(-1, len(ids))
         self.addresses = Addresses(self.lengths)
         self.has_sources = False
         self.lasting = False
@@ -74,16 +74,13 @@ class EpisodeTable(Sequence[Episode]):
     def concatenate(cls, tables: Sequence["EpisodeTable"]) -> "EpisodeTable":
         """The episodes of each table in turn."""
 
-        def join(arrays: list[Ints]) -> Ints:
-            return np.concatenate([np.empty(0, np.int64), *arrays])
-
         bounds = np.cumsum([0, *map(len, tables)])
         ids = Texts.join(table.ids for table in tables)
-        lengths, numbers = join([table.lengths for table in tables]), join([table.numbers for table in tables])
+        lengths, numbers = _join([table.lengths for table in tables]), _join([table.numbers for table in tables])
         whole = cls(ids, lengths, partial(_make_in_turn, tables, bounds), numbers)
-        rows = join([table.first_steps for table in tables]), join([table.sources for table in tables])
-        groups = [np.unique(table._groups, return_inverse=True)[1] + bounds[k] for k, table in enumerate(tables)]
-        whole._inherit(tables, *rows, join(groups))
+        rows = _join([table.first_steps for table in tables]), _join([table.sources for table in tables])
+        groups = [_rank(table._groups) + bounds[k] for k, table in enumerate(tables)]
+        whole._inherit(tables, *rows, _join(groups))
         whole.lasting, whole._joined = all(table.lasting for table in tables), tables
         return whole
 
@@ -125,7 +122,7 @@ class EpisodeTable(Sequence[Episode]):
     def _groups(self) -> Ints:
         """A number for each episode, shared by those that are taken to have the same keys, as those of one file are."""
         if not self._listed:
-            return np.zeros(len(self), np.int64)
+            return _fill(0, len(self))
         known: dict[tuple[Any, ...], int] = {}
         episodes = map(self._make, range(len(self)))
         outlines = ((*one.columns, id(one.meta_columns.get("fps")), *one.meta_columns) for one in episodes)
@@ -207,6 +204,29 @@ class EpisodeTable(Sequence[Episode]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._forget()
+
+
+def _fill(value: int, count: int) -> Ints:
+    """One value many times, in memory that tables share, since a dataset has several tables of all its episodes."""
+    return _filled(value, count.bit_length())[:count]
+
+
+@lru_cache(64)
+def _filled(value: int, bits: int) -> Ints:
+    array = np.full(2**bits, value, np.int64) if value else np.zeros(2**bits, np.int64)
+    array.flags.writeable = False
+    return array
+
+
+def _rank(groups: Ints) -> Ints:
+    return np.unique(groups, return_inverse=True)[1] if groups.any() else groups
+
+
+def _join(arrays: list[Ints]) -> Ints:
+    for value in (0, -1):
+        if all((array == value).all() for array in arrays):
+            return _fill(value, sum(map(len, arrays)))
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def cut_pieces(

@@ -1,7 +1,10 @@
 """Tables in the disk cache, each of which is worked out once among all processes of a machine."""
 
+import errno
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -12,6 +15,10 @@ from episodepipes.storage.locks import lock
 from episodepipes.storage.saved_table import SavedTable, map_table, pack_table
 
 _HEARTBEAT, _PATIENCE = 1.0, 10.0  # seconds
+_NOTICEABLE = 3.0  # seconds
+
+_lost = 0.0
+"""The seconds of work that this process could not keep."""
 
 
 def recall(key: object) -> SavedTable | None:
@@ -24,13 +31,17 @@ def recall(key: object) -> SavedTable | None:
     return None
 
 
-def keep(key: object, table: SavedTable) -> None:
+def keep(key: object, table: SavedTable, cost: float = math.inf) -> None:
+    """Keep a table that took `cost` seconds to make. With no cache to write to, little work lost is no news."""
+    global _lost  # noqa: PLW0603
     cache, parts = disk_cache(), pack_table(table)
     try:
         with cache.writing(path := cache.path("index", key)):
             cache.store(path, sum(map(len, parts)), lambda entry: entry.writelines(parts), sync=False)
     except OSError as error:
-        cache.unusable(error, "files are downloaded again for each use, and indexed again for each run")
+        _lost += cost if cost < _NOTICEABLE else 0
+        if error.errno == errno.ENOSPC or max(cost, _lost) >= _NOTICEABLE:
+            cache.unusable(error, "files are downloaded again for each use, and indexed again for each run")
 
 
 def keep_bytes(key: object, data: bytes) -> None:
@@ -48,7 +59,8 @@ def recall_or_make(key: object, make: Callable[[], SavedTable]) -> SavedTable:
     with _claim(key):
         if (table := recall(key)) is not None:
             return table
-        keep(key, table := make())
+        began, table = time.perf_counter(), make()
+        keep(key, table, time.perf_counter() - began)
     return recall(key) or table
 
 
