@@ -29,7 +29,7 @@ def save(path, number, length=None, **more):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("episodepipes.pipes.read.LEAST_FILES", 4)
+    monkeypatch.setattr("episodepipes.chain.indexing._LEAST_FILES", 4)
     monkeypatch.setattr("episodepipes.chain.indexing._LEAST_IN_PART", 4)
     (folder := tmp_path / "data").mkdir()
     for number in range(FILES):
@@ -69,7 +69,7 @@ def rows(pipe):
 
 def unindexed(monkeypatch, make):
     with monkeypatch.context() as patched:
-        patched.setattr("episodepipes.pipes.read.LEAST_FILES", 10**9)
+        patched.setattr("episodepipes.chain.indexing._LEAST_FILES", 10**9)
         return make()
 
 

@@ -4,15 +4,16 @@ It is kept in parts, each for a run of files and named by their versions. So a c
 ranks can each make some.
 """
 
-# ruff: noqa: SLF001  # the reader is a public stage, whose methods for the table are not
+# ruff: noqa: SLF001  # FileOpener is the base of a public stage, so its methods are not public
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -20,46 +21,89 @@ from episodepipes.base.errors import DataError
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session, Workspace
 from episodepipes.base.texts import Texts
+from episodepipes.chain.link import Place
+from episodepipes.chain.opening import INDEX, FileIndex, Opener
 from episodepipes.chain.together import work_together
+from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
+from episodepipes.reading.format import Format
+from episodepipes.reading.naming import open_named
 from episodepipes.storage import index
 from episodepipes.storage.downloads import Downloader
-from episodepipes.storage.file import File
+from episodepipes.storage.file import File, Location
 from episodepipes.storage.listing import LocalFiles, ids_of, stamp_files
 from episodepipes.storage.remote.store import changed
 from episodepipes.storage.saved_table import SavedTable
 
-LEAST_FILES = 256
+_LEAST_FILES = 256
 """Fewer files open so quickly that they are better all kept open."""
+_MOST_OPEN = 2**14  # files, each of which takes some kilobytes
 _PARTS = 512  # at most, on average
 _LEAST_IN_PART = 64  # local files, on average
 _DAMAGED = -1  # in place of a length
 
 
-class FileReader(Protocol):
-    """What the table needs of the stage that opens the files."""
+@dataclass(eq=False)
+class FileOpener(Opener[File | Location]):
+    """Opens files as a format says, and goes by their saved table where a later stage will hold all episodes."""
 
-    max_errors: int
+    format: Format
 
-    def _examine(self, file: File) -> Episode | DataError:
-        """Open a file and check it. An error is given rather than raised if the file may be skipped."""
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._kept: dict[Hashable, Episode | Several] = {}
+        self._keeps_all = self.format.many or self._recipe() is None
+        """Otherwise a file is opened again once it is forgotten."""
 
-    def _episode(self, item: File) -> object: ...
+    @abstractmethod
+    def _recipe(self) -> str | None:
+        """A name for all that the episodes depend on beside their files, or None if each run must open them."""
 
+    @abstractmethod
     def _seal(self, episode: Episode) -> int:
         """A number that differs if the episode's keys come from other content than before."""
 
+    @cached_property
+    def _open_lately(self) -> Callable[[Hashable], Episode | Several]:
+        return lru_cache(_MOST_OPEN)(partial(open_named, self.format))
 
-class FileIndex(NamedTuple):
-    table: EpisodeTable
-    """The episodes of the sound files."""
-    errors: dict[int, DataError]
-    """The others' errors, by their places among all files."""
+    def __getstate__(self) -> dict[str, Any]:
+        # A column may refer to its reader, and must not bring all others along.
+        return {name: value for name, value in vars(self).items() if name != "_open_lately"} | {"_kept": {}}
+
+    def _open_(self, place: Place, start: int) -> View:
+        view, incoming, found = super()._open_(place, start), place.link.incoming, None
+        if place.gathered and incoming.fixed and incoming.listable and not (start or place.link.traits.workers):
+            found = place.once(partial(self._index, place), INDEX)
+        if place.gathered and not incoming.fixed:  # each epoch will ask for them all
+            self._keeps_all = True
+        return view if found is None or found.errors else place.show_table(view, found.table)
+
+    def _index(self, place: Place) -> FileIndex | None:
+        """The saved table of files of one episode. Files of many have their own, which are only made side by side."""
+        if (recipe := self._recipe()) is None:
+            return None
+        files = place.upstream().all_items()
+        if not (isinstance(files, LocalFiles) or all(isinstance(file, File) for file in files)):
+            return None
+        if not self.format.many:
+            return _index_files(files, self, recipe, place.run.workspace) if len(files) >= _LEAST_FILES else None
+        if len(files) > 1 and not files[0].remote:
+            work_together({(recipe, file.identity): partial(self._examine, file) for file in files})
+        return None
+
+    def _episode(self, item: File | Location) -> Episode | Several:
+        file = self.format.find(item, self.storage_options)
+        if not self._keeps_all:
+            return self._open_lately(file)
+        if file not in self._kept:
+            self._kept[file] = open_named(self.format, file)
+        return self._kept[file]
 
 
-def index_files(files: Sequence[File], reader: FileReader, recipe: str, workspace: Workspace) -> FileIndex:
+def _index_files(files: Sequence[File], reader: FileOpener, recipe: str, workspace: Workspace) -> FileIndex:
     """Find or make the table. `recipe` names all that the episodes depend on beside their files."""
     parts = [_FileRun(files, places, reader, recipe) for places in _divide(files)]
     with Session(workspace), SlowProgress("Opening", len(files), "file") as progress:
@@ -93,7 +137,7 @@ def _divide(files: Sequence[File]) -> list[range]:
 class _FileRun:
     """The rows of some files. No error is saved: a damaged file is opened again in each run, to find its own."""
 
-    def __init__(self, files: Sequence[File], places: range, reader: FileReader, recipe: str) -> None:
+    def __init__(self, files: Sequence[File], places: range, reader: FileOpener, recipe: str) -> None:
         self._files, self.places, self._reader = files, places, reader
         self.key = "episodes", recipe, stamp_files(files, places)
         self.table: SavedTable = {}
@@ -135,7 +179,7 @@ class _FileRun:
         }
 
 
-def _join_parts(files: Sequence[File], parts: list[SavedTable], reader: FileReader) -> EpisodeTable:
+def _join_parts(files: Sequence[File], parts: list[SavedTable], reader: FileOpener) -> EpisodeTable:
     outlines: dict[str, int] = {}
     kinds = []
     for part in parts:
@@ -157,7 +201,7 @@ def _join_parts(files: Sequence[File], parts: list[SavedTable], reader: FileRead
 class _RowOpener:
     """Opens the file of a row. A file that has been replaced since it was listed serves if it has only gained keys."""
 
-    reader: FileReader
+    reader: FileOpener
     files: Sequence[File]
     places: Ints
     lengths: Ints

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Map
 from episodepipes.chain.context import Context
 from episodepipes.chain.fingerprint import Mark, mark_of, summarise
-from episodepipes.chain.indexing import FileIndex
 from episodepipes.chain.link import Helper, Place
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.sieve import Sieve, Sifted, Skip
@@ -34,6 +33,15 @@ from episodepipes.storage.remote.store import any_remote
 
 INDEX = "index"
 """The name under which a reader's link remembers its `FileIndex`, or None if it has none."""
+
+
+class FileIndex(NamedTuple):
+    """What the saved table says of files that hold one episode each."""
+
+    table: EpisodeTable
+    """The episodes of the sound files."""
+    errors: dict[int, DataError]
+    """The others' errors, by their places among all files."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -33,7 +33,7 @@ def recall(key: object) -> SavedTable | None:
 
 def keep(key: object, table: SavedTable, cost: float = math.inf) -> None:
     """Keep a table that took `cost` seconds to make. With no cache to write to, little work lost is no news."""
-    global _lost  # noqa: PLW0603
+    global _lost
     cache, parts = disk_cache(), pack_table(table)
     try:
         with cache.writing(path := cache.path("index", key)):
