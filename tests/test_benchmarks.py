@@ -10,6 +10,7 @@ TESTS = Path(__file__).parent
 BENCHMARKS = TESTS.parent / "benchmarks"
 
 
+@pytest.mark.integration
 def test_every_benchmark_imports():
     pytest.importorskip("zarr")
     pytest.importorskip("imagecodecs")

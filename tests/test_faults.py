@@ -150,6 +150,7 @@ INTERRUPTED = """
 
 
 @pytest.mark.parametrize("executor", ["threads", "processes"])
+@pytest.mark.integration
 def test_ctrl_c_leaves_a_good_state_and_no_process(tmp_path, executor):
     made_research.write_genrl(tmp_path / "data", LENGTHS)
     with start_script(tmp_path, INTERRUPTED, executor, start_new_session=True) as process:

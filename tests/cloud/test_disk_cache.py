@@ -10,6 +10,8 @@ import pytest
 import episodepipes as ep
 from support import run_script, start_script, write_lmdb
 
+pytestmark = pytest.mark.integration
+
 READ = """
     import sys, warnings, numpy as np, episodepipes as ep
     url, folder = sys.argv[1:3]

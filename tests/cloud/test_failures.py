@@ -15,6 +15,8 @@ import episodepipes as ep
 import servers
 from support import start_script
 
+pytestmark = pytest.mark.integration
+
 
 def write(folder, count=2):
     for number in range(count):

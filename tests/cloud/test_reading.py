@@ -23,6 +23,8 @@ from servers import is_download
 from support import in_fork, plain, resources, write_lmdb
 from videos import painted
 
+pytestmark = pytest.mark.integration
+
 STEPS = 60
 
 

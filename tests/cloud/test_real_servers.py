@@ -22,6 +22,8 @@ from episodepipes.testing.made_robots import write_lerobot
 from servers import serving
 from support import plain, write_npz
 
+pytestmark = pytest.mark.integration
+
 TOKEN = "hf_a-dummy-token"
 
 

@@ -14,6 +14,8 @@ from episodepipes.storage.remote import waiting
 from servers import OFFLINE, s3_options, serving
 from support import start_script, write_npz
 
+pytestmark = pytest.mark.integration
+
 PAGES = 12
 
 

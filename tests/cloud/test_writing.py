@@ -11,6 +11,8 @@ from episodepipes.recipes import genrl
 from episodepipes.testing.made_research import write_genrl
 from support import episodes
 
+pytestmark = pytest.mark.integration
+
 
 def encoder(frames):
     return frames[:, :, 0, 0].astype(np.float32)

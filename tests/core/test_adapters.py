@@ -82,6 +82,7 @@ def test_a_stream_has_no_dataset():
         (batches() | ep.prefetch()).dataset()
 
 
+@pytest.mark.integration
 def test_a_pipe_inside_a_dataloader_names_the_adapter():
     class Wrapper(IterableDataset):
         def __iter__(self):

@@ -203,6 +203,7 @@ def test_small_batches_are_made_inline():
 
 def test_large_batches_are_read_less_far_ahead(stored, monkeypatch):
     monkeypatch.setattr(choice, "bytes_under_way", lambda: 3 * 2**20)
+    monkeypatch.setattr("episodepipes.chain.collating.any_remote", lambda: False)  # or downloads look further ahead
     begun, large = [], ep.Field("image", transform=lambda images: np.zeros((len(images), 2**19), np.uint8))
     pipe = (
         stored | ep.segment(1) | ep.batch(2) | ep.filter(lambda rows: begun.append(rows) or True) | ep.collate([large])

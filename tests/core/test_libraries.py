@@ -11,6 +11,7 @@ from videos import painted, write_video
 
 
 @pytest.mark.parametrize("failure", ["ModuleNotFoundError", "ValueError"])
+@pytest.mark.integration
 def test_a_missing_or_broken_library_stops_only_its_format(tmp_path, failure):
     write_npz(tmp_path / "npz", 3)
     write_video(tmp_path / "video/a.mp4")

@@ -243,6 +243,7 @@ def alive(pid):
 
 @pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill"])
+@pytest.mark.integration
 def test_workers_end_with_their_parent(tmp_path, ending):
     code = """
         import multiprocessing, time, episodepipes as ep
@@ -276,6 +277,7 @@ def test_too_little_shared_memory_says_how_much_is_needed(tmp_path):
     assert "needs 3.0 MiB of shared memory" in out and 'executor="threads"' in out
 
 
+@pytest.mark.integration
 def test_spawned_processes_give_the_same_batches(tmp_path):
     out, _ = run_script(
         tmp_path,
@@ -336,6 +338,7 @@ def test_a_worker_that_is_killed_as_the_epoch_ends_does_not_hang_the_loop(victim
     assert seen == list(range(6)) and resources(["process"]) <= before
 
 
+@pytest.mark.integration
 def test_torchs_default_device_changes_nothing(tmp_path):
     code = """
         import torch, episodepipes as ep

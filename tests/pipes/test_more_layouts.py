@@ -160,6 +160,7 @@ def test_every_layout_is_sound_and_the_same_on_any_workers(tmp_path, name, capsy
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.integration
 def test_every_layout_from_a_store(tmp_path, cloud, name):
     LAYOUTS[name][0](tmp_path)
     remote = ep.open_dataset(cloud.publish(tmp_path), storage_options=cloud.options)

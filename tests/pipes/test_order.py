@@ -77,6 +77,7 @@ def test_a_padded_row_is_masked_in_every_way():
         list(windows | ep.batch(1) | ep.collate() | ep.shard("pad", rank=1, world_size=2))
 
 
+@pytest.mark.integration
 def test_the_rank_comes_from_a_process_group_made_after_the_pipe(tmp_path):
     out, _ = run_script(
         tmp_path,

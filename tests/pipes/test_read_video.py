@@ -274,6 +274,7 @@ def test_processes_share_their_frames(tmp_path, decodes, lanes, cache_bytes, mos
     assert decodes() >= 120 and decodes() <= (most or 120 * 12)
 
 
+@pytest.mark.integration
 def test_spawned_processes_share_their_frames(made, tmp_path):
     script = """
         import multiprocessing, sys, episodepipes as ep, videos
@@ -345,6 +346,7 @@ def test_a_long_video_gets_no_decoder_for_each_lane(tmp_path, monkeypatch):
     assert len(list(windows | ep.batch(8) | ep.collate(workers=0))) == 10 and len(made) == 1
 
 
+@pytest.mark.integration
 def test_thousands_of_videos_under_a_low_limit_on_open_files(tmp_path):
     data = write_video(tmp_path / "tiny.mp4", 3, height=16, width=32).read_bytes()
     for number in range(2000):

@@ -293,6 +293,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.integration
 def test_ctrl_c_ends_a_wait(tmp_path, ahead):
     with start_script(tmp_path, WAITER, str(ahead)) as process:
         assert process.stdout.readline().strip() == "waiting"

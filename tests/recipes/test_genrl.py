@@ -60,6 +60,7 @@ def test_add_embeddings_fills_what_is_absent_or_a_placeholder(tmp_path, placehol
     assert [run(1), run(2), run(3, overwrite=True)] == [(1, [8, 8]), (0, [8, 8]), (1, [24, 24])]
 
 
+@pytest.mark.integration
 def test_once_cuda_has_started_the_embedding_job_does_not_fork(tmp_path):
     write_genrl(tmp_path / "episodes", [9, 9])
     code = """

@@ -20,7 +20,7 @@ from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.rows import INDEX, Rows
 from episodepipes.core.schema import UNKNOWN, Schema
-from episodepipes.core.table import EpisodeTable
+from episodepipes.core.table import EpisodeTable, list_models
 
 Offsets = int | Sequence[int]
 Shifted = Mapping[str, tuple[str, Offsets]]
@@ -57,7 +57,7 @@ class Joined:
     """The episodes that are put end to end. Each is made, and held against the `models`, when it is first read."""
 
     def __init__(self, table: EpisodeTable) -> None:
-        self.table, self.models = table, table.list_models()
+        self.table, self.models = table, list_models(table)
         self.pooled = Pooled(self.models[0].schema)
         for model in self.models:
             self._check_keys(model)

@@ -134,13 +134,6 @@ class EpisodeTable(Sequence[Episode]):
             for place in np.sort(np.unique(self._groups, return_index=True)[1]).tolist():
                 self[place]
 
-    def list_models(self) -> list[Episode]:
-        """Episodes that show every set of keys and every schema: one of each file and source, or all that are made."""
-        if self._listed:
-            return list(self)
-        _, places = np.unique(self._groups * (self.sources.max(initial=0) + 2) + self.sources, return_index=True)
-        return [self[place] for place in np.sort(places).tolist()]
-
     def evaluate(self, function: Callable[[Episode], T]) -> list[T]:
         """What the function gives for each episode."""
         with SlowProgress("Going through", len(self), "episode") as progress:
@@ -227,6 +220,14 @@ def _join(arrays: list[Ints]) -> Ints:
         if all((array == value).all() for array in arrays):
             return _fill(value, sum(map(len, arrays)))
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def list_models(table: EpisodeTable) -> list[Episode]:
+    """Episodes that show every set of keys and every schema: one of each file and source, or all that are made."""
+    if table._listed:
+        return list(table)
+    _, places = np.unique(table._groups * (table.sources.max(initial=0) + 2) + table.sources, return_index=True)
+    return [table[place] for place in np.sort(places).tolist()]
 
 
 def cut_pieces(
