@@ -73,3 +73,13 @@ def test_subsample_sums_a_reward_by_any_usual_name(key):
     assert contents((episodes | ep.subsample(2, offset=0)).peek()) == {key: [3, 4]}
     with pytest.raises(ep.DataError, match='no key "score"'):
         (episodes | ep.subsample(2, offset=0, sum=["score"])).peek()
+
+
+def test_concat_keeps_texts_that_are_longer_than_the_first(tmp_path):
+    for number, text in enumerate(["go", "go back"]):
+        np.savez(tmp_path / f"{number}.npz", task=[text] * 2)
+    whole, texts = ep.list_files(tmp_path, "*.npz") | ep.read_npz() | ep.concat(), ["go", "go", "go back", "go back"]
+    assert whole.peek()["task"][:].tolist() == texts
+    assert np.ravel((whole | ep.batch(1) | ep.collate(["task"])).peek()["task"]).tolist() == texts
+    (whole | ep.write_npz(tmp_path / "out")).run()
+    assert (ep.list_files(tmp_path / "out", "*.npz") | ep.read_npz()).peek()["task"][:].tolist() == texts

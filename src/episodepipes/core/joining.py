@@ -136,7 +136,9 @@ class EndToEnd(Column):
         return int(self._bounds[-1])
 
     def _layout_(self, near: int = 0) -> Layout:
-        return self._first._layout_()
+        """Texts are objects, since those of a later episode may be longer."""
+        layout = self._first._layout_()
+        return Layout(layout.shape, np.dtype(object)) if layout.dtype.kind in "SU" else layout
 
     def _block_of_(self, step: int) -> range:
         owner = int(self._bounds.searchsorted(step, "right")) - 1
@@ -159,7 +161,7 @@ class EndToEnd(Column):
             column, own = self._column_of(owner), steps[begin:end] - self._bounds[owner]
             if column._layout_() == (out.shape[1:], out.dtype):
                 fill_steps(column, own, out[begin:end])
-            elif out.dtype.kind in "SU":
+            elif out.dtype.hasobject and column.dtype.kind in "SU" and column.step_shape == out.shape[1:]:
                 out[begin:end] = column[own]
             else:
                 raise DataError(
