@@ -1,3 +1,4 @@
+import gc
 import gzip
 import io
 import pickle
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 
 import episodepipes as ep
+from episodepipes.extending import Part
 from episodepipes.testing import write_tar
 from support import contents, count_bytes, plain
 
@@ -168,3 +170,19 @@ def test_a_size_that_a_header_only_claims_is_damage(tmp_path, kind, size):
     (tmp_path / "0.tar").write_bytes(tarfile.TarInfo("a.txt").tobuf() + header.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
     with pytest.raises(ep.DataError, match="cut short or damaged"):
         list(ep.open_dataset(tmp_path))
+
+
+def test_a_sample_holds_no_object_for_each_frame(tmp_path):
+    members = {
+        f"{name}.{cam}_{t}.png": png(t + add)
+        for name, add in zip("ab", (0, 100), strict=True)
+        for t in range(59, -1, -1)
+        for cam in ("left", "top")
+    }
+    episodes = packed(tmp_path / "0.tar", {"b.txt": b"push", **members})
+    before = sum(type(value) is Part for value in gc.get_objects())
+    second, first = episodes
+    assert sum(type(value) is Part for value in gc.get_objects()) - before < 20
+    assert first["left"][:, 0, 0, 0].tolist() == list(range(60))
+    second = pickle.loads(pickle.dumps(second))
+    assert (second["top"][:, 0, 0, 0].tolist(), second.meta["txt"]) == (list(range(100, 160)), "push")

@@ -1,5 +1,6 @@
 """Tar shards in WebDataset's convention, with each sample as an episode."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from episodepipes.extending import (
     Episode,
     EpisodeTable,
     File,
+    Ints,
     Part,
     SavedTable,
     SlowProgress,
@@ -25,8 +27,8 @@ from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.common.stored import Stored
 from episodepipes.formats.tar.members import Timed, contents, key_of, list_members
 
-TarSample = tuple[str, list[tuple[str, int, int]]]
-"""A name, and each of its members' field, start and size."""
+TarMember = tuple[str, int, int]
+"""A field of a sample, with its start and size."""
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _NUMBER = re.compile(r"([._-]?[-+]?\d+)")
 _OF_TIME = re.compile(r"(.*[\W_])?(step|frame|time|t|f|image|img)?", re.IGNORECASE)
@@ -45,42 +47,48 @@ class Tar(NamedArrays):
 
     def open(self, file: File) -> EpisodeTable:
         asked = self.keys, self.meta, self.optional, self.length_from, self.max_bytes
-        index = file.index(f"tar {asked!r}", partial(self._scan, file))
+        index = file.index(f"tar, frames first {asked!r}", partial(self._scan, file))
         ids = Texts.of(_id(file, name) for name in index["names"])
         return EpisodeTable(ids, index["lengths"], partial(self._open_sample, file, index))
 
     def _scan(self, file: File) -> SavedTable:
+        """A sample has many frames and may be made for each window, so their order is found only here."""
         samples = _samples(list_members(file))
-        with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
-            lengths = [len(self.episode(file, sample)) for sample in progress.over(samples)]
-        members = [member for _, own in samples for member in own]
-        return {
-            "names": Texts.of(name for name, _ in samples),
-            "lengths": np.array(lengths, np.int64),
-            "first members": np.cumsum([0, *(len(own) for _, own in samples)], dtype=np.int64),
+        frames = [self._sort_frames(own, f"{file}, {name}") for name, own in samples.items()]
+        members = [member for own in samples.values() for member in own]
+        index = {
+            "names": Texts.of(samples),
+            "frames": Texts.of(map(json.dumps, frames)),
+            "first members": np.cumsum([0, *map(len, samples.values())], dtype=np.int64),
             "fields": Texts.of(field for field, *_ in members),
             "places": np.array([place for _, *place in members], np.int64),
         }
+        with SlowProgress(f"Opening {file.name}", len(samples), "episode") as progress:
+            lengths = [len(self._open_sample(file, index, number)) for number in progress.over(range(len(samples)))]
+        return index | {"lengths": np.array(lengths, np.int64)}
+
+    def _sort_frames(self, members: list[TarMember], location: str) -> dict[str, int]:
+        """Move a sample's frames to the front, key by key and in the order of time. Gives each key's count."""
+        if len(others := {member[0]: member for member in members}) < len(members):
+            raise DataError(f"{location}: two of its members have one name; give each sample a name of its own.")
+        groups, frames = _group_frames(others), list[TarMember]()
+        for key, numbers in groups.items():
+            frames += map(others.pop, _order_frames(numbers, location) if self._is_wanted(f"{key}.png") else numbers)
+        members[:] = [*frames, *others.values()]
+        return {key: len(numbers) for key, numbers in groups.items()}
 
     def _open_sample(self, file: File, index: SavedTable, number: int) -> Episode:
-        own = slice(*index["first members"][number : number + 2].tolist())
-        members = zip(index["fields"][own], index["places"][own].tolist(), strict=True)
-        return self.episode(file, (index["names"][number], [(field, *place) for field, place in members]))
-
-    def episode(self, file: File, sample: TarSample) -> Episode:
-        name, members = sample
+        name, (first, stop) = index["names"][number], index["first members"][number : number + 2].tolist()
         location, arrays = f"{file}, {name}", dict[str, Stored]()
-        if len(parts := {field: Part.of(file, f"{name}.{field}", *place) for field, *place in members}) < len(members):
-            raise DataError(f"{location}: two of its members have one name; give each sample a name of its own.")
-        for key, numbers in _group_frames(parts).items():
-            in_order = _order_frames(numbers, location) if self._is_wanted(f"{key}.png") else list(numbers)
-            files = [parts.pop(field) for field in in_order]
-            arrays[key] = Timed(
-                Pictures(Contents(len(files), files.__getitem__, (files[0], len(files))), location), location
-            )
-        for field, part in parts.items():
-            if self._is_wanted(field):
-                found = contents(part, field, self.max_bytes)
+        bounds = index["fields"].bounds[first : stop + 1]  # only the sample's own rows, since it may be pickled
+        fields = Texts(index["fields"].data[bounds[0] : bounds[-1]], bounds - bounds[0])
+        part_at, done = partial(_make_part, file, name, fields, index["places"][first:stop]), 0
+        for key, count in json.loads(index["frames"][number]).items():
+            rows = Contents(count, partial(part_at, done), (part_at(done), count))
+            arrays[key], done = Timed(Pictures(rows, location), location), done + count
+        for place in range(done, len(fields)):
+            if self._is_wanted(field := fields[place]):
+                found = contents(part_at(place), field, self.max_bytes)
                 arrays |= {f"{field}/{key}" if key in arrays else key: array for key, array in found.items()}
         arrays = {key: arrays[key] for key in self._choose_keys(location, list(arrays))}
         timed = {key: array.rows for key, array in arrays.items() if array.rows is not None}
@@ -98,13 +106,18 @@ def _id(file: File, name: str) -> str:
     return f"{file.id or file.name}/{name}"
 
 
-def _samples(members: Iterable[tuple[str, int, int]]) -> list[TarSample]:
+def _make_part(file: File, name: str, fields: Texts, places: Ints, first: int, step: int = 0) -> Part:
+    """The member of a sample that lies `step` places after its member `first`."""
+    return Part.of(file, f"{name}.{fields[first + step]}", *places[first + step].tolist())
+
+
+def _samples(members: Iterable[tuple[str, int, int]]) -> dict[str, list[TarMember]]:
     """Group the members whose names agree up to the first dot of their last part, wherever in the tar they lie."""
-    samples: dict[str, list[tuple[str, int, int]]] = {}
+    samples: dict[str, list[TarMember]] = {}
     for name, start, size in members:
         if (found := _NAME.fullmatch(name.removeprefix("./"))) and not re.match("__[^/]*__(/|$)", name):
             samples.setdefault(found[1], []).append((found[2], start, size))
-    return list(samples.items())
+    return samples
 
 
 def _group_frames(fields: Iterable[str]) -> dict[str, dict[str, str]]:
