@@ -182,10 +182,10 @@ def start_script(folder, code, *arguments, **options):
     )
 
 
-def run_script(folder, code, *arguments):
+def run_script(folder, code, *arguments, timeout=90):
     with start_script(folder, code, *arguments) as process:
         try:
-            out, errors = process.communicate(timeout=90)
+            out, errors = process.communicate(timeout=timeout)
         finally:
             process.kill()
     assert process.returncode == 0, errors

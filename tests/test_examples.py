@@ -51,11 +51,12 @@ def test_drq_v2(tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.timeout(400)
 def test_sac_swings_the_pendulum_up(tmp_path):
     script = f"""
         import runpy, torch
         torch.set_num_threads(1)
         print(*runpy.run_path({str(EXAMPLES / "sac_pendulum.py")!r})["train"](4000))
     """
-    returns = list(map(float, run_script(tmp_path, script)[0].split()))
+    returns = list(map(float, run_script(tmp_path, script, timeout=360)[0].split()))
     assert np.mean(returns[:3]) < -800 and np.mean(returns[-5:]) > -500

@@ -2,6 +2,7 @@ import itertools
 import random
 import shutil
 
+import numpy as np
 import pytest
 
 import episodepipes as ep
@@ -206,7 +207,8 @@ def test_batch_size_counts_once_batches_are_counted():
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"version": 3}, "upgrade"), ({"epoch": -1}, "epoch is -1"), ({"position": "3"}, "position is '3'"),
-     ({"fingerprint": None}, "no fingerprint"), ({"position": 14}, "ends at 13")],
+     ({"fingerprint": None}, "no fingerprint"), ({"position": 14}, "ends at 13"),
+     ({"fingerprint": [{"stage": "source", "listed": np.zeros(3)}]}, "no fingerprint")],
 )  # fmt: skip
 def test_a_damaged_state_is_refused_and_changes_nothing(change, message):
     pipe = windows()

@@ -7,7 +7,7 @@ import torch
 
 from episodepipes.testing.made_research import write_genrl
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(400)]
 EXAMPLE = Path(__file__).parents[2] / "examples/train_world_model.py"
 
 

@@ -85,4 +85,11 @@ def _advise(saved: list[Mark], now: list[Mark], link: Link) -> list[str]:
 def _is_mark(mark: object) -> bool:
     if not isinstance(mark, Mapping) or not isinstance(mark.get("stage"), str):
         return False
-    return isinstance(mark.get("arguments", {}), Mapping) and isinstance(mark.get("pipe", ()), list | tuple)
+    shaped = isinstance(mark.get("arguments", {}), Mapping) and isinstance(mark.get("pipe", ()), list | tuple)
+    return shaped and _is_json(mark)
+
+
+def _is_json(value: object) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return all(map(_is_json, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str | int | float | None)
