@@ -50,9 +50,10 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
             raise TypeError("augment takes a transform, and then a list of keys.")
         from episodepipes.tensors.augmenting import Augmenter  # which imports torch
 
-        self._augmenter = Augmenter(self.transform, self.time_first, self.channels)
+        self._augmenter = partial(Augmenter, in_range=set())
 
     def apply(self, item: dict[str, Any], context: Context) -> dict[str, Any]:
-        augment = partial(self._augmenter.augment, Site.of(context).draw_row_seeds)
+        augmenter = self._augmenter(self.transform, self.time_first, self.channels)
+        augment = partial(augmenter.augment, Site.of(context).draw_row_seeds)
         with without_autocast():
             return change_entries(item, {key: partial(augment, key) for key in self.keys}, "augment")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,14 +24,15 @@ _OF_COLOURS = {"color_jitter", "ColorJitter", "RandomPhotometricDistort", "RandA
 _OVERSHOOT = 0.25  # beyond black and white, which a bicubic resize of floats can give
 
 
+@dataclass
 class Augmenter:
-    """The arguments of `augment`. It refuses what the transform would spoil."""
+    """The arguments of `augment`, for one batch. It refuses what the transform would spoil."""
 
-    def __init__(
-        self, transform: Callable[[torch.Tensor], torch.Tensor], time_first: bool, channels: str | None
-    ) -> None:
-        self.transform, self.time_first, self.channels = transform, time_first, channels
-        self._in_range: set[str] = set()
+    transform: Callable[[torch.Tensor], torch.Tensor]
+    time_first: bool
+    channels: str | None
+    in_range: set[str]
+    """The keys whose floats were found to lie from 0 to 1, in this batch or an earlier one."""
 
     def augment(self, draw_seeds: Callable[[int], Bits], key: str, pictures: Any) -> torch.Tensor:
         if not is_tensor(pictures) or pictures.ndim < 4 + self.time_first:
@@ -41,7 +43,7 @@ class Augmenter:
                 f'"{key}" is depth, which a change of colours would spoil. Leave it out of this augment, or, if it is '
                 f'a picture, add ep.declare("{key}", kind="picture").'
             )
-        if pictures.is_floating_point() and key not in self._in_range and _changes_colours(self.transform):
+        if pictures.is_floating_point() and key not in self.in_range and _changes_colours(self.transform):
             self._check_range(key, origin.pixels or (float(pictures.min()), float(pictures.max())))
         channels = self.channels or origin.channels or infer_channels(pictures.shape, origin.step_axes)
         if channels is None:
@@ -61,7 +63,7 @@ class Augmenter:
                 "and 1. Augment bytes or floats from 0 to 1, and put normalize after it."
             )
         if max(ends) > 0:
-            self._in_range.add(key)
+            self.in_range.add(key)
 
 
 def _changes_colours(transform: object) -> bool:
