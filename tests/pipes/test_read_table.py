@@ -281,7 +281,9 @@ def test_rows_that_a_parquet_footer_only_claims_are_damage(tmp_path):
     pq.write_table(pa.table({"x": np.zeros(2**20 + 5, bool)}), path := tmp_path / "a.parquet", row_group_size=2**21)
     assert len(opened(path, ep.read_table())) == 2**20 + 5
     true, claimed = b"\x16\x8a\x80\x80\x01", b"\x16\x8a\x80\x80\x7f"  # the count, as Thrift writes it
-    path.write_bytes(path.read_bytes().replace(true, claimed, 1))
+    data = path.read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    path.write_bytes(data[:footer] + data[footer:].replace(true, claimed, 1))
     with pytest.raises(ep.DataError, match="footer claims 133,169,157 rows"):
         opened(path, ep.read_table())
 

@@ -91,7 +91,10 @@ def unrewarded(env):
         ("FrozenLake-v1", {}),
         ("FrozenLake-v1", {"wrappers": [gymnasium.wrappers.FlattenObservation]}),
         ("Blackjack-v1", {"wrappers": [lambda env: gymnasium.wrappers.TransformObservation(env, np.array, CARDS)]}),
-        ("CliffWalking-v1", {"max_episode_steps": 12}),
+        (
+            "CliffWalking-v1" if "CliffWalking-v1" in gymnasium.registry else "CliffWalking-v0",
+            {"max_episode_steps": 12},
+        ),
         ("Pendulum-v1", {"max_episode_steps": 20, "wrappers": [unrewarded]}),
     ],
 )

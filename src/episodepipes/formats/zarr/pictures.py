@@ -43,7 +43,7 @@ def decode_chunk(codec: str, options: Mapping[str, Any], data: Any, shape: tuple
         if isinstance(arguments.get(name), str):
             arguments[name] = base64.b64decode(arguments[name])
     sides = tuple(size for size in shape if size != 1)
-    if codec == "imagecodecs_webp" and arguments.get("hasalpha") is None and sides[2:] == (4,):
+    if codec == "imagecodecs_webp" and sides[2:] == (4,):
         arguments["hasalpha"] = True  # WebP leaves out an alpha that is opaque all over
     if codec == "imagecodecs_jpeg2k":
         _check_jpeg2k(bytes(data), most)
