@@ -1,13 +1,14 @@
 """What each file of a buffer's folder holds, so that reopening the folder opens only the files that it restores."""
 
 import os
-import zipfile
 from contextlib import suppress
 
 import numpy as np
 
+from episodepipes.base.texts import Texts
 from episodepipes.replay.saved import SavedPart, describe_part, open_npz
 from episodepipes.storage.atomic import replacing
+from episodepipes.storage.saved_table import map_table, pack_table
 
 _NAME, _VERSION = ".buffer.index", 1
 Stamp = tuple[int, int]
@@ -40,15 +41,15 @@ class Catalogue:
         return status.st_size, status.st_ctime_ns
 
     def _load(self) -> dict[str, tuple[Stamp, SavedPart]]:
-        damage = OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile
-        with suppress(*damage), open(os.path.join(self._folder, _NAME), "rb") as stream, np.load(stream) as saved:
-            if saved["version"] == _VERSION:
-                rows = zip(saved["names"].tolist(), saved["rows"].tolist(), strict=True)
+        with suppress(OSError), open(os.path.join(self._folder, _NAME), "rb") as stream:
+            if (saved := map_table(stream)) is not None and saved["version"].item() == _VERSION:
+                rows = zip(saved["names"], saved["rows"].tolist(), strict=True)
                 return {name: ((size, changed), SavedPart(*part)) for name, (size, changed, *part) in rows}
         return {}
 
     def save(self) -> None:
-        rows = [(*stamp, *part) for stamp, part in self._entries.values()]
-        if rows:
+        rows = np.array([(*stamp, *part) for stamp, part in self._entries.values()], np.int64)
+        if len(rows):
+            table = {"version": np.array([_VERSION], np.int64), "names": Texts.of(self._entries), "rows": rows}
             with suppress(OSError), replacing(os.path.join(self._folder, _NAME)) as stream:
-                np.savez(stream, version=_VERSION, names=list(self._entries), rows=np.array(rows, np.int64))
+                stream.writelines(pack_table(table))
