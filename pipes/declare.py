@@ -15,6 +15,7 @@ from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.column import held
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.origins import change_entries, note_origin, origin_of
+from episodepipes.core.pose import Pose
 from episodepipes.core.renaming import find_keys, rename_keys
 from episodepipes.core.schema import Kind, Meaning, Role, Schema
 
@@ -42,6 +43,7 @@ class declare(EpisodeMap):
     names: Sequence[str] | None = None
     unit: str | None = None
     rotations: Sequence[int] | None = None
+    poses: Sequence[Pose] | None = None
     channels: Literal["first", "last"] | None = None
     pixels: tuple[float, float] | None = None
     texts: Mapping[int, str] | Sequence[str] | None = None
@@ -55,7 +57,8 @@ class declare(EpisodeMap):
         self._keys = as_names(self.key)
         plain = ("kind", "role", "names", "unit", "rotations", "channels", "pixels", "following")
         texts = dict(enumerate(self.texts)) if isinstance(self.texts, Sequence) else self.texts
-        self._meaning = Meaning(texts=texts, **{name: getattr(self, name) for name in plain})
+        poses = () if self.poses is None and self.rotations is not None and not self.rotations else self.poses
+        self._meaning = Meaning(texts=texts, poses=poses, **{name: getattr(self, name) for name in plain})
         if self.fps is not None and not 0 < self.fps < inf:
             raise ValueError(f"fps must be above 0, not {self.fps}.")
         self._meta = {} if self.fps is None else {"fps": held(float(self.fps))}
@@ -82,7 +85,7 @@ class declare(EpisodeMap):
     def _check(self, episode: Episode, key: str) -> None:
         if self.following and self.following not in episode:
             raise missing_key(episode, self.following)
-        if self.names is None and not self.rotations:
+        if self.names is None and not self.rotations and not self.poses:
             return
         shape = (episode[key] if key in episode else episode.meta_columns[key]).step_shape
         size, padded = shape[-1] if shape else 1, episode.schema[key].mask is not None
@@ -90,6 +93,8 @@ class declare(EpisodeMap):
             raise DataError(f'{episode.location}: "{key}" has {size} elements, and is given {len(self.names)} names.')
         if not all(0 <= place < size for place in self.rotations or ()):
             raise DataError(f'{episode.location}: the rotations of "{key}" must be places from 0 to {size - 1}.')
+        if beyond := [pose for pose in self._meaning.poses or () if max(pose.places) >= size]:
+            raise DataError(f'{episode.location}: "{key}" has {size} elements, which is too few for {beyond[0]}.')
 
     def apply(self, item: Any, context: Context) -> Any:
         if not isinstance(item, Mapping):

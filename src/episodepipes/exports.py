@@ -23,6 +23,7 @@ from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
+from episodepipes.core.pose import Pose
 from episodepipes.drawing.sheet import draw
 from episodepipes.pipes.augment import augment
 from episodepipes.pipes.batch import batch
@@ -105,6 +106,7 @@ __all__ = [
     "NotReadyError",
     "Pipe",
     "PipeError",
+    "Pose",
     "Reorder",
     "ReplayBuffer",
     "Report",

@@ -28,6 +28,7 @@ from episodepipes.core.episode import Episode, common_length, flattened, keys_un
 from episodepipes.core.inference import USUAL_NAMES
 from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.mappings import LazyColumns
+from episodepipes.core.pose import Pose
 from episodepipes.core.rows import Rows, Slice, base_of
 from episodepipes.core.schema import About, Meaning, Schema
 from episodepipes.core.table import EpisodeTable
@@ -77,6 +78,7 @@ __all__ = [
     "PerProcess",
     "PipeError",
     "Places",
+    "Pose",
     "Rows",
     "SavedTable",
     "Schema",

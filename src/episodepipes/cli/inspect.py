@@ -1,11 +1,13 @@
 """`episodepipes inspect`."""
 
 import statistics
+from typing import Any
 
 from episodepipes.base.errors import redacted
 from episodepipes.cli.dataset import GivenDataset
 from episodepipes.cli.result import Result, size_text, table
 from episodepipes.cli.survey import SAMPLED, KeySurvey, Survey
+from episodepipes.core.schema import Meaning
 
 _SHOWN = ("kind", "role", "names", "unit", "rotations", "channels", "following")
 
@@ -20,7 +22,7 @@ def inspect(dataset: GivenDataset) -> Result:
             "per_step": key.per_step,
             "episodes": key.episodes,
             "layouts": [{"shape": list(shape), "dtype": str(dtype)} for shape, dtype in key.layouts],
-            "meaning": key.meaning and {name: getattr(key.meaning, name) for name in _SHOWN},
+            "meaning": key.meaning and _show_meaning(key.meaning),
             "bytes": key.size,
             "problem": key.problem,
         }
@@ -43,6 +45,11 @@ def inspect(dataset: GivenDataset) -> Result:
         *chain.split("\n"),
     ]
     return Result(data | {"chain": chain}, lines)
+
+
+def _show_meaning(meaning: Meaning) -> dict[str, Any]:
+    poses = list(map(vars, meaning.poses)) if meaning.poses else None
+    return {name: getattr(meaning, name) for name in _SHOWN} | {"poses": poses}
 
 
 def _describe_key(name: str, key: KeySurvey, count: int) -> tuple[str, ...]:

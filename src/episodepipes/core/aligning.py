@@ -12,6 +12,7 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import next_keys
+from episodepipes.core.pose import reorder_pose
 from episodepipes.core.renaming import add_columns
 from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema, find_conflict, find_doubtful_order
 
@@ -34,12 +35,12 @@ class Aligner:
 
 
 def _may_conflict(meaning: Meaning) -> bool:
-    return bool(meaning.names or meaning.former_names or meaning.unit)
+    return bool(meaning.names or meaning.former_names or meaning.unit or meaning.poses)
 
 
 def _align_key(episode: Episode, key: str, models: Sequence[Meaning]) -> Episode:
     own = episode.schema[key]
-    unnamed = replace(own, names=None, former_names=None)
+    unnamed = replace(own, names=None, former_names=None, poses=None)
     conflicts = [find_conflict(key, unnamed, model) for model in models if model.unit][:1]
     for model in models:
         conflicts += [_find_misplaced(key, own, model), find_doubtful_order(key, own, model)]
@@ -78,8 +79,10 @@ def _reorder(order: tuple[int, ...], values: Array) -> Array:
 
 
 def _reorder_meaning(meaning: Meaning, order: tuple[int, ...]) -> Meaning:
-    if meaning.rotations:
-        meaning = replace(meaning, rotations=sorted(map(order.index, meaning.rotations)))
+    """A pose whose parts come apart is left as a rotation of no known form."""
+    if places := meaning.rotation_places:
+        poses = [moved for pose in meaning.poses or () if (moved := reorder_pose(pose, order))]
+        meaning = replace(meaning, rotations=sorted(map(order.index, places)), poses=poses or None)
     if (scale := meaning.scale) is not None and np.ndim(scale.centre):
         centre, spread = _reorder(order, scale.centre), _reorder(order, scale.spread)
         meaning = replace(meaning, scale=replace(scale, centre=centre, spread=spread, token=f"{scale.token}{order}"))
@@ -126,7 +129,8 @@ class Pooled:
         for key, size in self.sizes.items():
             meaning = replace(self.schema[key], details=None)
             scale = {"scale": meaning.scale.as_plain()} if meaning.scale else {}
-            plain[key] = {"meaning": meaning.known() | scale, "size": size}
+            poses = {"poses": [dict(vars(pose)) for pose in meaning.poses]} if meaning.poses else {}
+            plain[key] = {"meaning": meaning.known() | scale | poses, "size": size}
         return plain
 
     def add(self, episode: Episode) -> "Pooled":
@@ -149,9 +153,10 @@ def _pool_meanings(one: Meaning, other: Meaning, padded_alike: bool) -> Meaning:
     first, second = one.known(), other.known()
     differing = {name for name in ("names", "texts", "pixels") if first.get(name) and second.get(name)}
     differing = {name for name in differing if first[name] != second[name]}
-    if one.scale != other.scale:
-        differing.add("scale")
+    differing |= {name for name in ("scale", "poses") if first.get(name) != second.get(name)}
     pooled = {name: value for name, value in (second | first).items() if name not in differing}
+    if "poses" in differing:
+        pooled["rotations"] = sorted({*one.rotation_places, *other.rotation_places})
     if differing & {"names", "scale"} or not padded_alike:
         pooled["mixed"] = True
     return Meaning(**pooled)

@@ -79,8 +79,9 @@ def infer(key: str, declared: Meaning, layout: Layout | None = None) -> Meaning:
     elif meaning.channels is None:
         meaning = replace(meaning, channels="last" if channel_axis(shape) == -1 else "first")
     if meaning.kind == "vector" and meaning.rotations is None and shape and layout.dtype.kind == "f":
-        meaning = replace(meaning, rotations=_infer_rotations(words, meaning.names or (), shape) or None)
-    return meaning
+        hints = set() if meaning.poses else words  # which would guess at the places that a pose gives
+        meaning = replace(meaning, rotations=_infer_rotations(hints, meaning.names or (), shape) or None)
+    return replace(meaning, rotations=meaning.rotation_places) if meaning.poses else meaning
 
 
 def keys_with_role(schema: Schema, keys: Collection[str], *roles: Role) -> list[str]:

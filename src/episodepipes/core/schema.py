@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from episodepipes.base.errors import one_of
 from episodepipes.base.names import digest
 from episodepipes.core.arrays import Array
+from episodepipes.core.pose import Pose, as_poses
 from episodepipes.storage.file import File
 
 Kind = Literal["picture", "depth", "vector", "flag", "text", "index"]
@@ -68,6 +69,7 @@ class Meaning:
       empty if that key was dropped, or no longer matches.
     - `names` are those of a vector's elements, and `rotations` the places among them that make up rotations.
       `former_names` are those from before a user's function replaced the key, and may or may not still hold.
+    - `poses` says which of those rotations have a known form, and which positions go with them.
     - `channels` says whether a picture has them "first" or "last", and `pixels` which floats are black and white.
     - `scale` is what `normalize` did. `mixed` says that no one scale, padding or set of names holds for all steps.
     - `stored_as` is the key's name in the dataset's own tables, if it was renamed, and empty if it was computed.
@@ -82,6 +84,7 @@ class Meaning:
     former_names: Sequence[str] | None = None
     unit: str | None = None
     rotations: Sequence[int] | None = None
+    poses: Sequence[Pose] | None = None
     channels: Literal["first", "last"] | None = None
     pixels: tuple[float, float] | None = None
     texts: Mapping[int, str] | None = field(default=None, hash=False)
@@ -96,6 +99,8 @@ class Meaning:
         one_of((None, "first", "last"), channels=self.channels)
         if isinstance(self.scale, dict):
             object.__setattr__(self, "scale", Scale.of(**self.scale))
+        if self.poses is not None:
+            object.__setattr__(self, "poses", as_poses(self.poses))
         for name in ("names", "former_names", "rotations", "pixels"):
             if isinstance(value := getattr(self, name), str):
                 raise TypeError(f"{name} is a list, not {value!r}.")
@@ -106,6 +111,12 @@ class Meaning:
     def is_image(self) -> bool:
         """Whether a step has a height and a width: a picture or a map of depth."""
         return self.kind in ("picture", "depth")
+
+    @property
+    def rotation_places(self) -> tuple[int, ...]:
+        """The places of all rotations, in a pose or not."""
+        posed = (place for pose in self.poses or () for place in pose.rotation_places)
+        return tuple(sorted({*(self.rotations or ()), *posed}))
 
     def known(self) -> dict[str, Any]:
         """The attributes that are not None."""
@@ -119,6 +130,7 @@ class Meaning:
             self.unit and f"in {self.unit}",
             self.names and str(list(self.names)),
             self.rotations and f"rotation at {list(self.rotations)}",
+            self.poses and f"as {' and '.join(pose.form for pose in self.poses)}",
             self.channels == "first" and "channels first",
             self.following and f'next in "{self.following}"',
             self.mask is not None and "padded",
@@ -145,6 +157,13 @@ def find_conflict(key: str, meaning: Meaning, other: Meaning) -> str | None:
             f'the elements of "{key}" are {list(meaning.names)}, and not {list(other.names)}. Put them in one order, '
             f'as merge() does; or, if the names are wrong, add ep.declare("{key}", names={list(other.names)}).'
         )
+    forms = {pose.rotation: pose.form for pose in other.poses or ()}
+    for pose in meaning.poses or ():
+        if (form := forms.get(pose.rotation, pose.form)) != pose.form:
+            return (
+                f'the rotation in "{key}" is {pose.form}, and not {form}. Read both in one form, as with '
+                f'ep.Field("{key}", rotation="{form}").'
+            )
     return find_doubtful_order(key, meaning, other) or find_doubtful_order(key, other, meaning)
 
 
@@ -217,7 +236,8 @@ NO_SCHEMA = Schema()
 def _forget(old: Meaning) -> Meaning:
     following, mixed = None if old.following is None else "", True if old.scale else old.mixed
     former_names = old.names or old.former_names
-    return Meaning(role=old.role, following=following, former_names=former_names, mixed=mixed, stored_as="")
+    kept = Meaning(role=old.role, following=following, former_names=former_names, mixed=mixed, stored_as="")
+    return replace(kept, rotations=old.rotation_places) if old.poses else kept  # refused until it is declared anew
 
 
 @lru_cache(_SHARED)

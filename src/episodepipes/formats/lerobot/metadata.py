@@ -146,7 +146,7 @@ class Metadata:
 
 def _parse_meaning(note: Mapping[str, Any]) -> Meaning:
     texts = {int(index): text for index, text in note["texts"].items()} if "texts" in note else None
-    plain = ("kind", "role", "following", "mask", "unit", "rotations", "scale", "mixed")
+    plain = ("kind", "role", "following", "mask", "unit", "rotations", "poses", "scale", "mixed")
     return Meaning(texts=texts, **{name: note.get(name) for name in plain})
 
 

@@ -1,10 +1,12 @@
 """GR00T's `modality.json`, which names parts of vectors, cameras, and the columns that index the tasks."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from episodepipes.extending import DataError, File
+from episodepipes.extending import DataError, File, Meaning, Pose
 from episodepipes.formats.common.whole import content
 
 MODALITY = "modality.json"
@@ -17,6 +19,9 @@ _USUAL_KEYS = {
     "annotation": "annotation.{}",
 }
 SECTIONS = tuple(_USUAL_KEYS)
+# As GR00T reads them. Euler angles are left out: "rpy" does not say whether the axes are fixed or moving.
+_FORMS = {"quaternion": "quat_wxyz", "axis_angle": "rotvec", "rotation_6d": "6d_rows", "matrix": "matrix"}
+_PART = re.compile(r"pos(ition)?|trans(lation)?|xyz|rot(ation|vec)?|quat(ernion)?|ori(entation)?|axis|angle|matrix|6d")
 
 
 def load_modality(file: File | None) -> dict[str, Any] | None:
@@ -51,6 +56,32 @@ def find_rotations(key: str, modality: Mapping[str, Any]) -> list[int] | None:
             if entry.get("rotation_type") and isinstance(start, int) and isinstance(end, int) and 0 < end - start <= 9:
                 places.update(range(start, end))
     return sorted(places) or None
+
+
+def find_poses(key: str, modality: Mapping[str, Any], names: Sequence[str] | None) -> Sequence[Pose] | None:
+    """A rotation's position is the group of three that is named like it, as "eef_position" is like "eef_rotation"."""
+    groups = [
+        ([word for word in re.split(r"[\W_]+", group.casefold()) if not _PART.fullmatch(word)], start, end, entry)
+        for section in SLICED
+        for group, entry in _entries_of(key, section, modality)
+        if isinstance(start := entry.get("start"), int) and isinstance(end := entry.get("end"), int)
+        if entry.get("absolute", True)
+    ]
+    triples = [
+        (stem, start) for stem, start, end, entry in groups if end == start + 3 and not entry.get("rotation_type")
+    ]
+    with suppress(ValueError):  # groups that overlap
+        poses = set()
+        for stem, start, end, entry in groups:
+            if form := _FORMS.get(str(entry.get("rotation_type"))):
+                if form == "quat_wxyz" and names and "".join(name[-1:] for name in names[start:end]).lower() == "xyzw":
+                    form = "quat_xyzw"
+                positions = {place for other, place in triples if other == stem}
+                pose = Pose(position=positions.pop() if len(positions) == 1 else None, rotation=start, form=form)
+                if pose.rotation_places.stop == end:
+                    poses.add(pose)
+        return Meaning(poses=list(poses)).poses or None
+    return None
 
 
 def _entries_of(key: str, section: str, modality: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:

@@ -11,7 +11,7 @@ from episodepipes.extending import File, Meaning, Schema
 from episodepipes.formats.common.errors import naming, understanding
 from episodepipes.formats.common.whole import content
 from episodepipes.formats.lerobot.metadata import STATISTICS, Metadata
-from episodepipes.formats.lerobot.modality import MODALITY, find_rotations, is_annotation, load_modality
+from episodepipes.formats.lerobot.modality import MODALITY, find_poses, find_rotations, is_annotation, load_modality
 
 
 def build_schema(dataset: Metadata, keys: Collection[str], listed_tasks: Iterable[str]) -> Schema:
@@ -25,6 +25,7 @@ def build_schema(dataset: Metadata, keys: Collection[str], listed_tasks: Iterabl
             meanings[key], tasks = Meaning(kind="text"), dataset.tasks
             continue
         meaning = replace(dataset.meanings[key], rotations=find_rotations(key, modality or {}))
+        meaning = replace(meaning, poses=find_poses(key, modality or {}, meaning.names))
         meaning = replace(meaning, **dataset.noted.get(key, Meaning()).known())
         may_index = feature.is_whole_number and meaning.kind is None
         indexes_tasks = key == "task_index" or is_annotation(key, modality or {})

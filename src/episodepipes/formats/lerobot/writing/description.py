@@ -9,7 +9,7 @@ from typing import Any
 from episodepipes.extending import Tally
 from episodepipes.formats.lerobot.features import COUNTED
 from episodepipes.formats.lerobot.metadata import INFO, NOTES, STATISTICS, SUBTASKS, TASKS
-from episodepipes.formats.lerobot.modality import MODALITY, find_rotations, is_annotation
+from episodepipes.formats.lerobot.modality import MODALITY, find_poses, find_rotations, is_annotation
 from episodepipes.formats.lerobot.writing.files import (
     DATA,
     EPISODES,
@@ -93,6 +93,10 @@ def _note_meanings(plan: DatasetPlan, tables: Mapping[str, Mapping[int, str]]) -
         note |= {"following": names.get(declared.following or ""), "mask": names.get(declared.mask or "")}
         if said.rotations is not None and list(said.rotations) != find_rotations(name, plan.modality):
             note["rotations"] = said.rotations
+        if (poses := feature.meaning.poses) is not None and poses != find_poses(
+            name, plan.modality, feature.meaning.names
+        ):
+            note["poses"] = list(map(vars, poses))
         if feature.meaning.kind == "vector" and is_annotation(name, plan.modality):
             note["kind"] = "vector"  # or its numbers would be taken for tasks
         if feature.describe().get("info", {}).get("depth_unit") is None:

@@ -158,7 +158,7 @@ def _agree_on_meaning(key: str, meanings: Mapping[Meaning, str], names: Sequence
     agreed: dict[str, Any] = {}
     for meaning in meanings:
         agreed = meaning.known() | agreed
-    compared = ["kind", "unit", "channels"]
+    compared = ["kind", "unit", "channels", "poses"]
     if not names:
         compared.append("names")
     for attribute in compared:
