@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 
 from episodepipes.base.errors import at_least, lists_of_names
+from episodepipes.base.names import as_names
 from episodepipes.chain.opening import Divider
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
-from episodepipes.reshaping.cutting import CutRule
+from episodepipes.reshaping.cutting import CutRule, keep_fresh
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class cut(Divider):
       then stands for a new episode.
     - `indices` are the steps at which episodes start, `lasts` those with which they end, and `lengths` their lengths:
       numbers, or the key that has them.
+    - `fresh` names keys with clocks of their own, or is True for all. It keeps the stretches where none is stale.
 
     `within` names a column, such as the environment's number, whose values tell apart logs with mixed rows. It may
     also be the number of logs whose rows take turns. Each log is cut on its own by `ends`, `starts`, `by` or `indices`;
@@ -45,6 +47,7 @@ class cut(Divider):
     indices: str | Sequence[int] | None = None
     lengths: str | Sequence[int] | None = None
     lasts: str | Sequence[int] | None = None
+    fresh: bool | str | Sequence[str] = False
     within: str | int | None = None
     merge_runs: bool = False
     reused: bool = False
@@ -54,19 +57,21 @@ class cut(Divider):
     def __post_init__(self) -> None:
         super().__post_init__()
         lists_of_names(final=self.final, each=self.each)
-        rules = sum(
+        rules = bool(self.fresh) + sum(
             rule is not None for rule in (self.ends, self.starts, self.by, self.indices, self.lasts, self.lengths)
         )
         if rules > 1 or (not rules and self.within is None):
-            raise TypeError("cut needs just one of ends=, starts=, by=, indices=, lasts= and lengths=.")
+            raise TypeError("cut needs just one of ends=, starts=, by=, indices=, lasts=, lengths= and fresh=.")
         if self.merge_runs and self.ends is None:
             raise TypeError("merge_runs has a meaning only with ends=.")
         if self.reused and self.by is None:
             raise TypeError("reused has a meaning only with by=.")
-        if self.within is not None and (self.lasts is not None or self.lengths is not None):
+        if self.within is not None and (self.lasts is not None or self.lengths is not None or self.fresh):
             raise TypeError("within goes with ends=, starts=, by= or indices=, or stands alone.")
         if isinstance(self.within, int):
             at_least(1, within=self.within)
 
     def _table(self, episode: Episode) -> EpisodeTable:
+        if self.fresh:
+            return keep_fresh(episode, list(episode) if self.fresh is True else as_names(self.fresh))
         return CutRule(**{field.name: getattr(self, field.name) for field in fields(CutRule)}).divide(episode)

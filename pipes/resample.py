@@ -9,21 +9,16 @@ import numpy as np
 from episodepipes.base.errors import lists_of_names
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.arrays import SAME_TIME, Array, Ints
+from episodepipes.core.blending import check_straight
 from episodepipes.core.column import Column, held
 from episodepipes.core.companions import with_final_row
 from episodepipes.core.episode import Episode, keys_under, missing_key, rate_of
 from episodepipes.core.inference import next_keys
 from episodepipes.core.mappings import LazyColumns
-from episodepipes.core.retiming import (
-    Pace,
-    check_straight,
-    choose_merges,
-    interpolate_column,
-    merge_column,
-    pick_nearest,
-)
+from episodepipes.core.retiming import choose_merges, merge_column, time_steps
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
+from episodepipes.core.timing import align
 
 
 @dataclass(eq=False)
@@ -79,8 +74,8 @@ class resample(EpisodeMap):
 
         def retime(key: str, old: Column) -> Column:
             if key in smooth:
-                check_straight(episode, key)
-            return (interpolate_column if key in smooth else pick_nearest)(old, Pace(steps, length, stride))
+                return align(old, time_steps(steps, len(old), length, stride, "linear"), check_straight(episode, key))
+            return align(old, time_steps(steps, len(old), length, stride, "nearest"))
 
         return replace(episode, length=length, columns=LazyColumns(episode.keys(), column), meta_columns=meta)
 

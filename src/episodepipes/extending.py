@@ -20,6 +20,7 @@ from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
 from episodepipes.base.texts import Texts
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
+from episodepipes.core.clocks import match_times
 from episodepipes.core.column import ArrayColumn, Column, block_length, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
@@ -31,6 +32,7 @@ from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.pose import Pose
 from episodepipes.core.rows import Rows, Slice, base_of
 from episodepipes.core.schema import About, Meaning, Schema
+from episodepipes.core.streams import Timed, timed_episode
 from episodepipes.core.table import EpisodeTable
 from episodepipes.reading.format import Format
 from episodepipes.reading.reader import StepReader
@@ -89,6 +91,7 @@ __all__ = [
     "StorageError",
     "Tally",
     "Texts",
+    "Timed",
     "WholeArray",
     "as_step",
     "as_steps",
@@ -109,11 +112,13 @@ __all__ = [
     "lists_of_names",
     "local_copy",
     "lock",
+    "match_times",
     "natural",
     "one_of",
     "quoted",
     "rate_of",
     "replacing",
     "select_files",
+    "timed_episode",
     "write_errors",
 ]

@@ -47,6 +47,9 @@ class Column(ABC):
     _stable_ = False
     """Whether its steps never change and may be read unasked, so that they can be kept."""
 
+    _timed_ = False
+    """Whether it is made from rows on a clock of their own. Only then need `_fresh_` and `_between_` be asked."""
+
     def __init__(self, length: int, step_shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.__length, self._key_ = length, unique_token()
         self.__layout = Layout(tuple(step_shape), np.dtype(dtype))
@@ -72,6 +75,19 @@ class Column(ABC):
         """What to download before these steps, which are at least one, are read. It is only a hint."""
         return [], True
 
+    def _fresh_(self, steps: Ints) -> Array:
+        """Mark those of these steps that are not stale. What `read` gives for the others means nothing."""
+        return np.ones(len(steps), bool)
+
+    def _between_(self, steps: Ints, later: Ints) -> "Column | None":
+        """A column of the values at so many nanoseconds after each of these steps, if it has any between steps."""
+        return None
+
+    def _blank_stale_(self, steps: Ints, values: Array) -> Array:
+        if self._timed_ and len(steps):
+            values[~self._fresh_(steps)] = np.nan if values.dtype.kind == "f" else blank(values.dtype)
+        return values
+
     def _walk_(self, start: int, stop: int) -> Iterator[Any]:
         """These steps one by one, in whichever way costs least."""
         return map(self.__getitem__, range(start, stop))
@@ -96,15 +112,18 @@ class Column(ABC):
         if time is Ellipsis:
             return self[:][index]
         if isinstance(time, slice):
-            return read_steps(self, np.arange(*time.indices(len(self))))[:, *rest]
+            steps = np.arange(*time.indices(len(self)))
+            return self._blank_stale_(steps, read_steps(self, steps))[:, *rest]
         if np.ndim(time) == 0:
-            step = read_steps(self, np.array([range(len(self))[operator.index(time)]]))[0]
+            steps = np.array([range(len(self))[operator.index(time)]])
+            step = self._blank_stale_(steps, read_steps(self, steps))[0]
             return step[*rest] if rest else step
         steps = steps_of(np.asarray(time), len(self))
         shape, dtype = self._layout_()
         values = np.empty((steps.size, *shape), dtype)
         if steps.size:
             read_once_each(partial(fill_steps, self), steps.ravel(), values)
+        self._blank_stale_(steps.ravel(), values)
         return values if steps.ndim == 1 and not rest else values[np.arange(steps.size).reshape(steps.shape), *rest]
 
     def __iter__(self) -> Iterator[Any]:
@@ -119,6 +138,11 @@ class Column(ABC):
 
 class AnyOrder(Column):
     """One of the library's columns whose `read` also takes steps in any order, and with repeats."""
+
+
+def blank(dtype: np.dtype[np.generic]) -> object:
+    """What padding holds."""
+    return "" if dtype.kind in "OSUT" else np.zeros((), dtype)
 
 
 def read_steps(column: Column, steps: Ints) -> Array:

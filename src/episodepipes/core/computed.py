@@ -13,7 +13,7 @@ from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.blocks.batch import current_cache
 from episodepipes.core.blocks.cuts import Blocks, slab_length
 from episodepipes.core.blocks.fetch import fetch
-from episodepipes.core.column import AnyOrder, Column, Needs, read_once_each, read_steps, unique_token
+from episodepipes.core.column import AnyOrder, Column, ConstantColumn, Needs, read_once_each, read_steps, unique_token
 from episodepipes.core.encoded import EncodedColumn, plain
 from episodepipes.core.rows import locate
 from episodepipes.storage.downloads import Download
@@ -30,6 +30,7 @@ class Computed(AnyOrder):
     - `length` is by default that of the shortest input. `uses` lists the columns that the function reads by itself.
     - `label` names the column in errors. Computing a `costly` whole again and again is warned of.
     - `resizes` says that the function scales the pictures of its one input. Video is then cached as it comes out.
+    - `fresh` is false on the stale steps. By default those are where an input is stale, or a `whole` result is NaN.
 
     >>> Computed([range(4)], np.square)[1:], Computed([range(4)], np.cumsum, whole=True)[1:]
     (array([1, 4, 9]), array([1, 3, 6]))
@@ -48,6 +49,7 @@ class Computed(AnyOrder):
         label: str = "A computed column",
         costly: bool = False,
         resizes: bool = False,
+        fresh: Column | None = None,
     ) -> None:
         self.inputs, self.whole, self.resizes = inputs, whole, resizes
         self._function, self._token = function, unique_token() if token is None else token
@@ -56,6 +58,7 @@ class Computed(AnyOrder):
         self._columns, self._uses = [column for column in inputs if not isinstance(column, range)], uses
         self._label, self._costly, self._cheap_below = label, costly, 0 if costly else math.inf
         self._stable_ = whole or all(column._stable_ for column in (*self._columns, *uses))
+        self._fresh, self._timed_ = fresh, fresh is not None or any(column._timed_ for column in self._columns)
         self._key: Hashable = None
 
     def read(self, steps: Ints, out: Array) -> None:
@@ -107,6 +110,30 @@ class Computed(AnyOrder):
                 f"{self._label} gave steps of {layout_of(result)} for some inputs, and of {layout_of(out)} for others."
             )
         out[...] = result
+
+    def _fresh_(self, steps: Ints) -> Array:
+        if self._fresh is not None:
+            return read_steps(self._fresh, steps).astype(bool)
+        fresh, spreads_nan = np.ones(len(steps), bool), self.whole and self._timed_ and self.dtype.kind == "f"
+        for column in (column for column in self._columns if column._timed_):
+            if not self.whole or len(column) - len(self) in (0, 1):
+                fresh &= column._fresh_(steps)
+            elif not (spreads_nan and column.dtype.kind == "f"):  # nothing shows which steps it went into
+                fresh &= column._fresh_(np.arange(len(column))).all()
+        if spreads_nan:
+            fresh &= ~np.isnan(read_steps(self, steps)).any(tuple(range(1, len(self.shape))))
+        return fresh
+
+    def _between_(self, steps: Ints, later: Ints) -> Column | None:
+        if self.whole or not self._timed_:
+            return None
+        inputs = []
+        for one in self.inputs:
+            between = ConstantColumn(_numbers_at(one, steps)) if isinstance(one, range) else one._between_(steps, later)
+            if between is None:
+                return None
+            inputs.append(between)
+        return Computed(inputs, self._function, token=self._token, layout=self._layout_, resizes=self.resizes)
 
     def __len__(self) -> int:
         return self._length

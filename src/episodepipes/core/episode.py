@@ -101,6 +101,10 @@ class Episode:
         following = next_keys(self.schema, self.keys()).get(key)
         return meaning if following == meaning.following else replace(meaning, following=following)
 
+    def fresh(self, key: str) -> Array:
+        """Mark a key's steps that are not stale. Only one with its own clock has others, which read as NaN or 0."""
+        return self[key]._fresh_(np.arange(len(self[key])))
+
     def keys(self) -> KeysView[str]:
         """The per-step keys."""
         return self.columns.keys()

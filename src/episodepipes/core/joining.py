@@ -13,7 +13,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.aligning import Pooled
-from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.arrays import Array, Ints, Layout, grouped
 from episodepipes.core.column import Column, Needs, fill_steps, unique_token
 from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
@@ -122,6 +122,7 @@ class EndToEnd(Column):
         self._bounds = np.append(0, (episodes.table.lengths + final_rows).cumsum())
         models = list(map(self._find_column, episodes.models))
         self._first, self._stable_ = models[0], all(model._stable_ for model in models)
+        self._timed_ = any(model._timed_ for model in models)
 
     def _find_column(self, episode: Episode) -> Column:
         column = with_final_row(episode, self._name) if self._final_rows else episode[self._name]
@@ -153,6 +154,12 @@ class EndToEnd(Column):
             begin, end = self._bounds[owner : owner + 2].tolist()
             downloads += self._column_of(owner)._needs_(max(start - begin, 0), min(stop, end) - begin)[0]
         return downloads, False
+
+    def _fresh_(self, steps: Ints) -> Array:
+        fresh = np.ones(len(steps), bool)
+        for owner, places in grouped(self._bounds.searchsorted(steps, "right") - 1):
+            fresh[places] = self._column_of(owner)._fresh_(steps[places] - self._bounds[owner])
+        return fresh
 
     def read(self, steps: Ints, out: Array) -> None:
         owners, model = self._bounds.searchsorted(steps, "right") - 1, self._episodes.models[0]

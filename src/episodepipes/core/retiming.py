@@ -1,19 +1,20 @@
 """Columns at another rate, for `subsample` and `resample`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
-from episodepipes.base.errors import DataError
-from episodepipes.core.arrays import Array, Ints, Layout, nearest_steps
+from episodepipes.core.arrays import SAME_TIME, Array, Ints
+from episodepipes.core.clocks import Clock, Way
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
+from episodepipes.core.freshness import Freshness
 from episodepipes.core.inference import RAISED_FLAGS, keys_with_role
-from episodepipes.core.rows import INDEX, Rows
+from episodepipes.core.rows import Rows
 from episodepipes.core.schema import Role
+from episodepipes.core.timing import Timing
 
 Names = Sequence[str] | None
 
@@ -55,7 +56,10 @@ def _strided_rows(k: int, length: int, last: int) -> Ints:
 def merge_column(column: Column, steps: int, length: int, merge: np.ufunc, stride: float, shift: float) -> Column:
     """Old step i goes into new step `(i + shift) // stride`. A new step that gets none is 0, or 1 in a product."""
     function = partial(_merge_steps, steps, length, merge, stride, shift)
-    return Computed([column], function, token=(merge.__name__, steps, stride, shift), length=length, whole=True)
+    token, fresh = (merge.__name__, steps, stride, shift), None
+    if column._timed_ and not isinstance(column, Freshness):
+        fresh = merge_column(Freshness(column), steps, length, np.multiply, stride, shift)
+    return Computed([column], function, token=token, length=length, whole=True, fresh=fresh)
 
 
 def _merge_steps(steps: int, length: int, merge: np.ufunc, stride: float, shift: float, values: Array) -> Array:
@@ -68,54 +72,13 @@ def _merge_steps(steps: int, length: int, merge: np.ufunc, stride: float, shift:
     return merged
 
 
-def check_straight(episode: Episode, key: str) -> None:
-    meaning = episode.meaning(key)
-    if meaning.rotations or meaning.kind == "index":
-        what, cure = ("a rotation", "rotations=[]") if meaning.rotations else ("an index", 'kind="vector"')
-        raise DataError(
-            f'{episode.location}: "{key}" holds {what}, which does not go in a straight line. Leave it out of '
-            f'interpolate=, or, if it holds plain numbers, add ep.declare("{key}", {cure}).'
-        )
+@lru_cache(maxsize=256)  # an episode's keys share its clocks
+def time_steps(steps: int, rows: int, length: int, stride: float, way: Way) -> Timing:
+    """How `length` new steps lie among the `steps` old ones of a column of `rows`. A final row stays the final row."""
+    places = partial(_place_steps, steps, rows, length, stride, SAME_TIME if way == "nearest" else 0)
+    return Timing(Clock(partial(np.arange, rows)), Clock(places), length + rows - steps, way, real=False)
 
 
-class Pace(NamedTuple):
-    """How `length` new steps lie among `steps` old ones. A final row stays the final row."""
-
-    steps: int
-    length: int
-    stride: float
-
-    def places(self, new: Ints) -> Array:
-        """Where new steps lie among the old."""
-        return np.where(new < self.length, np.minimum(new * self.stride, self.steps - 1), self.steps)
-
-    def new_rows(self, column: Column) -> range:
-        return range(self.length + len(column) - self.steps)
-
-
-def pick_nearest(column: Column, pace: Pace, rounding: Callable[[Array], Array] = nearest_steps) -> Column:
-    """For each new step, the old one that its place rounds to."""
-    round_places = partial(_round_places, pace, rounding)
-    return Rows(column, Computed([pace.new_rows(column)], round_places, token=(rounding.__name__, pace), layout=INDEX))
-
-
-def _round_places(pace: Pace, rounding: Callable[[Array], Array], new: Ints) -> Array:
-    return rounding(pace.places(new))
-
-
-def interpolate_column(column: Column, pace: Pace) -> Column:
-    inputs: list[Column | range] = [pick_nearest(column, pace, rounding) for rounding in (np.floor, np.ceil)]
-    inputs.append(pace.new_rows(column))
-    return Computed(inputs, partial(_blend_steps, pace), token="between", layout=partial(_blended_layout, column))
-
-
-def _blend_steps(pace: Pace, before: Array, after: Array, new: Ints) -> Array:
-    low, high, shares = before.astype(np.float64), after.astype(np.float64), pace.places(new) % 1
-    blended: Array = low + shares.reshape(-1, *[1] * (low.ndim - 1)) * (high - low)
-    return blended
-
-
-def _blended_layout(column: Column) -> Layout:
-    if column.dtype.kind not in "iuf":
-        raise DataError(f"resample cannot interpolate between steps of {column.dtype}.")
-    return Layout(column.step_shape, np.result_type(column.dtype, np.float32))
+def _place_steps(steps: int, rows: int, length: int, stride: float, early: float) -> Array:
+    places: Array = np.append(np.minimum(np.arange(length, dtype=float) * stride, steps - 1), range(steps, rows))
+    return places - early

@@ -166,12 +166,14 @@ class ReturnRule:
         rewards, flags = episode[self.reward], {key: episode[key] for key in unchecked}
         token = None if cut is None else (self.n, self.gamma, self.offset, cut.terminated)
         options: dict[str, Any] = {"uses": [rewards], "label": episode.location}
+        fresh = Computed([rows], partial(self._mark_fresh, rewards, ends), layout=_FLAG) if rewards._timed_ else None
         returns = Computed(
             [rows],
             partial(self._sum_rewards, episode.location, rewards, flags, ends),
             token=token and ("return", *token),
             layout=partial(_layout_of_returns, rewards),
             whole=cut is not None,
+            fresh=fresh,
             **options,
         )
         discounts = Discounts([rows], partial(self._discount, ends), layout=_FLOAT, **options)
@@ -201,6 +203,12 @@ class ReturnRule:
                 terms[0] += total
             total = terms.sum(0)
         return np.asarray(total, np.float32)
+
+    def _mark_fresh(self, rewards: Column, ends: Ends, steps: Ints) -> Array:
+        """A return is fresh if all its rewards are."""
+        stale, firsts = np.flatnonzero(~rewards._fresh_(np.arange(len(rewards)))), steps + self.offset
+        stops = firsts + np.minimum(ends.look_ahead(steps).left, self.n)
+        return np.equal(stale.searchsorted(firsts), stale.searchsorted(stops))
 
     def _discount(self, ends: Ends, steps: Ints) -> Array:
         ahead = ends.look_ahead(steps)

@@ -29,6 +29,7 @@ class Rows(AnyOrder):
     def __init__(self, base: Column, index: range | Ints | Column, *, trimmed: bool = False) -> None:
         self._base, self.index, self.trimmed = base, index, trimmed
         self._stable_ = base._stable_ and (not isinstance(index, Column) or index._stable_)
+        self._timed_ = base._timed_
         self._key: Hashable = None
         self._width = 0 if type(index) is range else None
 
@@ -64,6 +65,15 @@ class Rows(AnyOrder):
             base.read(rows, out)
         else:
             read_once_each(partial(fill_steps, base), rows, out)
+
+    def _fresh_(self, steps: Ints) -> Array:
+        if not self._timed_:
+            return super()._fresh_(steps)
+        fresh = self.base._fresh_(self.rows_at(steps).ravel())
+        return np.asarray(fresh.reshape(len(steps), self.width or 1).all(1))
+
+    def _between_(self, steps: Ints, later: Ints) -> Column | None:
+        return self.base._between_(self.rows_at(steps), later) if self._timed_ and not self.width else None
 
     def __len__(self) -> int:
         return len(self.index)

@@ -72,6 +72,7 @@ class Meaning:
     - `poses` says which of those rotations have a known form, and which positions go with them.
     - `channels` says whether a picture has them "first" or "last", and `pixels` which floats are black and white.
     - `scale` is what `normalize` did. `mixed` says that no one scale, padding or set of names holds for all steps.
+    - `clock` names the stream whose times the key has, if it has its own.
     - `stored_as` is the key's name in the dataset's own tables, if it was renamed, and empty if it was computed.
     - `details` holds what a reader leaves for the writer of its format.
     """
@@ -90,6 +91,7 @@ class Meaning:
     texts: Mapping[int, str] | None = field(default=None, hash=False)
     scale: Scale | None = None
     mixed: bool | None = None
+    clock: str | None = None
     stored_as: str | None = None
     details: Mapping[str, Any] | None = field(default=None, hash=False)
 

@@ -9,6 +9,7 @@ from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
+from episodepipes.core.freshness import Freshness
 from episodepipes.core.inference import channel_axis
 from episodepipes.tensors.resizing import resize_pictures
 
@@ -52,9 +53,10 @@ def _channels_first(shape: tuple[int, ...], channels: str | None = None) -> tupl
 def fit_column(column: Column, target: WantedForm, label: str) -> tuple[Column, Column]:
     """The column in the target's layout, and its mask."""
     fit, mask = partial(_fit_steps, target, label), partial(_mark_real, target, label, column)
+    steps = Freshness(column) if column._timed_ else range(len(column))
     return (
         Computed([column], fit, token=repr(target), layout=target.layout, resizes=target.is_image),
-        Computed([range(len(column))], mask, token=("mask", repr(target), column), layout=target.mask),
+        Computed([steps], mask, token=("mask", repr(target), column), layout=target.mask),
     )
 
 
@@ -92,11 +94,11 @@ def _fit_steps(target: WantedForm, label: str, values: Array) -> Array:
     return np.moveaxis(pictures, 1, channel_axis(shape))
 
 
-def _mark_real(target: WantedForm, label: str, column: Column, steps: Ints) -> Array:
-    """The mask of one step, which is that of all."""
+def _mark_real(target: WantedForm, label: str, column: Column, steps: Array) -> Array:
+    """The mask of one step, which is that of all; or, if the column has a clock, of all whose flags are true."""
     mask = np.zeros(target.mask.shape, bool)
     mask[_find_place(target, label, column._layout_()) if mask.ndim else ()] = True
-    return mask
+    return np.logical_and.outer(steps, mask) if column._timed_ else mask
 
 
 def make_zeros(length: int, layout: Layout) -> Column:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.blocks.cache import Cache
-from episodepipes.core.column import Column, Needs, fill_steps
+from episodepipes.core.column import SMALL_STEP, Column, Needs, fill_steps
 from episodepipes.core.computed import Computed
 from episodepipes.core.encoded import EncodedColumn
 from episodepipes.reading.disk_forms import Form, Plain
@@ -88,6 +88,7 @@ class OnDisk(Column):
         self._key_ = (column._key_, repr(form)) if form.lossy else column._key_
         blocks = column.blocks if isinstance(column, EncodedColumn) and column.unit == "block" else ()
         self._in_one_piece = len(blocks) == 1 or (isinstance(column, Computed) and column.whole)
+        self._timed_ = column._timed_
         self._layout: Layout | None = None
         self._paths: dict[Hashable, str] = {}
 
@@ -135,6 +136,13 @@ class OnDisk(Column):
             name = key_on_disk(self._column._key_), piece.start, self._in_one_piece or _PIECE, repr(self.form)
             path = self._paths[disk, piece.start] = disk.path("columns", name)
         return DiskEntry(path, len(piece))
+
+    def _fresh_(self, steps: Ints) -> Array:
+        return self._column._fresh_(steps)
+
+    def _between_(self, steps: Ints, later: Ints) -> Column | None:
+        """Only the steps are stored, so pictures are read at the nearest of those."""
+        return self._column._between_(steps, later) if self._layout_().nbytes <= SMALL_STEP else None
 
     def __len__(self) -> int:
         return len(self._column)

@@ -11,6 +11,7 @@ from episodepipes.core.arrays import Array, Ints
 from episodepipes.core.cutting import bounds_from_lengths, bounds_from_starts, cut_up, read_counts
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import declare_roles
+from episodepipes.core.renaming import find_keys
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.flat.boundaries import Stretches, read_flags
@@ -93,6 +94,17 @@ class CutRule:
         for flag in map(flags, as_names(self.ends)):
             firsts[1:] |= flag[:-1] & ~flag[1:] if self.merge_runs else flag[:-1]
         return firsts
+
+
+def keep_fresh(episode: Episode, names: Sequence[str]) -> EpisodeTable:
+    """The stretches of an episode in which no key of these names is stale."""
+    fresh = np.ones(len(episode), bool)
+    for key in (key for name in names for key in find_keys(episode, name) if key in episode):
+        if not (own := episode.fresh(key)[: len(episode)]).any() and len(own):
+            raise DataError(f'{episode.location}: "{key}" is fresh at no step; select() the other keys first.')
+        fresh &= own
+    starts = np.flatnonzero(np.diff(fresh, prepend=~fresh[:1]))
+    return cut_up(episode, np.append(starts, len(episode)), (), ()).take(fresh[starts])
 
 
 def _expect_turns(stretches: Stretches, episode: Episode, key: str) -> None:

@@ -15,6 +15,7 @@ from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.sources import ListSource
 from episodepipes.chain.stage import Stage
 from episodepipes.core.arrays import Array
+from episodepipes.core.clocks import match_times
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
@@ -182,12 +183,12 @@ def _refuse_other_rate(episode: Episode, own: Extent, other: Extent, lengths: st
 
 def _find_nearest_rows(episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> Column:
     """For each step of an episode, the partner's row that is nearest in time; of two, the earlier."""
-    times, match = [episode[on[0]], partner[on[1]]], partial(_match_times, episode, partner, on, tolerance)
+    times, match = [episode[on[0]], partner[on[1]]], partial(_match_all, episode, partner, on, tolerance)
     match(*(column[:] for column in times))  # so that a gap shows now
     return Computed(times, match, token=("nearest", len(partner)), layout=INDEX, length=len(episode), whole=True)
 
 
-def _match_times(
+def _match_all(
     episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float, times: Array, theirs: Array
 ) -> Array:
     times, theirs = _check_times(episode, on[0], times), _check_times(partner, on[1], theirs)
@@ -195,11 +196,9 @@ def _match_times(
         raise DataError(f"{partner.location}: has no rows to match with {episode.location}.")
     if len(back := np.flatnonzero(~(theirs[1:] >= theirs[:-1]))):
         raise DataError(f'{partner.location}: "{on[1]}" does not rise from row {back[0]} to the next.')
-    after = np.minimum(theirs.searchsorted(times), len(theirs) - 1)
-    before = np.maximum(after - 1, 0)
-    rows = np.where(abs(theirs[after] - times) < abs(theirs[before] - times), after, before)
     rounding = 4 * np.spacing(abs(times)) if times.dtype.kind == "f" else 0
-    if len(far := np.flatnonzero(~(abs(theirs[rows] - times) <= tolerance + rounding))):
+    rows, found = match_times(theirs, times, "nearest", tolerance + rounding)
+    if len(far := np.flatnonzero(~found)):
         raise DataError(
             f"{episode.location}: step {far[0]} is at {times[far[0]]}, but the nearest row of {partner.location} "
             f"is at {theirs[rows[far[0]]]}, beyond tolerance={tolerance} ({len(far)} steps are). "

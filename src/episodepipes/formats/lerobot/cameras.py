@@ -15,6 +15,7 @@ from episodepipes.extending import (
     Layout,
     Rows,
     Slice,
+    match_times,
 )
 from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.lerobot.columns import DataFile
@@ -85,14 +86,12 @@ class VideoFile:
 
     def _nearest(self, shown: Array, times: Array) -> Ints:
         """For each time, the place of the frame that is shown within half a step of it, or -1."""
-        if not len(shown):
-            return np.full(len(times), -1)
-        if len(shown) == len(times):  # with a frame for each row, a small constant lag is the clocks', and no shift
+        if 0 < len(shown) == len(times):  # with a frame for each row, a small constant lag is the clocks' alone
             lags = times - shown
             if np.ptp(lags) < self._near and abs(lags[0]) < _MOST_LAG / self._fps + self._near:
                 return np.arange(len(times))
-        places = ((shown[1:] + shown[:-1]) / 2).searchsorted(times)
-        return np.where(np.abs(shown[places] - times) < self._near, places, -1)
+        places, found = match_times(shown, times, "nearest", np.nextafter(self._near, 0))
+        return np.where(found, places, -1)
 
 
 def _check_places(places: Ints, times: Array, label: str, rows: Ints) -> Ints:
