@@ -198,12 +198,14 @@ class Place:
         """All items of the upstream, which must be episodes."""
         if (table := upstream.episodes) is None:
             table = EpisodeTable.of([expect_episode(item, self.link.stage) for item in self.values(upstream)])
+        table.keep_lately()
         table.check()
         table.lasting = self.link.incoming.fixed
         return table
 
     def show_table(self, view: View, table: EpisodeTable) -> View:
         """The view with the table's episodes for its items."""
+        table.keep_lately()
         self.run.share(self.link, [table])
         return replace(view.with_episodes(table), table=table)
 

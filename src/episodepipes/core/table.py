@@ -48,7 +48,7 @@ class EpisodeTable(Sequence[Episode]):
         """Whether the table serves every epoch."""
         self._listed = False
         """Whether all its episodes were in memory to begin with, so that keeping what is made of them is no burden."""
-        self._mapped = False
+        self._mapped = self._keeps = False
         self._joined: Sequence[EpisodeTable] = ()
         self._forget()
 
@@ -56,7 +56,12 @@ class EpisodeTable(Sequence[Episode]):
         self._made: WeakValueDictionary[int, Episode] = WeakValueDictionary()
         self._places: WeakKeyDictionary[Episode, int] = WeakKeyDictionary()
         make = partial(_make_checked, self._make, self.ids, self.lengths, self.numbers)
-        self._lately = lru_cache(None if self._listed else _KEPT)(make)
+        self._lately = lru_cache(None if self._listed else _KEPT if self._keeps else 0)(make)
+
+    def keep_lately(self) -> None:
+        """Keep some episodes that were made. Only a stage's own table does, or memory would grow with the files."""
+        if not (self._keeps or self._listed):
+            self._keeps, self._lately = True, lru_cache(_KEPT)(self._lately.__wrapped__)
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> "EpisodeTable":
