@@ -11,9 +11,10 @@ from episodepipes.chain.link import Place
 from episodepipes.chain.stage import Passthrough
 from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import Forward, View
-from episodepipes.libraries import torch
+from episodepipes.libraries import jax, torch
 from episodepipes.runtime.background import read_in_background
 from episodepipes.tensors.devices import DeviceCopier, check_device, is_bare_cuda, parse_device
+from episodepipes.tensors.jax_devices import JaxCopier, is_jax_place
 
 
 @dataclass(eq=False)
@@ -24,17 +25,19 @@ class prefetch(Passthrough):
     uses the batch. To any other device, the consumer's thread copies each batch as it takes it. Tensors are found
     inside dicts, lists and tuples. A saved state counts only what was received.
 
+    With a device or a sharding of JAX, arrays become JAX's. Each process gives its own rows of a sharding over several.
+
     >>> import torch, episodepipes as ep
     >>> list(ep.source([{"x": torch.ones(1)}]) | ep.prefetch("cpu"))
     [{'x': tensor([1.])}]
     """
 
-    device: torch.device | str | int | None = None
+    device: torch.device | str | int | jax.Device | jax.sharding.Sharding | None = None
     depth: int = 2
 
     def __post_init__(self) -> None:
         at_least(1, depth=self.depth)
-        self._device = parse_device(self.device)
+        self._device = None if is_jax_place(self.device) else parse_device(self.device)
 
     def _traits_(self, upstream: Traits) -> Traits:
         forward_only = upstream.forward_only or "prefetch"
@@ -51,5 +54,5 @@ class prefetch(Passthrough):
         for link in place.link.walk():  # workers are forked from this thread, before ours exists
             if link is place.link or (link.traits.workers is None and not link.incoming.listable):
                 place.run.pool(link.incoming.workers)
-        copier = DeviceCopier(self._device, place.run.gpu)
+        copier = JaxCopier(self.device) if is_jax_place(self.device) else DeviceCopier(self._device, place.run.gpu)
         yield from read_in_background(place.values(upstream), self.depth, copier, place.run, place.link.token)

@@ -17,7 +17,7 @@ class shard(Passthrough):
 
     `remainder` decides about the last items, fewer than W: "drop" leaves them out, and "pad" gives the other ranks a
     masked row each, so both keep the ranks in step; "uneven" gives some ranks one item more. Rank and world size come
-    from `torch.distributed` when iteration starts, unless given; without it, the share is everything.
+    from `torch.distributed` or JAX when iteration starts, unless given; without them, the share is everything.
 
     >>> import episodepipes as ep
     >>> [list(ep.source(range(5)) | ep.shard(rank=rank, world_size=2)) for rank in (0, 1)]

@@ -12,7 +12,7 @@ import torch
 import episodepipes as ep
 import servers
 
-os.environ.update(servers.OFFLINE)
+os.environ.update(servers.OFFLINE, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
 # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -43,7 +43,7 @@ MUTANTS = {
         "        self._remove(decoder)\n        vars(self).setdefault('kept', []).append(decoder)",
     ),
     "too_little_shared_memory_says_how_much_is_needed": (
-        "tensors/workers.py", "except (RuntimeError, OSError)", "except KeyError",
+        "runtime/regions.py", "except OSError", "except KeyError",
     ),
     "a_kill_leaves_the_old_or_the_new_and_the_next_run_finishes": (
         "storage/atomic.py", "        _remove(draft)\n        old =", "        old =",

@@ -23,6 +23,7 @@ __all__ = [
     "imagecodecs",
     "import_lock",
     "is_imported",
+    "jax",
     "lmdb",
     "load_library",
     "numcodecs",
@@ -82,6 +83,7 @@ if TYPE_CHECKING:
     import google_crc32c
     import h5py
     import imagecodecs
+    import jax
     import lmdb
     import numcodecs
     import pyarrow as pa
@@ -97,6 +99,7 @@ else:
     imagecodecs = _Library("imagecodecs", "imagecodecs", "A JPEG XL or JPEG 2000 picture in Zarr")
     numcodecs = _Library("numcodecs", "numcodecs", "A compressed Zarr array")
     h5py = _Library("h5py", "h5py", "HDF5")
+    jax = _Library("jax", "jax", "A JAX array")
     lmdb = _Library("lmdb", "lmdb", "LMDB")
     pa = _Library("pyarrow", "pyarrow", "Parquet")
     pq = _Library("pyarrow.parquet", "pyarrow", "Parquet")

@@ -16,8 +16,8 @@ import torch
 import episodepipes as ep
 from episodepipes.base.memory import Memory, leases
 from episodepipes.recipes import gr1
+from episodepipes.runtime.regions import WorkerMemory
 from episodepipes.runtime.transport import Receiver, Sender
-from episodepipes.tensors.workers import WorkerMemory
 from episodepipes.testing.made_research import write_gr1
 from support import Broken, Pickled, arrays, episodes, eventually, plain, resources, run_script, start_script
 
@@ -112,7 +112,7 @@ def test_a_slab_is_free_only_when_its_last_view_dies(no_gc):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads /proc")
 def test_processes_write_into_shared_memory_of_which_a_hoarder_holds_a_bounded_part(no_gc):
     kept = [batch["image"] for batch in large(**PROCESSES)]
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/torch" in line]
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/#" in line]
     ranges = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     shared = [any(tensor.data_ptr() in span for span in ranges) for tensor in kept]
     assert shared[0] and sum(shared) <= 32

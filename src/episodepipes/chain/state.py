@@ -10,6 +10,7 @@ from episodepipes.chain import migrations
 from episodepipes.chain.fingerprint import Mark, other_order, show_mark
 from episodepipes.chain.link import Link
 from episodepipes.chain.view import View
+from episodepipes.core.arrays import as_plain
 
 VERSION = 2
 
@@ -38,6 +39,7 @@ class State:
     def parse(cls, state: Mapping[str, Any]) -> "State":
         if not isinstance(state, Mapping) or "version" not in state:
             raise StateError("This is not a pipe's state: pass what state_dict() returned.")
+        state = as_plain(state)
         if type(state["version"]) is not int or not 1 <= state["version"] <= VERSION:
             raise StateError(
                 f"The state has version {state['version']!r} and this release reads up to {VERSION}; "

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -66,6 +66,15 @@ def as_array(value: Any) -> Array:
     if is_imported("torch") and isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
+
+
+def as_plain(tree: Any) -> Any:
+    """Plain data with its scalars restored, which `jax.tree.map` and savers of checkpoints turn into arrays."""
+    if isinstance(tree, Mapping):
+        return {key: as_plain(value) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map(as_plain, tree))
+    return tree.item() if getattr(tree, "ndim", None) == 0 else tree
 
 
 def as_step(value: Any) -> Array:

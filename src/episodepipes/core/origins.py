@@ -1,13 +1,16 @@
-"""Where a batch's entry came from, noted on its tensor.
+"""Where a batch's entry came from, noted on its tensor or array.
 
-The batch stays a plain dict. A note follows its tensor into any other dict, and what a function computes has none.
+The batch stays a plain dict. A note follows its entry into any other dict, and what a function computes has none.
 A note is plain data, so that `torch.load` takes a saved batch. An entry that its name describes in full gets none.
 """
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 from episodepipes.base.errors import quoted
 from episodepipes.core.episode import flattened
@@ -17,6 +20,8 @@ T = TypeVar("T")
 NOTE = "episodepipes_origin"
 Form = Literal["stored", "relative", "flipped"]
 """How a `Field` gives its key: as it is, less a state, or with its channels in reverse. Each has its own statistics."""
+
+_array_notes: dict[int, tuple[Any, weakref.ref[Any]]] = {}  # by id, as NumPy's arrays take no attribute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +47,7 @@ class Origin:
 
 
 def origin_of(name: str, entry: object) -> Origin:
-    note = getattr(entry, NOTE, None)
+    note = read_note(entry)
     return plain_origin(name) if note is None else Origin(**note)
 
 
@@ -52,18 +57,32 @@ def plain_origin(name: str) -> Origin:
     return Origin(key=name)
 
 
-def note_origin(entry: T, origin: Origin) -> T:
-    """Note the origin on a tensor. Lists and NumPy's arrays take no note."""
-    if hasattr(entry, "__dict__"):
-        setattr(entry, NOTE, vars(origin))
+def read_note(entry: object) -> Any:
+    """An entry's note, or None."""
+    if type(entry) is not np.ndarray:
+        return getattr(entry, NOTE, None)
+    note, _ = _array_notes.get(id(entry), (None, None))
+    return note
+
+
+def write_note(entry: T, note: object) -> T:
+    """Put a note, unless it is None, on a tensor or an array. Lists take none."""
+    if note is None:
+        return entry
+    if type(entry) is np.ndarray:
+        _array_notes[id(entry)] = note, weakref.ref(entry, partial(_array_notes.pop, id(entry)))
+    elif hasattr(entry, "__dict__"):
+        setattr(entry, NOTE, note)
     return entry
 
 
+def note_origin(entry: T, origin: Origin) -> T:
+    return write_note(entry, vars(origin))
+
+
 def copy_note(copy: T, original: object) -> T:
-    """Give a tensor's note to its copy, as on another device."""
-    if (note := getattr(original, NOTE, None)) is not None:
-        setattr(copy, NOTE, note)
-    return copy
+    """Give an entry's note to its copy, as on another device."""
+    return write_note(copy, read_note(original))
 
 
 def entries_of(batch: object, stage: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, DataWarning, at_least, printable, quoted
 from episodepipes.core.aligning import Pooled
+from episodepipes.core.arrays import as_plain
 from episodepipes.core.episode import Episode
 from episodepipes.core.renaming import rename_keys
 from episodepipes.reading.reader import StepReader
@@ -215,6 +216,7 @@ class Ring:
             raise ValueError("A buffer with a directory restores itself from that, and takes no state.")
         store = StepStore(self.capacity, self.store.rules)
         with saved.name_damage("The state"):
+            state = {key: value if key == "episodes" else as_plain(value) for key, value in state.items()}
             saved.check_version(state.get("version") if "episodes" in state else None, "The state")
             episodes = list(map(saved.from_state, state["episodes"]))
             parts = dict(enumerate(map(saved.describe_part, episodes)))

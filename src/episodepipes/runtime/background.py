@@ -8,12 +8,13 @@ from typing import Any
 from episodepipes.base.thread_pool import ThreadPool
 from episodepipes.runtime.run import Run
 from episodepipes.tensors.devices import DeviceCopier
+from episodepipes.tensors.jax_devices import JaxCopier
 
 _END = object()
 
 
 def read_in_background(
-    items: Generator[Any, None, None], depth: int, copier: DeviceCopier, run: Run, token: Hashable
+    items: Generator[Any, None, None], depth: int, copier: DeviceCopier | JaxCopier, run: Run, token: Hashable
 ) -> Generator[Any, None, None]:
     """Give `items` in order, with `depth` of them made and copied ahead. The copies are timed under `token`."""
 

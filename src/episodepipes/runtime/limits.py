@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from episodepipes.base.session import current_workspace
+from episodepipes.runtime.regions import SHARED_FOLDER
 from episodepipes.tensors.ranks import cpu_share
 
-_CGROUPS, _SHARED = Path("/sys/fs/cgroup"), "/dev/shm"
+_CGROUPS = Path("/sys/fs/cgroup")
 _MEMORY_IF_UNKNOWN = 16 * 2**30
 _PROCESS_BYTES = 256 * 2**20  # its decoders, and the inherited pages that it comes to copy
 _PROCESS_DESCRIPTORS = 16  # in the consumer: its pipes, and its regions of shared memory
@@ -37,7 +38,7 @@ def find_process_limit(batch_bytes: int) -> Limit:
     import resource  # which Windows lacks
 
     try:
-        shared = shutil.disk_usage(_SHARED).free * _share_of_node()
+        shared = shutil.disk_usage(SHARED_FOLDER).free * _share_of_node()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
     except OSError as error:
         return Limit(0, f"{error.filename} is missing")
@@ -45,7 +46,7 @@ def find_process_limit(batch_bytes: int) -> Limit:
     limits = [
         Limit(cpu_share(), "one for each of this rank's cores"),
         Limit(int(min(_read_cpu_quota() * _share_of_node(), 2**20)), "the container's CPU quota allows no more"),
-        Limit(int(shared / 2 / held), f"{_SHARED} has room for too few batches"),
+        Limit(int(shared / 2 / held), f"{SHARED_FOLDER} has room for too few batches"),
         Limit(int(_memory_share() / 2 / (_PROCESS_BYTES + held)), "memory has room for too few batches"),
         Limit(descriptors * 3 // 4 // _PROCESS_DESCRIPTORS, "the limit on open files (ulimit -n) is low"),
     ]

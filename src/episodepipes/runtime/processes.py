@@ -17,13 +17,13 @@ from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import leases
 from episodepipes.core.blocks.shared_file import file_in_memory, forget_arrays
 from episodepipes.runtime.audit import Audit
+from episodepipes.runtime.descriptors import descriptor_errors, list_open_files
 from episodepipes.runtime.job import JobResult, Submitted
 from episodepipes.runtime.orders import KnownObjects, SentObjects, list_tables
 from episodepipes.runtime.transport import PackedError, PackedResult
 from episodepipes.runtime.worker_handle import InheritedSetup, WorkerHandle
 from episodepipes.runtime.worker_process import STARTED, WorkerSetup
-from episodepipes.tensors.values import import_torch
-from episodepipes.tensors.workers import descriptor_errors, list_open_files, read_seed
+from episodepipes.tensors.workers import read_seed
 
 _LARGEST_BUNDLE, _BUNDLE_SECONDS = 32, 0.03
 _BUNDLED_BYTES = 36 * 2**20  # in all bundles under way; Docker's /dev/shm holds 64 MiB
@@ -83,7 +83,6 @@ class Processes:
         if self._shared is not None and list_tables(known) != list_tables(self._known.objects):
             forget_arrays(self._shared)
         self.ahead, self._known, self._surroundings = 2 * count, KnownObjects(known), _read_surroundings()
-        import_torch()  # once for all forked workers, whose shared memory is torch's
         if self._shared is None and (shared := file_in_memory()) is not None:
             self._shared = shared
             self._caching.callback(os.close, shared)

@@ -12,9 +12,9 @@ import numpy as np
 from episodepipes.base.errors import WorkerError
 from episodepipes.base.memory import CONSUMER, HEADER, SMALLEST, leases, promise
 from episodepipes.core.arrays import Array
-from episodepipes.core.origins import NOTE
+from episodepipes.core.origins import read_note, write_note
+from episodepipes.runtime.regions import Region, SlabPlace, WorkerMemory
 from episodepipes.tensors.values import to_tensor, view_as_array
-from episodepipes.tensors.workers import SlabPlace, WorkerMemory
 
 _MOST_LEASED = 32  # shared tensors that a consumer may keep; further ones are copied out, which bounds /dev/shm
 
@@ -25,8 +25,7 @@ class PackedResult(NamedTuple):
     pickled: bytes
     slabs_used: list[int]
     slabs_new: list[SlabPlace]
-    regions_new: list[Any]
-    """Tensors in shared memory."""
+    regions_new: list[Region]
     size: int
     seconds: float
     """The time that the job took."""
@@ -58,26 +57,32 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.used: dict[int, Array] = {}  # holding the arrays keeps their slabs from being handed out again
 
     def persistent_id(self, value: Any) -> Any:
-        """Describe a tensor or a large array in bytes, into which the pickler does not look. That is far quicker."""
-        if type(value) is np.ndarray:
-            return self._place_in_slab(value, False) if value.nbytes >= SMALLEST and not value.dtype.hasobject else None
-        if (array := view_as_array(value)) is None:
+        """Describe a tensor or an array in bytes, into which the pickler does not look. That is far quicker."""
+        tensor = type(value) is not np.ndarray
+        if (array := view_as_array(value) if tensor else value) is None or array.dtype.hasobject:
             return None
-        note = getattr(value, NOTE, None)
+        note = read_note(value)
         if array.nbytes >= SMALLEST:
-            return self._place_in_slab(array, True, note)
-        return pickle.dumps((bytearray(array.tobytes()), array.shape, array.dtype.str, 0, None, True, note))
+            return self._place_in_slab(array, tensor, note)
+        if note is None and not tensor:
+            return None
+        return pickle.dumps((bytearray(array.tobytes()), array.shape, _name_dtype(array), 0, None, tensor, note))
 
-    def _place_in_slab(self, array: Array, tensor: bool, note: object = None) -> bytes:
+    def _place_in_slab(self, array: Array, tensor: bool, note: object) -> bytes:
         address, starts = array.ctypes.data, self._memory.addresses
         for number, slab in enumerate(self._memory.slabs):
             if 0 <= (offset := address - starts[number]) < len(slab):
                 self.used[number] = array
-                dtype = array.dtype if array.dtype.names else array.dtype.str
+                dtype = _name_dtype(array)
                 return pickle.dumps((number, array.shape, dtype, offset - HEADER, array.strides, tensor, note))
         copy = self._memory.empty(array.shape, array.dtype)
         copy[...] = array
         return self._place_in_slab(copy, tensor, note)
+
+
+def _name_dtype(array: Array) -> object:
+    """Text is quicker to pickle, and says all of NumPy's own plain types."""
+    return array.dtype.str if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 else array.dtype
 
 
 class Receiver:
@@ -89,7 +94,7 @@ class Receiver:
 
     def register(self, messages: list[PackedResult]) -> None:
         for message in messages:
-            self._regions += [region.numpy() for region in message.regions_new]
+            self._regions += [region.array for region in message.regions_new]
             self._slabs += [self._regions[region][start:stop] for region, start, stop in message.slabs_new]
 
     def unpack(self, message: PackedResult) -> Any:
@@ -111,15 +116,12 @@ class _ResultUnpickler(pickle.Unpickler):
         leased = isinstance(where, int)
         array: Array = np.ndarray(shape, dtype, self._leases[where] if leased else where, offset, strides)
         array = array.copy() if leased and self._copy else array
-        return restore_tensor(array, note) if tensor else array
+        return restore_entry(array, tensor, note)
 
 
-def restore_tensor(array: Array, note: object) -> Any:
-    """A tensor that travelled as an array, with the note of its origin if it had one."""
-    tensor = to_tensor(array)
-    if note is not None:
-        setattr(tensor, NOTE, note)
-    return tensor
+def restore_entry(array: Array, tensor: bool, note: object) -> Any:
+    """A tensor or an array that has travelled, with the note of its origin if it had one."""
+    return write_note(to_tensor(array) if tensor else array, note)
 
 
 class PackedError:

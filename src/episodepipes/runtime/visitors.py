@@ -9,14 +9,15 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from episodepipes.base.memory import Memory
 from episodepipes.base.per_process import PerProcess
 from episodepipes.base.session import Workspace
-from episodepipes.core.origins import NOTE
+from episodepipes.core.origins import read_note
 from episodepipes.runtime.job import perform_in_worker
 from episodepipes.runtime.orders import unpack_with_names
-from episodepipes.runtime.transport import PackedError, restore_tensor
+from episodepipes.runtime.transport import PackedError, restore_entry
 from episodepipes.tensors.values import view_as_array
 
 _IDLE = 60.0  # seconds after which a pipe's caches and handles are let go, since no word comes of its end
@@ -108,5 +109,7 @@ class _TensorsAsArrays(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if (array := view_as_array(value)) is not None:
-            return restore_tensor, (array, getattr(value, NOTE, None))
+            return restore_entry, (array, True, read_note(value))
+        if type(value) is np.ndarray and (note := read_note(value)) is not None:
+            return restore_entry, (value.view(), False, note)
         return super().reducer_override(value)

@@ -13,10 +13,10 @@ import cloudpickle
 
 from episodepipes.base.errors import WorkerError
 from episodepipes.libraries import import_lock
+from episodepipes.runtime.descriptors import descriptor_errors
 from episodepipes.runtime.orders import WorkOrder
 from episodepipes.runtime.transport import PackedResult, Receiver
 from episodepipes.runtime.worker_process import WorkerSetup, serve
-from episodepipes.tensors.workers import descriptor_errors
 
 _DIED = (
     "A worker process died, so its batches are lost. The usual causes are too little memory, a crash in a decoder, "

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import secrets
 import signal
 import threading
 import time
@@ -18,10 +19,12 @@ import numpy as np
 
 from episodepipes.base.errors import StorageError, WorkerError
 from episodepipes.base.session import Workspace
+from episodepipes.runtime.descriptors import OpenFile, descriptor_errors, let_go_of
 from episodepipes.runtime.job import Job, perform_bundle, perform_in_worker
 from episodepipes.runtime.orders import WorkOrder, list_tables
+from episodepipes.runtime.regions import WorkerMemory
 from episodepipes.runtime.transport import PackedError, PackedResult, Sender
-from episodepipes.tensors.workers import OpenFile, WorkerMemory, descriptor_errors, let_go_of, set_seed, use_one_thread
+from episodepipes.tensors.workers import set_seed, use_one_thread
 
 STARTED = -1  # in place of the serial number of an order
 _PATIENCE = 0.5  # seconds; an interruption can land anywhere, so an ordinary job is left to finish
@@ -36,7 +39,8 @@ class WorkerSetup(NamedTuple):
 
     known: list[Any]
     workers: int
-    seed: int
+    seed: int | None
+    """That of torch, if the program uses it."""
     shared: int | None
     """The descriptor of the file of shared blocks."""
     inherited: list[OpenFile]
@@ -71,8 +75,9 @@ class _Worker:
 
     def __init__(self, setup: WorkerSetup, stop: Any) -> None:
         gc.freeze()  # or a collection would touch, and so copy, every page that was inherited
-        use_one_thread()
-        self._objects, self._seed, self._inherited = dict(enumerate(setup.known)), setup.seed, setup.inherited
+        use_one_thread(with_torch=setup.seed is not None)
+        self._objects, self._inherited = dict(enumerate(setup.known)), setup.inherited
+        self._seed = secrets.randbits(64) if setup.seed is None else setup.seed
         memory = WorkerMemory()
         self._workspace = Workspace(memory, setup.workers, setup.shared)
         self._workspace.tables = {id(table): number for number, table in enumerate(list_tables(setup.known))}

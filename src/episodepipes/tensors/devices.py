@@ -17,7 +17,7 @@ _SERIAL = 2**15  # elements, up to which torch copies on one core
 _BITS_BY_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
-def parse_device(device: torch.device | str | int | None) -> torch.device | None:
+def parse_device(device: Any) -> torch.device | None:
     """A device as torch names it, or None for none."""
     return None if device is None else torch.device(device)
 

@@ -4,23 +4,24 @@ import os
 import re
 from typing import NamedTuple
 
-from episodepipes.libraries import is_imported, torch
+from episodepipes.libraries import is_imported, jax, torch
+from episodepipes.tensors.jax_devices import is_jax_started
 
 _MOST_DEFAULT_WORKERS = 8
 
 
 class ProcessGroup(NamedTuple):
-    """This process's rank in `torch.distributed`, and how many ranks there are."""
+    """This process's rank, and how many ranks there are."""
 
     rank: int
     world_size: int
 
 
 def find_process_group() -> ProcessGroup:
-    """The default group of `torch.distributed`. Without one, this process is rank 0 of 1."""
+    """The default group of `torch.distributed`, or else the processes of JAX. Without either, rank 0 of 1."""
     if _has_process_group():
         return ProcessGroup(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    return ProcessGroup(0, 1)
+    return ProcessGroup(jax.process_index(), jax.process_count()) if is_jax_started() else ProcessGroup(0, 1)
 
 
 def _has_process_group() -> bool:
@@ -29,7 +30,8 @@ def _has_process_group() -> bool:
 
 def count_ungrouped_ranks() -> int:
     """The ranks that a launcher such as torchrun has started, if they have no process group yet, and otherwise 1."""
-    return 1 if _has_process_group() or "RANK" not in os.environ else _read_count("WORLD_SIZE") or 1
+    grouped = _has_process_group() or find_process_group().world_size > 1
+    return 1 if grouped or "RANK" not in os.environ else _read_count("WORLD_SIZE") or 1
 
 
 def in_loader_worker() -> bool:
@@ -58,7 +60,7 @@ def cpu_share() -> int:
 def _count_local_ranks() -> int:
     """Lightning and `mp.spawn` tell only the ranks of all nodes, and a node holds no more ranks than it has GPUs."""
     world = torch.distributed.get_world_size() if _has_process_group() else _read_count("WORLD_SIZE") or 1
-    return min(world, torch.cuda.device_count() or world) if world > 1 else 1
+    return min(world, torch.cuda.device_count() or world) if world > 1 and is_imported("torch") else 1
 
 
 def _read_count(variable: str) -> int:

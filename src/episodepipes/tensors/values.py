@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeGuard
 
 from episodepipes.core.arrays import Array
-from episodepipes.libraries import is_imported, load_library, torch
+from episodepipes.libraries import is_imported, jax, load_library, torch
 
 
 def import_torch() -> None:
@@ -21,6 +21,13 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
 def to_tensor(array: Array) -> torch.Tensor:
     """A tensor over an array's own memory."""
     return torch.from_numpy(array)
+
+
+def as_kind_of(array: Array, model: object) -> Any:
+    """An array as a tensor on the CPU or as JAX's array, if `model` is one."""
+    if is_tensor(model):
+        return to_tensor(array)
+    return jax.numpy.asarray(array) if is_imported("jax") and isinstance(model, jax.Array) else array
 
 
 def view_as_array(value: Any) -> Array | None:
