@@ -16,7 +16,9 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class batch(Stage[Any, list[Any]]):
-    """Group consecutive items into lists. The last may be short, unless `drop_last` is set.
+    """Group consecutive items into lists. The last may be short, unless `drop_last` leaves it out.
+
+    With `pad`, masked rows fill the last batch of windows or episodes.
 
     A saved state counts items, not batches, so it resumes at any batch size.
 
@@ -28,9 +30,12 @@ class batch(Stage[Any, list[Any]]):
     size: int
     _: KW_ONLY
     drop_last: bool = False
+    pad: bool = False
 
     def __post_init__(self) -> None:
         at_least(1, size=self.size)
+        if self.pad and self.drop_last:
+            raise ValueError("The last batch is either padded or dropped; give pad or drop_last.")
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[list[T]]:
         return super().__ror__(pipe)
@@ -39,4 +44,4 @@ class batch(Stage[Any, list[Any]]):
         return replace(upstream, catalogue=False, windows=False, weight=upstream.weight * self.size)
 
     def _open_(self, place: Place, start: int) -> View:
-        return batch_view(place, start, int(self.size), self.drop_last)
+        return batch_view(place, start, int(self.size), self.drop_last, self.pad)

@@ -12,6 +12,7 @@ from episodepipes.chain.stage import Passthrough, Stage
 from episodepipes.core.episode import Episode
 from episodepipes.reading.reader import StepReader
 from episodepipes.replay.chances import Recency, Uniform
+from episodepipes.replay.ids import find_ids
 from episodepipes.replay.imported import Following
 from episodepipes.replay.ring import Ring
 from episodepipes.replay.source import BufferSource
@@ -126,13 +127,14 @@ class ReplayBuffer:
     def update(
         self, segment_ids: Any, values: Mapping[str, Any], *, time_first: bool = False, mask: Any = None
     ) -> None:
-        """Replace `writable` keys of a batch's rows, by its `segment_id`.
+        """Replace `writable` keys of a batch's rows. Give the batch, or else its `segment_id` and `mask`.
 
-        Values are `[B, T, ...]` from each row's start, or `[B, ...]` for one step each. Give the batch's `mask` if
-        it has padding. Rows of other sources, and steps that have left, are passed over. Where rows overlap, the later
-        holds. Batches that were delivered do not change.
+        Values are `[B, T, ...]` from each row's start, or `[B, ...]` for one step each. Rows of other sources, and
+        steps that have left, are passed over. Where rows overlap, the later holds. Delivered batches do not change.
         """
-        self._ring.update(segment_ids, values, time_first, mask)
+        if mask is None and isinstance(segment_ids, Mapping):
+            mask = segment_ids.get("mask")
+        self._ring.update(find_ids(segment_ids), values, time_first, mask)
 
     def close(self) -> None:
         """Save the open episodes and all updates, and let go of the directory. Later changes are only in memory."""
@@ -143,7 +145,7 @@ class ReplayBuffer:
         return StepWeights(self._ring, Recency(half_life))
 
     def priorities(self, alpha: float = 0.6) -> Priorities:
-        """Weights for one `sample` stage, with `update(segment_id, priorities)` and `importance(segment_id, beta)`."""
+        """Weights for one `sample` stage, with `update(batch, priorities)` and `importance(batch, beta)`."""
         tree = self._ring.keep_priorities(alpha)
         self._priorities = self._priorities or Priorities(self._ring, tree)
         return self._priorities

@@ -142,3 +142,27 @@ def test_an_end_with_no_true_last_observation_is_refused(metadata, cause):
 def test_an_environment_of_arrays_gets_a_policys_tensors_as_arrays():
     env, buffer = gymnasium.make_vec("CartPole-v1", 2, "sync"), ep.ReplayBuffer(99)
     assert sum(map(len, islice(ep.collect(env, lambda _: torch.zeros(2, dtype=torch.int64), buffer), 30))) >= 4
+
+
+@pytest.mark.parametrize("repeat", [1, 3])
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_the_policy_is_told_of_beginnings_and_its_extras_stay_with_their_step(mode, repeat):
+    makers = [partial(Counting, length) for length in (7, 3, 5)]
+    env = makers[0]() if mode is None else SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
+
+    def policy(observation, is_first):
+        assert not (is_first & (observation["x"][..., 0] % 100 > 0)).any()
+        return observation["x"], {"told": is_first, "own": {"seen": torch.tensor(observation["x"])}}
+
+    buffer = ep.ReplayBuffer(999)
+    list(islice(ep.collect(env, policy, buffer, action_repeat=repeat, is_first=True, extras=True), 30))
+    stored = list(map(contents, buffer.episodes()))
+    assert len(stored) > 3
+    for found in stored:
+        assert found["told"] == found["is_first"] and found["own/seen"] == found["observation/x"][:-1]
+
+
+@pytest.mark.parametrize(("given", "cause"), [(0, "must return a pair"), ((0, {"reward": 1}), '"reward" itself')])
+def test_wrong_extras_are_refused(given, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        next(ep.collect(gymnasium.make("CartPole-v1"), lambda _: given, ep.ReplayBuffer(9), extras=True))

@@ -21,7 +21,7 @@ def episodes(flags=False):
     return ep.source([one(number, length) for number, length in enumerate(LENGTHS, 1)])
 
 
-def by_hand(runs, length, rows):
+def by_hand(runs, length, rows, overlap=0):
     """Each batch's `x`, and which of its rows start anew."""
     waiting, left = [run for run in runs if run], [[] for _ in range(rows)]
     while waiting or any(left):
@@ -30,7 +30,7 @@ def by_hand(runs, length, rows):
             fresh.append(bool(waiting and not left[row]))
             left[row] = waiting.pop(0) if fresh[-1] else left[row]
         yield [(run + [0] * length)[:length] for run in left], fresh
-        left = [run[length:] for run in left]
+        left = [run[length - overlap :] if len(run) > length else [] for run in left]
 
 
 def seen(batches):
@@ -132,7 +132,11 @@ def test_refusals():
     with pytest.raises(ValueError, match="windows of 5 steps"):
         list(episodes() | ep.segment(5) | ep.consecutive(2))
     with pytest.raises(TypeError, match="before repeat"):
-        episodes() | ep.repeat() | ep.consecutive(2)
+        episodes() | ep.segment(2) | ep.repeat() | ep.consecutive(2)
+    with pytest.raises(ValueError, match="1 more than a multiple of 2"):
+        episodes() | ep.sample(6) | ep.consecutive(3, overlap=1)
+    with pytest.raises(ValueError, match="overlap must be less"):
+        ep.consecutive(3, overlap=3)
     with pytest.raises(TypeError, match="shuffle would move"):
         list(episodes() | ep.consecutive(2) | ep.shuffle() | ep.batch(2))
     with pytest.raises(TypeError, match="mix would move"):
@@ -167,3 +171,34 @@ def test_joined_episodes_are_spread_over_all_rows(size, world):
         assert first[mask].equal(((x % 100 == 0) | (torch.arange(x.shape[1]) == 0))[mask])
     steps = [100 * number + step for number, length in enumerate(LENGTHS, 1) for step in range(length)]
     assert [x for row in sorted(rows) for x in row] == steps
+
+
+@pytest.mark.parametrize(("length", "overlap", "rows"), [(3, 1, 2), (4, 3, 3), (7, 2, 1), (2, 0, 11)])
+@pytest.mark.parametrize("form", ["epoch", "repeat", "mix", "sample"])
+def test_overlapping_and_endless_rows_against_lists(length, overlap, rows, form):
+    given = {
+        "epoch": episodes() | ep.shuffle(),
+        "repeat": episodes() | ep.shuffle() | ep.repeat(),
+        "mix": ep.mix([episodes(), episodes()[:2]], until="never"),
+        "sample": episodes() | ep.sample(2 * length - overlap),
+    }[form]
+    expected = list(itertools.islice(by_hand(runs_of(given | ep.take(300)), length, rows, overlap), 20))
+
+    def build():
+        return given | ep.consecutive(length, overlap=overlap) | ep.batch(rows) | ep.collate(["x"]) | ep.take(20)
+
+    assert list(seen(build())) == expected
+    check_resumes(build)
+
+
+def test_endless_rows_are_shared_among_ranks_and_resume_on_others():
+    def build(rank, world):
+        rows = episodes() | ep.shuffle() | ep.repeat() | ep.consecutive(3, overlap=1)
+        return rows | ep.shard(rank=rank, world_size=world) | ep.batch(4 // world) | ep.collate(["x"])
+
+    batches = iter(alone := build(0, 1))
+    list(itertools.islice(batches, 9))
+    state, expected = alone.state_dict(), [batch["x"] for batch in itertools.islice(batches, 15)]
+    for rank in (0, 1):
+        (share := build(rank, 2)).load_state_dict(state)
+        assert all(batch["x"].equal(x[rank::2]) for x, batch in zip(expected, share, strict=False))

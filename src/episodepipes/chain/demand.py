@@ -9,6 +9,7 @@ from episodepipes.chain.lottery import ANY_START
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import count_unreadable
 from episodepipes.core.table import EpisodeTable
+from episodepipes.core.windows import Windows
 
 
 class Demand(NamedTuple):
@@ -18,6 +19,8 @@ class Demand(NamedTuple):
     """Whether a goal is drawn from other episodes."""
     shared: bool
     """Whether the rows are put together with those of other sources."""
+    finished: bool
+    """Whether only episodes that have ended will do."""
 
 
 def demand_at(place: Place) -> Demand:
@@ -25,6 +28,7 @@ def demand_at(place: Place) -> Demand:
         max(link.traits.reach for link in place.path),
         any(link.traits.other_goals for link in place.path),
         any(link.branches for link in place.path),
+        any(link.traits.finished for link in place.path),
     )
 
 
@@ -41,3 +45,11 @@ def find_least_starts(table: EpisodeTable, place: Place) -> Ints | None:
         if count_unreadable(table[k], reach):
             least[k] = reach
     return least
+
+
+def list_whole_episodes(table: EpisodeTable, place: Place, length: int) -> tuple[Windows, Ints]:
+    """A window of `length` at the first readable step of each episode that has one, and the steps from there on."""
+    least = find_least_starts(table, place)
+    starts = np.zeros_like(table.lengths) if least is None else np.maximum(least, 0)
+    places = np.flatnonzero(table.lengths > starts)
+    return Windows(table, places, starts[places], length), (table.lengths - starts)[places]

@@ -11,7 +11,8 @@ from episodepipes.chain.fingerprint import mark_of
 from episodepipes.chain.link import BatchRows, Place
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.episode import Segment
+from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.packs import Pack
 from episodepipes.core.windows import Items, Windows
 from episodepipes.runtime.job import later, together
 
@@ -57,14 +58,28 @@ def shard_view(place: Place, start: int, rank: int, world: int, remainder: Remai
 def _mask_item(item: Any) -> Any:
     if isinstance(item, Segment):
         return replace(item, masked=True)
+    if isinstance(item, Episode):
+        return Segment(item, 0, len(item), masked=True)
     if isinstance(item, Windows):
         return replace(item, masked=np.ones(len(item), bool))
+    if isinstance(item, Pack):
+        return replace(item, pieces=_mask_item(item.pieces))
     if isinstance(item, list):
         return [_mask_item(row) for row in item]
-    raise TypeError(f'shard("pad") can mask segments, not {type(item).__name__}; put it before collate.')
+    raise TypeError(f"Padding can mask segments, not {type(item).__name__}; put shard and batch before collate.")
 
 
-def batch_view(place: Place, start: int, size: int, drop_last: bool) -> View:
+def _fill_batch(rows: Items, size: int) -> Items:
+    """Add masked copies of the last row, up to `size` rows."""
+    if len(rows) == size:
+        return rows
+    if not isinstance(rows, Windows):
+        return [*rows, *[later(_mask_item, rows[-1])] * (size - len(rows))]
+    filled, added = rows[np.minimum(np.arange(size), len(rows) - 1)], np.arange(size) >= len(rows)
+    return replace(filled, masked=added if filled.masked is None else added | filled.masked)
+
+
+def batch_view(place: Place, start: int, size: int, drop_last: bool, pad: bool) -> View:
     """Lists of `size` items. Windows that go straight to `collate` stay arrays."""
     upstream = place.upstream(start, rows=BatchRows(size, place.rows.ranks))
     total = upstream.size
@@ -80,7 +95,7 @@ def batch_view(place: Place, start: int, size: int, drop_last: bool) -> View:
         return (items[start:stop] for start, stop in pairwise([0, *counts.cumsum().tolist()]))
 
     def get(positions: Ints) -> list[Any]:
-        full = [rows for rows in rows_of(positions) if len(rows) >= least]
+        full = [_fill_batch(rows, size) if pad else rows for rows in rows_of(positions) if len(rows) >= least]
         return [rows if type(rows) is Windows and place.unseen else together(list(rows)) for rows in full]
 
     return replace(

@@ -64,6 +64,8 @@ class Traits:
     """How many steps before a window's first the fields of a `collate` have read."""
     other_goals: bool = False
     """Whether those fields have drawn goals from other episodes."""
+    finished: bool = False
+    """Some stage needs each episode's end, and so none that a buffer is still adding to."""
     workers: Workers | None = None
     """Who performs the jobs among the items."""
 

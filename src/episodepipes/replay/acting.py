@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from episodepipes.base.names import keys_named
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.episode import flattened
 from episodepipes.libraries import torch
+from episodepipes.replay.steps import FLAGS
 from episodepipes.tensors.values import is_tensor, to_tensor
 
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
@@ -27,15 +28,33 @@ class StepSink(Protocol):
     def end_episode(self, env: int) -> None: ...
 
 
-def act_in_one(
-    env: Any, policy: Callable[[Any], Any], buffer: StepSink, repeat: int, seed: int | None
-) -> Iterator[list[float]]:
+class Actor(NamedTuple):
+    """A user's policy, and how it is called."""
+
+    policy: Callable[..., Any]
+    takes_first: bool
+    gives_extras: bool
+
+    def act(self, observation: Any, first: Any) -> tuple[Any, Mapping[str, Any]]:
+        """The action, and the further keys to store."""
+        chosen = self.policy(_copy(observation), first) if self.takes_first else self.policy(_copy(observation))
+        if not self.gives_extras:
+            return chosen, {}
+        if not (isinstance(chosen, tuple) and len(chosen) == 2 and isinstance(chosen[1], Mapping)):
+            raise TypeError("With extras=True, the policy must return a pair: the action, and a dict.")
+        action, extras = chosen
+        if taken := extras.keys() & {"observation", "action", "reward", *FLAGS}:
+            raise ValueError(f"collect stores {quoted(sorted(taken))} itself; give the policy's extras other names.")
+        return action, _to_arrays(extras)
+
+
+def act_in_one(env: Any, actor: Actor, buffer: StepSink, repeat: int, seed: int | None) -> Iterator[list[float]]:
     """`collect` for a single environment."""
     observation, total, first = env.reset(seed=seed)[0], 0.0, True
     buffer.end_episode(0)
     while True:
         start = _copy(observation)
-        action, rewards = _copy(policy(_copy(observation))), 0.0
+        (action, extras), rewards = _copy(actor.act(observation, first)), 0.0
         for _ in range(repeat):
             observation, reward, terminated, truncated, info = env.step(_copy(action))
             rewards += float(reward)
@@ -45,7 +64,7 @@ def act_in_one(
             observation = final
         step = _name_leaves({"observation": start, "action": action, "reward": np.float32(rewards), "is_first": first})
         following = _name_leaves({"observation": observation})
-        buffer.add(step, following=following, terminated=terminated, truncated=truncated, env=0)
+        buffer.add(step | extras, following=following, terminated=terminated, truncated=truncated, env=0)
         finished, total = ([total + rewards], 0.0) if ended else ([], total + rewards)
         if first := ended:
             observation = env.reset()[0]
@@ -53,7 +72,7 @@ def act_in_one(
 
 
 def act_in_vector(
-    env: Any, policy: Callable[[Any], Any], buffer: StepSink, repeat: int, seed: int | None, earlier_envs: int
+    env: Any, actor: Actor, buffer: StepSink, repeat: int, seed: int | None, earlier_envs: int
 ) -> Iterator[list[float]]:
     """`collect` for a vector environment. The open episodes of the buffer's `earlier_envs` are ended first."""
     mode, count = _declared_mode(env), env.num_envs
@@ -62,14 +81,15 @@ def act_in_vector(
     takes_arrays = all(isinstance(leaf, np.ndarray) for leaf in leaves)  # Gymnasium's own take no tensors
     for number in range(max(count, earlier_envs)):
         buffer.end_episode(number)
-    starts = actions = None  # where each held action was chosen, and that action
+    starts = actions = extras = None  # where each held action was chosen, that action, and what came with it
     held, rewards, returns = np.zeros(count, int), np.zeros(count), np.zeros(count)
     first = np.ones(count, bool)
     resetting = np.zeros(count, bool)  # its next step ignores the action, and only gives a first observation
     while True:
         if (choosing := (held == 0) & ~resetting).any():
             starts = _replace(starts, choosing, _to_arrays(observations))
-            chosen = policy(_copy(observations))
+            chosen, given = actor.act(observations, first & choosing)
+            extras = _replace(extras, choosing, given)
             chosen = _stack(chosen) if isinstance(chosen, list) else chosen
             actions = _replace(actions, choosing | resetting, _to_arrays(chosen) if takes_arrays else chosen)
         observations, *outcome, info = env.step(_copy(actions))
@@ -86,7 +106,9 @@ def act_in_vector(
                     after = _with_finals(after, final, ended)
             steps = {"observation": starts, "action": actions, "reward": rewards.astype(np.float32), "is_first": first}
             flags = {"terminated": terminated, "truncated": truncated, "where": complete}
-            buffer.add_batch(_name_leaves(steps), following=_name_leaves({"observation": after}), **flags)
+            buffer.add_batch(
+                _name_leaves(steps | (extras or {})), following=_name_leaves({"observation": after}), **flags
+            )
             first = np.where(complete, ended, first)
         returns += rewards * complete
         finished = returns[ended].tolist()

@@ -68,6 +68,8 @@ class Feed:
             self._rows, self._revision = view_rows(store, self.ring.lock), revision
         spans = Spans(store, self._rows, runs)
         spans.drawn = steps
+        if self.demand.finished:
+            spans = spans.take(spans.growing == 0)
         for stage, spans.memo in self._stages:
             table = stage.transform(spans)
             if not isinstance(table, Spans):
@@ -153,10 +155,15 @@ class Feed:
         within = "episode"
         if spans is not None:
             if not len(spans):
-                return f"The buffer has {size} steps, and filter has kept none of their episodes."
+                lack = (
+                    "no episode that has ended is left"
+                    if self.demand.finished
+                    else "filter has kept none of their episodes"
+                )
+                return f"The buffer has {size} steps, and {lack}."
             if spans.shifted is not None:
                 within = "environment"
-            if spans.returns:
+            if spans.returns and not self.demand.finished:
                 within += f", each with the {max(spans.returns)} steps of its return"
             if longest >= needed and self.lacks_goals(spans):
                 return f"Goal(other=) needs the steps of a second {within}, and the buffer has only one."

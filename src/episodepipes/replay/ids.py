@@ -21,6 +21,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Ints, Layout, as_array
+from episodepipes.core.segment_ids import widen_ids
 from episodepipes.replay.lanes import EXTENDED, LANES
 from episodepipes.replay.store import StepStore
 
@@ -153,8 +154,17 @@ def _mark_bits(mark: int) -> int:
     return further * _FURTHER_MARKS + low
 
 
+def find_ids(given: Any) -> Any:
+    """The segment ids of a batch, or those that were given alone."""
+    if not isinstance(given, Mapping):
+        return given
+    if "segment_id" not in given:
+        raise KeyError('The batch has no "segment_id"; if collate has given that another name, pass that entry.')
+    return given["segment_id"]
+
+
 def _check_ids(segment_ids: Any) -> Ints:
     ids = as_array(segment_ids)
-    if ids.size and (ids.shape[1:] != (2,) or ids.dtype.kind not in "iu"):
+    if ids.size and (ids.shape[1:] not in ((2,), (3,)) or ids.dtype.kind not in "iu"):
         raise ValueError(f"segment_ids must be whole numbers of shape [B, 2], not {Layout(ids.shape, ids.dtype)}.")
-    return ids.reshape(-1, 2).astype(np.int64)
+    return widen_ids(ids.astype(np.int64)) if ids.size else np.empty((0, 2), np.int64)

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from episodepipes.core.arrays import Ints, as_array
-from episodepipes.libraries import torch
 from episodepipes.replay.chances import PriorityTree, Uniform
-from episodepipes.replay.ids import NamedRows
+from episodepipes.replay.ids import NamedRows, find_ids
 from episodepipes.replay.ring import Ring
 from episodepipes.replay.store import SERIAL
-from episodepipes.tensors.values import to_tensor
+from episodepipes.tensors.values import as_kind_of
 
 
 class StepWeights:
@@ -28,30 +27,30 @@ class Priorities(StepWeights):
         self.alpha, self._tree = tree.alpha, tree
 
     def update(self, segment_ids: Any, priorities: Any) -> None:
-        """Set the priorities of a batch's rows, by its `segment_id`.
+        """Set the priorities of a batch's rows. Give the batch, or its `segment_id`.
 
         Rows of other sources, and those that have left the buffer, are passed over.
         """
-        values = as_array(priorities).astype(np.float64).reshape(-1)
+        segment_ids, values = find_ids(segment_ids), as_array(priorities).astype(np.float64).reshape(-1)
         if len(values) != len(segment_ids) or not (np.isfinite(values) & (values >= 0)).all():
             raise ValueError(f"priorities must be {len(segment_ids)} finite numbers, one a row, and none negative.")
         with self.ring.lock:
             serials = self._find_serials(self.ring.find_rows(segment_ids))
             self._tree.update(serials[serials >= 0], values[serials >= 0])
 
-    def importance(self, segment_ids: Any, beta: float) -> "torch.Tensor":
-        """Weights for the losses, which undo the bias at `beta=1`.
+    def importance(self, segment_ids: Any, beta: float) -> Any:
+        """Weights for a batch's losses, in its kind of array, which undo the bias at `beta=1`.
 
         They are at most 1. A row of another source gets 1, and one that is gone or masked gets 0.
         """
         with self.ring.lock:
-            rows = self.ring.find_rows(segment_ids)
+            rows = self.ring.find_rows(segment_ids := find_ids(segment_ids))
             serials = self._find_serials(rows)
             chances = np.where(serials >= 0, self._tree.weigh(serials), 0)
         weights = np.power(chances, -beta, out=np.zeros(len(chances)), where=chances > 0)
         weights /= weights.max(initial=0) or 1
         weights[rows.foreign] = 1
-        return to_tensor(weights.astype(np.float32))
+        return as_kind_of(weights.astype(np.float32), segment_ids)
 
     def _find_serials(self, rows: NamedRows) -> Ints:
         """The serial of each row's first step, or -1 if that is not in the buffer."""

@@ -1,0 +1,91 @@
+"""Pipes beside JAX, on two CPU devices."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import episodepipes as ep
+from support import episodes, plain, run_script
+
+jax = pytest.importorskip("jax")
+
+
+def over_devices():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+
+
+def test_prefetch_lays_rows_over_a_sharding_and_leaves_text():
+    batches = episodes(5, 4) | ep.segment(2) | ep.batch(4, pad=True) | ep.collate(["x", "task"])
+    for got, wanted in zip(batches | ep.prefetch(over_devices()), list(batches), strict=True):
+        assert list(got) == list(wanted) and got["task"] == wanted["task"]
+        assert [shard.data.tolist() for shard in got["x"].addressable_shards] == wanted["x"].view(2, 2, 2).tolist()
+
+
+def test_prefetch_finds_arrays_in_any_tree():
+    (got,) = ep.source([({"a": [np.arange(2), None]}, "text", torch.ones(1))]) | ep.prefetch(jax.devices()[1])
+    assert got[0]["a"][0].devices() == got[2].devices() == {jax.devices()[1]} and got[1] == "text"
+
+
+def test_a_batch_that_the_devices_do_not_divide_is_refused_with_the_cure():
+    with pytest.raises(ValueError, match=r'"x", of shape \[3\].*pad=True'):
+        list(episodes(3) | ep.segment(None) | ep.batch(4) | ep.collate(["x"]) | ep.prefetch(over_devices()))
+
+
+@pytest.mark.parametrize("value", [np.int64([2**31]), np.int64([-(2**31) - 1]), np.uint64([2**32])])
+def test_an_integer_that_would_wrap_is_refused(value):
+    with pytest.raises(ep.DataError, match=f'"time" holds {value[0]}'):
+        list(ep.source([{"time": value}]) | ep.prefetch(jax.devices()[0]))
+
+
+def test_a_state_loads_after_its_leaves_became_arrays():
+    def build():
+        return ep.mix([episodes(9, 7) | ep.segment(2) | ep.shuffle(), episodes(5) | ep.sample(2)], [1, 2]) | ep.take(9)
+
+    next(iter(first := build()))
+    (second := build()).load_state_dict(jax.tree.map(np.asarray, first.state_dict()))
+    assert json.dumps(second.state_dict()) == json.dumps(first.state_dict())
+    assert plain(second) == plain(build())[1:]
+
+
+def test_a_buffers_state_loads_after_its_leaves_became_arrays():
+    first, second = ep.ReplayBuffer(20), ep.ReplayBuffer(20)
+    first.extend(episodes(5, 4) | ep.declare("x", unit="m"))
+    priorities = first.priorities(1)
+    batch = next(iter(first | ep.sample(None, first.newest_first(priorities)) | ep.batch(4) | ep.collate(["x"])))
+    priorities.update(batch, [1, 2, 4, 8])
+    second.load_state_dict(jax.tree.map(np.asarray, first.state_dict()))
+    ids = jax.numpy.asarray(batch["segment_id"].numpy())
+    weights = second.priorities(1).importance(ids, 1)
+    assert isinstance(weights, jax.Array) and weights.tolist() == [1, 0.5, 0.25, 0.125]
+    assert second.episodes().peek().meaning("x").unit == "m"
+
+
+@pytest.mark.integration
+def test_shard_knows_the_processes_of_jax(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        import socket, subprocess, sys
+        if len(sys.argv) == 1:
+            with socket.socket() as free:
+                free.bind(("127.0.0.1", 0))
+                address = f"127.0.0.1:{free.getsockname()[1]}"
+            ranks = [subprocess.Popen([sys.executable, __file__, address, rank]) for rank in "01"]
+            sys.exit(any([rank.wait() for rank in ranks]))
+        import jax, numpy as np, episodepipes as ep
+        address, rank = sys.argv[1], int(sys.argv[2])
+        jax.config.update("jax_cpu_collectives_implementation", None)  # nothing else is to listen
+        jax.distributed.initialize(
+            address, 2, rank, [0], cluster_detection_method="deactivate", coordinator_bind_address=address
+        )
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+        rows = ep.source(range(8)) | ep.shard() | ep.batch(4) | ep.map(np.array)
+        (batch,) = rows | ep.prefetch(jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data")))
+        own = np.concatenate([shard.data for shard in batch.addressable_shards]).tolist()
+        sys.stdout.write(f"{batch.shape} {own} {'torch' in sys.modules}\\n")
+        """,
+    )
+    assert sorted(out.splitlines()) == ["(8,) [0, 2, 4, 6] False", "(8,) [1, 3, 5, 7] False"]
