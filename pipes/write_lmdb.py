@@ -15,6 +15,7 @@ from episodepipes.chain.report import Outcome
 from episodepipes.chain.traits import Traits
 from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.freshness import settle_stale
 from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.keys import Keys
 from episodepipes.formats.lmdb.writer import EncodedEpisode, encode_episode, write_database
@@ -95,4 +96,4 @@ class _Encode(Helper, Map[Episode, EncodedEpisode]):
 
     def apply(self, item: Episode, context: Context) -> EncodedEpisode:
         with keep_reader().episode():
-            return encode_episode(expect_episode(item, self), self.keys)
+            return encode_episode(settle_stale(expect_episode(item, self), self._name_, self.keys.templates), self.keys)

@@ -14,6 +14,7 @@ from episodepipes.chain.sieve import Sieve, Skip
 from episodepipes.chain.traits import Traits
 from episodepipes.core.aligning import ConflictCheck
 from episodepipes.core.episode import Episode, expect_episode
+from episodepipes.core.freshness import settle_stale
 from episodepipes.core.slices import Extent, untrimmed_extent
 from episodepipes.formats.npz.exporting import NpzFolder, find_changed_keys, name_file, write_back
 from episodepipes.reading.reader import keep_reader
@@ -85,6 +86,7 @@ class write_npz(Map[Episode, Outcome]):
 
     def _write(self, episode: Episode, place: Target) -> bool:
         """Give False if the file holds the episode already."""
+        episode = settle_stale(episode, self._name_)
         if self.folder is not None:
             with keep_reader().episode():
                 return self._files.export(episode, place)

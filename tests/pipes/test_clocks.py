@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
+from episodepipes.cli.streams import describe_streams, measure_streams
 from episodepipes.core.clocks import find_gaps, find_rate
 from episodepipes.core.timing import at_steps
 from episodepipes.extending import ArrayColumn, Timed, timed_episode
@@ -124,3 +125,18 @@ def test_cut_keeps_the_fresh_stretches():
 def steps_of(episodes, options=(), **fields):
     batch = (episodes | ep.segment(None) | ep.batch(9999) | ep.collate(fields, **dict(options))).peek()
     return {name: np.asarray(values) for name, values in batch.items()}
+
+
+def test_inspect_shows_rates_gaps_and_delays():
+    late = replace(camera("wrist", FRAMES + 7), logged=EPOCH + (FRAMES + 47) * 10**6)
+    streams = measure_streams([recording(None, late, stream("command", np.array([100, 110, 2000]), on_change=True))])
+    assert [one["rate"] for one in streams.values()] == [20, 200, 1000, 20, 100]
+    assert [one["gaps"] for one in streams.values()] == [0, 1, 0, 0, 0]
+    assert (streams["joints"]["longest_gap"], streams["wrist"]["delay"]) == (0.505, 0.04)
+    assert describe_streams(streams)[3].split() == ["joints", "200", "Hz", "1,", "up", "to", "0.505", "s", "-", "18.3%"]
+
+
+def test_view_hatches_a_dropout_where_it_lies_among_the_steps():
+    strip = np.asarray(ep.draw((ep.source([recording()[10:50]]) | ep.select("joints")).peek()).image)[-30, 8:-8]
+    (red,) = np.nonzero(strip[:, 0] > strip[:, 2])
+    assert abs(red[0] - 269) < 10 and abs(red[-1] - 513) < 10  # 1,012 to 1,502 ms, of 475 to 2,475 in 1,000 pixels

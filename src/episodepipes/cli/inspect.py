@@ -6,6 +6,7 @@ from typing import Any
 from episodepipes.base.errors import redacted
 from episodepipes.cli.dataset import GivenDataset
 from episodepipes.cli.result import Result, size_text, table
+from episodepipes.cli.streams import describe_streams, measure_streams
 from episodepipes.cli.survey import SAMPLED, KeySurvey, Survey
 from episodepipes.core.schema import Meaning
 
@@ -28,7 +29,7 @@ def inspect(dataset: GivenDataset) -> Result:
         }
         for name, key in survey.keys.items()
     }
-    chain = _suggest_chain(dataset, survey)
+    chain, streams = _suggest_chain(dataset, survey), measure_streams(survey.episodes)
     data = {"layout": survey.layout, "episodes": count, "steps": sum(lengths), "lengths": spread, "keys": keys}
     lines = [
         f"{survey.layout}: {count:,} episodes, {sum(lengths):,} steps",
@@ -41,10 +42,11 @@ def inspect(dataset: GivenDataset) -> Result:
             ]
         ),
         *([f"Shapes are from about {SAMPLED} episodes; episodepipes check reads all."] if count > SAMPLED else []),
+        *describe_streams(streams),
         "",
         *chain.split("\n"),
     ]
-    return Result(data | {"chain": chain}, lines)
+    return Result(data | {"streams": streams, "chain": chain}, lines)
 
 
 def _show_meaning(meaning: Meaning) -> dict[str, Any]:

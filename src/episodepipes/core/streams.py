@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from episodepipes.core.episode import Episode
 from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.rows import Rows
 from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema
-from episodepipes.core.timing import Aligned, Timing
+from episodepipes.core.timing import Aligned, Timing, find_aligned
 
 _MOST_STEPS = 10**8
 _ALIKE = 1.1  # rates within this factor count as one, lest jitter choose another camera in each episode
@@ -142,3 +144,23 @@ def _round_rate(rate: float) -> float:
     """Recordings of one camera should agree on their "fps", which jitter would keep them from."""
     whole = float(np.rint(rate))
     return whole if abs(rate - whole) < 0.02 * rate else float(f"{rate:.2g}")
+
+
+class SeenStream(NamedTuple):
+    """A stream in an episode, which may be part of its recording: the times of those steps, and which are fresh."""
+
+    timing: Timing
+    at: Ints
+    fresh: Array
+
+
+def list_streams(episode: Episode) -> dict[str, SeenStream]:
+    """The streams of an episode's keys, by name, but for those whose times cannot be read."""
+    streams, steps = {}, np.arange(len(episode))
+    for key in episode if len(episode) else ():
+        if (name := episode.schema[key].clock) and name not in streams:
+            with suppress(DataError):
+                if found := find_aligned(episode[key], steps):
+                    view, rows = found
+                    streams[name] = SeenStream(view.timing, view.timing.steps.of_rows[rows], view._fresh_(rows))
+    return streams

@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
+from episodepipes.core.clocks import SECOND, find_rate
 from episodepipes.core.inference import channel_axis
+from episodepipes.core.streams import SeenStream
 from episodepipes.drawing.tracks import Track
 from episodepipes.libraries import Image, ImageDraw, ImageFont
 
@@ -56,7 +58,7 @@ def _as_three_colours(frames: Array, channels: str | None) -> Array:
 def plot(track: Track, width: int, height: int) -> tuple[Image.Image, str]:
     """Plot a line for each element, and give their range in words. Step t has the t-th equal part of the width."""
     values = np.asarray(track.steps[:], np.float64).reshape(len(track.real), -1)
-    sound, count = np.isfinite(values), len(values)
+    sound, count = np.isfinite(values) | ~track.real[:, None], len(values)
     good = values[sound & track.real[:, None]]
     low, high = (good.min(), good.max()) if good.size else (0, 0)
     image = Image.new("RGB", (width, height), (246, 246, 246))
@@ -73,6 +75,23 @@ def plot(track: Track, width: int, height: int) -> tuple[Image.Image, str]:
         pen.rectangle((edges[first], 0, edges[stop], height), ALARM)
     lines = f", {_MOST_LINES} of {values.shape[1]} lines" if values.shape[1] > _MOST_LINES else ""
     return image, f"{low:.4g} to {high:.4g}{lines}{'' if sound.all() else ', NaN or infinite where solid red'}"
+
+
+def plot_times(name: str, stream: SeenStream, width: int) -> Image.Image:
+    """Paint a tick for each of a stream's rows, on the axis of the steps, and hatch where it is stale."""
+    image, times, start = Image.new("RGB", (width, LINE + 10), "white"), stream.timing.own.ascending, stream.at[0]
+    centres, at = (np.arange(len(stream.at)) + 0.5) * width / len(stream.at), np.maximum.accumulate(stream.at - start)
+    ticks = Image.new("RGB", (width, 10), (246, 246, 246))
+    for x in np.unique(np.interp(times - start, at, centres, -1, -1).astype(int)).tolist():
+        ticks.paste(_COLOURS[0], (x, 0, x + 1, 10))
+    silences = np.stack([np.append(-np.inf, times - start + stream.timing.tolerance), np.append(times - start, np.inf)])
+    for left, right in np.interp(silences[:, silences[0] < silences[1]], at, centres).T.tolist():
+        if left < right:
+            hatch(ticks, int(left), int(np.ceil(right)))
+    image.paste(ticks, (0, LINE))
+    rate = find_rate(times)
+    write(image, (0, 1), f"{name}: {f'{rate:.4g} Hz' if rate > 0 else 'no rate'}, over {at[-1] / SECOND:.3g} s", FAINT)
+    return image
 
 
 def _runs(flags: Array) -> list[list[int]]:

@@ -13,7 +13,7 @@ import numpy as np
 from episodepipes.base.errors import at_least, lists_of_names, one_of
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode
-from episodepipes.drawing.panels import FAINT, INK, LINE, plot, tiles, write
+from episodepipes.drawing.panels import FAINT, INK, LINE, plot, plot_times, tiles, write
 from episodepipes.drawing.tracks import Row, Track, sort_batch, sort_episode
 from episodepipes.libraries import Image, ImageDraw
 from episodepipes.storage.atomic import replacing, write_errors
@@ -69,6 +69,7 @@ class Sheet:
             for track in row.frames:
                 parts += [_paint_line(f"{track.name} {list(track.steps.shape)}", _WIDTH), self._paint_strip(track)]
             parts += [part for track in row.curves for part in _plot_with_label(track, _WIDTH)]
+            parts += [plot_times(name, stream, _WIDTH) for name, stream in row.streams.items()]
             parts.append(_blank(_WIDTH, LINE))
         return _stack_parts(parts)
 

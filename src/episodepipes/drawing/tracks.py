@@ -13,6 +13,7 @@ from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.inference import channel_axis, infer
 from episodepipes.core.origins import Origin, origin_of
 from episodepipes.core.schema import Meaning
+from episodepipes.core.streams import SeenStream, list_streams
 from episodepipes.formats.lerobot.columns import is_absent
 from episodepipes.tensors.values import is_tensor
 
@@ -39,11 +40,12 @@ class Row:
     words: list[str]
     frames: list[Track] = field(default_factory=list)
     curves: list[Track] = field(default_factory=list)
+    streams: Mapping[str, SeenStream] = field(default_factory=dict)
 
     def add(self, name: str, steps: Any, real: Array, meaning: Meaning) -> None:
         if steps.dtype.kind not in "biuf":
-            if len(steps.shape) == 1 and isinstance(steps[0], str):
-                self.words.append(str(steps[0]))
+            if len(steps.shape) == 1 and isinstance(words := steps[int(real.argmax())], str):
+                self.words.append(str(words))
         elif len(steps.shape) in (3, 4) and _shows_as_frames(meaning):
             self.frames.append(Track(name, steps, real, meaning))
         elif 0 not in steps.shape:
@@ -69,10 +71,10 @@ def _find_meaning(origin: Origin, row: Array) -> Meaning:
 
 
 def sort_episode(episode: Episode, keys: Sequence[str] | None) -> Row:
-    row = Row([f"{episode.id or 'episode'}, {len(episode)} steps"])
+    row = Row([f"{episode.id or 'episode'}, {len(episode)} steps"], streams=list_streams(episode))
     for key in keys or episode:
         if len(episode) and (keys or not is_absent(episode[key])):
-            row.add(key, episode[key], np.ones(len(episode[key]), bool), episode.meaning(key))
+            row.add(key, episode[key], episode.fresh(key), episode.meaning(key))
     tasks = [episode.meta[key] for key in episode.meta if infer(key, episode.schema[key], _TEXT).role == "task"]
     row.words += [str(task) for task in tasks if not isinstance(task, list)]  # LeRobot's list repeats its steps' tasks
     return row if keys else row.abridge()
