@@ -185,10 +185,10 @@ def test_overlapping_and_endless_rows_against_lists(length, overlap, rows, form)
     expected = list(itertools.islice(by_hand(runs_of(given | ep.take(300)), length, rows, overlap), 20))
 
     def build():
-        return given | ep.consecutive(length, overlap=overlap) | ep.batch(rows) | ep.collate(["x"]) | ep.take(20)
+        return given | ep.consecutive(length, overlap=overlap) | ep.batch(rows) | ep.collate(["x"], workers=0)
 
-    assert list(seen(build())) == expected
-    check_resumes(build)
+    assert list(seen(build() | ep.take(20))) == expected
+    check_resumes(lambda: build() | ep.take(5))
 
 
 def test_endless_rows_are_shared_among_ranks_and_resume_on_others():

@@ -104,3 +104,37 @@ def test_wrong_arguments():
     for n, gamma, offset, name in [(0, 0.5, 0, "n"), (1, 1.5, 0, "gamma"), (1, 0.5, 2, "offset")]:
         with pytest.raises(ValueError, match=f"{name} must be"):
             ep.n_step(n, gamma, offset=offset, terminal=None)
+
+
+def to_go(rewards, gamma):
+    return [sum(gamma**k * reward for k, reward in enumerate(rewards[t:])) for t in range(len(rewards))]
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 1])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_returns_to_go_hold_every_reward_up_to_each_end(gamma, offset):
+    rewards = np.random.default_rng(0).normal(size=40)
+    episode = ep.Episode.from_arrays({"reward": rewards, "end": np.arange(40) == 10})
+    found = ep.source([episode]) | ep.n_step(None, gamma, offset=offset, terminal="end")
+    for steps, own in zip(found, (rewards[:11], rewards[11:]), strict=True):
+        assert steps["n_step/return"][:] == pytest.approx(to_go(own[offset:], gamma), abs=1e-5)
+
+
+@pytest.mark.parametrize("prioritised", [False, True])
+def test_returns_to_go_of_a_buffer_are_those_of_its_finished_episodes(prioritised):
+    buffer, rewards = ep.ReplayBuffer(99), [np.nan, *range(1, 20)]
+    returns = buffer | ep.n_step(None, 0.5, offset=0, terminal="is_terminal")
+    weights = buffer.priorities() if prioritised else "windows"
+    batches = iter(returns | ep.sample(None, weights) | ep.batch(400) | ep.collate(["t", "n_step/return"]))
+    for t, reward in enumerate(rewards):
+        buffer.add({"t": t, "reward": float(reward)}, terminated=t == 6, truncated=t in (3, 15))
+        if t == 2:
+            with pytest.raises(ep.NotReadyError, match="has ended"):
+                next(batches)
+        if t == 9:
+            assert set(next(batches)["t"].tolist()) == set(range(7))
+    wanted = np.array([*to_go(rewards[:4], 0.5), *to_go(rewards[4:7], 0.5), *to_go(rewards[7:16], 0.5)])
+    batch = next(batches)
+    assert set(batch["t"].tolist()) == set(range(16))
+    np.testing.assert_allclose(batch["n_step/return"], wanted[batch["t"]], 1e-6)
+    np.testing.assert_allclose(np.concatenate([episode["n_step/return"][:] for episode in returns]), wanted, 1e-6)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
-from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.arrays import Array, Ints, Layout, ranges
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, keys_under, missing_key
@@ -18,6 +18,8 @@ from episodepipes.core.rows import base_of
 from episodepipes.core.slices import piece
 from episodepipes.core.table import EpisodeTable, cut_pieces
 
+TO_THE_END = 2**60
+"""The `n` of returns to go."""
 _MOST_TERMS = 2**20  # rewards that are gathered at once, as n may be as large as a long episode
 _FLOAT, _FLAG = Layout((), np.dtype(np.float32)), Layout((), np.dtype(bool))
 
@@ -103,7 +105,7 @@ class ReturnRule:
     def last_row_is_step(self, episode: Episode, terminated: Any, at_end: bool) -> Any:
         """Whether a last row of outcomes starts a transition. `at_end` says that no flag has cut it from later rows."""
         has_next = at_end and self._count_observed(episode) > len(episode)
-        return (terminated | has_next) & (self.offset == 0)
+        return (terminated | has_next | (self.n == TO_THE_END)) & (self.offset == 0)
 
     def _has_next_keys(self, episode: Episode) -> bool:
         """Whether other keys hold the next values of all that is observed, so that every row's outcome is known."""
@@ -186,16 +188,14 @@ class ReturnRule:
         self, location: str, rewards: Column, flags: Mapping[str, Column], ends: Ends, steps: Ints
     ) -> Array:
         left, total = ends.look_ahead(steps).left, None
+        if self.n == TO_THE_END:
+            return self._sum_to_end(location, rewards, flags, steps, left)
         longest, some = min(self.n, int(left.max(initial=1))), max(_MOST_TERMS // max(len(steps), 1), 1)
         for first in range(0, longest, some):
             ahead = np.arange(first, min(first + some, longest))[:, None]
             rows = steps + self.offset + np.minimum(ahead, left - 1)
-            for key, column in flags.items():
-                if as_flags(column[rows[ahead < left - 1]], location, key).any():
-                    raise DataError(
-                        f'{location}: "{key}" is true before the end of an episode; '
-                        "pass that flag to add() as terminated= or truncated=."
-                    )
+            if flags:
+                _check_no_ends(location, flags, rows[ahead < left - 1])
             terms = _read_rewards(rewards, rows, f'{location}: "{self.reward}"')
             terms[ahead >= left] = 0
             terms *= (self.gamma**ahead).reshape(-1, *[1] * (terms.ndim - 1))
@@ -210,6 +210,22 @@ class ReturnRule:
         stops = firsts + np.minimum(ends.look_ahead(steps).left, self.n)
         return np.equal(stale.searchsorted(firsts), stale.searchsorted(stops))
 
+    def _sum_to_end(
+        self, location: str, rewards: Column, flags: Mapping[str, Column], steps: Ints, left: Ints
+    ) -> Array:
+        """Each reward is read once. Every pass doubles how many a sum holds, so a long episode costs few passes."""
+        stops, owners = np.unique(steps + left, return_inverse=True)
+        np.maximum.at(counts := np.zeros_like(stops), owners, left)
+        rows = ranges(stops - counts, counts)
+        remaining = stops.repeat(counts) - rows
+        _check_no_ends(location, flags, rows[remaining > 1] + self.offset)
+        sums = _read_rewards(rewards, rows[None] + self.offset, f'{location}: "{self.reward}"')[0].copy()
+        held = 1
+        while len(longer := np.flatnonzero(remaining > held)):
+            sums[longer] += self.gamma**held * sums[longer + held]
+            held *= 2
+        return np.asarray(sums[counts.cumsum()[owners] - left], np.float32)
+
     def _discount(self, ends: Ends, steps: Ints) -> Array:
         ahead = ends.look_ahead(steps)
         return np.where(ahead.terminated & (ahead.left <= self.n), 0, self.gamma ** np.minimum(ahead.left, self.n))
@@ -217,6 +233,15 @@ class ReturnRule:
     def _mark_done(self, ends: Ends, steps: Ints) -> Array:
         ahead = ends.look_ahead(steps)
         return (ahead.left <= self.n) & ~ahead.growing
+
+
+def _check_no_ends(location: str, flags: Mapping[str, Column], rows: Ints) -> None:
+    for key, column in flags.items():
+        if as_flags(column[rows], location, key).any():
+            raise DataError(
+                f'{location}: "{key}" is true before the end of an episode; '
+                "pass that flag to add() as terminated= or truncated=."
+            )
 
 
 def _layout_of_returns(rewards: Column) -> Layout:
