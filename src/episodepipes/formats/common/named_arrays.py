@@ -69,6 +69,8 @@ class NamedArrays(KnownFormat):
         untimed = {*once, *(key for name in self.meta for key in keys_under(name, arrays))}
         lengths = {key: array.rows for key, array in arrays.items() if array.rows is not None and key not in untimed}
         length_from = self.length_from or _find_own_key(lengths) or usual
+        if length_from is None and declared is None:
+            lengths = without_notes(lengths)
         if declared is not None and length_from is None:
             for key, rows in lengths.items():
                 if rows - declared not in (0, 1):
@@ -95,6 +97,19 @@ class NamedArrays(KnownFormat):
         schema = declare_pictures(key for key, column in columns.items() if isinstance(column, Pictures))
         id = named.pop("id", "")
         return Episode(id, length, columns, meta_columns=meta, location=location, schema=schema, **named)
+
+
+def without_notes(lengths: Mapping[str, int], most_rows: int = 1) -> dict[str, int]:
+    """Leave out the arrays that are plainly not per step: of up to `most_rows`, and under half as long as the longest.
+
+    That never takes all the actions, rewards or observations, since a file that is so is damaged.
+    """
+    longest = max(lengths.values(), default=0)
+    kept = {key: rows for key, rows in lengths.items() if rows > most_rows or 2 * rows >= longest}
+    for names in (ACTIONS, REWARDS, OBSERVATIONS) if len(kept) < len(lengths) else ():
+        if not keys_in_groups(names, kept):
+            kept |= {key: lengths[key] for key in keys_in_groups(names, lengths)}
+    return kept
 
 
 def _find_own_key(keys: Collection[str]) -> str | None:

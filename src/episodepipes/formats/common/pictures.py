@@ -22,8 +22,17 @@ from episodepipes.formats.common.jpeg import decode_jpeg, is_grey
 from episodepipes.formats.common.picture_checks import open_picture
 
 JPEG_START = b"\xff\xd8\xff"
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+SMALLEST_JPEG = 100  # bytes
 
 _DECODED = Meaning(channels="last")
+
+
+def is_encoded_picture(row: Any) -> bool:
+    """Whether a row of bytes is a JPEG or a PNG."""
+    if not isinstance(row, bytes) and getattr(row, "dtype", None) != np.uint8:
+        return False
+    return bytes(row[:8]) == _PNG_START or (bytes(row[:3]) == JPEG_START and len(row) >= SMALLEST_JPEG)
 
 
 def decode_picture(data: Any, out: Array | None = None) -> Array:

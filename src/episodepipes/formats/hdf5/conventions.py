@@ -19,14 +19,13 @@ from episodepipes.extending import (
 )
 from episodepipes.formats.common.episode_names import find_episode_names
 from episodepipes.formats.common.named_arrays import length_key
-from episodepipes.formats.common.pictures import JPEG_START, Pictures
+from episodepipes.formats.common.pictures import SMALLEST_JPEG, Pictures, is_encoded_picture
 from episodepipes.formats.common.stored import Stored
 from episodepipes.formats.hdf5.access import open_member, opened
 from episodepipes.formats.hdf5.columns import Dataset
 from episodepipes.libraries import h5py
 
 _LENGTHS = ("num_samples", "total_steps")  # robomimic's and Minari's
-_SMALLEST_JPEG = 100  # bytes
 UNTIMED = ("compress_len",)  # ALOHA's is [cameras, T]
 
 
@@ -84,33 +83,26 @@ def once_an_episode(episodes: list[Mapping[str, Stored]], lengths: list[int | No
 
 
 def with_pictures(stored: Stored, root: h5py.File, order: str | None) -> Stored:
-    """A dataset whose rows are JPEGs as those pictures.
+    """A dataset whose rows are JPEGs or PNGs as those pictures.
 
     ALOHA has OpenCV encode RGB, which takes it for BGR. Minari stores one channel just where it declares `[H, W]`.
     """
-    if order is None or not isinstance(stored, Dataset) or not stored.rows or not _starts_as_jpeg(stored, root):
+    if order is None or not isinstance(stored, Dataset) or not stored.rows or not _holds_pictures(stored, root):
         return stored
     aloha = "compress" in root.attrs or UNTIMED[0] in root
     minari = "total_steps" in root[stored.path.partition("/")[0]].attrs
-    return JpegRows(stored, order == "bgr" or (order == "auto" and aloha), () if minari else (3,))
+    return PictureRows(stored, order == "bgr" or (order == "auto" and aloha), () if minari else (3,))
 
 
-def _starts_as_jpeg(stored: Dataset, root: h5py.File) -> bool:
+def _holds_pictures(stored: Dataset, root: h5py.File) -> bool:
     shape, dtype = stored.whole
-    first: Any
-    if dtype == np.uint8 and len(shape) == 2 and shape[1] >= _SMALLEST_JPEG:
-        first = root[stored.path][0, :3]
-    elif dtype.hasobject and len(shape) == 1:
-        first = root[stored.path][0]
-        if not isinstance(first, bytes | np.ndarray) or len(first) < _SMALLEST_JPEG:
-            return False
-    else:
-        return False
-    return bytes(first[:3]) == JPEG_START
+    if dtype == np.uint8 and len(shape) == 2 and shape[1] >= SMALLEST_JPEG:
+        return is_encoded_picture(root[stored.path][0, :SMALLEST_JPEG])
+    return dtype.hasobject and len(shape) == 1 and is_encoded_picture(root[stored.path][0])
 
 
 @dataclass(frozen=True)
-class JpegRows:
+class PictureRows:
     dataset: Dataset
     swapped: bool
     grey: tuple[int, ...]

@@ -32,7 +32,7 @@ from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.hdf5 import access as hdf5
 from episodepipes.formats.hdf5.columns import Attribute, Dataset, attribute, attributes_above
 from episodepipes.formats.hdf5.conventions import (
-    JpegRows,
+    PictureRows,
     declared_length,
     episode_groups,
     once_an_episode,
@@ -180,7 +180,7 @@ def _describe_group(group: EpisodeGroup) -> str:
 def _describe_stored(stored: Stored) -> list[Any]:
     if isinstance(stored, Dataset) and stored.whole.dtype.kind != "V":
         return ["dataset", stored.path, stored.whole.shape, stored.whole.dtype.str, stored.offset, stored.block]
-    if isinstance(stored, JpegRows):
+    if isinstance(stored, PictureRows):
         return ["jpeg", _describe_stored(stored.dataset), stored.swapped, stored.grey]
     if isinstance(stored, Attribute):
         return ["attribute", stored.owner, stored.name]
@@ -195,7 +195,7 @@ def _parse_stored(file: File, plain: list[Any]) -> Any:
         case ["dataset", path, shape, dtype, offset, block]:
             return Dataset(file, path, Layout(tuple(shape), np.dtype(dtype)), offset, block)
         case ["jpeg", dataset, swapped, grey]:
-            return JpegRows(_parse_stored(file, dataset), swapped, tuple(grey))
+            return PictureRows(_parse_stored(file, dataset), swapped, tuple(grey))
         case ["attribute", owner, name]:
             return Attribute(file, owner, name)
         case ["number", value, dtype]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from episodepipes.extending import Episode, File, keys_named
 from episodepipes.formats.common.known_format import Arrangement, Found
-from episodepipes.formats.common.named_arrays import NamedArrays
+from episodepipes.formats.common.named_arrays import NamedArrays, without_notes
 from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.npz.arrays import NpzArray, all_arrays, read_arrays, stored_array
 from episodepipes.formats.pickle_lists.format import EpisodeLists, holds_list
@@ -40,6 +40,6 @@ class Npz(NamedArrays):
 
 
 def _find_shorter_key(file: File) -> str | None:
-    rows = {key: array.rows for key, array in all_arrays(file).items() if array.rows is not None}
+    rows = without_notes({key: array.rows for key, array in all_arrays(file).items() if array.rows is not None})
     action = next((key for key in rows if key in keys_named((*ACTIONS, *REWARDS), rows)), None)
     return action if action and {count - rows[action] for count in rows.values()} == {0, 1} else None

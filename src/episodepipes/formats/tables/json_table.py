@@ -9,7 +9,15 @@ from statistics import mode
 from typing import Any
 
 from episodepipes.extending import DataError, flattened, quoted
+from episodepipes.formats.common.named_arrays import without_notes
 from episodepipes.formats.tables.table import Table
+
+LONGEST_NOTE = 16
+"""The most items in a list that may be a note beside the steps, as a camera's matrix or its name is."""
+
+
+class UnevenListsError(DataError):
+    """A JSON object is sound, but its lists are not the columns of one table."""
 
 
 class JsonTable(Table):
@@ -68,14 +76,26 @@ def _from_lists(value: dict[str, Any]) -> JsonTable:
     if inner and inner[0] and all(map(str.isdecimal, inner[0])) and inner.count(inner[0]) == len(inner):  # pandas
         value = {name: list(column.values()) for name, column in value.items()}
     entries = dict(flattened(value))
-    lists = {name: entries.pop(name) for name in list(entries) if isinstance(entries[name], list)}
-    if value and len(set(map(len, lists.values()))) != 1:
-        raise DataError(
-            f"its keys ({quoted(value, 5)}) are not step numbers, and do not name lists of one length, "
-            "so it is not a table"
+    lengths = {name: len(entry) for name, entry in entries.items() if isinstance(entry, list)}
+    lengths = without_notes(_without_labels(lengths, entries), LONGEST_NOTE)
+    if value and not lengths:
+        raise UnevenListsError(
+            f"its keys ({quoted(value, 5)}) are not step numbers, and name no lists, so it is not a table"
         )
+    if len(set(lengths.values())) > 1:
+        shortest, longest = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
+        raise UnevenListsError(
+            f'"{shortest}" has {lengths[shortest]} items but "{longest}" has {lengths[longest]}, so it is not a table'
+        )
+    lists = {name: entries.pop(name) for name in lengths}
     rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return JsonTable(rows, "item {}".format, entries)
+
+
+def _without_labels(lengths: dict[str, int], entries: dict[str, Any]) -> dict[str, int]:
+    """Leave out the short lists of text, such as the joints' names, that are as long as no list of numbers."""
+    counts = {count for name, count in lengths.items() if count > LONGEST_NOTE or {*map(type, entries[name])} != {str}}
+    return {name: count for name, count in lengths.items() if count in counts} or lengths
 
 
 def from_json_lines(text: str) -> JsonTable:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, product
@@ -12,6 +12,7 @@ import numpy as np
 
 from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
 from episodepipes.formats.common.errors import check_claim, naming
+from episodepipes.formats.common.pictures import Pictures, is_encoded_picture
 from episodepipes.formats.common.stored import READ_WHOLE, bytes_of
 from episodepipes.formats.zarr import blosc
 from episodepipes.formats.zarr.metadata import ChunkIndex, Described
@@ -49,12 +50,18 @@ class ZarrArray:
         if per_step:
             shape, chunk, dtype = self.described.shape, self.described.chunk, self.described.dtype
             large = math.prod(chunk[1:]) * dtype.itemsize >= _LARGE_STEP and chunk[0] > 1
-            return (
-                _ChunkFrames if self.described.decoder.only_blosc and large and chunk[1:] == shape[1:] else _ChunkRows
-            )(self)
+            by_frames = self.described.decoder.only_blosc and large and chunk[1:] == shape[1:]
+            rows = _ChunkFrames(self) if by_frames else _ChunkRows(self)
+            return Pictures(rows, f'{self.store}: "{self.path}"') if self._holds_pictures(rows) else rows
         with naming(self.store, self.path):
             check_claim(math.prod(self.described.shape) * self.described.dtype.itemsize, self.max_bytes)
         return _WholeZarr(self)
+
+    def _holds_pictures(self, rows: Column) -> bool:
+        with suppress(DataError):  # which shows when the steps are read
+            may = self.described.decoder.holds_bytes and not rows.step_shape and len(rows) > 0
+            return may and is_encoded_picture(rows[0])
+        return False
 
     def count_lacking(self) -> int:
         """How many of its files are not there."""
