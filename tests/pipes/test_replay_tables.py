@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import episodepipes as ep
+from episodepipes.core.column import ArrayColumn
 
 
 def filled(capacity=200, steps=63, **options):
@@ -163,6 +164,48 @@ def test_a_mix_with_files_builds_no_segment_and_gives_what_segments_give(length,
     monkeypatch.setattr("episodepipes.core.windows.Segment", None)
     batch = drawn(windows, fields, 300)
     assert batch.keys() == expected.keys() and all((batch[key] == expected[key]).all() for key in batch)
+
+
+def assert_as_segments(windows, size, count, fields, **options):
+    """A `map` makes segments of the windows, which are read one batch at a time and by the plainest route."""
+    pipes = (pipe | ep.batch(size) | ep.collate(fields, **options) for pipe in (windows, windows | ep.map(lambda w: w)))
+    for batch, expected in zip(*(list(pipe | ep.take(count)) for pipe in pipes), strict=True):
+        assert list(batch) == list(expected)
+        for key, values in batch.items():
+            assert values.is_contiguous() and values.dtype == expected[key].dtype
+            assert values.tolist() == expected[key].tolist()
+
+
+@pytest.mark.parametrize(("length", "time_first"), [(None, False), (None, True), (3, False), (3, True)])
+@pytest.mark.parametrize("size", [1, 7])
+def test_files_that_a_mix_reads_ahead_give_what_segments_give(length, time_first, size):
+    fields = {"x": "x", "around": ep.Field("x", [-1, 0, 2], mask="real"), "next": ep.Field("x", 1)}
+    pipes = [recorded() | ep.sample(length, pad="end"), filled() | ep.sample(length)]
+    windows = ep.mix([*pipes, recorded() | ep.segment(length) | ep.shuffle()], [3, 2, 1], per=16)
+    assert_as_segments(windows, size, 40, fields, time_first=time_first)
+
+
+@pytest.mark.parametrize(("length", "time_first"), [(None, False), (3, False), (3, True)])
+@pytest.mark.parametrize("margin", [(0, 0), (1, 1)])
+def test_compiled_fields_give_what_segments_give(length, time_first, margin):
+    fields = {"x": "x", "around": ep.Field("x", [-1, 0, 1]), "next": ep.Field("x", 1), "end": "is_terminal"}
+    fields["later"] = ep.Field("reward", 1, pad="edge")
+    assert_as_segments(filled(40) | ep.sample(length, margin=margin), 2, 40, fields, time_first=time_first)
+
+
+def test_a_mix_reads_files_ahead_and_draws_from_the_buffer_as_it_is(monkeypatch):
+    reads, buffer = [], ep.ReplayBuffer(1)
+    read = ArrayColumn.read
+    monkeypatch.setattr(ArrayColumn, "read", lambda *given: reads.append(1) or read(*given))
+    monkeypatch.setattr("episodepipes.reading.maker._MERGED_SECONDS", 1000)
+    files = ep.source([ep.Episode.from_arrays({"x": np.full(5, -1)})])
+    batches = iter(
+        ep.mix([files | ep.sample(None), buffer | ep.sample(None)], [1, 1], per=4) | ep.batch(4) | ep.collate(["x"])
+    )
+    for t in range(200):
+        buffer.add({"x": t})
+        assert sorted(next(batches)["x"].tolist()) == [-1, -1, t, t]
+    assert 0 < len(reads) < 20
 
 
 @pytest.mark.parametrize("size", [1, 600])

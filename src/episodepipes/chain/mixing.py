@@ -13,6 +13,7 @@ from episodepipes.base.errors import DataError
 from episodepipes.chain.demand import demand_at
 from episodepipes.chain.fingerprint import mark_of
 from episodepipes.chain.link import BatchRows, Junction, Link, Place
+from episodepipes.chain.live_mix import LiveMix
 from episodepipes.chain.passes import Repeat, inner_pass
 from episodepipes.chain.schedule import ROUND, Schedule, Until
 from episodepipes.chain.traits import Tables, Traits
@@ -20,7 +21,6 @@ from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Ints, grouped
 from episodepipes.core.draws import GOLDEN, draw
 from episodepipes.core.episode import Episode, Segment
-from episodepipes.core.side_by_side import SideBySide
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
 from episodepipes.runtime.job import later
@@ -107,23 +107,26 @@ class Mix(Junction):
         table = _join_tables([view.table for view in views], place)
         offsets = np.cumsum([0, *(len(view.table or ()) for view in views)]).tolist()
 
-        draws_goals = demand_at(place).other_episodes
-
         def tag_source(number: int, items: Any) -> Any:
             if isinstance(items, Windows):
-                items = replace(items, source=np.full(len(items), number))
-                joins = table is not None and items.table is views[number].table
-                return replace(items, table=table, episode=items.episode + offsets[number]) if joins else items
+                tagged = items[:]
+                tagged.source = np.full(len(items), number)
+                if table is not None and items.table is views[number].table:
+                    tagged.table, tagged.episode = table, items.episode + offsets[number]
+                return tagged
             tag = partial(_tag_source, number)
             return [tag_source(number, item) if isinstance(item, Windows) else later(tag, item) for item in items]
 
+        def get_items(number: int, places: Ints) -> Items:
+            items: Items = tag_source(number, views[number].get(places))
+            return items
+
         def get(positions: Ints) -> Items:
             owners, places = schedule.at(positions, total)
-            parts = {n: (at, tag_source(n, views[n].get(places[at]))) for n, at in grouped(owners)}
-            if table is not None or not place.link.traits.live:
-                return Windows.interleaved(list(parts.values()))
-            absent = [view for n, view in enumerate(views) if n not in parts and draws_goals]
-            return Windows.interleaved(_lay_side_by_side(list(parts.values()), absent))
+            return Windows.interleaved([(at, get_items(n, places[at])) for n, at in grouped(owners)])
+
+        if table is None and place.link.traits.live:
+            get = LiveMix(schedule, total, again, views, get_items, demand_at(place).other_episodes).get
 
         def close() -> None:
             for view in views:
@@ -179,24 +182,6 @@ def _join_tables(tables: list[Any], place: Place) -> EpisodeTable | None:
     joined: EpisodeTable = memo["joined"]
     place.run.share(place.link, [joined])
     return joined
-
-
-def _lay_side_by_side(parts: list[tuple[Ints, Any]], absent: list[View]) -> list[tuple[Ints, Any]]:
-    """Put the windows of one request over one table. The `absent` pipes gave none, but goals may lie in theirs."""
-    if not parts or not all(isinstance(items, Windows) for _, items in parts):
-        return parts
-    tables = [items.table for _, items in parts]
-    for view in absent:
-        nothing = view.get(np.empty(0, np.int64))
-        if further := nothing.table if isinstance(nothing, Windows) else view.table:
-            tables.append(further)
-    if len(tables) == 1:
-        return parts
-    table = SideBySide(tables)
-    return [
-        (at, replace(items, table=table, episode=items.episode + section.first_place))
-        for (at, items), section in zip(parts, table.addresses.sections, strict=False)
-    ]
 
 
 def _tag_source(number: int, item: Any) -> Any:

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from episodepipes.core.arrays import Array, Ints, ranges
+from episodepipes.core.arrays import Array, Ints, grouped
 from episodepipes.core.draws import draw
 
 Until = Literal["all", "first", "never"]
 
 ROUND = 256  # positions; saved states depend on it
-_MOST_POSITIONS = 2**15  # of the rounds that are drawn together; on many ranks, each position lies in another round
+_MOST_POSITIONS = 2**14  # of the rounds that are drawn together; on many ranks, each position lies in another round
 
 
 class Schedule:
@@ -61,29 +61,34 @@ class Schedule:
         owners, places = np.empty_like(positions), np.empty_like(positions)
         rounds, columns = np.divmod(positions, self._per)
         numbers, rows = np.unique(rounds, return_inverse=True)
-        at_once = max(_MOST_POSITIONS // max(self._per, len(self._parts)), 1)
-        for first in range(0, len(numbers), at_once):
-            chosen = np.flatnonzero(rows // at_once == first // at_once)
-            cells = (rows[chosen] - first) * self._per + columns[chosen]
-            turns, their_places = self._draw_rounds(numbers[first : first + at_once], total)
-            owners[chosen], places[chosen] = turns.take(cells), their_places.take(cells)
-        return owners, places
+        before, counts = self._count_rounds(numbers, total)
+        at_once, pipes = max(_MOST_POSITIONS // max(self._per, len(self._parts)), 1), len(self._parts)
+        counting = np.min_scalar_type(self._per)
+        for block, chosen in grouped(rows // at_once):
+            some, row, column = slice(block * at_once, (block + 1) * at_once), rows[chosen] % at_once, columns[chosen]
+            turns = self._draw_turns(numbers[some], counts[some])
+            owners[chosen] = own = turns.take(row * self._per + column).astype(np.int64)
+            # A pipe's items come in order, so count its turns so far, in those rounds in which it is asked for.
+            is_asked = np.bincount(pair := row * pipes + own) > 0
+            asked_rows, asked_pipes = np.divmod(is_asked.nonzero()[0], pipes)
+            so_far = (turns[asked_rows] == asked_pipes.astype(turns.dtype)[:, None]).cumsum(1, counting)
+            places[chosen] = so_far.take((is_asked.cumsum() - 1)[pair] * self._per + column)
+        return owners, places - 1 + before[rows, owners]
 
-    def _draw_rounds(self, rounds: Ints, total: int | None) -> tuple[Array, Ints]:
-        """`at` for all positions of these rounds, with a row for each round."""
-        starts, pipes = rounds * self._per, len(self._parts)
+    def _count_rounds(self, rounds: Ints, total: int | None) -> tuple[Ints, Ints]:
+        """How many items each pipe gives before each round, and in it. One more pipe fills what lies past the end."""
+        starts = rounds * self._per
         stops = starts + self._per if total is None else np.minimum(starts + self._per, total)
-        # As Python's numbers, the totals are multiplied exactly. One more pipe fills what lies past the end.
-        shares = self.count_shares(np.append(starts, stops).astype(object))
+        shares = self.count_shares(np.append(starts, stops).astype(object))  # Python's numbers multiply exactly
         given = np.array([*shares, np.append(stops, starts + self._per)])
-        before, after = given.astype(np.int64).T.reshape(2, len(rounds), pipes + 1)
-        counts = (after - before).ravel()
-        bits = draw(self._key, positions := starts[:, None] + np.arange(self._per))
-        bits[positions >= stops[:, None]] = 2**64 - 1
-        firsts = np.arange(len(rounds))[:, None] * self._per
-        listed = (np.arange(len(counts)) % (pipes + 1)).astype(np.min_scalar_type(pipes)).repeat(counts)
-        turns = listed.take(bits.argsort() + firsts)
-        # Listed pipe by pipe again, a round's positions get their pipes' items in order.
-        places = np.empty(turns.shape, np.int64)
-        places.put(turns.argsort(kind="stable") + firsts, ranges(before.ravel(), counts))
-        return turns, places
+        before, after = given.astype(np.int64).T.reshape(2, len(rounds), len(self._parts) + 1)
+        return before, after - before
+
+    def _draw_turns(self, rounds: Ints, counts: Ints) -> Array:
+        """The pipe at each position of these rounds, with a row for each round."""
+        pipes, columns = len(self._parts), np.arange(self._per)
+        bits = draw(self._key, rounds[:, None] * self._per + columns)
+        if past_end := counts[-1, -1]:
+            bits[-1, -past_end:] = 2**64 - 1
+        listed = np.tile(np.arange(pipes + 1, dtype=np.min_scalar_type(pipes)), len(rounds)).repeat(counts.ravel())
+        return listed.take(bits.argsort() + np.arange(len(rounds))[:, None] * self._per)

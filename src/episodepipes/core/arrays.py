@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,9 +44,10 @@ def nearest_steps(places: Array) -> Ints:
 
 def grouped(numbers: Ints) -> list[tuple[int, Ints]]:
     """Each distinct number, with the places at which it stands."""
-    order = np.argsort(numbers, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
-    return [(int(numbers[places[0]]), places) for places in groups if len(places)]
+    order = numbers.argsort(kind="stable")
+    ordered = numbers[order]
+    bounds = [0, *((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(order)]
+    return [(int(ordered[start]), order[start:stop]) for start, stop in pairwise(bounds) if start < stop]
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:

@@ -1,8 +1,8 @@
 """Many segments, as arrays."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from episodepipes.core.episode import Episode, Segment
 from episodepipes.core.table import EpisodeTable
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Windows:
     """References to windows of one table's episodes. Iterating makes a `Segment` of each; indexing makes none."""
 
@@ -28,6 +28,8 @@ class Windows:
     room: tuple[int, int] = (-1, -1)
     """How many steps of its episode are known to lie before every window, and after. Below 0, one may hang over."""
     fresh: Array | None = None
+    parts: Sequence["Part"] = field(default=(), init=False)
+    """The same windows, each over its own table, as a `mix` with a buffer got them. Any change drops these."""
 
     @classmethod
     def of(cls, segments: Sequence[Segment], home: EpisodeTable | None = None) -> "Windows":
@@ -70,12 +72,27 @@ class Windows:
     @classmethod
     def interleaved(cls, parts: Sequence[tuple[Ints, "Items"]]) -> "Items":
         """Each part's items at its places. They stay arrays if they can."""
-        order = np.argsort(np.concatenate([np.empty(0, np.int64), *(places for places, _ in parts)]))
         arrays = [items for _, items in parts if type(items) is Windows]
         if arrays and len(arrays) == len(parts) and all(map(arrays[0].like, arrays)):
-            return arrays[0] if len(arrays) == 1 else cls.joined(arrays)[order]
+            return arrays[0] if len(arrays) == 1 else cls.scattered([places for places, _ in parts], arrays)
+        order = np.argsort(np.concatenate([np.empty(0, np.int64), *(places for places, _ in parts)]))
         listed = [item for _, items in parts for item in items]
         return [listed[place] for place in order.tolist()]
+
+    @classmethod
+    def scattered(cls, places: Sequence[Ints], parts: Sequence["Windows"]) -> "Windows":
+        """Each part at its places, with the table and the length of the first."""
+        first, count = parts[0], sum(map(len, places))
+        whole = cls(first.table, np.empty(count, np.int64), np.empty(count, np.int64), first.length, room=first.room)
+        for at, part in zip(places, parts, strict=True):
+            whole.episode[at], whole.start[at] = part.episode, part.start
+            whole.room = min(whole.room[0], part.room[0]), min(whole.room[1], part.room[1])
+            for name, default in (("masked", False), ("source", -1), ("fresh", False)):
+                if (array := getattr(part, name)) is not None:
+                    if getattr(whole, name) is None:
+                        setattr(whole, name, np.full(count, default))
+                    getattr(whole, name)[at] = array
+        return whole
 
     def like(self, other: object) -> bool:
         """Whether it is windows of the same table and of this one length."""
@@ -110,6 +127,15 @@ class Windows:
 
 
 Items = list[Any] | Windows
+
+
+class Part(NamedTuple):
+    """One pipe's items among those of a `mix`."""
+
+    places: Ints
+    items: Items
+    stock: tuple[Windows, int] | None = None
+    """The pipe's windows for this request and the coming ones, if those are known, and where these start in them."""
 
 
 def _table_with(episodes: list[Episode], home: EpisodeTable | None) -> tuple[EpisodeTable, Sequence[int | None]]:

@@ -28,15 +28,7 @@ from episodepipes.reading.key import Key, Request
 from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
 from episodepipes.reading.relative import Subtraction
-
-Layouts = dict[str, tuple[tuple[int, ...], np.dtype[Any], bool]]
-"""For each field, the shape and dtype of a step, and whether it is per step rather than meta."""
-
-Entry = tuple[Array, Callable[[Array], Any]]
-"""An entry's values, with a first axis for the plan's batches, and what makes one batch's tensor or list of them.
-
-That is called only as a batch is handed over, or the garbage collector would keep going through the tensors that wait.
-"""
+from episodepipes.reading.takes import Entry, Layouts
 
 
 def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, Entry]:

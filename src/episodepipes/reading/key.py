@@ -92,7 +92,7 @@ class Key:
         column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
         self.stable, self.in_memory = column._stable_, isinstance(base_of(column)[0], ArrayColumn)
         whole = plan.addresses.whole
-        self._always_final = whole is not None and len(column) > whole.length
+        self.always_final = whole is not None and len(column) > whole.length
         self.view_of_array = None if whole is None else ViewOfArray.of(column)
         self._resident = Resident.like(column, rows, request.cache, plan.table, (name, reads_ahead)) if recurs else None
 
@@ -125,7 +125,7 @@ class Key:
             return plan.cells_at(targets[field.goal], field, partial(self.have_final_rows, plan))
         is_next = field.offsets == 1 and field.pad == "zero" and field.mask is None
         has_final_row = self.expect_final_rows if is_next else self.have_final_rows
-        return plan.cells(field, partial(has_final_row, plan), self._always_final)
+        return plan.cells(field, partial(has_final_row, plan), self.always_final)
 
     def expect_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
         """`have_final_rows`, which refuses to let zeros pass for a next value that the dataset did record."""

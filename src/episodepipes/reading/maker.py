@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -25,11 +25,13 @@ from episodepipes.core.field import Field, reach_of
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.reading.ahead import PlannedOnMiss
-from episodepipes.reading.batches import Entry, Layouts, plain_entry, raise_beginnings, read_entries
+from episodepipes.reading.batches import plain_entry, raise_beginnings, read_entries
 from episodepipes.reading.fields import Fields, SplitKeys, TableKeys
 from episodepipes.reading.key import Request
+from episodepipes.reading.parts import PartsReader, Reading
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.reading.review import Findings
+from episodepipes.reading.takes import Entry, Layouts
 
 Batch = dict[str, Any]
 GivenFields = Sequence[str | Field] | Mapping[str, str | Field]
@@ -73,6 +75,7 @@ class _Filled(NamedTuple):
     plan: ReadPlan
     entries: dict[str, Entry]
     layouts: Layouts
+    timed: Collection[str]
 
 
 class _Kept:
@@ -81,7 +84,7 @@ class _Kept:
     def __init__(self, capacity: int) -> None:
         self._capacity, self._memory = capacity, MemoryCache(capacity)
         self._tables: WeakKeyDictionary[EpisodeTable | Episode, TableKeys] = WeakKeyDictionary()
-        self.room = 1
+        self.room, self.parts = 1, PartsReader()
 
     def keys(self, table: EpisodeTable, recurs: bool) -> TableKeys:
         if not recurs:
@@ -151,50 +154,45 @@ class BatchMaker:
 
     def make(self, task: Task) -> Iterator[Batch]:
         """Read a task's batches as one, now. Each is cut from the whole when it is asked for."""
-        began, kept, workspace = perf_counter(), self._kept.get(), current_workspace()
+        kept, fields, found = self._kept.get(), self.fields, None
+        if task.windows.parts and not (fields and (fields.goals or fields.transforms)):
+            found = kept.parts.read(task.windows, partial(self._read, kept, task, False), task.link)
+        if found is None:
+            found, _, findings, kept.room = self._read(
+                kept, task, self.options.max_errors > 0, task.windows, task.batches
+            )
+            leave_note(task.link, findings)
+        return map(partial(self._finish_batch, found), range(task.batches))
+
+    def _read(self, kept: _Kept, task: Task, may_mask: bool, windows: Windows, worth: float) -> Reading:
+        """Read the task's windows, or others in their place, which are `worth` so many batches."""
+        began, workspace = perf_counter(), current_workspace()
         assert workspace is not None
-        keys = kept.keys(task.windows.table, task.recurs)
+        keys = kept.keys(windows.table, task.recurs)
         cache = kept.cache(workspace, task.scattered, turn=(task.epoch, task.pass_))
-        with cache, PlannedOnMiss(self.fields, task.windows, workspace):
-            plan = ReadPlan(task.windows, task.batches, self.options.time_first, task.seeds)
-            (plan, found, layouts), failures = self._fill_or_mask(partial(self._fill, keys, cache), plan)
+        with cache, PlannedOnMiss(self.fields, windows, workspace):
+            plan = ReadPlan(windows, task.batches, self.options.time_first, task.seeds)
+            fill = partial(self._fill, keys, cache)
+            (plan, found, layouts, timed), failures = _fill_or_mask(fill, plan) if may_mask else (fill(plan), [])
         location = plan.episode(plan.lead).location if plan.all_live or plan.live.any() else None
         decoded: list[Hashable] = [(os.getpid(), block) for block in cache.decoded]
-        leave_note(task.link, Findings(location, layouts, failures, task.pass_, decoded))
         # Reading ahead must not show: a user's column or transform is called for one batch at a time.
-        shows = (
-            not task.recurs or (self.fields and self.fields.transforms) or not keys.stable(in_memory=not task.inline)
-        )
-        kept.room = 1 if shows or failures else self._count_mergeable(plan, layouts, perf_counter() - began)
-        return map(partial(self._finish_batch, found), range(task.batches))
+        shows = not task.recurs or plan.addresses.whole is not None or (self.fields and self.fields.transforms)
+        shows = shows or not keys.stable(in_memory=not task.inline)
+        room = 1 if shows or failures else self._count_mergeable(plan, layouts, perf_counter() - began, worth)
+        return Reading(found, timed, Findings(location, layouts, failures, task.pass_, decoded), room)
 
     def _finish_batch(self, found: dict[str, Entry], number: int) -> Batch:
         batch = {name: finish(values[number]) for name, (values, finish) in found.items()}
         return _nest_entries(batch) if self.options.nested else batch
 
-    def _count_mergeable(self, plan: ReadPlan, layouts: Layouts, seconds: float) -> int:
+    def _count_mergeable(self, plan: ReadPlan, layouts: Layouts, seconds: float, batches: float) -> int:
         """How many batches like these are worth making as one. Their blocks must fit the cache together."""
         step = _OWN_BYTES + sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in layouts.values())
         most = min(_MERGED_BYTES, self.options.cache_bytes / 8 or _MERGED_BYTES)
         longest = _MERGED_SECONDS + _KEY_SECONDS * len(layouts)
-        share = max(len(plan.windows) * plan.width * step / most, seconds / longest) / plan.batches
+        share = max(len(plan.windows) * plan.width * step / most, seconds / longest) / batches
         return max(int(1 / max(share, 1 / _MOST_MERGED)), 1)
-
-    def _fill_or_mask(self, fill: Callable[[ReadPlan], _Filled], plan: ReadPlan) -> tuple[_Filled, list[DataError]]:
-        """If a batch fails and that is allowed, it is filled with those rows masked that fail on their own."""
-        try:
-            return fill(plan), []
-        except DataError:
-            if not self.options.max_errors or plan.batches > 1:
-                raise
-        windows, seeds, masked, failures = plan.windows, plan.seeds, ~plan.live, []
-        for row in np.flatnonzero(plan.live).tolist():
-            try:
-                fill(ReadPlan(windows[row : row + 1], seeds=None if seeds is None else seeds[row : row + 1]))
-            except DataError as error:
-                failures.append(error)
-                masked[row] = True
-        return fill(ReadPlan(replace(windows, masked=masked), 1, plan.time_first, seeds)), failures
 
     def _fill(self, keys: TableKeys, cache: BatchCache, plan: ReadPlan) -> _Filled:
         options = self.options
@@ -219,7 +217,33 @@ class BatchMaker:
             if options.source in found:
                 raise ValueError(f'The batch would have two entries named "{options.source}"; rename one with source=.')
             found[options.source] = plain_entry(sources)
-        return _Filled(plan, found, layouts)
+        timed: Collection[str] = ()
+        if plan.time_first and plan.windows.length is not None:
+            meta = [name for name, (_, _, per_step) in layouts.items() if not per_step]
+            timed = found.keys() - {
+                *meta,
+                *(fields.named[one].mask for one in meta),
+                options.segment_id,
+                options.source,
+            }
+        return _Filled(plan, found, layouts, timed)
+
+
+def _fill_or_mask(fill: Callable[[ReadPlan], _Filled], plan: ReadPlan) -> tuple[_Filled, list[DataError]]:
+    """If a batch fails, it is filled with those rows masked that fail on their own."""
+    try:
+        return fill(plan), []
+    except DataError:
+        if plan.batches > 1:
+            raise
+    windows, seeds, masked, failures = plan.windows, plan.seeds, ~plan.live, []
+    for row in np.flatnonzero(plan.live).tolist():
+        try:
+            fill(ReadPlan(windows[row : row + 1], seeds=None if seeds is None else seeds[row : row + 1]))
+        except DataError as error:
+            failures.append(error)
+            masked[row] = True
+    return fill(ReadPlan(replace(windows, masked=masked), 1, plan.time_first, seeds)), failures
 
 
 def _nest_entries(batch: Batch) -> Batch:

@@ -93,7 +93,7 @@ class ReadPlan:
     def _lengths(self) -> Ints:
         return self.table.lengths.take(self.windows.episode)
 
-    def _inside(self, before: int, after: int) -> bool:
+    def lies_inside(self, before: int, after: int) -> bool:
         """Whether no window is padded, and each has so many steps of its episode around it."""
         if self._room is None:
             return False
@@ -139,11 +139,9 @@ class ReadPlan:
         if field.seconds is not None:
             return self._in_seconds(field, has_final_row)
         least, most = reach_of(field)
-        if self._inside(max(-least, 0), max(most - always, 0)):
+        if self.lies_inside(max(-least, 0), max(most - always, 0)):
             if field.offsets not in self._cells:
-                self._cells[field.offsets] = Cells(
-                    self._firsts + _within(self.width, field.offsets, self.time_first), None
-                )
+                self._cells[field.offsets] = Cells(self.find_inner_rows(field.offsets), None)
             return self._cells[field.offsets]
         near = self.windows.start[:0]
         if most > 0 and len(
@@ -153,6 +151,10 @@ class ReadPlan:
         if (alike := (field.offsets, field.pad, near.tobytes())) not in self._cells:
             self._cells[alike] = self._pad_own_cells(field, near)
         return self._cells[alike]
+
+    def find_inner_rows(self, offsets: int | Sequence[int]) -> Ints:
+        """The rows of cells, none of which is padding."""
+        return self._firsts + _within(self.width, offsets, self.time_first)
 
     def _pad_own_cells(self, field: Field, with_final_row: Ints) -> Cells:
         offsets = np.atleast_1d(field.offsets)
@@ -200,7 +202,7 @@ class ReadPlan:
     @cached_property
     def _real(self) -> Array:
         """`[rows, T]`: the steps of the windows that are not padding."""
-        if self._inside(0, 0):
+        if self.lies_inside(0, 0):
             return np.ones((len(self.windows), self.width), bool)
         steps = self.windows.start[:, None] + np.arange(self.width)
         real: Array = self.live[:, None] & (steps >= 0) & (steps < self._lengths[:, None])
@@ -213,9 +215,12 @@ class ReadPlan:
 
     def mask(self) -> Array:
         """Mark the real steps: `[batches, B, T, 1]`, arranged like cells."""
-        mask = np.empty((len(self.windows.start), self.width, 1), bool)
-        mask[...] = self._inside(0, 0) or self._real[:, :, None]
-        return self._arrange(mask)
+        if not self.lies_inside(0, 0):
+            return self._arrange(self._real[:, :, None].copy())
+        rows = len(self.windows.start) // self.batches
+        mask = np.empty((self.batches, *((self.width, rows) if self.time_first else (rows, self.width)), 1), bool)
+        mask.fill(True)
+        return mask
 
     def squeeze(self, array: Array, per_step: bool = True, offsets: object = 0) -> Array:
         """Drop from an array of cells the axis of time if there is none, and that of offsets if there is just one."""
@@ -247,9 +252,12 @@ class ReadPlan:
         own = self.windows.source
         if not self.table.has_sources and (own is None or own[0] < 0):
             return None
-        sources = self.table.sources[self.windows.episode] if self.table.has_sources else -1
-        sources = sources if own is None else np.where(own < 0, sources, own)
-        return np.where(self.live, sources, -1).reshape(self.batches, -1)
+        sources = self.table.sources[self.windows.episode] if own is None else own.copy()
+        if own is not None and self.table.has_sources:
+            sources[own < 0] = self.table.sources[self.windows.episode[own < 0]]
+        if self.windows.masked is not None:
+            sources[self.windows.masked] = -1
+        return sources.reshape(self.batches, -1)
 
 
 @lru_cache(256)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from episodepipes.base.errors import DataError, DataWarning
 from episodepipes.base.meter import THRASHED, Meter
 from episodepipes.core.arrays import Layout
-from episodepipes.reading.batches import Layouts
 from episodepipes.reading.distinct import unlike
 from episodepipes.reading.fields import other_keys
 from episodepipes.reading.key import not_per_step
+from episodepipes.reading.takes import Layouts
 
 _THRASHING = 16  # decodes beyond a block's second in one pass; a run that is cut between two lanes accounts for two
 

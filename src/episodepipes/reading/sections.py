@@ -22,7 +22,7 @@ class Share(NamedTuple):
 class SplitKey(Key):
     """`find` gives the same key of the table that a request reads."""
 
-    stable = in_memory = _always_final = False
+    stable = in_memory = always_final = False
 
     def __init__(self, name: str, request: Request, find: Callable[[Request], Key]) -> None:
         lead = request.plan.episode(request.plan.lead)
