@@ -21,7 +21,7 @@ CHARTED = {
 CONTESTS = [*CHARTED, "robot_cameras", "robot_clips", "robot_pictures", "rlds_samples", "zarr_samples", "tar_clips"]
 CONTESTS += ["lerobot_writing"]
 NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
-NAMES += ["single_steps", "replay_vectors", "augmenting", "profile_cost", "million_episodes"]
+NAMES += ["single_steps", "replay_vectors", "augmenting", "profile_cost", "million_episodes", "single_rows"]
 
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):

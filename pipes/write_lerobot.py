@@ -15,6 +15,7 @@ from episodepipes.chain.report import Outcome
 from episodepipes.chain.traits import Traits
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.formats.lerobot.writing.dataset import FileJob, write_dataset
+from episodepipes.formats.lerobot.writing.files import VERSIONS
 from episodepipes.formats.lerobot.writing.folder import check_target
 from episodepipes.formats.lerobot.writing.plan import DatasetChoices
 from episodepipes.formats.lerobot.writing.videos import ENCODERS
@@ -25,12 +26,13 @@ from episodepipes.storage.file import Location, resolve
 
 @dataclass(eq=False)
 class write_lerobot(Stream[Episode, Outcome]):
-    """Write all episodes as a LeRobot v3.0 dataset in the local `folder`, numbered anew and with statistics.
+    """Write all episodes as a LeRobot dataset in the local `folder`, numbered anew and with statistics.
 
     All that the episodes hold can be read back, or it is refused before anything is written: final rows, meta, names,
     and the texts behind indices. RGB pictures become videos, and a video file whose frames are all kept is copied.
     Depth stays exact. A "/" in a key becomes ".".
 
+    - `version` "2.1" is the layout that openpi and GR00T read. It always has a `modality.json`, unless `modality={}`.
     - `fps`, `task`, `names`, `robot_type` and `modality` are by default those of the episodes. `task` is a text, or
       the key that has it. `names` has, by key, the names of its dimensions. `modality` is GR00T's `modality.json`.
     - `codec` has LeRobot's settings, which the encoder's `options` may change, as in `{"crf": "20"}`. A camera has one
@@ -48,6 +50,7 @@ class write_lerobot(Stream[Episode, Outcome]):
 
     folder: Location
     _: KW_ONLY
+    version: Literal["3.0", "2.1"] = "3.0"
     fps: float | None = None
     task: str | None = None
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -59,6 +62,7 @@ class write_lerobot(Stream[Episode, Outcome]):
     workers: int | None = None
 
     def __post_init__(self) -> None:
+        one_of(tuple(VERSIONS), version=self.version)
         one_of((*ENCODERS, None), codec=self.codec)
         if self.fps is not None and not self.fps > 0:
             raise ValueError(f"fps must be above 0, not {self.fps}.")

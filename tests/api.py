@@ -10,7 +10,7 @@ from episodepipes import extending, testing, transforms
 from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
 from episodepipes.pipes.describe import Description
-from episodepipes.recipes import diamond, dreamer, genrl, gr1, lerobot, minerl
+from episodepipes.recipes import diamond, dreamer, genrl, gr1, lerobot, minerl, openpi
 from episodepipes.replay.weights import Priorities
 from episodepipes.statistics.saved import Summary
 from episodepipes.tensors.dataset import PipeDataset
@@ -67,7 +67,7 @@ def _entry(name, value):
 
 def page():
     sections = {}
-    for module in (ep, transforms, extending, testing, gr1, diamond, minerl, genrl, dreamer, lerobot):
+    for module in (ep, transforms, extending, testing, gr1, diamond, minerl, genrl, dreamer, lerobot, openpi):
         names = {*module.__all__, *(["map", "filter"] if module is ep else [])} - {"transforms"}
         names -= {*ep.__all__} if module is extending else set()
         names = sorted(names, key=lambda name: (not name.islower(), name))

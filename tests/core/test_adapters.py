@@ -77,6 +77,36 @@ def test_a_dataset_rebuilds_any_batch():
         dataset[5]
 
 
+def test_single_rows_are_those_of_the_batches_in_any_order():
+    fields = {"a/x": ep.Field("x", [0, 1], mask="a/real"), "goal": ep.Field("x", goal=ep.Goal())}
+    steps = episodes(6, 9) | ep.segment(None) | ep.shuffle()
+    pipe = steps | ep.batch(4) | ep.collate(fields, nested=True) | ep.map(lambda batch: (batch, batch["goal"] + 1))
+    dataset = pipe.dataset(rows=True)
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        assert plain(list(DataLoader(dataset, 4))) == plain([list(pair) for pair in pipe])
+    torch.testing.assert_close(dataset.__getitems__([14, 3, 3, -1]), [dataset[index] for index in (14, 3, 3, 14)])
+
+
+def test_a_single_row_is_augmented_as_in_its_batch():
+    pictures = torch.arange(6 * 8 * 8 * 3).reshape(6, 8, 8, 3).to(torch.uint8).numpy()
+    windows = ep.source([ep.Episode.from_arrays({"image": pictures})]) | ep.segment(2, stride=1)
+    pipe = windows | ep.batch(5) | ep.collate(["image"]) | ep.augment(ep.transforms.random_crop(4, 4), ["image"])
+    assert plain(list(DataLoader(pipe.dataset(rows=True), 5))) == plain(pipe)
+
+
+def test_what_has_no_single_rows_is_refused():
+    steps = episodes(6) | ep.segment(2)
+    for pipe, message in [
+        (steps, "segment in the place of batch"),
+        (batches() | ep.take(1), "take in the place of batch"),
+        (steps | ep.batch(2) | ep.collate(time_first=True), "time_first"),
+        (batches() | ep.map(lambda batch: {"sum": batch["x"].sum()}), '"sum" has no such axis'),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            pipe.dataset(rows=True)[0]
+
+
 def test_a_stream_has_no_dataset():
     with pytest.raises(TypeError, match="After prefetch"):
         (batches() | ep.prefetch()).dataset()

@@ -65,12 +65,13 @@ def test_final_rows_come_back_and_lerobot_counts_no_step_for_them(tmp_path, monk
     assert batch["clock"].tolist() == [[1], [2], [2]] and batch["clock_is_pad"].tolist() == [[0], [0], [1]]
 
 
-def test_meta_comes_back(tmp_path):
+@pytest.mark.parametrize("version", ["3.0", "2.1"])
+def test_meta_comes_back(tmp_path, version):
     first = {"success": True, "goal": np.float32([[0.1, 2]]), "seed": np.uint64(2**63 + 1), "scene/name": "hall"}
     first |= {"parts": [{"start": 0, "text": "reach"}], "words": ["a"], "raw": b"\xff", "odd": 1, "robot_type": "arm"}
     second = {"success": False, "seed": 3, "odd": "one", "length": 7, "robot_type": "leg"}
-    back = written([episode(first), episode(second)], tmp_path / "a")
-    for one, two in (back, written(back, tmp_path / "b")):
+    back = written([episode(first), episode(second)], tmp_path / "a", version=version)
+    for one, two in (back, written(back, tmp_path / "b", version=version)):
         assert one.meta["goal"].dtype == np.float32 and np.array_equal(one.meta["goal"], first["goal"])
         assert all(one.meta[key] == value for key, value in first.items() if key != "goal")
         assert [two.meta[key] for key in ("success", "seed", "odd", "source.length")] == [False, 3, "one", 7]
@@ -129,6 +130,9 @@ def test_indices_keep_their_texts(tmp_path):
         for ours, theirs in zip(source, back, strict=True):
             assert all(theirs.meta[key] == ours.meta[key] for key in ("tasks", "take"))
             assert theirs["task"][:].tolist() == ours["task"][:].tolist() and "source.task_index" not in theirs
+    old = written(chains["merged"], tmp_path / "old", version="2.1")
+    assert all(texts_of(old, key) == texts_of(chains["merged"], key) for key in (SAID, "subtask_index"))
+    assert described(tmp_path / "old", "modality") == described(tmp_path / "a", "modality") | {"state": {}}
     assert described(tmp_path / "same", "modality") == described(tmp_path / "a", "modality")
     assert described(tmp_path / "same")["features"]["action"]["names"] == {"motors": ["pan", "lift"]}
     assert pq.read_table(tmp_path / "merged/meta/subtasks.parquet")["subtask"].to_pylist()[2] == "start cup"

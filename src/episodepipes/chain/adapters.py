@@ -13,6 +13,7 @@ from episodepipes.base.errors import StateError, at_least
 from episodepipes.base.per_process import PerProcess
 from episodepipes.chain.link import Link
 from episodepipes.chain.migrations import ADVICE, chain_of_era
+from episodepipes.chain.single_rows import take_only_row, with_batches_of_one
 from episodepipes.chain.state import State, write_fingerprint, write_state
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Run
@@ -27,8 +28,8 @@ _EPOCH, _ASKED, _ERA = range(3)
 class EpochItems(Generic[T]):
     """The inside of a `PipeDataset`: one epoch of a pipe by position, and which epoch that is."""
 
-    def __init__(self, link: Link, epoch: int, era: int) -> None:
-        self._link = link
+    def __init__(self, link: Link, epoch: int, era: int, rows: bool) -> None:
+        self._link, self._rows = with_batches_of_one(link) if rows else link, rows
         # Shared, so as to reach persistent workers.
         self._shared = share_integers([epoch, False, era])
         self._opened: PerProcess[dict[tuple[int, int], tuple[Run, View]]] = PerProcess(dict)
@@ -103,4 +104,8 @@ class EpochItems(Generic[T]):
         self._shared[_ASKED] = False
         valid = range(2**62 if view.size is None else view.size)
         positions = np.array([valid[operator.index(index)] for index in indices], np.int64)
-        return [run.perform(item) for item in view.get(positions)]
+        items = view.get(positions)
+        if not self._rows:
+            return [run.perform(item) for item in items]
+        batches = run.deliver((item for item in items), None, live=False)  # which reads many of them as one
+        return [take_only_row(batch) for batch in batches]

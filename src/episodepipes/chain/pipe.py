@@ -218,13 +218,16 @@ class Pipe(Generic[T]):
 
         return PipeNode(self, self._find_gpu() if is_cuda_started() else None)
 
-    def dataset(self) -> "PipeDataset[T]":
-        """This pipe's current epoch as a map-style `Dataset`, which builds any item by position, without workers."""
+    def dataset(self, *, rows: bool = False) -> "PipeDataset[T]":
+        """This pipe's current epoch as a map-style `Dataset`, which builds any item by position, without workers.
+
+        With `rows`, the items are the single rows of its batches, for a `DataLoader` that does the batching.
+        """
         if (stage := self._link.traits.forward_only) is not None:
             raise TypeError(f"After {stage} a pipe only reads forwards, so it has no dataset(); call it earlier.")
         from episodepipes.tensors.dataset import PipeDataset  # which imports torch
 
-        return PipeDataset(EpochItems(self._link, self.epoch, self._cursor.eras.get(self.epoch, 0)))
+        return PipeDataset(EpochItems(self._link, self.epoch, self._cursor.eras.get(self.epoch, 0), rows))
 
     def close(self) -> None:
         """Stop the running iteration, if any, and release its threads, processes, handles, cache and spare memory."""

@@ -1,6 +1,7 @@
 """`episodepipes convert`."""
 
 from pathlib import Path
+from typing import Literal
 
 import episodepipes as ep
 from episodepipes.cli.dataset import GivenDataset
@@ -32,5 +33,7 @@ def convert(
     if to == "npz":
         report = (episodes | ep.write_npz(target, overwrite=overwrite, workers=None)).run(progress=True)
     else:
-        report = (episodes | ep.write_lerobot(target, fps=fps, task=task, overwrite=overwrite)).run(progress=True)
+        version: Literal["3.0", "2.1"] = "2.1" if to == "lerobot-v2.1" else "3.0"
+        writer = ep.write_lerobot(target, version=version, fps=fps, task=task, overwrite=overwrite)
+        report = (episodes | writer).run(progress=True)
     return Result({"written": report.written, "skipped": report.skipped}, [str(report)])

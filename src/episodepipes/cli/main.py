@@ -75,7 +75,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add["bench"]("--lanes", type=int, help="episodes in use at a time (all, if they fit the cache)")
     add["bench"]("--seconds", type=float, default=10, help="(10)")
     add["convert"]("target", metavar="TARGET", help="a new folder")
-    add["convert"]("--to", choices=["lerobot", "npz"], required=True)
+    add["convert"]("--to", choices=["lerobot", "lerobot-v2.1", "npz"], required=True)
     add["convert"]("--fps", type=float, help="steps a second, if the data does not say")
     add["convert"]("--task", help="a text, or the key that has it, in place of the data's own")
     add["convert"]("--overwrite", action="store_true", help="replace what is there")

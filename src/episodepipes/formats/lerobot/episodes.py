@@ -4,6 +4,7 @@ import json
 import math
 import re
 from array import array
+from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -83,7 +84,11 @@ class EpisodeList:
             return {}
         values = {name: cells[row] for name, cells in self._further[number]().items() if cells[row] is not None}
         with naming(f"{self._dataset.root}, episode {self.indexes[place]}"), understanding("write_lerobot"):
-            return values | {name: json.loads(values[name]) for name in self._dataset.as_json if name in values}
+            values |= {name: json.loads(values[name]) for name in self._dataset.as_json if name in values}
+            for name in values.keys() & self._dataset.dtypes.keys():
+                dtype = self._dataset.dtypes[name]
+                values[name] = b64decode(values[name]) if dtype == "base64" else np.array(values[name], dtype)[()]
+            return values
 
     def _read(self) -> SavedTable:
         paths, tasks = dict[str, int](), dict[str, int]()

@@ -20,7 +20,8 @@ from episodepipes.formats.tables.parquet_table import ParquetTable
 INFO, STATISTICS = "meta/info.json", "meta/stats.json"
 TASKS, SUBTASKS = "meta/tasks.parquet", "meta/subtasks.parquet"
 NOTES = "meta/episodepipes.json"
-"""What our writer has no place for in LeRobot's files: the meanings of "keys", and the meta that is "json"."""
+"""What our writer has no place for in LeRobot's files: the meanings of "keys", the meta that is "json", and the
+"dtypes" of the meta in JSON lines."""
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _DESCRIBING = re.compile(r"meta/(info\.|tasks\.|episodes[./])")
 _FIELD = re.compile(r"\{(\w+)(?::(0?[0-9]{0,2}d))?\}")  # str.format would follow attributes, and pad to any width
@@ -50,11 +51,12 @@ class Metadata:
         self.has_video_paths = bool(self._info.get("video_path"))
         self.noted: dict[str, Meaning] = {}
         self.as_json: list[str] = []
+        self.dtypes: dict[str, str] = {}
         if NOTES in self._files:
             with self.reading(NOTES) as file:
                 notes = json.loads(_text(file))
                 self.noted = {key: _parse_meaning(note) for key, note in notes["keys"].items()}
-                self.as_json = list(notes["json"])
+                self.as_json, self.dtypes = list(notes["json"]), dict(notes.get("dtypes", {}))
 
     def require(self, path: str) -> File:
         if path not in self._files:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from episodepipes.extending import Episode, Tally
 from episodepipes.formats.lerobot.metadata import INFO
 from episodepipes.formats.lerobot.writing.description import write_description, write_episodes
-from episodepipes.formats.lerobot.writing.files import FinishedFile, group_into_files
+from episodepipes.formats.lerobot.writing.files import FinishedFile
 from episodepipes.formats.lerobot.writing.folder import draft_for
 from episodepipes.formats.lerobot.writing.plan import DatasetChoices, DatasetPlan
 from episodepipes.formats.lerobot.writing.statistics import merge_into
@@ -35,7 +35,7 @@ def write_dataset(
     with draft_for(target, overwrite) as root:
         videos = [video for files in plan.videos.values() for video in files]
         jobs: list[FileJob] = [partial(video.write, root, plan.reader) for video in videos]
-        for file, numbers in enumerate(group_into_files(episodes, range(len(episodes)))):
+        for file, numbers in enumerate(plan.version.group_into_files(episodes, range(len(episodes)))):
             jobs.append(partial(write_steps, plan, root, file, numbers))
         totals: dict[str, Tally] = {}
         parts = []
@@ -45,8 +45,7 @@ def write_dataset(
                 parts.append((finished.camera, finished.rows))
                 if finished.camera is not None:
                     yield ReportedFile(target / finished.path.relative_to(root), finished.anew)
-        write_episodes(plan, root, parts)
-        write_description(plan, root, totals)
+        write_description(plan, root, totals, write_episodes(plan, root, parts))
         for stale in set(root.glob("videos/**/*")) - {root / video.path for video in videos}:
             if stale.is_file():
                 stale.unlink()

@@ -10,22 +10,15 @@ from episodepipes.extending import Tally
 from episodepipes.formats.lerobot.features import COUNTED
 from episodepipes.formats.lerobot.metadata import INFO, NOTES, STATISTICS, SUBTASKS, TASKS
 from episodepipes.formats.lerobot.modality import MODALITY, find_poses, find_rotations, is_annotation
-from episodepipes.formats.lerobot.writing.files import (
-    DATA,
-    EPISODES,
-    IN_CHUNK,
-    VIDEOS,
-    new_file,
-    place_file,
-    write_json,
-)
+from episodepipes.formats.lerobot.writing.files import EPISODES, IN_CHUNK, new_file, place_file, write_json
+from episodepipes.formats.lerobot.writing.lines import write_episode_lines, write_lines
 from episodepipes.formats.lerobot.writing.plan import DatasetPlan
 from episodepipes.formats.lerobot.writing.statistics import summarise
 from episodepipes.libraries import pa, pq
 
 
-def write_episodes(plan: DatasetPlan, root: Path, parts: Sequence[tuple[str | None, Any]]) -> None:
-    """Write the table of episodes, in a file for each data file. `parts` has each finished file's camera and rows."""
+def write_episodes(plan: DatasetPlan, root: Path, parts: Sequence[tuple[str | None, Any]]) -> dict[str, Any]:
+    """Write the table of episodes, and give the notes on its columns. `parts` has each file's camera and rows."""
     by_camera = defaultdict(list)
     for camera, rows in parts:
         by_camera[camera].append(rows)
@@ -34,21 +27,24 @@ def write_episodes(plan: DatasetPlan, root: Path, parts: Sequence[tuple[str | No
         rows = pa.concat_tables(by_camera[camera]).sort_by("episode_index")
         columns |= zip(rows.column_names, rows.columns, strict=True)
     table, first = pa.table(columns | plan.meta), 0
+    if not plan.version.shared:
+        return write_episode_lines(root, table, plan.meta_as_json)
     for file, rows in enumerate(by_camera[None]):
         with new_file(root / EPISODES.format(**place_file(file))) as stream:
             pq.write_table(table.slice(first, len(rows)), stream)
         first += len(rows)
+    return {"json": plan.meta_as_json}
 
 
-def write_description(plan: DatasetPlan, root: Path, totals: Mapping[str, Tally]) -> None:
-    """Write all of `meta/` but the table of episodes. `info.json` is last."""
+def write_description(plan: DatasetPlan, root: Path, totals: Mapping[str, Tally], noted: Mapping[str, Any]) -> None:
+    """Write all of `meta/` but the table of episodes, of whose columns `noted` speaks. `info.json` is last."""
     tables = plan.texts.own_tables()
-    _write_texts(root / TASKS, "task", plan.texts.tasks.texts)
+    _write_texts(plan, root / TASKS, "task", plan.texts.tasks.texts)
     if "subtask_index" in tables:
-        _write_texts(root / SUBTASKS, "subtask", tables.pop("subtask_index"))
+        _write_texts(plan, root / SUBTASKS, "subtask", tables.pop("subtask_index"))
     if plan.modality:
         write_json(root / "meta" / MODALITY, plan.modality)
-    if any((notes := {"keys": _note_meanings(plan, tables), "json": plan.meta_as_json}).values()):
+    if any((notes := {"keys": _note_meanings(plan, tables), **noted}).values()):
         write_json(root / NOTES, notes)
     write_json(root / STATISTICS, {name: summarise(tally, plan.firsts[-1]) for name, tally in totals.items()})
     write_json(root / INFO, _build_info(plan, root))
@@ -61,19 +57,21 @@ def _build_info(plan: DatasetPlan, root: Path) -> dict[str, Any]:
     for name, videos in plan.videos.items():
         features[name] |= {"dtype": "video", "info": videos[0].describe(root)}
     features |= {name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in COUNTED.items()}
+    count, sizes = len(plan.episodes), {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}
+    if not plan.version.shared:
+        sizes = {"total_videos": count * len(plan.videos), "total_chunks": -(-count // IN_CHUNK)}
     return {
-        "codebase_version": "v3.0",
+        "codebase_version": plan.version.name,
         "robot_type": plan.robot_type or None,
-        "total_episodes": len(plan.episodes),
+        "total_episodes": count,
         "total_frames": plan.firsts[-1],
         "total_tasks": len(plan.texts.tasks.texts),
         "chunks_size": IN_CHUNK,
-        "data_files_size_in_mb": 100,
-        "video_files_size_in_mb": 200,
+        **sizes,
         "fps": plan.fps,
-        "splits": {"train": f"0:{len(plan.episodes)}"},
-        "data_path": DATA,
-        "video_path": VIDEOS if plan.videos else None,
+        "splits": {"train": f"0:{count}"},
+        "data_path": plan.version.data,
+        "video_path": plan.version.videos if plan.videos else None,
         "features": features,
     }
 
@@ -106,8 +104,11 @@ def _note_meanings(plan: DatasetPlan, tables: Mapping[str, Mapping[int, str]]) -
     return notes
 
 
-def _write_texts(path: Path, column: str, texts: Mapping[int, str]) -> None:
-    """LeRobot has the text as the index of a pandas table."""
+def _write_texts(plan: DatasetPlan, path: Path, column: str, texts: Mapping[int, str]) -> None:
+    """LeRobot v3.0 has the text as the index of a pandas table."""
+    if not plan.version.shared:
+        write_lines(path.with_suffix(".jsonl"), ({f"{column}_index": at, column: texts[at]} for at in sorted(texts)))
+        return
     kinds = {f"{column}_index": ("int64", "int64"), column: ("unicode", "object")}
     columns = [
         {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}

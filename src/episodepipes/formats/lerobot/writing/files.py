@@ -9,9 +9,7 @@ from typing import IO, Any
 
 from episodepipes.extending import Episode, Tally, replacing, write_errors
 
-DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-VIDEOS = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 IN_CHUNK = 1000  # files
 _FEWEST, _MOST, _FILES = 1000, 10_000, 64  # steps in a file, and how many files are aimed at between the two
 
@@ -33,15 +31,45 @@ def place_file(number: int, prefix: str = "") -> dict[str, int]:
     return {f"{prefix}chunk_index": number // IN_CHUNK, f"{prefix}file_index": number % IN_CHUNK}
 
 
-def group_into_files(episodes: Sequence[Episode], numbers: Sequence[int]) -> Iterator[list[int]]:
-    """Group these episodes into a run for each file. LeRobot counts seconds in float32, so files must not be long."""
-    size = min(max(sum(len(episodes[number]) for number in numbers) // _FILES, _FEWEST), _MOST)
-    run, steps = [], 0
-    for number in numbers:
-        run.append(number)
-        if (steps := steps + len(episodes[number])) >= size or number == numbers[-1]:
-            yield run
-            run, steps = [], 0
+@dataclass(frozen=True)
+class Version:
+    """How a version lays out its files. Unless episodes share them, a file has the number of its one episode."""
+
+    name: str
+    data: str
+    videos: str
+    shared: bool
+
+    def find_path(self, number: int, camera: str | None = None) -> str:
+        """Where a camera's video of that number lies, or else the data file."""
+        places = place_file(number) if self.shared else {"episode_chunk": number // IN_CHUNK, "episode_index": number}
+        return (self.data if camera is None else self.videos).format(video_key=camera, **places)
+
+    def group_into_files(self, episodes: Sequence[Episode], numbers: Sequence[int]) -> Iterator[list[int]]:
+        """Group these episodes into a run for each file. LeRobot counts seconds in float32, so none may be long."""
+        size = min(max(sum(len(episodes[number]) for number in numbers) // _FILES, _FEWEST), _MOST)
+        run, steps = [], 0
+        for number in numbers:
+            run.append(number)
+            if (steps := steps + len(episodes[number])) >= size or number == numbers[-1] or not self.shared:
+                yield run
+                run, steps = [], 0
+
+
+VERSIONS = {
+    "3.0": Version(
+        "v3.0",
+        "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+        "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+        shared=True,
+    ),
+    "2.1": Version(
+        "v2.1",
+        "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+        shared=False,
+    ),
+}
 
 
 @contextmanager

@@ -23,6 +23,7 @@ _META_V3 = [STATISTICS, TASKS, SUBTASKS, NOTES, EPISODES]
 _META_V2 = [
     STATISTICS,
     SUBTASKS,
+    NOTES,
     *(f"meta/{name}.jsonl" for name in ("tasks", "subtasks", "episodes", "episodes_stats")),
 ]
 

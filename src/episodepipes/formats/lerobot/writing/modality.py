@@ -1,6 +1,7 @@
-"""GR00T's `modality.json`, carried from the sources to the keys that are written."""
+"""GR00T's `modality.json`, carried from the sources to the keys that are written, and made for the others."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from episodepipes.extending import DataError, Episode, Schema
@@ -26,6 +27,40 @@ def carry_modality(episodes: Sequence[Episode], features: Mapping[str, NewFeatur
     return merged
 
 
+def complete_modality(
+    carried: Mapping[str, Any], features: Mapping[str, NewFeature], videos: Collection[str]
+) -> dict[str, Any]:
+    """Add an entry for each video, state and action that has none, and one for the task. A vector is one group."""
+    modality = dict(carried) | {section: dict(carried.get(section, {})) for section in SECTIONS}
+    listed = {key_of(section, *pair) for section in SECTIONS for pair in modality[section].items()}
+    for name, feature in features.items():
+        shape, is_vector = feature.layout.shape, feature.meaning.kind == "vector"
+        if name in videos:
+            section, entry = "video", {"original_key": name}
+        elif is_vector and len(shape) < 2 and (section := _find_section(name, feature)):
+            entry = _cover_vector(name, shape)
+        else:
+            continue
+        if name not in listed:
+            modality[section][name if _name_group(name) in modality[section] else _name_group(name)] = entry
+    if not modality["annotation"]:
+        modality["annotation"] = {"human.task_description": {"original_key": "task_index"}}
+    return modality
+
+
+def _find_section(name: str, feature: NewFeature) -> str:
+    """The section that a vector belongs in, or nothing if it is neither a state nor an action."""
+    return {"observation": "state", "action": "action"}.get(feature.meaning.role or name.split(".")[0], "")
+
+
+def _name_group(key: str) -> str:
+    return re.sub(r"^(observation\.images|observation|action)\.", "", key)
+
+
+def _cover_vector(key: str, shape: Sequence[int]) -> dict[str, Any]:
+    return {"start": 0, "end": shape[-1] if shape else 1, "original_key": key}
+
+
 def _conflict(section: str, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Whether two unequal sections cannot both be true. A vector has only one division into groups."""
     if section in SLICED:
@@ -41,8 +76,14 @@ def _follow_keys(
     names |= {old: name for name, feature in features.items() if (old := schema[feature.key].stored_as)}
     followed = {}
     for group, entry in entries.items():
-        if (name := names.get(key := key_of(section, group, entry))) is None:
+        if (key := key_of(section, group, entry)) == "task_index" and section == "annotation":
+            followed[group] = entry  # every dataset gets that column anew
             continue
+        if (name := names.get(key)) is None:
+            continue
+        before = (source_entry(schema[features[name].key]) or {}).get("shape") or [entry.get("end", 0)]
+        if group == _name_group(key) and entry == _cover_vector(key, before):  # as `complete_modality` makes it
+            entry = _cover_vector(key, features[name].layout.shape)
         if section in SLICED and not _has_same_places(features[name], schema, entry):
             raise DataError(f'"{features[name].key}" no longer has the elements that {MODALITY} lists; {_CURE}.')
         followed[group] = entry if name == key else {**entry, "original_key": name}

@@ -5,19 +5,25 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from episodepipes.extending import DataError, Episode, StepReader, rate_of
 from episodepipes.formats.lerobot.features import COUNTED
 from episodepipes.formats.lerobot.writing.features import settle_features
+from episodepipes.formats.lerobot.writing.files import VERSIONS
 from episodepipes.formats.lerobot.writing.meta import MetaColumns
-from episodepipes.formats.lerobot.writing.modality import carry_modality
+from episodepipes.formats.lerobot.writing.modality import carry_modality, complete_modality
 from episodepipes.formats.lerobot.writing.texts import DatasetTexts, holds_the_task
 from episodepipes.formats.lerobot.writing.videos import plan_videos
+
+_TOLERANCE = 1e-4  # seconds, by which LeRobot v2.1 lets two steps be nearer or further apart than its rate says
 
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetChoices:
     """The arguments of `write_lerobot` that decide what the dataset holds."""
 
+    version: str
     fps: float | None
     task: str | None
     names: Mapping[str, Sequence[str]]
@@ -39,6 +45,9 @@ class DatasetPlan:
         self.firsts = [0, *accumulate(map(len, episodes))]
         """Each episode's first row, and the end."""
         self.fps = _settle_rate(episodes, choices.fps)
+        self.version = VERSIONS[choices.version]
+        if not self.version.shared:
+            _check_timestamps(max(episodes, key=len), self.fps)
         robots = {str(episode.meta.get("robot_type", "")) for episode in episodes}
         self.robot_type = choices.robot_type or (min(robots) if len(robots) == 1 else None)
 
@@ -63,8 +72,19 @@ class DatasetPlan:
 
         self.videos = {}
         for name, feature in self.features.items():
-            if files := plan_videos(episodes, name, feature, self.fps, choices.codec, choices.options):
+            if files := plan_videos(episodes, name, feature, self.fps, choices.codec, choices.options, self.version):
                 self.videos[name] = files
+        if choices.modality is None and not self.version.shared:
+            self.modality = complete_modality(self.modality, self.features, self.videos)
+
+
+def _check_timestamps(longest: Episode, fps: float) -> None:
+    times = (np.arange(len(longest)) / fps).astype(np.float32)
+    if len(uneven := np.flatnonzero(np.abs(np.diff(times) - 1 / fps) > _TOLERANCE)):
+        raise DataError(
+            f"{longest.location}: has {len(longest):,} steps, and LeRobot v2.1 would refuse the float32 times of more "
+            f"than {uneven[0] + 1:,}; cut() it into shorter episodes."
+        )
 
 
 def _settle_rate(episodes: Sequence[Episode], fps: float | None) -> float:

@@ -1,5 +1,6 @@
 """The Parquet files of steps."""
 
+import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from episodepipes.extending import Array, Tally
 from episodepipes.formats.lerobot.further import FINAL
-from episodepipes.formats.lerobot.writing.files import DATA, FinishedFile, new_file, place_file
+from episodepipes.formats.lerobot.writing.files import FinishedFile, new_file, place_file
 from episodepipes.formats.lerobot.writing.meta import nested_type
 from episodepipes.formats.lerobot.writing.pictures import Camera, encode_picture, sampled_steps
 from episodepipes.formats.lerobot.writing.plan import DatasetPlan
@@ -19,14 +20,14 @@ from episodepipes.libraries import pa, pq
 
 def write_steps(plan: DatasetPlan, root: Path, file: int, numbers: Sequence[int]) -> FinishedFile:
     """Write the data file `file`, with a row group for each of these episodes."""
-    path, rows, writer = root / DATA.format(**place_file(file)), [], None
+    path, rows, writer = root / plan.version.find_path(file), [], None
     totals: dict[str, Tally] = {}
     finals: dict[str, list[Any]] = {}
     with new_file(path) as stream, ExitStack() as closing:
         for number in numbers:
             with plan.reader.episode():
                 episode = _EpisodeCells(plan, number)
-            table = pa.table(episode.columns)
+            table = pa.table(episode.columns, metadata=_mark_pictures(plan))
             writer = writer or closing.enter_context(pq.ParquetWriter(stream, table.schema))
             writer.write_table(table)
             row: dict[str, Any] = {"episode_index": number, "length": len(table), **place_file(file, "data/")}
@@ -39,6 +40,13 @@ def write_steps(plan: DatasetPlan, root: Path, file: int, numbers: Sequence[int]
     for name, cells in finals.items():
         listed = listed.append_column(FINAL + name, pa.chunked_array(cells))
     return FinishedFile(path, True, None, listed, totals)
+
+
+def _mark_pictures(plan: DatasetPlan) -> dict[str, str] | None:
+    """LeRobot v2.1 learns which columns hold pictures from the file alone, by the note of Hugging Face's `datasets`."""
+    names = [name for name, feature in plan.features.items() if feature.camera and name not in plan.videos]
+    note = {"info": {"features": {name: {"_type": "Image"} for name in names}}}
+    return {"huggingface": json.dumps(note)} if names and not plan.version.shared else None
 
 
 class _EpisodeCells:

@@ -18,7 +18,7 @@ from episodepipes.formats.lerobot.depth import DepthCodes
 from episodepipes.formats.lerobot.features import Feature
 from episodepipes.formats.lerobot.further import FINAL
 from episodepipes.formats.lerobot.writing.features import NewFeature, source_entry
-from episodepipes.formats.lerobot.writing.files import VIDEOS, FinishedFile, group_into_files, new_file, place_file
+from episodepipes.formats.lerobot.writing.files import FinishedFile, Version, new_file, place_file
 from episodepipes.formats.lerobot.writing.pictures import Camera, sampled_steps
 from episodepipes.formats.lerobot.writing.statistics import as_cells, merge_into, tally_pictures
 from episodepipes.formats.video.columns import FramesColumn
@@ -54,6 +54,7 @@ class _VideoSettings:
     codec: str
     options: Mapping[str, str]
     depth: DepthCodes | None
+    version: Version
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class NewVideo:
 
     @property
     def path(self) -> str:
-        return VIDEOS.format(video_key=self.settings.name, **place_file(self.number))
+        return self.settings.version.find_path(self.number, self.settings.name)
 
     def write(self, root: Path, reader: StepReader) -> FinishedFile:
         """A note beside the file says what it was made of, so that a later run can tell whether it will do."""
@@ -160,6 +161,7 @@ def plan_videos(
     fps: float,
     codec: str | None,
     options: Mapping[str, Any],
+    version: Version,
 ) -> list[NewVideo]:
     """A feature's files, or none if it goes into the data files. Depth is a video only if all of it is copied.
 
@@ -168,6 +170,8 @@ def plan_videos(
     if (camera := feature.camera) is None or not (camera.is_depth or camera.can_be_encoded):
         return []
     copies = _find_whole_videos(episodes, camera, fps)
+    if not version.shared:  # which also knows no videos of depth
+        copies = {video: own for video, own in copies.items() if len(own) == 1 and not camera.is_depth}
     formats = {video: _read_format(video) for video in copies}
     if codec is None:
         usable = Counter(one.codec for one in formats.values() if one.pixels == _PIXELS and not options)
@@ -180,9 +184,9 @@ def plan_videos(
         copies = {video: own for video, own in copies.items() if formats[video] == _StreamFormat(codec, _PIXELS)}
     files: list[tuple[list[int], Video | None]] = [(numbers, video) for video, numbers in copies.items()]
     others = sorted(set(range(len(episodes))).difference(*copies.values()))
-    files += [(numbers, None) for numbers in group_into_files(episodes, others)]
+    files += [(numbers, None) for numbers in version.group_into_files(episodes, others)]
     as_text = {option: str(value) for option, value in options.items()}
-    settings = _VideoSettings(name, feature, camera, fps, codec, as_text, depths.pop())
+    settings = _VideoSettings(name, feature, camera, fps, codec, as_text, depths.pop(), version)
     return [
         NewVideo(settings, place, {number: episodes[number] for number in numbers}, original)
         for place, (numbers, original) in enumerate(sorted(files))
