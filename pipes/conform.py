@@ -63,7 +63,9 @@ class conform(EpisodeMap):
                 columns[mask] = make_zeros(len(episode), target.mask)
             else:
                 columns[key], columns[mask] = fit_column(episode[key], target, f'{episode.location}: "{key}"')
-            meanings[key] = replace(episode.schema[key], mask=mask, channels=None)
+            only_resized = target.is_image and not target.proportional and key not in self.optional
+            declared = episode.schema[key]
+            meanings[key] = replace(declared, mask=declared.mask if only_resized else mask, channels=None)
         return replace(episode, columns=add_columns(episode.columns, columns), schema=episode.schema.declare(meanings))
 
     def _find_target(self, key: str, declared: Meaning) -> WantedForm:

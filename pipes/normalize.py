@@ -1,21 +1,26 @@
 """Scaling by a dataset's statistics, and back."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
-from episodepipes.base.errors import quoted
+import numpy as np
+
+from episodepipes.base.errors import DataError, quoted
 from episodepipes.chain.context import Context
+from episodepipes.chain.link import Junction
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.tables import EpisodeMap
-from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
-from episodepipes.libraries import torch
+from episodepipes.core.origins import entries_of
+from episodepipes.pipes.collate import collate
 from episodepipes.statistics.applying import scale_batch, scale_episode
 from episodepipes.statistics.saved import Stats, parse_foreign_stats
-from episodepipes.statistics.scaling import Scaling
+from episodepipes.statistics.scaling import Scaling, Sources
 
 T = TypeVar("T")
-Values = TypeVar("Values", Array, "torch.Tensor")
+Values = TypeVar("Values")
+Given = Stats | Mapping[str, Mapping[str, Any]]
 By = Literal["std", "range", "quantiles"]
 
 
@@ -34,7 +39,7 @@ class normalize(EpisodeMap):
     scaled with it. A picture's statistics follow `scale_pixels`, and what `conform` has padded stays 0.
 
     Put it before `segment`, so that padding stays 0 and each source of a `mix` has its own. After `prefetch` it runs on
-    the device. `forward` and `inverse` serve a deployed policy.
+    the device. After `collate`, `stats` may be a list with those of each source, as relative chunks need.
 
     >>> import torch, episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"action": [10, 15, 20]})])
@@ -47,7 +52,7 @@ class normalize(EpisodeMap):
 
     def __init__(
         self,
-        stats: Stats | Mapping[str, Mapping[str, Any]],
+        stats: Given | Sequence[Given],
         by: By | Mapping[str, By] = "std",
         *,
         unscaled: Mapping[str, Sequence[int]] | None = None,
@@ -55,44 +60,72 @@ class normalize(EpisodeMap):
     ) -> None:
         if not max_scaled >= 1:
             raise ValueError(f"max_scaled must be at least 1, not {max_scaled}.")
-        if not isinstance(stats, Stats):
-            if (
-                not isinstance(stats, Mapping)
-                or not stats
-                or not all(isinstance(one, Mapping) for one in stats.values())
-            ):
-                raise TypeError(
-                    f"normalize takes what stats() or Stats.load() gives, or dicts, not {type(stats).__name__}."
-                )
-            stats = parse_foreign_stats(stats)
-        methods, alone = by if isinstance(by, Mapping) else dict.fromkeys(stats, by), unscaled or {}
+        self._by_source = isinstance(stats, list | tuple) and bool(stats)
+        each = [_as_stats(one) for one in (cast(Sequence[Given], stats) if self._by_source else [stats])]
+        keys = [key for one in each for key in one]
+        methods, alone = by if isinstance(by, Mapping) else dict.fromkeys(keys, by), unscaled or {}
         if others := [key for key in alone if key not in methods]:
             raise ValueError(f"unscaled names {quoted(others)}, but the keys that are scaled are {quoted(methods)}.")
-        self._scalings = {
-            key: Scaling(key, stats[key], method, alone.get(key, ()), max_scaled) for key, method in methods.items()
-        }
-        self.stats, self.by, self.unscaled = Stats({key: stats[key] for key in methods}), by, unscaled
-        self.max_scaled = max_scaled
+        self._each = [
+            {key: Scaling(key, one[key], method, alone.get(key, ()), max_scaled) for key, method in methods.items()}
+            for one in each
+        ]
+        self._scalings, *later = self._each
+        if self._by_source:
+            self._scalings = {key: first.stack([one[key] for one in later]) for key, first in self._scalings.items()}
+        used = [Stats({key: one[key] for key in methods}) for one in each]
+        self.stats: Any = used if self._by_source else used[0]
+        self.by, self.unscaled, self.max_scaled = by, unscaled, max_scaled
+        self._source, self._row_axis = "source", 0
 
     def __ror__(self, pipe: Pipe[T]) -> Pipe[T]:
-        return super().__ror__(pipe)  # type: ignore[operator, return-value]
+        stage = self
+        if self._by_source and isinstance(pipe, Pipe):
+            made_by = next((one for one in reversed(pipe._link_.stages) if isinstance(one, collate)), None)
+            if made_by is None or made_by.source is None:
+                raise TypeError("With a list of statistics, normalize goes after collate, and needs its source=.")
+            if isinstance(first := pipe._link_.stages[0], Junction) and len(first.branches) != len(self._each):
+                raise ValueError(f"normalize has {len(self._each)} statistics for {len(first.branches)} sources.")
+            stage = copy.copy(self)
+            stage._source, stage._row_axis = made_by.source, int(made_by.time_first)
+        return super(normalize, stage).__ror__(pipe)  # type: ignore[operator, return-value]
 
-    def forward(self, key: str, values: Values) -> Values:
-        """Any steps of `key`, as an array or a tensor on any device."""
-        scaled: Values = self._find_scaling(key).forward(values)
-        return scaled
+    def forward(self, key: str, values: Values, source: Any = None) -> Values:
+        """Any steps of `key`, in the caller's kind of array. With a list of statistics, `source` picks from it: one
+        number, or one for each row of the first axis."""
+        scaling, sources = self._find_scaling(key, source)
+        return cast(Values, scaling.forward(values, sources=sources))
 
-    def inverse(self, key: str, values: Values) -> Values:
+    def inverse(self, key: str, values: Values, source: Any = None) -> Values:
         """Back to the dataset's units, in float64 if float32 is too coarse for the key, as for Unix times."""
-        restored: Values = self._find_scaling(key).inverse(values)
-        return restored
+        scaling, sources = self._find_scaling(key, source)
+        return cast(Values, scaling.inverse(values, sources))
 
-    def _find_scaling(self, key: str) -> Scaling:
-        _ = self.stats[key]  # says which keys there are
-        return self._scalings[key]
+    def _find_scaling(self, key: str, source: Any) -> tuple[Scaling, Sources | None]:
+        _ = (self.stats[0] if self._by_source else self.stats)[key]  # says which keys there are
+        if self._by_source and source is None:
+            raise TypeError("This normalize has statistics for each source; say which, with source=.")
+        if self._by_source and np.ndim(source):
+            return self._scalings[key], Sources(source, 0)
+        return self._scalings_of_(source)[key], None
+
+    def _scalings_of_(self, source: int) -> Mapping[str, Scaling]:
+        return self._each[source if self._by_source else 0]
 
     def edit(self, episode: Episode) -> Episode:
         return scale_episode(episode, self._scalings)
 
     def apply(self, item: Any, context: Context) -> Any:
-        return self.edit(item) if isinstance(item, Episode) else scale_batch(item, self._scalings)
+        if not self._by_source:
+            return self.edit(item) if isinstance(item, Episode) else scale_batch(item, self._scalings)
+        if (numbers := entries_of(item, "normalize").get(self._source)) is None:
+            raise DataError(f'A list of statistics needs a batch with "{self._source}", as after mix() or merge().')
+        return scale_batch(item, self._scalings, Sources(numbers, self._row_axis))
+
+
+def _as_stats(given: object) -> Stats:
+    if isinstance(given, Stats):
+        return given
+    if not isinstance(given, Mapping) or not given or not all(isinstance(one, Mapping) for one in given.values()):
+        raise TypeError(f"normalize takes what stats() or Stats.load() gives, or dicts, not {type(given).__name__}.")
+    return parse_foreign_stats(given)

@@ -27,7 +27,7 @@ class resample(EpisodeMap):
 
     - `source` is the rate of the episodes, by default their meta "fps". The new ones have that key.
     - `interpolate` names keys that go in a straight line between two steps instead. That suits positions, but not
-      actions that are changes. A rotation or an index is refused.
+      actions that are changes. A `Pose` turns on the sphere. Any other rotation, or an index, is refused.
     - `sum`, `flags` and `product` are as for `subsample`: each old reward or end flag goes to just one new step.
 
     >>> import episodepipes as ep

@@ -32,7 +32,7 @@ def stats(
     A NaN or an infinity is an error, and what `conform` has padded is not counted.
 
     `keys` is as `collate`'s fields. A `Field` is taken at every step, so each of its offsets gets its own statistics.
-    A step at which it has padding of zeros is left out.
+    A step at which it has padding of zeros is left out. Repeated edge steps count only if it has no `mask`.
 
     The schema says which keys are pictures, unless `pictures` lists them.
 

@@ -92,7 +92,8 @@ def _reorder_meaning(meaning: Meaning, order: tuple[int, ...]) -> Meaning:
 class ConflictCheck:
     """Refuses episodes whose keys differ in unit or in the order of their names, where their steps are put together."""
 
-    def __init__(self) -> None:
+    def __init__(self, any_form: bool = False) -> None:
+        self._any_form = any_form
         self._met: dict[str, dict[Meaning, str]] = {}
         self._passed: set[Schema] = set()
 
@@ -101,7 +102,7 @@ class ConflictCheck:
         if schema in self._passed:
             return
         for key in keys:
-            if _may_conflict(meaning := schema[key]):
+            if _may_conflict(meaning := replace(schema[key], poses=None) if self._any_form else schema[key]):
                 met = self._met.setdefault(key, {})
                 for other, elsewhere in list(met.items()):
                     if conflict := find_conflict(key, meaning, other):

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from episodepipes.base.errors import one_of
 from episodepipes.core.arrays import Array
 from episodepipes.core.goal import Goal
+from episodepipes.core.rotations import check_form
 from episodepipes.libraries import is_imported, torch
 
 Transform = Callable[[Array], Any]
@@ -35,7 +36,8 @@ class Field:
     - `seconds` takes the place of `offsets`, and reads the nearest steps by each episode's own rate, its meta "fps".
     - `relative_to` names a key whose value at the segment's first step is subtracted, as the state is from a chunk of
       actions. Elements are matched by name if both keys have names, and otherwise by place. The places in `absolute`
-      are left as they are, and count from before any padding by `conform`.
+      are left as they are, and count from before any padding by `conform`. A `Pose` is given in the frame of the other.
+    - `rotation` is the form, such as "6d_rows", that the rotation of each `Pose` gets. Later elements move to fit.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"action": [1, 2, 3]})
@@ -58,6 +60,7 @@ class Field:
     seconds: float | Sequence[float] | None = None
     relative_to: str | None = None
     absolute: Sequence[int] = ()
+    rotation: str | None = None
 
     def __post_init__(self) -> None:
         one_of(("zero", "edge"), pad=self.pad)
@@ -66,10 +69,12 @@ class Field:
         object.__setattr__(self, "absolute", tuple(map(operator.index, self.absolute)))
         if self.absolute and self.relative_to is None:
             raise ValueError(f'Field "{self.key}": absolute= has a meaning only with relative_to=.')
-        if self.relative_to is not None and self.transform:
+        if self.rotation is not None:
+            check_form(self.rotation)
+        if is_converted(self) and self.transform:
             raise ValueError(
-                f'Field "{self.key}": a transform may change what its elements are, so relative_to could not match '
-                "them. Make both keys with derive() before segment, and leave transform= out."
+                f'Field "{self.key}": a transform may change what its elements are, so relative_to and rotation could '
+                "not find them. Make the keys with derive() before segment, and leave transform= out."
             )
         if np.ndim(self.offsets):
             object.__setattr__(self, "offsets", tuple(map(operator.index, np.asarray(self.offsets))))
@@ -91,6 +96,11 @@ class Field:
             raise ValueError(f'Field "{self.key}": seconds= is a number or a list, and goes with no offsets or goal.')
         object.__setattr__(self, "seconds", tuple(seconds.tolist()) if seconds.ndim else float(seconds))
         object.__setattr__(self, "offsets", np.zeros(seconds.shape, int))
+
+
+def is_converted(field: Field) -> bool:
+    """Whether a field's values are relative to a state, or have rotations of another form."""
+    return field.relative_to is not None or field.rotation is not None
 
 
 def transforms_of(field: Field) -> tuple[Transform, ...]:

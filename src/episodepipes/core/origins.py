@@ -18,8 +18,8 @@ from episodepipes.core.schema import Kind
 
 T = TypeVar("T")
 NOTE = "episodepipes_origin"
-Form = Literal["stored", "relative", "flipped"]
-"""How a `Field` gives its key: as it is, less a state, or with its channels in reverse. Each has its own statistics."""
+Form = str
+"""How a `Field` gives its key: "stored", "flipped", or "relative" and its `rotation`. Each has its own statistics."""
 
 _array_notes: dict[int, tuple[Any, weakref.ref[Any]]] = {}  # by id, as NumPy's arrays take no attribute
 

@@ -120,6 +120,11 @@ class Meaning:
         posed = (place for pose in self.poses or () for place in pose.rotation_places)
         return tuple(sorted({*(self.rotations or ()), *posed}))
 
+    @property
+    def unposed_rotations(self) -> set[int]:
+        """The places of the rotations whose form is not known."""
+        return set(self.rotations or ()).difference(*(pose.rotation_places for pose in self.poses or ()))
+
     def known(self) -> dict[str, Any]:
         """The attributes that are not None."""
         return {name: value for name, value in vars(self).items() if value is not None}

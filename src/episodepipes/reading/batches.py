@@ -21,13 +21,12 @@ from episodepipes.core.origins import NOTE
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.libraries import torch
-from episodepipes.reading.fields import Fields, TableKeys, name_anchor
+from episodepipes.reading.fields import Fields, TableKeys
 from episodepipes.reading.gather import gather
 from episodepipes.reading.goals import targets_of
 from episodepipes.reading.key import Key, Request
 from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
-from episodepipes.reading.relative import Subtraction
 from episodepipes.reading.takes import Entry, Layouts
 
 
@@ -42,11 +41,7 @@ def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Lay
         for name, some, values in zip(own, cells, gather(key, listed, cells, request), strict=True):
             gathered[name] = key, some, values
         totals["key", key_name] += perf_counter() - began
-    for name in fields.relative:
-        if name not in keys.subtractions:
-            keys.subtractions[name] = Subtraction(fields.named[name])
-        (_, some, values), (_, _, anchors) = gathered[name], gathered[name_anchor(name)]
-        keys.subtractions[name].apply(plan, values, anchors, some)
+    keys.convert(fields, plan, gathered)
     found: dict[str, Any] = dict.fromkeys(fields.named)
     for name, field in fields.named.items():
         key, some, values = gathered[name]

@@ -11,12 +11,12 @@ import numpy as np
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode, keys_under
-from episodepipes.core.field import Field, transforms_of
+from episodepipes.core.field import Field, is_converted, transforms_of
 from episodepipes.core.goal import Goal
 from episodepipes.core.table import EpisodeTable
 from episodepipes.reading.key import Key, Request
-from episodepipes.reading.plan import ReadPlan
-from episodepipes.reading.relative import Subtraction
+from episodepipes.reading.plan import Cells, ReadPlan
+from episodepipes.reading.relative import Converter
 from episodepipes.reading.sections import SplitKey
 
 _FIRST = "is_first"
@@ -27,7 +27,7 @@ class Fields:
 
     def __init__(self, named: Mapping[str, Field]) -> None:
         self.named, self.transforms = named, any(transforms_of(field) for field in named.values())
-        self.relative = [name for name, field in named.items() if field.relative_to is not None]
+        self.converted = [name for name, field in named.items() if is_converted(field)]
         self.by_key: dict[str, dict[str, Field]] = {}
         self.goals: dict[Goal, list[str]] = {}
         """The keys that are read at each goal."""
@@ -74,7 +74,7 @@ class TableKeys:
         self._recurs = recurs
         self._keys: dict[str, Key] = {}
         self._resolved: Fields | None = None
-        self.subtractions: dict[str, Subtraction] = {}
+        self._converters: dict[str, Converter] = {}
         self.finishers: dict[tuple[str, np.dtype[Any]], Callable[[Array], Any]] = {}
         """By a field's name and dtype: what turns its array into a batch's entry."""
         self._common: tuple[Fields, str, Array] | None = None
@@ -83,8 +83,23 @@ class TableKeys:
         if name not in self._keys:
             with request.cache.memory.claim((self, name), wait=True):
                 if name not in self._keys:
-                    self._keys[name] = Key(name, request, self._recurs, name in fields.read_ahead)
+                    converts = all(field.rotation for field in fields.named.values() if field.key == name)
+                    self._keys[name] = Key(name, request, self._recurs, name in fields.read_ahead, converts)
         return self._keys[name]
+
+    def convert(self, fields: Fields, plan: ReadPlan, gathered: dict[str, tuple[Key, Cells, Array]]) -> None:
+        """Replace the values of the fields that have `relative_to` or `rotation`, and fit their masks to them."""
+        for name in fields.converted:
+            field, (key, cells, values) = fields.named[name], gathered[name]
+            converter = self._converters.get(name) or self._converters.setdefault(name, Converter(field))
+            states = None if field.relative_to is None else gathered[name_anchor(name)][2]
+            gathered[name] = key, cells, converter.apply(plan, values, cells, states)
+            if field.rotation is None:
+                continue
+            for mask in fields.by_key.get(plan.episode(plan.lead).schema[field.key].mask or "", ()):
+                if any(other.key == field.key and other.rotation != field.rotation for other in fields.named.values()):
+                    raise DataError(f'"{mask}" cannot mask "{field.key}" in two forms; give its fields one rotation=.')
+                converter.fit_mask(plan, gathered[mask][2], gathered[mask][1])
 
     def stable(self, *, in_memory: bool) -> bool:
         """Whether all keys that were read may be read early. Arrays `in_memory` may, unless the user changes them."""

@@ -79,10 +79,12 @@ class ViewOfArray(NamedTuple):
 class Key:
     """One key of a table. It lasts as long as that, and serves all threads. Meta counts as a column of one step."""
 
-    def __init__(self, name: str, request: Request, recurs: bool, reads_ahead: bool = False) -> None:
-        """If a field `reads_ahead`, the key's last next value is its final row."""
+    def __init__(
+        self, name: str, request: Request, recurs: bool, reads_ahead: bool = False, convert: bool = False
+    ) -> None:
+        """If a field `reads_ahead`, the key's last next value is its final row. If all `convert`, forms may differ."""
         plan = request.plan
-        self._reads_ahead, self._conflicts = reads_ahead, ConflictCheck()
+        self._reads_ahead, self._conflicts = reads_ahead, ConflictCheck(any_form=convert)
         lead = plan.episode(plan.lead)
         self.name, self.per_step, self._model = name, name in lead.columns, lead.location
         self._seen = bytearray(len(plan.table) if plan.addresses.whole is None else 1)

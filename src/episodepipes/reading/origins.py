@@ -8,7 +8,7 @@ import numpy as np
 
 from episodepipes.core.arrays import Layout
 from episodepipes.core.episode import Episode
-from episodepipes.core.field import Field
+from episodepipes.core.field import Field, is_converted
 from episodepipes.core.inference import infer, next_keys
 from episodepipes.core.origins import Form, Origin
 from episodepipes.core.schema import UNKNOWN
@@ -20,15 +20,17 @@ def _list_transforms(field: Field) -> Sequence[Any]:
 
 
 def find_form(field: Field) -> Form:
-    if field.relative_to is not None:
-        return "relative"
+    if is_converted(field):
+        return " ".join(filter(None, ["relative" if field.relative_to else "", field.rotation]))
     return "flipped" if sum(transform is flip_channels for transform in _list_transforms(field)) % 2 else "stored"
 
 
 def trace_origin(name: str, field: Field, episode: Episode, layout: Layout) -> dict[str, Any] | None:
     """The note for the entry `name`, whose steps have this layout. None for text, and a vector that is just its key."""
     meaning = episode.schema[field.key]
-    changed = field.relative_to is not None
+    changed = is_converted(field)
+    if field.rotation:
+        meaning = replace(meaning, names=None)
     for transform in _list_transforms(field):
         if transform is channels_first or transform is channels_last:
             meaning = replace(meaning, channels="first" if transform is channels_first else "last")

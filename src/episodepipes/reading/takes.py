@@ -12,7 +12,7 @@ import numpy as np
 from episodepipes.base.memory import SMALLEST
 from episodepipes.base.session import current_totals
 from episodepipes.core.arrays import Array, Ints
-from episodepipes.core.field import Field, reach_of
+from episodepipes.core.field import Field, is_converted, reach_of
 from episodepipes.reading.distinct import is_as_stored
 from episodepipes.reading.key import Key
 from episodepipes.reading.plan import ReadPlan
@@ -48,7 +48,7 @@ class Takes:
         field, view = self._named[name], key.view_of_array
         if view is None or not key.per_step or not is_as_stored(field, view.layout.dtype):
             return False
-        if field.goal or field.mask or field.stack or field.seconds is not None or field.relative_to is not None:
+        if field.goal or field.mask or field.stack or field.seconds is not None or is_converted(field):
             return False
         indices = [one.index for one in view.views if isinstance(one.index, np.ndarray) and not one.width]
         if len(indices) < len(view.views):

@@ -12,11 +12,11 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed, float32_layout
 from episodepipes.core.episode import Episode
-from episodepipes.core.inference import next_keys
+from episodepipes.core.inference import channel_axis, next_keys
 from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.origins import Origin, change_entries, entries_of, note_origin, origin_of, plain_origin
 from episodepipes.core.schema import Meaning
-from episodepipes.statistics.scaling import Scaling
+from episodepipes.statistics.scaling import Scaling, Sources
 
 
 def scale_episode(episode: Episode, scalings: Mapping[str, Scaling]) -> Episode:
@@ -50,44 +50,85 @@ def _scale_column(episode: Episode, scalings: Mapping[str, Scaling], key: str) -
 def _scale_steps(scaling: Scaling, meaning: Meaning, values: Array, real: Array | None = None) -> Any:
     if real is None:
         return scaling.forward(values, meaning.channels)
+    real = _align_mask(real, real.ndim - 1, values.shape, values.ndim - 1, meaning.channels)
     return scaling.forward_padded(values, real, meaning.channels)
 
 
-def scale_batch(batch: object, scalings: Mapping[str, Scaling]) -> dict[str, Any]:
+def _align_mask(real: Any, mask_axes: int, shape: tuple[int, ...], step_axes: int, channels: str | None) -> Any:
+    """Give a mask the axes that values of this shape have beyond it: their offsets', and a picture's own."""
+    lead, step = list(real.shape[: real.ndim - mask_axes]), list(real.shape[real.ndim - mask_axes :])
+    if (mask_axes, step_axes) == (2, 3):  # a flag for each pixel
+        step.insert(3 + channel_axis(shape, channels), 1)
+    return real.reshape(*lead, *[1] * (len(shape) - len(lead) - len(step)), *step)
+
+
+def choose_scalings(origins: Mapping[str, Origin], scalings: Mapping[str, Scaling]) -> dict[str, Scaling]:
     """An entry is scaled by the statistics under its own name, or else by those of the key that it was read from."""
-    entries = entries_of(batch, "normalize")
-    origins = {name: origin_of(name, entry) for name, entry in entries.items()}
     # Statistics under the name of an entry that is relative or transformed are that entry's alone.
     shared = {key for key in scalings if key not in origins or not origins[key].changed}
-    masks = {origin.key: entries[name] for name, origin in origins.items() if not origin.changed}
-    changes, unused = {}, set(scalings)
+    chosen = {}
     for name, origin in origins.items():
         kin = [] if origin.changed else [key for key in (origin.key, origin.next_of) if key in shared]
         if name in scalings or kin:
-            key = name if name in scalings else str(kin[0])
-            real = masks.get(name + "_mask", masks.get(origin.mask or "")) if origin.mask else None
-            changes[name] = partial(_scale_entry, name, origin, scalings[key], real)
-            unused.discard(key)
+            chosen[name] = scalings[name if name in scalings else str(kin[0])]
+    return chosen
+
+
+def scale_batch(batch: object, scalings: Mapping[str, Scaling], sources: Sources | None = None) -> dict[str, Any]:
+    entries = entries_of(batch, "normalize")
+    origins = {name: origin_of(name, entry) for name, entry in entries.items()}
+    chosen, changes = choose_scalings(origins, scalings), {}
+    for name, scaling in chosen.items():
+        real = None if origins[name].mask is None else _find_real(name, entries, origins)
+        changes[name] = partial(_scale_entry, name, origins[name], scaling, real, sources)
+    unused = scalings.keys() - {scaling.key for scaling in chosen.values()}
     return change_entries(batch, changes | dict.fromkeys(sorted(unused), np.asarray), "normalize")
 
 
-def _scale_entry(name: str, origin: Origin, scaling: Scaling, real: Any, values: Any) -> Any:
+def _find_real(name: str, entries: Mapping[str, Any], origins: Mapping[str, Origin]) -> Any:
+    """The mask of an entry that `conform` has padded, in a shape that broadcasts against it."""
+    origin, shape = origins[name], tuple(entries[name].shape)
+    step_axes = origin.step_axes or 0
+    masks = [other for other, own in origins.items() if own.key == origin.mask and not own.changed]
+    for mask in sorted(masks, key=lambda other: (tuple(entries[other].shape) != shape, other != f"{name}_mask")):
+        real, mask_axes = entries[mask], origins[mask].step_axes
+        if mask_axes is None:  # it has no note, as is so for one flag or one vector of them
+            mask_axes = 0 if origin.kind in ("picture", "depth") else step_axes
+        if real.ndim <= len(shape):
+            real = _align_mask(real, mask_axes, shape, step_axes, origin.channels)
+            if real.ndim == len(shape) and all(own in (1, size) for own, size in zip(real.shape, shape, strict=True)):
+                return real
+    raise DataError(
+        f'conform may have padded "{name}", and without its mask normalize would move the padding. Add '
+        f'"{origin.mask}" to the fields of collate, stacked as "{name}" is, or put normalize before segment.'
+    )
+
+
+def _scale_entry(name: str, origin: Origin, scaling: Scaling, real: Any, sources: Sources | None, values: Any) -> Any:
     if origin.scaled_as is not None and scaling.key == name:
         raise DataError(_scaled_already(name, origin.scaled_as))
     scaling.check_source(name, origin.form, origin.names)
     if origin.pixels is None and (origin.changed or origin.step_axes is None):
         scaling.check_pixels(name, values)
-    scaling = scaling.for_pixels(origin.pixels)
-    if origin.stacked > 1 and origin.step_axes and not scaling.fits(values.shape):
-        steps = values.unflatten(-origin.step_axes, (origin.stacked, -1))
-        scaled = scaling.forward(steps, origin.channels).reshape(values.shape)
-    elif real is not None and real.shape == values.shape:
-        scaled = scaling.forward_padded(values, real, origin.channels)
+    scaling, shape = scaling.for_pixels(origin.pixels), tuple(values.shape)
+    if origin.stacked > 1 and origin.step_axes and not scaling.fits(shape):
+        values = _unstack(values, origin.step_axes, origin.stacked)
+        real = None if real is None else _unstack(real, origin.step_axes, origin.stacked)
+    if real is None:
+        scaled = scaling.forward(values, origin.channels, sources)
     else:
-        scaled = scaling.forward(values, origin.channels)
+        scaled = scaling.forward_padded(values, real, origin.channels, sources)
+    scaled = scaled if tuple(scaled.shape) == shape else scaled.reshape(shape)
     if origin is plain_origin(scaling.key):
         return scaled
     return note_origin(scaled, replace(origin, pixels=None, scaled_as=None if scaling.key == name else scaling.key))
+
+
+def _unstack(values: Any, step_axes: int, stacked: int) -> Any:
+    """Give back their own axis to the steps of a stack. A mask may have one flag for all."""
+    axis = values.ndim - step_axes
+    count = min(stacked, values.shape[axis])
+    return values.reshape(*values.shape[:axis], count, values.shape[axis] // count, *values.shape[axis + 1 :])
 
 
 def _scaled_already(name: str, key: str) -> str:

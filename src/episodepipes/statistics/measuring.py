@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +33,8 @@ class Steps(NamedTuple):
 class Measure:
     """One key's statistics so far. Steps with different masks are tallied apart, and joined element by element."""
 
-    def __init__(self, name: str, location: str, meaning: Meaning, layout: Layout) -> None:
+    def __init__(self, name: str, location: str, meaning: Meaning, layout: Layout, chunks: bool = False) -> None:
+        """Steps that are `chunks` of vectors are also measured with all their offsets together."""
         self._name, self.location, self.meaning, self._layout = name, location, meaning, layout
         label = f'{location}: "{name}" is {layout}'
         if layout.dtype.kind not in "biuf" or 0 in layout.shape:
@@ -47,6 +48,7 @@ class Measure:
             raise DataError(f"{label}, but a picture has 2 or 3 axes.")
         self.whole = self._new_tally()
         self.padded: dict[bytes, Tally] = {}
+        self.pooled = Measure(name, location, meaning, Layout(layout.shape[1:], layout.dtype)) if chunks else None
 
     def _new_tally(self) -> Tally:
         return Tally(self._layout, self.meaning.is_image, self.meaning.channels)
@@ -56,15 +58,19 @@ class Measure:
         if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             step = first + np.argwhere(~finite)[0, 0]
             raise DataError(f'{self.location}: "{self._name}" has {values[~finite][0]} at step {step}.')
+        if self.pooled is not None:
+            cells = np.broadcast_to(True if real is None else real, values.shape)
+            self.pooled.add(Steps(first, values[cells.any(2)], cells[cells.any(2)]))
         if real is None or real.all():
             self.whole.add(values)
         elif self.meaning.is_image:
             self.whole.add(values, real)
         else:
             real = np.broadcast_to(real.reshape(real.shape + (1,) * (values.ndim - real.ndim)), values.shape)
-            patterns, owners = np.unique(real.reshape(len(real), -1), axis=0, return_inverse=True)
-            for number, pattern in enumerate(patterns):
-                self._tally_of(pattern.tobytes()).add(values[owners.ravel() == number])
+            patterns = real.reshape(len(real), -1)
+            bounds = [0, *np.flatnonzero((patterns[1:] != patterns[:-1]).any(1)) + 1, len(real)]
+            for start, stop in pairwise(bounds):
+                self._tally_of(patterns[start].tobytes()).add(values[start:stop])
 
     def _tally_of(self, pattern: bytes) -> Tally:
         if pattern not in self.padded:
@@ -81,12 +87,23 @@ class Measure:
         if not self.meaning.names and other.meaning.names:  # or two orders would pass behind a key with no names
             self.meaning, self.location = replace(self.meaning, names=other.meaning.names), other.location
         self.whole.merge(other.whole)
+        if self.pooled is not None and other.pooled is not None:
+            self.pooled.merge(other.pooled)
         for pattern, tally in other.padded.items():
             self._tally_of(pattern).merge(tally)
 
     def summarize(self, shares: Sequence[float], form: Form) -> Summary:
         names = tuple(self.meaning.names) if self.meaning.names else None
-        return self._join_tallies(shares)._replace(names=names, form=form)
+        pooled = None if self.pooled is None else self.pooled.summarize(shares, form)
+        return self._join_tallies(shares)._replace(names=names, form=form, size=self._count_real(), pooled=pooled)
+
+    def _count_real(self) -> int | None:
+        """How many elements of the last axis were real, if some were padding and all steps agree."""
+        if self.whole.count or not self.whole.shape or self.meaning.is_image:
+            return None
+        masks = (np.frombuffer(pattern, bool).reshape(-1, self.whole.shape[-1]) for pattern in self.padded)
+        sizes = {int(mask.any(0).sum()) for mask in masks} - {0}
+        return sizes.pop() if len(sizes) == 1 else None
 
     def _join_tallies(self, shares: Sequence[float]) -> Summary:
         """An element that is padding everywhere gets zeros."""
@@ -124,10 +141,16 @@ def measure_episode(
                 meaning = _find_meaning(episode, key, first)
                 if pictures is not None:
                     meaning = replace(meaning, kind="picture" if name in pictures else "vector")
-                measures[name] = Measure(name, episode.location, meaning, layout_of(first.values))
+                chunks = isinstance(key, Field) and _is_chunk(key, first.values)
+                measures[name] = Measure(name, episode.location, meaning, layout_of(first.values), chunks)
                 for steps in chain([first], parts):
                     measures[name].add(steps)
     return measures
+
+
+def _is_chunk(field: Field, values: Array) -> bool:
+    """Whether each step of a field's values is a vector at several offsets."""
+    return values.ndim == 3 and not field.stack and not isinstance(field.offsets, int)
 
 
 def _find_meaning(episode: Episode, key: str | Field, steps: Steps) -> Meaning:
@@ -136,7 +159,7 @@ def _find_meaning(episode: Episode, key: str | Field, steps: Steps) -> Meaning:
     stored = episode.meaning(key.key)
     if stored.is_image and steps.values.ndim - 1 == len(episode[key.key].step_shape):
         return replace(UNKNOWN if key.transform else stored, kind=stored.kind)
-    return Meaning(kind="vector") if key.transform else replace(stored, kind="vector")
+    return Meaning(kind="vector") if key.transform or key.rotation else replace(stored, kind="vector")
 
 
 def _read_key(episode: Episode, key: str) -> Iterator[Steps]:
@@ -149,9 +172,14 @@ def _read_field(episode: Episode, field: Field) -> Iterator[Steps]:
     size = max(part_length(episode[field.key]) // np.size(field.offsets), 1)
     fields = {"values": replace(field, mask="inside")}
     if not field.transform and (mask := find_mask(episode, field.key)) is not None:
-        fields["real"] = replace(field, key=mask, dtype=None, mask=None, distance=None, relative_to=None, absolute=())
+        fields["real"] = Field(
+            mask, field.offsets, pad=field.pad, stack=field.stack, goal=field.goal, seconds=field.seconds
+        )
     for start, rows in read_every_step(episode, fields, size):
-        whole = rows["inside"].reshape(len(rows["inside"]), -1).all(1) | (field.pad == "edge")
-        if whole.any():
-            real = rows["real"][whole] if "real" in rows else None
-            yield Steps(start + int(whole.argmax()), rows["values"][whole], real)
+        values, inside, real = rows["values"], rows["inside"], rows.get("real")
+        if field.pad == "edge" and field.mask is None:  # with no mask, the repeated steps are trained on as real ones
+            yield Steps(start, values, real)
+        elif field.pad == "edge" and _is_chunk(field, values):
+            yield Steps(start, values, inside[..., None] & (True if real is None else real))
+        elif (whole := inside.reshape(len(inside), -1).all(1)).any():
+            yield Steps(start + int(whole.argmax()), values[whole], None if real is None else real[whole])

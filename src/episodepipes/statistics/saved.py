@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from episodepipes.storage.file import File, Location, as_file, resolve
 
 VERSION = 1
 _ARRAYS = ("mean", "std", "min", "max")
+_OPENPI_NAMES = {"state": "state", "observation.state": "state", "actions": "actions", "action": "actions"}
 
 
 class Summary(NamedTuple):
@@ -35,7 +36,11 @@ class Summary(NamedTuple):
     names: Sequence[str] | None = None
     """Those of the elements, in the order of the statistics."""
     form: Form | None = None
-    """Whether the values were those "stored", or those of a `Field` that made them "relative" or "flipped"."""
+    """Whether the values were those "stored", or those of a `Field` that made them "relative", say."""
+    size: int | None = None
+    """How many elements were real, if `conform` had padded every step alike."""
+    pooled: "Summary | None" = None
+    """For a `Field` of a vector at several offsets: the statistics of all those together."""
 
 
 def find_precision(summary: Summary) -> str:
@@ -67,19 +72,18 @@ class Stats(Mapping[str, Summary]):
     def __repr__(self) -> str:
         return f"<Stats of {quoted(self)}>"
 
-    def save(self, path: Location) -> None:
-        """Write the statistics as JSON to a local file, which is replaced at once or not at all."""
-        store, local = resolve(path)
-        if store is not None:
-            raise StorageError(f"{path}: statistics are saved to a disk; upload the file afterwards.")
+    def save(self, path: Location, *, format: Literal["episodepipes", "openpi"] = "episodepipes") -> None:
+        """Write the statistics as JSON to a local file, which is replaced at once or not at all.
+
+        "openpi" gives its `norm_stats.json`, of "state" and "actions": pooled over a chunk, and without padding.
+        """
+        one_of(("episodepipes", "openpi"), format=format)
         if partial := [key for key, one in self.items() if any(np.isnan(getattr(one, name)).any() for name in _ARRAYS)]:
             raise ValueError(f"The statistics of {quoted(partial)} are not whole; keep the file that they came from.")
-        keys = {key: summary._asdict() | {"precision": find_precision(summary)} for key, summary in self.items()}
-        plain = {"version": VERSION, "keys": keys}
-        with write_errors(local):
-            os.makedirs(os.path.dirname(local), exist_ok=True)
-            with replacing(local) as file:
-                file.write(json.dumps(plain, default=np.ndarray.tolist, indent=1).encode())
+        if format == "openpi":
+            write_json(path, {"norm_stats": _describe_for_openpi(self)})
+        else:
+            write_json(path, {"version": VERSION, "keys": {key: _describe(summary) for key, summary in self.items()}})
 
     @classmethod
     def load(cls, url: File | Location, *, storage_options: Mapping[str, Any] | None = None) -> "Stats":
@@ -96,6 +100,35 @@ class Stats(Mapping[str, Summary]):
         raise DataError(f"{file}: has version {version!r}, and this release reads {VERSION}; upgrade episodepipes.")
 
 
+def write_json(path: Location, plain: Mapping[str, Any]) -> None:
+    store, local = resolve(path)
+    if store is not None:
+        raise StorageError(f"{path}: statistics are saved to a disk; upload the file afterwards.")
+    with write_errors(local):
+        os.makedirs(os.path.dirname(local), exist_ok=True)
+        with replacing(local) as file:
+            file.write(json.dumps(plain, default=np.ndarray.tolist, indent=1).encode())
+
+
+def _describe(summary: Summary) -> dict[str, Any]:
+    pooled = summary.pooled and _describe(summary.pooled)
+    return summary._asdict() | {"precision": find_precision(summary), "pooled": pooled}
+
+
+def _describe_for_openpi(stats: Stats) -> dict[str, Any]:
+    entries = {}
+    for key, summary in stats.items():
+        one, name = summary.pooled or summary, _OPENPI_NAMES.get(key)
+        if name is None or name in entries or one.mean.ndim != 1 or not {0.01, 0.99} <= one.quantiles.keys():
+            raise ValueError(
+                f'openpi has no use for these statistics of "{key}". It takes two vectors, with the quantiles 0.01 and '
+                '0.99, as from ep.stats(episodes, {"state": ..., "actions": ep.Field(..., range(50), pad="edge")}).'
+            )
+        arrays = {"mean": one.mean, "std": one.std, "q01": one.quantiles[0.01], "q99": one.quantiles[0.99]}
+        entries[name] = {statistic: array[: summary.size] for statistic, array in arrays.items()}
+    return entries
+
+
 def parse_foreign_stats(plain: Mapping[str, Any]) -> Stats:
     """Statistics from LeRobot's or openpi's dict. What it lacks, or has no finite number for, is NaN."""
     entries = {key: entry for key, entry in plain.get("norm_stats", plain).items() if entry != {}}  # as of text
@@ -108,8 +141,11 @@ def _parse_summary(entry: Mapping[str, Any]) -> Summary:
     if not all(array.shape == mean.shape and np.isfinite(array).all() for array in (*arrays, *quantiles.values())):
         raise ValueError("a key's arrays must be finite and of one shape")
     one_of(("float32", "float64"), precision=entry.get("precision", "float32"))
-    one_of((None, *get_args(Form)), form=entry.get("form"))
-    noted = entry.get("precision"), tuple(map(str, entry.get("names") or ())) or None, entry.get("form")
+    if not isinstance(entry.get("form"), str | None):
+        raise TypeError("a form is a text")
+    size = None if entry.get("size") is None else int(entry["size"])
+    pooled = _parse_summary(entry["pooled"]) if entry.get("pooled") else None
+    noted = entry.get("precision"), tuple(map(str, entry.get("names") or ())) or None, entry.get("form"), size, pooled
     return Summary(int(entry["samples"]), mean, std, least, most, quantiles, float(entry["rank_error"]), *noted)
 
 

@@ -1,9 +1,11 @@
 """One key's centre and spread, applied alike to arrays and to tensors on any device."""
 
+# ruff: noqa: SLF001  # a scaling makes others of its class
+
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +15,18 @@ from episodepipes.core.arrays import Array
 from episodepipes.core.inference import channel_axis
 from episodepipes.core.origins import Form
 from episodepipes.core.schema import Meaning, Scale, is_permuted
-from episodepipes.libraries import torch
+from episodepipes.libraries import is_imported, jax, torch
 from episodepipes.statistics.saved import Summary, find_precision
 from episodepipes.tensors.values import is_tensor
 
 _FEWEST_LEVELS = 1024  # that float32 must tell apart within a spread, or `inverse` gives float64
+
+
+class Sources(NamedTuple):
+    """The source of each of a batch's rows, which lie along `axis`."""
+
+    numbers: Any
+    axis: int
 
 
 class Scaling:
@@ -27,10 +36,10 @@ class Scaling:
         centre, spread = _centre_and_spread(key, summary, by, precision, max_scaled)
         alone = np.zeros(np.shape(centre), bool)
         if len(unscaled):
-            size = centre.shape[-1] if centre.ndim else 0
+            size = summary.size or (centre.shape[-1] if centre.ndim else 0)
             if not all(-size <= place < size for place in unscaled):
                 raise ValueError(f'unscaled has {list(unscaled)} for "{key}", whose steps are {list(alone.shape)}.')
-            alone[..., list(unscaled)] = True
+            alone[..., [place % size for place in unscaled]] = True
         centre, spread = np.where(alone, 0, centre), np.where(alone, 1, spread)
         if np.isnan([centre, spread]).any():
             raise ValueError(
@@ -43,8 +52,27 @@ class Scaling:
             _check_extremes(key, _reach(summary, centre) / spread * ~alone, max_scaled)
         coarse = moves & (spread < _FEWEST_LEVELS * np.finfo(np.float32).eps * np.abs(centre))
         self._needs_float64 = precision == "float64" and bool(coarse.any())
-        self.key, self._summary, self._counts_from_end = key, summary, any(place < 0 for place in unscaled)
+        self.key, self._summary, self._stacked = key, summary, 0
+        self._counts_from_end = summary.size is None and any(place < 0 for place in unscaled)
         self._set_terms(centre, spread)
+
+    def stack(self, others: Sequence["Scaling"]) -> "Scaling":
+        """One scaling for the sources of a batch, of which this is the first. Its terms have an axis for them."""
+        each, stacked = [self, *others], copy.copy(self)
+        size = max((size for one in each for size in one.scale.centre.shape[-1:]), default=0)
+        scales = [one.scale.widen(size) if size else one.scale for one in each]
+        if len({scale.centre.shape for scale in scales}) > 1 or len({one._summary.form for one in each} - {None}) > 1:
+            raise ValueError(f'The statistics of "{self.key}" are of different fields; give every stats() the same.')
+        stacked._stacked, stacked._summary = 1, self._summary._replace(names=None)
+        stacked._counts_from_end = False
+        stacked._needs_float64 = any(one._needs_float64 for one in each)
+        stacked._set_terms(np.stack([one.centre for one in scales]), np.stack([one.spread for one in scales]))
+        return stacked
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """That of one source's terms."""
+        return self._terms.shape[1 + self._stacked :]
 
     def _set_terms(self, centre: Array, spread: Array) -> None:
         self._terms = np.stack([centre, spread])
@@ -54,7 +82,7 @@ class Scaling:
 
     def _vary(self, name: object, centre: Array, spread: Array) -> "Scaling":
         variant = copy.copy(self)
-        variant._set_terms(centre, spread)  # noqa: SLF001
+        variant._set_terms(centre, spread)
         return self._variants.setdefault(name, variant)
 
     def for_pixels(self, pixels: tuple[float, float] | None) -> "Scaling":
@@ -80,7 +108,7 @@ class Scaling:
 
     def check_pixels(self, name: str, values: Any) -> None:
         """Refuse floats of unknown origin that lie within 1, where the statistics are those of a picture's bytes."""
-        if not _by_channel(self._terms.shape[1:]) or "float" not in str(getattr(values, "dtype", "")):
+        if not _by_channel(self._shape) or "float" not in str(getattr(values, "dtype", "")):
             return
         if self._reaches_beyond(2) and 0 < float(abs(values).max()) <= 1:
             raise DataError(
@@ -95,36 +123,51 @@ class Scaling:
         """A key's meaning once it is scaled. Its unit stays that of the values that `inverse` gives."""
         return replace(meaning, pixels=None, scale=meaning.scale.then(self.scale) if meaning.scale else self.scale)
 
-    def forward(self, values: Any, channels: str | None = None) -> Any:
-        values, centre, spread = self._cast_operands(values, channels, wide=False)
+    def widen(self, size: int) -> "Scaling":
+        """The scaling of a vector that `conform` has padded to `size`, perhaps after it was measured."""
+        if self._shape[-1:] >= (size,) or self._shape[1:][-1:] == (1,) or not self._shape:  # these broadcast
+            return self
+        wide = self.scale.widen(size)
+        return self._variants.get(size) or self._vary(size, wide.centre, wide.spread)
+
+    def forward(self, values: Any, channels: str | None = None, sources: Sources | None = None) -> Any:
+        values, centre, spread = self._cast_operands(values, channels, sources, wide=False)
         scaled = (values - centre) / spread
         return scaled.float() if is_tensor(scaled) else scaled.astype(np.float32, copy=False)
 
-    def forward_padded(self, values: Any, real: Any, channels: str | None = None) -> Any:
-        """`forward` where the mask is true, and 0 elsewhere. The statistics may be those from before the padding."""
-        scaling, size = self, values.shape[-1]
-        if real.shape != values.shape:  # a picture's mask has a flag for each step, or for each pixel
-            axis = channel_axis(values.shape, channels)
-            real = real[:, None, None, None] if real.ndim == 1 else np.expand_dims(real, axis)
-        elif self.scale.centre.shape[-1:] < (size,):
-            wide = self.scale.widen(size)
-            scaling = self._variants.get(size) or self._vary(size, wide.centre, wide.spread)
-        elif self._counts_from_end and bool((real[..., 0] & ~real[..., -1]).any()):
+    def forward_padded(
+        self, values: Any, real: Any, channels: str | None = None, sources: Sources | None = None
+    ) -> Any:
+        """`forward` where the mask, which has all axes of the values, is true, and 0 elsewhere."""
+        if real.shape[-1] != values.shape[-1]:
+            return self.forward(values, channels, sources) * real
+        is_wide = self._shape[-1:] == tuple(values.shape[-1:])
+        if self._counts_from_end and is_wide and bool((real[..., 0] & ~real[..., -1]).any()):
             raise DataError(
-                f'conform has padded "{self.key}", so a negative place in unscaled= would name its padding. Put stats '
-                "and normalize before conform, or count from the start."
+                f'conform has padded "{self.key}" in several ways, so a negative place in unscaled= would name its '
+                "padding. Give each robot statistics of its own, or count from the start."
             )
-        return scaling.forward(values, channels) * real
+        return self.widen(values.shape[-1]).forward(values, channels, sources) * real
 
-    def inverse(self, values: Any) -> Any:
-        values, centre, spread = self._cast_operands(values, None, wide=self._needs_float64)
+    def inverse(self, values: Any, sources: Sources | None = None) -> Any:
+        values, centre, spread = self._cast_operands(values, None, sources, wide=self._needs_float64)
         return values * spread + centre
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether the statistics are those of the steps in an array of this shape."""
         return self._fit_terms(tuple(shape), None) is not None
 
-    def _cast_operands(self, values: Any, channels: str | None, *, wide: bool) -> tuple[Any, Any, Any]:
+    def shape_terms(self, shape: Sequence[int], channels: str | None) -> tuple[int, ...]:
+        """The shape in which the terms broadcast against values of this one."""
+        if (fitted := self._fit_terms(tuple(shape), channels)) is None:
+            raise DataError(
+                f'"{self.key}" has shape {list(shape)}, but its statistics are for steps of {list(self._shape)}.'
+            )
+        return fitted
+
+    def _cast_operands(
+        self, values: Any, channels: str | None, sources: Sources | None, *, wide: bool
+    ) -> tuple[Any, Any, Any]:
         """The values, centre and spread, in the float that holds the values, or in float64 if `wide`."""
         terms: Any
         if is_tensor(values):
@@ -132,13 +175,21 @@ class Scaling:
             single = (narrow and not wide) or values.is_mps  # Apple's GPUs have no float64
             values = values.to(torch.float32 if single else torch.float64)
             terms = self._terms_on(values.device, values.dtype)
+        elif is_imported("jax") and isinstance(values, jax.Array):
+            dtype = jax.dtypes.canonicalize_dtype(np.result_type(values.dtype, np.float64 if wide else np.float32))
+            values, terms = values.astype(dtype), jax.numpy.asarray(self._terms, dtype)
         else:
             values = np.asarray(values)
             dtype = np.result_type(values.dtype, np.float64 if wide else np.float32)
             values, terms = values.astype(dtype, copy=False), self._terms.astype(dtype)
-        if (shape := self._fit_terms(tuple(values.shape), channels)) is None:
-            own = list(self._terms.shape[1:])
-            raise DataError(f'"{self.key}" has shape {list(values.shape)}, but its statistics are for steps of {own}.')
+        shape = self.shape_terms(values.shape, channels)
+        if sources is not None:
+            between, rows = values.ndim - len(shape) - sources.axis - 1, len(sources.numbers)
+            if between < 0 or values.shape[sources.axis] != rows:
+                raise DataError(
+                    f'"{self.key}" has shape {list(values.shape)}, and not a row for each of {rows} sources.'
+                )
+            terms, shape = terms[:, sources.numbers], (rows, *[1] * between, *shape)
         centre, spread = terms.reshape(2, *shape)
         return values, centre, spread
 
@@ -152,7 +203,7 @@ class Scaling:
 
     def _fit_terms(self, shape: tuple[int, ...], channels: str | None) -> tuple[int, ...] | None:
         """The terms' shape, with a picture's channels where values of this shape have them. None if they do not fit."""
-        own = self._terms.shape[1:]
+        own = self._shape
         ends = shape[max(len(shape) - len(own), 0) :]
         if own == ends:
             return own

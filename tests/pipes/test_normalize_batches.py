@@ -1,0 +1,122 @@
+"""Statistics of chunks and of several robots, and the kinds of array that they scale."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import episodepipes as ep
+
+CHUNK = ep.Field("action", range(3), pad="edge")
+ALIKE = ep.conform({"action": (4,)})
+
+
+def robot(size, centre):
+    values = np.float32(np.random.default_rng(size).normal(centre, 1, (2, 7, size)))
+    return ep.source([ep.Episode.from_arrays({"action": one, "state": one + 1}) for one in values])
+
+
+def read(episodes, fields, **options):
+    return episodes | ep.segment(None) | ep.batch(99) | ep.collate(fields, **options)
+
+
+def test_padding_stays_zero_under_a_mask_of_any_offsets_and_is_refused_without_one():
+    both = ep.merge([robot(4, 10), robot(2, 20)]) | ALIKE
+    scaled = ep.normalize(ep.stats(both, ["action"]))
+    with pytest.raises(ep.DataError, match='Add "action_mask"'):
+        (read(both, ["action"]) | scaled).peek()
+    stacks = [ep.Field(key, [-1, 0], pad="edge", stack=True) for key in ("action", "action_mask")]
+    for fields in ([CHUNK, "action_mask"], stacks):
+        found = (read(both, fields) | scaled).peek()["action"]
+        assert found.equal(read(both | scaled, fields).peek()["action"]) and not found[14:, ..., -2:].any()
+
+
+def test_a_missing_camera_stays_black_and_one_that_was_only_resized_needs_no_mask():
+    seeing = ep.source([ep.Episode.from_arrays({"image": np.full((2, 6, 6, 3), 150, np.uint8)})])
+    scaled, shapes = ep.normalize({"image": {"mean": 100, "std": 50}}), {"image": (4, 4, 3)}
+    assert (read(seeing | ep.conform(shapes), ["image"]) | scaled).peek()["image"].unique().tolist() == [1]
+    both = ep.merge([seeing, robot(2, 0)]) | ep.conform(shapes, optional=["image"])
+    found = (read(both, [ep.Field("image", [-1, 0], pad="edge"), "image_mask"]) | scaled).peek()["image"]
+    assert (found[:2] == 1).all() and not found[2:].any()
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+@pytest.mark.parametrize("measured", [ALIKE, ep.select("action")])
+def test_each_source_has_its_own_statistics(time_first, measured):
+    robots, fields = [robot(4, 10), robot(2, 20)], [CHUNK, "action_mask"]
+    scaled = ep.normalize([ep.stats(one | measured, [CHUNK]) for one in robots], unscaled={"action": [-1]})
+    rows = ep.mix([one | ALIKE | ep.segment(1) for one in robots]) | ep.batch(28)
+    raw = rows | ep.collate(fields, time_first=time_first, source="robot")
+    batch = (raw | scaled).peek()
+    found, stored = (one["action"].squeeze(0 if time_first else 1) for one in (batch, raw.peek()))
+    for source, size in enumerate((4, 2)):
+        own = batch["robot"] == source
+        assert np.allclose(found[own][..., : size - 1].mean(0), 0, atol=1e-4)
+        assert np.allclose(found[own][..., : size - 1].std(0, correction=0), 1, atol=1e-4)
+        assert found[own][..., size - 1 :].equal(stored[own][..., size - 1 :])
+    assert np.allclose(scaled.inverse("action", found, batch["robot"]), stored, atol=1e-5)
+    assert np.allclose(scaled.inverse("action", found[batch["robot"] == 0], 0), stored[batch["robot"] == 0], atol=1e-5)
+
+
+def test_a_list_of_statistics_must_fit_the_pipe():
+    one = robot(2, 0)
+    scaled = ep.normalize([ep.stats(one, ["action"])] * 2)
+    with pytest.raises(TypeError, match="after collate"):
+        one | scaled
+    with pytest.raises(ValueError, match="2 statistics for 3 sources"):
+        read(ep.merge([one] * 3), ["action"]) | scaled
+    with pytest.raises(ep.DataError, match="as after mix"):
+        (read(one, ["action"]) | scaled).peek()
+    with pytest.raises(TypeError, match="source="):
+        scaled.inverse("action", np.zeros(2))
+
+
+def test_masked_steps_of_a_chunk_are_not_counted():
+    one = robot(2, 5)
+    found = ep.stats(one | ALIKE, [ep.Field("action", range(3), pad="edge", mask="real")])["action"]
+    values = np.stack([episode["action"][:] for episode in one])
+    assert np.allclose(found.mean[:, :2], [values[:, offset:].mean((0, 1)) for offset in range(3)]) and found.size == 2
+    cells = np.concatenate([values[:, offset:].reshape(-1, 2) for offset in range(3)])
+    assert np.allclose(found.pooled.std[:2], cells.std(0))
+
+
+def test_statistics_for_openpi_are_pooled_over_the_chunk(tmp_path):
+    one, path = robot(2, 5), tmp_path / "norm_stats.json"
+    fields = {"state": "state", "action": ep.Field("action", range(3), pad="edge", relative_to="state")}
+    ep.stats(one | ALIKE, fields).save(path)
+    ep.Stats.load(path).save(path, format="openpi")
+    saved, batch = json.loads(path.read_text()), read(one, fields).peek()
+    assert list(saved) == ["norm_stats"] and list(saved["norm_stats"]) == ["state", "actions"]
+    for name, entry in zip(fields, saved["norm_stats"].values(), strict=True):
+        rows = batch[name].reshape(-1, 2).double().numpy()
+        assert list(entry) == ["mean", "std", "q01", "q99"]
+        assert np.allclose(list(entry.values()), [rows.mean(0), rows.std(0), *np.quantile(rows, [0.01, 0.99], 0)])
+    with pytest.raises(ValueError, match='openpi has no use for these statistics of "chunk"'):
+        ep.stats(one, {"chunk": CHUNK}).save(path, format="openpi")
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", pytest.param("jax.numpy", marks=pytest.mark.integration)])
+def test_the_callers_kind_of_array_comes_back(library):
+    make, one = pytest.importorskip(library).asarray, robot(2, 5)
+    stats, values = ep.stats(one, ["action"]), make(one.peek()["action"][:2].copy())
+    wanted = (np.asarray(values) - stats["action"].mean) / stats["action"].std
+    for scaled, source in ((ep.normalize(stats), None), (ep.normalize([stats] * 2), make([1, 0]))):
+        found = scaled.forward("action", values, source)
+        back = scaled.inverse("action", found, source)
+        assert type(found) is type(back) is type(values) and found.dtype == back.dtype == values.dtype
+        assert np.allclose(found, wanted, atol=1e-5) and np.allclose(back, values)
+    assert type((ep.source([{"action": values}]) | ep.normalize(stats)).peek()["action"]) is type(values)
+
+
+@pytest.mark.integration
+def test_scaling_arrays_imports_no_torch():
+    script = """
+import sys, episodepipes as ep
+one = ep.source([ep.Episode.from_arrays({"x": [[1.0], [4.0]]})])
+scaled = ep.normalize(ep.stats(one, ["x"]))
+batch = (ep.source([{"x": one.peek()["x"][:]}]) | scaled).peek()
+print(scaled.inverse("x", batch["x"]).ravel().tolist(), "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1.0, 4.0] False\n"
