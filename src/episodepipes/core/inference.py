@@ -49,6 +49,15 @@ _VECTOR_WORDS = {"state", "states", "qpos", "qvel", "joint", "joints", "proprio"
 _QUATERNION_WORDS = {"quat", "quats", "quaternion", "quaternions", "xquat", "wxyz", "xyzw"}
 _ROTATION_WORDS = {"rot", "rotation", "rotations", "orientation", "ori", "orn", "rotvec", "rotmat", "euler", "rpy"}
 _RATE_WORDS = {"vel", "velocity", "velocities", "speed", "rate", "acc", "acceleration", "delta", "error", "covariance"}
+Quantity = Literal["time", "count", "force", "rate", "command", "gripper"]
+_TIME = re.compile(r"(.*[./])?(times?|(.*[\W_])?(time_?)?stamps?)([\W_](s|sec|ms|us|ns))?", re.IGNORECASE)
+_QUANTITY_WORDS: Mapping[Quantity, set[str]] = {
+    "count": {"index", "idx", "id", "ids", "seq", "step", "timestep", "time", "timestamp", "stamp", "tokens", "mask"},
+    "force": {"force", "forces", "torque", "torques", "wrench", "effort", "efforts", "contact", "contacts", "tactile"},
+    "command": {"cmd", "command", "commands", "commanded", "target", "desired", "goal", "leader"},
+    "rate": _RATE_WORDS | {"qvel", "velp", "velr", "twist", "accel", "gyro", "imu"},
+    "gripper": {"gripper", "grip", "grasp", "suction"},
+}
 _MOST_CELLS = 1024  # of an array that is too small to pass for a picture on its shape alone
 _LEAST_SIDE = 16
 _MOST_CHANNELS = 12  # of four stacked frames
@@ -82,6 +91,18 @@ def infer(key: str, declared: Meaning, layout: Layout | None = None) -> Meaning:
         hints = set() if meaning.poses else words  # which would guess at the places that a pose gives
         meaning = replace(meaning, rotations=_infer_rotations(hints, meaning.names or (), shape) or None)
     return replace(meaning, rotations=meaning.rotation_places) if meaning.poses else meaning
+
+
+def infer_quantity(name: str) -> Quantity | None:
+    """What a key or an element measures, if its name says that it is no plain position. A "count" is bookkeeping.
+
+    >>> infer_quantity("header/stamp"), infer_quantity("wrist_force"), infer_quantity("qpos")
+    ('time', 'force', None)
+    """
+    if _TIME.fullmatch(name):
+        return "time"
+    words = _split_words(name)
+    return next((quantity for quantity, known in _QUANTITY_WORDS.items() if words & known), None)
 
 
 def keys_with_role(schema: Schema, keys: Collection[str], *roles: Role) -> list[str]:
