@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import episodepipes as ep
-from episodepipes import extending, testing, transforms
+from episodepipes import deploy, extending, testing, transforms
 from episodepipes.chain.profile import Profile
 from episodepipes.drawing.sheet import Sheet
 from episodepipes.pipes.describe import Description
@@ -67,7 +67,7 @@ def _entry(name, value):
 
 def page():
     sections = {}
-    for module in (ep, transforms, extending, testing, gr1, diamond, minerl, genrl, dreamer, lerobot, openpi):
+    for module in (ep, transforms, deploy, extending, testing, gr1, diamond, minerl, genrl, dreamer, lerobot, openpi):
         names = {*module.__all__, *(["map", "filter"] if module is ep else [])} - {"transforms"}
         names -= {*ep.__all__} if module is extending else set()
         names = sorted(names, key=lambda name: (not name.islower(), name))

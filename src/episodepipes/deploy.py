@@ -54,6 +54,8 @@ class Deployment:
 
     An observation has the keys that the fields read, in the dataset's units and without padding. Each is the present
     step, or the recent ones along a further axis, oldest first. Pictures are `[H, W, C]`.
+
+    `fps` is the rate of the steps, if the episodes had one, and `names` has the order of each key's elements.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -61,6 +63,8 @@ class Deployment:
             plain = json.loads(Path(path).read_bytes())
             if (version := plain["version"]) == VERSION:
                 self._entries = {name: _parse_entry(entry) for name, entry in plain["entries"].items()}
+                self.fps: float | None = plain["fps"]
+                self.names = {entry.key: entry.names for entry in self._entries.values() if entry.names}
                 return
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(f"{path}: is not what save_deployment writes, or is damaged ({error!r}).") from error

@@ -67,6 +67,7 @@ from episodepipes.pipes.repeat import repeat
 from episodepipes.pipes.replay_buffer import ReplayBuffer
 from episodepipes.pipes.resample import resample
 from episodepipes.pipes.sample import sample
+from episodepipes.pipes.save_deployment import save_deployment
 from episodepipes.pipes.scan import scan
 from episodepipes.pipes.segment import segment
 from episodepipes.pipes.select import select
@@ -158,6 +159,7 @@ __all__ = [
     "repeat",
     "resample",
     "sample",
+    "save_deployment",
     "scan",
     "segment",
     "select",
