@@ -95,12 +95,7 @@ class RobotRows:
             fields[name] = replace(fields[name], offsets=own, pad="edge", mask=f"{name}_is_pad")
         lone = [name for name, own in offsets.items() if len(own) == 1 and self.is_video(name)]
 
-        # Rows that have a transform are read one by one, and this needs none.
-        turned = [name for name, field in fields.items() if in_bytes and field.transform == [channels_first]]
-        fields |= {name: replace(fields[name], transform=()) for name in turned}
-
         def as_in_lerobot(batch: dict[str, Any]) -> dict[str, Any]:
-            batch = batch | {name: batch[name].movedim(-1, -3) for name in turned}
             frames = {name: batch[name].squeeze(1) for name in lone}
             return batch | frames | {f"{name}_is_pad": ~batch[f"{name}_is_pad"] for name in offsets}
 

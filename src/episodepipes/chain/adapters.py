@@ -107,5 +107,4 @@ class EpochItems(Generic[T]):
         items = view.get(positions)
         if not self._rows:
             return [run.perform(item) for item in items]
-        batches = run.deliver((item for item in items), None, live=False)  # which reads many of them as one
-        return [take_only_row(batch) for batch in batches]
+        return [take_only_row(batch) for batch in run.perform_together(list(items))]

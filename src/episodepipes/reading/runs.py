@@ -50,6 +50,8 @@ class Runs:
         least = _LONG_TRANSFORM if transforms_of(distinct.fields[0]) else _LONG_RUN
         if size < least * len(distinct.reads):
             return None
+        if cells[0].rows.size == 1:  # as for a dataset's single row, where all below costs a third of a small frame
+            return cls(distinct, cells[0], np.zeros(1, np.int64), np.zeros(1, np.int64))
         rows, homes = np.unique(cells[0].rows, return_index=True)
         homes = homes[rows > 0]
         starts = np.union1d(_find_breaks(homes), [read.part.start for read in distinct.reads])
@@ -63,7 +65,8 @@ class Runs:
         each_in_turn(runs, self._decode_run)
         line = self._line
         assert line is not None
-        self._copy_repeats(line)
+        if len(self._homes) < len(line):
+            self._copy_repeats(line)
         out = line.reshape(*self._cells.rows.shape, *line.shape[1:])
         pad(out, self._cells)
         return out

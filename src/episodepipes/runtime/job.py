@@ -92,11 +92,13 @@ def count_mergeable(item: Any) -> int:
     return 1 if merger is None else merger.room()
 
 
-def perform_bundle(bundle: list[Any], perform: Callable[[Any], JobResult]) -> Generator[JobResult, None, None]:
-    """Give the outcomes of consecutive items. Jobs that can be merged are done at once, and all others in turn."""
+def perform_bundle(
+    bundle: list[Any], perform: Callable[[Any], JobResult], count: Callable[[Any], int] = count_mergeable
+) -> Generator[JobResult, None, None]:
+    """Give the outcomes of consecutive items. Up to `count` that can be merged are done at once, the others in turn."""
     left = deque(bundle)
     while left:
-        firsts = list(map(innermost_job, islice(left, count_mergeable(left[0]))))
+        firsts = list(map(innermost_job, islice(left, count(left[0]))))
         if len(firsts) == 1:
             yield perform(left.popleft())
             continue

@@ -15,7 +15,7 @@ from episodepipes.base.session import Note, Workspace
 from episodepipes.runtime.bundles import WorkerPool, map_in_order, take_bundle
 from episodepipes.runtime.choice import Choice, ChosenWorkers
 from episodepipes.runtime.executors import BorrowedExecutor
-from episodepipes.runtime.job import METER, Job, JobResult, count_mergeable, perform, perform_bundle
+from episodepipes.runtime.job import METER, Job, JobResult, count_mergeable, innermost_job, perform, perform_bundle
 from episodepipes.runtime.lookahead import Lookahead, look_ahead
 from episodepipes.runtime.processes import Processes
 from episodepipes.runtime.threads import Threads
@@ -121,6 +121,14 @@ class Run:
     def perform(self, item: Any) -> Any:
         """Work out one item's value on this thread."""
         return self._report_notes(*self.meter.timed(None, perform, item, self.workspace)) if type(item) is Job else item
+
+    def perform_together(self, items: list[Any]) -> list[Any]:
+        """Work out the items' values on this thread, in one go if their stage can merge them."""
+
+        def count(item: Any) -> int:
+            return len(items) if type(item) is Job and innermost_job(item).merger else 1
+
+        return list(self._unwrap_outcomes(perform_bundle(items, partial(perform, workspace=self.workspace), count)))
 
     def pool(self, workers: Workers | None) -> WorkerPool | None:
         """Start the workers, if there are to be any. They serve every pass of the run."""
