@@ -5,16 +5,14 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Literal
 
-import numpy as np
-
-from episodepipes.base.errors import at_least, lists_of_names, one_of
+from episodepipes.base.errors import lists_of_names
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.column import ArrayColumn, Column
 from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.core.mappings import LazyColumns
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
 from episodepipes.formats.common.stored import RangeColumn
-from episodepipes.reading.disk_forms import Form, Jpeg, Plain, Zstd
+from episodepipes.reading.disk_forms import Codec, Form, Plain
 from episodepipes.reading.on_disk import DiskUser, keep_on_disk
 
 
@@ -44,11 +42,7 @@ class cache(EpisodeMap):
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
-        one_of((None, "jpeg", "zstd"), codec=self.codec)
-        at_least(1, quality=self.quality)
-        if self.quality > 100:
-            raise ValueError(f"quality is at most 100, not {self.quality}.")
-        self._user = DiskUser()
+        self._codec, self._user = Codec(self.codec, self.quality, encode_jpeg, decode_jpeg), DiskUser()
 
     def edit(self, episode: Episode) -> Episode:
         named = set()
@@ -64,13 +58,6 @@ class cache(EpisodeMap):
         return keep_on_disk(column, self._choose_form(episode, key), self._user) if chosen else column
 
     def _choose_form(self, episode: Episode, key: str) -> Form:
-        """Only pictures are worth a codec, and JPEG takes only those of three colours in bytes."""
-        if self.codec is None:
+        if self.codec is None:  # which needs no look at the column
             return Plain()
-        meaning, shape, dtype = episode.meaning(key), episode[key].step_shape, episode[key].dtype
-        if not meaning.is_image or len(shape) != 3 or dtype.kind not in "iu":
-            return Plain()
-        channels = -3 if meaning.channels == "first" else -1
-        if self.codec == "jpeg" and meaning.kind == "picture" and dtype == np.uint8 and shape[channels] == 3:
-            return Jpeg(self.quality, channels, encode_jpeg, decode_jpeg)
-        return Zstd(channels)
+        return self._codec.make_form(*self._codec.choose_form(episode.meaning(key), episode[key]._layout_()))

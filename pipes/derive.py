@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from episodepipes.base.errors import functions
+from episodepipes.base.errors import at_least, functions, none_or_at_least
 from episodepipes.base.names import as_names
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.inference import next_keys
 from episodepipes.core.renaming import add_columns, forget_keys
 from episodepipes.core.schema import Meaning, Schema
-from episodepipes.reading.derived import derived_column
+from episodepipes.reading.derived import Calling, Derivation, derive_column
 
 
 @dataclass(eq=False)
@@ -24,7 +24,14 @@ class derive(EpisodeMap):
     `overwrite` may also be a function that says of each episode whether to compute the column.
 
     With `per_step=True` the function treats each step alone. It then gets only the steps that are read, and the
-    stage can follow a live `ReplayBuffer`.
+    stage can follow a live `ReplayBuffer`. For a model, whose results `sidecar` keeps:
+
+    - `batch` gives the function at most that many steps at a time. It must carry nothing from call to call.
+    - `device` gives it tensors there, with gradients off.
+    - With `every=k` it gives a row for each k steps. Row j stands at step jk, and each step reads the latest row.
+      A last group that is short is filled up with the last step.
+    - With `causal` too, it turns 1 + nk steps into 1 + n rows, so row j is of the k steps that end at step jk.
+      A later call starts with the last step of the one before, and its first row is dropped.
 
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"reward": [1, 2, 3]})
@@ -38,10 +45,21 @@ class derive(EpisodeMap):
     _: KW_ONLY
     overwrite: bool | Callable[[Episode], bool] = True
     per_step: bool = False
+    every: int = 1
+    causal: bool = False
+    batch: int | None = None
+    device: Any = None
 
     def __post_init__(self) -> None:
         functions(function=self.function)
-        self._token, self.stepwise = uuid.uuid4().hex, self.per_step and not callable(self.overwrite)
+        at_least(1, every=self.every)
+        none_or_at_least(self.every + self.causal, batch=self.batch)
+        if self.causal and self.every == 1:
+            raise ValueError("causal=True has a meaning only with every=.")
+        if self.per_step and self.every > 1:
+            raise ValueError("A function with every= does not treat each step alone; leave out per_step.")
+        self.stepwise = self.per_step and self.batch is None and not callable(self.overwrite)
+        self._token = uuid.uuid4().hex
 
     def edit(self, episode: Episode) -> Episode:
         if not (self.overwrite(episode) if callable(self.overwrite) else self.overwrite or self.key not in episode):
@@ -50,7 +68,8 @@ class derive(EpisodeMap):
         for name in inputs:
             if name not in episode and name not in episode.meta_columns:
                 raise missing_key(episode, name)
-        column = derived_column(episode, self.key, self.function, inputs, token=self._token, whole=not self.per_step)
+        calling = Calling(self.function, self._token, self.per_step, self.every, self.causal, self.batch, self.device)
+        column = derive_column(Derivation(episode, self.key, inputs, calling))
         meta = {key: value for key, value in episode.meta_columns.items() if key != self.key}
         columns = add_columns(episode.columns, {self.key: column})
         return replace(episode, columns=columns, meta_columns=meta, schema=self._describe(episode, inputs))

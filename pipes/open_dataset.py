@@ -19,6 +19,7 @@ from episodepipes.pipes.cut import cut
 from episodepipes.pipes.join import join
 from episodepipes.pipes.load_pictures import load_pictures
 from episodepipes.pipes.read import read
+from episodepipes.pipes.sidecar import AllOfSidecar
 from episodepipes.pipes.source import source
 from episodepipes.pipes.unstack import unstack
 from episodepipes.storage.listing import LocalFiles
@@ -30,6 +31,7 @@ def open_dataset(
     layout: str | Format | None = None,
     max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
+    sidecar: Location | None = None,
     **options: Any,
 ) -> Pipe[Episode]:
     """The episodes of a folder, file, glob or fsspec URL, or of a list of them, in whichever layout they have.
@@ -41,6 +43,7 @@ def open_dataset(
     - `layout` picks one where a folder holds several, and then no more is guessed: "lerobot", "calvin", "gr1",
       "minerl", "diamond", "npz", "torch", "hdf5", "video", "table", "rlds", "zarr", "minari", "donkey", "tensordict",
       "tar" or "pickle". "flat" picks the files of arrays or tables, and still cuts them. It may also be a `Format`.
+    - `sidecar` is the folder of a `sidecar` stage, whose index is then used, and whose keys the episodes have.
     - `options` go to the layout's reader, as in `keys=` or `header=`. RLDS also takes `split=`, by default "train".
 
     >>> import episodepipes as ep
@@ -50,7 +53,7 @@ def open_dataset(
     [('lift.hdf5/demo_0', 4), ('lift.hdf5/demo_1', 6)]
     """
     _, episodes = open_recognised(recognise_dataset(Places(url, storage_options), layout, options, max_errors))
-    return episodes
+    return episodes if sidecar is None else episodes | AllOfSidecar(sidecar, storage_options=storage_options)
 
 
 def open_recognised(dataset: Recognised) -> tuple[str, Pipe[Episode]]:

@@ -26,6 +26,7 @@ __all__ = [
     "jax",
     "lmdb",
     "load_library",
+    "ml_dtypes",
     "numcodecs",
     "pa",
     "pq",
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
     import imagecodecs
     import jax
     import lmdb
+    import ml_dtypes
     import numcodecs
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -101,6 +103,7 @@ else:
     h5py = _Library("h5py", "h5py", "HDF5")
     jax = _Library("jax", "jax", "A JAX array")
     lmdb = _Library("lmdb", "lmdb", "LMDB")
+    ml_dtypes = _Library("ml_dtypes", "ml_dtypes", "bfloat16")
     pa = _Library("pyarrow", "pyarrow", "Parquet")
     pq = _Library("pyarrow.parquet", "pyarrow", "Parquet")
     simplejpeg = _Library("simplejpeg", "simplejpeg", "JPEG")

@@ -5,8 +5,11 @@ import inspect
 import json
 import pickle
 import re
+import shutil
 import sys
+import zlib
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
@@ -157,6 +160,31 @@ def test_every_built_in_format_keeps_the_contract(name, samples):
     check_format(format, folder, others=others, skip=["truncation"] if name == "text tables" else [])
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_sidecar_serves_a_copy_of_every_built_in_format_and_no_changed_one(name, samples, tmp_path, monkeypatch):
+    def add_up(*arrays):
+        return np.array([zlib.crc32(ascii([one[t].tolist() for one in arrays]).encode()) for t in range(len(first))])
+
+    def read(folder):
+        return ep.open_dataset(folder, sidecar=tmp_path / "side").peek()["sum"][:].tolist()
+
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    episodes = ep.open_dataset(samples[name][0]) | ep.take(1)
+    first = episodes.peek()
+    keys = [key for key in first if not first[key].dtype.hasobject]
+    rows = min(len(first[key]) for key in keys)
+    sums = ep.derive("sum", lambda *arrays: np.resize(add_up(*arrays), rows), keys)
+    (episodes | sums | ep.sidecar(tmp_path / "side", ["sum"], version="1")).run()
+    stored = read(copy := shutil.copytree(samples[name][0], tmp_path / "copy", copy_function=shutil.copy))
+    assert stored == (episodes | sums).peek()["sum"][:].tolist()
+    for path in sorted(path for path in copy.rglob("*") if path.is_file() and path.stat().st_size)[:8]:
+        whole = path.read_bytes()
+        path.write_bytes(whole[: (at := len(whole) // 2)] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with suppress(ep.PipeError):
+            assert read(copy) == (ep.open_dataset(copy) | sums).peek()["sum"][:].tolist()
+        path.write_bytes(whole)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="processes are chosen only on Linux")
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_built_in_format_that_holds_no_arrays_may_go_to_chosen_processes(name, samples, monkeypatch):
@@ -194,6 +222,7 @@ def test_a_reader_has_its_formats_arguments_and_defaults(format):
         ep.conform({"image": (6, 6, 3), "absent": (2,)}, optional=["absent"]),
         ep.derive("y", np.cumsum, ["x"]),
         ep.derive("y", np.negative, ["x"], per_step=True),
+        ep.derive("y", lambda x: x[::3], ["x"], every=3, batch=6),
         ep.subsample(2, offset=0),
         ep.concat({"before": ("x", -1)}),
     ],

@@ -30,7 +30,7 @@ def save(path, number, length=None, **more):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr("episodepipes.chain.indexing._LEAST_FILES", 4)
-    monkeypatch.setattr("episodepipes.chain.indexing._LEAST_IN_PART", 4)
+    monkeypatch.setattr("episodepipes.chain.file_rows._LEAST_IN_PART", 4)
     (folder := tmp_path / "data").mkdir()
     for number in range(FILES):
         save(folder / f"{number}.npz", number)

@@ -46,6 +46,11 @@ class Texts(Sequence[str]):
         texts = self if len(places) < len(self) // 8 else list(self)  # decoding all at once is quicker for each
         return self.of(map(texts.__getitem__, places.tolist()))
 
+    def cut(self, start: int, stop: int) -> "Texts":
+        """The texts from `start` to `stop`."""
+        bounds = self.bounds[start : stop + 1]
+        return Texts(self.data[bounds[0] : bounds[-1]], bounds - bounds[0])
+
     def joined(self) -> str:
         """All texts in one, with a zero after each."""
         return _decode(self.data)

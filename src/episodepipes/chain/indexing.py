@@ -1,48 +1,42 @@
-"""The saved table of a list of files that hold one episode each. With it, only the files that are wanted are opened.
-
-It is kept in parts, each for a run of files and named by their versions. So a change costs only its own part, and
-ranks can each make some.
-"""
+"""The saved table of a list of files, from the disk cache or a sidecar. With it, only the wanted files are opened."""
 
 # ruff: noqa: SLF001  # FileOpener is the base of a public stage, so its methods are not public
 
 import json
-import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from episodepipes.base.errors import DataError
-from episodepipes.base.progress import SlowProgress
-from episodepipes.base.session import Session, Workspace
-from episodepipes.base.texts import Texts
-from episodepipes.chain.link import Place
-from episodepipes.chain.opening import INDEX, FileIndex, Opener
+from episodepipes.base.errors import ChangedError, DataError
+from episodepipes.base.session import Workspace
+from episodepipes.chain.file_rows import make_rows
+from episodepipes.chain.link import Link, Place
+from episodepipes.chain.opening import INDEX, FileIndex, Listed, Opener
+from episodepipes.chain.report import Outcome
+from episodepipes.chain.shared_index import describe_files, find_rows, name_index
+from episodepipes.chain.sidecars import Keeper
 from episodepipes.chain.together import work_together
-from episodepipes.chain.view import View
+from episodepipes.chain.view import ListedItems, View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
 from episodepipes.reading.format import Format
 from episodepipes.reading.naming import open_named
-from episodepipes.storage import index
-from episodepipes.storage.downloads import Downloader
+from episodepipes.runtime.run import Run
 from episodepipes.storage.file import File, Location
-from episodepipes.storage.listing import LocalFiles, ids_of, stamp_files
+from episodepipes.storage.listing import LocalFiles
 from episodepipes.storage.remote.store import changed
-from episodepipes.storage.saved_table import SavedTable
+from episodepipes.storage.saved_table import SavedTable, pack_table
+from episodepipes.storage.sidecar import Sidecar
 
 _LEAST_FILES = 256
 """Fewer files open so quickly that they are better all kept open."""
 _MOST_OPEN = 2**14  # files, each of which takes some kilobytes
-_PARTS = 512  # at most, on average
-_LEAST_IN_PART = 64  # local files, on average
-_DAMAGED = -1  # in place of a length
 
 
 @dataclass(eq=False)
@@ -79,19 +73,30 @@ class FileOpener(Opener[File | Location]):
             found = place.once(partial(self._index, place), INDEX)
         if place.gathered and not incoming.fixed:  # each epoch will ask for them all
             self._keeps_all = True
+        if found is not None and found.items is not None:
+            return replace(view, get=ListedItems(found.items))
         return view if found is None or found.errors else place.show_table(view, found.table)
 
+    def _list_files(self, place: Place) -> Sequence[File]:
+        """The files, if a table can be saved of them."""
+        files = place.upstream().all_items() if self._recipe() is not None else []
+        return files if isinstance(files, LocalFiles) or all(isinstance(file, File) for file in files) else []
+
     def _index(self, place: Place) -> FileIndex | None:
-        """The saved table of files of one episode. Files of many have their own, which are only made side by side."""
-        if (recipe := self._recipe()) is None:
+        """The table from a later stage's sidecar; or else that of files of one episode, from the disk cache.
+
+        Files of many have their own there, which are only made side by side.
+        """
+        if not (files := self._list_files(place)):
             return None
-        files = place.upstream().all_items()
-        if not (isinstance(files, LocalFiles) or all(isinstance(file, File) for file in files)):
-            return None
+        maker = _RowMaker(self, files, place.run.workspace)
+        for stage in (link.stage for link in reversed(place.path) if isinstance(link.stage, Keeper)):
+            if rows := find_rows(files, maker.recipe, stage._shelf_.sidecar, maker.make_rows, trust_copy=True):
+                return maker.make_index(rows, str(stage._shelf_.sidecar))
         if not self.format.many:
-            return _index_files(files, self, recipe, place.run.workspace) if len(files) >= _LEAST_FILES else None
+            return maker.make_index(maker.make_rows()) if len(files) >= _LEAST_FILES else None
         if len(files) > 1 and not files[0].remote:
-            work_together({(recipe, file.identity): partial(self._examine, file) for file in files})
+            work_together({(maker.recipe, file.identity): partial(self._examine, file) for file in files})
         return None
 
     def _episode(self, item: File | Location) -> Episode | Several:
@@ -103,98 +108,64 @@ class FileOpener(Opener[File | Location]):
         return self._kept[file]
 
 
-def _index_files(files: Sequence[File], reader: FileOpener, recipe: str, workspace: Workspace) -> FileIndex:
-    """Find or make the table. `recipe` names all that the episodes depend on beside their files."""
-    parts = [_FileRun(files, places, reader, recipe) for places in _divide(files)]
-    with Session(workspace), SlowProgress("Opening", len(files), "file") as progress:
-        missing = [part for part in parts if not part.recall()]
-        progress.advance(len(files) - sum(len(part.places) for part in missing))
-
-        def finish(part: _FileRun, wait: Callable[[], object]) -> None:
-            with progress.waiting():
-                wait()
-            progress.advance(len(part.places))
-
-        if files[0].remote:
-            for part, task in [(part, Downloader.of(workspace).submit(_FileRun.make, part)) for part in missing]:
-                finish(part, task.result)
-        else:
-            work_together({part.key: partial(finish, part, part.make) for part in missing})
-            for part in (part for part in missing if not part.table):
-                finish(part, part.make)
-    errors = {place: error for part in parts for place, error in part.errors.items()}
-    return FileIndex(_join_parts(files, [part.table for part in parts], reader), errors)
-
-
-def _divide(files: Sequence[File]) -> list[range]:
-    """Cut the files into runs. Their names choose the cuts, so that a file more or less moves no other run."""
-    size = max(1 << (len(files) // _PARTS).bit_length(), 1 if files[0].remote else _LEAST_IN_PART)
-    hashes = np.fromiter(map(zlib.crc32, ids_of(files).data.tobytes().split(b"\0")), np.uint32, len(files))
-    cuts = np.union1d(np.flatnonzero(hashes % size == 0), [0, len(files)]).tolist()
-    return [range(start, stop) for start, stop in pairwise(cuts)]
-
-
-class _FileRun:
-    """The rows of some files. No error is saved: a damaged file is opened again in each run, to find its own."""
-
-    def __init__(self, files: Sequence[File], places: range, reader: FileOpener, recipe: str) -> None:
-        self._files, self.places, self._reader = files, places, reader
-        self.key = "episodes", recipe, stamp_files(files, places)
-        self.table: SavedTable = {}
-        self.errors: dict[int, DataError] = {}
-
-    def recall(self) -> bool:
-        """Take the saved rows, if there are any and their files were all sound."""
-        if (table := index.recall(self.key)) is not None and _DAMAGED not in table["lengths"]:
-            self.table = table
-        return bool(self.table)
-
-    def make(self) -> None:
-        table = index.recall_or_make(self.key, self._open_all)
-        for place in (np.flatnonzero(table["lengths"] == _DAMAGED) + self.places.start).tolist():
-            if not isinstance(error := self.errors.get(place) or self._reader._examine(self._files[place]), DataError):
-                index.keep(self.key, table := self._open_all())  # a codec was installed, say
-                break
-            self.errors[place] = error
-        self.table = table
-
-    def _open_all(self) -> SavedTable:
-        ids, rows, outlines = [], [], dict[str, int]()
-        self.errors = {}
-        for place in self.places:
-            if isinstance(found := self._reader._examine(self._files[place]), DataError):
-                self.errors[place] = found
-                rows.append((_DAMAGED, 0, 0))
+def save_indexes(link: Link, sidecar: Sidecar) -> list[Outcome]:
+    """Bring up to date the sidecar's table for each reader of a chain that has all of its files."""
+    outcomes = []
+    for number, one in enumerate(one for one in link.walk() if isinstance(one.stage, FileOpener)):
+        reader, incoming = cast(FileOpener, one.stage), one.incoming
+        with Run() as run:
+            is_whole = incoming.fixed and incoming.listable and not incoming.sharded
+            if not (files := reader._list_files(Place(one, run, 0, 0, 0)) if is_whole else []):
                 continue
-            ids.append(found.id)
-            outline = outlines.setdefault(json.dumps([list(found.columns), list(found.meta_columns)]), len(outlines))
-            rows.append((found.length, outline, self._reader._seal(found)))
-        lengths, kinds, seals = np.array(rows, np.int64).T
-        return {
-            "ids": Texts.of(ids),
-            "lengths": lengths,
-            "kinds": kinds,
-            "seals": seals,
-            "outlines": Texts.of(outlines),
-        }
+            maker = _RowMaker(reader, files, run.workspace)
+            rows = find_rows(files, maker.recipe, sidecar, maker.make_rows, trust_copy=False) or maker.make_rows()
+        name = f"{name_index(maker.recipe)}{number}.safetensors"
+        parts = pack_table(dict(sorted({**rows, **describe_files(files)}.items())))
+        saved = sidecar.load_table(name)
+        if is_new := saved is None or pack_table(dict(sorted(saved.items())))[0] != parts[0]:  # which has the checksum
+            sidecar.write(name, parts)
+        outcomes.append(Outcome("written" if is_new else "skipped", f"{sidecar}/{name}"))
+    sidecar.refresh()
+    return outcomes
 
 
-def _join_parts(files: Sequence[File], parts: list[SavedTable], reader: FileOpener) -> EpisodeTable:
-    outlines: dict[str, int] = {}
-    kinds = []
-    for part in parts:
-        shared = [outlines.setdefault(outline, len(outlines)) for outline in part["outlines"]]
-        kinds.append(np.array(shared or [0], np.int64)[part["kinds"]])
-    lengths, seals = (np.concatenate([part[name] for part in parts]) for name in ("lengths", "seals"))
-    numbers = places = np.flatnonzero(lengths != _DAMAGED)
-    if not isinstance(files, LocalFiles):
-        own = np.array([file.number for file in files], np.int64)[places]
-        numbers = np.where(own < 0, places, own)
-    ids, lengths, groups = Texts.join(part["ids"] for part in parts), lengths[places], np.concatenate(kinds)[places]
-    maker = _RowOpener(reader, files, places, lengths, seals[places], groups, list(map(json.loads, outlines)))
-    table = EpisodeTable(ids, lengths, maker, numbers)
-    table._groups = groups
-    return table
+class _RowMaker:
+    """Finds or makes the rows of a reader's files, and the table of their episodes."""
+
+    def __init__(self, reader: FileOpener, files: Sequence[File], workspace: Workspace) -> None:
+        self._reader, self._files, self._workspace = reader, files, workspace
+        self.recipe = cast(str, reader._recipe())
+        self._errors: dict[int, DataError] = {}
+
+    def make_rows(self, places: Ints | None = None) -> SavedTable:
+        """The rows of the files at these places, or of all."""
+        files = self._files if places is None else [self._files[place] for place in places.tolist()]
+        rows, errors = make_rows(files, self._reader, self.recipe, self._workspace)
+        self._errors |= {at if places is None else int(places[at]): error for at, error in errors.items()}
+        return rows
+
+    def make_index(self, rows: SavedTable, sidecar: str | None = None) -> FileIndex:
+        files, counts = self._files, np.maximum(rows["counts"], 0)
+        places, many = np.arange(len(files)).repeat(counts), self._reader.format.many
+        outlines = list(map(json.loads, rows["outlines"]))
+        kept = {name: rows[name] for name in ("ids", "lengths", "seals", "kinds")}
+        opener = _RowOpener(self._reader, files, places, **kept, outlines=outlines, sidecar=sidecar)
+        own = np.arange(len(files)) if isinstance(files, LocalFiles) else np.array([file.number for file in files])
+        own = np.where(own < 0, np.arange(len(files)), own)
+        table = EpisodeTable(rows["ids"], rows["lengths"], opener, rows["numbers"] if many else own[places])
+        table._groups = rows["kinds"]
+        if not many:
+            return FileIndex(table, self._errors)
+        items: list[Listed | DataError] = []
+        for place, (start, stop) in enumerate(pairwise([0, *counts.cumsum().tolist()])):
+            ids, make = rows["ids"].cut(start, stop), partial(_open_from, opener, start)
+            episodes = EpisodeTable(ids, table.lengths[start:stop], make, table.numbers[start:stop])
+            items.append(self._errors.get(place) or Listed(episodes, int(own[place]), rows["kinds"][start:stop]))
+        return FileIndex(table, self._errors, items)
+
+
+def _open_from(opener: "_RowOpener", start: int, place: int) -> Episode:
+    return opener(start + place)
 
 
 @dataclass(frozen=True)
@@ -204,21 +175,37 @@ class _RowOpener:
     reader: FileOpener
     files: Sequence[File]
     places: Ints
+    ids: Sequence[str]
     lengths: Ints
     seals: Ints
     kinds: Ints
     outlines: list[list[list[str]]]
     """For each kind, the keys per step and those of meta."""
+    sidecar: str | None
+    """Where the rows are from, if they may be those of another copy of the files."""
 
     def __call__(self, row: int) -> Episode:
-        episode = self.reader._episode(file := self.files[self.places[row]])
-        assert isinstance(episode, Episode)
-        if [list(episode.columns), list(episode.meta_columns)] != (outline := self.outlines[self.kinds[row]]):
-            keys, meta = outline
-            if not (episode.columns.keys() >= set(keys) and episode.meta_columns.keys() >= set(meta)):
-                raise changed(file.url)
-            columns, held = {key: episode[key] for key in keys}, {key: episode.meta_columns[key] for key in meta}
-            episode = replace(episode, columns=columns, meta_columns=held)
-        if episode.length != self.lengths[row] or self.reader._seal(episode) != self.seals[row]:
-            raise changed(file.url)
-        return episode
+        found = self.reader._episode(file := self.files[place := self.places[row]])
+        if isinstance(found, Several):
+            start, stop = self.places.searchsorted([place, place + 1]).tolist()
+            episode: Episode | None = found.episodes[row - start] if len(found.episodes) == stop - start else None
+            if episode is None or (episode.id, episode.length) != (self.ids[row], self.lengths[row]):
+                raise self._refuse(file)
+            return episode
+        keys, meta = outline = self.outlines[self.kinds[row]]
+        if [list(found.columns), list(found.meta_columns)] != outline:
+            if not (found.columns.keys() >= set(keys) and found.meta_columns.keys() >= set(meta)):
+                raise self._refuse(file)
+            columns, held = {key: found[key] for key in keys}, {key: found.meta_columns[key] for key in meta}
+            found = replace(found, columns=columns, meta_columns=held)
+        if found.length != self.lengths[row]:
+            raise self._refuse(file)
+        if self.reader._seal(found) != self.seals[row]:
+            with file.open():  # which raises, unless it is the file that was listed, and only the row is of another
+                pass
+        return found
+
+    def _refuse(self, file: File) -> ChangedError:
+        if self.sidecar is None:
+            return changed(file.url)
+        return ChangedError(f"{file}: is not as {self.sidecar} lists it; run its job, or `episodepipes index`, again.")

@@ -35,13 +35,22 @@ INDEX = "index"
 """The name under which a reader's link remembers its `FileIndex`, or None if it has none."""
 
 
+@dataclass(frozen=True)
+class Listed(Several):
+    """The episodes of a file that is not opened yet. Those of one of the `kinds` have the same keys."""
+
+    kinds: Ints | None = None
+
+
 class FileIndex(NamedTuple):
-    """What the saved table says of files that hold one episode each."""
+    """What the saved table says of some files."""
 
     table: EpisodeTable
     """The episodes of the sound files."""
     errors: dict[int, DataError]
     """The others' errors, by their places among all files."""
+    items: "list[Listed | DataError] | None" = None
+    """What the reader gives for each file, if they hold many episodes."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -107,7 +116,7 @@ class SkipDamaged(Helper, Sieve):
 
     def _sift_all(self, upstream: View, place: Place) -> Sifted:
         index: FileIndex | None = place.before.memo.get(INDEX)
-        if index is None:
+        if index is None or index.items is not None:
             return super()._sift_all(upstream, place)
         errors: list[DataError] = []
         kept = self._sift(map(index.errors.get, range(upstream.size or 0)), errors.append)
@@ -144,12 +153,13 @@ class OneByOne(Helper, Stage[Any, Episode]):
         return replace(upstream.as_indexed(self.owner), weight=1)
 
     def _open_(self, place: Place, start: int) -> View:
-        upstream = place.upstream(gathered=place.link.traits.indexable)
+        upstream, kinds = place.upstream(gathered=place.link.traits.indexable), list[Any]()
 
         def tables() -> Generator[tuple[EpisodeTable, Ints], None, None]:
             with closing(place.values(upstream)) as items:
                 for item in items:
                     table = EpisodeTable.of(item.episodes)
+                    kinds.append(item.kinds if isinstance(item, Listed) else None)
                     yield table, item.number * 2**32 + np.where(table.numbers < 0, np.arange(len(table)), table.numbers)
 
         def stream() -> Generator[Episode, None, None]:
@@ -163,6 +173,8 @@ class OneByOne(Helper, Stage[Any, Episode]):
             parts = [table for table, _ in found]
             numbers = np.concatenate([np.empty(0, np.int64), *(own for _, own in found)])
             table = EpisodeTable.concatenate(parts).relabel(numbers=numbers)
+            if kinds and kinds[0] is not None:  # so that a look at each kind of episode does not open each file
+                table._groups = np.concatenate(kinds)  # noqa: SLF001
             return table, mark_of(self.owner, **summarise(table, np.cumsum([0, *map(len, parts)])))
 
         if not place.link.traits.indexable:

@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, overload
 
@@ -20,6 +20,7 @@ from episodepipes.chain.migrations import chain_of_era
 from episodepipes.chain.profile import Profile, profile_of
 from episodepipes.chain.reordering import Sliced
 from episodepipes.chain.report import Report
+from episodepipes.chain.sidecars import keep_all, list_keepers, share_all
 from episodepipes.chain.state import State, write_fingerprint, write_state
 from episodepipes.chain.view import View
 from episodepipes.runtime.run import Resting, Run
@@ -150,13 +151,22 @@ class Pipe(Generic[T]):
     def run(self, *, progress: bool | None = None) -> Report:
         """Go through one epoch for its effects, and report what became of each file. Failures raise a `JobError`.
 
-        Episodes that come from `cache` are stored in it.
+        Episodes that come from `cache` or `sidecar` are stored there.
         A progress bar shows on a terminal and in a notebook, or as `progress` says.
         """
         if self._link.traits.endless:
             raise TypeError("This pipe is endless, so run() would never return; add take().")
+        if keepers := list_keepers(self._link):
+            if self._link.traits.sharded:
+                self._check_sharded()
+            if self._link.traits.balanced and self._link.traits.catalogue:
+                return Pipe[Any](share_all(self._link)).run(progress=progress)
+            outcomes = [keeper._begin_job_(link) for keeper, link in keepers][-1]
+            if outcomes is not None and keepers[-1][1] is self._link:
+                return drain(iter(outcomes), list, None, progress=False)
         try:
-            return drain(walk(self), lambda: self.skipped, len(self) if self._link.traits.sized else None, progress)
+            with closing(keep_all(walk(self))) if keepers else nullcontext(walk(self)) as items:
+                return drain(items, lambda: self.skipped, len(self) if self._link.traits.sized else None, progress)
         finally:
             self._stop()
 

@@ -23,6 +23,7 @@ _COMMANDS = {
     "view": "Draw frames over time, with actions and rewards plotted beneath.",
     "bench": "Read shuffled windows for a while, and report the rate, the memory and the slowest stage.",
     "convert": "Write a dataset in another format. After a kill, the same command goes on from what was done.",
+    "index": "Keep the table of episodes in a sidecar, so that ranks open only the files that they read.",
     "demo": "Run each recipe on made-up data, and save a picture of a batch of each.",
 }
 
@@ -79,6 +80,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add["convert"]("--fps", type=float, help="steps a second, if the data does not say")
     add["convert"]("--task", help="a text, or the key that has it, in place of the data's own")
     add["convert"]("--overwrite", action="store_true", help="replace what is there")
+    add["index"]("folder", metavar="FOLDER", help="the sidecar, a folder or an S3 URL")
     add["demo"]("folder", nargs="?", type=Path, default=Path("demo"), help="where the data and pictures go (demo)")
     return parser
 

@@ -64,6 +64,7 @@ class EncodedColumn(Column):
         unit: Unit | None = None,
     ) -> None:
         self.__length, self._key_ = length, (type(self).__module__, type(self).__qualname__, plain(identity))
+        self._identity_ = identity
         if (step_shape is None) != (dtype is None):
             raise TypeError("Give both step_shape and dtype, or neither.")
         self.__known = None if step_shape is None else Layout(tuple(step_shape), np.dtype(dtype))

@@ -19,7 +19,7 @@ class LazyColumn(Rows):
     def __init__(self, file: File, length: int, make: Callable[[], Column], *, identity: object) -> None:
         self.index, self.trimmed, self._width, self._stable_ = range(length), False, 0, True
         self._key = file.identity, length, plain(identity)
-        self._remote, self._make = file.remote, make
+        self._identity_, self._remote, self._make = (file, identity), file.remote, make
         self._made: Column | None = None
 
     @property

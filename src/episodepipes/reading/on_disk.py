@@ -88,7 +88,7 @@ class OnDisk(Column):
         self._key_ = (column._key_, repr(form)) if form.lossy else column._key_
         blocks = column.blocks if isinstance(column, EncodedColumn) and column.unit == "block" else ()
         self._in_one_piece = len(blocks) == 1 or (isinstance(column, Computed) and column.whole)
-        self._timed_ = column._timed_
+        self._timed_, self._identity_ = column._timed_, column
         self._layout: Layout | None = None
         self._paths: dict[Hashable, str] = {}
 

@@ -13,6 +13,7 @@ from episodepipes.core.blocks.batch import BatchCache
 from episodepipes.core.blocks.cache import Cache
 from episodepipes.core.column import SMALL_STEP, Column
 from episodepipes.core.computed import Computed
+from episodepipes.core.dtypes import kind_of
 from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.rows import base_of
 
@@ -35,7 +36,7 @@ class Resident:
         assert workspace is not None
         if not column._stable_ or rows > cache.memory.capacity * max(workspace.processes, 1):
             return None
-        if (layout := column._layout_()).dtype.kind not in "biufc" or not layout.dtype.isnative:
+        if kind_of((layout := column._layout_()).dtype) not in "biufc" or not layout.dtype.isnative:
             return None
         shared = cache.shared if id(table) in workspace.tables else None
         size = rows * (layout.nbytes + 1)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.dtypes import is_bfloat16, kind_of
 from episodepipes.core.inference import channel_axis
 from episodepipes.statistics.saved import Summary
 from episodepipes.statistics.sketch import Histogram, Sketch
@@ -18,7 +19,7 @@ class Tally:
 
     def __init__(self, layout: Layout, picture: bool, channels: str | None = None) -> None:
         shape, self.picture, self.layout = list(layout.shape), picture, layout
-        self.single = layout.dtype.kind == "f" and layout.dtype.itemsize <= 4
+        self.single = kind_of(layout.dtype) == "f" and layout.dtype.itemsize <= 4
         """Whether any steps had no more than float32's precision."""
         self._axis = channel_axis(shape, channels) if picture and len(shape) == 3 else -1
         if picture:
@@ -42,7 +43,7 @@ class Tally:
 
     def add(self, steps: Array, real: Array | None = None) -> None:
         """`real` has a flag for each of a picture's steps or pixels, and only those that it marks are counted."""
-        rows = np.moveaxis(steps, self._axis, -1)
+        rows = np.moveaxis(steps.astype(np.float32) if is_bfloat16(steps.dtype) else steps, self._axis, -1)
         rows = (rows if real is None else rows[real]).reshape(-1, self._channels)
         if not len(rows):
             return

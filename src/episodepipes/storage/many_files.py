@@ -32,12 +32,17 @@ class ManyFiles:
         with self._lock.get():
             if self._digest is None:
                 hasher = hashlib.blake2b(digest_size=16)
-                with SlowProgress("Checking files", len(self._names), "file") as progress:
-                    for file in progress.over(self._find_all(self._names[:])):
-                        check_stopping()
-                        hasher.update(ascii(file and file.identity).encode())
+                for file in self.find_each():
+                    hasher.update(ascii(file and file.identity).encode())
                 self._digest = hasher.hexdigest()
             return self._digest
+
+    def find_each(self) -> Iterator[File | None]:
+        """Each file as it is now, or None where it is missing."""
+        with SlowProgress("Checking files", len(self._names), "file") as progress:
+            for file in progress.over(self._find_all(self._names[:])):
+                check_stopping()
+                yield file
 
     def _find_all(self, names: Sequence[Any]) -> Iterator[File | None]:
         """Find the files one by one, until one is on a store. Each then costs a request, so they go side by side."""

@@ -6,6 +6,7 @@ header's metadata has our version, and one checksum of its entries and all array
 """
 
 import ctypes
+import io
 import json
 import math
 import mmap
@@ -53,8 +54,9 @@ def pack_table(table: SavedTable) -> list[memoryview]:
 
 
 def map_table(file: IO[bytes]) -> SavedTable | None:
-    """The table in a local file, which may then be closed or removed. None if it is damaged or of another version."""
-    size = os.fstat(file.fileno()).st_size
+    """The table in a file, which may then be closed or removed. None if it is damaged or of another version."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
     if (start := 8 + int.from_bytes(file.read(8), "little")) > size:
         return None
     try:
@@ -78,7 +80,7 @@ def map_table(file: IO[bytes]) -> SavedTable | None:
 
 def _map_bytes(file: IO[bytes], size: int) -> bytes | memoryview:
     """Map a file, or else read it. Before Python 3.13 an `mmap` holds a descriptor, and a dataset has many tables."""
-    if size >= _LEAST_MAPPED and sys.platform != "win32":
+    if size >= _LEAST_MAPPED and sys.platform != "win32" and isinstance(file, io.FileIO):
         libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
         libc.mmap.restype = ctypes.c_ssize_t
         address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))

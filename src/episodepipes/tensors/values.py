@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, TypeGuard
 
-from episodepipes.core.arrays import Array
+import numpy as np
+
+from episodepipes.base.errors import CodecError
+from episodepipes.core.arrays import Array, as_array
+from episodepipes.core.dtypes import dtype_named, is_bfloat16
 from episodepipes.libraries import is_imported, jax, load_library, torch
 
 
@@ -20,7 +25,17 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 def to_tensor(array: Array) -> torch.Tensor:
     """A tensor over an array's own memory."""
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def to_array(value: Any) -> Array:
+    """`as_array`, but bfloat16 stays that."""
+    if is_tensor(value) and value.dtype == torch.bfloat16:
+        with suppress(CodecError):  # where ml_dtypes has no wheel
+            return value.detach().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
+    return as_array(value)
 
 
 def as_kind_of(array: Array, model: object) -> Any:

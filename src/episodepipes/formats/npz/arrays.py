@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO
+from typing import IO, Any, cast
+
+import numpy as np
 
 from episodepipes.extending import (
     Array,
     ByteRanges,
     ChangedError,
+    CodecError,
     Column,
     DataError,
     EncodedColumn,
@@ -24,9 +27,11 @@ from episodepipes.extending import (
 from episodepipes.formats.common import npy, zips
 from episodepipes.formats.common.errors import check_claim, naming, placeholder
 from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, bytes_of
-from episodepipes.libraries import deflate
+from episodepipes.libraries import deflate, ml_dtypes
 
 NOT_ARRAYS = "__MACOSX/"  # where a Mac's archiver puts files of its own
+BFLOAT16 = b"bfloat16"
+"""The comment of a member whose values were that. npy has no name for it, so they are stored as float32."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +41,7 @@ class NpzArray:
     member: zips.Member
     header: npy.Header
     verify: bool
+    is_bfloat16: bool = False
 
     @property
     def rows(self) -> int | None:
@@ -63,7 +69,14 @@ class NpzArray:
         return self.file, self.member.offset, self.member.offset + self.member.stored_size
 
     def values(self) -> Array:
-        return self.file.following(self._load)
+        return self.file.following(self._load).astype(self.dtype, copy=False)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.is_bfloat16:
+            with suppress(CodecError):  # where ml_dtypes has no wheel
+                return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
+        return self.header.native
 
     def _load(self) -> Array:
         with self.open_member() as (stream, member):
@@ -71,7 +84,7 @@ class NpzArray:
 
     def column(self, *, per_step: bool) -> Column:
         header, member = self.header, self.member
-        plain = not (member.compressed or header.fortran or header.dtype.hasobject) and header.dtype.isnative
+        plain = not (member.compressed or header.fortran or header.dtype.hasobject) and header.dtype == self.dtype
         if per_step and plain and member.size > READ_WHOLE and not self.verify:
             return _MemberRows(self)
         return _WholeMember(self, per_step)
@@ -83,7 +96,7 @@ class _WholeMember(EncodedColumn, WholeArray):
     def __init__(self, array: NpzArray, per_step: bool) -> None:
         shape, member = array.header.shape if per_step else (1, *array.header.shape), array.member
         identity = array.file, member.offset, member.crc, per_step
-        super().__init__(shape[0], shape[1:], array.header.native, identity=identity)
+        super().__init__(shape[0], shape[1:], array.dtype, identity=identity)
         self.array = array
 
     def by_rows(self) -> Column:
@@ -135,7 +148,9 @@ def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int
         for key in choose(list(entries)):
             with naming(file, key):
                 member = zips.member(stream, entries[key], "np.savez")
-                arrays[key] = NpzArray(file, key, member, _header(stream, member, max_bytes), verify)
+                header = _header(stream, member, max_bytes)
+                is_bfloat16 = entries[key].comment == BFLOAT16 and header.dtype == np.float32
+                arrays[key] = NpzArray(file, key, member, header, verify, is_bfloat16)
     return arrays
 
 

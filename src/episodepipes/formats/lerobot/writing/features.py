@@ -131,9 +131,10 @@ def _settle_feature(
     for episode in dict.fromkeys(stand_ins):
         with reader.episode():
             column = episode[key]
-            layouts.setdefault(Layout(column.step_shape, column.dtype), episode.location)
+            dtype = np.dtype(np.float32) if column.dtype.name == "bfloat16" else column.dtype
+            layouts.setdefault(Layout(column.step_shape, dtype), episode.location)
             meanings.setdefault(episode.meaning(key), episode.location)
-            if column.dtype.kind not in "biuf" and not isinstance(column[0], str):
+            if dtype.kind not in "biuf" and not isinstance(column[0], str):
                 raise DataError(f"holds {type(column[0]).__name__}, which is neither numbers nor one text a step")
     layout = _agree_on_layout(layouts)
     meaning = _agree_on_meaning(key, meanings, names)

@@ -1,0 +1,177 @@
+"""Filling sidecars, as `run` does. Threads decode, the caller's thread calls the functions, and one more writes."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from episodepipes.base.errors import DataError
+from episodepipes.base.session import Session
+from episodepipes.base.thread_pool import PendingCall, ThreadPool
+from episodepipes.core.arrays import Array, layout_of
+from episodepipes.core.column import Column, read_steps
+from episodepipes.core.dtypes import kind_of
+from episodepipes.core.episode import Episode
+from episodepipes.core.lazy import LazyColumn
+from episodepipes.core.rows import Rows
+from episodepipes.reading.derived import derivation_of
+from episodepipes.reading.filling import FillResult
+from episodepipes.reading.kept import Found, Kept
+from episodepipes.reading.packing import Packer, Part
+from episodepipes.reading.provenance import Note
+from episodepipes.reading.reader import StepReader, part_length
+from episodepipes.storage.sidecar import Piece
+from episodepipes.tensors.ranks import cpu_share
+
+_MOST_READERS = 8  # each of which holds the inputs of a call
+_CHECKED = 16 * 2**20  # bytes that are read at once to check them
+
+
+@dataclass(eq=False)
+class _Task:
+    """The work on one episode."""
+
+    location: str
+    columns: list[Kept]
+    notes: dict[Kept, list[Note]] = field(default_factory=dict)
+    copies: list[tuple[Kept, Found, Piece]] = field(default_factory=list)
+    """Sound pieces, with notes of this copy of their sources."""
+    error: DataError | None = None
+    reading: PendingCall[None] | None = None
+
+
+_Message = tuple[_Task, tuple[Kept, range, Any] | None]
+"""Some rows of a column, with their `Part` or the inputs of their call; or None once all are read."""
+
+
+def keep_episodes(items: Iterable[Any]) -> Generator[Any, None, None]:
+    """Store what the episodes' sidecars lack, and give what became of each. Other items pass."""
+    count = min(cpu_share(), _MOST_READERS)
+    with Packer() as packer, ThreadPool(count, "episodepipes-keep") as readers:
+        job, busy = _KeepingJob(packer), 0
+        try:
+            for item in items:
+                if not (columns := _find_kept(item)):
+                    yield item
+                    continue
+                task, busy = _Task(item.location, columns), busy + 1
+                task.reading = readers.submit(job.read_episode, task)
+                if busy > count:
+                    yield job.finish_episode()
+                    busy -= 1
+            for _ in range(busy):
+                yield job.finish_episode()
+        finally:
+            job.stopping.set()
+
+
+def _find_kept(item: object) -> list[Kept]:
+    found = []
+    for column in item.columns.values() if isinstance(item, Episode) else ():
+        while isinstance(column, Rows) and not isinstance(column, LazyColumn):
+            column = column.base
+        if isinstance(column, Kept) and column.shelf.writes:
+            found.append(column)
+    return found
+
+
+class _KeepingJob:
+    def __init__(self, packer: Packer) -> None:
+        self._packer, self._reader, self.stopping = packer, StepReader(), threading.Event()
+        self._ready: queue.Queue[_Message] = queue.Queue(2)
+
+    def read_episode(self, task: _Task) -> None:
+        """On a reader's thread. One thread reads all of an episode, so that its decoder need not seek."""
+        try:
+            with Session():
+                for kept in task.columns:
+                    self._read_column(task, kept)
+        except DataError as error:
+            task.error = error
+        finally:
+            self._send((task, None))
+
+    def _read_column(self, task: _Task, kept: Kept) -> None:
+        with self._reader.episode():
+            if (stored := kept.mark_rows(_check_pieces(task, kept))).all():
+                return
+            if (column := kept.column) is None:
+                raise kept.describe_lack(int(stored.argmin()))
+            task.notes[kept] = [source.make_note() for source in kept.list_sources()]
+            derivation = derivation_of(column)
+            length = derivation.count_rows_a_call() if derivation else part_length(column)
+        for rows in (range(first, min(first + length, len(kept))) for first in range(0, len(kept), length)):
+            if self.stopping.is_set() or task.error:
+                return
+            if not stored[rows.start : rows.stop].all():
+                with self._reader.episode():
+                    read = derivation.read_inputs(rows) if derivation else _read_part(kept, column, rows)
+                    self._send((task, (kept, rows, read)))
+
+    def _send(self, message: _Message) -> None:
+        while not self.stopping.is_set():
+            with suppress(queue.Full):
+                return self._ready.put(message, timeout=0.1)
+
+    def finish_episode(self) -> FillResult:
+        """Make the calls that are ready, of whichever episodes, until one of those is finished."""
+        while True:
+            task, work = self._ready.get()
+            if work is None:
+                break
+            try:
+                if task.error is None:
+                    self._add_rows(task, *work)
+            except DataError as error:
+                task.error = error
+        assert task.reading is not None
+        task.reading.result()
+        if task.error is not None:
+            return FillResult("failed", task.location, task.error)
+        for kept in task.columns:
+            self._packer.begin(kept)
+        for kept, found, piece in task.copies:
+            self._packer.add_copy(kept.shelf.sidecar, found.edition, piece)
+        return FillResult("written" if task.notes else "skipped", task.location)
+
+    def _add_rows(self, task: _Task, kept: Kept, rows: range, read: Any) -> None:
+        self._packer.begin(kept)
+        assert kept.column is not None
+        if derivation := derivation_of(kept.column):
+            values = derivation.make_rows(rows, read)
+            fresh = derivation.mark_fresh(np.array(rows), values) if kept._timed_ else None
+            read = _encode_part(kept, rows, values, fresh)
+        self._packer.add(kept, task.notes[kept], read)
+
+
+def _check_pieces(task: _Task, kept: Kept) -> Iterator[Found]:
+    """The pieces that pass their checksums."""
+    for found in kept.find_pieces():
+        rows = np.arange(max(found.rows.start, 0), min(found.rows.stop, len(kept)))
+        (shape, dtype), size = found.layout, len(rows) * found.layout.nbytes
+        parts = filter(len, np.array_split(rows, size // _CHECKED + 1))
+        if all(kept.read_piece(found, part, np.empty((len(part), *shape), dtype)) for part in parts):
+            pairs = zip(found.piece.sources, found.sources, strict=True)
+            if (notes := [{**note, "stamp": source.stamp} for note, source in pairs]) != found.piece.sources:
+                task.copies.append((kept, found, found.piece._replace(sources=notes)))
+            yield found
+
+
+def _read_part(kept: Kept, column: Column, rows: range) -> Part:
+    steps = np.arange(rows.start, rows.stop)
+    return _encode_part(kept, rows, read_steps(column, steps), column._fresh_(steps))
+
+
+def _encode_part(kept: Kept, rows: range, values: Array, fresh: Array | None) -> Part:
+    if kind_of(values.dtype) in "OVT" or not values.nbytes:
+        raise DataError(
+            f'{kept.episode.location}: a step of "{kept.key}" is {layout_of(values)}, and a sidecar keeps arrays of '
+            "numbers or of NumPy's text; derive() such a key from it."
+        )
+    form = kept.choose_form(layout := layout_of(values))
+    stale = [] if fresh is None else (np.flatnonzero(~fresh) + rows.start).tolist()
+    return Part(rows, kept.shelf.codec.make_form(*form).encode_steps(values), layout, form, stale)
