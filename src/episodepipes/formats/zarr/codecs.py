@@ -115,6 +115,7 @@ class ChunkDecoder:
         self._count = math.prod(shape)
         self.holds_bytes = dtype.kind == "S" or any(codec.name == "vlen-bytes" for codec in codecs)
         self.only_blosc = [codec.name for codec in codecs] == ["blosc"] and order == sorted(order) and dtype.isnative
+        self.is_quick = self.only_blosc and codecs[0].options.get("cname") in ("lz4", "lz4hc", "blosclz")
         widest = 16 if any(codec.name in _FILTERS for codec in codecs) else dtype.itemsize
         self._most = _MOST_TEXT if dtype.hasobject else self._count * max(widest, dtype.itemsize) * 101 // 100 + 1024
 

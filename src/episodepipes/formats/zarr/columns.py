@@ -1,6 +1,7 @@
 """An array of a store, as a lazy column."""
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -10,7 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, Column, DataError, EncodedColumn, Ints, Session, WholeArray
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    Ints,
+    PerProcess,
+    Session,
+    WholeArray,
+)
 from episodepipes.formats.common.errors import check_claim, naming
 from episodepipes.formats.common.pictures import Pictures, is_encoded_picture
 from episodepipes.formats.common.stored import READ_WHOLE, bytes_of
@@ -21,6 +32,11 @@ from episodepipes.formats.zarr.stores import ZarrStore
 _MOST_LACKING = 2**20
 _LARGE_STEP = 8192  # bytes
 _ABSENT = 2**64 - 1  # in a shard's index
+
+# A small step of LZ4 decodes in less time than two threads take to pass the GIL to and fro for its system calls, so
+# they take turns. One that has waited longer than local files take goes ahead, as a slow disk or store gains from both.
+_QUICK_STEP, _SECONDS_A_STEP = 64 * 1024, 1e-4
+_turn = PerProcess(threading.Lock)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,7 +206,13 @@ class _ChunkFrames(_ChunkRows):
         self.unit = "step"
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        self._array.fill_rows(rows, out, session)
+        turn, is_quick = _turn.get(), self._array.described.decoder.is_quick and out[0].nbytes < _QUICK_STEP
+        has_turn = is_quick and turn.acquire(timeout=_SECONDS_A_STEP * len(rows))
+        try:
+            self._array.fill_rows(rows, out, session)
+        finally:
+            if has_turn:
+                turn.release()
 
 
 class _WholeZarr(EncodedColumn, WholeArray):
