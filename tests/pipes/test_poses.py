@@ -26,7 +26,7 @@ def expected_chunk(episodes, form, state_form=None, new_form=None):
     return np.hstack([back.apply(action[:, :3] - state[:, :3]), turned, action[:, -1:]])
 
 
-@pytest.mark.parametrize(("form", "other"), zip(FORMS, FORMS[3:] + FORMS[:3], strict=True))
+@pytest.mark.parametrize(("form", "other"), list(zip(FORMS, FORMS[3:] + FORMS[:3], strict=True)))
 def test_a_target_is_given_in_the_frame_of_the_state(form, other):
     robot = make_robot(form, other)
     converted = ep.Field("action", range(3), relative_to="state", absolute=[-1], rotation=other)
