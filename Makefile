@@ -19,11 +19,12 @@ test: install
 integration: install
 	$(PYTEST) -m integration
 
-# The tests with the oldest versions that are supported, with the newest, and beside LeRobot. It needs micromamba.
+# The tests with the oldest versions that are supported, with the newest, and beside two LeRobots. It needs micromamba.
 environments:
 	environments/test oldest
 	environments/test newest
 	environments/test lerobot
+	environments/test lerobot-v2
 
 # What a new user gets.
 newest:

@@ -124,3 +124,10 @@ def test_a_written_lerobot_dataset():
         assert list(found["task"][:]) == ["wave"] * len(wanted)
         for key in ("action", "image"):
             np.testing.assert_array_equal(found[key][:], wanted[key][:], strict=True)
+
+
+def test_a_written_lerobot_v2_dataset():
+    (found,) = ep.open_dataset(SAVED / "lerobot_v2")
+    np.testing.assert_array_equal(found["state"][:], np.float32([0.1, 0.2, 0.3]), strict=True)
+    np.testing.assert_array_equal(found.meta["goal"], np.float32([0.1, np.nan]), strict=True)
+    assert (len(found), found.meta["raw"], found["task"][0]) == (2, b"\xff", "wave")
