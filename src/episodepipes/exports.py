@@ -28,6 +28,7 @@ from episodepipes.drawing.sheet import draw
 from episodepipes.pipes.augment import augment
 from episodepipes.pipes.batch import batch
 from episodepipes.pipes.cache import cache
+from episodepipes.pipes.check_quality import check_quality
 from episodepipes.pipes.collate import collate
 from episodepipes.pipes.collect import collect
 from episodepipes.pipes.concat import concat
@@ -83,6 +84,7 @@ from episodepipes.pipes.unstack import unstack
 from episodepipes.pipes.write_lerobot import write_lerobot
 from episodepipes.pipes.write_lmdb import write_lmdb
 from episodepipes.pipes.write_npz import write_npz
+from episodepipes.quality.report import Quality
 from episodepipes.reading.format import Format
 from episodepipes.statistics.saved import Stats
 from episodepipes.storage.file import File
@@ -108,6 +110,7 @@ __all__ = [
     "Pipe",
     "PipeError",
     "Pose",
+    "Quality",
     "Reorder",
     "ReplayBuffer",
     "Report",
@@ -122,6 +125,7 @@ __all__ = [
     "augment",
     "batch",
     "cache",
+    "check_quality",
     "collate",
     "collect",
     "concat",

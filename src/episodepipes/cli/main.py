@@ -66,6 +66,8 @@ def _make_parser() -> argparse.ArgumentParser:
     for name in ("check", "bench"):
         add[name]("--workers", type=int, help="by default, as the CPUs allow")
         add[name]("--executor", choices=["threads", "processes"], default=None if name == "bench" else "threads")
+    add["check"]("--quality", action="store_true", help="also find frozen or late cameras, spikes, copies and so on")
+    add["view"]("--quality", action="store_true", help="check the whole dataset, and draw episodes with findings")
     add["view"]("-o", "--output", default="sheet.png", help=".png or .jpg; .gif or .webp to animate (sheet.png)")
     add["view"]("--episodes", nargs="+", type=int, metavar="N", help="their places in the dataset, from 0 (0 1)")
     add["view"]("--steps", nargs=2, type=int, metavar=("START", "STOP"), help="only these steps")

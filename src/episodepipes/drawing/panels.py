@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from episodepipes.core.arrays import Array, Ints
@@ -10,10 +12,14 @@ from episodepipes.core.inference import channel_axis
 from episodepipes.core.streams import SeenStream
 from episodepipes.drawing.tracks import Track
 from episodepipes.libraries import Image, ImageDraw, ImageFont
+from episodepipes.quality.series import find_runs
 
 INK, FAINT, ALARM = (30, 30, 30), (130, 130, 130), (220, 40, 40)
 LINE = 16  # pixels for a line of text
-_COLOURS = [(31, 119, 180), (255, 127, 14), (44, 160, 44), (148, 103, 189), (140, 86, 75), (23, 190, 207)]
+_COLOURS = [
+    *((31, 119, 180), (255, 127, 14), (44, 160, 44), (148, 103, 189), (140, 86, 75), (23, 190, 207)),
+    *((227, 119, 194), (60, 60, 60), (170, 170, 30), (20, 30, 130), (0, 100, 80), (150, 0, 110)),
+]
 _MOST_LINES = 24
 
 
@@ -64,15 +70,15 @@ def plot(track: Track, width: int, height: int) -> tuple[Image.Image, str]:
     image = Image.new("RGB", (width, height), (246, 246, 246))
     pen, edges = ImageDraw.Draw(image), np.linspace(0, width, count + 1)
     heights = (height - 5) * (1 - (values - low) / (high - low) if high > low else np.full_like(values, 0.5)) + 2
-    for line in range(min(values.shape[1], _MOST_LINES)):
-        for first, stop in _runs(sound[:, line] & track.real):
-            points = np.stack([edges[first:stop] + width / count / 2, heights[first:stop, line]], 1)
+    for line in reversed(range(min(values.shape[1], _MOST_LINES))):
+        for run in find_runs(sound[:, line] & track.real):
+            points = np.stack([edges[run] + width / count / 2, heights[run, line]], 1)
             points = points if len(points) > 1 else points + np.array([[-2, 0], [2, 0]])
             pen.line(points.ravel().tolist(), _COLOURS[line % len(_COLOURS)], 2 if values.shape[1] < 4 else 1)
-    for first, stop in _runs(~track.real):
-        hatch(image, int(edges[first]), int(np.ceil(edges[stop])))
-    for first, stop in _runs(np.count_nonzero(~sound, 1) > 0):
-        pen.rectangle((edges[first], 0, edges[stop], height), ALARM)
+    for run in find_runs(~track.real):
+        hatch(image, int(edges[run.start]), int(np.ceil(edges[run.stop])))
+    for run in find_runs(np.count_nonzero(~sound, 1) > 0):
+        pen.rectangle((edges[run.start], 0, edges[run.stop], height), ALARM)
     lines = f", {_MOST_LINES} of {values.shape[1]} lines" if values.shape[1] > _MOST_LINES else ""
     return image, f"{low:.4g} to {high:.4g}{lines}{'' if sound.all() else ', NaN or infinite where solid red'}"
 
@@ -94,6 +100,23 @@ def plot_times(name: str, stream: SeenStream, width: int) -> Image.Image:
     return image
 
 
-def _runs(flags: Array) -> list[list[int]]:
-    runs: list[list[int]] = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return runs
+def name_lines(names: Sequence[str], width: int) -> Image.Image:
+    """Paint the names of a plot's lines, each in its colour."""
+    font, places, x, y = ImageFont.load_default(12), [], 0, 0
+    for name in names[:_MOST_LINES]:
+        if x + (room := int(font.getlength(" ".join(name.split()))) + 12) > width and x:
+            x, y = 0, y + LINE
+        places.append((x, y))
+        x += room
+    image = Image.new("RGB", (width, y + LINE), "white")
+    for line, place in enumerate(places):
+        write(image, place, names[line], _COLOURS[line % len(_COLOURS)])
+    return image
+
+
+def mark_steps(text: str, steps: range, count: int, width: int) -> Image.Image:
+    """Paint a bar under some of `count` steps, with a text below it."""
+    image, left = Image.new("RGB", (width, LINE + 5), "white"), min(steps.start * width // count, width - 3)
+    image.paste(ALARM, (left, 0, max(steps.stop * width // count, left + 3), 4))
+    write(image, (0, 5), text, ALARM)
+    return image

@@ -13,9 +13,10 @@ import numpy as np
 from episodepipes.base.errors import at_least, lists_of_names, one_of
 from episodepipes.core.arrays import Ints
 from episodepipes.core.episode import Episode
-from episodepipes.drawing.panels import FAINT, INK, LINE, plot, plot_times, tiles, write
+from episodepipes.drawing.panels import ALARM, FAINT, INK, LINE, mark_steps, name_lines, plot, plot_times, tiles, write
 from episodepipes.drawing.tracks import Row, Track, sort_batch, sort_episode
 from episodepipes.libraries import Image, ImageDraw
+from episodepipes.quality.report import Quality
 from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.file import Location
 
@@ -31,11 +32,13 @@ def draw(
     rows: int = 3,
     frames: int = 10,
     time_first: bool = False,
+    quality: Quality | None = None,
 ) -> Sheet:
     """A picture of a batch's first `rows`, or of episodes: `frames` frames over time, with all else plotted beneath.
 
     Padding is hatched in red, going by entries named "mask", "<key>_mask" or "real_<key>". Without `keys` it shows
     every picture and up to six other entries, rewards and actions first. It shows in a notebook, and has `save(path)`.
+    With the report of `check_quality`, the still picture marks the findings of whole episodes.
 
     >>> import episodepipes as ep
     >>> from episodepipes.testing import episodes
@@ -49,7 +52,7 @@ def draw(
     listed = [item] if isinstance(item, Episode) else item
     if not isinstance(listed, Sequence) or not all(isinstance(episode, Episode) for episode in listed):
         raise TypeError(f"draw takes episodes, or a batch such as pipe.peek() gives after collate, not {item!r:.60}.")
-    return Sheet([sort_episode(episode, keys) for episode in listed[:rows]], frames)
+    return Sheet([sort_episode(one, keys, quality[one].findings if quality else ()) for one in listed[:rows]], frames)
 
 
 class Sheet:
@@ -66,9 +69,13 @@ class Sheet:
         parts = []
         for row in self._rows:
             parts.append(_paint_line(" | ".join(row.words), _WIDTH, INK))
+            drawn = {track.name for track in (*row.frames, *row.curves)}
+            parts += [_paint_line(found.text, _WIDTH, ALARM) for found in row.findings if found.key not in drawn]
             for track in row.frames:
                 parts += [_paint_line(f"{track.name} {list(track.steps.shape)}", _WIDTH), self._paint_strip(track)]
-            parts += [part for track in row.curves for part in _plot_with_label(track, _WIDTH)]
+                parts += _mark_findings(row, track)
+            for track in row.curves:
+                parts += [*_plot_with_label(track, _WIDTH), *_mark_findings(row, track)]
             parts += [plot_times(name, stream, _WIDTH) for name, stream in row.streams.items()]
             parts.append(_blank(_WIDTH, LINE))
         return _stack_parts(parts)
@@ -135,7 +142,17 @@ def _spread_steps(length: int, most: int) -> Ints:
 
 def _plot_with_label(track: Track, width: int) -> tuple[Image.Image, Image.Image]:
     image, span = plot(track, width, _PLOT)
-    return _paint_line(f"{track.name} {list(track.steps.shape)}: {span}", width), image
+    label = _paint_line(f"{track.name} {list(track.steps.shape)}: {span}", width)
+    if track.meaning.names and len(track.steps.shape) == 2:
+        label = Image.fromarray(np.concatenate([label, name_lines(track.meaning.names, width)]))
+    return label, image
+
+
+def _mark_findings(row: Row, track: Track) -> Iterator[Image.Image]:
+    count = len(track.real)
+    for found in row.findings:
+        if found.key == track.name:
+            yield mark_steps(found.text, range(found.step or 0, found.stop or count), count, _WIDTH)
 
 
 def _blank(width: int, height: int) -> Image.Image:

@@ -15,6 +15,7 @@ from episodepipes.core.origins import Origin, origin_of
 from episodepipes.core.schema import Meaning
 from episodepipes.core.streams import SeenStream, list_streams
 from episodepipes.formats.lerobot.columns import is_absent
+from episodepipes.quality.findings import Finding
 from episodepipes.tensors.values import is_tensor
 
 _MOST_CURVES = 6
@@ -41,6 +42,7 @@ class Row:
     frames: list[Track] = field(default_factory=list)
     curves: list[Track] = field(default_factory=list)
     streams: Mapping[str, SeenStream] = field(default_factory=dict)
+    findings: Sequence[Finding] = ()
 
     def add(self, name: str, steps: Any, real: Array, meaning: Meaning) -> None:
         if steps.dtype.kind not in "biuf":
@@ -52,9 +54,11 @@ class Row:
             self.curves.append(Track(name, steps, real, meaning))
 
     def abridge(self) -> "Row":
-        """Keep a few curves: rewards and actions first, and no bookkeeping."""
+        """Keep a few curves: rewards and actions first, and no bookkeeping. Those with a finding stay."""
+        marked = {finding.key for finding in self.findings}
         curves = sorted(self.curves, key=lambda track: track.meaning.role not in ("reward", "action"))
-        self.curves = [track for track in curves if not _BOOKKEEPING.search(track.name)][:_MOST_CURVES]
+        usual = [track.name for track in curves if not _BOOKKEEPING.search(track.name)][:_MOST_CURVES]
+        self.curves = [track for track in curves if track.name in usual or track.name in marked]
         return self
 
 
@@ -70,8 +74,8 @@ def _find_meaning(origin: Origin, row: Array) -> Meaning:
     return infer(origin.key, declared, Layout(row.shape[row.ndim - axes :], row.dtype))
 
 
-def sort_episode(episode: Episode, keys: Sequence[str] | None) -> Row:
-    row = Row([f"{episode.id or 'episode'}, {len(episode)} steps"], streams=list_streams(episode))
+def sort_episode(episode: Episode, keys: Sequence[str] | None, findings: Sequence[Finding] = ()) -> Row:
+    row = Row([f"{episode.id or 'episode'}, {len(episode)} steps"], streams=list_streams(episode), findings=findings)
     for key in keys or episode:
         if len(episode) and (keys or not is_absent(episode[key])):
             row.add(key, episode[key], episode.fresh(key), episode.meaning(key))

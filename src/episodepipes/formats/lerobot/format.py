@@ -29,6 +29,7 @@ from episodepipes.extending import (
     quoted,
 )
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
+from episodepipes.formats.common.once import Lazy
 from episodepipes.formats.lerobot.cameras import VideoFile
 from episodepipes.formats.lerobot.columns import Absent, DataFile, task_texts
 from episodepipes.formats.lerobot.episodes import EpisodeList, Listed
@@ -36,6 +37,7 @@ from episodepipes.formats.lerobot.further import FINAL
 from episodepipes.formats.lerobot.metadata import INFO, Metadata
 from episodepipes.formats.lerobot.schema import build_schema
 from episodepipes.formats.lerobot.unfinished import dataset_files
+from episodepipes.formats.lerobot.verifying import read_first_indexes, verify_index
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,6 +46,7 @@ class LeRobot(KnownFormat):
     keys: Collection[str] | None = None
     timestamps: bool = True
     final_rows: bool = True
+    verify: bool = False
 
     layout, title, sign, reader = "lerobot", "LeRobot", INFO, "read_lerobot"
     suffixes = (f"/{INFO}",)
@@ -77,7 +80,7 @@ class LeRobot(KnownFormat):
         keys = present if self.keys is None else list(self.keys)
         if unknown := [key for key in keys if key not in present]:
             raise MissingKeyError(f"{dataset.root}: no key {quoted(unknown)}; it has {quoted(present)}.")
-        maker = _EpisodeMaker(dataset, keys, self.timestamps, self.final_rows)
+        maker = _EpisodeMaker(dataset, keys, self.timestamps, self.final_rows, self.verify)
         listed = maker.listed
         if self._indexes is None:
             dataset.check_list_is_whole(listed.indexes)
@@ -104,7 +107,8 @@ class LeRobot(KnownFormat):
 class _EpisodeMaker:
     """Makes the episodes of one dataset, which share its opened files and its schema."""
 
-    def __init__(self, dataset: Metadata, keys: list[str], timestamps: bool, final_rows: bool) -> None:
+    def __init__(self, dataset: Metadata, keys: list[str], timestamps: bool, final_rows: bool, verify: bool) -> None:
+        self._first_indexes = Lazy(partial(read_first_indexes, dataset)) if verify and dataset.shared else None
         self._final_rows = final_rows
         self._dataset, self._keys, self._timestamps = dataset, dict.fromkeys(keys), timestamps
         self._tasks = dataset.tasks if "task" in keys and "task" not in dataset.features else None
@@ -163,6 +167,8 @@ class _EpisodeMaker:
         make = partial(data.column, listed.index, listed.length, name, finals.get(key))
         length = listed.length + 1 if key in finals else listed.length
         rows = LazyColumn(file, length, make, identity=(name, listed.index, dataset.stamp))
+        if key == "index" and self._first_indexes and (first := self._first_indexes().get(listed.index)) is not None:
+            return verify_index(rows, first, dataset.root)
         return rows if name == key else task_texts(rows, self._tasks or {}, dataset.root)
 
     def describe_absence(self, listed: Listed, key: str) -> str:
