@@ -10,6 +10,7 @@ from episodepipes.chain.link import Link
 from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.stage import Passthrough, Stage
 from episodepipes.core.episode import Episode
+from episodepipes.core.freshness import settle_stale
 from episodepipes.reading.reader import StepReader
 from episodepipes.replay.chances import Recency, Uniform
 from episodepipes.replay.ids import find_ids
@@ -110,7 +111,7 @@ class ReplayBuffer:
         for episode in episodes:
             if not isinstance(episode, Episode):
                 raise TypeError(f"extend takes episodes, not {type(episode).__name__}.")
-            self._ring.add_episode(following, episode, reader=reader)
+            self._ring.add_episode(following, settle_stale(episode, "a buffer"), reader=reader)
 
     def follow(self, folder: Location, *, following: Following = None, every: float = 1.0) -> None:
         """`extend` with the npz files below a local folder, now and as other processes add more.

@@ -9,6 +9,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array
+from episodepipes.core.companions import count_real
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import next_keys
@@ -139,7 +140,7 @@ class Pooled:
         meanings, sizes = {}, dict(self.sizes)
         for key in episode:
             own, pooled = episode.schema[key], self.schema[key]
-            size = int(episode[own.mask][0].sum()) if own.mask and own.mask in episode else 0
+            size = count_real(episode[own.mask]) if own.mask and own.mask in episode else 0
             if conflict := find_conflict(key, own, pooled):
                 raise DataError(f"{episode.location}, unlike the episodes before it: {conflict}")
             meanings[key] = _pool_meanings(pooled, own, sizes[key] == size) if key in sizes else own

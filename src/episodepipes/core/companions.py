@@ -24,6 +24,11 @@ def find_mask(episode: Episode, key: str) -> str | None:
     return mask
 
 
+def count_real(mask: Column) -> int:
+    """How many elements a key had before `conform` padded it. Its first steps may be stale, and show none."""
+    return int(mask[0].sum() or np.count_nonzero(mask[:].any(0)))
+
+
 def with_final_row(episode: Episode, key: str) -> Column:
     """The key's column, which ends in the last of its next values if it has no final row and another key has those."""
     column, following = episode[key], next_keys(episode.schema, episode.keys()).get(key)

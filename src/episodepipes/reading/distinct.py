@@ -10,13 +10,12 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, printable, quoted
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of, read_only
-from episodepipes.core.column import ArrayColumn
+from episodepipes.core.column import ArrayColumn, blank
 from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.field import Field, numpy_dtype_of, transforms_of
 from episodepipes.reading.key import Key, Read, Request, each_in_turn, read_rows
 from episodepipes.reading.plan import Cells
 from episodepipes.reading.resizing import leading_resize, resized_video
-from episodepipes.reading.take import blank
 from episodepipes.tensors.autocast import without_autocast
 
 

@@ -19,6 +19,7 @@ from episodepipes.core.companions import with_final_row
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode, missing_key
 from episodepipes.core.field import Field
+from episodepipes.core.freshness import Freshness
 from episodepipes.core.goal import Goal
 from episodepipes.core.inference import next_keys
 from episodepipes.core.rows import Rows, base_of, locate
@@ -79,24 +80,40 @@ class ViewOfArray(NamedTuple):
 class Key:
     """One key of a table. It lasts as long as that, and serves all threads. Meta counts as a column of one step."""
 
+    timed = False
+    """Whether it has a clock of its own in any episode that was read so far."""
+    _freshness: "Key | None" = None
+
     def __init__(
         self, name: str, request: Request, recurs: bool, reads_ahead: bool = False, convert: bool = False
     ) -> None:
         """If a field `reads_ahead`, the key's last next value is its final row. If all `convert`, forms may differ."""
         plan = request.plan
-        self._reads_ahead, self._conflicts = reads_ahead, ConflictCheck(any_form=convert)
+        self._recurs, self._reads_ahead, self._conflicts = recurs, reads_ahead, ConflictCheck(any_form=convert)
         lead = plan.episode(plan.lead)
         self.name, self.per_step, self._model = name, name in lead.columns, lead.location
         self._seen = bytearray(len(plan.table) if plan.addresses.whole is None else 1)
         self._paired: set[int] = set()
         """The episodes in which another key holds, or held, this one's next values."""
         self._final_rows = np.full(len(plan.table), -1, np.int8)
-        column, rows = self.column(plan, plan.lead), int(plan.origins(self.per_step)[-1])
+        column = self.column(plan, plan.lead)
         self.stable, self.in_memory = column._stable_, isinstance(base_of(column)[0], ArrayColumn)
         whole = plan.addresses.whole
         self.always_final = whole is not None and len(column) > whole.length
         self.view_of_array = None if whole is None else ViewOfArray.of(column)
-        self._resident = Resident.like(column, rows, request.cache, plan.table, (name, reads_ahead)) if recurs else None
+        self._make_resident(column, request)
+
+    def _make_resident(self, column: Column, request: Request) -> None:
+        """A process that has met no clock in the key must not share an array with one that has."""
+        plan, name = request.plan, (self.name, type(self).__name__, self._reads_ahead, column._timed_)
+        rows = int(plan.origins(self.per_step)[-1])
+        self._resident = Resident.like(column, rows, request.cache, plan.table, name) if self._recurs else None
+        self._resident_is_timed = column._timed_
+
+    def freshness(self, request: Request) -> "Key":
+        """The key that is false on this one's stale steps."""
+        self._freshness = self._freshness or FreshKey(self.name, request, self._recurs, self._reads_ahead, True)
+        return self._freshness
 
     def column(self, plan: ReadPlan, place: int) -> Column:
         episode = plan.episode(place)
@@ -115,6 +132,8 @@ class Key:
         self._conflicts.check(episode.schema, [self.name], episode.location)
         if self._reads_ahead and self.per_step and self.name in next_keys(episode.schema, episode.keys()):
             self._paired.add(place)
+        if self.name in episode.columns and episode.columns[self.name]._timed_:
+            self.timed = True
         self._seen[place] = True
 
     def cells(self, plan: ReadPlan, field: Field, targets: Mapping[Goal, Targets]) -> Cells:
@@ -173,6 +192,10 @@ class Key:
             if not claimed:
                 return False
             with self.naming(request.plan, wanted, part):
+                if column._timed_ and not self._resident_is_timed:
+                    self._make_resident(column, request)
+                if resident is not self._resident:
+                    raise DataError("Its array was replaced.")
                 if not column._stable_ or column._layout_() != layout_of(resident.values):
                     self._resident = None
                     raise DataError("Its episodes are not alike.")
@@ -215,6 +238,11 @@ class Key:
                 error.add_note(printable(f"while reading {where}"))
                 raise
             raise (StorageError if isinstance(error, OSError) else DataError)(f"{where}: raised {error!r}.") from error
+
+
+class FreshKey(Key):
+    def column(self, plan: ReadPlan, place: int) -> Column:
+        return Freshness(super().column(plan, place))
 
 
 def compose(column: Column, steps: Ints) -> tuple[Column, Ints]:

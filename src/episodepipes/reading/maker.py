@@ -32,6 +32,7 @@ from episodepipes.reading.parts import PartsReader, Reading
 from episodepipes.reading.plan import ReadPlan
 from episodepipes.reading.review import Findings
 from episodepipes.reading.takes import Entry, Layouts
+from episodepipes.reading.timed import unmasked
 
 Batch = dict[str, Any]
 GivenFields = Sequence[str | Field] | Mapping[str, str | Field]
@@ -211,6 +212,8 @@ class BatchMaker:
         raise_beginnings(found, firsts, plan)
         if options.mask is not None:
             found[options.mask] = plain_entry(plan.squeeze(plan.mask()))
+        elif plan.stale:
+            raise unmasked(plan, fields)
         if options.segment_id is not None:
             found[options.segment_id] = plain_entry(plan.ids())
         if options.source is not None and (sources := plan.sources()) is not None:

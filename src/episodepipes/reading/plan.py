@@ -31,6 +31,14 @@ class Cells(NamedTuple):
     rows: Ints
     real: Array | None
     """False where a cell is padding; None if none is."""
+    stale: Array | None = None
+    """True where a cell is padding only because its key has no fresh value there."""
+
+    def without_stale(self, fresh: Array) -> "Cells":
+        if not (stale := (self.rows > 0) & ~fresh).any():
+            return self
+        real = ~stale if self.real is None else self.real & ~stale
+        return Cells(np.where(stale, 0, self.rows), real, stale if self.stale is None else stale | self.stale)
 
 
 class Targets(NamedTuple):
@@ -81,6 +89,8 @@ class ReadPlan:
         """The row of each window's first step, arranged like cells."""
         self._room = windows.room if self.all_live and windows.lengths is None else None
         self._measured = False
+        self.stale: dict[str, Array] = {}
+        """The stale cells of the fields that have no mask of their own, by name. Their steps are not real."""
         self._cells: dict[Hashable, Cells] = {}
         self._wanted: dict[Hashable, Wanted] = {}
         self._episodes: dict[int, Episode] = {}
@@ -215,8 +225,11 @@ class ReadPlan:
 
     def mask(self) -> Array:
         """Mark the real steps: `[batches, B, T, 1]`, arranged like cells."""
-        if not self.lies_inside(0, 0):
-            return self._arrange(self._real[:, :, None].copy())
+        if self.stale or not self.lies_inside(0, 0):
+            mask = self._arrange(self._real[:, :, None].copy())
+            for stale in self.stale.values():
+                mask &= ~stale.any(3, keepdims=True)
+            return mask
         rows = len(self.windows.start) // self.batches
         mask = np.empty((self.batches, *((self.width, rows) if self.time_first else (rows, self.width)), 1), bool)
         mask.fill(True)

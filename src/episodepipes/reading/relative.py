@@ -8,7 +8,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array
-from episodepipes.core.companions import find_mask
+from episodepipes.core.companions import count_real, find_mask
 from episodepipes.core.conversion import Conversion
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
@@ -111,7 +111,7 @@ def _count_real(episode: Episode, key: str) -> int:
     """How many elements the key had before `conform` padded it."""
     shape = (episode[key] if key in episode else episode.meta_columns[key]).step_shape
     mask = find_mask(episode, key)
-    return shape[0] if mask is None or not len(episode) else int(episode[mask][0].sum())
+    return shape[0] if mask is None or not len(episode) else count_real(episode[mask])
 
 
 @lru_cache(256)

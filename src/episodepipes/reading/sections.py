@@ -34,7 +34,11 @@ class SplitKey(Key):
         if (key := self._find(request)).per_step != self.per_step:
             location = plan.episode(plan.lead).location
             raise not_per_step(self.name, *((location, self._model) if self.per_step else (self._model, location)))
+        self.timed |= key.timed
         return key, request
+
+    def freshness(self, request: Request) -> Key:
+        return SplitKey(self.name, request, lambda own: self._find(own).freshness(own))
 
     def have_final_rows(self, plan: ReadPlan, places: Ints) -> Array:
         return self._ask_sections(lambda key: key.have_final_rows, plan, places)
@@ -62,4 +66,5 @@ class SplitKey(Key):
             places = [np.flatnonzero((each > 0) & (each < count)) for each in rows]
             if any(map(len, places)) or (blank and 0 <= plan.lead - section.first_place < len(section.table)):
                 chosen = [Cells(each[some].reshape(1, -1, 1, 1), None) for each, some in zip(rows, places, strict=True)]
-                yield Share(*self._open_section(own), places, chosen)
+                yield (share := Share(*self._open_section(own), places, chosen))
+                self.timed |= share.key.timed

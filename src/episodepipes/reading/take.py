@@ -2,12 +2,11 @@
 
 from functools import partial
 
-import numpy as np
-
 from episodepipes.base.memory import SMALLEST
 from episodepipes.base.session import Session
 from episodepipes.base.thread_pool import ThreadPool
 from episodepipes.core.arrays import Array, Ints, Layout
+from episodepipes.core.column import blank
 from episodepipes.reading.key import Request
 from episodepipes.reading.plan import Cells
 from episodepipes.tensors.ranks import default_workers
@@ -61,8 +60,3 @@ def pad(out: Array, cells: Cells) -> None:
     """Blank the cells that no row fills."""
     if cells.real is not None:
         out[cells.rows == 0] = blank(out.dtype)
-
-
-def blank(dtype: np.dtype[np.generic]) -> object:
-    """What padding holds."""
-    return "" if dtype.kind in "OSUT" else np.zeros((), dtype)
