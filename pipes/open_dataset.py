@@ -29,6 +29,7 @@ def open_dataset(
     url: Location | Sequence[Location],
     *,
     layout: str | Format | None = None,
+    exclude: Sequence[str] = (),
     max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
     sidecar: Location | None = None,
@@ -42,7 +43,9 @@ def open_dataset(
 
     - `layout` picks one where a folder holds several, and then no more is guessed: "lerobot", "calvin", "gr1",
       "minerl", "diamond", "npz", "torch", "hdf5", "video", "table", "rlds", "zarr", "minari", "donkey", "tensordict",
-      "tar" or "pickle". "flat" picks the files of arrays or tables, and still cuts them. It may also be a `Format`.
+      "tar", "pickle", "npy" or "folder". "flat" picks the files of arrays or tables, and still cuts them. It may also
+      be a `Format`.
+    - `exclude` lists globs of files or folders to pass over. Any other file that is left out is named in a warning.
     - `sidecar` is the folder of a `sidecar` stage, whose index is then used, and whose keys the episodes have.
     - `options` go to the layout's reader, as in `keys=` or `header=`. RLDS also takes `split=`, by default "train".
 
@@ -52,6 +55,7 @@ def open_dataset(
     >>> [(episode.id, len(episode)) for episode in ep.open_dataset(folder)]
     [('lift.hdf5/demo_0', 4), ('lift.hdf5/demo_1', 6)]
     """
+    options["exclude"] = exclude
     _, episodes = open_recognised(recognise_dataset(Places(url, storage_options), layout, options, max_errors))
     return episodes if sidecar is None else episodes | AllOfSidecar(sidecar, storage_options=storage_options)
 

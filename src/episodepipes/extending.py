@@ -41,7 +41,15 @@ from episodepipes.storage.atomic import replacing, write_errors
 from episodepipes.storage.collector import collector_paused
 from episodepipes.storage.downloads import download
 from episodepipes.storage.file import File, Location
-from episodepipes.storage.listing import Folder, largest_file, select_files
+from episodepipes.storage.file_set import FileSet
+from episodepipes.storage.listing import (
+    Folder,
+    ids_of,
+    largest_file,
+    places_by_suffix,
+    select_files,
+    take_files,
+)
 from episodepipes.storage.locks import lock
 from episodepipes.storage.many_files import ManyFiles
 from episodepipes.storage.part import Part
@@ -65,6 +73,7 @@ __all__ = [
     "Episode",
     "EpisodeTable",
     "File",
+    "FileSet",
     "Folder",
     "Format",
     "Ints",
@@ -105,6 +114,7 @@ __all__ = [
     "flattened",
     "held",
     "identity_on_disk",
+    "ids_of",
     "keys_named",
     "keys_under",
     "largest_file",
@@ -115,10 +125,12 @@ __all__ = [
     "match_times",
     "natural",
     "one_of",
+    "places_by_suffix",
     "quoted",
     "rate_of",
     "replacing",
     "select_files",
+    "take_files",
     "timed_episode",
     "write_errors",
 ]

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 
 import episodepipes as ep
@@ -110,7 +111,18 @@ def write_videos(folder):
     made_research.write_mp4(folder / "1.mkv", painted(4))
 
 
+def write_folder(folder):
+    (folder / "a/wrist").mkdir(parents=True)
+    made_research.write_mp4(folder / "a/front.mp4", painted(6))
+    (folder / "a/states.pkl").write_bytes(pickle.dumps([{"action": np.full(2, step)} for step in range(6)]))
+    np.save(folder / "a/force.npy", np.arange(6.0))
+    for step, picture in enumerate(painted(6)):
+        Image.fromarray(picture).save(folder / f"a/wrist/{step}.png")
+
+
 WRITERS = {
+    "folder": write_folder,
+    "npy": lambda folder: np.save(folder / "0.npy", np.eye(5, 2)),
     "npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12)),
     "large npz": lambda folder: np.savez(folder / "0.npz", **arrays(0, 12, side=256)),
     "compressed npz": lambda folder: made_research.write_genrl(folder, [12]),
@@ -157,6 +169,7 @@ def test_every_built_in_format_keeps_the_contract(name, samples):
     """A format takes none of the others' files, except where their format says that they pass for it."""
     folder, format = samples[name]
     others = [at for at, other in samples.values() if format.layout not in (other.layout, *other.companions)]
+    others = [] if name in ("folder", "npy") else others  # which are asked only where no layout of its own is
     check_format(format, folder, others=others, skip=["truncation"] if name == "text tables" else [])
 
 

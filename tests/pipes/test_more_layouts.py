@@ -53,7 +53,8 @@ def test_a_backup_or_statistics_beside_a_dataset_change_nothing(tmp_path):
     write_npz(tmp_path, 2, 3)
     SAVE["pkl"](tmp_path / "stats.pkl", {})
     (tmp_path / "old.tar").touch()
-    assert len(ep.open_dataset(tmp_path)) == 2
+    with pytest.warns(ep.DataWarning, match='left out: "old.tar", "stats.pkl"'):
+        assert len(ep.open_dataset(tmp_path)) == 2
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_a_log_finds_its_pictures_and_none_elsewhere(tmp_path):
     with pytest.raises(ep.DataError, match=r"1.jpg', which is not below"):
         ep.open_dataset(run).peek()["left"][:]
     (run / "driving_log.csv").write_text(f"a,b\n../1.jpg,{tmp_path}/1.jpg\n")
-    assert contents(ep.open_dataset(run).peek()) == {"a": ["../1.jpg"], "b": [f"{tmp_path}/1.jpg"]}
+    assert contents(ep.open_dataset(run / "driving_log.csv").peek()) == {"a": ["../1.jpg"], "b": [f"{tmp_path}/1.jpg"]}
 
 
 LAYOUTS = {

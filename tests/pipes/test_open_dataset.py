@@ -45,6 +45,7 @@ def torch_files(folder, lengths):
         (torch_files, "obs"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*left out. .full_res")  # which DIAMOND's recipe reads
 def test_each_layout(tmp_path, write, key):
     (folder := tmp_path / "données [1]").mkdir()
     write(folder, [4, 6])

@@ -237,7 +237,8 @@ def test_several_stores_and_videos_beside_them(tmp_path):
     for name in "ab":
         write_zarr(tmp_path / f"{name}.zarr", [2, 3], size=16)
     (tmp_path / "0.mp4").touch()
-    assert plain(ep.open_dataset(tmp_path)) == ["a.zarr/0", "a.zarr/1", "b.zarr/0", "b.zarr/1"]
+    with pytest.warns(ep.DataWarning, match='left out: "0.mp4"'):
+        assert plain(ep.open_dataset(tmp_path)) == ["a.zarr/0", "a.zarr/1", "b.zarr/0", "b.zarr/1"]
     (tmp_path / "videos/0").mkdir(parents=True)
     (tmp_path / "videos/0/1.mp4").touch()
     with pytest.raises(ep.DataError, match=r'videos/0/1.mp4: is a video of an episode.*layout="zarr"'):

@@ -9,6 +9,7 @@ from episodepipes.cli.result import Result, size_text, table
 from episodepipes.cli.streams import describe_streams, measure_streams
 from episodepipes.cli.survey import SAMPLED, KeySurvey, Survey
 from episodepipes.core.schema import Meaning
+from episodepipes.formats.left_out import describe_files, without_papers
 
 _SHOWN = ("kind", "role", "names", "unit", "rotations", "channels", "following")
 
@@ -30,6 +31,8 @@ def inspect(dataset: GivenDataset) -> Result:
         for name, key in survey.keys.items()
     }
     chain, streams = _suggest_chain(dataset, survey), measure_streams(survey.episodes)
+    others = without_papers(survey.left_out)
+    left_out = [*describe_files(others), *describe_files(sorted(set(survey.left_out).difference(others)))]
     data = {"layout": survey.layout, "episodes": count, "steps": sum(lengths), "lengths": spread, "keys": keys}
     lines = [
         f"{survey.layout}: {count:,} episodes, {sum(lengths):,} steps",
@@ -43,10 +46,11 @@ def inspect(dataset: GivenDataset) -> Result:
         ),
         *([f"Shapes are from about {SAMPLED} episodes; episodepipes check reads all."] if count > SAMPLED else []),
         *describe_streams(streams),
+        *(["", "left out:", *(f"  {files}" for files in left_out)] if left_out else []),
         "",
         *chain.split("\n"),
     ]
-    return Result(data | {"streams": streams, "chain": chain}, lines)
+    return Result(data | {"streams": streams, "left_out": survey.left_out, "chain": chain}, lines)
 
 
 def _show_meaning(meaning: Meaning) -> dict[str, Any]:

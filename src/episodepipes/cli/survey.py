@@ -1,7 +1,7 @@
 """What a dataset holds, from its headers and a sample of its episodes, and a chain that suits it."""
 
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from episodepipes.base.errors import DataError
 from episodepipes.base.progress import SlowProgress
@@ -38,7 +38,8 @@ class Survey:
     """A dataset's episodes, their lengths, and their keys."""
 
     def __init__(self, dataset: GivenDataset) -> None:
-        self.layout, self.pipe = open_recognised(dataset.recognise())
+        self.left_out: list[str] = []
+        self.layout, self.pipe = open_recognised(replace(dataset.recognise(), report=self.left_out.extend))
         with SlowProgress("Opening", len(self.pipe), "episode") as progress:
             self.episodes = list(progress.over(self.pipe))
         self.lengths = sorted(map(len, self.episodes))

@@ -34,7 +34,7 @@ _PATIENCE = 20.0  # seconds
 
 Kind = Literal["blocks", "files", "columns", "index"]
 
-_EDITIONS: dict[Kind, int] = {"columns": 3, "index": 2}
+_EDITIONS: dict[Kind, int] = {"columns": 3, "index": 3}
 """The editions of entries that readers work out. Raise one when its form or any reader's result changes:
 the older entries then have other names, so they are never served, and are evicted in time."""
 

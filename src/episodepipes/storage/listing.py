@@ -79,6 +79,29 @@ def select_files(files: Sequence[File], words: Iterable[str], test: Callable[[st
     return files.select(words, test) if isinstance(files, LocalFiles) else [file for file in files if test(file.url)]
 
 
+def take_files(files: Sequence[File], places: NDArray[np.int64]) -> Sequence[File]:
+    """The files at these places."""
+    if isinstance(files, LocalFiles) and len(places) > 1:
+        return LocalFiles(files.folder, files.ids.take(places), files.status[places])
+    return [files[place] for place in places.tolist()]
+
+
+def places_by_suffix(files: Sequence[File]) -> dict[str, NDArray[np.int64]]:
+    """The places of the files for each suffix of up to seven letters, in lower case and with its dot."""
+    ids = ids_of(files)
+    padded = np.concatenate([np.zeros(8, np.uint8), ids.data])
+    endings = np.lib.stride_tricks.sliding_window_view(padded, 8)[ids.bounds[1:] - 1][:, ::-1]
+    endings = np.where((endings >= ord("A")) & (endings <= ord("Z")), endings | 32, endings)
+    sizes = ((endings == ord(".")) | (endings == ord("/")) | (endings == 0)).argmax(1)[:, None]
+    endings *= (np.arange(8) <= sizes) & (np.take_along_axis(endings, sizes, 1) == ord("."))
+    codes, kinds = np.unique(np.ascontiguousarray(endings).view(np.uint64), return_inverse=True)
+    groups = np.split(kinds.ravel().argsort(kind="stable"), np.bincount(kinds.ravel()).cumsum()[:-1])
+    return {
+        code.tobytes().rstrip(b"\0")[::-1].decode(errors="replace"): own
+        for code, own in zip(codes, groups, strict=False)
+    }
+
+
 def largest_file(files: Sequence[File]) -> File:
     """The first of the largest files."""
     if isinstance(files, LocalFiles):
@@ -87,6 +110,7 @@ def largest_file(files: Sequence[File]) -> File:
 
 
 def ids_of(files: Sequence[File]) -> Texts:
+    """The files' paths below the listed folder."""
     return files.ids if isinstance(files, LocalFiles) else Texts.of(file.id or file.name for file in files)
 
 

@@ -65,6 +65,7 @@ class Calvin(KnownFormat):
     annotations: str = ANNOTATIONS
 
     layout, title, sign, reader = "calvin", "CALVIN", ANNOTATIONS, "read_calvin"
+    also_reads = r"episode_\d+\.npz$|ep_\w+\.npy$"
     suffixes = (f"/{ANNOTATIONS}",)
     companions = ("npz", "table")
     markers = (ANNOTATIONS, *(f"{split}/{ANNOTATIONS}" for split in SPLITS))

@@ -105,6 +105,8 @@ class KnownFormat(Format):
     """The name of its public stage, if it has one."""
     companions: ClassVar[tuple[str, ...]] = ("table",)
     """The layouts that its other files would pass for."""
+    also_reads: ClassVar[str | None] = None
+    """A pattern that is found in the ids of the dataset's files that `recognise` does not give."""
     incidental: ClassVar[bool] = False
     """Whether its files often lie in datasets of other formats, as a backup or some statistics do."""
     markers: ClassVar[tuple[str, ...]] = ()

@@ -12,6 +12,7 @@ _NUMBERED = re.compile(r"/\d+\.pt$", re.IGNORECASE)
 
 class Diamond(TorchFile):
     layout, title, sign = "diamond", "DIAMOND", "0.pt, 1.pt, ..."
+    also_reads = r"(^|/)info\.pt$"
     companions = ("torch", "hdf5", "table")
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:

@@ -26,6 +26,7 @@ class Donkey(KnownFormat):
     missing: float | None = None
 
     layout, title, sign = "donkey", "Donkey Car", "*.catalog"
+    also_reads = r"\.catalog(_manifest)?$|images/"
     suffixes = (".catalog",)
     many = True
 

@@ -15,6 +15,7 @@ class Gr1(Lmdb):
     """The only LMDB whose keys are known, so it is taken for any, and refuses the others with their keys."""
 
     layout, title, sign = "gr1", "GR-1's LMDB", "data.mdb"
+    also_reads = r"lock\.mdb$"
 
     def arrange(self, found: Found) -> Arrangement:
         if None in get_values(file := found.files[0], [b"cur_step", b"cur_episode_0"]):

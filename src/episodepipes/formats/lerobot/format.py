@@ -51,6 +51,7 @@ class LeRobot(KnownFormat):
     layout, title, sign, reader = "lerobot", "LeRobot", INFO, "read_lerobot"
     suffixes = (f"/{INFO}",)
     companions = ("video", "table")
+    also_reads = r"(^|/)(meta|data|videos|images)/"
     many = True
 
     def __post_init__(self) -> None:

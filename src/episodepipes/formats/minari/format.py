@@ -47,6 +47,7 @@ class MinariArrow(KnownFormat):
     keys: Collection[str] | None = None
 
     layout, title, sign = "minari", "Minari's Arrow", "data/*/part-0.arrow"
+    also_reads = r"metadata\.json$"
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)

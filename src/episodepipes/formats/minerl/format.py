@@ -11,6 +11,7 @@ _FRAMES = Partner("recording.mp4", Videos("pov"), {"align": "end", "shorten": Fa
 class MineRlRelease(Npz):
     layout, title, sign = "minerl", "MineRL", "rendered.npz"
     suffixes = ("/rendered.npz",)
+    also_reads = r"recording\.mp4$"
     companions = ("minerl", "npz", "video", "table")  # the recording that it was made from may lie beside it
 
     def arrange(self, found: Found) -> Arrangement:
@@ -20,6 +21,7 @@ class MineRlRelease(Npz):
 class MineRlRecording(Tables):
     layout, title, sign = "minerl", "MineRL", "univ.json"
     suffixes = ("/univ.json",)
+    also_reads = r"recording\.mp4$"
     companions = ("npz", "video", "table")
 
     def arrange(self, found: Found) -> Arrangement:

@@ -1,4 +1,4 @@
-"""Pickled lists of episodes: on their own, from `torch.save`, or as an array of objects in an npz."""
+"""Pickled lists of episodes: on their own, from `torch.save`, or as an array of objects in an npy or npz."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from episodepipes.extending import DataError, Episode, File, flattened, lists_of_names, natural, one_of, quoted
-from episodepipes.formats.common import pickles
+from episodepipes.formats.common import npy, pickles
 from episodepipes.formats.common.episode_names import find_episode_names
 from episodepipes.formats.common.errors import check_claim, naming
 from episodepipes.formats.common.known_format import Arrangement, Found
@@ -15,8 +15,10 @@ from episodepipes.formats.common.named_arrays import NamedArrays, keys_in_groups
 from episodepipes.formats.common.stored import Stored, in_memory
 from episodepipes.formats.common.whole import content
 from episodepipes.formats.flat.dividing import arrange_arrays
+from episodepipes.formats.folder.names import tell_kind
 from episodepipes.formats.npz.arrays import NpzArray, read_arrays
 from episodepipes.formats.pickle_lists.items import tell_items
+from episodepipes.formats.tar.members import NpyFile
 from episodepipes.formats.torch import torch_pickle
 from episodepipes.formats.torch.entries import stored_tensor, with_values
 from episodepipes.formats.usual_names import ACTIONS
@@ -127,9 +129,15 @@ class EpisodeLists(NamedArrays):
             if (array := _only_objects(arrays)) is None:
                 raise DataError(f"{file}: holds no list of episodes, as one array of objects; use read_npz().")
             return array.values().tolist(), lambda _, value: in_memory(value)
+        is_npy = file.name.lower().endswith(".npy")
+        if is_npy and not (plain := NpyFile(file, self.max_bytes)).is_nested:
+            return {"value": plain}, lambda _, array: array
         with naming(file):
             check_claim(file.size, self.max_bytes)
-            return pickles.loads(content(file)), lambda _, value: in_memory(value)
+            value = (npy.loads if is_npy else pickles.loads)(content(file))
+            if isinstance(value, np.ndarray) and value.dtype.names:
+                value = {name: value[name] for name in value.dtype.names}
+            return value, lambda _, value: in_memory(value)
 
     def _load_torch(self, file: File) -> tuple[Any, _Store]:
         """Load a torch file, whose tensors stay in the file unless they are within a list."""
@@ -142,6 +150,18 @@ class EpisodeLists(NamedArrays):
                 return in_memory(with_values(value, stream, members, self.max_bytes))
 
         return value, store
+
+
+class Npy(EpisodeLists):
+    """What `np.save` wrote: steps, episodes or a dict of arrays, or one array, which is the key "value"."""
+
+    layout, title, sign = "npy", "npy", "*.npy"
+    suffixes = (".npy",)  # type: ignore[assignment]
+
+    def accounts_for(self, own: Sequence[File], layout: str, others: Sequence[File]) -> bool:
+        """A few arrays beside many tables are those tables' statistics."""
+        are_notes = len(own) > max(len(others), 2) or all(tell_kind(file.name) == "note" for file in others[:3])
+        return are_notes and super().accounts_for(own, layout, others)
 
 
 def holds_list(file: File) -> bool:

@@ -25,7 +25,7 @@ from episodepipes.formats.common.named_arrays import NamedArrays, length_key
 from episodepipes.formats.common.picture_files import PICTURE, Contents
 from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.common.stored import Stored
-from episodepipes.formats.tar.members import Timed, contents, key_of, list_members
+from episodepipes.formats.tar.members import Frames, contents, key_of, list_members
 
 TarMember = tuple[str, int, int]
 """A field of a sample, with its start and size."""
@@ -71,9 +71,9 @@ class Tar(NamedArrays):
         """Move a sample's frames to the front, key by key and in the order of time. Gives each key's count."""
         if len(others := {member[0]: member for member in members}) < len(members):
             raise DataError(f"{location}: two of its members have one name; give each sample a name of its own.")
-        groups, frames = _group_frames(others), list[TarMember]()
+        groups, frames = group_frames(others), list[TarMember]()
         for key, numbers in groups.items():
-            frames += map(others.pop, _order_frames(numbers, location) if self._is_wanted(f"{key}.png") else numbers)
+            frames += map(others.pop, order_frames(numbers, location) if self._is_wanted(f"{key}.png") else numbers)
         members[:] = [*frames, *others.values()]
         return {key: len(numbers) for key, numbers in groups.items()}
 
@@ -85,14 +85,14 @@ class Tar(NamedArrays):
         part_at, done = partial(_make_part, file, name, fields, index["places"][first:stop]), 0
         for key, count in json.loads(index["frames"][number]).items():
             rows = Contents(count, partial(part_at, done), (part_at(done), count))
-            arrays[key], done = Timed(Pictures(rows, location), location), done + count
+            arrays[key], done = Frames(Pictures(rows, location), location), done + count
         for place in range(done, len(fields)):
             if self._is_wanted(field := fields[place]):
                 found = contents(part_at(place), field, self.max_bytes)
                 arrays |= {f"{field}/{key}" if key in arrays else key: array for key, array in found.items()}
         arrays = {key: arrays[key] for key in self._choose_keys(location, list(arrays))}
         timed = {key: array.rows for key, array in arrays.items() if array.rows is not None}
-        frames = [key for key in timed if isinstance(arrays[key], Timed)]
+        frames = [key for key in timed if isinstance(arrays[key], Frames)]
         usual = min([*filter(None, [length_key(timed)]), *frames], key=timed.__getitem__, default=None)
         return self._make_episode(location, arrays, usual=usual, id=_id(file, name))
 
@@ -120,7 +120,7 @@ def _samples(members: Iterable[tuple[str, int, int]]) -> dict[str, list[TarMembe
     return samples
 
 
-def _group_frames(fields: Iterable[str]) -> dict[str, dict[str, str]]:
+def group_frames(fields: Iterable[str]) -> dict[str, dict[str, str]]:
     """The pictures that are frames, such as "wrist_001.jpg", by key. Each has its number, with what leads it."""
     alike: dict[tuple[str, ...], dict[str, list[str]]] = {}
     for field in sorted(filter(PICTURE.search, fields), key=natural):
@@ -150,7 +150,7 @@ def _find_time(names: list[list[str]]) -> int | None:
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _order_frames(frames: Mapping[str, str], location: str) -> list[str]:
+def order_frames(frames: Mapping[str, str], location: str) -> list[str]:
     """Put frames in the order of time. A hyphen that every one of them has is a separator, and any other is a minus."""
     hyphenated = all(number.startswith("-") for number in frames.values())
     if len(frames) > 1 and all(map(_OFFSET_FROM_T.fullmatch, frames)):

@@ -80,7 +80,7 @@ def list_members(file: File) -> Iterator[tuple[str, int, int]]:
             raise DataError(f"the tar is cut short or damaged at byte {end:,}")
 
 
-class Timed:
+class Frames:
     """A column that can only be per step."""
 
     def __init__(self, column: Column, label: str) -> None:
@@ -103,21 +103,21 @@ def contents(file: File, field: str, max_bytes: int) -> Mapping[str, Stored]:
     key, (stem, _, suffix) = key_of(field), field.lower().removesuffix(".gz").rpartition(".")
     prefix, zipped = f"{key}/" if stem else "", field.endswith(".gz")
     if f".{suffix}" in Videos.suffixes and not zipped:
-        return {key: Timed(Videos().open(file)["image"], file.url)}
+        return {key: Frames(Videos().open(file)["image"], file.url)}
     if suffix == "npz" and not zipped:
         return {prefix + name: array for name, array in read_arrays(file, list, max_bytes, False).items()}
     if suffix == "npy" and not zipped:
-        return {key: _Npy(file, max_bytes)}
+        return {key: NpyFile(file, max_bytes)}
     if suffix not in _ARRAYS:
         return {key: _Value(file, _VALUES.get(suffix, decode_picture if PICTURE.search(f".{suffix}") else bytes))}
     with naming(file):
         check_claim(file.size, max_bytes)
-        value = _from_torch(file, max_bytes) if suffix in ("pt", "pth") else _ARRAYS[suffix](_read_inflated(file))
+        value = from_torch(file, max_bytes) if suffix in ("pt", "pth") else _ARRAYS[suffix](_read_inflated(file))
     entries = flattened(value, prefix) if isinstance(value, Mapping) else [(key, value)]
     return {name: in_memory(entry) for name, entry in entries}
 
 
-def _from_torch(file: File, max_bytes: int) -> Any:
+def from_torch(file: File, max_bytes: int) -> Any:
     value, members = torch_pickle.load(file, max_bytes)
     with file.open() as stream:
         return with_values(value, stream, members, max_bytes)
@@ -162,7 +162,9 @@ class _Value(EncodedColumn):
             return as_step(self._parse(_read_inflated(self._file)))[None]
 
 
-class _Npy:
+class NpyFile:
+    """The array of an npy file. One that `is_nested` holds objects or named fields."""
+
     def __init__(self, file: File, max_bytes: int) -> None:
         with naming(file), file.open() as stream:
             header = npy.read_header(stream.read(npy.LONGEST_HEADER))
@@ -172,12 +174,13 @@ class _Npy:
                     f"its header claims {header.data_size:,} bytes, but it holds {file.size - header.size:,}"
                 )
         self._file, self._header, self.rows = file, header, header.shape[0] if header.shape else None
+        self.is_nested = header.dtype.kind in "OV"
 
     def column(self, *, per_step: bool) -> Column:
         header = self._header
         if not per_step:
             return _Value(self._file, npy.loads)
-        if header.fortran or header.dtype.hasobject or not header.dtype.isnative or not header.data_size:
+        if header.fortran or header.dtype.kind in "OSU" or not header.dtype.isnative or not header.data_size:
             with naming(self._file):
                 return in_memory(npy.loads(content(self._file))).column(per_step=True)
         return RangeColumn(self._file, self._file.name, header.size, header.shape, header.dtype)

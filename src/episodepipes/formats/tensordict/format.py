@@ -23,6 +23,7 @@ _META = "meta.json"
 @dataclass(eq=False)
 class MappedTensorDict(NamedArrays):
     layout, title, sign = "tensordict", "TensorDict", "*.memmap"
+    also_reads = r"(\.memmap|meta\.json)$"
     suffixes = (".memmap",)
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:

@@ -1,14 +1,10 @@
-"""A video as an episode, alone or joined with the arrays or the table that have its name."""
+"""A video as an episode."""
 
-import posixpath
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 
 from episodepipes.extending import Column, Episode, File, at_least
-from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat, Partner, stem_of
+from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.common.pictures import declare_pictures
-from episodepipes.formats.npz.format import Npz
-from episodepipes.formats.tables.format import Tables
 from episodepipes.formats.video.columns import FramesColumn, TimesColumn
 from episodepipes.formats.video.index import open_video
 from episodepipes.libraries import av
@@ -40,23 +36,3 @@ class Videos(KnownFormat):
         if self.times is not None:
             columns[self.times] = TimesColumn(video)
         return Episode("", video.length, columns, location=file.url, schema=declare_pictures([self.key]))
-
-    def accounts_for(self, own: Sequence[File], layout: str, others: Sequence[File]) -> bool:
-        if layout == "npz":
-            return set(map(stem_of, others)) <= set(map(stem_of, own))
-        return super().accounts_for(own, layout, others)
-
-    def arrange(self, found: Found) -> Arrangement:
-        """Where the videos have partners, the user's options are for those and for the join."""
-        stems = set(map(stem_of, found.files))
-        beside = [file for file in found.listing if stem_of(file) in stems]
-        alignment, rest = found.take_options("align", "shorten", "on", "tolerance")
-        format: KnownFormat
-        if found.guessing and (partners := Npz().recognise(beside)):
-            format = Npz().allow_final_rows(replace(rest, files=partners))
-        elif partners := Tables().recognise(beside):
-            format = Tables()
-        else:
-            return super().arrange(found)
-        partner = Partner(posixpath.splitext(partners[0].name)[1], rest.configure(format), alignment)
-        return Arrangement(f"videos with {format.title}", found.files, replace(self), partner=partner)

@@ -49,6 +49,7 @@ class Zarr(NamedArrays):
     tail: Literal["error", "keep", "drop"] = "error"
 
     layout, title, sign, reader = "zarr", "Zarr", "*.zarr, *.zarr.zip", "read_zarr"
+    also_reads = r"(^|/)([\d.c]+|zarr\.json)$"
     companions = ("table", "video")
     markers = (".zgroup",)
     many = True

@@ -1,0 +1,1 @@
+"""Episodes that are put together from several files."""

@@ -1,0 +1,234 @@
+"""What each kind of part holds."""
+
+import io
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from episodepipes.extending import (
+    Array,
+    ByteRanges,
+    Column,
+    DataError,
+    EncodedColumn,
+    File,
+    Ints,
+    ManyFiles,
+    Session,
+    as_steps,
+    flattened,
+    held,
+    layout_of,
+)
+from episodepipes.formats.common import npy, pickles
+from episodepipes.formats.common.errors import check_claim, naming, understanding
+from episodepipes.formats.common.picture_files import Contents
+from episodepipes.formats.common.pictures import Pictures
+from episodepipes.formats.common.stored import Held, Stored, in_memory
+from episodepipes.formats.common.whole import content
+from episodepipes.formats.folder.names import EACH_STEP, stem_of, suffix_of, tell_kind
+from episodepipes.formats.hdf5.conventions import tell_convention
+from episodepipes.formats.hdf5.format import Hdf5
+from episodepipes.formats.npz.arrays import all_arrays
+from episodepipes.formats.tables.format import Tables
+from episodepipes.formats.tables.json_table import UnevenListsError
+from episodepipes.formats.tar.format import group_frames, order_frames
+from episodepipes.formats.tar.members import Frames, NpyFile, contents, from_torch
+from episodepipes.formats.video.format import Videos
+
+_STAMP = re.compile(r"(\D*?)[_-]?([1-9]\d{9,18}|\d+\.\d+)[_.-]?(\D*)")
+"""A name with a time in it: in seconds with a point, or in any unit since 1970."""
+_HEADER = re.compile(rb"(#.*\n)*# ?time", re.IGNORECASE)  # of a table in a text file, as TUM writes it
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One array of a part."""
+
+    key: str
+    path: str
+    """The key with the name of its part before it, which serves where another part has the same key."""
+    part: str
+    array: Stored
+    numbers: tuple[int, ...] = ()
+    """Of a file for each step: the numbers in their names."""
+
+    @property
+    def rows(self) -> int:
+        return self.array.rows or 0
+
+
+def name_part(name: str) -> str:
+    """The key of a part that is one array: its name without the suffix."""
+    return stem_of(name).removesuffix(EACH_STEP).rstrip("/") or ("image" if tell_kind(name) == "camera" else "value")
+
+
+def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) -> list[Entry]:
+    if name.endswith(EACH_STEP):
+        return list(_open_pictures(name, files, max_bytes))
+    numbers: tuple[int, ...] = ()
+    if stem_of(name).endswith(EACH_STEP):
+        numbers = tuple(int(re.findall(r"\d+", stem_of(file.name))[-1]) for file in files)
+        first = _load(files[0], max_bytes)
+        arrays: Mapping[str, Stored] = {key: _Ready(_Loaded(files, key, [first[key]], max_bytes)) for key in first}
+    else:
+        with files[0].headers_kept():
+            arrays = _open_file(files[0], tables, max_bytes)
+    own, stem = name_part(name), stem_of(name).removesuffix(EACH_STEP).rstrip("/")
+    prefix = stem or suffix_of(name)[1:]
+    return [Entry(key or own, f"{prefix}/{key}" if key else own, name, one, numbers) for key, one in arrays.items()]
+
+
+def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator[Entry]:
+    """Each run of pictures, and the times in their names. A picture that is in no run is meta."""
+    folder, places = posixpath.dirname(name), {file.name: place for place, file in enumerate(files)}
+    stamped: dict[str, dict[str, str]] = {}
+    for field in places:
+        if found := _STAMP.fullmatch(stem_of(field)):
+            stamped.setdefault(found[1] + found[3], {})[field] = found[2]
+    runs = group_frames(places.keys() - {field for run in stamped.values() for field in run})
+    for word, run in [(word, run) for word, run in [*stamped.items(), *runs.items()] if len(run) > 1]:
+        is_plain = word in ("", "im", "image", "img", "frame", "step", posixpath.basename(folder))
+        key = (folder or "image") if is_plain else posixpath.join(folder, word)
+        numbers: tuple[int, ...] = ()
+        if run is stamped.get(word):
+            times = {field: float(stamp) if "." in stamp else int(stamp) for field, stamp in run.items()}
+            order = sorted(times, key=times.__getitem__)
+            yield Entry(f"{key}/timestamp", f"{key}/timestamp", name, in_memory([times[field] for field in order]))
+        else:
+            order = order_frames(run, posixpath.dirname(files[0].url))
+            numbers = tuple(int(run[field].lstrip("._-+")) for field in order)
+        own = partial(_pick_file, files, np.array([places.pop(field) for field in order]))
+        rows = Contents(len(order), own, ManyFiles(own, range(len(order))))
+        label = f'{posixpath.dirname(files[0].url)}: "{key}"'
+        yield Entry(key, key, name, Frames(Pictures(rows, label), label), numbers)
+    for field, place in places.items():
+        key = posixpath.join(folder, stem_of(field))
+        yield Entry(key, key, name, contents(files[place], "png", max_bytes)["image"])
+
+
+def _pick_file(files: Sequence[File], places: Ints, step: int) -> File:
+    return files[places.item(step)]
+
+
+def _open_file(file: File, tables: Tables, max_bytes: int) -> Mapping[str, Stored]:
+    """A file's arrays by key. The key of a file that is one array is empty."""
+    suffix = suffix_of(file.name)
+    if suffix in Videos.suffixes:
+        return {"": contents(file, "mp4", max_bytes)["image"]}
+    if suffix in Hdf5.suffixes:
+        if (convention := tell_convention(file, guessing=True)) and "episodes" in convention.arguments:
+            raise DataError(f'{file}: holds many episodes; to read those alone, pass layout="hdf5".')
+        return Hdf5(max_bytes=max_bytes).arrays(file)
+    if suffix == ".npz":
+        return contents(file, "npz", max_bytes)
+    if suffix == ".npy" and not (array := NpyFile(file, max_bytes)).is_nested:
+        return {"": array}
+    if suffix == ".txt" and file.size and _HEADER.match(content(file)):
+        tables = replace(tables, format="csv", delimiter=tables.delimiter or " ")
+    if suffix in Tables.suffixes or (suffix == ".txt" and tables.format):
+        with suppress(UnevenListsError):
+            table = tables.open(file)
+            columns = {"" if key == "value" else key: _Ready(table[key]) for key in table}
+            return columns | {key: Held(value) for key, value in table.meta.items()}
+    return {
+        key: _Ready(_Loaded([file], key, value, max_bytes)) if _has_rows(value) else Held(value)
+        for key, value in _load(file, max_bytes).items()
+    }
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _load(file: File, max_bytes: int) -> dict[str, Any]:
+    """All that a file holds, of a kind that can only be read whole."""
+    suffix = suffix_of(file.name)
+    if suffix == ".npz":
+        return {key: array.values() for key, array in all_arrays(file).items()}
+    with naming(file), understanding("its suffix suggests"):
+        check_claim(file.size, max_bytes)
+        if suffix in (".pt", ".pth"):
+            return dict(_spread(from_torch(file, max_bytes), ""))
+        if suffix == ".txt":
+            return {"": _parse_text(content(file).decode("utf-8-sig") if file.size else "")}
+        if suffix == ".json":
+            return dict(_spread(json.loads(content(file), parse_int=_parse_whole), ""))
+        return dict(_spread((npy.loads if suffix == ".npy" else pickles.loads)(content(file)), ""))
+
+
+def _parse_whole(text: str) -> float:
+    """As in a table, a whole number is a float unless that would round it."""
+    return float(text) if len(text) < 16 else int(text)
+
+
+def _parse_text(text: str) -> Any:
+    with suppress(ValueError):
+        if text.strip():
+            return np.loadtxt(io.StringIO(text.replace(",", " ")))
+    return text.strip()
+
+
+def _spread(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts. A list of dicts, or a dict of them by their times, gives a list for each leaf."""
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        value = {name: value[name] for name in value.dtype.names}
+    elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+        value = value.tolist()
+    if isinstance(value, Mapping) and value and all(isinstance(time, int) and time > 10**9 for time in value):
+        value = [
+            {"timestamp": time, **(row if isinstance(row, dict) else {"value": row})} for time, row in value.items()
+        ]
+    if isinstance(value, list) and value and all(isinstance(row, Mapping) for row in value):
+        rows = [dict(flattened(row)) for row in value]
+        value = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _spread(inner, posixpath.join(key, str(name)))
+    else:
+        yield key, value
+
+
+class _Ready:
+    """A column that may as well be meta."""
+
+    def __init__(self, column: Column) -> None:
+        self._column, self.rows = column, len(column)
+
+    def column(self, *, per_step: bool) -> Column:
+        if per_step:
+            return self._column
+        values = self._column[:]
+        return held(values.tolist() if values.dtype.hasobject else values)
+
+
+class _Loaded(EncodedColumn):
+    """An entry of one file that is loaded whole, or of a file for each step. Only the layout of `first` is kept."""
+
+    def __init__(self, files: Sequence[File], key: str, first: Any, max_bytes: int) -> None:
+        values, each = as_steps(first), len(files) > 1
+        identity = ManyFiles(files.__getitem__, range(len(files))) if each else files[0], key
+        super().__init__(len(files) if each else len(values), *layout_of(values), identity=identity)
+        self._files, self._name, self._max_bytes, self.unit = files, key, max_bytes, "step" if each else "block"
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        return [(file, 0, file.size) for file in self._list_files(rows)]
+
+    def _list_files(self, rows: Ints) -> Sequence[File]:
+        return [self._files[row] for row in rows.tolist()] if self.unit == "step" else self._files
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        targets = out[:, None] if self.unit == "step" else [out]
+        for file, target in zip(self._list_files(rows), targets, strict=True):
+            value: Any = session.once(("loaded", file), partial(_load, file, self._max_bytes)).get(self._name)
+            values = as_steps([value] if self.unit == "step" else value)
+            if values.shape != target.shape or not np.can_cast(values.dtype, target.dtype):
+                raise DataError(f'{file}: "{self._name}" is {layout_of(values)}, where the first is {layout_of(out)}.')
+            target[...] = values

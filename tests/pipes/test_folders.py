@@ -1,0 +1,331 @@
+"""Episodes that are put together from parts, in small copies of the layouts that labs publish."""
+
+import json
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+import episodepipes as ep
+from episodepipes.cli.main import main
+from episodepipes.formats.folder.format import Folders
+from episodepipes.testing.made_research import write_mp4
+from support import plain
+
+EPOCH = 1_700_000_000
+
+
+def write(root, files):
+    """Write each file as its suffix says. A picture is given as its grey, and a video as its number of frames."""
+    for name, value in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(value, str):
+            path.write_text(value)
+        elif path.suffix == ".mp4":
+            write_mp4(path, np.arange(value, dtype=np.uint8)[:, None, None, None] * np.full((16, 16, 3), 8, np.uint8))
+        elif path.suffix in (".png", ".jpg"):
+            Image.fromarray(np.full((8, 8, 3), value, np.uint8)).save(path)
+        elif path.suffix == ".h5":
+            with h5py.File(path, "w") as file:
+                file.update(value)
+        elif path.suffix == ".npz":
+            np.savez(path, **value)
+        elif path.suffix == ".npy":
+            np.save(path, value)
+        elif path.suffix == ".pkl":
+            path.write_bytes(pickle.dumps(value))
+        else:
+            path.write_text(json.dumps(value, default=np.ndarray.tolist))
+    return root
+
+
+def each(make, **lengths):
+    return {name: value for id, n in lengths.items() for name, value in make(id.lstrip("_"), n).items()}
+
+
+def pictures(template, numbers):
+    return {template.format(number): place for place, number in enumerate(numbers)}
+
+
+def rows(n, width=2):
+    return np.arange(n, dtype=float)[:, None].repeat(width, 1)
+
+
+def csv(header, *columns, sep=","):
+    return "\n".join([header, *(sep.join(map(str, row)) for row in zip(*columns, strict=True))]) + "\n"
+
+
+def firsts(column):
+    """The first number of each step."""
+    return column[:].reshape(len(column), -1)[:, 0].tolist()
+
+
+def droid(id, n):
+    return {
+        f"lab/success/{id}/metadata_{id}.json": {"success": True, "wrist_cam_extrinsics": [0.5] * 6},
+        f"lab/success/{id}/trajectory.h5": {"action/joints": rows(n), "observation/joints": rows(n)},
+        f"lab/success/{id}/recordings/MP4/1111.mp4": n,
+        f"lab/success/{id}/recordings/MP4/2222.mp4": n,
+    }
+
+
+def bridge(id, n):
+    return {
+        f"raw/traj_group0/{id}/obs_dict.pkl": {"state": rows(n + 1), "time_stamp": EPOCH + np.arange(n + 1) / 5},
+        f"raw/traj_group0/{id}/policy_out.pkl": [{"actions": row, "policy_type": "VR"} for row in rows(n)],
+        f"raw/traj_group0/{id}/lang.txt": "open the drawer\n",
+        **pictures(f"raw/traj_group0/{id}/images0/im_{{}}.jpg", range(n + 1)),
+    }
+
+
+def agibot(id, n):
+    return {
+        f"observations/327/{id}/videos/head_color.mp4": n,
+        **pictures(f"observations/327/{id}/depth/head_depth_{{:06d}}.png", range(n)),
+        f"parameters/327/{id}/camera/head_intrinsic_params.json": {"intrinsic": {"fx": 1.5}},
+        f"proprio_stats/327/{id}/proprio_stats.h5": {"action/joint": rows(n), "state/force": np.zeros(0)},
+    }
+
+
+def irasim(id, n):
+    log = {"texts": ["wave"], "videos": [{"video_path": "rgb.mp4"}], "action": rows(n), "state": rows(n + 1)}
+    return {f"{split}/{id}{name}": value for kind in ("train", "val") for split, name, value in
+            [(f"videos/{kind}", "/rgb.mp4", n + 1), (f"annotation/{kind}", ".json", log)]}  # fmt: skip
+
+
+def by_step(id, n):
+    logs = {f"{id}/measurements/{step:04d}.json": {"speed": step, "command": "left"} for step in range(n)}
+    return logs | pictures(f"{id}/rgb/{{:04d}}.png", range(n))
+
+
+LAYOUTS = {
+    "droid": (
+        each(droid, Fri_Jul__7=4, Mon_Jul_10=6),
+        ["lab/success/Fri_Jul__7", "lab/success/Mon_Jul_10"],
+        "recordings/MP4/1111 recordings/MP4/2222 action/joints observation/joints",
+    ),
+    "bridge": (
+        each(bridge, traj2=4, traj10=6),
+        ["raw/traj_group0/traj2", "raw/traj_group0/traj10"],
+        "images0 state time_stamp actions policy_type",
+    ),
+    "agibot": (
+        each(agibot, _648=4, _650=6),
+        ["327/648", "327/650"],
+        "observations/depth/head_depth observations/videos/head_color action/joint",
+    ),
+    "irasim": (each(irasim, _0=4, _7=6), ["train/0", "train/7", "val/0", "val/7"], "videos/rgb action state"),
+    "a file a step": (each(by_step, route_a=4, route_b=6), ["route_a", "route_b"], "rgb speed command"),
+    "splits above kinds": (
+        each(lambda id, n: {f"train/front/{id}.mp4": n, f"train/actions/{id}.npy": rows(n)}, a=4, b=6),
+        ["train/a", "train/b"],
+        "front actions",
+    ),
+    "streams after the name": (
+        each(lambda id, n: {f"{id}_front.mp4": n, f"{id}_wrist.mp4": n, f"{id}.npz": {"x": rows(n)}}, e1=4, e2=6),
+        ["e1", "e2"],
+        "front wrist x",
+    ),
+    "streams before the number": (
+        each(lambda id, n: {f"videos/video_{id}.mp4": n, f"actions/action_{id}.npy": rows(n)}, _1=4, _2=6),
+        ["1", "2"],
+        "videos/video actions/action",
+    ),
+    "one name": (
+        each(lambda id, n: {f"{id}.mp4": n, f"{id}.h5": {"x": rows(n)}}, _0=4, _1=6),
+        ["0.mp4", "1.mp4"],
+        "image x",
+    ),
+    "a folder for each camera": (
+        each(
+            lambda id, n: {f"{id}/{c}/{name}": value for c in ("zed", "kinect") for name, value in
+                           {"color.mp4": n, "pose.npy": rows(n), "K.npy": np.eye(3)}.items()}
+            | {f"{id}/states.npz": {"x": rows(n)}},
+            a=7, b=8,
+        ),
+        ["a", "b"],
+        "kinect/color zed/color kinect/pose x zed/pose",
+    ),
+    "cameras": (each(lambda id, n: {f"{id}/top.mp4": n, f"{id}/wrist.mp4": n}, a=4, b=6), ["a", "b"], "top wrist"),
+    "pictures": (each(lambda id, n: pictures(f"{id}/{{}}.png", range(0, 5 * n, 5)), a=4, b=6), ["a", "b"], "image"),
+    "arrays": (each(lambda id, n: {f"{id}/x.npy": rows(n), f"{id}/y.npy": rows(n)}, a=4, b=6), ["a", "b"], "x y"),
+    "tables": (
+        each(lambda id, n: {f"{id}/arm.csv": csv("q", range(n)), f"{id}/wrench.csv": csv("f", range(n))}, a=4, b=6),
+        ["a", "b"],
+        "q f",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_parts_of_each_layout_make_its_episodes(tmp_path, name):
+    files, ids, keys = LAYOUTS[name]
+    episodes = list(ep.open_dataset(write(tmp_path, files)))
+    assert plain(episodes) == ids and [len(one) for one in episodes[:2]] in ([4, 6], [7, 8])
+    for episode in episodes:
+        assert list(episode) == keys.split()
+        for key, column in episode.columns.items():
+            if column.dtype.kind != "O" and key != "time_stamp":
+                steps = np.divide(firsts(column), 8 if column.step_shape == (16, 16, 3) else 1)
+                assert steps.round().tolist() == list(range(len(column))), key
+
+
+def test_notes_become_meta_and_one_episode_opens_alone(tmp_path):
+    write(tmp_path, droid("a", 6) | bridge("traj0", 3))
+    meta = ep.open_dataset(tmp_path / "lab/success/a").peek().meta
+    assert meta["success"] and meta["wrist_cam_extrinsics"].shape == (6,)
+    episode = ep.open_dataset(tmp_path / "raw/traj_group0/traj0").peek()
+    assert (episode.id, len(episode["images0"]), episode.meta["lang"]) == ("traj0", 4, "open the drawer")
+
+
+def tum(id, n):
+    colour, poses = [f"{EPOCH + step / 10:.6f}" for step in range(n)], np.arange(10 * n) / 100 + EPOCH - 0.005
+    return {
+        **pictures(f"{id}/rgb/{{}}.png", colour),
+        **pictures(f"{id}/depth/{{:.6f}}.png", np.arange(2 * n) / 20 + EPOCH - 0.001),
+        f"{id}/rgb.txt": csv(
+            "# color images\n# timestamp filename", colour, [f"rgb/{one}.png" for one in colour], sep=" "
+        ),
+        f"{id}/groundtruth.txt": csv("# ground truth\n# timestamp x", poses, range(10 * n), sep=" "),
+    }
+
+
+def euroc(id, n):
+    frames, imu = (EPOCH * 10**9 + np.arange(count) * wait for count, wait in ((n, 10**8), (10 * n, 10**7)))
+    return {
+        **pictures(f"{id}/mav0/cam0/data/{{}}.png", frames),
+        f"{id}/mav0/cam0/data.csv": csv("#timestamp [ns],filename", frames, [f"{time}.png" for time in frames]),
+        f"{id}/mav0/imu0/data.csv": csv("#timestamp [ns],x", imu, range(10 * n)),
+    }
+
+
+def rh20t(id, n):
+    frames = [EPOCH * 1000 + 100 * step for step in range(n)]
+    return {
+        **{f"{id}/cam_{serial}/color.mp4": n for serial in (104, 750)},
+        **{f"{id}/cam_{serial}/timestamps.npy": {"color": np.add(frames, serial // 700)} for serial in (104, 750)},
+        f"{id}/transformed/force.npy": [{"timestamp": frames[0] + 10 * row, "x": row} for row in range(10 * n)],
+        f"{id}/transformed/gripper.npy": {"104": {time: {"width": 0.5} for time in frames}},
+    }
+
+
+def video_and_log(id, n):
+    return {f"{id}/cam.mp4": n, f"{id}/joints.csv": csv("t,x", np.arange(10 * n) / 200, range(10 * n))}
+
+
+@pytest.mark.parametrize("layout", [tum, euroc, rh20t, video_and_log])
+def test_streams_with_times_follow_the_slowest_camera(tmp_path, layout):
+    episodes = list(ep.open_dataset(write(tmp_path, each(layout, a=4, b=6))))
+    assert [firsts(episode["x"]) for episode in episodes] == [list(range(0, 10 * n, 10)) for n in (4, 6)]
+    assert firsts(ep.open_dataset(tmp_path, clock="x").peek()["x"]) == list(range(40))
+
+
+def test_times_of_other_clocks_are_refused(tmp_path):
+    log = {"a/joints.csv": csv("t,x", np.arange(40) / 100, range(40))}
+    with pytest.raises(ep.DataError, match="different clocks"):
+        ep.open_dataset(write(tmp_path, log | pictures("a/rgb/{}.png", range(EPOCH, EPOCH + 4)))).peek()
+
+
+def test_streams_of_unequal_length_with_no_times_need_a_choice(tmp_path):
+    write(tmp_path, {"a/front.mp4": 8, "a/joints.csv": csv("t,q", range(10), range(10))})
+    with pytest.raises(ep.DataError, match=r'"front" has 8, "q" has 10 rows.* align="start" or "end"'):
+        ep.open_dataset(tmp_path).peek()
+    assert [firsts(ep.open_dataset(tmp_path, align=end).peek()["q"])[0] for end in ("start", "end")] == [0, 2]
+    assert len(ep.open_dataset(tmp_path, keys=["q"]).peek()) == 10
+    assert ep.open_dataset(tmp_path, meta=["q"]).peek().meta["q"].shape == (10,)
+    write(tmp_path, {"a/front.mp4": 3})
+    with pytest.raises(ep.DataError, match=r"line them up by\. Name"):
+        ep.open_dataset(tmp_path, align="start").peek()
+
+
+def test_a_gap_in_the_numbers_is_refused(tmp_path):
+    write(tmp_path, pictures("a/front/{}.png", [0, 1, 3, 4]) | {"a/states.npy": rows(4)})
+    with pytest.raises(ep.DataError, match=r'"front" go from number 1 to 3.* gaps=True'):
+        ep.open_dataset(tmp_path).peek()
+    assert len(ep.open_dataset(tmp_path, gaps=True).peek()) == 4
+
+
+def test_an_episode_may_lack_a_camera_but_not_its_log(tmp_path):
+    write(
+        tmp_path, each(lambda id, n: {f"{id}/top.mp4": n, f"{id}/side.mp4": n, f"{id}/q.npy": rows(n)}, a=3, b=3, c=3)
+    )
+    for name in ("a/top.mp4", "b/top.mp4", "b/side.mp4"):
+        (tmp_path / name).unlink()
+    assert list(map(list, ep.open_dataset(tmp_path))) == [["side", "q"], ["q"], ["side", "top", "q"]]
+    (tmp_path / "c/q.npy").unlink()
+    with pytest.raises(ep.DataError, match=r'c: has only "side\.mp4", "top\.mp4"'):
+        list(ep.open_dataset(tmp_path))
+
+
+def test_a_part_that_cannot_be_read_can_be_excluded(tmp_path):
+    write(tmp_path, bridge("traj0", 3) | {"raw/traj_group0/traj0/agent_data.pkl": {"camera": print}})
+    with pytest.raises(ep.DataError, match=r'could run code.* exclude=\["agent_data\.pkl"\]'):
+        ep.open_dataset(tmp_path).peek()
+    assert len(ep.open_dataset(tmp_path, exclude=["agent_data.pkl"]).peek()) == 3
+
+
+def test_patterns_say_where_the_episodes_are(tmp_path):
+    write(tmp_path, each(lambda id, n: {f"x/seen{id}.mp4": n, f"y/done{id}.npz": {"q": rows(n)}}, _1=3, _2=4))
+    with pytest.raises(ep.DataError, match=r'layout="folder" and episodes='):
+        ep.open_dataset(tmp_path)
+    episodes = ep.open_dataset(tmp_path, layout="folder", episodes=["x/seen*", "y/done*"])
+    assert [(one.id, len(one), list(one)) for one in episodes] == [("1", 3, ["x/seen", "q"]), ("2", 4, ["x/seen", "q"])]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["walk/expert.npz", "walk/medium.npz", "run/expert.npz", "run/medium.npz"],
+        ["robot_walk.npz", "robot_run.npz"],
+        ["front/0.npz", "front/1.npz", "side/0.npz", "side/1.npz"],
+        ["videos/video_0.mp4", "videos/video_1.mp4"],
+        ["cats/a.mp4", "cats/b.mp4", "dogs/a.mp4", "dogs/b.mp4"],
+        ["train/0.mp4", "train/1.mp4", "val/0.mp4", "val/1.mp4"],
+    ],
+)
+def test_files_that_are_alike_stay_episodes(tmp_path, names):
+    write(tmp_path, {name: 3 if name.endswith("mp4") else {"x": rows(3)} for name in names})
+    assert sorted(plain(ep.open_dataset(tmp_path))) == sorted(names)
+
+
+def test_clips_with_a_table_of_labels_stay_episodes(tmp_path):
+    write(tmp_path, {"videos/0.mp4": 4, "videos/1.mp4": 4, "labels.csv": csv("name", "ab")})
+    with pytest.warns(ep.DataWarning, match=r'left out: "labels\.csv"'):
+        assert plain(ep.open_dataset(tmp_path)) == ["videos/0.mp4", "videos/1.mp4"]
+
+
+def test_npy_files_of_steps_of_a_dict_and_of_one_array(tmp_path):
+    steps, fields = [{"action": row, "state": np.ones(5)} for row in rows(3)], np.zeros(4, [("action", "f4", 2)])
+    write(tmp_path, {"0.npy": steps, "1.npy": {"action": rows(2)}, "2.npy": fields, "3.npy": rows(5)})
+    assert [one[next(iter(one))].shape for one in ep.open_dataset(tmp_path)] == [(3, 2), (2, 2), (4, 2), (5, 2)]
+
+
+def test_a_flat_dataset_with_a_file_for_each_key_is_cut(tmp_path):
+    write(tmp_path, {"observations.npy": rows(5), "actions.npy": rows(5), "terminals.npy": np.arange(5) % 3 == 1})
+    assert list(map(len, ep.open_dataset(tmp_path))) == [2, 3]
+
+
+def test_files_that_are_left_out_are_named(tmp_path, capsys):
+    write(tmp_path, {"README.md": "", ".DS_Store": "", "0/run.npz": {"x": rows(3)}, "1/run.npz": {"x": rows(3)}})
+    assert len(ep.open_dataset(tmp_path)) == 2
+    write(
+        tmp_path, {"0/sound.wav": "", "1/sound.wav": "", "labels.csv": "a\n1\n", **pictures("plots/{}.png", range(5))}
+    )
+    said = '"plots/0.png" and 4 like it', '"0/sound.wav" and 1 like it', '"labels.csv"'
+    with pytest.warns(ep.DataWarning, match=f"8 files are left out: {', '.join(said)}\\. "):
+        assert len(ep.open_dataset(tmp_path)) == 2
+    assert len(ep.open_dataset(tmp_path, exclude=["*.wav", "plots", "labels.csv"])) == 2
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert "\n  ".join(["left out:", *said, '"README.md"']) in capsys.readouterr().out
+
+
+def test_a_second_run_opens_only_the_episodes_that_changed(tmp_path, monkeypatch):
+    write(tmp_path, {f"{id}/{key}.npy": rows(2) for id in range(256) for key in ("state", "action")})
+    assert len(ep.open_dataset(tmp_path, layout="folder") | ep.segment(1)) == 512
+    opened, original = [], Folders.open
+    monkeypatch.setattr(Folders, "open", lambda self, files: opened.append(files.id) or original(self, files))
+    assert len(ep.open_dataset(tmp_path, layout="folder") | ep.segment(1)) == 512 and len(opened) < 3
+    write(tmp_path, {"200/state.npy": rows(3), "200/action.npy": rows(3)})
+    assert len(ep.open_dataset(tmp_path, layout="folder") | ep.segment(1)) == 513 and len(opened) < 256
