@@ -64,8 +64,8 @@ def train(steps=10_000, seed=0, temperature=0.1):
             action, log_chance = act(actor, batch["next"])
             later = values(targets, batch["next"], action).amin(0) - temperature * log_chance
         errors = values(critics, batch["obs"], batch["action"]) - (batch["return"] + batch["discount"] * later)
-        descend(for_critics, (priorities.importance(batch["segment_id"], beta=0.4) * errors**2).mean())
-        priorities.update(batch["segment_id"], errors.abs().mean(0))
+        descend(for_critics, (priorities.importance(batch, beta=0.4) * errors**2).mean())
+        priorities.update(batch, errors.abs().mean(0))
 
         action, log_chance = act(actor, batch["obs"])
         descend(for_actor, (temperature * log_chance - values(critics, batch["obs"], action).amin(0)).mean())

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
-from episodepipes.base.errors import at_least
+from episodepipes.base.errors import at_least, one_of
 from episodepipes.chain.bases import Executor, Map
 from episodepipes.chain.collating import Collator
 from episodepipes.chain.context import Context, Site
@@ -27,6 +28,8 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     - `fields` is a list of keys or `Field`s, or a mapping from output names to them; by default, every per-step key.
     - `mask` names the entry that is true on real steps, and `segment_id` the `[B, 2]` entry with each row's episode
       number and start. After a `mix`, `source` names the `[B]` entry with each row's pipe. None leaves any out.
+    - `output="numpy"` gives arrays, text too, and imports no torch. `segment_id` then fits JAX's 32 bits: where the
+      episodes' numbers do not, as among files of many episodes, a third column has their higher bits.
     - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.
     - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline. With neither given, the pipe chooses.
       `executor` may also be any `concurrent.futures.Executor`, such as a Dask cluster's.
@@ -51,12 +54,22 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     executor: Executor | None = None
     cache_bytes: int = 2 * 2**30
     max_errors: int = 0
+    output: Literal["torch", "numpy"] = "torch"
 
     def __post_init__(self) -> None:
         at_least(0, cache_bytes=self.cache_bytes, max_errors=self.max_errors)
-        import_torch()
+        one_of(("torch", "numpy"), output=self.output)
+        if tensors := self.output == "torch":
+            import_torch()
         options = BatchOptions(
-            self.mask, self.segment_id, self.source, self.time_first, self.nested, self.cache_bytes, self.max_errors
+            self.mask,
+            self.segment_id,
+            self.source,
+            self.time_first,
+            self.nested,
+            self.cache_bytes,
+            self.max_errors,
+            tensors,
         )
         self._collator = Collator(BatchMaker(self.fields, options))
 

@@ -79,3 +79,14 @@ def write_stale_lerobot(folder):
     place = table.schema.get_field_index("data/file_index")
     assert max(table[place].to_pylist()) > 0
     pq.write_table(table.set_column(place, "data/file_index", [[0] * len(table)]), path)
+
+
+def write_d4rl(path, with_next=True):
+    """Three episodes of Pendulum's shapes, of which the second terminates. An observation is 100 * episode + step."""
+    x = np.float32([100 * number + t for number, length in enumerate([5, 3, 4]) for t in range(length)])[:, None]
+    with h5py.File(path, "w") as file:
+        file.update({"observations": x.repeat(3, 1), "actions": x, "rewards": x[:, 0], "infos/qpos": x})
+        file.update({"terminals": x[:, 0] == 102, "timeouts": np.isin(x[:, 0], [4, 203])})
+        if with_next:
+            file["next_observations"] = x.repeat(3, 1) + 1
+    return path

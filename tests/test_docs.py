@@ -12,6 +12,7 @@ import episodepipes
 from episodepipes.testing import write_rlds
 from episodepipes.testing.made_research import write_diamond, write_genrl, write_gr1, write_minerl, write_mp4
 from episodepipes.testing.made_robots import write_calvin, write_lerobot, write_robomimic
+from samples import write_d4rl
 from videos import painted
 
 ROOT = Path(__file__).parents[1]
@@ -45,6 +46,7 @@ def datasets(tmp_path_factory):
     write_rlds(folder / "rlds", [10] * 4)
     write_robomimic(folder / "lift.hdf5", [12] * 3)
     write_calvin(folder / "calvin/training", [15] * 2)
+    write_d4rl(folder / "pendulum.hdf5")
     (folder / "runs").mkdir()
     for name in ("monday", "tuesday"):
         write_mp4(folder / f"runs/{name}.mp4", painted(40))

@@ -10,6 +10,8 @@ import pytest
 
 import episodepipes as ep
 from episodepipes import libraries
+from episodepipes.testing import write_rlds
+from episodepipes.testing.made_robots import write_lerobot, write_robomimic
 from support import write_npz
 
 
@@ -87,3 +89,23 @@ def test_a_worker_is_not_forked_while_another_thread_imports_a_library(tmp_path,
     assert list(pipe) == [7]
     importer.join()
     del sys.modules["slow_library"]
+
+
+@pytest.mark.integration
+def test_batches_of_arrays_never_import_torch(tmp_path):
+    write_npz(tmp_path / "npz", 40, side=128)
+    write_robomimic(tmp_path / "lift.hdf5", [12])
+    write_lerobot(tmp_path / "parquet_and_video", [12])
+    write_rlds(tmp_path / "rlds", [12])
+    code = """
+        import os, numpy as np, episodepipes as ep
+        for name in os.listdir("."):
+            episodes = ep.open_dataset(name)
+            key = next(key for key in ("x", "actions", "action") if key in episodes.peek())
+            scaled = ep.normalize(ep.stats(episodes, {key: ep.Field(key)}))
+            for workers in ({}, {"workers": 2, "executor": "processes"}):
+                rows = episodes | ep.segment(4) | ep.shuffle() | ep.shard() | ep.batch(2, pad=True)
+                for batch in rows | ep.collate(output="numpy", **workers) | scaled | ep.prefetch():
+                    assert type(scaled.inverse(key, batch[key])) is np.ndarray
+    """
+    assert not {"torch", "jax"} & modules_after(code, tmp_path)

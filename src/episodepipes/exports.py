@@ -49,6 +49,7 @@ from episodepipes.pipes.mix import mix
 from episodepipes.pipes.n_step import n_step
 from episodepipes.pipes.normalize import normalize
 from episodepipes.pipes.open_dataset import open_dataset
+from episodepipes.pipes.pack import pack
 from episodepipes.pipes.prefetch import prefetch
 from episodepipes.pipes.read import read
 from episodepipes.pipes.read_calvin import read_calvin
@@ -145,6 +146,7 @@ __all__ = [
     "n_step",
     "normalize",
     "open_dataset",
+    "pack",
     "prefetch",
     "read",
     "read_calvin",

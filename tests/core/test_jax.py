@@ -1,6 +1,10 @@
 """Pipes beside JAX, on two CPU devices."""
 
 import json
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,3 +93,59 @@ def test_shard_knows_the_processes_of_jax(tmp_path):
         """,
     )
     assert sorted(out.splitlines()) == ["(8,) [0, 2, 4, 6] False", "(8,) [1, 3, 5, 7] False"]
+
+
+def test_batches_that_jax_holds_are_never_overwritten(workers):
+    rows = episodes(60, side=128) | ep.segment(4, 1) | ep.batch(2, pad=True)
+    wanted = [batch["image"].numpy().copy() for batch in rows | ep.collate(["image"], workers=0)]
+    moved = rows | ep.collate(["image"], output="numpy", **workers) | ep.prefetch(jax.devices()[0])
+    kept = [batch["image"] for batch in moved]
+    assert len(kept) == len(wanted) and all(map(np.array_equal, kept, wanted))
+
+
+def test_ids_of_many_files_stay_apart_in_32_bits(tmp_path):
+    for number in range(3):
+        np.savez(tmp_path / f"{number}.npz", x=np.arange(4) + 4 * number, terminals=np.arange(4) % 2 == 1)
+    rows = ep.list_files(tmp_path) | ep.read_npz() | ep.cut(ends="terminals") | ep.segment(None) | ep.batch(14)
+    wide = (rows | ep.collate(["x"])).peek()["segment_id"].numpy()
+    low, start, high = np.int64(jax.numpy.asarray((rows | ep.collate(["x"], output="numpy")).peek()["segment_id"])).T
+    assert wide.max() > 2**32 and np.array_equal(np.stack([low + (high << 32), start], 1), wide)
+    with pytest.raises(ep.DataError, match='"segment_id" holds'):
+        list(rows | ep.collate(["x"]) | ep.prefetch(jax.devices()[0]))
+
+
+@pytest.mark.parametrize("earlier", [0, 2**24, 2**40])
+def test_writing_back_by_ids_that_went_through_jax(earlier):
+    buffer = ep.ReplayBuffer(99, writable=["latent"])
+    buffer._ring.store.begun = earlier  # as after so many episodes
+    for t in range(12):
+        buffer.add({"x": -t, "latent": 0}, terminated=t % 3 == 2)
+    files = episodes(4) | ep.derive("latent", lambda x: x, "x") | ep.sample(None)
+    both = ep.mix([files, buffer | ep.sample(None)], [1, 1]) | ep.batch(256)
+    batch = next(iter(both | ep.collate(["x"], output="numpy") | ep.prefetch(jax.devices()[0])))
+    buffer.update(batch, {"latent": batch["x"]})
+    assert [value for episode in buffer.episodes() for value in episode["latent"][:]] == list(range(0, -12, -1))
+
+
+@pytest.mark.integration
+def test_the_example_resumes_to_the_same_weights_after_a_kill(tmp_path):
+    rng = np.random.default_rng(0)
+    for number, length in enumerate(rng.integers(3, 40, 150)):
+        action = rng.normal(size=(length, 2)).astype(np.float32)
+        reward = action.cumsum(0) @ np.float32([1, -2]) / np.arange(1, length + 1, dtype=np.float32)
+        np.savez(tmp_path / f"{number}.npz", action=action, reward=reward)
+    (results := tmp_path / ".results").mkdir()
+
+    def train(name, kill_after=None):
+        command = [sys.executable, Path(__file__).parents[2] / "examples/train_jax.py", tmp_path, results / name]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            steps = len(list(islice(process.stdout, kill_after)))
+            if kill_after:
+                process.kill()
+        assert kill_after or process.returncode == 0
+        return steps, np.load(results / name)["weights"]
+
+    steps, whole = train("whole.npz")
+    train("killed.npz", kill_after=5)
+    rest, resumed = train("killed.npz")
+    assert 0 < rest <= steps - 5 and np.array_equal(resumed, whole) and np.allclose(whole, [1, -2], atol=0.3)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import episodepipes as ep
+from samples import write_d4rl
 from support import contents, plain, run_script, start_script
 
 
@@ -299,3 +300,25 @@ def test_ctrl_c_ends_a_wait(tmp_path, ahead):
         assert process.stdout.readline().strip() == "waiting"
         os.kill(process.pid, signal.SIGINT)
         assert process.wait(60) == 42
+
+
+@pytest.mark.parametrize("with_next", [False, True])
+def test_a_d4rl_file_beside_a_buffer_gives_only_true_transitions(tmp_path, with_next):
+    names = {"observations": "observation", "actions": "action", "rewards": "reward", "terminals": "is_terminal"}
+    offline = ep.open_dataset(write_d4rl(tmp_path / "d4rl.hdf5", with_next)) | ep.rename(names)
+    online = ep.ReplayBuffer(99, dtypes={"observation": "float32"})
+    for x in (900.0, 901.0):
+        step = {"observation": np.full(3, x), "action": np.float32([x]), "reward": np.float32(x)}
+        online.add(step, following={"observation": np.full(3, x + 1)})
+    priorities = online.priorities(1)
+    targets = ep.n_step(1, 0.5, offset=0, terminal="is_terminal", observation="observation")
+    both = ep.mix([offline | targets | ep.sample(None), online | targets | ep.sample(None, priorities)], [1, 1])
+    fields = ["observation", "n_step/return", "n_step/discount"]
+    fields = {key: key for key in fields} | {"next": ep.Field("observation", 1, pad="edge")}
+    batch = next(iter(both | ep.batch(512) | ep.collate(fields)))
+    x, goes_on = batch["observation"][:, 0], batch["n_step/discount"] > 0
+    assert set(x.tolist()) == {0, 1, 2, 3, 100, 101, 102, 200, 201, 202, 900, 901, *([4, 203] if with_next else [])}
+    assert goes_on.equal(x != 102) and batch["next"][goes_on, 0].equal(x[goes_on] + 1)
+    assert batch["n_step/return"].equal(x)
+    priorities.update(batch, x % 100 + 1)
+    assert priorities.importance(batch, 1).equal(torch.where(x == 901, 0.5, 1))

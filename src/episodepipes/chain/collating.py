@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from episodepipes.chain.link import Place
 from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
+from episodepipes.core.draws import draw
 from episodepipes.core.episode import Episode, Segment, count_unreadable
+from episodepipes.core.packs import Pack, count_packed_steps, unpack_steps
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.reading.ahead import ReadAhead
@@ -76,14 +78,21 @@ class Collator:
             run.lookaheads[id(link.stage)] = partial(_download_ahead, ahead, run.workspace)
 
     def make_one(self, item: object, site: Site, inline: bool) -> Batch:
-        (batch,) = self._make(_as_windows(item, self._maker.reach), [site], type(item) is Windows, inline)
+        windows, packed = _as_windows(item, self._maker.reach), count_packed_steps(item)
+        recurs = windows.table is cast(list[Pack], item)[0].pieces.table if packed else type(item) is Windows
+        (batch,) = self._make(windows, [site], recurs, inline, packed)
         return batch
 
-    def _make(self, windows: Windows, sites: list[Site], recurs: bool, inline: bool) -> Iterator[Batch]:
+    def _make(
+        self, windows: Windows, sites: list[Site], recurs: bool, inline: bool, packed: int = 0
+    ) -> Iterator[Batch]:
         site, fields, seeds = sites[0], self._maker.fields, None
         if fields and fields.goals:
-            seeds = np.concatenate([each.draw_row_seeds(len(windows) // len(sites)) for each in sites])
-        task = Task(windows, len(sites), seeds, recurs, site.scattered, inline, site.link, site.epoch, site.pass_)
+            seeds = np.concatenate([each.draw_row_seeds(len(windows) // len(sites) // (packed or 1)) for each in sites])
+            seeds = draw(seeds.repeat(packed), np.arange(len(windows)) % packed) if packed else seeds
+        task = Task(
+            windows, len(sites), seeds, recurs, site.scattered, inline, site.link, site.epoch, site.pass_, packed
+        )
         return self._maker.make(task)
 
     def room(self) -> int:
@@ -116,7 +125,9 @@ def _download_ahead(ahead: ReadAhead, workspace: Workspace, chain: list[Job]) ->
     return Upcoming(lambda: chain[-1], load, _PACE)
 
 
-def _as_windows(item: object, reach: int) -> Windows:
+def _as_windows(item: Any, reach: int) -> Windows:
+    if count_packed_steps(item):
+        return unpack_steps(item)
     return item if type(item) is Windows else Windows.of(_as_segments(item, reach))
 
 
@@ -128,8 +139,10 @@ def _try_over(home: EpisodeTable | None, reach: int, item: Any) -> Any:
     return item
 
 
-def _require_over(home: EpisodeTable | None, reach: int, item: Any) -> Windows:
+def _require_over(home: EpisodeTable | None, reach: int, item: Any) -> Any:
     """A list of segments as windows over that table, from which their episodes must be."""
+    if count_packed_steps(item) and all(row.pieces.table is home for row in item):
+        return item
     if (windows := Windows.of(_as_segments(item, reach), home)).table is not home:
         raise TypeError(
             "Goal(other=) draws from the episodes that segment or sample was given, and a later stage has made others; "

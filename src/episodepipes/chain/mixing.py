@@ -21,6 +21,7 @@ from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Ints, grouped
 from episodepipes.core.draws import GOLDEN, draw
 from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.packs import Pack
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Items, Windows
 from episodepipes.runtime.job import later
@@ -189,6 +190,8 @@ def _tag_source(number: int, item: Any) -> Any:
         return Segment(item.episode, item.start, item.length, item.masked, number, item.fresh)
     if isinstance(item, Episode):
         return replace(item, source=number)
-    if isinstance(item, list) and item and isinstance(item[0], Segment | Episode):
+    if isinstance(item, Pack):
+        return replace(item, pieces=replace(item.pieces, source=np.full(len(item.pieces), number)))
+    if isinstance(item, list) and item and isinstance(item[0], Segment | Episode | Pack):
         return [_tag_source(number, row) for row in item]
     return {**item, "source": number} if isinstance(item, dict) and "source" not in item else item

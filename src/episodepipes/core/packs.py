@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from episodepipes.core.arrays import Ints, grouped, ranges
+from episodepipes.core.draws import draw
 from episodepipes.core.episode import Segment
 from episodepipes.core.windows import Windows
 
@@ -58,6 +59,7 @@ def assign_rows(lengths: Ints, length: int) -> Ints:
     by_room: dict[int, Ints] = {}
     rooms: list[int] = []
     for size, waiting in reversed(grouped(lengths)):
+        waiting = waiting[draw(0, waiting).argsort()]  # or early pieces would fill up rows, and late ones begin them
         while len(waiting):
             is_new = (at := bisect_left(rooms, size)) == len(rooms)
             room = length if is_new else rooms[at]

@@ -5,10 +5,6 @@ import numpy as np
 from episodepipes.core.arrays import Ints
 
 
-def fit_32_bits(numbers: Ints) -> bool:
-    return bool((numbers == numbers.astype(np.int32)).all())
-
-
 def narrow_ids(ids: Ints) -> Ints:
     """Keep the low 32 bits of each number, and put the rest in a third column."""
     low = ids[..., 0].astype(np.int32).astype(np.int64)

@@ -45,6 +45,10 @@ class SideBySide(EpisodeTable):
         self.addresses = addresses
 
     @property
+    def has_wide_numbers(self) -> bool:
+        return any(table.has_wide_numbers for table in self._tables)
+
+    @property
     def ids(self) -> list[str]:  # type: ignore[override]
         return [id for section in self.addresses.sections for id in section.table.ids]
 

@@ -133,6 +133,11 @@ class EpisodeTable(Sequence[Episode]):
         outlines = ((*one.columns, id(one.meta_columns.get("fps")), *one.meta_columns) for one in episodes)
         return np.array([known.setdefault(outline, len(known)) for outline in outlines], np.int64)
 
+    @cached_property
+    def has_wide_numbers(self) -> bool:
+        """Whether any episode's number needs more than 32 bits."""
+        return bool((self.numbers != self.numbers.astype(np.int32)).any())
+
     def check(self) -> None:
         """Make one episode of each file, so that a wrong key in a function given to `map` shows now."""
         if self._mapped:

@@ -13,6 +13,7 @@ from episodepipes.core.episode import Episode, flattened
 from episodepipes.core.inference import channel_axis, infer
 from episodepipes.core.origins import Origin, origin_of
 from episodepipes.core.schema import Meaning
+from episodepipes.core.segment_ids import widen_ids
 from episodepipes.core.streams import SeenStream, list_streams
 from episodepipes.formats.lerobot.columns import is_absent
 from episodepipes.quality.findings import Finding
@@ -88,7 +89,10 @@ def sort_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, 
     entries = dict(flattened(batch))
     if unknown := [key for key in keys or () if key not in entries]:
         raise MissingKeyError(f"The batch has no {quoted(unknown)}; it has {quoted(entries)}.")
-    arrays = {key: _first_rows(value, rows, time_first and key != "segment_id") for key, value in entries.items()}
+    arrays = {
+        key: _first_rows(value, rows, time_first and not (key == "segment_id" and value.ndim == 2))
+        for key, value in entries.items()
+    }
     arrays = {key: array for key, array in arrays.items() if array.ndim}
     masks = {key: array != 0 for key, array in arrays.items() if _IS_MASK.search(key)}
     shown = keys or [key for key in arrays if key not in masks and key not in ("segment_id", "source")]
@@ -96,7 +100,8 @@ def sort_batch(batch: Mapping[str, Any], keys: Sequence[str] | None, rows: int, 
     for number in range(min(map(len, arrays.values()), default=0)):
         row = Row([f"row {number}"])
         if "segment_id" in arrays:
-            row.words.append("episode {} from step {}".format(*arrays["segment_id"][number]))
+            first, *_ = np.atleast_2d(widen_ids(arrays["segment_id"][number]))  # a packed row has one for each step
+            row.words.append("episode {} from step {}".format(*first))
         for key in shown:
             if np.ndim(values := arrays[key][number]) == 0:
                 row.words.append(values if isinstance(values, str) else f"{key} = {values!s}")

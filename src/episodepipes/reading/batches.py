@@ -1,4 +1,4 @@
-"""The entries of a batch, as tensors."""
+"""The entries of a batch, as tensors or arrays."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.base.session import current_totals
-from episodepipes.core.arrays import Array, Layout, as_array
+from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.blocks.batch import current_cache
 from episodepipes.core.draws import draw
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
-from episodepipes.core.origins import NOTE
+from episodepipes.core.origins import write_note
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.libraries import torch
@@ -47,32 +47,32 @@ def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Lay
         key, some, values = gathered[name]
         layouts[name] = values.shape[4:], values.dtype, key.per_step
         if (finish := keys.finishers.get((name, values.dtype))) is None:
-            finish = keys.finishers[name, values.dtype] = _choose_finish(name, field, plan.episode(plan.lead), values)
+            finish = keys.finishers[name, values.dtype] = _choose_finish(name, field, request, values)
         if field.stack and values.ndim > 4:
             values = values.reshape(*values.shape[:3], values.shape[3] * values.shape[4], *values.shape[5:])
         found[name] = plan.squeeze(values, key.per_step, field.offsets), finish
         if field.mask is not None:
             mask = np.ones(some.rows.shape, bool) if some.real is None else some.real.copy()
-            found[field.mask] = plain_entry(plan.squeeze(mask, key.per_step, field.offsets))
+            found[field.mask] = plain_entry(plan.squeeze(mask, key.per_step, field.offsets), request)
         if field.distance is not None and field.goal:
-            found[field.distance] = plain_entry(plan.squeeze(plan.distances(targets[field.goal])))
+            found[field.distance] = plain_entry(plan.squeeze(plan.distances(targets[field.goal])), request)
     return found
 
 
-def plain_entry(values: Array) -> Entry:
+def plain_entry(values: Array, request: Request) -> Entry:
     """An entry of numbers that come from no key."""
-    return values, torch.from_numpy
+    return values, torch.from_numpy if request.tensors else np.asarray
 
 
-def raise_beginnings(found: dict[str, Entry], names: list[str], plan: ReadPlan) -> None:
+def raise_beginnings(found: dict[str, Entry], names: list[str], request: Request) -> None:
     """Make these entries true where a row of consecutive windows starts anew, and add those that are absent."""
     for name in names:
-        fresh = plan.squeeze(plan.beginnings())
+        fresh = request.plan.squeeze(request.plan.beginnings())
         if name in found:
             flags, _ = found[name]
             flags[fresh] = 1
         else:
-            found[name] = plain_entry(fresh)
+            found[name] = plain_entry(fresh, request)
 
 
 def read_every_step(episode: Episode, named: Mapping[str, Field], size: int) -> Iterator[tuple[int, dict[str, Array]]]:
@@ -82,7 +82,7 @@ def read_every_step(episode: Episode, named: Mapping[str, Field], size: int) -> 
         steps = np.arange(first, min(first + size, len(episode)))
         plan = ReadPlan(Windows(table, np.zeros_like(steps), steps, None), seeds=draw(0, steps))
         found = read_entries(fields, keys, Request(plan, current_cache()), {})
-        yield first, {name: as_array(finish(values[0])) for name, (values, finish) in found.items()}
+        yield first, {name: values[0] for name, (values, _) in found.items()}
 
 
 def _draw_targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goal, Targets]:
@@ -97,9 +97,15 @@ def _draw_targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goa
     return targets
 
 
-def _choose_finish(name: str, field: Field, episode: Episode, values: Array) -> Callable[[Array], Any]:
-    if values.dtype.kind == "O":
+def _choose_finish(name: str, field: Field, request: Request, values: Array) -> Callable[[Array], Any]:
+    if values.dtype.kind == "O" and request.tensors:
         return np.ndarray.tolist
+    if values.dtype.kind == "O":
+        return np.asarray
+    episode = request.plan.episode(request.plan.lead)
+    note = trace_origin(name, field, episode, Layout(values.shape[4:], values.dtype))
+    if not request.tensors:
+        return partial(write_note, note=note)
     try:
         torch.from_numpy(np.empty(0, values.dtype))
     except TypeError as error:
@@ -107,13 +113,9 @@ def _choose_finish(name: str, field: Field, episode: Episode, values: Array) -> 
             f'{episode.location}: torch has no dtype for the {values.dtype} of "{field.key}"; '
             "leave it out, or give its Field a dtype or a transform."
         ) from error
-    note = trace_origin(name, field, episode, Layout(values.shape[4:], values.dtype))
     bfloat16 = field.dtype is torch.bfloat16
     return torch.from_numpy if note is None and not bfloat16 else partial(_make_tensor, note, bfloat16)
 
 
 def _make_tensor(note: dict[str, Any] | None, bfloat16: bool, values: Array) -> torch.Tensor:
-    tensor = torch.from_numpy(values).bfloat16() if bfloat16 else torch.from_numpy(values)
-    if note is not None:
-        setattr(tensor, NOTE, note)
-    return tensor
+    return write_note(torch.from_numpy(values).bfloat16() if bfloat16 else torch.from_numpy(values), note)

@@ -34,6 +34,8 @@ class Request(NamedTuple):
 
     plan: ReadPlan
     cache: BatchCache
+    tensors: bool = False
+    """Whether the entries are to be torch's."""
 
     def allocate(self, lead: tuple[int, ...], layout: Layout, skew: int = 0) -> Array:
         """An array of steps in the worker's pool of memory. A large one starts `skew` bytes after a cache line."""

@@ -25,6 +25,7 @@ from episodepipes.core.field import Field, reach_of
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.reading.ahead import PlannedOnMiss
+from episodepipes.reading.arranging import fold_steps, narrow_entry, nest_entries
 from episodepipes.reading.batches import plain_entry, raise_beginnings, read_entries
 from episodepipes.reading.fields import Fields, SplitKeys, TableKeys
 from episodepipes.reading.key import Request
@@ -54,6 +55,7 @@ class BatchOptions:
     nested: bool
     cache_bytes: int
     max_errors: int
+    tensors: bool
 
 
 class Task(NamedTuple):
@@ -70,6 +72,8 @@ class Task(NamedTuple):
     link: int
     epoch: int
     pass_: int
+    packed: int = 0
+    """How many of the windows, which are single steps, make one row after `pack`."""
 
 
 class _Filled(NamedTuple):
@@ -126,6 +130,8 @@ class BatchMaker:
         self._has_mask = options.mask is not None or any(field.mask for field in given)
         if options.max_errors and not self._has_mask:
             raise ValueError("max_errors masks failed rows, so the batch needs a mask.")
+        if not options.tensors and any(str(field.dtype) == "torch.bfloat16" for field in given):
+            raise ValueError("NumPy has no bfloat16 of its own; give the Field dtype=jax.numpy.bfloat16.")
         self._checked: Fields | None = None
         self.release()
 
@@ -163,6 +169,10 @@ class BatchMaker:
                 kept, task, self.options.max_errors > 0, task.windows, task.batches
             )
             leave_note(task.link, findings)
+        if not self.options.tensors and (name := self.options.segment_id) and task.windows.table.has_wide_numbers:
+            found = found | {name: narrow_entry(found[name])}
+        if task.packed:
+            found = fold_steps(found, task.packed, self.options.time_first)
         return map(partial(self._finish_batch, found), range(task.batches))
 
     def _read(self, kept: _Kept, task: Task, may_mask: bool, windows: Windows, worth: float) -> Reading:
@@ -174,7 +184,9 @@ class BatchMaker:
         with cache, PlannedOnMiss(self.fields, windows, workspace):
             plan = ReadPlan(windows, task.batches, self.options.time_first, task.seeds)
             fill = partial(self._fill, keys, cache)
-            (plan, found, layouts, timed), failures = _fill_or_mask(fill, plan) if may_mask else (fill(plan), [])
+            (plan, found, layouts, timed), failures = (
+                _fill_or_mask(fill, plan, task.packed or 1) if may_mask else (fill(plan), [])
+            )
         location = plan.episode(plan.lead).location if plan.all_live or plan.live.any() else None
         decoded: list[Hashable] = [(os.getpid(), block) for block in cache.decoded]
         # Reading ahead must not show: a user's column or transform is called for one batch at a time.
@@ -185,7 +197,7 @@ class BatchMaker:
 
     def _finish_batch(self, found: dict[str, Entry], number: int) -> Batch:
         batch = {name: finish(values[number]) for name, (values, finish) in found.items()}
-        return _nest_entries(batch) if self.options.nested else batch
+        return nest_entries(batch) if self.options.nested else batch
 
     def _count_mergeable(self, plan: ReadPlan, layouts: Layouts, seconds: float, batches: float) -> int:
         """How many batches like these are worth making as one. Their blocks must fit the cache together."""
@@ -198,7 +210,7 @@ class BatchMaker:
     def _fill(self, keys: TableKeys, cache: BatchCache, plan: ReadPlan) -> _Filled:
         options = self.options
         if not self._has_mask and not plan.all_live:
-            raise ValueError('shard("pad") and consecutive() add masked rows, so the batch needs a mask.')
+            raise ValueError("An earlier stage has added masked rows or steps, so the batch needs a mask.")
         if self.fields is not None:
             fields = keys.expand_groups(self.fields, plan)
         elif (fields := keys.common(plan)) is not self._checked:
@@ -208,18 +220,18 @@ class BatchMaker:
         firsts: list[str] = []
         if plan.windows.fresh is not None:
             fields, firsts = fields.with_beginnings(plan.episode(plan.lead))
-        found = read_entries(fields, keys, Request(plan, cache), layouts)
-        raise_beginnings(found, firsts, plan)
+        found = read_entries(fields, keys, request := Request(plan, cache, options.tensors), layouts)
+        raise_beginnings(found, firsts, request)
         if options.mask is not None:
-            found[options.mask] = plain_entry(plan.squeeze(plan.mask()))
+            found[options.mask] = plain_entry(plan.squeeze(plan.mask()), request)
         elif plan.stale:
             raise unmasked(plan, fields)
         if options.segment_id is not None:
-            found[options.segment_id] = plain_entry(plan.ids())
+            found[options.segment_id] = plain_entry(plan.ids(), request)
         if options.source is not None and (sources := plan.sources()) is not None:
             if options.source in found:
                 raise ValueError(f'The batch would have two entries named "{options.source}"; rename one with source=.')
-            found[options.source] = plain_entry(sources)
+            found[options.source] = plain_entry(sources, request)
         timed: Collection[str] = ()
         if plan.time_first and plan.windows.length is not None:
             meta = [name for name, (_, _, per_step) in layouts.items() if not per_step]
@@ -232,29 +244,19 @@ class BatchMaker:
         return _Filled(plan, found, layouts, timed)
 
 
-def _fill_or_mask(fill: Callable[[ReadPlan], _Filled], plan: ReadPlan) -> tuple[_Filled, list[DataError]]:
-    """If a batch fails, it is filled with those rows masked that fail on their own."""
+def _fill_or_mask(fill: Callable[[ReadPlan], _Filled], plan: ReadPlan, each: int) -> tuple[_Filled, list[DataError]]:
+    """If a batch fails, it is filled with those rows masked that fail on their own. A row is `each` windows."""
     try:
         return fill(plan), []
     except DataError:
         if plan.batches > 1:
             raise
     windows, seeds, masked, failures = plan.windows, plan.seeds, ~plan.live, []
-    for row in np.flatnonzero(plan.live).tolist():
+    for first in (np.flatnonzero(plan.live[::each]) * each).tolist():
+        row = slice(first, first + each)
         try:
-            fill(ReadPlan(windows[row : row + 1], seeds=None if seeds is None else seeds[row : row + 1]))
+            fill(ReadPlan(windows[row], seeds=None if seeds is None else seeds[row]))
         except DataError as error:
             failures.append(error)
             masked[row] = True
     return fill(ReadPlan(replace(windows, masked=masked), 1, plan.time_first, seeds)), failures
-
-
-def _nest_entries(batch: Batch) -> Batch:
-    tree: Batch = {}
-    for name, value in batch.items():
-        *groups, leaf = name.split("/")
-        branch = tree
-        for group in groups:
-            branch = branch.setdefault(group, {})
-        branch[leaf] = value
-    return tree

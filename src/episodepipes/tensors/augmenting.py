@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -12,7 +13,7 @@ from episodepipes.core.draws import Bits
 from episodepipes.core.inference import channel_axis, infer_channels
 from episodepipes.core.origins import copy_note, origin_of
 from episodepipes.tensors.augmentations import RowWise
-from episodepipes.tensors.values import is_tensor
+from episodepipes.tensors.values import is_tensor, to_tensor
 
 _FILLS = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
 _DRAWS = {
@@ -34,7 +35,10 @@ class Augmenter:
     in_range: set[str]
     """The keys whose floats were found to lie from 0 to 1, in this batch or an earlier one."""
 
-    def augment(self, draw_seeds: Callable[[int], Bits], key: str, pictures: Any) -> torch.Tensor:
+    def augment(self, draw_seeds: Callable[[int], Bits], key: str, pictures: Any) -> Any:
+        if isinstance(pictures, np.ndarray) and not pictures.dtype.hasobject:
+            changed = self.augment(draw_seeds, key, copy_note(to_tensor(pictures), pictures))
+            return copy_note(changed.numpy(), changed)
         if not is_tensor(pictures) or pictures.ndim < 4 + self.time_first:
             raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
         origin = origin_of(key, pictures)
