@@ -19,7 +19,7 @@ CHARTED = {
     "minerl_transitions": "MineRL transitions",
 }
 CONTESTS = [*CHARTED, "robot_cameras", "robot_clips", "robot_pictures", "rlds_samples", "zarr_samples", "tar_clips"]
-CONTESTS += ["lerobot_writing"]
+CONTESTS += ["lerobot_writing", "bag_samples"]
 NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
 NAMES += ["single_steps", "replay_vectors", "augmenting", "profile_cost", "million_episodes", "single_rows"]
 

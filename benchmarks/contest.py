@@ -117,6 +117,7 @@ def _serve(workload: str, label: str, folder: str) -> None:
     os.dup2(2, 1)  # what a peer prints is no answer
     if label.startswith(_FROM_PEERS):
         sys.path.append(str(PEERS))
+    sys.path.append(str(BUILD.parent / "tests"))  # for the writers of data
     work = importlib.import_module(workload).SIDES[label](Path(folder))
     for _ in sys.stdin:
         began = time.perf_counter()

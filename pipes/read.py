@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import cast
 
+from episodepipes.base.errors import DataError
 from episodepipes.chain.describe import call_of
 from episodepipes.chain.indexing import FileOpener
 from episodepipes.chain.opening import OneByOne
 from episodepipes.chain.pipe import Pipe
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, Several
 from episodepipes.formats.common.known_format import KnownFormat
 from episodepipes.formats.known import is_listed
 from episodepipes.reading.format import Format
@@ -48,6 +49,12 @@ class read(FileOpener):
     def __ror__(self, pipe: Pipe[File | Location]) -> Pipe[Episode]:
         opened = super().__ror__(pipe)
         return opened | OneByOne("read") if self.format.many else opened
+
+    def _episode(self, item: File | Location) -> Episode | Several:
+        found = super()._episode(item)
+        if isinstance(found, Episode) and found.lost and not self.max_errors:
+            raise DataError(f"{found.location}: {found.lost}. To read what is whole, pass max_errors=1.")
+        return found
 
     def _recipe(self) -> str | None:
         """None for a user's format, whose code may be another in the next run."""

@@ -244,6 +244,72 @@ def episode_lists():
     return in_folder(write, lambda rng, path, data: mutated(rng, data))
 
 
+def recordings():
+    import bags
+
+    os.environ["EPISODEPIPES_CACHE"] = os.path.abspath("cache")
+    messages, unchecked = bags.robot(200)[::3] + [bags.camera(at) for at in (7, 9)], {"enable_crcs": False}
+    video = [
+        bags.as_protobuf("eye", "CompressedVideo", k, data=data, format="h264")
+        for k, data in enumerate(bags.encode_frames("h264", 8))
+    ]
+    paths = [
+        bags.write_mcap("a.mcap", messages, compression="none", **unchecked),
+        bags.write_mcap("b.mcap", messages, compression="lz4", **unchecked),
+        bags.write_mcap("c.mcap", messages, use_chunking=False, **unchecked),
+        bags.write_raw("d.mcap", video, compression="none", **unchecked),
+        bags.write_ros1(Path("e.bag"), messages),
+        bags.write_ros2(Path("f"), messages, compression="MESSAGE") / "f.db3",
+    ]
+    seeds = [Path(path).read_bytes() for path in paths]
+
+    def read(data):
+        with tempfile.NamedTemporaryFile(suffix=".mcap", dir=".") as file:  # a new name, so no index is recalled
+            Path(file.name).write_bytes(data)
+            episode = ep.open_dataset(file.name, max_errors=len(data) % 2).peek()
+            return [episode[key][:64] for key in episode]
+
+    return lambda rng: mutated(rng, rng.choice(seeds)), read
+
+
+def bag_messages():
+    import bags
+
+    pose = {"transforms": [{"child_frame_id": "hand"}] * 2}
+    messages = [
+        bags.joints(0),
+        bags.stamped("", "sensor_msgs/msg/Image", 0, encoding="bgr8", height=2, width=2, step=6, data=bytes(12)),
+        bags.Message("", 0, "lab/msg/Hand", {"fingers": [{"label": "a", "pads": [1]}, {}]}),
+        bags.Message("", 0, "tf2_msgs/msg/TFMessage", pose),
+    ]
+    plain = {"name": ["a"], "position": [1], "at": [{"x": 1, "y": 2, "z": 3}], "stamp": {"sec": 1, "nsec": 2}}
+    idl = b"module lab { module msg { struct A { sequence<octet> a; }; }; };"
+    seeds = [*bags.as_records(messages), *bags.as_records(messages, ros1=True), bags.as_protobuf("", "State", 0, q=[1])]
+    seeds += [("", 0, ("json", "", b""), json.dumps(plain).encode()), ("", 0, ("cdr", "lab/msg/A", idl), bytes(8))]
+    os.environ["EPISODEPIPES_CACHE"] = os.path.abspath("cache")
+
+    def make(rng):
+        _, _, (encoding, name, definition), payload = rng.choice(seeds)
+        if rng.random() < 0.3:
+            return (encoding, name, mutated(rng, definition)), payload, payload
+        if encoding == "json":
+            return (
+                (encoding, name, definition),
+                payload,
+                json.dumps(altered(rng, plain), default=torch.Tensor.tolist).encode(),
+            )
+        return (encoding, name, definition), payload, mutated(rng, payload)
+
+    def read(given):
+        kind, sound, damaged = given
+        with tempfile.NamedTemporaryFile(suffix=".mcap", dir=".") as file:
+            bags.write_raw(file.name, [("a", time, kind, data) for time, data in enumerate([sound, damaged, sound])])
+            episode = ep.open_dataset(file.name, clock=1e9).peek()
+            return [(episode[key][:], episode.meaning(key)) for key in episode]
+
+    return make, read
+
+
 TARGETS = {
     target.__name__: target
     for target in (
@@ -258,6 +324,7 @@ TARGETS = {
         rlds_datasets,
         tar_shards,
         episode_lists,
+        *([recordings, bag_messages] if find_spec("rosbags") else []),
         *([zarr_stores] if find_spec("zarr") else []),
     )
 }

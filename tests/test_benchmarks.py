@@ -13,6 +13,7 @@ BENCHMARKS = TESTS.parent / "benchmarks"
 @pytest.mark.integration
 def test_every_benchmark_imports():
     pytest.importorskip("zarr")
+    pytest.importorskip("rosbags")
     pytest.importorskip("imagecodecs")
     names = sorted(path.stem for path in BENCHMARKS.glob("*.py") if path.stem != "__main__")
     program = f"import sys; sys.path.append({str(TESTS)!r}); import {', '.join(names)}"

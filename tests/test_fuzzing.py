@@ -20,7 +20,8 @@ from support import opened
 @pytest.mark.integration
 @pytest.mark.parametrize("target", fuzz.TARGETS)
 def test_damaged_input_gives_data_or_our_error_within_the_caps(target):
-    run = subprocess.run([sys.executable, fuzz.__file__, target, "1000"], capture_output=True, text=True)
+    count = "200" if target in ("recordings", "bag_messages") else "1000"  # each of these writes several indexes
+    run = subprocess.run([sys.executable, fuzz.__file__, target, count], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert min(json.loads(run.stdout)[outcome] for outcome in ("data", "refused")) >= 10
 

@@ -17,7 +17,10 @@ __all__ = [
     "ImageDraw",
     "ImageFont",
     "av",
+    "bz2",
     "deflate",
+    "descriptor_pb2",
+    "descriptor_pool",
     "google_crc32c",
     "h5py",
     "imagecodecs",
@@ -26,13 +29,22 @@ __all__ = [
     "jax",
     "lmdb",
     "load_library",
+    "lz4_frame",
+    "mcap_data_stream",
+    "mcap_records",
+    "message_factory",
     "ml_dtypes",
     "numcodecs",
     "pa",
     "pq",
+    "protobuf_message",
+    "rosbags_typesys",
     "simplejpeg",
+    "sqlite3",
     "torch",
     "torchvision_v2",
+    "yaml",
+    "zstandard",
 ]
 
 
@@ -79,20 +91,33 @@ def is_imported(name: str) -> bool:
 
 
 if TYPE_CHECKING:
+    import bz2
+    import sqlite3
+
     import av
     import deflate
+    import google.protobuf.descriptor_pb2 as descriptor_pb2
+    import google.protobuf.descriptor_pool as descriptor_pool
+    import google.protobuf.message as protobuf_message
+    import google.protobuf.message_factory as message_factory
     import google_crc32c
     import h5py
     import imagecodecs
     import jax
     import lmdb
+    import lz4.frame as lz4_frame
+    import mcap.data_stream as mcap_data_stream
+    import mcap.records as mcap_records
     import ml_dtypes
     import numcodecs
     import pyarrow as pa
     import pyarrow.parquet as pq
+    import rosbags.typesys as rosbags_typesys
+    import ruamel.yaml as yaml
     import simplejpeg
     import torch
     import torchvision.transforms.v2 as torchvision_v2
+    import zstandard
     from PIL import Image, ImageDraw, ImageFont
 else:
     av = _Library("av", "av", "Video")
@@ -112,3 +137,16 @@ else:
     Image = _Library("PIL.Image", "pillow", "A picture")
     ImageDraw = _Library("PIL.ImageDraw", "pillow", "Drawing")
     ImageFont = _Library("PIL.ImageFont", "pillow", "Drawing")
+    bz2 = _Library("bz2", "bz2", "A ROS 1 bag in bz2")
+    sqlite3 = _Library("sqlite3", "sqlite3", "A ROS 2 bag in SQLite")
+    _OF_BAGS = "episodepipes[ros]", "A recording"
+    descriptor_pb2 = _Library("google.protobuf.descriptor_pb2", *_OF_BAGS)
+    descriptor_pool = _Library("google.protobuf.descriptor_pool", *_OF_BAGS)
+    message_factory = _Library("google.protobuf.message_factory", *_OF_BAGS)
+    protobuf_message = _Library("google.protobuf.message", *_OF_BAGS)
+    lz4_frame = _Library("lz4.frame", *_OF_BAGS)
+    mcap_data_stream = _Library("mcap.data_stream", *_OF_BAGS)
+    mcap_records = _Library("mcap.records", *_OF_BAGS)
+    rosbags_typesys = _Library("rosbags.typesys", *_OF_BAGS)
+    yaml = _Library("ruamel.yaml", *_OF_BAGS)
+    zstandard = _Library("zstandard", *_OF_BAGS)

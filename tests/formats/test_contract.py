@@ -10,6 +10,8 @@ import sys
 import zlib
 from collections import Counter
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
@@ -144,6 +146,7 @@ WRITERS = {
     "zarr": lambda folder: made_formats.write_zarr(folder / "a.zarr", [3, 6], size=16),
     "tar": lambda folder: made_formats.write_tar(folder / "0.tar", [3, 6], size=16),
     "pickle": lambda folder: (folder / "a.pkl").write_bytes(pickle.dumps([{"action": np.eye(n, 2)} for n in (4, 3)])),
+    **({"bag": lambda folder: import_module("bags").write_sample(folder)} if find_spec("rosbags") else {}),
     "minari": write_minari,
     "donkey": write_tub,
     "tensordict": write_tensordict,
@@ -161,6 +164,7 @@ def samples(tmp_path_factory):
 
 
 def test_there_is_a_sample_of_every_built_in_format(samples):
+    pytest.importorskip("rosbags")
     assert {format for _, format in samples.values()} == set(FORMATS)
 
 

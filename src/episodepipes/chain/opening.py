@@ -107,7 +107,10 @@ class Divider(Opener[Episode]):
 
 @dataclass(eq=False)
 class SkipDamaged(Helper, Sieve):
-    """Follows a reader that gives a `DataError` in place of each episode that it could not open."""
+    """Follows a reader that gives a `DataError` in place of each episode that it could not open.
+
+    An episode that has `lost` a part counts as an error too, and stays.
+    """
 
     max_errors: int
 
@@ -123,18 +126,22 @@ class SkipDamaged(Helper, Sieve):
         return Sifted(np.fromiter((position for position, _ in kept), np.int64), index.table, errors)
 
     def _sift(self, items: Iterator[Any], skip: Skip) -> Iterator[tuple[int, Any]]:
-        errors, position = [], -1
+        errors, any_kept = list[DataError](), False
         for position, item in enumerate(items):
+            error = item if isinstance(item, DataError) else None
+            if isinstance(item, Episode) and item.lost:
+                error = DataError(f"a part of {item.location}: {item.lost}.")
+            if error is not None:
+                errors.append(error)
+                if len(errors) > self.max_errors:
+                    raise DataError(
+                        f"More than max_errors={self.max_errors} files cannot be opened. The last: {error}"
+                    ) from error
+                skip(error)
             if not isinstance(item, DataError):
+                any_kept = True
                 yield position, item
-                continue
-            errors.append(item)
-            if len(errors) > self.max_errors:
-                raise DataError(
-                    f"More than max_errors={self.max_errors} files cannot be opened. The last: {item}"
-                ) from item
-            skip(item)
-        if errors and len(errors) == position + 1:
+        if errors and not any_kept:
             raise DataError(f"None of the {len(errors)} files can be opened. The first: {errors[0]}") from errors[0]
 
 

@@ -29,7 +29,7 @@ class Episode:
     After a `mix` of episodes, `source` is the place of the pipe that it came from.
     A number below -1 is a replay buffer's, and holds its mark.
     That buffer has dropped the steps before `kept_from`. `schema` has what the dataset declares of its keys
-    (`about=` also sets it).
+    (`about=` also sets it). If only a part of its file is whole, `lost` says why, and `max_errors` must allow it.
 
     `episode[a:b]`, `episode[mask]` and `episode[[0, 3, 4]]` are the episode of those steps, and read nothing.
 
@@ -49,6 +49,7 @@ class Episode:
     kept_from: int = field(default=0, kw_only=True)
     source: int = field(default=-1, kw_only=True)
     schema: Schema = field(default=NO_SCHEMA, kw_only=True)
+    lost: str = field(default="", kw_only=True)
     about: InitVar[Schema | None] = field(default=None, kw_only=True)
 
     def __post_init__(self, about: Schema | None) -> None:
@@ -224,6 +225,9 @@ def rate_of(episode: Episode) -> float:
 
 
 def missing_key(episode: Episode, key: str) -> MissingKeyError:
+    for name, meaning in episode.schema.meanings.items():
+        if f"{key}/".startswith(f"{name}/") and (cause := (meaning.details or {}).get("left_out")):
+            return MissingKeyError(f'{episode.location}: "{name}" is left out, as {cause}.')
     meta = f", and as meta {quoted(episode.meta_columns)}" if episode.meta_columns else ""
     return MissingKeyError(f'{episode.location}: no key "{key}"; it has {quoted(episode.columns)}{meta}.')
 

@@ -17,6 +17,7 @@ from episodepipes.extending import (
     quoted,
     select_files,
 )
+from episodepipes.formats.bags.format import Bags
 from episodepipes.formats.calvin.format import Calvin
 from episodepipes.formats.common.known_format import Arrangement, Found, KnownFormat
 from episodepipes.formats.common.picture_files import PICTURE
@@ -42,7 +43,7 @@ from episodepipes.formats.zarr.format import Zarr
 _FOLDERS = Folders()
 FORMATS: tuple[KnownFormat, ...] = (
     *(LeRobot(), Calvin(), GR1, MineRlRelease(), MineRlRecording(), Diamond(), Npz(), TorchFile(), Hdf5(), Videos()),
-    *(Tables(), Rlds(), Zarr(), MinariArrow(), Donkey(), MappedTensorDict(), Tar(), EpisodeLists()),
+    *(Tables(), Rlds(), Zarr(), MinariArrow(), Donkey(), MappedTensorDict(), Tar(), EpisodeLists(), Bags()),
     *(Npy(), _FOLDERS),
 )
 _FLAT = ("npz", "torch", "hdf5", "table", "pickle", "npy", "zarr", "tensordict")

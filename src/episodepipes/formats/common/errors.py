@@ -1,5 +1,6 @@
 """Errors that say which file is damaged, and how."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,7 +29,7 @@ def understanding(writer: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise DataError(f"it lacks {error}") from error
-    except (ValueError, TypeError, AttributeError, ArithmeticError, IndexError) as error:
+    except (ValueError, TypeError, AttributeError, ArithmeticError, IndexError, struct.error) as error:
         raise DataError(f"it is not as {writer} writes it ({error})") from error
 
 

@@ -17,13 +17,14 @@ _READ_ON = 32 * 1024  # bytes by which FFmpeg reads past a packet
 _CHEAP = 15  # frames in a block
 
 
-class FramesColumn(EncodedColumn):
+class GroupsColumn(EncodedColumn):
+    """Frames in groups, wherever their packets lie."""
+
     unit, spans_groups = "prefix", True
 
-    def __init__(self, video: Video) -> None:
+    def __init__(self, video: Video, identity: object) -> None:
         is_plain = (np.diff(video.firsts, append=video.length) > 0).all()  # as is usual, and then needs no copy
         starts = video.firsts if is_plain else np.unique(np.append(video.firsts, video.length))[:-1]
-        identity = video.file, video.stream, video.pixels
         super().__init__(video.length, *video.layout, identity=identity, blocks=starts)
         self._video, self.cheap_below = video, _CHEAP * video.layout.nbytes
 
@@ -31,17 +32,24 @@ class FramesColumn(EncodedColumn):
     def video(self) -> Video:
         return self._video
 
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        video = self._video
-        first, last = video.firsts.searchsorted(rows[[0, -1]], "right").tolist()
-        end = video.places[last] + _READ_ON if last < len(video.places) else video.file.size
-        return [(video.file, video.places[first - 1], end)]
-
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
         pool = pool_of(session)
         decoder = pool.take(self._video, int(rows[0]))
         decoder.read(rows, out)
         pool.put(decoder)
+
+
+class FramesColumn(GroupsColumn):
+    """The frames of a video file."""
+
+    def __init__(self, video: Video) -> None:
+        super().__init__(video, (video.file, video.stream, video.pixels))
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        video = self._video
+        first, last = video.firsts.searchsorted(rows[[0, -1]], "right").tolist()
+        end = video.places[last] + _READ_ON if last < len(video.places) else video.file.size
+        return [(video.file, video.places[first - 1], end)]
 
 
 class TimesColumn(EncodedColumn):

@@ -40,13 +40,12 @@ class Decoder:
         self.video = video
         self.step = video.length
         """The step that comes next."""
-        self._demuxer = Demuxer(video.file, video.stream)
+        self._demuxer = video.demux() if video.demux else Demuxer(video.file, video.stream)
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._thinner = Thinner()
         reformatter: Any = av.video.reformatter.VideoReformatter()
-        self._reformat = partial(
-            reformatter.reformat, format=av.VideoFormat(video.pixels), **versions.reformat_options()
-        )
+        options = versions.reformat_options(video.rounded)
+        self._reformat = partial(reformatter.reformat, format=av.VideoFormat(video.pixels), **options)
 
     def leads_to(self, step: int) -> bool:
         """Whether going on from here is as quick as starting at the step's key frame."""

@@ -1,7 +1,7 @@
 """One video stream of a file, as packets, and what PyAV's errors mean."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -32,7 +32,7 @@ class Demuxer:
         """Every error names the file, and closes the container."""
         file = self.source.file
         try:
-            with self.source.attached(session):
+            with self._reading(session):
                 try:
                     yield
                 except (av.error.DecoderNotFoundError, av.error.PatchWelcomeError, NotImplementedError) as error:
@@ -46,6 +46,9 @@ class Demuxer:
         except BaseException:
             self.close()
             raise
+
+    def _reading(self, session: Session | None) -> AbstractContextManager[None]:
+        return self.source.attached(session)
 
     def open(self) -> None:
         self.close()
@@ -69,6 +72,9 @@ class Demuxer:
         for other_stream in self._container.streams:
             if other_stream is not self.stream:
                 versions.pass_over(other_stream)
+        self._prepare_codec()
+
+    def _prepare_codec(self) -> None:
         self.stream.codec_context.thread_count = 1  # the workers are the parallelism
         # Left to itself, a decoder paints over damage. H.264's marks such frames, and if told to stop instead,
         # it also stops at the sound key frames of open groups.

@@ -1,5 +1,6 @@
 """What is known of a video once it is opened: its length, its picture, and where decoding can start."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Literal
@@ -47,6 +48,10 @@ class Video:
     """Frames at the start that were built on others which the file lacks. They are not steps."""
     pixels: Literal["rgb24", "gray12le"] = "rgb24"
     """What its frames are converted to."""
+    demux: Callable[[], Demuxer] | None = None
+    """Gives its packets, if the file is no video but has them in messages."""
+    rounded: bool = False
+    """Whether colours are rounded. FFmpeg's usual conversion, which is far quicker, gives up to 3 levels less."""
 
     @property
     def layout(self) -> Layout:

@@ -5,6 +5,8 @@ from typing import Any
 
 from episodepipes.libraries import av
 
+_ROUNDED = 0x42002  # SWS_BILINEAR | SWS_FULL_CHR_H_INT | SWS_ACCURATE_RND
+
 
 @cache
 def _major() -> int:
@@ -16,9 +18,9 @@ def open_options() -> dict[str, Any]:
     return {"metadata_errors": "replace"} if _major() < 19 else {}
 
 
-def reformat_options() -> dict[str, Any]:
-    """From 17 on, converting colours starts threads unless it is told not to."""
-    return {"threads": 1} if _major() >= 17 else {}
+def reformat_options(rounded: bool = False) -> dict[str, Any]:
+    """From 17 on, converting colours starts threads unless it is told not to. `Video` explains `rounded`."""
+    return ({"threads": 1} if _major() >= 17 else {}) | ({"interpolation": _ROUNDED} if rounded else {})
 
 
 def header_entries(stream: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Recordings: MCAP, ROS 2 folders and ROS 1 bags."""

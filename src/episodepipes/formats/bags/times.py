@@ -1,0 +1,79 @@
+"""Each message's time: that of its capture if its stamp is usable, and else that of its logging.
+
+In a bag that was played and recorded again, or made in simulated time, most stamps are far from the times of logging.
+Their clock then rules, and the times of logging are moved onto it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from episodepipes.extending import Ints, SavedTable
+from episodepipes.formats.bags.topic import Topic
+
+_LONGEST_DELAY = 2 * 10**9  # nanoseconds between capture and logging, beyond which a stamp is of another clock
+_SMOOTHED = 9  # messages whose median lag stands for them all
+
+
+class Lag(NamedTuple):
+    """By how much a topic's last message was logged after its stamp."""
+
+    topic: str
+    messages: int
+    lag: int
+
+
+def choose_reference(stamped: Sequence[Lag]) -> str | None:
+    """The busiest topic on the clock that most stamps are of, unless that is the recorder's own."""
+
+    def rank(own: Lag) -> tuple[int, int]:
+        return sum(other.messages for other in stamped if abs(other.lag - own.lag) < _LONGEST_DELAY), own.messages
+
+    best = max(stamped, key=rank, default=None)
+    return best.topic if best and abs(best.lag) >= _LONGEST_DELAY else None
+
+
+@dataclass(eq=False)
+class Timeline:
+    """A recording's clock: that of the stamps of `reference`, or else the recorder's."""
+
+    reference: Topic | None
+
+    def convert(self, times: Ints) -> Ints:
+        """Move times from the recorder's clock to this one."""
+        if self.reference is None:
+            return times
+        logged, lags = self._lags["logged"], self._lags["lags"]
+        drift: Ints = np.interp(times - logged[0], logged - logged[0], lags - lags[0]).astype(np.int64)
+        return times - int(lags[0]) - drift
+
+    def choose(self, logged: Ints, stamps: Ints) -> Ints:
+        """The stamps, if most are set, advance and are plausible. Any other gets the usual delay before its logging."""
+        converted = self.convert(logged)
+        is_set = (stamps > 0) | (np.count_nonzero(stamps) == len(stamps) - 1 > 0)  # a clock may start at zero
+        for candidates in (stamps, self.convert(stamps)):
+            delays = converted - candidates
+            usable = is_set & (abs(delays) < _LONGEST_DELAY)
+            if 2 * usable.sum() > len(stamps) and (len(stamps) == 1 or np.ptp(stamps[usable])):
+                return np.where(usable, candidates, converted - int(np.median(delays[usable])))
+        return converted
+
+    @cached_property
+    def _lags(self) -> SavedTable:
+        assert self.reference is not None
+        return self.reference.recording.index(("lags", self.reference.channel.topic), self._measure_lags)
+
+    def _measure_lags(self) -> SavedTable:
+        topic = self.reference
+        assert topic is not None
+        stamps = np.zeros(len(topic.logged), np.int64)
+        with topic.explaining():
+            for batch in topic.decode(np.arange(len(stamps))):
+                stamps[batch.rows] = batch.stamps
+        logged, lags = topic.logged[stamps > 0], (topic.logged - stamps)[stamps > 0]
+        size = min(len(lags) // 40 * 2 + 1, _SMOOTHED)
+        groups = [np.sort(values[: len(lags) // size * size].reshape(-1, size)) for values in (logged, lags)]
+        return {"logged": groups[0][:, size // 2].copy(), "lags": groups[1][:, size // 2].copy()}
