@@ -22,12 +22,12 @@ from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.libraries import torch
 from episodepipes.reading.fields import Fields, TableKeys
-from episodepipes.reading.gather import gather
 from episodepipes.reading.goals import targets_of
 from episodepipes.reading.key import Key, Request
 from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
 from episodepipes.reading.takes import Entry, Layouts
+from episodepipes.reading.timed import drop_unanchored, gather_fresh
 
 
 def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, Entry]:
@@ -38,9 +38,10 @@ def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Lay
     for key_name, own in fields.by_key.items():
         began, key, listed = perf_counter(), keys.key(key_name, fields, request), list(own.values())
         cells = [key.cells(plan, field, targets) for field in listed]
-        for name, some, values in zip(own, cells, gather(key, listed, cells, request), strict=True):
+        for name, (some, values) in zip(own, gather_fresh(key, listed, cells, request), strict=True):
             gathered[name] = key, some, values
         totals["key", key_name] += perf_counter() - began
+    drop_unanchored(fields, plan, gathered)
     keys.convert(fields, plan, gathered)
     found: dict[str, Any] = dict.fromkeys(fields.named)
     for name, field in fields.named.items():
@@ -54,6 +55,8 @@ def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Lay
         if field.mask is not None:
             mask = np.ones(some.rows.shape, bool) if some.real is None else some.real.copy()
             found[field.mask] = plain_entry(plan.squeeze(mask, key.per_step, field.offsets), request)
+        elif some.stale is not None:
+            plan.stale[name] = some.stale
         if field.distance is not None and field.goal:
             found[field.distance] = plain_entry(plan.squeeze(plan.distances(targets[field.goal])), request)
     return found
@@ -76,13 +79,13 @@ def raise_beginnings(found: dict[str, Entry], names: list[str], request: Request
 
 
 def read_every_step(episode: Episode, named: Mapping[str, Field], size: int) -> Iterator[tuple[int, dict[str, Array]]]:
-    """The entries of each step of an episode, `size` steps at a time, each part with the number of its first."""
+    """The entries and "mask" of each step of an episode, `size` at a time, each part with the number of its first."""
     table, fields, keys = EpisodeTable.of([episode]), Fields(named), TableKeys(recurs=False)
     for first in range(0, len(episode), size):
         steps = np.arange(first, min(first + size, len(episode)))
         plan = ReadPlan(Windows(table, np.zeros_like(steps), steps, None), seeds=draw(0, steps))
         found = read_entries(fields, keys, Request(plan, current_cache()), {})
-        yield first, {name: values[0] for name, (values, _) in found.items()}
+        yield first, {name: values[0] for name, (values, _) in found.items()} | {"mask": plan.mask().ravel()}
 
 
 def _draw_targets(fields: Fields, keys: TableKeys, request: Request) -> dict[Goal, Targets]:

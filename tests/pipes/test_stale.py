@@ -1,0 +1,140 @@
+"""Stale values through every stage. Each value is its own time of capture, in milliseconds."""
+
+import numpy as np
+import pytest
+from clocked import FRAMES, JOINTS, LIVE, camera, latest, recording, steps_of, stream
+
+import episodepipes as ep
+
+JOINT = latest(JOINTS, FRAMES)
+MASKED = ep.Field("joints", mask="ok")
+
+
+def source(*more):
+    return ep.source([recording(None, *more)])
+
+
+def test_a_stale_cell_is_zeros_behind_the_fields_mask_or_else_the_batchs():
+    got = steps_of(source(), joints=MASKED, front="front")
+    assert got["joints"][:, 0].tolist() == (JOINT * LIVE).tolist()
+    assert got["ok"].tolist() == LIVE.tolist() and got["mask"].all()
+    got = steps_of(source(), joints=ep.Field("joints", [0, 1], pad="edge"))
+    assert got["mask"].tolist() == (LIVE & np.append(LIVE[1:], True)).tolist()
+    with pytest.raises(ValueError, match=r'"joints" has no fresh value.*mask="fresh"'):
+        steps_of(source(), {"mask": None}, joints="joints")
+    assert not steps_of(source(stream("x", FRAMES[:0])), x="x")["mask"].any()
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+@pytest.mark.parametrize("pad", ["zero", "edge"])
+def test_seconds_are_read_at_the_keys_own_rate_and_within_the_episode(pad, time_first):
+    later = np.array([-100, -4, 0, 3, 60])
+    force = ep.Field("force", seconds=later / 1000, mask="ok", pad=pad, transform=np.negative)
+    windows = ep.source([recording()[4:20]]) | ep.segment(4) | ep.batch(4)
+    batch = (windows | ep.collate([force], time_first=time_first)).peek()
+    got, ok = (np.asarray(batch[key].swapaxes(0, int(time_first))).reshape(16, 5) for key in ("force", "ok"))
+    at = FRAMES[4:20, None] + later
+    inside = (at > 175) & (at <= 975)
+    at = np.where(inside, at, at.clip(200, 950) * (pad == "edge"))
+    assert (-got).tolist() == (at * (at >= 260)).tolist() and ok.tolist() == (inside & (at >= 260)).tolist()
+
+
+def test_seconds_of_pictures_and_of_padding_alone():
+    wrist = camera("wrist", np.arange(0, 3000, 25))
+    got = steps_of(source(wrist), wrist=ep.Field("wrist", seconds=[-0.02, 0]), far=ep.Field("force", seconds=9))
+    assert got["wrist"][5, :, 0, 0, 0].tolist() == [5, 6] and not got["far"].any()
+
+
+def double(values):
+    return values * 2
+
+
+STAGES = {
+    "trimmed": (ep.map(lambda episode: episode[7:40]), slice(7, 40), 1),
+    "chosen": (ep.map(lambda episode: episode[np.arange(60) % 3 > 0]), np.arange(60) % 3 > 0, 1),
+    "cut": (ep.cut(lengths=[25, 35]), slice(None), 1),
+    "subsample": (ep.subsample(3, offset=0), slice(0, None, 3), 1),
+    "resample": (ep.resample(40), np.arange(119) // 2, 1),
+    "conform": (ep.conform({"joints": (3,), "force": (2,)}), slice(None), 1),
+    "derive": (ep.derive("joints", double, "joints", per_step=True), slice(None), 2),
+    "derive whole": (ep.derive("joints", double, "joints"), slice(None), 2),
+    "cache": (ep.cache(), slice(None), 1),
+    "concat": (ep.concat(), slice(None), 1),
+}
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_the_mask_and_the_own_rate_survive(name):
+    stage, steps, factor = STAGES[name]
+    got = steps_of(source() | stage, joints=MASKED)
+    assert got["ok"].tolist() == LIVE[steps].tolist()
+    assert got["joints"][:, 0].tolist() == (JOINT * LIVE * factor)[steps].tolist()
+    if name != "concat":  # which has no rate
+        key, at = ("joints", FRAMES - 5) if name == "derive" else ("force", FRAMES - 1)
+        wanted = latest(JOINTS, at) * 2 * LIVE if name == "derive" else at * (at >= 260)
+        got = steps_of(source() | stage, x=ep.Field(key, seconds=(at[0]) / 1000))
+        assert got["x"][:, 0].tolist() == wanted[steps].tolist()
+
+
+def test_what_is_computed_from_a_stale_value_is_stale():
+    rewards = source(stream("reward", JOINTS, np.ones(len(JOINTS), int)))
+    changes = (rewards | ep.derive("change", lambda x: np.diff(x, axis=0, prepend=0), "joints")).peek()
+    assert changes.fresh("change").tolist() == (LIVE & np.append(True, LIVE[:-1])).tolist()
+    assert (rewards | ep.subsample(4, offset=0)).peek().fresh("reward").tolist() == LIVE.reshape(-1, 4).all(1).tolist()
+    returns = steps_of(rewards | ep.n_step(3, 1, offset=0, terminal=None), total="n_step/return")
+    assert returns["mask"].tolist() == [LIVE[step : min(step + 3, 59)].all() for step in range(59)]
+    between = (rewards | ep.resample(40, interpolate=["joints"])).peek().fresh("joints")
+    assert between[1::2].tolist() == (LIVE[1:] & LIVE[:-1]).tolist()
+
+
+@pytest.mark.parametrize("stage", [ep.select("joints", "force"), ep.conform({"joints": (3,), "force": (2,)})], ids=str)
+def test_a_relative_field_is_stale_where_its_anchor_is(stage):
+    got = steps_of(source() | stage, force=ep.Field("force", relative_to="joints", mask="ok"))
+    live = LIVE & (FRAMES > 260)
+    assert got["ok"].tolist() == live.tolist() and got["force"][:, 0].tolist() == (3 * live).tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_clock_shows_among_episodes_without_one_and_in_worker_processes(workers):
+    plain = ep.Episode.from_arrays({"joints": np.float32(FRAMES[:, None])}, meta={"fps": 20})
+    episodes = ep.merge([ep.source([plain]), source()]) | ep.cache(["joints"])
+    fields = {"joints": MASKED, "early": ep.Field("joints", seconds=-0.005)}
+    with episodes | ep.segment(None) | ep.batch(40) | ep.collate(fields, workers=workers, executor="processes") as pipe:
+        got = {key: np.concatenate([batch[key] for batch in pipe]) for key in ("joints", "early", "ok")}
+    assert got["ok"].tolist() == [True] * 60 + LIVE.tolist()
+    assert got["joints"][:, 0].tolist() == [*FRAMES, *JOINT * LIVE]
+    assert got["early"][:, 0].tolist() == [*FRAMES, *(JOINT - 5) * LIVE]
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": np.abs}], ids=str)
+def test_a_mix_with_a_buffer(options):
+    buffer = ep.ReplayBuffer(100)
+    buffer.extend([ep.Episode.from_arrays({"joints": np.ones((9, 1), np.float32)})])
+    windows = ep.mix([source() | ep.segment(None), buffer | ep.sample(None)], [1, 1])
+    batch = (windows | ep.batch(60) | ep.collate([ep.Field("joints", **options)])).peek()
+    own = np.asarray(batch["source"] == 0)
+    assert batch["mask"][own].tolist() == LIVE[: own.sum()].tolist() and batch["mask"][~own].all() and own.sum() > 21
+
+
+def copy_through(name, episodes, folder):
+    if name == "buffer":
+        (buffer := ep.ReplayBuffer(100)).extend(episodes)
+        return list(buffer.episodes())
+    if name == "lmdb":
+        keys = {key: f"{{episode}}/{key}/{{step}}" for key in episodes.peek()}
+        (episodes | ep.write_lmdb(folder, keys, workers=0)).run()
+        return list(ep.source([folder]) | ep.read_lmdb(keys))
+    (episodes | (ep.write_npz(folder) if name == "npz" else ep.write_lerobot(folder, task="wave", workers=0))).run()
+    return list(ep.open_dataset(folder))
+
+
+@pytest.mark.parametrize("name", ["npz", "lmdb", "lerobot", "buffer"])
+def test_no_copy_passes_a_stale_value_for_a_fresh_one(name, tmp_path):
+    episodes = source() | ep.select("joints", "timestamp", "fps")
+    with pytest.raises(ep.DataError, match=r'"joints" has no fresh value at 11 of 60 steps.*cut\(fresh=True\)'):
+        copy_through(name, episodes, tmp_path / "refused")
+    pieces = copy_through(name, episodes | ep.cut(fresh=True), tmp_path / "cut")
+    assert np.concatenate([piece["joints"][:].ravel() for piece in pieces]).tolist() == JOINT[LIVE].tolist()
+    (whole,) = copy_through(name, episodes | ep.conform({"joints": (1,)}), tmp_path / "masked")
+    assert whole["joints"][:].ravel().tolist() == (JOINT * LIVE).tolist()
+    assert whole["joints_mask"][:].ravel().tolist() == LIVE.tolist()
