@@ -158,6 +158,13 @@ def test_a_missing_part_or_an_unmerged_log_is_not_passed_over(tmp_path):
             opened(tmp_path / name)
 
 
+def test_a_file_that_its_folder_does_not_list_is_refused(tmp_path):
+    write_mcap(write_split(tmp_path / "run", robot()) / "run_2.mcap", robot())
+    with pytest.raises(ep.DataError, match=r'does not list "run_2\.mcap"'):
+        opened(tmp_path)
+    check_robot(opened(tmp_path, exclude=["run/run_2.mcap"]))
+
+
 def test_a_plain_chunks_checksum_is_checked(tmp_path):
     data = write_mcap(path := tmp_path / "a.mcap", robot(), compression="none").read_bytes()
     path.write_bytes(data.replace(struct.pack("<d", 100.55), struct.pack("<d", 7)))

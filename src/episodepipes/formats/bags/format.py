@@ -56,6 +56,7 @@ class Bags(KnownFormat):
             raise TypeError(f"types gives the text of a .msg file for each type's name, not {self.types!r}.")
         self._usual_joints: dict[str, list[str]] = {}
         self._is_indexed = False
+        self._in_folders: dict[str, list[str]] = {}
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
         """A ROS 2 folder is stood for by its metadata.yaml, unless files of that name turn out to be the user's own."""
@@ -73,13 +74,16 @@ class Bags(KnownFormat):
         return found.configure(self)._settle(found)  # noqa: SLF001
 
     def _settle(self, found: Found) -> Arrangement:
+        folders = {posixpath.dirname(file.url) for file in found.files if file.name == _LISTING}
+        for file in super().recognise(found.listing) if folders else ():
+            self._in_folders.setdefault(posixpath.dirname(file.url), []).append(file.name.removesuffix(".zstd"))
         topics: dict[str, TopicFacts] = {}
         for file in found.files[:_LISTINGS_ASKED]:
             with suppress(DataError):
                 topics = self._survey(file).topics
                 break
         self._usual_joints = {name: facts.joints for name, facts in topics.items() if facts.joints}
-        self._is_indexed = not (found.max_errors or any(file.name == _LISTING for file in found.files))
+        self._is_indexed = not (found.max_errors or folders)  # a listing's version does not vouch for its parts
         return Arrangement("; ".join([self.title, *_list_left_out(topics)]), found.files, self)
 
     def recipe(self) -> str | None:
@@ -123,6 +127,9 @@ class Bags(KnownFormat):
     def _survey(self, file: File) -> "_Surveyed":
         location = posixpath.dirname(file.url) if file.name == _LISTING else file.url
         files, missing = _find_parts(file) if file.name == _LISTING else ((file,), "")
+        names = {part.name.removesuffix(".zstd") for part in files}
+        if unlisted := [name for name in self._in_folders.get(location, ()) if name not in names]:
+            raise DataError(f"{file}: does not list {quoted(unlisted)}; run ros2 bag reindex, or pass exclude=.")
         types = tuple(sorted(self.types.items()))
         table = index_files(files, (types, self.max_bytes), lambda: survey(location, files, types, self.max_bytes))
         facts = json.loads(table["facts"][0])
