@@ -76,6 +76,7 @@ from episodepipes.pipes.select import select
 from episodepipes.pipes.shard import shard
 from episodepipes.pipes.shuffle import shuffle
 from episodepipes.pipes.shuffle_buffer import shuffle_buffer
+from episodepipes.pipes.sidecar import sidecar
 from episodepipes.pipes.source import source
 from episodepipes.pipes.split import split
 from episodepipes.pipes.stats import stats
@@ -172,6 +173,7 @@ __all__ = [
     "shard",
     "shuffle",
     "shuffle_buffer",
+    "sidecar",
     "source",
     "split",
     "stats",

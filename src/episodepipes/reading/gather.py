@@ -1,11 +1,13 @@
 """One key's arrays of a batch, by one of two routes.
 
-Either the cells are taken from one array (`take.py`): a buffer's own, the key's resident one, or one into which the
-batch's distinct rows are first read. Or, where that second copy would cost more than Python does for each run of
-steps, the runs are decoded straight into their cells (`runs.py`).
+Either the cells are taken from one array (`take.py`): a buffer's own, the key's resident one, a sidecar's mapped
+packs, or one into which the batch's distinct rows are first read. Or, where that second copy would cost more than
+Python does for each run of steps, the runs are decoded straight into their cells (`runs.py`).
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from episodepipes.core.arrays import Array, layout_of
 from episodepipes.core.field import Field
 from episodepipes.reading.distinct import DistinctRows, is_as_stored, unlike
 from episodepipes.reading.key import Key, Request
+from episodepipes.reading.mapped import Mapped
 from episodepipes.reading.plan import Cells
 from episodepipes.reading.runs import Runs
 from episodepipes.reading.sections import SplitKey
@@ -28,6 +31,11 @@ def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: R
     resident = key.resident(request, cells)
     if resident is not None and _all_as_stored(fields, resident.dtype):
         return [take_cells(resident, some.rows, some, layout_of(resident), request) for some in cells]
+    if key.mapped is not None and _all_as_stored(fields, key.mapped.layout.dtype):
+        origins, column_at = request.plan.origins(per_step=True), partial(key.column, request.plan)
+        found = [key.mapped.find_addresses(some, origins, column_at) for some in cells]
+        if all(addresses is not None for addresses in found):
+            return [_take_mapped(key.mapped, own, some, request) for own, some in zip(found, cells, strict=True)]
     distinct = DistinctRows(key, fields, cells, request, resident)
     if (runs := Runs.if_long(distinct, cells)) is not None:
         return [runs.decode()]
@@ -35,6 +43,12 @@ def gather(key: Key, fields: Sequence[Field], cells: Sequence[Cells], request: R
         take_cells(values, places, some, layout_of(values), request)
         for values, places, some in zip(distinct.read_all(), distinct.wanted.places, cells, strict=True)
     ]
+
+
+def _take_mapped(mapped: Mapped, addresses: Any, cells: Cells, request: Request) -> Array:
+    out = request.allocate(cells.rows.shape, mapped.layout)
+    mapped.take_rows(addresses, out.reshape(cells.rows.size, *mapped.layout.shape))
+    return out
 
 
 def _gather_shares(key: SplitKey, fields: Sequence[Field], cells: Sequence[Cells], request: Request) -> list[Array]:

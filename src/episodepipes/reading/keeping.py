@@ -16,11 +16,9 @@ from episodepipes.core.arrays import Array, layout_of
 from episodepipes.core.column import Column, read_steps
 from episodepipes.core.dtypes import kind_of
 from episodepipes.core.episode import Episode
-from episodepipes.core.lazy import LazyColumn
-from episodepipes.core.rows import Rows
 from episodepipes.reading.derived import derivation_of
 from episodepipes.reading.filling import FillResult
-from episodepipes.reading.kept import Found, Kept
+from episodepipes.reading.kept import Found, Kept, find_kept
 from episodepipes.reading.packing import Packer, Part
 from episodepipes.reading.provenance import Note
 from episodepipes.reading.reader import StepReader, part_length
@@ -55,7 +53,8 @@ def keep_episodes(items: Iterable[Any]) -> Generator[Any, None, None]:
         job, busy = _KeepingJob(packer), 0
         try:
             for item in items:
-                if not (columns := _find_kept(item)):
+                found = map(find_kept, item.columns.values() if isinstance(item, Episode) else ())
+                if not (columns := [kept for kept in found if kept is not None and kept.shelf.writes]):
                     yield item
                     continue
                 task, busy = _Task(item.location, columns), busy + 1
@@ -67,16 +66,6 @@ def keep_episodes(items: Iterable[Any]) -> Generator[Any, None, None]:
                 yield job.finish_episode()
         finally:
             job.stopping.set()
-
-
-def _find_kept(item: object) -> list[Kept]:
-    found = []
-    for column in item.columns.values() if isinstance(item, Episode) else ():
-        while isinstance(column, Rows) and not isinstance(column, LazyColumn):
-            column = column.base
-        if isinstance(column, Kept) and column.shelf.writes:
-            found.append(column)
-    return found
 
 
 class _KeepingJob:
@@ -96,7 +85,7 @@ class _KeepingJob:
             self._send((task, None))
 
     def _read_column(self, task: _Task, kept: Kept) -> None:
-        with self._reader.episode():
+        with self._reader.episode(once=True):
             if (stored := kept.mark_rows(_check_pieces(task, kept))).all():
                 return
             if (column := kept.column) is None:
@@ -108,7 +97,7 @@ class _KeepingJob:
             if self.stopping.is_set() or task.error:
                 return
             if not stored[rows.start : rows.stop].all():
-                with self._reader.episode():
+                with self._reader.episode(once=True):
                     read = derivation.read_inputs(rows) if derivation else _read_part(kept, column, rows)
                     self._send((task, (kept, rows, read)))
 

@@ -15,7 +15,9 @@ from episodepipes.core.dtypes import dtype_named
 from episodepipes.core.encoded import ByteRanges, EncodedColumn
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import infer
-from episodepipes.core.timing import at_steps
+from episodepipes.core.lazy import LazyColumn
+from episodepipes.core.rows import Rows
+from episodepipes.core.timing import Aligned, at_steps
 from episodepipes.reading.derived import Lineage, split_rate
 from episodepipes.reading.disk_forms import Codec
 from episodepipes.reading.provenance import Source, find_source, trace_key
@@ -66,6 +68,13 @@ def add_column(shelf: Shelf, episode: Episode, key: str) -> Column:
     return kept.spread()
 
 
+def find_kept(column: Column) -> "Kept | None":
+    """The sidecar's column that this is, or is some rows of. No file is opened."""
+    while isinstance(column, Rows) and not isinstance(column, LazyColumn):
+        column = column.values if isinstance(column, Aligned) else column.base
+    return column if isinstance(column, Kept) else None
+
+
 def name_of(episode: Episode) -> str:
     """The id, without the name that `merge` gave its dataset. Sources tell apart those that then share one."""
     return episode.id.split("/", 1)[-1] if episode.source >= 0 else episode.id
@@ -78,6 +87,11 @@ class Found(NamedTuple):
     piece: Piece
     rows: range
     sources: list[Source]
+
+    @property
+    def shift(self) -> int:
+        """What is added to a row of the column to give that of the pack."""
+        return self.piece.at - self.rows.start
 
     @property
     def layout(self) -> Layout:
@@ -170,13 +184,12 @@ class Kept(EncodedColumn):
     def read_piece(self, found: Found, rows: Ints, out: Array) -> bool:
         """False if its pack is gone, or is damaged there."""
         piece, shelf = found.piece, self.shelf
-        if (file := self._find_pack(found)) is None or found.layout != layout_of(out):
+        if (file := self.find_pack(found)) is None or found.layout != layout_of(out):
             return False
         with file.open() as stream:
-            places = rows + (piece.at - found.rows.start)
-            return shelf.codec.make_form(*piece.form).copy_steps(stream, piece.pack_rows, places, out)
+            return shelf.codec.make_form(*piece.form).copy_steps(stream, piece.pack_rows, rows + found.shift, out)
 
-    def _find_pack(self, found: Found) -> File | None:
+    def find_pack(self, found: Found) -> File | None:
         return self.shelf.sidecar.files.get(f"{found.edition.folder}/{found.piece.pack}")
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
@@ -207,8 +220,8 @@ class Kept(EncodedColumn):
             yield self.column, rows[0], rows[-1] + 1
         for found in self.find_pieces():
             piece, first, stop = found.piece, max(rows[0], found.rows.start), min(rows[-1] + 1, found.rows.stop)
-            if first < stop and (file := self._find_pack(found)) is not None:
-                places = range(first + piece.at - found.rows.start, stop + piece.at - found.rows.start)
+            if first < stop and (file := self.find_pack(found)) is not None:
+                places = range(first + found.shift, stop + found.shift)
                 spans = self.shelf.codec.make_form(*piece.form).locate(piece.pack_rows, found.layout, places)
                 yield from ((file, start, end) for start, end in spans)
 

@@ -23,6 +23,7 @@ from episodepipes.core.freshness import Freshness
 from episodepipes.core.goal import Goal
 from episodepipes.core.inference import next_keys
 from episodepipes.core.rows import Rows, base_of, locate
+from episodepipes.reading.mapped import Mapped
 from episodepipes.reading.plan import Cells, ReadPlan, Targets, Wanted
 from episodepipes.reading.resident import Resident, blocks_with
 
@@ -110,6 +111,8 @@ class Key:
         plan, name = request.plan, (self.name, type(self).__name__, self._reads_ahead, column._timed_)
         rows = int(plan.origins(self.per_step)[-1])
         self._resident = Resident.like(column, rows, request.cache, plan.table, name) if self._recurs else None
+        may_map = self._recurs and self._resident is None and plan.addresses.whole is None and not column._timed_
+        self.mapped = Mapped.like(column, rows, request.cache.memory) if may_map else None
         self._resident_is_timed = column._timed_
 
     def freshness(self, request: Request) -> "Key":

@@ -36,10 +36,10 @@ class StepReader:
         self._kept = PerProcess(_KeptBlocks)
 
     @contextmanager
-    def episode(self) -> Iterator[None]:
-        """Serve every column that this thread reads meanwhile."""
+    def episode(self, *, once: bool = False) -> Iterator[None]:
+        """Serve every column that this thread reads meanwhile. Frames that are read only `once` are not cached."""
         kept = self._kept.get()
-        cache, mark = BatchCache(kept.memory), kept.begin_episode()
+        cache, mark = BatchCache(kept.memory, keeps_frames=not once), kept.begin_episode()
         try:
             with cache:
                 yield

@@ -11,6 +11,7 @@ import numpy as np
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, Layout, layout_of
 from episodepipes.core.companions import find_mask
+from episodepipes.core.dtypes import kind_of
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.inference import infer
@@ -37,7 +38,7 @@ class Measure:
         """Steps that are `chunks` of vectors are also measured with all their offsets together."""
         self._name, self.location, self.meaning, self._layout = name, location, meaning, layout
         label = f'{location}: "{name}" is {layout}'
-        if layout.dtype.kind not in "biuf" or 0 in layout.shape:
+        if kind_of(layout.dtype) not in "biuf" or 0 in layout.shape:
             raise DataError(f"{label}, which has no statistics.")
         if meaning.kind is None:
             raise DataError(
@@ -55,7 +56,7 @@ class Measure:
 
     def add(self, steps: Steps) -> None:
         first, values, real = steps
-        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        if kind_of(values.dtype) == "f" and not (finite := np.isfinite(values)).all():
             step = first + np.argwhere(~finite)[0, 0]
             raise DataError(f'{self.location}: "{self._name}" has {values[~finite][0]} at step {step}.')
         if self.pooled is not None:

@@ -67,7 +67,8 @@ def map_table(file: IO[bytes]) -> SavedTable | None:
             checksum = deflate.crc32(piece, checksum)
         if about != {"episodepipes": VERSION, "crc32": str(checksum)}:
             return None
-        content, table = _map_bytes(file, size), dict[str, Any]()
+        file.seek(0)
+        content, table = (size >= _LEAST_MAPPED and map_file(file, size)) or file.read(), dict[str, Any]()
         for name, entry in entries.items():
             count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
             table[name] = np.frombuffer(content, _DTYPES[entry["dtype"]], count, offset).reshape(entry["shape"])
@@ -78,15 +79,14 @@ def map_table(file: IO[bytes]) -> SavedTable | None:
     return table
 
 
-def _map_bytes(file: IO[bytes], size: int) -> bytes | memoryview:
-    """Map a file, or else read it. Before Python 3.13 an `mmap` holds a descriptor, and a dataset has many tables."""
-    if size >= _LEAST_MAPPED and sys.platform != "win32" and isinstance(file, io.FileIO):
-        libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
-        libc.mmap.restype = ctypes.c_ssize_t
-        address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))
-        if address != -1:
-            pages = (ctypes.c_ubyte * size).from_address(address)
-            weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), length).atexit = False
-            return memoryview(pages).toreadonly()
-    file.seek(0)
-    return file.read()
+def map_file(file: IO[bytes], size: int) -> memoryview | None:
+    """Map a file, if it can be. Before Python 3.13 an `mmap` holds a descriptor, and a dataset has many tables."""
+    if sys.platform == "win32" or not isinstance(file, io.FileIO):
+        return None
+    libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
+    libc.mmap.restype = ctypes.c_ssize_t
+    if (address := libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))) == -1:
+        return None
+    pages = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(pages).toreadonly()

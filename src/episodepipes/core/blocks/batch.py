@@ -24,6 +24,7 @@ class BatchCache:
     """In a worker process: where blocks go instead."""
     scattered: bool = True
     """Whether windows come from anywhere, so that the steps beside one are not wanted soon."""
+    keeps_frames: bool = True
     turn: Hashable = None
     """The same throughout one pass over the data."""
     decoded: list[Hashable] = field(default_factory=list)

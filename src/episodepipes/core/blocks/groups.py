@@ -196,6 +196,8 @@ class _Group:
     def _is_worth_keeping(self, page: range) -> bool:
         """In a shuffle, keeping large frames pays only if all of them fit."""
         cache, key, size = self._cache, self._page_key(page), len(page) * self._frame_size
+        if not cache.keeps_frames:
+            return False
         if self._shared is None and 2 * size > cache.memory.capacity - cache.memory.reserved:
             return False
         if not (cache.scattered and self._large):
