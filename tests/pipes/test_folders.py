@@ -22,7 +22,7 @@ def write(root, files):
     for name, value in files.items():
         (path := root / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(value, str):
-            path.write_text(value)
+            path.write_bytes(value.encode())
         elif path.suffix == ".mp4":
             write_mp4(path, np.arange(value, dtype=np.uint8)[:, None, None, None] * np.full((16, 16, 3), 8, np.uint8))
         elif path.suffix in (".png", ".jpg"):
@@ -220,6 +220,40 @@ def test_streams_with_times_follow_the_slowest_camera(tmp_path, layout):
     episodes = list(ep.open_dataset(write(tmp_path, each(layout, a=4, b=6))))
     assert [firsts(episode["x"]) for episode in episodes] == [list(range(0, 10 * n, 10)) for n in (4, 6)]
     assert firsts(ep.open_dataset(tmp_path, clock="x").peek()["x"]) == list(range(40))
+
+
+def test_a_video_and_its_table_go_row_by_row_and_take_the_tables_arguments(tmp_path):
+    late = np.arange(4) / 20 + 0.01
+    write(tmp_path, {"0.mp4": 4, "0.csv": csv("t,arm_time,arm_x,y", late - 0.01, late, range(4), range(4))})
+    episode = ep.open_dataset(tmp_path).peek()
+    assert list(episode) == ["image", "t", "arm_time", "arm_x", "y"] and firsts(episode["arm_x"]) == [0, 1, 2, 3]
+    episode = ep.open_dataset(tmp_path, layout="video", columns={"q": ["arm_x", "y"]}).peek()
+    assert list(episode) == ["image", "q"] and episode.meaning("q").names == ("arm_x", "y")
+
+
+@pytest.mark.parametrize(
+    "text", ["0 5\n1 5\n2 5\n", "\ufeff0,5\r\n1,5\r\n2,5", "x y\n0 5\n1 5\n2 5\n", "x;y\r\n0;5\r\n1;5\r\n2;5"]
+)
+def test_numbers_in_a_text_file(tmp_path, text):
+    episode = ep.open_dataset(write(tmp_path, {"a/cam.mp4": 3, "a/actions.txt": text})).peek()
+    assert firsts(episode["x" if "x" in text else "actions"]) == [0, 1, 2]
+
+
+def test_the_advice_for_a_json_log_with_a_final_row_opens_it(tmp_path):
+    write(tmp_path, {"0.json": {"action": rows(4), "state": rows(5)}})
+    with pytest.raises(ep.DataError, match=r'layout="folder", episodes="\*"'):
+        ep.open_dataset(tmp_path).peek()
+    assert ep.open_dataset(tmp_path, layout="folder", episodes="*").peek()["state"].shape == (5, 2)
+
+
+@pytest.mark.integration
+def test_folders_are_read_from_a_store(tmp_path, cloud):
+    def batches(episodes, **options):
+        return plain(episodes | ep.segment(2) | ep.shuffle() | ep.batch(3) | ep.collate(**options))
+
+    write(tmp_path, each(agibot, _1=3, _2=4))
+    remote = ep.open_dataset(cloud.publish(tmp_path), storage_options=cloud.options)
+    assert batches(remote) == batches(ep.open_dataset(tmp_path), workers=2, executor="processes")
 
 
 def test_times_of_other_clocks_are_refused(tmp_path):

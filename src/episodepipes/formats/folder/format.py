@@ -31,6 +31,7 @@ from episodepipes.formats.folder.steps import Assembly
 from episodepipes.formats.folder.times import is_times
 from episodepipes.formats.tables.format import Tables
 from episodepipes.formats.tables.signs import is_udacity_log, names_pictures
+from episodepipes.formats.video.format import Videos
 from episodepipes.libraries import av
 
 _OF_TABLES = [argument.name for argument in fields(Tables) if argument.name != "max_bytes"]
@@ -152,7 +153,11 @@ class Folders(NamedArrays):
             )
         entries = self._list_entries(file)
         meta = {key for name in self.meta for key in keys_under(name, entries)}
-        assembly = Assembly(file.url, entries, self._choose_keys(file, list(entries)), meta)
+        if self.length_from in entries:  # which makes meta of arrays of another length, as in any file
+            length = entries[self.length_from].rows
+            meta |= {key for key, one in entries.items() if abs(one.rows - length) > 1 and tell_kind(one.part) == "log"}
+        own = [key for key, entry in entries.items() if _is_own_video(entry.part)]
+        assembly = Assembly(file.url, entries, [*own, *self._choose_keys(file, list(entries))], meta)
         return assembly.make_episode(self.clock, self.length_from, self.align, self.gaps)
 
     def _list_entries(self, files: FileSet) -> dict[str, Entry]:
@@ -169,7 +174,7 @@ class Folders(NamedArrays):
 
     def _may_want(self, name: str) -> bool:
         """A video that is not asked for stays unopened, so that it can do no harm."""
-        if self.keys is None or tell_kind(name) != "camera" or name.endswith(EACH_STEP):
+        if self.keys is None or tell_kind(name) != "camera" or name.endswith(EACH_STEP) or _is_own_video(name):
             return True
         return any(keys_under(str(key), [name_part(name)]) for key in (*self.keys, self.length_from, self.clock))
 
@@ -195,6 +200,11 @@ def _show_parts(sets: Sequence[FileSet], one: FileSet) -> bool:
     return len(set(map(blank_episode, lasts))) == len(lasts) and (
         names_episode(one.id) or any(map(names_stream, lasts))
     )
+
+
+def _is_own_video(name: str) -> bool:
+    """Whether a part is the video that its episode is named after. `keys=` chooses only among the others."""
+    return name in Videos.suffixes
 
 
 def _has_log(files: FileSet) -> bool:

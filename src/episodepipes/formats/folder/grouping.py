@@ -105,12 +105,12 @@ def group_by_patterns(paths: Collection[str], patterns: Sequence[str]) -> Episod
     """Find the episodes that the user's patterns match. With several, an id is what the stars stand for."""
     episodes: Episodes = defaultdict(dict)
     for pattern in (pattern.strip("/") for pattern in reversed(patterns)):
-        rule = re.compile("([^/]*?)".join(map(re.escape, pattern.split("*"))) + r"(/.*|\.\w+|(?<![^/]).*)")
+        rule = re.compile("([^/]+?)".join(map(re.escape, pattern.split("*"))) + r"(/.*|\.\w+|(?<![^/]).*)")
         kind = "/".join(filter(None, re.sub(r"[_-]?\*[_-]?", "", pattern).split("/"))) if patterns[1:] else ""
         for found in filter(None, map(rule.fullmatch, paths)):
             *stars, rest = found.groups()
             id = "/".join(stars) if patterns[1:] else found[0].removesuffix(rest)
-            if all(stars) and EACH_STEP not in stars:
+            if EACH_STEP not in stars:
                 episodes[id][(kind + rest).lstrip("/")] = found[0]
     return episodes
 

@@ -21,6 +21,7 @@ from episodepipes.extending import (
     File,
     Ints,
     ManyFiles,
+    Meaning,
     Session,
     as_steps,
     flattened,
@@ -45,7 +46,7 @@ from episodepipes.formats.video.format import Videos
 
 _STAMP = re.compile(r"(\D*?)[_-]?([1-9]\d{9,18}|\d+\.\d+)[_.-]?(\D*)")
 """A name with a time in it: in seconds with a point, or in any unit since 1970."""
-_HEADER = re.compile(rb"(#.*\n)*# ?time", re.IGNORECASE)  # of a table in a text file, as TUM writes it
+_HEADER = re.compile(rb"(\xef\xbb\xbf)?((#.*\n)*# ?time|[a-z].*\n(?=-?\d.*\n-?\d)).*", re.IGNORECASE)  # in a text file
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,12 +132,15 @@ def _open_file(file: File, tables: Tables, max_bytes: int) -> Mapping[str, Store
         return contents(file, "npz", max_bytes)
     if suffix == ".npy" and not (array := NpyFile(file, max_bytes)).is_nested:
         return {"": array}
-    if suffix == ".txt" and file.size and _HEADER.match(content(file)):
-        tables = replace(tables, format="csv", delimiter=tables.delimiter or " ")
+    if suffix == ".txt" and file.size and (start := _HEADER.match(content(file))):
+        spaced = None if re.search(rb"[,;\t]", start[0].rpartition(b"\n")[2]) else " "
+        tables = replace(tables, format="csv", delimiter=tables.delimiter or spaced)
     if suffix in Tables.suffixes or (suffix == ".txt" and tables.format):
         with suppress(UnevenListsError):
             table = tables.open(file)
-            columns = {"" if key == "value" else key: _Ready(table[key]) for key in table}
+            columns = {
+                "" if key == "value" else key: _Ready(table[key], table.schema.meanings.get(key)) for key in table
+            }
             return columns | {key: Held(value) for key, value in table.meta.items()}
     return {
         key: _Ready(_Loaded([file], key, value, max_bytes)) if _has_rows(value) else Held(value)
@@ -199,8 +203,8 @@ def _spread(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 class _Ready:
     """A column that may as well be meta."""
 
-    def __init__(self, column: Column) -> None:
-        self._column, self.rows = column, len(column)
+    def __init__(self, column: Column, meaning: Meaning | None = None) -> None:
+        self._column, self.rows, self.meaning = column, len(column), meaning
 
     def column(self, *, per_step: bool) -> Column:
         if per_step:

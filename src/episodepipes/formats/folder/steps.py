@@ -48,7 +48,8 @@ class Assembly:
             episode = self._line_up(length, align, clock)
         meta = {key: self._entries[key].array.column(per_step=False) for key in self._chosen if key not in episode}
         pictures = [key for key, column in self._columns.items() if isinstance(column, Pictures | FramesColumn)]
-        schema = episode.schema.amend(declare_pictures(pictures).meanings)
+        declared = {key: one for key in self._columns if (one := getattr(self._entries[key].array, "meaning", None))}
+        schema = episode.schema.amend({**declared, **declare_pictures(pictures).meanings})
         meta = {**episode.meta_columns, **meta}
         return replace(episode, meta_columns={key: meta[key] for key in meta if key not in episode}, schema=schema)
 
@@ -64,7 +65,7 @@ class Assembly:
         return length if all(rows - length in (0, 1) for rows in self._rows.values()) else None
 
     def _find_streams(self, in_any_case: bool) -> list[Timed]:
-        """The keys by their times. There are none if a key has no times, or if all have the same and need none."""
+        """The keys by their times. There are none if a key has no times, or if the rows fit and have one clock."""
         clocks = {entry: found for entry in self._times if (found := times.read_times(entry)) is not None}
         own = {key: times.find_clock(self._entries[key], clocks) for key in self._rows}
         clocks = {entry: clocks[entry] for entry in clocks if entry in own.values()}
@@ -78,7 +79,8 @@ class Assembly:
                 timed[key] = found
             elif key in self._rows:
                 return []
-        if not in_any_case and len({found.tobytes() for found in clocks.values()}) < 2:
+        is_one_log = len({clock.part for clock in clocks}) == 1 and tell_kind(next(iter(clocks)).part) != "times"
+        if not in_any_case and (is_one_log or len({found.tobytes() for found in clocks.values()}) < 2):
             return []
         streams: dict[tuple[str, int], Timed] = {}
         for key, found in timed.items():

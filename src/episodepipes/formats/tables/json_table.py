@@ -85,7 +85,8 @@ def _from_lists(value: dict[str, Any]) -> JsonTable:
     if len(set(lengths.values())) > 1:
         shortest, longest = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
         raise UnevenListsError(
-            f'"{shortest}" has {lengths[shortest]} items but "{longest}" has {lengths[longest]}, so it is not a table'
+            f'"{shortest}" has {lengths[shortest]} items but "{longest}" has {lengths[longest]}, so it is not a table; '
+            'for a final row or several rates, use open_dataset(url, layout="folder", episodes="*")'
         )
     lists = {name: entries.pop(name) for name in lengths}
     rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
