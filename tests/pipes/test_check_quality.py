@@ -190,6 +190,12 @@ def test_an_arm_that_leaves_the_picture_freezes_nothing():
     assert kinds(arrays) == {}
 
 
+def test_a_picture_that_changes_slowly_is_not_frozen():
+    arrays = record(1)
+    arrays["image"][:] = (40 + np.arange(STEPS))[:, None, None, None]
+    assert kinds([arrays]) == {}
+
+
 def test_random_actions_after_a_dummy_first_one_are_sound_in_a_single_episode():
     arrays = record(1)
     arrays["action"] = np.random.default_rng(0).uniform(-1, 1, (STEPS, 3))

@@ -18,6 +18,7 @@ _KEY_FRAME = 12 / 255  # and what it changes at a key frame
 _DARK, _FLAT = 20 / 255, 8 / 255  # video's black may be 16
 _SHORTEST_FREEZE = 8  # steps
 _LONG_FREEZE = 20
+_DRIFT = 8  # steps over which slow change is added up
 
 
 class Film:
@@ -33,11 +34,13 @@ class Film:
     def add(self, frames: Array) -> None:
         small = _shrink(frames, self._meaning)
         flat = small.reshape(len(small), -1)
-        if self._last is None or self._last.shape != flat[:1].shape:
-            self._last, self._first = flat[:1], small[0]
-        changes = np.abs(np.diff(flat, axis=0, prepend=self._last))
-        self._rows.append(np.stack([np.sqrt(np.square(changes).mean(1)), changes.max(1), flat.min(1), flat.max(1)]))
-        self._last, self.look = flat[-1:], np.concatenate([self._first.mean(1), small[-1].mean(1)], axis=None)
+        if self._last is None or self._last.shape[1] != flat.shape[1]:
+            self._last, self._first = flat[:1].repeat(_DRIFT, 0), small[0]
+        recent = np.concatenate([self._last, flat])
+        changes, drifts = np.abs(flat - recent[_DRIFT - 1 : -1]), np.abs(flat - recent[:-_DRIFT]).max(1)
+        speed = np.sqrt(np.square(changes).mean(1))
+        self._rows.append(np.stack([speed, changes.max(1), drifts, flat.min(1), flat.max(1)]))
+        self._last, self.look = recent[-_DRIFT:], np.concatenate([self._first.mean(1), small[-1].mean(1)], axis=None)
         self._white = 255 if frames.dtype == np.uint8 else None
 
     def finish(self, real: Array) -> None:
@@ -45,15 +48,20 @@ class Film:
 
         `real` is false on stale and padded frames. A change is `lit` if both its frames are real and not black.
         """
-        speed, peaks, low, high = np.concatenate(self._rows, axis=1)
+        speed, peaks, drifts, low, high = np.concatenate(self._rows, axis=1)
         black = 0 if low.min() >= 0 else min(low.min(), -1)
         black, white = self._meaning.pixels or (black, self._white or max(high.max(), 1))
         span = white - black
-        self.brightness = (high - black) / span
+        self.brightness, self._drifts = (high - black) / span, drifts / span
         dark = high <= 0 if self._meaning.kind == "depth" else (self.brightness <= _DARK) & (high - low <= _FLAT * span)
         self.is_black, shows = dark & real, real & ~dark
         self.lit = shows[1:] & shows[:-1]
         self.speed, self.peaks, self.look = speed[1:] * self.lit / span, peaks[1:] * self.lit / span, self.look / span
+
+    def creeps(self, changes: range) -> bool:
+        """Whether changes that are each too small to count add up, as in slow motion or a fade."""
+        drifts = self._drifts[changes.start + _DRIFT : changes.stop + 1]
+        return bool(len(drifts) and np.median(drifts) > 2 * _STILL)
 
     def mark_moving(self) -> Array:
         return np.asarray(self.peaks > _KEY_FRAME)
@@ -109,7 +117,7 @@ class Camera:
         shortest = max(min(_SHORTEST_FREEZE, self.count - 1), 4, 3 * repeats)
         usual = np.median(film.speed[~still]) if not still.all() else 0
         self.stills = []
-        for run in (run for run in runs if len(run) >= shortest):
+        for run in (run for run in runs if len(run) >= shortest and not film.creeps(run)):
             before, after = film.speed[max(run.start - 1, 0) : run.start], film.speed[run.stop : run.stop + 8]
             catches_up = len(after) > 3 and after[:3].max() > max(2.5 * np.sort(after)[-2], 2 * usual)
             edge = max(before.max(initial=0), after[:1].max(initial=0)) / usual if usual else 0.5
