@@ -67,7 +67,9 @@ class Mapped:
         length = max(_STRETCH // self.layout.nbytes, 1)
         steps = (np.unique(wanted // length)[:, None] * length + np.arange(length)).ravel()
         kept, rows = locate(column, steps := steps[steps < len(column)])
-        for found in kept.find_pieces() if isinstance(kept, Kept) and not column._timed_ else ():
+        if not isinstance(kept, Kept) or column._timed_:
+            return
+        for found in kept.find_pieces():
             own = (rows >= found.rows.start) & (rows < found.rows.stop) & (self._addresses[origin + steps] == 0)
             if own.any() and found.layout == self.layout and (number := self._map_pack(kept, found)):
                 distinct = np.unique(rows[own])

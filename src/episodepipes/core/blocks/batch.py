@@ -24,7 +24,6 @@ class BatchCache:
     """In a worker process: where blocks go instead."""
     scattered: bool = True
     """Whether windows come from anywhere, so that the steps beside one are not wanted soon."""
-    keeps_frames: bool = True
     turn: Hashable = None
     """The same throughout one pass over the data."""
     decoded: list[Hashable] = field(default_factory=list)
@@ -37,6 +36,7 @@ class BatchCache:
     computed: dict[Hashable, Array] = field(default_factory=dict)
     """What functions of single steps gave for this batch, since several keys may be made from one of them."""
     computed_bytes: int = 0
+    keeps_frames: bool = True
 
     def backing(self, like: Array, length: int) -> Cache[Hashable]:
         """The cache for a block of `length` rows like these."""
