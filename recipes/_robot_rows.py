@@ -48,6 +48,16 @@ def _find_task(episode: ep.Episode) -> str:
     )
 
 
+def _check_fresh(episode: ep.Episode) -> None:
+    for key in episode:
+        if not (fresh := episode.fresh(key)).all():
+            raise ep.DataError(
+                f'{episode.location}: "{key}" has no fresh value at step {fresh.argmin()}, and a trainer has no mask '
+                "for that. select() the keys you need, and add ep.cut(fresh=True) to keep the stretches in which all "
+                f'are fresh. If it is sent only when it changes, add ep.declare("{key}", on_change=True).'
+            )
+
+
 class RobotRows:
     """The keys that all of some episodes have alike, by their names in LeRobot, where a "/" is a "."."""
 
@@ -57,6 +67,8 @@ class RobotRows:
         samples: dict[Hashable, ep.Episode] = {}
         for episode in episodes | ep.shard(rank=0, world_size=1):
             self.lengths.append(len(episode))
+            if any(episode.schema[key].clock for key in episode):
+                _check_fresh(episode)
             if len(episode):
                 samples.setdefault(_sort_of(episode), episode)
         tasks = {sort: _find_task(episode) for sort, episode in samples.items()}

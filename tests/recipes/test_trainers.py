@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from clocked import LIVE, recording
 from torch.utils.data import DataLoader, default_collate
 
 import episodepipes as ep
@@ -127,6 +128,17 @@ def test_what_the_trainer_cannot_take_is_refused_at_once(episodes, cure):
         lerobot.Dataset(episodes)
 
 
+def test_a_recording_is_refused_until_its_stale_steps_are_cut():
+    run = ep.source([recording()]) | ep.rename({"front": CAMERA, "joints": "action"}) | ep.declare(task="push")
+    run |= ep.select(CAMERA, "action", "task", "fps")
+    with pytest.raises(ep.DataError, match=r'"action" has no fresh value.*cut\(fresh=True\)'):
+        lerobot.Dataset(run)
+    dataset = lerobot.Dataset(run | ep.cut(fresh=True), delta_timestamps={"action": [0, 0.05]})
+    rows = default_collate(dataset.__getitems__(range(len(dataset))))
+    assert (len(dataset), dataset.num_episodes) == (LIVE.sum(), 2) and rows["action_is_pad"].sum() == 2
+    assert rows["action"][:2, :, 0].tolist() == [[47, 97], [97, 147]]
+
+
 def test_a_row_for_openpi_has_a_chunk_of_its_own_and_a_prompt():
     dataset = openpi.dataset(made(4, 2, meta={"instruction": "push"}) | ep.rename({"action": "actions"}), 3)
     for _ in range(2):
@@ -144,6 +156,16 @@ def test_a_row_for_openpi_has_a_chunk_of_its_own_and_a_prompt():
 needs_lerobot = pytest.mark.skipif(not find_spec("lerobot"), reason="needs LeRobot")
 ACT = "--policy.type=act --policy.chunk_size=4 --policy.n_action_steps=4 --policy.dim_model=32 "
 ACT += "--policy.dim_feedforward=32 --policy.pretrained_backbone_weights=null"
+MIX = f"""
+import runpy, sys
+import episodepipes as ep
+
+bag = ep.open_dataset("run.mcap") | ep.rename({{"camera": "{CAMERA}", "joint_states/position": "{STATE}"}})
+bag |= ep.derive("action", lambda speed: speed[:, :2], "command/linear")
+rlds = ep.open_dataset("rlds") | ep.rename({{"observation/image": "{CAMERA}", "observation/state": "{STATE}"}})
+episodes = ep.mix([rlds | ep.declare(fps=10), bag | ep.cut(fresh=True)], [1, 1], per=2) | ep.declare(task="follow")
+runpy.run_path({str(LAUNCHER)!r})["train"](episodes, sys.argv[1:])
+"""
 
 
 def train(folder, *command):
@@ -177,15 +199,13 @@ def test_lerobot_train_runs_act_on_rlds(tmp_path):
 @needs_lerobot
 @pytest.mark.integration
 @pytest.mark.timeout(300)
-def test_lerobot_train_runs_act_on_a_mix(tmp_path):
-    script = f"""if True:
-        import pathlib, runpy, sys
-        episodes = runpy.run_path({__file__!r})["mixed"](pathlib.Path())
-        runpy.run_path({str(LAUNCHER)!r})["train"](episodes, sys.argv[1:])
-    """
-    log, stats = train(tmp_path, "-c", script, "--num_workers=0", "--dataset.use_imagenet_stats=false", *ACT.split())
-    assert f"dataset.num_frames={len(lerobot.Dataset(mixed(tmp_path)))} " in log and stats[f"{CAMERA}.std"].shape == (
-        3,
-        1,
-        1,
-    )
+def test_lerobot_train_runs_act_on_a_mix_with_a_bag(tmp_path):
+    import bags
+
+    others = [message for message in bags.robot() if message.topic != "/camera"]
+    bags.write_mcap(tmp_path / "run.mcap", [bags.camera(at, side=64) for at in range(55, 1000, 100)] + others)
+    write_rlds(tmp_path / "rlds", [6, 7])
+    (tmp_path / "mix.py").write_text(MIX)
+    log, stats = train(tmp_path, "mix.py", "--num_workers=0", "--dataset.use_imagenet_stats=false", *ACT.split())
+    assert "dataset.num_episodes=4" in log and stats[f"{CAMERA}.std"].shape == (3, 1, 1)
+    assert stats[f"{STATE}.max"].max() > 100  # the bag's elbow
