@@ -28,6 +28,7 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
     - `fields` is a list of keys or `Field`s, or a mapping from output names to them; by default, every per-step key.
     - `mask` names the entry that is true on real steps, and `segment_id` the `[B, 2]` entry with each row's episode
       number and start. After a `mix`, `source` names the `[B]` entry with each row's pipe. None leaves any out.
+      A step is not real if a field with no mask of its own is stale there.
     - `output="numpy"` gives arrays, text too, and imports no torch. `segment_id` then fits JAX's 32 bits: where the
       episodes' numbers do not, as among files of many episodes, a third column has their higher bits.
     - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.

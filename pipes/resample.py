@@ -25,6 +25,7 @@ from episodepipes.core.timing import align
 class resample(EpisodeMap):
     """Give each episode `fps` steps a second, over the same time. Each new step is the nearest old one.
 
+    - To get more of a recording's faster streams, give the rate to `open_dataset(clock=)` instead.
     - `source` is the rate of the episodes, by default their meta "fps". The new ones have that key.
     - `interpolate` names keys that go in a straight line between two steps instead. That suits positions, but not
       actions that are changes. A `Pose` turns on the sphere. Any other rotation, or an index, is refused.

@@ -1,5 +1,8 @@
 """Stale values through every stage. Each value is its own time of capture, in milliseconds."""
 
+import operator
+import random
+
 import numpy as np
 import pytest
 from clocked import FRAMES, JOINTS, LIVE, camera, latest, recording, steps_of, stream
@@ -138,3 +141,28 @@ def test_no_copy_passes_a_stale_value_for_a_fresh_one(name, tmp_path):
     (whole,) = copy_through(name, episodes | ep.conform({"joints": (1,)}), tmp_path / "masked")
     assert whole["joints"][:].ravel().tolist() == (JOINT * LIVE).tolist()
     assert whole["joints_mask"][:].ravel().tolist() == LIVE.tolist()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_chain_gives_each_cell_the_value_of_its_time(seed):
+    """The model is the time of each step, and the factor of its values."""
+    rng, episodes, at, factor, rate = random.Random(seed), source(), FRAMES, 1, 20
+    for kind in rng.sample(["trim", "subsample", "resample", "derive", "cache", "conform", "merge"], 4):
+        if kind == "trim":
+            steps = slice(rng.randrange(5), -rng.randrange(1, 5))
+            episodes, at = episodes | ep.map(operator.itemgetter(steps)), at[steps]
+        elif kind == "subsample":
+            episodes, at, rate = episodes | ep.subsample(2, offset=0), at[::2], rate / 2
+        elif kind == "resample":
+            episodes, at, rate = episodes | ep.resample(rate * 2), at.repeat(2)[:-1], rate * 2
+        elif kind == "derive":
+            episodes, factor = episodes | ep.derive("joints", double, "joints", per_step=True), 2
+        else:
+            stage = ep.cache(["joints"]) if kind == "cache" else ep.conform({"joints": (2,)})
+            episodes = ep.merge([episodes]) if kind == "merge" else episodes | stage
+    later = np.array(rng.sample(range(-12, 13), 3))  # within half a step, so that no end is passed
+    got = steps_of(episodes, joints=ep.Field("joints", seconds=later / 1000, mask="ok"))
+    times = at[:, None] + later
+    fresh = (times >= 2) & (times - latest(JOINTS, times) <= 15)
+    assert got["ok"].tolist() == fresh.tolist()
+    assert got["joints"][..., 0].tolist() == (latest(JOINTS, times) * fresh * factor).tolist()

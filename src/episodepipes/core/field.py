@@ -34,6 +34,7 @@ class Field:
     - `goal` reads a step that a `Goal` draws for each of the segment's, and `offsets` then count from there.
       `distance` names a further key of the batch: how many steps later that is, or -1 for another episode's.
     - `seconds` takes the place of `offsets`, and reads the nearest steps by each episode's own rate, its meta "fps".
+      A key with a clock of its own is read at those very times. Its stale values are zeros, which a mask marks.
     - `relative_to` names a key whose value at the segment's first step is subtracted, as the state is from a chunk of
       actions. Elements are matched by name if both keys have names, and otherwise by place. The places in `absolute`
       are left as they are, and count from before any padding by `conform`. A `Pose` is given in the frame of the other.
