@@ -97,6 +97,18 @@ def test_a_relative_field_is_stale_where_its_anchor_is(stage):
     assert got["ok"].tolist() == live.tolist() and got["force"][:, 0].tolist() == (3 * live).tolist()
 
 
+@pytest.mark.parametrize("stage", [ep.select("joints", "fps"), ep.conform({"joints": (3,)})], ids=str)
+def test_statistics_leave_stale_values_out(stage):
+    episodes = source() | stage
+    fields = {"joints": "joints", "edge": ep.Field("joints", pad="edge"), "early": ep.Field("joints", seconds=-0.005)}
+    found = ep.stats(episodes, fields)
+    means = [found[name].mean[0] for name in fields]
+    assert means == pytest.approx(JOINT[LIVE].mean() - np.array([0, 0, 5]))
+    got = steps_of(episodes | ep.normalize(ep.stats(episodes, ["joints"])), joints=MASKED, early=fields["early"])
+    assert abs(got["joints"][LIVE, 0].mean()) < 1e-5 and not got["joints"][~LIVE].any()
+    assert got["early"][LIVE, 0] == pytest.approx(got["joints"][LIVE, 0] - 5 / found["joints"].std[0], abs=1e-5)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_clock_shows_among_episodes_without_one_and_in_worker_processes(workers):
     plain = ep.Episode.from_arrays({"joints": np.float32(FRAMES[:, None])}, meta={"fps": 20})

@@ -1,4 +1,4 @@
-"""The statistics of keys over many episodes, with padding left out."""
+"""The statistics of keys over many episodes, with padding and stale steps left out."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.base.errors import DataError
-from episodepipes.core.arrays import Array, Layout, layout_of
+from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.companions import find_mask
 from episodepipes.core.dtypes import kind_of
 from episodepipes.core.episode import Episode
@@ -26,7 +26,7 @@ from episodepipes.statistics.tally import Tally
 class Steps(NamedTuple):
     """Some steps of a key. `real` is its mask's, if `conform` has padded it."""
 
-    first: int
+    numbers: Ints
     values: Array
     real: Array | None
 
@@ -55,13 +55,13 @@ class Measure:
         return Tally(self._layout, self.meaning.is_image, self.meaning.channels)
 
     def add(self, steps: Steps) -> None:
-        first, values, real = steps
+        numbers, values, real = steps
         if kind_of(values.dtype) == "f" and not (finite := np.isfinite(values)).all():
-            step = first + np.argwhere(~finite)[0, 0]
+            step = numbers[np.argwhere(~finite)[0, 0]]
             raise DataError(f'{self.location}: "{self._name}" has {values[~finite][0]} at step {step}.')
         if self.pooled is not None:
             cells = np.broadcast_to(True if real is None else real, values.shape)
-            self.pooled.add(Steps(first, values[cells.any(2)], cells[cells.any(2)]))
+            self.pooled.add(Steps(numbers[np.nonzero(cells.any(2))[0]], values[cells.any(2)], cells[cells.any(2)]))
         if real is None or real.all():
             self.whole.add(values)
         elif self.meaning.is_image:
@@ -166,7 +166,11 @@ def _find_meaning(episode: Episode, key: str | Field, steps: Steps) -> Meaning:
 def _read_key(episode: Episode, key: str) -> Iterator[Steps]:
     mask = find_mask(episode, key)
     for first, values in StepReader.parts(episode[key], len(episode)):
-        yield Steps(first, values, None if mask is None else episode[mask][first : first + len(values)])
+        numbers = np.arange(first, first + len(values))
+        if not (fresh := episode[key]._fresh_(numbers)).all():
+            numbers, values = numbers[fresh], values[fresh]
+        if len(numbers):
+            yield Steps(numbers, values, None if mask is None else episode[mask][numbers])
 
 
 def _read_field(episode: Episode, field: Field) -> Iterator[Steps]:
@@ -176,11 +180,17 @@ def _read_field(episode: Episode, field: Field) -> Iterator[Steps]:
         fields["real"] = Field(
             mask, field.offsets, pad=field.pad, stack=field.stack, goal=field.goal, seconds=field.seconds
         )
+    if field.pad == "edge" and any(
+        episode[key]._timed_ for key in (field.key, field.relative_to) if key and key in episode
+    ):
+        fields["unmasked"] = replace(field, mask=None)  # so that "mask" tells stale cells from repeated ones
     for start, rows in read_every_step(episode, fields, size):
-        values, inside, real = rows["values"], rows["inside"], rows.get("real")
-        if field.pad == "edge" and field.mask is None:  # with no mask, the repeated steps are trained on as real ones
-            yield Steps(start, values, real)
+        values, inside, real, kept = rows["values"], rows["inside"], rows.get("real"), rows["mask"]
+        if field.pad == "edge" and field.mask is None:
+            pass  # with no mask, the repeated steps are trained on as real ones
         elif field.pad == "edge" and _is_chunk(field, values):
-            yield Steps(start, values, inside[..., None] & (True if real is None else real))
-        elif (whole := inside.reshape(len(inside), -1).all(1)).any():
-            yield Steps(start + int(whole.argmax()), values[whole], None if real is None else real[whole])
+            real = inside[..., None] & (True if real is None else real)
+        else:
+            kept = np.asarray(inside.reshape(len(inside), -1).all(1))
+        if kept.any():
+            yield Steps(start + np.flatnonzero(kept), values[kept], None if real is None else real[kept])
