@@ -26,13 +26,17 @@ from episodepipes.reading.goals import targets_of
 from episodepipes.reading.key import Key, Request
 from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
-from episodepipes.reading.takes import Entry, Layouts
+from episodepipes.reading.takes import Entry, Layouts, Takes
 from episodepipes.reading.timed import drop_unanchored, gather_fresh
 
 
 def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, Entry]:
     """The entries of each field, and of its mask and distance. Records each field's layout."""
-    plan, totals = request.plan, current_totals()
+    plan = request.plan
+    if keys.takes is not None and (taken := keys.takes.take(fields.named, plan)) is not None:
+        layouts.update(keys.takes.layouts)
+        return taken
+    totals = current_totals()
     targets = _draw_targets(fields, keys, request) if fields.goals else {}
     gathered: dict[str, tuple[Key, Cells, Array]] = {}
     for key_name, own in fields.by_key.items():
@@ -59,6 +63,10 @@ def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Lay
             plan.stale[name] = some.stale
         if field.distance is not None and field.goal:
             found[field.distance] = plain_entry(plan.squeeze(plan.distances(targets[field.goal])), request)
+    if keys.takes is None and plan.addresses.whole is not None:
+        takes = Takes(fields.named, layouts)
+        if all(takes.add(name, gathered[name][0], found[name][1]) for name in fields.named):
+            keys.takes = takes
     return found
 
 

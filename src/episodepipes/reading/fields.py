@@ -18,6 +18,7 @@ from episodepipes.reading.key import Key, Request
 from episodepipes.reading.plan import Cells, ReadPlan
 from episodepipes.reading.relative import Converter
 from episodepipes.reading.sections import SplitKey
+from episodepipes.reading.takes import Takes
 
 _FIRST = "is_first"
 
@@ -77,6 +78,7 @@ class TableKeys:
         self._converters: dict[str, Converter] = {}
         self.finishers: dict[tuple[str, np.dtype[Any]], Callable[[Array], Any]] = {}
         """By a field's name and dtype: what turns its array into a batch's entry."""
+        self.takes: Takes | None = None
         self._common: tuple[Fields, str, Array] | None = None
 
     def key(self, name: str, fields: Fields, request: Request) -> Key:

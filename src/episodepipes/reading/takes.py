@@ -46,7 +46,7 @@ class Takes:
     def add(self, name: str, key: Key, finish: Callable[[Array], Any]) -> bool:
         """Compile a field. False if it is more than rows of one array."""
         field, view = self._named[name], key.view_of_array
-        if view is None or not key.per_step or not is_as_stored(field, view.layout.dtype):
+        if view is None or key.timed or not key.per_step or not is_as_stored(field, view.layout.dtype):
             return False
         if field.goal or field.mask or field.stack or field.seconds is not None or is_converted(field):
             return False
