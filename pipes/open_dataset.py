@@ -43,11 +43,12 @@ def open_dataset(
 
     - `layout` picks one where a folder holds several, and then no more is guessed: "lerobot", "calvin", "gr1",
       "minerl", "diamond", "npz", "torch", "hdf5", "video", "table", "rlds", "zarr", "minari", "donkey", "tensordict",
-      "tar", "pickle", "npy" or "folder". "flat" picks the files of arrays or tables, and still cuts them. It may also
+      "tar", "pickle", "npy", "bag" or "folder". "flat" picks files of arrays or tables, and cuts them. It may also
       be a `Format`.
     - `exclude` lists globs of files or folders to pass over. Any other file that is left out is named in a warning.
     - `sidecar` is the folder of a `sidecar` stage, whose index is then used, and whose keys the episodes have.
     - `options` go to the layout's reader, as in `keys=` or `header=`. RLDS also takes `split=`, by default "train".
+      MCAP files and ROS bags take `clock=`, `joints=`, `types=` and `max_bytes=`.
 
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_robomimic

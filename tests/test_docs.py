@@ -59,6 +59,9 @@ def datasets(tmp_path_factory):
 def test_page(page, datasets, tmp_path, monkeypatch):
     """A page's blocks run in turn, beside the datasets that they name."""
     monkeypatch.chdir(shutil.copytree(datasets, tmp_path / "copy"))
+    if page.name == "recordings.md":
+        Path("bags").mkdir()
+        pytest.importorskip("bags").write_sample(Path("bags"))
     names = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(block if torch.cuda.is_available() else block.replace('"cuda"', '"cpu"'), names)
