@@ -22,6 +22,7 @@ CONTESTS = [*CHARTED, "robot_cameras", "robot_clips", "robot_pictures", "rlds_sa
 CONTESTS += ["lerobot_writing", "bag_samples"]
 NAMES = [*CONTESTS, "growth", "billion_windows", "minerl_memory", "replay_growth", "cloud_npz", "many_ranks"]
 NAMES += ["single_steps", "replay_vectors", "augmenting", "profile_cost", "million_episodes", "single_rows"]
+NAMES += ["sidecar_latents"]
 
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):

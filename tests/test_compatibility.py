@@ -117,6 +117,22 @@ def test_statistics_of_each_offset():
     np.testing.assert_allclose(batch["chunk"], (chunks - chunks.mean(0)) / chunks.std(0), atol=1e-6)
 
 
+def test_a_sidecar(tmp_path):
+    """Its job trimmed the first step off, and kept bfloat16 for every two steps, and frames with each codec."""
+    pytest.importorskip("ml_dtypes")
+    copy = shutil.copytree(SAVED / "sidecar", tmp_path / "copy")
+    episodes = ep.open_dataset(copy / "data", sidecar=copy / "side")
+    assert len(episodes | ep.segment(1)) == 11
+    for number, episode in enumerate(episodes):
+        values, rest = np.arange(len(episode))[1:] + 100 * number, episode[1:]
+        assert rest["latent"].dtype.name == "bfloat16"
+        assert rest["latent"][:].tolist() == values[::2].repeat(2)[: len(rest)].tolist()
+        for key in ("jpeg", "zstd"):
+            assert np.array_equal(rest[key][:, 0, 0, 0], values) and rest.meaning(key).kind == "picture"
+    in_memory = ep.source([ep.Episode.from_arrays({"x": np.arange(3, dtype="i4")}, id="x")])
+    assert (in_memory | ep.sidecar(copy / "values", ["y"])).peek()["y"][:].tolist() == [0, -1, -2]
+
+
 def test_a_written_lerobot_dataset():
     written = ep.open_dataset(SAVED / "lerobot")
     assert ep.describe(written).fps == 10

@@ -1,4 +1,5 @@
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -6,9 +7,10 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.testing.made_research import write_genrl
+from episodepipes.testing.made_research import write_genrl, write_mp4
 from robots import CAMERA, TASKS, write_lerobot
 from support import run_script
+from videos import painted
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -29,6 +31,18 @@ def test_diffusion_policy(tmp_path):
     steps = start + torch.arange(-1, 15)
     assert torch.equal(scaled.inverse("action", batch["action"])[..., 0].round(), 1000.0 * number + steps.clip(0, 19))
     assert torch.equal(batch["real_action"], (steps >= 0) & (steps < 20))
+
+
+@pytest.mark.integration
+def test_one_script_encodes_video_and_another_trains_on_the_latents(tmp_path, monkeypatch):
+    (videos := tmp_path / "videos").mkdir()
+    for number in range(2):
+        write_mp4(videos / f"{number}.mp4", painted(70))
+    monkeypatch.setattr(sys, "argv", ["", str(videos), str(tmp_path / "side")])
+    assert len(example("encode_video")["job"].run().skipped) == 2
+    sys.argv.append("30")
+    trained = example("train_on_latents")
+    assert trained["batch"]["past"].dtype == torch.bfloat16 and trained["losses"][-1] < trained["losses"][0] * 0.7
 
 
 def test_drq_v2(tmp_path):

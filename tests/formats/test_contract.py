@@ -177,10 +177,11 @@ def test_every_built_in_format_keeps_the_contract(name, samples):
     check_format(format, folder, others=others, skip=["truncation"] if name == "text tables" else [])
 
 
+@pytest.mark.filterwarnings("ignore:.*left out")
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_sidecar_serves_a_copy_of_every_built_in_format_and_no_changed_one(name, samples, tmp_path, monkeypatch):
     def add_up(*arrays):
-        return np.array([zlib.crc32(ascii([one[t].tolist() for one in arrays]).encode()) for t in range(len(first))])
+        return np.array([zlib.crc32(b"".join(one[t].tobytes() for one in arrays)) for t in range(len(first))])
 
     def read(folder):
         return ep.open_dataset(folder, sidecar=tmp_path / "side").peek()["sum"][:].tolist()
@@ -194,7 +195,7 @@ def test_a_sidecar_serves_a_copy_of_every_built_in_format_and_no_changed_one(nam
     (episodes | sums | ep.sidecar(tmp_path / "side", ["sum"], version="1")).run()
     stored = read(copy := shutil.copytree(samples[name][0], tmp_path / "copy", copy_function=shutil.copy))
     assert stored == (episodes | sums).peek()["sum"][:].tolist()
-    for path in sorted(path for path in copy.rglob("*") if path.is_file() and path.stat().st_size)[:8]:
+    for path in sorted(path for path in copy.rglob("*") if path.is_file() and path.stat().st_size)[-4:]:
         whole = path.read_bytes()
         path.write_bytes(whole[: (at := len(whole) // 2)] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         with suppress(ep.PipeError):

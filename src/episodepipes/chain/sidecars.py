@@ -30,8 +30,8 @@ def list_keepers(link: Link) -> list[tuple[Keeper, Link]]:
 
 def share_all(link: Link) -> Link:
     """The chain with a `shard` that leaves no episode out. A job's ranks need not keep in step."""
-    if not link.traits.balanced or link.upstream is None:
-        return link
+    if link.upstream is None:
+        raise TypeError('These pipes leave their last episodes out of the sidecar; give each shard("uneven").')
     if not link.incoming.balanced:
         (stage := copy(link.stage)).remainder = "uneven"  # type: ignore[attr-defined]
         return Link(stage, link.upstream)

@@ -14,6 +14,7 @@ from episodepipes.base.session import current_totals
 from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.blocks.batch import current_cache
 from episodepipes.core.draws import draw
+from episodepipes.core.dtypes import is_bfloat16
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.core.goal import Goal
@@ -28,6 +29,7 @@ from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.plan import Cells, ReadPlan, Targets
 from episodepipes.reading.takes import Entry, Layouts, Takes
 from episodepipes.reading.timed import drop_unanchored, gather_fresh
+from episodepipes.tensors.values import to_tensor
 
 
 def read_entries(fields: Fields, keys: TableKeys, request: Request, layouts: Layouts) -> dict[str, Entry]:
@@ -118,15 +120,15 @@ def _choose_finish(name: str, field: Field, request: Request, values: Array) -> 
     if not request.tensors:
         return partial(write_note, note=note)
     try:
-        torch.from_numpy(np.empty(0, values.dtype))
+        to_tensor(np.empty(0, values.dtype))
     except TypeError as error:
         raise DataError(
             f'{episode.location}: torch has no dtype for the {values.dtype} of "{field.key}"; '
             "leave it out, or give its Field a dtype or a transform."
         ) from error
-    bfloat16 = field.dtype is torch.bfloat16
+    bfloat16 = field.dtype is torch.bfloat16 or is_bfloat16(values.dtype)
     return torch.from_numpy if note is None and not bfloat16 else partial(_make_tensor, note, bfloat16)
 
 
 def _make_tensor(note: dict[str, Any] | None, bfloat16: bool, values: Array) -> torch.Tensor:
-    return write_note(torch.from_numpy(values).bfloat16() if bfloat16 else torch.from_numpy(values), note)
+    return write_note(to_tensor(values).bfloat16() if bfloat16 else torch.from_numpy(values), note)

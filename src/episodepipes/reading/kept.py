@@ -47,13 +47,13 @@ def keep_column(shelf: Shelf, episode: Episode, key: str) -> Column:
     """The episode's own column, read from the sidecar as far as that has it."""
     column, every = split_rate(episode[key])
     recipe = [text for text in trace_key(episode, key) if isinstance(text, str)]
-    if shelf.version is None and any(text.startswith("derive") for text in recipe):
+    if shelf.version is None and any(not text or text.startswith("derive") for text in recipe):
         raise ValueError(f'Nothing shows when the function behind "{key}" changes, so give sidecar a version="...".')
     if scale := episode.schema[key].scale:
         recipe.append(f"scaled by {scale.token}")
     if shelf.codec.name == "jpeg":
         recipe.append(f"JPEG of quality {shelf.codec.quality}")
-    edition = Edition(key, shelf.version or "", every, "; ".join(recipe))
+    edition = Edition(key, shelf.version or "", every, "; ".join(filter(None, recipe)))
     return Kept(shelf, episode, [edition], column, len(episode[key])).spread()
 
 
@@ -211,6 +211,8 @@ class Kept(EncodedColumn):
     def layout(self) -> Layout:
         if pieces := self.find_pieces():
             return pieces[0].layout
+        if not len(self) and (other := next(self.shelf.sidecar.load_pieces(self.editions[0]), None)):
+            return Found(self.editions[0], other, range(0), []).layout
         if self.column is None:
             raise self.describe_lack(0)
         return self.column._layout_()

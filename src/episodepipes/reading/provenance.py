@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -94,7 +94,7 @@ def find_source(note: Note, sources: Iterable[Source], *, quick: bool) -> Source
 
 
 def trace_key(episode: Episode, key: str) -> Iterator[Source | str]:
-    """A key's sources, and texts about the functions on the way from them."""
+    """A key's sources, and texts about the functions on the way from them, which are empty if nothing is known."""
     if key in episode:
         return _trace(episode[key], steps := np.arange(len(episode)), steps, episode.first_step, "")
     return _trace(episode.meta_columns[key], None, np.arange(1), 0, "")
@@ -125,8 +125,8 @@ def _trace_parts(column: Column, steps: Ints | None, used: Ints, first_step: int
         if isinstance(column, LazyColumn):  # whose numbers say where in a shared file it lies
             alignment += ascii([part for part in parts if type(part) in (int, float)])
         yield Source(column, named, alignment, (int(used.min()), int(used.max()) + 1) if len(used) else (0, 0))
-    if isinstance(column, Computed) and column.resizes:
-        yield str(column._layout_())
+    if isinstance(column, Computed):
+        yield f"resized as {cast(tuple[object], column._key_)[0]}" if column.resizes else ""
     for one in inputs:
         if len(one) - len(column) in (0, 1):
             is_whole = isinstance(column, Computed) and column.whole

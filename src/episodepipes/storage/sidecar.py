@@ -19,7 +19,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -148,12 +148,16 @@ class Sidecar:
 
     def find_pieces(self, edition: Edition, episode: str) -> list[Piece]:
         """All that is stored under an episode's id, the newest first. None of it is known to be sound or current."""
-        index, number, pieces = self._index(edition), _hash_id(episode), []
-        for at in range(*index["hashes"].searchsorted([number, number + 1])):
+        places = range(*self._index(edition)["hashes"].searchsorted([number := _hash_id(episode), number + 1]))
+        return [piece for piece in self.load_pieces(edition, reversed(places)) if piece.episode == episode]
+
+    def load_pieces(self, edition: Edition, places: Iterable[int] | None = None) -> Iterator[Piece]:
+        """Those at some places of the index, or all."""
+        index = self._index(edition)
+        for at in range(len(index["hashes"])) if places is None else places:
             name = f"{edition.folder}/{index['tables'][index['owners'][at]]}"
             if table := self._once(name, partial(self.load_table, name)):
-                pieces.append(Piece(**json.loads(table["pieces"][index["places"][at]])))
-        return [piece for piece in reversed(pieces) if piece.episode == episode]
+                yield Piece(**json.loads(table["pieces"][index["places"][at]]))
 
     def _index(self, edition: Edition) -> SavedTable:
         return self._once(edition, partial(self._join_tables, edition))
