@@ -33,7 +33,7 @@ MUTANTS = {
     "fifty_episodes_in_one_video": ("formats/lerobot/cameras.py", "np.inf]) - self._near)", "np.inf]))"),
     "unequal_lengths_need_a_rule": ("reshaping/partners.py", 'if self.align == "exact" and ours', "if False and ours"),
     "a_reader_that_always_fails_is_an_error_not_an_empty_epoch": (
-        "chain/opening.py", "if errors and len(errors) == position + 1:", "if False:",
+        "chain/opening.py", "if errors and not any_kept:", "if False:",
     ),
     "one_image_and_a_hundred_actions_decode_one_image": (
         "formats/lmdb/columns.py", "blocks=1 if series.codec.costly else 64", "blocks=64",
