@@ -22,7 +22,7 @@ class augment(Map[dict[str, Any], dict[str, Any]]):
     `transform` may be any function of `[..., C, H, W]` that draws from torch. Pictures stored as `[..., H, W, C]` are
     turned for it, and back. Draws depend only on `seed`, the epoch and the row's position, so they are the same after
     a resume, also at another batch or world size, and torch's own generator is left alone. It runs where the batch is:
-    on `collate`'s workers, or after `prefetch` on the device. Set `time_first` if `collate` has it.
+    on `collate`'s workers, or after `prefetch` on the device. `time_first` is for batches not from `collate`.
 
     `transforms` has a crop, a shift, a resized crop and a colour jitter that treat all rows at once.
 

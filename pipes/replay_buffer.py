@@ -11,6 +11,7 @@ from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.stage import Passthrough, Stage
 from episodepipes.core.episode import Episode
 from episodepipes.core.freshness import settle_stale
+from episodepipes.core.origins import origin_of
 from episodepipes.reading.reader import StepReader
 from episodepipes.replay.chances import Recency, Uniform
 from episodepipes.replay.ids import find_ids
@@ -130,11 +131,13 @@ class ReplayBuffer:
     ) -> None:
         """Replace `writable` keys of a batch's rows. Give the batch, or else its `segment_id` and `mask`.
 
-        Values are `[B, T, ...]` from each row's start, or `[B, ...]` for one step each. Rows of other sources, and
-        steps that have left, are passed over. Where rows overlap, the later holds. Delivered batches do not change.
+        Values are `[B, T, ...]` from each row's start, or `[B, ...]` for one step each. Time comes first if it does in
+        the batch; say `time_first` of ids, or of a batch that `jit` has returned. Rows of other sources, and steps
+        that have left, are passed over. Where rows overlap, the later holds. Delivered batches do not change.
         """
-        if mask is None and isinstance(segment_ids, Mapping):
-            mask = segment_ids.get("mask")
+        if isinstance(segment_ids, Mapping):
+            mask = segment_ids.get("mask") if mask is None else mask
+            time_first = time_first or any(origin_of(*entry).time_first for entry in segment_ids.items())
         self._ring.update(find_ids(segment_ids), values, time_first, mask)
 
     def close(self) -> None:

@@ -2,16 +2,19 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from episodepipes.base.errors import DataError, lists_of_names
 from episodepipes.chain.bases import Expand, Map
 from episodepipes.chain.link import Link
+from episodepipes.chain.merging import Merge
 from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.core.episode import Episode, rate_of
 from episodepipes.core.field import Field
+from episodepipes.core.packs import Pack
 from episodepipes.deploy import VERSION
 from episodepipes.pipes.augment import augment
 from episodepipes.pipes.collate import collate
@@ -20,7 +23,7 @@ from episodepipes.pipes.map import map
 from episodepipes.pipes.normalize import normalize
 from episodepipes.pipes.source import source as make_source
 from episodepipes.reading.fields import Fields
-from episodepipes.statistics.deploying import describe_entries
+from episodepipes.statistics.deploying import describe_entries, restore_order
 from episodepipes.statistics.saved import write_json
 from episodepipes.storage.file import Location
 
@@ -52,26 +55,30 @@ def save_deployment(
         elif isinstance(stage, Map | Expand) and not isinstance(stage, augment | declare):
             raise TypeError(f"A file cannot hold what {stage._name_} does to a batch; give the pipe from before it.")
         link = link.upstream
-    episode = _find_episode(link, source)
+    episode, windows = _find_episode(link, source)
     given = stage.fields or list(episode)
     named = given if isinstance(given, Mapping) else {one if isinstance(one, str) else one.key: one for one in given}
     made = Fields({name: Field(one) if isinstance(one, str) else one for name, one in named.items()}).within(episode)
     fields = {name: field for name, field in made.named.items() if name not in leave_out}
     describe = partial(describe_entries, fields, [one._scalings_of_(source or 0) for one in scaled])
     entries = (make_source([episode]) | map(describe)).peek()  # a stage's job has the memory that reading needs
+    if isinstance(first := link.stages[0], Merge):
+        unmerged = Pipe[Episode](first.branches[source or 0]).peek()
+        entries = {name: restore_order(one, unmerged) for name, one in entries.items()}
+    plain = {name: asdict(replace(one, windows=windows)) for name, one in entries.items()}
     fps = rate_of(episode) if "fps" in episode.meta_columns else None
-    write_json(path, {"version": VERSION, "fps": fps, "entries": {name: asdict(one) for name, one in entries.items()}})
+    write_json(path, {"version": VERSION, "fps": fps, "nested": stage.nested, "entries": plain})
 
 
-def _find_episode(link: Link, source: int | None) -> Episode:
-    """The first episode of this source that reaches the link's `collate`."""
+def _find_episode(link: Link, source: int | None) -> tuple[Episode, bool]:
+    """The first episode of this source that reaches the link's `collate`, and whether rows have an axis of time."""
     count = max(len(getattr(link.stages[0], "branches", ())), 1)
     if (source is None and count > 1) or not 0 <= (source or 0) < count:
         raise ValueError(f"The pipe has {count} sources; say which is the robot's, with source= from 0 to {count - 1}.")
     assert link.upstream is not None
     with Pipe[Any](link.upstream) as pipe, closing(walk(pipe)) as lists:  # type: ignore[type-var]
-        for row in (row for rows in lists for row in rows):
-            episode: Episode = getattr(row, "episode", row)
+        for row in chain.from_iterable(one if isinstance(one, Pack) else [one] for rows in lists for one in rows):
+            episode = row if isinstance(row, Episode) else row.episode
             if len(episode) and (count == 1 or source == (row.source if row.source >= 0 else episode.source)):
-                return episode
+                return episode, row.length is not None
     raise DataError(f"No episode of source {source or 0} reaches collate.")

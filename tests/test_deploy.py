@@ -173,3 +173,38 @@ def test_what_a_file_cannot_hold_is_refused(tmp_path):
         ep.save_deployment(ep.mix([rows, rows]) | ep.batch(2) | ep.collate(["state"]), path)
     ep.save_deployment(batches | ep.prefetch(), path, leave_out=["image"])
     assert Deployment(path).to_policy({"state": [1, 2]})["state"].tolist() == [1, 2]
+
+
+def jointed(order):
+    arrays = {"q": [[float("abc".index(name)) for name in order]] * 2, "action": [[10.0, 20, 30]] * 2}
+    episodes = ep.source([ep.Episode.from_arrays(arrays)])
+    return episodes | ep.declare("q", names=list(order)) | ep.declare("action", names=list(order))
+
+
+@pytest.mark.parametrize("with_state", [False, True])
+def test_a_robot_keeps_its_order_of_joints_through_merge(with_state, tmp_path):
+    both = ep.merge([jointed("abc"), jointed("bca")]) | ep.rename({"q": "obs/q"}) | ep.conform({"action": (4,)})
+    fields = {"action": ep.Field("action", range(2), relative_to="obs/q")} | ({"obs/q": "obs/q"} if with_state else {})
+    batches = both | ep.segment(None) | ep.batch(4) | ep.collate(fields, nested=True)
+    ep.save_deployment(batches, tmp_path / "robot.json", source=1)
+    deployed, observation = Deployment(tmp_path / "robot.json"), {"obs": {"q": [1, 2, 0]}}
+    assert deployed.names == {"action": list("bca"), "obs/q": list("bca")}
+    assert deployed.to_robot("action", batches.peek()["action"][2], observation).tolist() == [[10, 20, 30]] * 2
+    assert not with_state or deployed.to_policy(observation)["obs"]["q"].tolist() == [0, 1, 2]
+
+
+def test_a_batch_of_states_does_not_pass_for_the_history_of_one(tmp_path):
+    deployed, outputs = Deployment(SAMPLE), np.random.default_rng(0).random((2, 3, 12))
+    assert deployed.to_robot("action", outputs, {"state": np.ones(8)}).shape == (2, 3, 8)
+    with pytest.raises(ep.DataError, match="its own observation"):
+        deployed.to_robot("action", outputs, {"state": np.ones((2, 8))})
+    windows = jointed("abc") | ep.segment(2) | ep.batch(1) | ep.collate([ep.Field("action", relative_to="q")])
+    ep.save_deployment(windows, tmp_path / "robot.json")
+    found = Deployment(tmp_path / "robot.json").to_robot("action", np.zeros((2, 3)), {"q": [[0, 0, 0], [1, 2, 3]]})
+    assert found.tolist() == [[1, 2, 3]] * 2
+
+
+def test_packed_rows_deploy_step_by_step(tmp_path):
+    rows = ep.merge([jointed("abc"), jointed("cba")]) | ep.pack(4) | ep.batch(1)
+    ep.save_deployment(rows | ep.collate(["q"]), tmp_path / "robot.json", source=1)
+    assert Deployment(tmp_path / "robot.json").to_policy({"q": [2, 1, 0]})["q"].tolist() == [0, 1, 2]

@@ -1,6 +1,7 @@
 """A trained policy on its robot, from the file of `save_deployment`. This module needs NumPy alone."""
 
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from episodepipes.base.errors import DataError, MissingKeyError, quoted
 from episodepipes.core.arrays import Array, as_array
 from episodepipes.core.conversion import Conversion
+from episodepipes.core.nesting import flattened, nest_entries
 
 __all__ = ["Deployment"]
 
@@ -37,8 +39,14 @@ class Entry:
     constant: Any = None
     """The value of a mask, or of a key that this robot lacks."""
     names: Sequence[str] | None = None
+    state_names: Sequence[str] | None = None
+    order: Sequence[int] | None = None
+    """Which of the robot's elements comes at each place, if `merge` has moved them."""
+    state_order: Sequence[int] | None = None
     robot_shape: Sequence[int] = ()
     state_shape: Sequence[int] = ()
+    windows: bool = False
+    """Whether a row of the batch has an axis of time."""
     conversion: Conversion | None = None
     picture: Sequence[Sequence[Any]] | None = None
     """What is done to a picture: names in `_PICTURE_STEPS`, with their arguments."""
@@ -52,8 +60,8 @@ class Entry:
 class Deployment:
     """What a pipe did to one robot's values, in both directions. `path` is the file of `save_deployment`.
 
-    An observation has the keys that the fields read, in the dataset's units and without padding. Each is the present
-    step, or the recent ones along a further axis, oldest first. Pictures are `[H, W, C]`.
+    An observation has the keys that the fields read, nested or not, in the robot's own units and order and without
+    padding. Each is the present step, or the recent ones along a further axis, oldest first. Pictures are `[H, W, C]`.
 
     `fps` is the rate of the steps, if the episodes had one, and `names` has the order of each key's elements.
     """
@@ -64,15 +72,18 @@ class Deployment:
             if (version := plain["version"]) == VERSION:
                 self._entries = {name: _parse_entry(entry) for name, entry in plain["entries"].items()}
                 self.fps: float | None = plain["fps"]
-                self.names = {entry.key: entry.names for entry in self._entries.values() if entry.names}
+                self._nested = plain.get("nested", False)
+                self.names = {one.relative_to: one.state_names for one in self._entries.values() if one.state_names}
+                self.names |= {one.key: one.names for one in self._entries.values() if one.names}
                 return
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(f"{path}: is not what save_deployment writes, or is damaged ({error!r}).") from error
         raise DataError(f"{path}: has version {version!r}, and this release reads {VERSION}; upgrade episodepipes.")
 
     def to_policy(self, observation: Mapping[str, Any]) -> dict[str, Any]:
-        """One row of a batch: every entry that reads no later step, but for actions that the observation lacks."""
+        """The present step as a row: each entry that reads no later step, but for actions that are not given."""
         row: dict[str, Any] = {}
+        observation = dict(flattened(observation))
         read = [one for one in self._entries.values() if np.min(one.offsets) < 0 and one.key in observation]
         count = max(
             (len(_read_steps(observation, one.key, one.robot_shape, bool(one.picture))) for one in read), default=1
@@ -82,7 +93,7 @@ class Deployment:
             if given and np.max(entry.offsets) <= 0:
                 row[name], inside = _make_input(entry, observation, count)
                 row |= {entry.mask: inside} if entry.mask else {}
-        return row
+        return nest_entries(row) if self._nested else row
 
     def to_robot(self, name: str, output: ArrayLike, observation: Mapping[str, Any] | None = None) -> Array:
         """A policy's `output` for the entry `name`, or its first few steps, as the robot's values in float64.
@@ -109,8 +120,15 @@ class Deployment:
         cut: Any = (..., *map(slice, real))
         values = (values[cut] * spread + centre) * entry.before[1] + entry.before[0]
         if entry.conversion is not None:
-            values = _check_finite(name, entry.conversion.inverse(values, _read_state(entry, observation or {})))
-        return np.asarray(values)
+            rows = math.prod(lead[: max(len(lead) - entry.windows - np.ndim(entry.offsets), 0)])
+            states = _read_states(entry, dict(flattened(observation or {})))
+            if rows > 1 and len(states) > 1:
+                raise DataError(
+                    f'"{name}" has {rows} rows, and "{entry.relative_to}" is taken for the recent steps of one robot. '
+                    "Give each row with its own observation."
+                )
+            values = _check_finite(name, entry.conversion.inverse(values, states[-1]))
+        return np.asarray(values[..., np.argsort(entry.order)] if entry.order else values)
 
 
 def _parse_entry(plain: Mapping[str, Any]) -> Entry:
@@ -132,10 +150,11 @@ def _make_input(entry: Entry, observation: Mapping[str, Any], count: int) -> tup
         steps = np.broadcast_to(entry.constant, (count, *entry.shape))
     else:
         steps = _read_steps(observation, entry.key, entry.robot_shape, entry.picture is not None)
+        steps = steps[..., entry.order] if entry.order else steps
     places = len(steps) - 1 + np.atleast_1d(entry.offsets)
     values = steps[np.maximum(places, 0)]
     if entry.conversion is not None:
-        values = _check_finite(entry.key, entry.conversion.forward(values, _read_state(entry, observation)))
+        values = _check_finite(entry.key, entry.conversion.forward(values, _read_states(entry, observation)[-1]))
     for step, *arguments in entry.picture or ():
         values = _PICTURE_STEPS[step](values, *arguments)
     kept = ((places >= 0) | (entry.pad == "edge")).reshape(-1, *[1] * len(entry.shape))
@@ -166,8 +185,12 @@ def _read_steps(observation: Mapping[str, Any], key: str, shape: Sequence[int], 
     return steps
 
 
-def _read_state(entry: Entry, observation: Mapping[str, Any]) -> Any:
-    return entry.relative_to and _read_steps(observation, entry.relative_to, entry.state_shape)[-1]
+def _read_states(entry: Entry, observation: Mapping[str, Any]) -> Any:
+    """The recent steps of the key that the entry is relative to, or else a single None."""
+    if entry.relative_to is None:
+        return [None]
+    states = _read_steps(observation, entry.relative_to, entry.state_shape)
+    return states[..., entry.state_order] if entry.state_order else states
 
 
 def _check_finite(name: str, values: Array) -> Array:

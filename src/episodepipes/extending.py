@@ -25,10 +25,11 @@ from episodepipes.core.column import ArrayColumn, Column, block_length, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
 from episodepipes.core.encoded import ByteRanges, EncodedColumn, identity_on_disk
-from episodepipes.core.episode import Episode, common_length, flattened, keys_under, rate_of
+from episodepipes.core.episode import Episode, common_length, keys_under, rate_of
 from episodepipes.core.inference import USUAL_NAMES
 from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.mappings import LazyColumns
+from episodepipes.core.nesting import flattened
 from episodepipes.core.pose import Pose
 from episodepipes.core.rows import Rows, Slice, base_of
 from episodepipes.core.schema import About, Meaning, Schema

@@ -149,3 +149,34 @@ def test_the_example_resumes_to_the_same_weights_after_a_kill(tmp_path):
     train("killed.npz", kill_after=5)
     rest, resumed = train("killed.npz")
     assert 0 < rest <= steps - 5 and np.array_equal(resumed, whole) and np.allclose(whole, [1, -2], atol=0.3)
+
+
+@pytest.mark.parametrize("cut", [ep.segment(4), ep.pack(4, split=True)])
+def test_a_sharding_divides_the_rows_where_time_comes_first(cut):
+    batches = episodes(8, 8) | cut | ep.batch(4) | ep.collate(["x"], time_first=True, output="numpy")
+    batch = (batches | ep.prefetch(over_devices())).peek()
+    shapes = {key: value.addressable_shards[0].data.shape for key, value in batch.items()}
+    assert shapes["x"] == shapes["mask"] == (4, 2) and shapes["segment_id"][-2:] == (2, 2)
+
+
+def test_a_time_that_would_be_rounded_is_refused():
+    to_jax = ep.prefetch(jax.devices()[0])
+    with pytest.raises(ep.DataError, match="round to 1700000000"):
+        list(ep.source([{"timestamp": np.float64([1.7e9 + 0.1])}]) | to_jax)
+    assert len(list(ep.source([{"timestamp": np.float64([0.1]), "reward": np.float64([1e9 + 0.1])}]) | to_jax)) == 1
+
+
+def test_augment_says_where_it_belongs():
+    with pytest.raises(TypeError, match="before prefetch"):
+        list(ep.source([{"image": jax.numpy.ones((1, 3, 4, 4))}]) | ep.augment(abs, ["image"]))
+
+
+def test_collect_takes_the_actions_and_states_of_a_policy_in_jax():
+    import gymnasium
+
+    def policy(observation):
+        return jax.numpy.int32(1), {"lstm": (jax.numpy.ones(2, jax.numpy.bfloat16), jax.numpy.zeros(3))}
+
+    next(ep.collect(gymnasium.make("CartPole-v1"), policy, buffer := ep.ReplayBuffer(9), extras=True))
+    episode = buffer.episodes().peek()
+    assert [episode[key][0].tolist() for key in ("action", "lstm/0", "lstm/1")] == [1, [1, 1], [0, 0, 0]]

@@ -202,3 +202,10 @@ def test_endless_rows_are_shared_among_ranks_and_resume_on_others():
     for rank in (0, 1):
         (share := build(rank, 2)).load_state_dict(state)
         assert all(batch["x"].equal(x[rank::2]) for x, batch in zip(expected, share, strict=False))
+
+
+def test_rows_start_apart_in_joined_episodes_without_end():
+    batches = episodes() | ep.concat() | ep.repeat() | ep.consecutive(5) | ep.batch(4) | ep.collate(["x"])
+    rows = torch.cat([batch["x"] for batch in batches | ep.take(8)], 1)
+    steps = torch.cat([torch.as_tensor(episode["x"][:]) for episode in episodes()])
+    assert rows.equal(torch.stack([steps.roll(-10 * row) for row in range(4)]))

@@ -120,3 +120,30 @@ batch = (ep.source([{"x": one.peek()["x"][:]}]) | scaled).peek()
 print(scaled.inverse("x", batch["x"]).ravel().tolist(), "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1.0, 4.0] False\n"
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+@pytest.mark.parametrize("cut", [ep.segment(None), ep.segment(4), ep.pack(16)])
+def test_each_step_gets_the_statistics_of_its_source(cut, time_first):
+    robots, fields = [robot(2, 10), robot(2, 500)], {"chunk": CHUNK, "state": "state"}
+    stats = [ep.stats(one, ["action", "state"]) for one in robots]
+    each = [one | ep.normalize(own) for one, own in zip(robots, stats, strict=True)]
+    to_batch = cut | ep.shuffle() | ep.batch(3) | ep.collate(fields, time_first=time_first)
+    for found, wanted in zip(ep.merge(robots) | to_batch | ep.normalize(stats), ep.merge(each) | to_batch, strict=True):
+        assert all(np.allclose(found[key][found["mask"]], wanted[key][found["mask"]], atol=1e-3) for key in fields)
+
+
+def test_a_window_that_is_relative_to_its_first_step_has_no_statistics():
+    episodes, fields = robot(2, 10), [ep.Field("action", relative_to="state")]
+    to_scaled = ep.batch(2) | ep.collate(fields) | ep.normalize(ep.stats(episodes, fields))
+    with pytest.raises(ep.DataError, match=r"segment\(None\)"):
+        (episodes | ep.segment(4) | to_scaled).peek()
+    assert (episodes | ep.pack(7) | to_scaled).peek()["action"].shape == (2, 7, 2)
+
+
+def test_augment_draws_for_rows_where_time_comes_first():
+    frames = np.arange(64, dtype=np.uint8).reshape(1, 1, 8, 8).repeat(16, 0)
+    rows = ep.source([ep.Episode.from_arrays({"image": frames})]) | ep.segment(4) | ep.batch(4)
+    crop = ep.augment(ep.transforms.random_crop(2, 2), ["image"])
+    flipped, wanted = ((rows | ep.collate(time_first=first) | crop).peek()["image"] for first in (True, False))
+    assert flipped.transpose(0, 1).equal(wanted)

@@ -114,3 +114,24 @@ def test_refusals():
     with pytest.raises(ValueError, match="needs a mask"):
         list(episodes(3) | ep.pack(4) | ep.batch(1) | ep.collate(mask=None))
     assert list(ep.source([]) | ep.pack(4)) == []
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+@pytest.mark.parametrize("cut", [ep.pack(4), ep.segment(4, pad="end")])
+def test_a_buffer_takes_values_back_as_the_batch_has_them(cut, time_first):
+    buffer = ep.ReplayBuffer(12, writable=["h"])
+    for step in range(14):
+        buffer.add({"x": step + 1, "h": 0}, terminated=step in (3, 6, 9))
+    batch = (buffer.episodes() | cut | ep.batch(4, pad=True) | ep.collate(["x"], time_first=time_first)).peek()
+    buffer.update(batch, {"h": batch["x"]})
+    assert np.concatenate([episode["h"][:] for episode in buffer.episodes()]).tolist() == list(range(3, 15))
+
+
+def test_packed_steps_have_a_priority_each():
+    buffer = ep.ReplayBuffer(12)
+    priorities = buffer.priorities(alpha=1)
+    for step in range(3):
+        buffer.add({"x": step + 1}, terminated=True)
+    batch = (buffer.episodes() | ep.pack(4) | ep.batch(1) | ep.collate(["x"])).peek()
+    priorities.update(batch, batch["x"])
+    assert np.allclose(priorities.importance(batch, 1) * batch["x"], [[1, 1, 1, 0]])

@@ -88,6 +88,8 @@ class RowDealer:
         def deal(turn: int, row: int) -> Segment:
             while free[0] <= (turn, row):
                 (episode, first), (began, taker) = take_episode(), free[0]
+                if began == 0 and place.link.incoming.joined:  # or all rows would go through the same steps together
+                    first += int(self.count_windows(len(episode) - first)) * taker // rows * self.stride
                 heapq.heapreplace(free, (began + int(self.count_windows(len(episode) - first)), taker))
                 dealt[taker] = episode, first, began
             episode, first, began = dealt[row]

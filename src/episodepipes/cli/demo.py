@@ -8,7 +8,7 @@ from typing import Any
 
 import episodepipes as ep
 from episodepipes.cli.result import Result, table
-from episodepipes.core.episode import flattened
+from episodepipes.core.nesting import flattened
 from episodepipes.recipes import diamond, dreamer, genrl, gr1, minerl
 from episodepipes.testing.made_research import write_diamond, write_genrl, write_gr1, write_minerl
 

@@ -11,6 +11,7 @@ from episodepipes.core.arrays import Array, Layout, as_step
 from episodepipes.core.column import ArrayColumn, Column, steps_of
 from episodepipes.core.inference import infer, next_keys
 from episodepipes.core.mappings import LazyColumns, Meta
+from episodepipes.core.nesting import flattened
 from episodepipes.core.rows import Rows
 from episodepipes.core.schema import NO_SCHEMA, Meaning, Schema
 from episodepipes.storage.file import File
@@ -264,12 +265,3 @@ def keys_under(name: str, keys: Iterable[str]) -> list[str]:
     """The key `name` itself, or else all keys in the group of that name."""
     keys = list(keys)
     return [name] if name in keys else [key for key in keys if key.startswith(f"{name}/")]
-
-
-def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested mappings, each under its keys joined with "/"."""
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value

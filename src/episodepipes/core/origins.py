@@ -13,13 +13,15 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from episodepipes.base.errors import quoted
-from episodepipes.core.episode import flattened
+from episodepipes.core.nesting import flattened
 from episodepipes.core.schema import Kind
 
 T = TypeVar("T")
 NOTE = "episodepipes_origin"
 Form = str
 """How a `Field` gives its key: "stored", "flipped", or "relative" and its `rotation`. Each has its own statistics."""
+OVER_WINDOW: Form = "relative over a window"
+"""The form of several steps that share one state. `stats` measures each step from its own."""
 
 _array_notes: dict[int, tuple[Any, weakref.ref[Any]]] = {}  # by id, as NumPy's arrays take no attribute
 
@@ -44,6 +46,8 @@ class Origin:
     mask: str | None = None
     scaled_as: str | None = None
     """The other key by whose statistics `normalize` has scaled it."""
+    time_first: bool = False
+    """Whether its rows lie along the second axis."""
 
 
 def origin_of(name: str, entry: object) -> Origin:

@@ -9,8 +9,9 @@ import numpy as np
 
 from episodepipes.base.errors import MissingKeyError, quoted
 from episodepipes.core.arrays import Array, Layout, as_array
-from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.episode import Episode
 from episodepipes.core.inference import channel_axis, infer
+from episodepipes.core.nesting import flattened
 from episodepipes.core.origins import Origin, origin_of
 from episodepipes.core.schema import Meaning
 from episodepipes.core.segment_ids import widen_ids

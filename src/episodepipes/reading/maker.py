@@ -22,10 +22,12 @@ from episodepipes.core.blocks.shared import SharedCache
 from episodepipes.core.draws import Bits
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field, reach_of
+from episodepipes.core.nesting import nest_entries
+from episodepipes.core.origins import OVER_WINDOW
 from episodepipes.core.table import EpisodeTable
 from episodepipes.core.windows import Windows
 from episodepipes.reading.ahead import PlannedOnMiss
-from episodepipes.reading.arranging import fold_steps, narrow_entry, nest_entries
+from episodepipes.reading.arranging import amend_notes, fold_steps, narrow_entry
 from episodepipes.reading.batches import plain_entry, raise_beginnings, read_entries
 from episodepipes.reading.fields import Fields, SplitKeys, TableKeys
 from episodepipes.reading.key import Request
@@ -241,6 +243,9 @@ class BatchMaker:
                 options.segment_id,
                 options.source,
             }
+            found |= amend_notes(found, timed, time_first=True)
+        if plan.width > 1 and (relative := [name for name, field in fields.named.items() if field.relative_to]):
+            found |= amend_notes(found, relative, form=OVER_WINDOW)
         return _Filled(plan, found, layouts, timed)
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.names import keys_named
 from episodepipes.core.arrays import Array, as_array
-from episodepipes.core.episode import flattened
+from episodepipes.core.nesting import flattened
 from episodepipes.libraries import torch
-from episodepipes.replay.steps import FLAGS
-from episodepipes.tensors.values import is_tensor, to_tensor
+from episodepipes.replay.steps import FLAGS, flatten_arrays
+from episodepipes.tensors.values import is_jax_array, is_tensor, to_tensor
 
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
 _FINAL_KEYS = "final_obs", "final_observation", "terminal_observation"
@@ -45,7 +45,7 @@ class Actor(NamedTuple):
         action, extras = chosen
         if taken := extras.keys() & {"observation", "action", "reward", *FLAGS}:
             raise ValueError(f"collect stores {quoted(sorted(taken))} itself; give the policy's extras other names.")
-        return action, _to_arrays(extras)
+        return action, flatten_arrays(_name_leaves(_to_arrays(extras)))
 
 
 def act_in_one(env: Any, actor: Actor, buffer: StepSink, repeat: int, seed: int | None) -> Iterator[list[float]]:
@@ -55,6 +55,8 @@ def act_in_one(env: Any, actor: Actor, buffer: StepSink, repeat: int, seed: int 
     while True:
         start = _copy(observation)
         (action, extras), rewards = _copy(actor.act(observation, first)), 0.0
+        if is_jax_array(action) and not is_jax_array(start):  # Gymnasium's own take no arrays of JAX
+            action = np.array(action)[()]
         for _ in range(repeat):
             observation, reward, terminated, truncated, info = env.step(_copy(action))
             rewards += float(reward)

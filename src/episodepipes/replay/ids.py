@@ -164,7 +164,9 @@ def find_ids(given: Any) -> Any:
 
 
 def _check_ids(segment_ids: Any) -> Ints:
+    """The ids, with a row for each step of packed ones."""
     ids = as_array(segment_ids)
+    ids = ids.reshape(-1, ids.shape[2]) if ids.ndim == 3 else ids
     if ids.size and (ids.shape[1:] not in ((2,), (3,)) or ids.dtype.kind not in "iu"):
         raise ValueError(f"segment_ids must be whole numbers of shape [B, 2], not {Layout(ids.shape, ids.dtype)}.")
     return widen_ids(ids.astype(np.int64)) if ids.size else np.empty((0, 2), np.int64)

@@ -24,7 +24,7 @@ from episodepipes.replay.lanes import EXTENDED
 from episodepipes.replay.newest import NewSteps
 from episodepipes.replay.steps import KeyRules, Step, flags, flatten_arrays, parse_step, parse_steps
 from episodepipes.replay.store import Restored, StepStore
-from episodepipes.replay.write_back import write_back
+from episodepipes.replay.write_back import unfold_steps, write_back
 from episodepipes.storage.file import Location, resolve
 from episodepipes.tensors.values import to_tensor
 
@@ -163,6 +163,8 @@ class Ring:
 
     def update(self, segment_ids: Any, values: Mapping[str, Any], time_first: bool, mask: Any) -> None:
         arrays = flatten_arrays(values)
+        if np.ndim(segment_ids) == 3:
+            arrays, mask = unfold_steps(np.shape(segment_ids)[:2], arrays, mask)
         with self.lock:
             store, rows = self.store, self.find_rows(segment_ids)
             if other := [key for key in arrays if key not in store.rules.writable]:

@@ -13,7 +13,8 @@ from episodepipes.chain.traits import Live, Traits
 from episodepipes.chain.view import NOTHING, View
 from episodepipes.core.arrays import Ints
 from episodepipes.core.draws import Generators, draw
-from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.episode import Episode
+from episodepipes.core.nesting import flattened
 from episodepipes.core.windows import Items, Windows
 from episodepipes.replay.chances import Uniform
 from episodepipes.replay.feed import Feed

@@ -7,7 +7,8 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, Layout, as_array
-from episodepipes.core.episode import flattened
+from episodepipes.core.dtypes import is_bfloat16
+from episodepipes.core.nesting import flattened
 from episodepipes.formats.npz.writer import check_key
 
 FLAGS = "is_first", "is_last", "is_terminal"
@@ -94,7 +95,8 @@ def flatten_arrays(tree: Mapping[str, Any]) -> dict[str, Array]:
     for key, value in flattened(tree):
         if key in arrays:
             raise DataError(f'Two keys of the step are named "{key}", once nested keys are joined with "/".')
-        arrays[key] = as_array(value)
+        array = as_array(value)
+        arrays[key] = array.astype(np.float32) if is_bfloat16(array.dtype) else array
     return arrays
 
 

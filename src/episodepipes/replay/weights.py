@@ -1,5 +1,6 @@
 """The weights that a buffer hands to users, for `sample`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,9 @@ class Priorities(StepWeights):
         Rows of other sources, and those that have left the buffer, are passed over.
         """
         segment_ids, values = find_ids(segment_ids), as_array(priorities).astype(np.float64).reshape(-1)
-        if len(values) != len(segment_ids) or not (np.isfinite(values) & (values >= 0)).all():
-            raise ValueError(f"priorities must be {len(segment_ids)} finite numbers, one a row, and none negative.")
+        count = math.prod(np.shape(segment_ids)[:2]) if np.ndim(segment_ids) == 3 else len(segment_ids)
+        if len(values) != count or not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError(f"priorities must be {count} finite numbers, one a row, and none negative.")
         with self.ring.lock:
             serials = self._find_serials(self.ring.find_rows(segment_ids))
             self._tree.update(serials[serials >= 0], values[serials >= 0])
@@ -50,6 +52,7 @@ class Priorities(StepWeights):
         weights = np.power(chances, -beta, out=np.zeros(len(chances)), where=chances > 0)
         weights /= weights.max(initial=0) or 1
         weights[rows.foreign] = 1
+        weights = weights.reshape(np.shape(segment_ids)[:2]) if np.ndim(segment_ids) == 3 else weights
         return as_kind_of(weights.astype(np.float32), segment_ids)
 
     def _find_serials(self, rows: NamedRows) -> Ints:

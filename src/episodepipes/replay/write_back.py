@@ -4,11 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from episodepipes.base.errors import DataError
+from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, Ints, as_array
 from episodepipes.replay.ids import NamedRows
 from episodepipes.replay.steps import conform
 from episodepipes.replay.store import StepStore
+
+
+def unfold_steps(lead: tuple[int, ...], values: dict[str, Array], mask: Any) -> tuple[dict[str, Array], Any]:
+    """Make a row of each step of packed rows, as each has an id of its own."""
+    if unfit := [key for key, array in values.items() if array.shape[:2] != lead]:
+        raise DataError(f"The update needs {quoted(unfit)} for each of the {list(lead)} packed steps.")
+    steps = {key: array.reshape(-1, *array.shape[2:]) for key, array in values.items()}
+    return steps, None if mask is None else as_array(mask).ravel()
 
 
 def write_back(store: StepStore, rows: NamedRows, values: dict[str, Array], time_first: bool, mask: Any) -> Ints:

@@ -16,7 +16,8 @@ from episodepipes.core.column import Column, fill_steps, page_length
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import PieceRows, Pieces, read_counts, rows_of
 from episodepipes.core.encoded import ByteRanges, EncodedColumn
-from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.episode import Episode
+from episodepipes.core.nesting import flattened
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.common.named_arrays import length_key

@@ -108,6 +108,8 @@ def _scale_entry(name: str, origin: Origin, scaling: Scaling, real: Any, sources
     if origin.scaled_as is not None and scaling.key == name:
         raise DataError(_scaled_already(name, origin.scaled_as))
     scaling.check_source(name, origin.form, origin.names)
+    if sources is not None and origin.step_axes is not None:  # single steps and meta have no time to come first
+        sources = sources._replace(axis=int(origin.time_first))
     if origin.pixels is None and (origin.changed or origin.step_axes is None):
         scaling.check_pixels(name, values)
     scaling, shape = scaling.for_pixels(origin.pixels), tuple(values.shape)

@@ -12,7 +12,7 @@ from episodepipes.core.companions import find_mask
 from episodepipes.core.episode import Episode, rate_of
 from episodepipes.core.field import Field, is_converted, transforms_of
 from episodepipes.core.origins import Origin, plain_origin
-from episodepipes.core.schema import UNSCALED, Scale
+from episodepipes.core.schema import UNSCALED, Scale, is_permuted
 from episodepipes.deploy import Entry
 from episodepipes.reading.batches import read_every_step
 from episodepipes.reading.origins import trace_origin
@@ -77,10 +77,32 @@ def _describe_entry(
         if is_converted(field):
             found = find_conversion(episode, field)
             state_shape = _find_robot_shape(episode, field.relative_to) if field.relative_to else ()
-            entry = replace(entry, conversion=found.conversion, state_shape=state_shape)
+            state_names = episode.meaning(field.relative_to).names if field.relative_to else None
+            entry = replace(entry, conversion=found.conversion, state_shape=state_shape, state_names=state_names)
             before, real = found.result, (found.conversion.move(found.conversion.size),)
         entry = replace(entry, before=_cut_terms(before or UNSCALED, real))
     return replace(entry, after=_cut_terms(_join_scalings(entry, origin, scalings), real))
+
+
+def restore_order(entry: Entry, unmerged: Episode) -> Entry:
+    """Let the robot keep the order of elements that its episodes had before `merge`."""
+    names, order = _find_own_order(unmerged, entry.key, entry.names)
+    state_names, state_order = _find_own_order(unmerged, entry.relative_to, entry.state_names)
+    return replace(entry, names=names, order=order, state_names=state_names, state_order=state_order)
+
+
+def _find_own_order(
+    unmerged: Episode, key: str | None, names: Sequence[str] | None
+) -> tuple[Sequence[str] | None, list[int] | None]:
+    """A key that was renamed since is known by the names of its elements."""
+    if key is None or not names:
+        return names, None
+    named = (tuple(unmerged.schema[one].names or ()) for one in ([key] if key in unmerged else unmerged))
+    orders = {own for own in named if sorted(own) == sorted(names)}
+    if len(orders) > 1:
+        raise DataError(f'The robot has the elements of "{key}" in several orders; rename that key before merge.')
+    own = next(iter(orders), names)
+    return own, list(map(own.index, names)) if is_permuted(own, names) else None
 
 
 def _find_conformed_mask(episode: Episode, key: str) -> str | None:

@@ -13,17 +13,17 @@ from episodepipes.base.errors import DataError, one_of, quoted
 from episodepipes.base.per_process import PerProcess
 from episodepipes.core.arrays import Array
 from episodepipes.core.inference import channel_axis
-from episodepipes.core.origins import Form
+from episodepipes.core.origins import OVER_WINDOW, Form
 from episodepipes.core.schema import Meaning, Scale, is_permuted
-from episodepipes.libraries import is_imported, jax, torch
+from episodepipes.libraries import jax, torch
 from episodepipes.statistics.saved import Summary, find_precision
-from episodepipes.tensors.values import is_tensor
+from episodepipes.tensors.values import is_jax_array, is_tensor
 
 _FEWEST_LEVELS = 1024  # that float32 must tell apart within a spread, or `inverse` gives float64
 
 
 class Sources(NamedTuple):
-    """The source of each of a batch's rows, which lie along `axis`."""
+    """The source of each of a batch's rows, which lie along `axis`; or of each step of packed rows."""
 
     numbers: Any
     axis: int
@@ -95,6 +95,11 @@ class Scaling:
     def check_source(self, name: str, form: Form | None, names: Sequence[str] | None) -> None:
         """Refuse values that are known to be another quantity, or in another order, than those that were measured."""
         measured = self._summary
+        if form == OVER_WINDOW and measured.form:
+            raise DataError(
+                f'all steps of a window of "{name}" are relative to its first, and stats() measures each step from its '
+                "own state. Use segment(None), and give the Field offsets, such as range(16)."
+            )
         if form and measured.form and form != measured.form:
             raise DataError(
                 f'the values of "{name}" are {form}, and its statistics are of {measured.form} ones. Give stats() the '
@@ -175,7 +180,7 @@ class Scaling:
             single = (narrow and not wide) or values.is_mps  # Apple's GPUs have no float64
             values = values.to(torch.float32 if single else torch.float64)
             terms = self._terms_on(values.device, values.dtype)
-        elif is_imported("jax") and isinstance(values, jax.Array):
+        elif is_jax_array(values):
             dtype = jax.dtypes.canonicalize_dtype(np.result_type(values.dtype, np.float64 if wide else np.float32))
             values, terms = values.astype(dtype), jax.numpy.asarray(self._terms, dtype)
         else:
@@ -184,12 +189,13 @@ class Scaling:
             values, terms = values.astype(dtype, copy=False), self._terms.astype(dtype)
         shape = self.shape_terms(values.shape, channels)
         if sources is not None:
-            between, rows = values.ndim - len(shape) - sources.axis - 1, len(sources.numbers)
-            if between < 0 or values.shape[sources.axis] != rows:
+            rows, lead = np.shape(sources.numbers), tuple(values.shape[: values.ndim - len(shape)])
+            lead = lead[sources.axis :] if len(rows) == 1 < len(lead) else lead
+            if lead[: len(rows)] != rows:
                 raise DataError(
-                    f'"{self.key}" has shape {list(values.shape)}, and not a row for each of {rows} sources.'
+                    f'"{self.key}" has shape {list(values.shape)}, and not a row for each of {rows[0]} sources.'
                 )
-            terms, shape = terms[:, sources.numbers], (rows, *[1] * between, *shape)
+            terms, shape = terms[:, sources.numbers], (*rows, *[1] * (len(lead) - len(rows)), *shape)
         centre, spread = terms.reshape(2, *shape)
         return values, centre, spread
 

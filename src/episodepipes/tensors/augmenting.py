@@ -13,7 +13,7 @@ from episodepipes.core.draws import Bits
 from episodepipes.core.inference import channel_axis, infer_channels
 from episodepipes.core.origins import copy_note, origin_of
 from episodepipes.tensors.augmentations import RowWise
-from episodepipes.tensors.values import is_tensor, to_tensor
+from episodepipes.tensors.values import is_jax_array, is_tensor, to_tensor
 
 _FILLS = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
 _DRAWS = {
@@ -39,9 +39,12 @@ class Augmenter:
         if isinstance(pictures, np.ndarray) and not pictures.dtype.hasobject:
             changed = self.augment(draw_seeds, key, copy_note(to_tensor(pictures), pictures))
             return copy_note(changed.numpy(), changed)
-        if not is_tensor(pictures) or pictures.ndim < 4 + self.time_first:
-            raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
+        if is_jax_array(pictures):
+            raise TypeError(f'"{key}" is an array of JAX, and augment runs in torch; put it before prefetch.')
         origin = origin_of(key, pictures)
+        row_axis = int(self.time_first or origin.time_first)
+        if not is_tensor(pictures) or pictures.ndim < 4 + row_axis:
+            raise ValueError(f'augment needs "{key}" to be a batch of pictures, each with three axes.')
         if origin.kind == "depth" and _changes_colours(self.transform):
             raise ValueError(
                 f'"{key}" is depth, which a change of colours would spoil. Leave it out of this augment, or, if it is '
@@ -55,7 +58,7 @@ class Augmenter:
                 f'augment cannot tell whether "{key}", of shape {list(pictures.shape)}, ends in channels or in its '
                 f'width. Add ep.declare("{key}", channels="last"), or "first" if it ends in height and width.'
             )
-        row_axis, axis = int(self.time_first), channel_axis(pictures.shape, channels)
+        axis = channel_axis(pictures.shape, channels)
         seeds = draw_seeds(pictures.shape[row_axis]).tolist()
         return copy_note(_augment_rows(self.transform, pictures, seeds, row_axis, axis), pictures)
 

@@ -10,9 +10,12 @@ import numpy as np
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.arrays import Array, as_array
-from episodepipes.core.origins import copy_note
+from episodepipes.core.inference import infer_quantity
+from episodepipes.core.origins import copy_note, origin_of
 from episodepipes.libraries import is_imported, jax
 from episodepipes.tensors.values import is_tensor
+
+_WHOLE_IN_FLOAT32 = 2**24  # beyond which it skips whole numbers
 
 
 def is_jax_place(device: object) -> bool:
@@ -52,26 +55,35 @@ class JaxCopier:
         return jax.tree.map(lambda inner: self._move(inner, name), value, is_leaf=lambda inner: inner is not value)
 
     def _move_array(self, value: Any, name: str) -> Any:
+        place, origin = self._place, origin_of(name.strip('"'), value)
+        if origin.time_first and isinstance(place, jax.sharding.NamedSharding) and any(place.spec[:1]):
+            by_rows = jax.sharding.PartitionSpec(None, *place.spec)
+            place = jax.sharding.NamedSharding(place.mesh, by_rows, memory_kind=place.memory_kind)
         if not isinstance(value, jax.Array):
             if (value := as_array(value)).dtype.kind in "OSUMm":
                 return value
-            _check_fits(value, name)
+            _check_fits(value, name, origin.key)
         try:
-            if getattr(self._place, "is_fully_addressable", True):
-                return jax.device_put(value, self._place)
-            return jax.make_array_from_process_local_data(self._place, value)
+            if getattr(place, "is_fully_addressable", True):
+                return jax.device_put(value, place)
+            return jax.make_array_from_process_local_data(place, value)
         except ValueError as error:
             raise ValueError(
-                f"JAX cannot lay {name}, of shape {list(value.shape)}, over {self._place}. Use a batch size that "
+                f"JAX cannot lay {name}, of shape {list(value.shape)}, over {place}. Use a batch size that "
                 "the devices divide, and for the last batch batch(size, pad=True) or drop_last=True."
             ) from error
 
 
-def _check_fits(array: Array, name: str) -> None:
-    """Unless told to keep 64 bits, JAX wraps integers to 32 with no word."""
-    if array.dtype.kind not in "iu" or (narrow := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
+def _check_fits(array: Array, name: str, key: str) -> None:
+    """Unless told to keep 64 bits, JAX wraps integers to 32 with no word, and rounds a Unix time to two minutes."""
+    if (narrow := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
         return
-    if len(lost := array[array != array.astype(narrow)]):
+    if array.dtype.kind == "f" and infer_quantity(key) == "time" and len(late := array[array > _WHOLE_IN_FLOAT32]):
+        raise DataError(
+            f"{name} holds the time {late[0]}, which JAX would round to {late[0].astype(narrow):.0f}. Leave it out, "
+            'subtract its start with derive(), or call jax.config.update("jax_enable_x64", True).'
+        )
+    if array.dtype.kind in "iu" and len(lost := array[array != array.astype(narrow)]):
         raise DataError(
             f"{name} holds {lost[0]}, which JAX would wrap to {narrow}. Leave it out, make it smaller, or call "
             'jax.config.update("jax_enable_x64", True). A segment_id fits if collate has output="numpy".'

@@ -23,6 +23,10 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
     return is_imported("torch") and isinstance(value, torch.Tensor)
 
 
+def is_jax_array(value: object) -> bool:
+    return is_imported("jax") and isinstance(value, jax.Array)
+
+
 def to_tensor(array: Array) -> torch.Tensor:
     """A tensor over an array's own memory."""
     if is_bfloat16(array.dtype):
@@ -42,7 +46,7 @@ def as_kind_of(array: Array, model: object) -> Any:
     """An array as a tensor on the CPU or as JAX's array, if `model` is one."""
     if is_tensor(model):
         return to_tensor(array)
-    return jax.numpy.asarray(array) if is_imported("jax") and isinstance(model, jax.Array) else array
+    return jax.numpy.asarray(array) if is_jax_array(model) else array
 
 
 def view_as_array(value: Any) -> Array | None:

@@ -12,7 +12,8 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.core.arrays import Array, as_steps
-from episodepipes.core.episode import Episode, flattened
+from episodepipes.core.episode import Episode
+from episodepipes.core.nesting import flattened
 from episodepipes.core.slices import row_count
 from episodepipes.reading.scanning.record import records
 
