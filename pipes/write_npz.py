@@ -114,5 +114,5 @@ class _OneEach(Helper, Sieve):
             if (path := self.find_target(episode).url) in owners:
                 raise DataError(f"{owners[path]} and {episode.location} would both be written to {path}.")
             owners[path] = episode.location
-            conflicts.check(episode.schema, episode, episode.location)  # the files will not say what they hold
+            conflicts.check(episode.schema, episode, episode.location)
             yield position, episode

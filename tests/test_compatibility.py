@@ -21,6 +21,12 @@ def test_the_public_names_and_signatures_are_those_of_the_manual():
     assert api.page() == api.PAGE.read_text()
 
 
+def test_the_notes_of_an_npz_file_open():
+    episode = ep.open_dataset(SAVED / "noted.npz").peek()
+    assert episode.meaning("hand").poses == (ep.Pose(position=0, rotation=3, form="rotvec"),)
+    assert (episode.meaning("hand").unit, episode["latent"].dtype.name) == ("m", "bfloat16")
+
+
 class Every(ep.Stream):
     def __init__(self, step):
         self.step = step

@@ -1,3 +1,4 @@
+import contextlib
 import fcntl
 import multiprocessing
 import os
@@ -420,3 +421,26 @@ def test_two_ids_of_one_path_are_refused(tmp_path):
     with pytest.raises(ep.DataError, match="would both be written"):
         (ep.source(episodes) | ep.write_npz(tmp_path)).run()
     assert not list(tmp_path.iterdir())
+
+
+def test_names_units_and_poses_come_back_also_from_a_copy(tmp_path):
+    said = {"names": list("xyzijkw"), "unit": "m", "poses": [ep.Pose(position=0, rotation=3, form="quat_xyzw")]}
+    hand = ep.Episode.from_arrays({"hand": np.eye(7)[[6, 6]], "other": [1, 2]}, id="one")
+    declared = ep.source([hand]) | ep.declare("hand", **said)
+    (declared | ep.write_npz(tmp_path / "first")).run()
+    (ep.open_dataset(tmp_path / "first") | ep.write_npz(tmp_path / "second")).run()
+    (ep.open_dataset(tmp_path / "second") | ep.derive("more", np.negative, "other") | ep.write_npz()).run()
+    assert ep.open_dataset(tmp_path / "second").peek().meaning("hand") == declared.peek().meaning("hand")
+    assert list(np.load(tmp_path / "second/one.npz")) == ["hand", "other", "more"]
+
+
+@pytest.mark.parametrize(
+    ("comment", "cause"),
+    [(b'{"episodepipes": 2}', "upgrade"), (b'{"episodepipes": 1, "names": [[]]}', "damaged"), (b"mine", None)],
+)
+def test_a_members_comment_is_a_note_only_if_it_says_so(tmp_path, comment, cause):
+    np.savez(path := tmp_path / "one.npz", x=[1, 2])
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.infolist()[0].comment, archive.comment = comment, b"so that it is written"
+    with pytest.raises(ep.DataError, match=cause) if cause else contextlib.nullcontext():
+        assert len(opened(path, ep.read_npz())) == 2

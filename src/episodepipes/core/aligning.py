@@ -127,13 +127,7 @@ class Pooled:
 
     def as_plain(self) -> dict[str, Any]:
         """The pool as plain data, for a buffer's state."""
-        plain = {}
-        for key, size in self.sizes.items():
-            meaning = replace(self.schema[key], details=None)
-            scale = {"scale": meaning.scale.as_plain()} if meaning.scale else {}
-            poses = {"poses": [dict(vars(pose)) for pose in meaning.poses]} if meaning.poses else {}
-            plain[key] = {"meaning": meaning.known() | scale | poses, "size": size}
-        return plain
+        return {key: {"meaning": self.schema[key].as_plain(), "size": size} for key, size in self.sizes.items()}
 
     def add(self, episode: Episode) -> "Pooled":
         """The pool with an episode's steps too. A conflict is an error."""

@@ -129,6 +129,15 @@ class Meaning:
         """The attributes that are not None."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
+    def as_plain(self) -> dict[str, Any]:
+        """The known attributes as plain data, which `Meaning` takes again. `details` are left out."""
+        plain = replace(self, details=None).known()
+        if self.scale:
+            plain["scale"] = self.scale.as_plain()
+        if self.poses:
+            plain["poses"] = [dict(vars(pose)) for pose in self.poses]
+        return plain
+
     def __str__(self) -> str:
         """The meaning in a few words, as `describe` and `inspect` show it."""
         words = [

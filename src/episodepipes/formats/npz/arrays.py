@@ -27,11 +27,10 @@ from episodepipes.extending import (
 from episodepipes.formats.common import npy, zips
 from episodepipes.formats.common.errors import check_claim, naming, placeholder
 from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, bytes_of
+from episodepipes.formats.npz.notes import Note, decode_note
 from episodepipes.libraries import deflate, ml_dtypes
 
 NOT_ARRAYS = "__MACOSX/"  # where a Mac's archiver puts files of its own
-BFLOAT16 = b"bfloat16"
-"""The comment of a member whose values were that. npy has no name for it, so they are stored as float32."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +40,7 @@ class NpzArray:
     member: zips.Member
     header: npy.Header
     verify: bool
-    is_bfloat16: bool = False
+    note: Note
 
     @property
     def rows(self) -> int | None:
@@ -73,7 +72,7 @@ class NpzArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self.is_bfloat16:
+        if self.note.is_bfloat16 and self.header.dtype == np.float32:
             with suppress(CodecError):  # where ml_dtypes has no wheel
                 return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
         return self.header.native
@@ -149,8 +148,7 @@ def _arrays(file: File, choose: Callable[[list[str]], list[str]], max_bytes: int
             with naming(file, key):
                 member = zips.member(stream, entries[key], "np.savez")
                 header = _header(stream, member, max_bytes)
-                is_bfloat16 = entries[key].comment == BFLOAT16 and header.dtype == np.float32
-                arrays[key] = NpzArray(file, key, member, header, verify, is_bfloat16)
+                arrays[key] = NpzArray(file, key, member, header, verify, decode_note(entries[key].comment))
     return arrays
 
 

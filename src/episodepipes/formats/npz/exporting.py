@@ -45,9 +45,9 @@ class NpzFolder:
             with destination.write(new=not self._overwrite) as stream, NpzWriter(stream, stamp) as writer:
                 for key, column in list_columns(episode).items():
                     if (stored := stored_array(column)) is None:
-                        writer.add(key, read_values(episode, key), compress=self._compress)
+                        writer.add(key, read_values(episode, key), episode.schema[key], compress=self._compress)
                     else:
-                        writer.add_stored(key, stored)
+                        writer.add_stored(key, stored, episode.schema[key])
         except ChangedError:
             if self._overwrite or not destination.exists():  # it is the source that changed
                 raise
@@ -81,7 +81,8 @@ def write_back(episode: Episode, changed: list[str], destination: Destination, *
     """Write these keys into the episode's own file, and keep all its other members."""
     file = episode.file
     assert file is not None
-    arrays = {f"{key}.npy": (key, read_values(episode, key)) for key in changed}  # before any draft lies about
+    # The values are read before any draft lies about.
+    arrays = {f"{key}.npy": (key, read_values(episode, key), episode.schema[key]) for key in changed}
     with destination.write(over=file) as stream, NpzWriter(stream) as writer, file.open_latest() as (source, _):
         for entry in all_entries(file, source):
             if entry.filename in arrays:
@@ -89,8 +90,8 @@ def write_back(episode: Episode, changed: list[str], destination: Destination, *
             else:
                 with naming(file, entry.filename):
                     writer.copy(source, entry)
-        for key, array in arrays.values():
-            writer.add(key, array, compress=compress)
+        for key, array, meaning in arrays.values():
+            writer.add(key, array, meaning, compress=compress)
 
 
 def _has_all_steps(episode: Episode, file: File, trimmed: bool) -> bool:

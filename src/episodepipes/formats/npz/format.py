@@ -9,6 +9,7 @@ from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, without_notes
 from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.npz.arrays import NpzArray, all_arrays, read_arrays, stored_array
+from episodepipes.formats.npz.notes import NO_NOTE
 from episodepipes.formats.pickle_lists.format import EpisodeLists, holds_list
 from episodepipes.formats.usual_names import ACTIONS, REWARDS
 
@@ -24,6 +25,11 @@ class Npz(NamedArrays):
     def arrays(self, file: File) -> dict[str, NpzArray]:
         with file.headers_kept():
             return read_arrays(file, partial(self._choose_keys, file), self.max_bytes, self.verify)
+
+    def open(self, file: File) -> Episode:
+        episode = self._make_episode(file.url, arrays := self.arrays(file))
+        noted = {key: array.note.meaning for key, array in arrays.items() if array.note is not NO_NOTE}
+        return replace(episode, schema=episode.schema.amend(noted)) if noted else episode
 
     def seal(self, episode: Episode) -> int:
         arrays = map(stored_array, [*episode.columns.values(), *episode.meta_columns.values()])

@@ -8,9 +8,10 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from episodepipes.extending import Array, DataError
+from episodepipes.extending import Array, DataError, Meaning
 from episodepipes.formats.common import zips
-from episodepipes.formats.npz.arrays import BFLOAT16, NOT_ARRAYS, NpzArray
+from episodepipes.formats.npz.arrays import NOT_ARRAYS, NpzArray
+from episodepipes.formats.npz.notes import Note, encode_note
 from episodepipes.libraries import deflate
 
 _PIECE = 2**20
@@ -25,17 +26,17 @@ class NpzWriter:
         self._stream, self._archive = stream, zipfile.ZipFile(stream, "w")
         self._archive.comment = comment
 
-    def add(self, key: str, array: Array, *, compress: bool) -> None:
+    def add(self, key: str, array: Array, meaning: Meaning | None = None, *, compress: bool) -> None:
         file, widened = io.BytesIO(), array.dtype.name == "bfloat16"
         np.lib.format.write_array(file, array.astype(np.float32) if widened else array, allow_pickle=False)
         data: Any = file.getbuffer()
         size, crc, compress = len(data), deflate.crc32(data), compress and _shrinks(data)
         data = deflate.deflate_compress(data, 6) if compress else data
-        self._begin(_entry(key, zips.Member(0, len(data), size, compress, crc), widened))
+        self._begin(_entry(key, zips.Member(0, len(data), size, compress, crc), Note(meaning or Meaning(), widened)))
         self._stream.write(data)
 
-    def add_stored(self, key: str, array: NpzArray) -> None:
-        self._begin(_entry(key, array.member, array.is_bfloat16))
+    def add_stored(self, key: str, array: NpzArray, meaning: Meaning) -> None:
+        self._begin(_entry(key, array.member, Note(meaning, array.note.is_bfloat16)))
         for piece in _pieces_of(array):
             self._stream.write(piece)
 
@@ -71,12 +72,12 @@ def check_key(key: str) -> None:
         raise DataError(f'An npz file cannot hold a key named "{key[:200]}"; rename it.')
 
 
-def _entry(key: str, member: zips.Member, widened: bool) -> zipfile.ZipInfo:
+def _entry(key: str, member: zips.Member, note: Note) -> zipfile.ZipInfo:
     check_key(key)
     entry = zipfile.ZipInfo(f"{key}.npy")
     entry.file_size, entry.compress_size, entry.CRC = member.size, member.stored_size, member.crc or 0
     entry.compress_type = zipfile.ZIP_DEFLATED if member.compressed else zipfile.ZIP_STORED
-    entry.comment = BFLOAT16 if widened else b""
+    entry.comment = encode_note(key, note)
     return entry
 
 
