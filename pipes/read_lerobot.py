@@ -13,6 +13,7 @@ def read_lerobot(
     keys: Collection[str] | None = None,
     timestamps: bool = True,
     final_rows: bool = True,
+    verify: bool = False,
     max_errors: int = 0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> read:
@@ -27,6 +28,7 @@ def read_lerobot(
     - A row gets the frame at its "timestamp", and is an error if there is none. With `timestamps=False`, row i gets
       the episode's frame i.
     - A key has the final row that `write_lerobot` kept for it, unless `final_rows` is off.
+    - `verify=True` checks "index" against the table of episodes, by which LeRobot's own reader cuts its chunks.
 
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_lerobot
@@ -35,5 +37,5 @@ def read_lerobot(
     >>> episode.number, episode["observation.images.top"][:2].shape, episode["task"][0]
     (1, (2, 64, 64, 3), 'follow ball 1')
     """
-    format = LeRobot(episodes=episodes, keys=keys, timestamps=timestamps, final_rows=final_rows)
+    format = LeRobot(episodes=episodes, keys=keys, timestamps=timestamps, final_rows=final_rows, verify=verify)
     return read(format, max_errors=max_errors, storage_options=storage_options)

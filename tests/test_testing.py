@@ -84,6 +84,7 @@ BUILT_IN = {
     "n_step": lambda _: (ep.n_step(2, 0.9, offset=0, terminal="done"), some()),
     "normalize": lambda _: (ep.normalize(ep.stats(some(), ["action"])), some()),
     "open_dataset": lambda at: (SAME, tables(at) and ep.open_dataset(at)),
+    "pack": lambda _: (ep.pack(6, split=True), some() | ep.shuffle()),
     "prefetch": lambda _: (ep.prefetch("cpu"), batches()),
     "read": lambda at: (ep.read(Sizes()), tables(at)),
     "read_calvin": lambda at: (ep.read_calvin(["actions"]), written(made_robots.write_calvin, at)),
@@ -113,6 +114,10 @@ BUILT_IN = {
     "shard": lambda _: (ep.shard("pad", rank=1, world_size=2), windows()),
     "shuffle": lambda _: (ep.shuffle(lanes=2), windows()),
     "shuffle_buffer": lambda _: (ep.shuffle_buffer(3), windows()),
+    "sidecar": lambda at: (
+        ep.sidecar(at / "side", ["total"], version="1"),
+        write_npz(at / "data", 3, 4, 5) | ep.read_npz() | ep.derive("total", np.cumsum, "x"),
+    ),
     "source": lambda _: (SAME, ep.source(dict.fromkeys(range(7)).keys())),
     "split": lambda _: (ep.split(0.5, part="train"), episodes(*[2] * 9)),
     "subsample": lambda _: (ep.subsample(2, offset=0), some()),
@@ -131,7 +136,7 @@ def test_a_built_in_stage_keeps_the_guarantees(name, tmp_path):
 
 
 def test_every_built_in_stage_is_checked():
-    not_stages = {"collect", "describe", "draw", "stats", "transforms"}
+    not_stages = {"check_quality", "collect", "describe", "draw", "save_deployment", "stats", "transforms"}
     assert {name for name in [*ep.__all__, "map", "filter"] if name.islower()} - not_stages == BUILT_IN.keys()
 
 

@@ -10,6 +10,7 @@ import torch
 
 from episodepipes.core.arrays import as_array
 from episodepipes.core.episode import Episode, Segment
+from episodepipes.core.packs import Pack
 from episodepipes.storage.file import File
 
 
@@ -28,7 +29,7 @@ def snapshot(item: Any) -> Any:
         return f"{item.dtype} {list(array.shape)} {content}"
     if isinstance(item, Mapping):
         return {key: snapshot(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
+    if isinstance(item, list | tuple | Pack):
         return [snapshot(value) for value in item]
     if isinstance(item, float):
         return repr(item)  # so that NaN equals itself
