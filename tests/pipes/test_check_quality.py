@@ -204,6 +204,41 @@ def test_random_actions_after_a_dummy_first_one_are_sound_in_a_single_episode():
     assert kinds([arrays]) == {}
 
 
+def test_a_tables_columns_are_joints_times_and_counters():
+    arrays = [record(k, lag=6 * (k == 1), noise=0) for k in range(6)]
+    arrays[2]["state"][12:], arrays[2]["image"][12:] = arrays[2]["state"][12], arrays[2]["image"][12]
+    arrays[3]["timestamp"][60:] += 0.3
+    tables = [
+        {"image": each["image"], "t": each["timestamp"], "frame": np.arange(STEPS, dtype=float)}
+        | {f"j{joint}": each["state"][:, joint] for joint in range(2)}
+        for each in arrays
+    ]
+    found = kinds(tables)
+    assert found | {2: found[2] - {"dead"}} == {1: {"lag"}, 2: {"idle"}, 3: {"gap"}}
+    assert ep.check_quality(pipe(tables)).episodes[1].lags == {"image": 6}
+
+
+def test_a_force_is_dead_only_if_it_never_rests_otherwise():
+    arrays = dataset()
+    for k, each in enumerate(arrays):
+        each["force"] = np.random.default_rng(k).normal(size=(STEPS, 3)) * (k != 2)
+        each["contact"] = each["force"] * (abs(np.arange(STEPS) - 80) < 70)[:, None]
+    assert [found[:3] for found in ep.check_quality(pipe(arrays)).findings] == [("dead", "2", "force")]
+
+
+def test_a_frozen_picture_that_its_codec_goes_on_sharpening_is_found():
+    arrays = dataset(noise=0)
+    frames = arrays[2]["image"]
+    stop = 60 + int(np.abs(np.diff(frames[60:110].astype(float), axis=0)).mean((1, 2, 3)).argmax())
+    frames[stop:] = frames[stop]
+    frames[stop + 1 :, :4, :4] += np.uint8(np.minimum(3 * np.arange(1, STEPS - stop), 15))[:, None, None, None]
+    assert kinds(arrays) == {2: {"frozen"}}
+
+
+def test_a_lag_of_two_is_no_fault_where_all_others_have_one():
+    assert kinds([record(k, lag=1 + (k == 2), noise=0) for k in range(6)]) == {}
+
+
 def test_padding_is_no_dead_channel():
     arrays = [
         {"state": each["state"][:, : 1 if k == 2 else 2], "image": each["image"]} for k, each in enumerate(dataset())

@@ -151,6 +151,21 @@ LAYOUTS = {
     "cameras": (each(lambda id, n: {f"{id}/top.mp4": n, f"{id}/wrist.mp4": n}, a=4, b=6), ["a", "b"], "top wrist"),
     "pictures": (each(lambda id, n: pictures(f"{id}/{{}}.png", range(0, 5 * n, 5)), a=4, b=6), ["a", "b"], "image"),
     "arrays": (each(lambda id, n: {f"{id}/x.npy": rows(n), f"{id}/y.npy": rows(n)}, a=4, b=6), ["a", "b"], "x y"),
+    "a file a step and no picture": (
+        each(lambda id, n: {f"{id}/step_{step}.npz": {"x": rows(n)[step]} for step in range(n)}, a=4, b=6),
+        ["a", "b"],
+        "x",
+    ),
+    "two arms": (
+        each(lambda id, n: {f"{id}/{arm}.npz": {"q": rows(n)} for arm in ("left", "right")}, ep1=4, ep2=6),
+        ["ep1", "ep2"],
+        "left/q right/q",
+    ),
+    "dates in names": (
+        each(lambda id, n: {f"{id}/top_2024030{n}_101100.mp4": n, f"{id}/x.npy": rows(n)}, a=4, b=6),
+        ["a", "b"],
+        "top x",
+    ),
     "tables": (
         each(lambda id, n: {f"{id}/arm.csv": csv("q", range(n)), f"{id}/wrench.csv": csv("f", range(n))}, a=4, b=6),
         ["a", "b"],
@@ -222,6 +237,111 @@ def test_streams_with_times_follow_the_slowest_camera(tmp_path, layout):
     assert firsts(ep.open_dataset(tmp_path, clock="x").peek()["x"]) == list(range(40))
 
 
+STAMPS = {
+    "a counter first": lambda k: f"frame_{k}_{EPOCH * 1000 + 125 * k}",
+    "a counter last": lambda k: f"{EPOCH * 1000 + 125 * k}_{k:04d}",
+    "a device": lambda k: f"cam0_{EPOCH + k / 8}",
+    "nanoseconds": lambda k: f"{EPOCH + k // 8}_{k % 8 * 125_000_000}",
+    "nanoseconds after a point": lambda k: f"{EPOCH + k // 8}.{k % 8 * 125_000_000 + 9}",
+    "a date": lambda k: f"2023-11-14_22-13-{20 + k // 8}-{k % 8 * 125:03d}",
+    "a date of digits": lambda k: f"202311142213{20 + k // 8}{k % 8 * 125_000:06d}",
+}
+
+
+@pytest.mark.parametrize("name", STAMPS)
+def test_times_in_the_names_of_pictures(tmp_path, name):
+    dates = np.datetime64(EPOCH, "s") + np.arange(400) * np.timedelta64(5, "ms")
+    log = {"a/joints.csv": csv("time,x", dates, range(400))}
+    episode = ep.open_dataset(write(tmp_path, log | pictures("a/top/{}.png", map(STAMPS[name], range(12))))).peek()
+    assert firsts(episode["top/cam0" if name == "a device" else "top"]) == list(range(12))
+    assert firsts(episode["x"]) == list(range(0, 300, 25))
+
+
+@pytest.mark.parametrize("template", [f"{EPOCH}_{{:03d}}", "2024-03-01_10-11-00_{:06d}", "cam1.{:04d}"])
+def test_a_counter_is_not_taken_for_a_fraction_of_a_second(tmp_path, template):
+    episode = ep.open_dataset(write(tmp_path, pictures(f"a/{template}.png", range(4)))).peek()
+    assert [firsts(column) for column in episode.columns.values()] == [[0, 1, 2, 3]]
+
+
+def test_a_file_for_each_step_may_be_named_by_its_time(tmp_path):
+    logs = {f"a/state/{EPOCH + (k + 1.5) / 8}.json": {"x": k} for k in range(8)}
+    episode = ep.open_dataset(write(tmp_path, logs | pictures("a/rgb/{}.png", EPOCH + np.arange(8) / 8))).peek()
+    assert firsts(episode["x"])[2:] == [0, 1, 2, 3, 4, 5] and not episode.fresh("x")[:2].any()
+
+
+def test_pictures_in_no_order_are_refused(tmp_path):
+    names = [f"{letter}1x" for letter in "abcdefghij"]
+    with pytest.raises(ep.DataError, match="show no order of frames"):
+        ep.open_dataset(write(tmp_path, pictures("ep1/top/{}.png", names) | {"ep1/x.npy": rows(10)})).peek()
+
+
+def stamped(offset, dtype=float, start=EPOCH):
+    """Pictures at 10 Hz, and as many rows that are `offset` seconds later."""
+    times = {"a/top_times.npy": start * 1000 + 100 * np.arange(20), "a/top.mp4": 20}
+    return times | {"a/arm.npz": {"t": (start + offset + np.arange(20) / 10).astype(dtype), "x": np.arange(20)}}
+
+
+@pytest.mark.parametrize(("dtype", "start"), [(float, EPOCH), (np.float32, 0)])
+def test_a_float_that_misses_its_time_by_rounding_costs_no_row(tmp_path, dtype, start):
+    episode = ep.open_dataset(write(tmp_path, stamped(-0.5, dtype, start))).peek()
+    assert firsts(episode["x"])[:15] == list(range(5, 20))
+    assert {episode.meaning(key).clock for key in ("top", "top_times")} == {"top"}
+
+
+def test_rows_that_one_loop_wrote_stay_together(tmp_path):
+    episode = ep.open_dataset(write(tmp_path, stamped(0.002))).peek()
+    assert firsts(episode["x"]) == list(range(20)) and episode.meta["fps"] == 10
+    assert firsts(ep.open_dataset(write(tmp_path, {"a/y.npy": rows(20)})).peek()["y"]) == list(range(20))
+    with pytest.raises(ep.DataError, match=r'different times, and for "y" there are no times'):
+        ep.open_dataset(write(tmp_path, stamped(-0.5))).peek()
+
+
+def test_one_file_may_have_the_times_of_all_streams(tmp_path):
+    clocks = {"top": 5 + np.arange(20) / 10, "side": 4.8 + np.arange(20) / 10, "x": 5 + np.arange(200) / 100}
+    write(tmp_path, {"a/top.mp4": 20, "a/side.mp4": 20, "a/x.npy": rows(200), "a/timestamps.json": clocks})
+    episode = ep.open_dataset(tmp_path, clock="top").peek()
+    assert firsts(episode["x"])[:3] == [0, 10, 20] and round(firsts(episode["side"])[0] / 8) == 2
+    write(tmp_path, {"a/timestamps.json": dict(zip(("u", "v", "x"), clocks.values(), strict=True))})
+    with pytest.raises(ep.DataError, match='for "side", "top" there are no times'):
+        ep.open_dataset(tmp_path).peek()
+
+
+def test_a_video_may_be_said_to_start_with_a_faster_log(tmp_path):
+    write(tmp_path, {"a/cam.mp4": 4, "a/joints.csv": csv("t,x", EPOCH + np.arange(50) / 200, range(50))})
+    with pytest.raises(ep.DataError, match='If the videos start or end with the rest, pass align="start"'):
+        ep.open_dataset(tmp_path).peek()
+    found = [firsts(ep.open_dataset(tmp_path, align=end).peek()["x"]) for end in ("start", "end")]
+    assert found == [[0, 10, 20, 30], [19, 29, 39, 49]]
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [
+        (pictures("a/wrist/{}.png", range(3, 7)), 'number 0 of "front" would go with 3 of "wrist"'),
+        (pictures("a/wrist/{}.png", [0, 1, 3, 4]), 'number 2 of "front" would go with 3 of "wrist"'),
+        ({"a/log.csv": csv("frame,q", [0, 2, 1, 3], range(4))}, '"frame" lists the frames out of order'),
+    ],
+)
+def test_rows_that_name_other_frames_are_refused(tmp_path, other, said):
+    write(tmp_path, pictures("a/front/{}.png", range(4)) | pictures("a/depth/{}.png", range(1, 5)) | other)
+    with pytest.raises(ep.DataError, match=said):
+        ep.open_dataset(tmp_path, gaps=True).peek()
+    assert len(ep.open_dataset(tmp_path, gaps=True, align="start").peek()) == 4
+
+
+def test_a_backup_is_left_out_and_named(tmp_path):
+    write(tmp_path, each(lambda id, n: {f"{id}/top.mp4": n, f"{id}/log.npz": {"x": rows(n)}}, a=3, b=4))
+    write(tmp_path, {"a/log_backup.npz": {"x": rows(3)}, "b/backup/top.mp4": 2, "b/backup/log.npz": {"x": rows(2)}})
+    with pytest.warns(ep.DataWarning, match=r'3 files are left out: "a/log_backup.*exclude=\.$'):
+        found = [(one.id, len(one), list(one)) for one in ep.open_dataset(tmp_path)]
+    assert found == [("a", 3, ["top", "x"]), ("b", 4, ["top", "x"])]
+
+
+def test_a_damaged_text_file_of_numbers_is_no_note(tmp_path):
+    with pytest.raises(ep.DataError, match=r"actions\.txt: its numbers are no table"):
+        ep.open_dataset(write(tmp_path, {"a/cam.mp4": 3, "a/actions.txt": "0 5\n1 5\n2"})).peek()
+
+
 def test_a_video_and_its_table_go_row_by_row_and_take_the_tables_arguments(tmp_path):
     late = np.arange(4) / 20 + 0.01
     write(tmp_path, {"0.mp4": 4, "0.csv": csv("t,arm_time,arm_x,y", late - 0.01, late, range(4), range(4))})
@@ -232,7 +352,8 @@ def test_a_video_and_its_table_go_row_by_row_and_take_the_tables_arguments(tmp_p
 
 
 @pytest.mark.parametrize(
-    "text", ["0 5\n1 5\n2 5\n", "\ufeff0,5\r\n1,5\r\n2,5", "x y\n0 5\n1 5\n2 5\n", "x;y\r\n0;5\r\n1;5\r\n2;5"]
+    "text",
+    ["0 5\n1 5\n2 5\n", "0 5\r1 5\r2 5", "\ufeff0,5\r\n1,5\r\n2,5", "x y\n0 5\n1 5\n2 5\n", "x;y\r\n0;5\r\n1;5\r\n2;5"],
 )
 def test_numbers_in_a_text_file(tmp_path, text):
     episode = ep.open_dataset(write(tmp_path, {"a/cam.mp4": 3, "a/actions.txt": text})).peek()
@@ -301,7 +422,7 @@ def test_a_part_that_cannot_be_read_can_be_excluded(tmp_path):
 
 
 def test_patterns_say_where_the_episodes_are(tmp_path):
-    write(tmp_path, each(lambda id, n: {f"x/seen{id}.mp4": n, f"y/done{id}.npz": {"q": rows(n)}}, _1=3, _2=4))
+    write(tmp_path, each(lambda id, n: {f"x/seen{id}.mp4": n, f"y/done00{id}.npz": {"q": rows(n)}}, _1=3, _2=4))
     with pytest.raises(ep.DataError, match=r'layout="folder" and episodes='):
         ep.open_dataset(tmp_path)
     episodes = ep.open_dataset(tmp_path, layout="folder", episodes=["x/seen*", "y/done*"])

@@ -50,7 +50,9 @@ _QUATERNION_WORDS = {"quat", "quats", "quaternion", "quaternions", "xquat", "wxy
 _ROTATION_WORDS = {"rot", "rotation", "rotations", "orientation", "ori", "orn", "rotvec", "rotmat", "euler", "rpy"}
 _RATE_WORDS = {"vel", "velocity", "velocities", "speed", "rate", "acc", "acceleration", "delta", "error", "covariance"}
 Quantity = Literal["time", "count", "force", "rate", "command", "gripper"]
-_TIME = re.compile(r"(.*[./])?(times?|(.*[\W_])?(time_?)?stamps?)([\W_](s|sec|ms|us|ns))?", re.IGNORECASE)
+_TIME = re.compile(
+    r"(.*[./])?(t|time|(.*[\W_])?(ts|times|(time_?)?stamps?))([\W_]+(s|sec|ms|us|ns)\W?)?", re.IGNORECASE
+)
 _QUANTITY_WORDS: Mapping[Quantity, set[str]] = {
     "count": {"index", "idx", "id", "ids", "seq", "step", "timestep", "time", "timestamp", "stamp", "tokens", "mask"},
     "force": {"force", "forces", "torque", "torques", "wrench", "effort", "efforts", "contact", "contacts", "tactile"},

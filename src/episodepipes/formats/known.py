@@ -100,7 +100,8 @@ def recognise_dataset(
     else:
         format, files, listing = _ask_all(layout, places, list_files, options)
     found = Found(files, listing, places, len(files) == 1, layout in (None, "flat"), options, max_errors, verify)
-    return Recognised(format, found, partial(warn_of_left_out, places) if layout in (None, "folder") else None)
+    warn = partial(warn_of_left_out, places, format is _FOLDERS)
+    return Recognised(format, found, warn if layout in (None, "folder") else None)
 
 
 def _ask_one(format: Format, places: Places, listing: Sequence[File]) -> tuple[Format, Sequence[File], Sequence[File]]:

@@ -37,12 +37,13 @@ def list_left_out(listing: Sequence[File], read: Sequence[File], also_read: str 
     return list(filterfalse(re.compile(also_read, re.IGNORECASE).search, ids) if also_read else ids)
 
 
-def warn_of_left_out(place: object, ids: Sequence[str]) -> None:
+def warn_of_left_out(place: object, is_folder: bool, ids: Sequence[str]) -> None:
     if kinds := describe_files(ids := without_papers(ids)):
         more = f" and {len(kinds) - _MOST_NAMED:,} more kinds, which inspect lists" if kinds[_MOST_NAMED:] else ""
+        cure = "" if is_folder else ' To add them to episodes, try layout="folder".'
         warnings.warn(
             f"{place}: {len(ids):,} {'files are' if ids[1:] else 'file is'} left out: {', '.join(kinds[:_MOST_NAMED])}"
-            f'{more}. If that is right, say so with exclude=. To add them to episodes, try layout="folder".',
+            f"{more}. If that is right, say so with exclude=.{cure}",
             DataWarning,
             stacklevel=5,
         )

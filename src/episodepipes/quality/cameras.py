@@ -121,6 +121,10 @@ class Camera:
             before, after = film.speed[max(run.start - 1, 0) : run.start], film.speed[run.stop : run.stop + 8]
             catches_up = len(after) > 3 and after[:3].max() > max(2.5 * np.sort(after)[-2], 2 * usual)
             edge = max(before.max(initial=0), after[:1].max(initial=0)) / usual if usual else 0.5
+            # A codec goes on sharpening a frozen picture, so the sudden stop may lie some steps back.
+            earlier = film.speed[max(run.start - _DRIFT, 0) : run.start + 1]
+            if any(speed > max(usual, 2.5 * earlier[k + 1 :].max()) for k, speed in enumerate(earlier[:-1])):
+                edge = max(edge, 0.5)
             self.stills.append(Stillness(run, moving[run.start : run.stop].sum(0), catches_up, edge))
         self.is_blank = bool(film.is_black.all() or (self.stills and still.all()))
 

@@ -98,6 +98,8 @@ class _Norms:
             is_like = key not in lags or abs(lags[key].steps - shared.steps) < lags[key].doubt
             if is_like and shared.is_fault and key in curves and shared.suits(curves[key]):
                 lags[key] = shared
+            elif key in lags and abs(shared.steps) == 1 and lags[key].steps == 2 * shared.steps:
+                lags[key] = shared  # as an estimate may be a step off
         return lags
 
     def judge(self, reading: EpisodeReading, idle: float | None, lags: Mapping[str, Lag]) -> Iterator[Finding]:

@@ -72,7 +72,7 @@ def _check_column(
                 take(steps[: len(episode) - first])
             done = first + len(steps)
         if len(column):
-            forms[key] = _describe_form(column) if key in episode else "not per step"
+            forms[key] = _describe_form(column) if key in episode else "meta"
         if len(episode) and key in episode and _holds_times(key, column):
             yield from check_times(episode, key, gaps=watcher is not None)
     except PipeError as error:

@@ -44,6 +44,14 @@ class Trace:
         """Whether it may say where the robot is, as opposed to what it was told or what it feels."""
         return self.meaning.role != "action" and self.quantity in (None, "gripper")
 
+    @property
+    def is_counter(self) -> bool:
+        """Whether it is one number that rises at every step at a steady pace, as a frame's number or a time does."""
+        if self.changes.shape[1] > 1 or self.meaning.role or len(rises := self.changes[self.known]) < _FEWEST_CHANGES:
+            return False
+        low, high = np.quantile(rises, [0.1, 0.9])
+        return bool(0 < high < 1.5 * low)
+
     def measure_efforts(self) -> Array:
         """Each channel's speed as a share of its own high speed. It is 0 for noise, and for a channel that creeps."""
         high = np.maximum(np.quantile(self.sizes, 0.95, axis=0), self.sizes.max(0) / 10)
@@ -115,8 +123,8 @@ class Sensor:
         rested = places - np.maximum.accumulate(np.where(still, 0, places), axis=0)
         self.rests, self.ends = rested.max(0), rested.argmax(0) + 1
         during = (places > self.ends - self.rests) & (places <= self.ends)
-        expected = trace.known & (trace.quantities != "force")  # a force is 0 until something is touched
-        self.missed = (during & activity[:, None] & np.column_stack([expected, expected.any(1)])).sum(0)
+        self.missed = (during & activity[:, None] & np.column_stack([trace.known, trace.known.any(1)])).sum(0)
+        self.is_force = bool((trace.quantities == "force").all())  # which may be 0 until something is touched
         self.commanded: Array | None = None
         if commands is not None:
             told = np.ma.masked_array(commands.values[1:], ~during[:, :-1])
@@ -183,7 +191,8 @@ class SensorNorms:
         for kind, verb in ("spike", "spikes"), ("jump", "jumps"):
             if leaps := [leap for leap in sensor.leaps if leap.kind == kind and self._is_fault(leap)]:
                 leap, more = leaps[0], mention_more(len({leap.steps.start for leap in leaps}))
-                text = f"{name(leap.channel)} {verb} from {leap.before:.4g} to {leap.after:.4g}{more}"
+                what = f"{name(leap.channel)} {verb}" if len(sensor.spans) > 1 else verb
+                text = f"{what} from {leap.before:.4g} to {leap.after:.4g}{more}"
                 yield make_finding(kind, location, self._key, leap.steps, text)
         if len(dead := np.flatnonzero(self._mark_dead(sensor))):
             whole = dead[-1] == len(sensor.spans)
@@ -202,7 +211,7 @@ class SensorNorms:
         whole = sensor.rests == sensor.count
         unusual = (sensor.rests > 4 * self._rests) | (whole & (self._rest_shares < 0.25))
         dead: Array = unusual & (sensor.missed >= min(_SHORTEST_STALL, max(sensor.count // 2, 4)))
-        several = len(sensor.spans) > 1
+        several = len(sensor.spans) > 1 and not sensor.is_force
         if sensor.role == "action":
             dead &= np.append(np.zeros(len(sensor.spans), bool), whole[-1] and several)
         elif sensor.commanded is None:

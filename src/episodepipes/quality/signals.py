@@ -68,6 +68,7 @@ class Watcher:
         texts = [text for steps in self._tasks for step in steps for text in np.ravel(np.asarray(step, object))]
         found = Signals(lacks_task=bool(self._tasks) and not any(_is_worded(text) for text in texts))
         traces = {key: self._make_trace(key) for key in self._numbers} if len(self._episode) >= _FEWEST_STEPS else {}
+        traces = {key: trace for key, trace in traces.items() if not trace.is_counter}
         for key, film in self._films.items():
             film.finish(self._mark_real(key).reshape(len(self._episode), -1).max(1))
         changes = len(self._episode) - 1
@@ -79,8 +80,11 @@ class Watcher:
                 found.speeds[name] = np.linalg.norm(speeds, axis=0).astype(np.float32)
         efforts = {key: traces[key].measure_efforts() for key in (*joints, *actions)}
         moving = np.column_stack([np.zeros((changes, 0)), *(efforts[key] for key in joints or actions)]) > 0.3
+        joint_speeds = [np.linalg.norm(efforts[key], axis=1) for key in joints if traces[key].spans.size > 1]
+        if singles := [efforts[key] for key in joints if traces[key].spans.size == 1]:  # a table's column for each
+            joint_speeds.append(np.linalg.norm(np.hstack(singles), axis=1))
         for key, film in self._films.items():
-            if fits := [correlate(film.speed, np.linalg.norm(efforts[name], axis=1)) for name in joints]:
+            if fits := [correlate(film.speed, speed) for speed in joint_speeds]:
                 best = max(fits, key=lambda parts: parts.mean(0).max())
                 found.curves[key] = best.mean(0)
                 if lag := settle_lag(best, changes, doubt=3):

@@ -23,6 +23,8 @@ def check_times(episode: Episode, key: str, *, gaps: bool) -> Iterator[Finding]:
         return  # its streams have the times that count
     times = episode[key][: len(episode)].ravel()
     intervals = np.diff(times.astype(np.float64 if times.dtype.kind == "f" else np.int64))
+    if key == "t" and (intervals < 0).mean() > 0.1:
+        return  # a temperature, perhaps
     if len(wrong := np.flatnonzero(intervals <= 0 if key == "timestamp" else intervals < 0)):
         step = int(wrong[0]) + 1
         text = f"time does not advance, from {times[step - 1]!s} to {times[step]!s}{mention_more(len(wrong))}"

@@ -1,5 +1,6 @@
 """An episode that is put together from parts: videos, pictures, arrays and tables, in a folder or split by kind."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from episodepipes.formats.folder.names import (
     SPLIT,
     blank_episode,
     names_episode,
+    names_only_stream,
     names_stream,
     stem_of,
     suffix_of,
@@ -91,6 +93,11 @@ class Folders(NamedArrays):
                 return False
         if cameras:
             return not logs or _show_parts(sets, one) or self._fit(one, logs)
+        stems = list(map(stem_of, logs))
+        if all(stem.endswith(EACH_STEP) for stem in stems):
+            return True
+        if names_episode(posixpath.basename(one.id)) and all(map(names_only_stream, stems)):  # as "left" and "right"
+            return True
         if all(suffix_of(name) == ".npy" for name in logs):  # which would else be episodes with one key each
             return (len(sets) > 1 or any(map(names_stream, logs))) and self._differ(one, logs)
         is_usual = len(sets) > 1 and len(set(map(suffix_of, logs))) == 1

@@ -89,7 +89,7 @@ class Rule(NamedTuple):
 def choose_rule(paths: Collection[str]) -> Rule | None:
     """The rule that shows most episodes. Cameras with logs are the surest sign, and pictures alone the least sure."""
     tests = [_has_camera_and_log, _has_several_streams]
-    if all(path.endswith(EACH_STEP) for path in _list_streams(paths)):
+    if all(stem_of(path).endswith(EACH_STEP) for path in _list_streams(paths)):
         tests.append(lambda id, parts: bool(_list_streams(parts)))
     best, most = None, 0
     for belong in tests:
@@ -102,14 +102,14 @@ def choose_rule(paths: Collection[str]) -> Rule | None:
 
 
 def group_by_patterns(paths: Collection[str], patterns: Sequence[str]) -> Episodes:
-    """Find the episodes that the user's patterns match. With several, an id is what the stars stand for."""
+    """Find the episodes that the user's patterns match. With several, an id is what the stars match, unpadded."""
     episodes: Episodes = defaultdict(dict)
     for pattern in (pattern.strip("/") for pattern in reversed(patterns)):
         rule = re.compile("([^/]+?)".join(map(re.escape, pattern.split("*"))) + r"(/.*|\.\w+|(?<![^/]).*)")
         kind = "/".join(filter(None, re.sub(r"[_-]?\*[_-]?", "", pattern).split("/"))) if patterns[1:] else ""
         for found in filter(None, map(rule.fullmatch, paths)):
             *stars, rest = found.groups()
-            id = "/".join(stars) if patterns[1:] else found[0].removesuffix(rest)
+            id = re.sub(r"\b0+\B", "", "/".join(stars)) if patterns[1:] else found[0].removesuffix(rest)
             if EACH_STEP not in stars:
                 episodes[id][(kind + rest).lstrip("/")] = found[0]
     return episodes

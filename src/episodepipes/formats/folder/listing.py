@@ -10,12 +10,23 @@ import numpy as np
 
 from episodepipes.extending import File, FileSet, Ints, ids_of, natural, places_by_suffix, take_files
 from episodepipes.formats.common.picture_files import PICTURE
-from episodepipes.formats.folder.names import EACH_STEP, names_episode, names_stream, stem_of, suffix_of, tell_kind
+from episodepipes.formats.folder.names import (
+    DATE,
+    EACH_STEP,
+    names_episode,
+    names_stream,
+    stem_of,
+    suffix_of,
+    tell_kind,
+)
 from episodepipes.formats.tables.format import Tables
 from episodepipes.formats.video.format import Videos
 
 _OF_ONE_STEP = (".npy", ".npz", ".json", ".pkl", ".txt")
 _SUFFIXES = (*Videos.suffixes, *Tables.suffixes, *_OF_ONE_STEP, ".h5", ".hdf5", ".pt", ".pth", ".pickle")
+_BACKUP = re.compile(r"(?<![^/])backups?/|([ _.-](backup|bak|orig)| copy( \d+)?)(?=\.\w+$)", re.IGNORECASE)
+_FIRST_STEPS = re.compile(r".*/((?:time)?step|frame)[_-]?0*(0\.\w+\0.*/\1[_-]?0*1|1\.\w+\0.*/\1[_-]?0*2)\.\w+\0")
+"""The ids of two files that can only be an episode's first steps."""
 _SAMPLED = 24  # files from each of as many folders, for each suffix
 
 
@@ -44,26 +55,32 @@ class Parts:
         return {folder: joined for folder, own in runs.items() if len(joined := np.concatenate(own)) > 1}
 
     def _find_steps(self, cameras: Mapping[str, Ints]) -> None:
-        """Take numbered files for steps where about as many pictures of a stream or an episode lie beside them."""
+        """Take numbered files for steps where about as many pictures lie beside them, or where they say so."""
         named = {folder: len(own) for folder, own in cameras.items() if _names_steps(folder)}
         counts = {_parent(folder): count for folder, count in named.items()}
-        for suffix in self._single.keys() & _OF_ONE_STEP if named else ():
+        for suffix in self._single.keys() & _OF_ONE_STEP:
+            if not named and not self._start_steps(self._single[suffix]):
+                continue
             for folder, places in self._by_folder(self._single[suffix]).items():
                 count = named.get(folder) or counts.get(_parent(folder), 0)
                 fits = abs(len(places) - count) <= count // 4 or named.get(folder) == 2 * len(places)  # with depth
-                if fits and tell_kind(f"{_last(folder)}.npy") != "note":
+                if (fits or self._start_steps(places)) and tell_kind(f"{_last(folder)}.npy") != "note":
                     self.places[folder + EACH_STEP + suffix] = places
             steps = [places for path, places in self.places.items() if path.endswith(suffix)]
             self._single[suffix] = np.setdiff1d(self._single[suffix], np.concatenate(steps) if steps else [])
 
+    def _start_steps(self, places: Ints) -> bool:
+        return bool(_FIRST_STEPS.fullmatch(self._ids.take(places[:2]).joined()))
+
     def list_all(self) -> list[str]:
-        return [*self._series, *(path for places in self._single.values() for path in self._add(places))]
+        return _without_backups([*self._series, *(path for own in self._single.values() for path in self._add(own))])
 
     def list_sample(self) -> list[str]:
         """The first parts of each suffix in the first folders, so that an episode's are likely to be all there."""
         series = np.arange(len(self._series))
         paths = [self._series[place] for place in _sample(series, self._series).tolist()]
-        return [*paths, *(path for own in self._single.values() for path in self._add(_sample(own, self._ids)))]
+        paths += [path for own in self._single.values() for path in self._add(_sample(own, self._ids))]
+        return _without_backups(paths)
 
     def _add(self, places: Ints) -> list[str]:
         self.places.update(zip(paths := list(self._ids.take(places)), places[:, None], strict=True))
@@ -84,9 +101,17 @@ class Parts:
             id, named = first.id, [(suffix_of(path) if path in streams else name, path) for name, path in named]
         elif own and not own.isdecimal():  # a key must not have its episode's name in it
             named = [(_drop_word(name, own), path) for name, path in named]
+        undated = [(re.sub(rf"[_-]?{DATE}[_-]?(?=\D)", "", name), path) for name, path in named]  # nor its date
+        named = undated if len(dict(undated)) == len(named) else named
         parts = {name: take_files(self._listing, self.places[path]) for name, path in named}
         url = (root + id).rstrip("/")
         return FileSet.of(url, id or posixpath.basename(url), parts)
+
+
+def _without_backups(paths: Sequence[str]) -> list[str]:
+    """Leave out a path that is named as the backup of another."""
+    known = set(paths)
+    return [path for path in paths if (original := _BACKUP.sub("", path)) == path or original not in known]
 
 
 def _drop_word(name: str, word: str) -> str:

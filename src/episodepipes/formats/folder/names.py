@@ -20,6 +20,8 @@ STREAM = rf"(?<![a-z])(?i:{_STREAMS})s?(?![a-z])"
 """A pattern for a word that names a kind of stream."""
 SPLIT = re.compile(r"(?<![^/])(train|val|test|eval)(ing|id|idation)?[/.]")
 DEVICE = re.compile(r"((?:cam|camera|view|images|imu|robot|arm|sensor)[_-]?)\d+", re.IGNORECASE)
+DATE = r"(20\d\d)-?(0[1-9]|1[0-2])-?([0-3]\d)[T_ -]?([0-2]\d)[-:_]?([0-5]\d)[-:_]?([0-5]\d)"
+"""A pattern for a date and its time, with a group for each number from the year to the second."""
 _NOTE = re.compile(
     r"(meta(data)?|info)(?![a-z])|config|calib|param|trinsic|(^|/)(stat(istic)?s\.|(plot|fig(ure)?|preview)s?/)",
     re.IGNORECASE,

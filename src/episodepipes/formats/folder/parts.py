@@ -1,6 +1,5 @@
 """What each kind of part holds."""
 
-import io
 import json
 import posixpath
 import re
@@ -27,6 +26,8 @@ from episodepipes.extending import (
     flattened,
     held,
     layout_of,
+    quoted,
+    take_files,
 )
 from episodepipes.formats.common import npy, pickles
 from episodepipes.formats.common.errors import check_claim, naming, understanding
@@ -34,7 +35,8 @@ from episodepipes.formats.common.picture_files import Contents
 from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.common.stored import Held, Stored, in_memory
 from episodepipes.formats.common.whole import content
-from episodepipes.formats.folder.names import EACH_STEP, stem_of, suffix_of, tell_kind
+from episodepipes.formats.folder.names import EACH_STEP, names_times, stem_of, suffix_of, tell_kind
+from episodepipes.formats.folder.stamps import group_stamped
 from episodepipes.formats.hdf5.conventions import tell_convention
 from episodepipes.formats.hdf5.format import Hdf5
 from episodepipes.formats.npz.arrays import all_arrays
@@ -44,8 +46,7 @@ from episodepipes.formats.tar.format import group_frames, order_frames
 from episodepipes.formats.tar.members import Frames, NpyFile, contents, from_torch
 from episodepipes.formats.video.format import Videos
 
-_STAMP = re.compile(r"(\D*?)[_-]?([1-9]\d{9,18}|\d+\.\d+)[_.-]?(\D*)")
-"""A name with a time in it: in seconds with a point, or in any unit since 1970."""
+_MOST_LOOSE = 8  # pictures beside the frames, such as goals; more must be frames too
 _HEADER = re.compile(rb"(\xef\xbb\xbf)?((#.*\n)*# ?time|[a-z].*\n(?=-?\d.*\n-?\d)).*", re.IGNORECASE)  # in a text file
 
 
@@ -76,9 +77,15 @@ def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) 
         return list(_open_pictures(name, files, max_bytes))
     numbers: tuple[int, ...] = ()
     if stem_of(name).endswith(EACH_STEP):
-        numbers = tuple(int(re.findall(r"\d+", stem_of(file.name))[-1]) for file in files)
+        places = {file.name: place for place, file in enumerate(files)}
+        if stamps := next((run for run in group_stamped(places).values() if len(run) == len(files)), {}):
+            files = take_files(files, np.array([places[name] for name in stamps]))
+        else:
+            numbers = tuple(int(re.findall(r"\d+", stem_of(name))[-1]) for name in places)
         first = _load(files[0], max_bytes)
         arrays: Mapping[str, Stored] = {key: _Ready(_Loaded(files, key, [first[key]], max_bytes)) for key in first}
+        if stamps and not any(map(names_times, first)):
+            arrays = {**arrays, "timestamp": in_memory(list(stamps.values()))}
     else:
         with files[0].headers_kept():
             arrays = _open_file(files[0], tables, max_bytes)
@@ -90,26 +97,28 @@ def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) 
 def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator[Entry]:
     """Each run of pictures, and the times in their names. A picture that is in no run is meta."""
     folder, places = posixpath.dirname(name), {file.name: place for place, file in enumerate(files)}
-    stamped: dict[str, dict[str, str]] = {}
-    for field in places:
-        if found := _STAMP.fullmatch(stem_of(field)):
-            stamped.setdefault(found[1] + found[3], {})[field] = found[2]
+    stamped = group_stamped(places)
     runs = group_frames(places.keys() - {field for run in stamped.values() for field in run})
-    for word, run in [(word, run) for word, run in [*stamped.items(), *runs.items()] if len(run) > 1]:
+    every: list[tuple[str, Mapping[str, Any]]] = [*stamped.items(), *runs.items()]
+    for word, run in [(word, run) for word, run in every if len(run) > 1]:
         is_plain = word in ("", "im", "image", "img", "frame", "step", posixpath.basename(folder))
         key = (folder or "image") if is_plain else posixpath.join(folder, word)
         numbers: tuple[int, ...] = ()
         if run is stamped.get(word):
-            times = {field: float(stamp) if "." in stamp else int(stamp) for field, stamp in run.items()}
-            order = sorted(times, key=times.__getitem__)
-            yield Entry(f"{key}/timestamp", f"{key}/timestamp", name, in_memory([times[field] for field in order]))
+            order = list(run)
+            yield Entry(f"{key}/timestamp", f"{key}/timestamp", name, in_memory(list(run.values())))
         else:
-            order = order_frames(run, posixpath.dirname(files[0].url))
-            numbers = tuple(int(run[field].lstrip("._-+")) for field in order)
+            order = order_frames(runs[word], posixpath.dirname(files[0].url))
+            numbers = tuple(int(runs[word][field].lstrip("._-+")) for field in order)
         own = partial(_pick_file, files, np.array([places.pop(field) for field in order]))
         rows = Contents(len(order), own, ManyFiles(own, range(len(order))))
         label = f'{posixpath.dirname(files[0].url)}: "{key}"'
         yield Entry(key, key, name, Frames(Pictures(rows, label), label), numbers)
+    if len(places) > _MOST_LOOSE:
+        raise DataError(
+            f"{posixpath.dirname(files[0].url)}: the names of {quoted(places, 3)} show no order of frames. Name them "
+            "alike but for one number or time."
+        )
     for field, place in places.items():
         key = posixpath.join(folder, stem_of(field))
         yield Entry(key, key, name, contents(files[place], "png", max_bytes)["image"])
@@ -174,10 +183,14 @@ def _parse_whole(text: str) -> float:
 
 
 def _parse_text(text: str) -> Any:
-    with suppress(ValueError):
-        if text.strip():
-            return np.loadtxt(io.StringIO(text.replace(",", " ")))
-    return text.strip()
+    """Give numbers, or else the text. A damaged log must not pass for a note."""
+    lines = text.replace(",", " ").strip().splitlines()
+    try:
+        return np.loadtxt(lines) if lines else ""
+    except ValueError as error:
+        if all(re.fullmatch(r"[\d\s.eE+-]+", line) for line in lines[:2]) and lines[2:]:
+            raise DataError(f"its numbers are no table: {str(error).partition(';')[0].rstrip('.')}.") from error
+        return text.strip()
 
 
 def _spread(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -1,11 +1,23 @@
 """Lining up the arrays of an episode's parts: by their times, or else row by row."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from episodepipes.extending import Column, DataError, Episode, Ints, Rows, Timed, common_length, timed_episode
+from episodepipes.extending import (
+    Column,
+    DataError,
+    Episode,
+    Rows,
+    Timed,
+    common_length,
+    natural,
+    quoted,
+    timed_episode,
+)
 from episodepipes.formats.common.named_arrays import keys_in_groups, length_key, without_notes
 from episodepipes.formats.common.pictures import Pictures, declare_pictures
 from episodepipes.formats.folder import times
@@ -19,6 +31,7 @@ from episodepipes.formats.video.columns import FramesColumn
 _MATRICES = ((3, 3), (3, 4), (4, 4))
 _MOST_CUT = 0.4  # of the longest stream, beyond which its rate is likely to be another
 _FEW_ROWS = 3  # that may be cut however short the episode
+_NAMES_FRAMES = re.compile(r"(.*/)?(frame|image|img|file)_?(id|idx|index|number|name|file|path)?", re.IGNORECASE)
 
 
 class Assembly:
@@ -35,17 +48,23 @@ class Assembly:
         """The rows of the keys that must fit each other. Times that fit none of them are meta."""
         self._rows = self._rows or {key: rows[key] for key in self._columns}
         self._cameras = [key for key in self._rows if isinstance(entries[key].array, Frames)]
+        self._untimed = list(self._rows)
+        self._fewest, self._most = min(self._rows.values(), default=0), max(self._rows.values(), default=0)
+        self._may_cut = self._most - self._fewest <= max(_MOST_CUT * self._most, _FEW_ROWS)
 
     def make_episode(self, clock: str | float | None, length_from: str | None, align: str, gaps: bool) -> Episode:
         length = self._find_length(length_from) if align == "exact" else None
-        by_times = align == "exact" and length_from is None and (length is None or len(self._times) > 1)
-        streams = self._find_streams(in_any_case=length is None or clock is not None) if by_times or clock else []
-        if streams:
+        fit = length is not None if align == "exact" else self._may_cut
+        may_differ = align == "exact" and len(self._times) > 1
+        by_times = clock is not None or (length_from is None and (may_differ or not fit))
+        if by_times and (streams := self._find_streams(align, fit=fit and clock is None)):
             episode = timed_episode(streams, clock, location=self._location)
         else:
             if not gaps:
                 self._refuse_gaps()
             episode = self._line_up(length, align, clock)
+            if align == "exact":
+                self._refuse_other_numbers()
         meta = {key: self._entries[key].array.column(per_step=False) for key in self._chosen if key not in episode}
         pictures = [key for key, column in self._columns.items() if isinstance(column, Pictures | FramesColumn)]
         declared = {key: one for key in self._columns if (one := getattr(self._entries[key].array, "meaning", None))}
@@ -64,30 +83,39 @@ class Assembly:
         length = common_length(self._rows, length_from, self._location)
         return length if all(rows - length in (0, 1) for rows in self._rows.values()) else None
 
-    def _find_streams(self, in_any_case: bool) -> list[Timed]:
-        """The keys by their times. There are none if a key has no times, or if the rows fit and have one clock."""
+    def _find_streams(self, align: str, fit: bool) -> list[Timed]:
+        """The keys by their times. There are none if a key has no times, or if the rows `fit` and have one clock."""
         clocks = {entry: found for entry in self._times if (found := times.read_times(entry)) is not None}
         own = {key: times.find_clock(self._entries[key], clocks) for key in self._rows}
         clocks = {entry: clocks[entry] for entry in clocks if entry in own.values()}
-        own |= {key: times.find_clock(self._entries[key], clocks) for key in self._columns if key not in own}
-        timed: dict[str, Ints] = {}
-        for key, clock in own.items():
-            column = self._columns[key]
-            if clock is not None:
-                timed[key] = clocks[clock]
-            elif in_any_case and (found := times.read_video_times(column, clocks.values())) is not None:
-                timed[key] = found
-            elif key in self._rows:
-                return []
         is_one_log = len({clock.part for clock in clocks}) == 1 and tell_kind(next(iter(clocks)).part) != "times"
-        if not in_any_case and (is_one_log or len({found.tobytes() for found in clocks.values()}) < 2):
+        if fit and (is_one_log or len({found.tobytes() for found in clocks.values()}) < 2):
             return []
-        streams: dict[tuple[str, int], Timed] = {}
-        for key, found in timed.items():
-            name = key if key in self._cameras else name_part(self._entries[key].part)
-            stream = streams.get((name, id(found))) or Timed(name, found, {}, camera=key in self._cameras)
-            streams[name, id(found)] = replace(stream, columns={**stream.columns, key: self._columns[key]})
-        times.refuse_apart({name: found for name, found in timed.items() if name in self._rows}, self._location)
+        found_times = {
+            key: clocks[clock] if clock else times.read_video_times(self._columns[key], clocks.values(), align)
+            for key, clock in own.items()
+        }
+        timed = {key: found for key, found in found_times.items() if found is not None}
+        self._untimed = [key for key in own if key not in timed]
+        if fit and times.keep_step(clocks.values()):
+            if None in own.values() or not self._cameras or self._fewest < self._most:
+                return []
+            timed = dict.fromkeys(timed, timed[self._cameras[0]])  # so that its keys are those of other episodes
+        elif self._untimed and fit:
+            raise self._describe_mismatch(fit=True)
+        elif self._untimed:
+            return []
+        shared = times.share_clock(timed, align, self._location)
+        owners = {key: key for key in shared}
+        for key in self._columns.keys() - shared.keys():  # times, which go with the first key that they time
+            if clock := times.find_clock(self._entries[key], clocks):
+                owners[key] = next(owner for owner in own if own[owner] is clock)
+        streams: dict[tuple[str, Entry | None], Timed] = {}
+        for key in filter(owners.__contains__, self._columns):
+            owner = owners[key]
+            name = owner if owner in self._cameras else name_part(self._entries[owner].part)
+            stream = streams.get((name, own[owner])) or Timed(name, shared[owner], {}, camera=owner in self._cameras)
+            streams[name, own[owner]] = replace(stream, columns={**stream.columns, key: self._columns[key]})
         return list(streams.values())
 
     def _refuse_gaps(self) -> None:
@@ -100,17 +128,33 @@ class Assembly:
                     "to skip such episodes, pass max_errors=."
                 )
 
+    def _refuse_other_numbers(self) -> None:
+        """Refuse rows that say that they are of other frames than those which they would go with."""
+        cure = 'If rows belong together as they come, pass align="start".'
+        numbered = [(key, numbers) for key in self._rows if (numbers := self._entries[key].numbers)]
+        for (key, numbers), (other, others) in pairwise(numbered):
+            pairs = zip(numbers, others, strict=False)
+            offset = np.clip(others[0] - numbers[0], -1, 1)  # some count from 0, and some from 1
+            if wrong := next((pair for pair in pairs if pair[1] - pair[0] != offset), None):
+                raise DataError(
+                    f'{self._location}: number {wrong[0]} of "{key}" would go with {wrong[1]} of "{other}". {cure}'
+                )
+        for key in filter(_NAMES_FRAMES.fullmatch, self._rows) if self._cameras else ():
+            if not self._columns[key].step_shape:
+                said = [natural(str(value)) for value in self._columns[key][:]]
+                if len(set(said)) == len(said) and said != sorted(said):
+                    raise DataError(f'{self._location}: "{key}" lists the frames out of order; sort its rows. {cure}')
+
     def _line_up(self, length: int | None, align: str, clock: str | float | None) -> Episode:
-        fewest, most = min(self._rows.values(), default=0), max(self._rows.values(), default=0)
+        fewest, most = self._fewest, self._most
         videos = [column.video for column in self._columns.values() if isinstance(column, FramesColumn)]
         if lost := max((video.orphans for video in videos), default=0):  # frames that cannot be decoded, at the start
             if align == "exact" and most - fewest == lost:
                 length, align = None, "end"
             elif align == "start" and most != fewest:
                 raise DataError(f'{self._location}: a video has lost its first {lost} frames; pass align="end".')
-        may_cut = most - fewest <= max(_MOST_CUT * most, _FEW_ROWS)
-        if clock is not None or (length is None and (align == "exact" or not may_cut)):
-            raise self._describe_mismatch(may_cut and clock is None)
+        if clock is not None or (length is None and (align == "exact" or not self._may_cut)):
+            raise self._describe_mismatch(fit=False)
         columns: dict[str, Column] = {key: one for key, one in self._columns.items() if len(one) in self._rows.values()}
         if length is None:
             length = common_length(dict.fromkeys(self._rows, fewest), None, self._location)
@@ -118,15 +162,19 @@ class Assembly:
             columns = {key: Rows(columns[key], range(start, start + length)) for key, start in starts.items()}
         return Episode("", length, columns, location=self._location)
 
-    def _describe_mismatch(self, may_cut: bool) -> DataError:
+    def _describe_mismatch(self, fit: bool) -> DataError:
+        untimed = self._untimed
         one_of_each = {rows: key for key, rows in reversed(self._rows.items())}
-        counts = ", ".join(f'"{key}" has {rows}' for rows, key in sorted(one_of_each.items())[:6])
-        cure = (
-            'If they have one rate, pass align="start" or "end" to say which rows belong together. ' if may_cut else ""
-        )
+        counts = ", ".join(f'"{key}" has {rows}' for rows, key in sorted(one_of_each.items())[:6]) + " rows"
+        cure = ""
+        if self._may_cut:
+            cure = 'If they have one rate, pass align="start" or "end" to say which rows belong together. '
+        elif len(untimed) < len(self._rows) and all(isinstance(self._columns[key], FramesColumn) for key in untimed):
+            cure = 'If the videos start or end with the rest, pass align="start" or "end". '
         return DataError(
-            f"{self._location}: {counts} rows, and not all have times to line them up by. {cure}Name what is not per "
-            "step in meta=, or leave it out with keys= or exclude=; or read one kind of file with layout=."
+            f"{self._location}: {'its streams have different times' if fit else counts}, and for {quoted(untimed, 3)} "
+            f"there are no times to line them up by. {cure}Name what is not per step in meta=, or leave it out with "
+            "keys= or exclude=; or read one kind of file with layout=."
         )
 
 
@@ -138,6 +186,8 @@ def _count_steps(entries: Mapping[str, Entry]) -> dict[str, int]:
         own = {key: entry.rows for key, entry in entries.items() if entry.part == part and entry.array.rows is not None}
         is_note = tell_kind(part) == "note" and not any(times.is_times(entries[key]) for key in own)
         (notes if is_note else rows).update(without_notes(own, LONGEST_NOTE))
+    frames = {entry.rows for entry in entries.values() if isinstance(entry.array, Frames)}
+    rows |= {key: entry.rows for key, entry in entries.items() if entry.rows in frames and times.is_times(entry)}
     signals = keys_in_groups((*ACTIONS, *OBSERVATIONS), notes)
     fitting = {count for count in rows.values() if count > LONGEST_NOTE}
     rows |= {key: notes[key] for key in notes if key in signals or notes[key] in fitting}

@@ -1,11 +1,13 @@
 """Finding the times of each of an episode's streams."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 
-from episodepipes.extending import Array, Column, DataError, Ints
+from episodepipes.extending import Array, Column, DataError, Ints, match_times
 from episodepipes.formats.folder.names import names_times, tell_kind
 from episodepipes.formats.folder.parts import Entry
 from episodepipes.formats.video.columns import FramesColumn
@@ -14,6 +16,7 @@ from episodepipes.formats.video.times import listed_times
 _UNITS = {"s|secs?|seconds": 10**9, "ms|msec|millis": 10**6, "us|usec|micros": 10**3, "ns|nsec|nanos": 1}
 _SECOND = 10**9
 _SINCE_1970 = range(10**18, 4 * 10**18)  # the years 2001 to 2096
+_SAME_MOMENT = 10_000  # nanoseconds, by which a float may miss the time that it stands for
 _SLACK = 0.1  # of a video's length, by which a log that shares its clock may start or end apart from it
 
 
@@ -24,25 +27,30 @@ def is_times(entry: Entry) -> bool:
 def read_times(entry: Entry) -> Ints | None:
     """An entry as nanoseconds, or None if it is no clock: it is not one rising number a row, or it counts steps."""
     column = entry.array.column(per_step=True)
-    if column.step_shape not in ((), (1,)) or column.dtype.kind not in "iufM":
+    if column.step_shape not in ((), (1,)) or column.dtype.kind not in "iufMOU":
         return None
-    if (values := column[:].reshape(-1)).dtype.kind == "M":
-        return np.asarray(values.astype("datetime64[ns]"), np.int64)
+    if (values := column[:].reshape(-1)).dtype.kind in "MOU":
+        with suppress(ValueError):
+            if values.dtype.kind == "M" or re.fullmatch(r"\d{4}-\d\d-\d\d[T ][\d:.]+Z?", str(values[0])):
+                return np.asarray(np.char.rstrip(values.astype(str), "Z").astype("datetime64[ns]"), np.int64)
+        return None
     waits = np.diff(values.astype(np.float64))
     if not np.isfinite(waits).all() or (waits < 0).mean() > 0.02 or (waits > 0).mean() <= 0.5:
         return None
-    if (waits == 1).all() and values[0] <= 1:
+    named = (unit for words, unit in _UNITS.items() if re.search(rf"[\W_]({words})\W?$", entry.key, re.IGNORECASE))
+    if (unit := next(named, None)) is None and (waits == 1).all() and values[0] <= 1:
         return None
-    whole, unit = values // 1, _find_unit(entry.key, float(values[0]), float(np.median(waits)))
-    times: Ints = whole.astype(np.int64) * unit + np.rint((values - whole) * float(unit)).astype(np.int64)
+    whole, unit = values // 1, unit or _guess_unit(float(values[0]), float(np.median(waits)))
+    digits = -3 if values.dtype.kind == "f" and values[0] > 10**9 else 0  # a date in a float has only microseconds
+    rests = np.round((values - whole).astype(np.float64) * unit, digits)
+    times: Ints = whole.astype(np.int64) * unit + rests.astype(np.int64)
     return times
 
 
-def _find_unit(key: str, first: float, wait: float) -> int:
-    """The unit that the key names; or that makes it a date; or else the largest that gives over a row a second."""
-    named = (unit for words, unit in _UNITS.items() if re.search(rf"[\W_]({words})\W?$", key, re.IGNORECASE))
+def _guess_unit(first: float, wait: float) -> int:
+    """The unit that makes a time a date, or else the largest that gives over a row a second."""
     dates = (unit for unit in _UNITS.values() if int(first * unit) in _SINCE_1970 and wait * unit < 100 * _SECOND)
-    return next(iter([*named, *dates, *(unit for unit in _UNITS.values() if wait * unit < _SECOND), 1]))
+    return next(iter([*dates, *(unit for unit in _UNITS.values() if wait * unit < _SECOND), 1]))
 
 
 def find_clock(entry: Entry, clocks: Mapping[Entry, Ints]) -> Entry | None:
@@ -55,7 +63,8 @@ def find_clock(entry: Entry, clocks: Mapping[Entry, Ints]) -> Entry | None:
     if not (fitting := [clock for clock in clocks if clock.rows == entry.rows]):
         return None
     best = max(fitting, key=rank)
-    rivals = (clock for clock in fitting if rank(clock)[:2] == rank(best)[:2] and clock.part != best.part)
+    rivals = [clock for clock in fitting if rank(clock)[:2] == rank(best)[:2] and clock.part != best.part]
+    rivals += [clock for clock in fitting if rank(clock) == rank(best) and best.part != entry.part]
     return best if all(np.array_equal(clocks[rival], clocks[best]) for rival in rivals) else None
 
 
@@ -63,27 +72,55 @@ def _split_words(path: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", path.lower()))
 
 
-def read_video_times(column: Column, others: Iterable[Ints]) -> Ints | None:
-    """A video's own times, if the others start and end with it. That shows that they too count from its start."""
-    if not isinstance(column, FramesColumn):
+def keep_step(clocks: Collection[Ints]) -> bool:
+    """Whether each row of these clocks is nearest to the same row of the others, as when one loop writes them all."""
+    count = min(map(len, clocks), default=0)
+    for one, other in pairwise(times[:count] for times in clocks):
+        offsets = np.abs(other - one - (other[0] - one[0] if _lie_apart(one, other) else 0))
+        if 2 * max(np.quantile(offsets, 0.95), offsets[-1]) > np.median(np.diff(one)):
+            return False
+    return True
+
+
+def read_video_times(column: Column, others: Collection[Ints], align: str) -> Ints | None:
+    """A video's own times, if it starts or ends with the others as `align` says, or else they all count from then."""
+    if not isinstance(column, FramesColumn) or not others:
         return None
     times: Ints = np.rint(listed_times(column.video) * _SECOND).astype(np.int64)
+    if align != "exact":
+        return _shift(times, max(others, key=np.ptp), align)
     slack = max(_SLACK * (times[-1] - times[0]), 2 * np.diff(times).max(initial=0))
-    ends = [max(abs(other[0] - times[0]), abs(other[-1] - times[-1])) for other in others]
-    return times if ends and max(ends) <= slack else None
+    return times if all(np.abs(other[[0, -1]] - times[[0, -1]]).max() <= slack for other in others) else None
 
 
-def refuse_apart(streams: Mapping[str, Array], location: str) -> None:
-    """Refuse streams that have no moment in common with the longest, as their clocks must differ."""
-    longest = max(streams, key=lambda name: np.ptp(streams[name]))
-    start, end = streams[longest].min(), streams[longest].max()
+def share_clock(streams: Mapping[str, Ints], align: str, location: str) -> dict[str, Ints]:
+    """Put the streams on the clock of the longest. One that has no moment in common with it needs `align`."""
+    name_of_longest, longest = max(streams.items(), key=lambda stream: np.ptp(stream[1]))
+    shared = {}
     for name, times in streams.items():
-        if times.max() < start or times.min() > end or (len(times) > 16 and 500 * np.ptp(times) < end - start):
+        has_other_unit = 500 * np.ptp(times) < np.ptp(longest)
+        if (has_other_unit and len(times) > 16) or (_lie_apart(times, longest) and align == "exact"):
+            cure = 'If they start or end together, pass align="start" or "end"'
             raise DataError(
-                f'{location}: the times of "{name}" run from {_show(times)} and those of "{longest}" from '
-                f"{_show(streams[longest])}, so they are of different clocks. If rows belong together as they come, "
-                'pass align="start" or "end"; or leave one out with keys=.'
+                f'{location}: the times of "{name}" run from {_show(times)} and those of "{name_of_longest}" from '
+                f"{_show(longest)}, so they are of different clocks. "
+                f"{'Name the unit of each, as in time_us' if has_other_unit else cure}; or leave one out with keys=."
             )
+        shared[name] = _shift(times, longest, align) if _lie_apart(times, longest) else times
+    moments = np.sort(next(iter(shared.values())))  # a camera's, if there is one
+    for name, times in shared.items():
+        match = match_times(moments, times, "nearest", _SAME_MOMENT)
+        shared[name] = np.where(match.found, moments[match.rows], times)
+    return shared
+
+
+def _lie_apart(one: Ints, other: Ints) -> bool:
+    return bool(one.max() < other.min() or one.min() > other.max())
+
+
+def _shift(times: Ints, to: Ints, align: str) -> Ints:
+    end = 0 if align == "start" else -1
+    return np.asarray(times - times[end] + to[end])
 
 
 def _show(times: Sequence[int] | Array) -> str:
