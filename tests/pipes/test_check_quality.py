@@ -342,6 +342,7 @@ def test_a_drawing_names_the_lines_and_marks_the_steps_of_a_finding():
     bar = (np.flatnonzero(red[red.sum(1).argmax()]) - 8) * STEPS / 1000
     assert (bar[0], bar[-1]) == pytest.approx((40, 120), abs=3)
     assert not (plain == (220, 40, 40)).all(-1).any()
+    assert ep.draw((episodes | ep.rename({"timestamp": "front_times"}))[1]).image.height == len(plain)
     one, other = (ep.draw((episodes | ep.declare("state", names=list(names)))[1]).image for names in ("abcd", "abcx"))
     assert one.height > len(plain)
     assert one != other

@@ -10,7 +10,7 @@ import numpy as np
 from episodepipes.base.errors import MissingKeyError, quoted
 from episodepipes.core.arrays import Array, Layout, as_array
 from episodepipes.core.episode import Episode
-from episodepipes.core.inference import channel_axis, infer
+from episodepipes.core.inference import channel_axis, infer, infer_quantity
 from episodepipes.core.nesting import flattened
 from episodepipes.core.origins import Origin, origin_of
 from episodepipes.core.schema import Meaning
@@ -23,7 +23,7 @@ from episodepipes.tensors.values import is_tensor
 _MOST_CURVES = 6
 _TEXT = Layout((), np.dtype(object))  # which meta is taken for, as its own layout may cost reading it
 _IS_MASK = re.compile(r"(^|[_/])(mask|real)($|_)")
-_BOOKKEEPING = re.compile(r"index$|^timestamp$|^is_(first|last)$|_id$|token")
+_BOOKKEEPING = re.compile(r"index$|^is_(first|last)$|_id$|token")
 
 
 class Track(NamedTuple):
@@ -59,7 +59,8 @@ class Row:
         """Keep a few curves: rewards and actions first, and no bookkeeping. Those with a finding stay."""
         marked = {finding.key for finding in self.findings}
         curves = sorted(self.curves, key=lambda track: track.meaning.role not in ("reward", "action"))
-        usual = [track.name for track in curves if not _BOOKKEEPING.search(track.name)][:_MOST_CURVES]
+        names = [track.name for track in curves if infer_quantity(track.name) != "time"]
+        usual = [name for name in names if not _BOOKKEEPING.search(name)][:_MOST_CURVES]
         self.curves = [track for track in curves if track.name in usual or track.name in marked]
         return self
 
