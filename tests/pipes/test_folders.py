@@ -251,16 +251,28 @@ STAMPS = {
 @pytest.mark.parametrize("name", STAMPS)
 def test_times_in_the_names_of_pictures(tmp_path, name):
     dates = np.datetime64(EPOCH, "s") + np.arange(400) * np.timedelta64(5, "ms")
-    log = {"a/joints.csv": csv("time,x", dates, range(400))}
+    log = {"a/joints.csv": csv("time,x", [f"{date + np.timedelta64(1, 'h')}+01:00" for date in dates], range(400))}
     episode = ep.open_dataset(write(tmp_path, log | pictures("a/top/{}.png", map(STAMPS[name], range(12))))).peek()
     assert firsts(episode["top/cam0" if name == "a device" else "top"]) == list(range(12))
     assert firsts(episode["x"]) == list(range(0, 300, 25))
 
 
-@pytest.mark.parametrize("template", [f"{EPOCH}_{{:03d}}", "2024-03-01_10-11-00_{:06d}", "cam1.{:04d}"])
+@pytest.mark.parametrize(
+    "template",
+    ["1700000000_{k:03d}", "cam1.{k:04d}", "take2.{k}", "20240301_10110{s}_{k:06d}", "frame_{k}_170000000{s}"],
+)
 def test_a_counter_is_not_taken_for_a_fraction_of_a_second(tmp_path, template):
-    episode = ep.open_dataset(write(tmp_path, pictures(f"a/{template}.png", range(4)))).peek()
-    assert [firsts(column) for column in episode.columns.values()] == [[0, 1, 2, 3]]
+    names = [template.format(k=k, s=k // 6) for k in range(12)]
+    episode = ep.open_dataset(write(tmp_path, pictures("a/{}.png", names))).peek()
+    assert [firsts(column) for column in episode.columns.values()] == [list(range(12))]
+
+
+@pytest.mark.parametrize("first", [0, EPOCH * 1000])
+def test_a_serial_number_is_not_taken_for_a_time(tmp_path, first):
+    for serial in 128422270679, 128422271347:
+        write(tmp_path, pictures(f"a/{serial}_{{}}.png", range(first, first + 400, 100)))
+    episode = ep.open_dataset(tmp_path).peek()
+    assert firsts(episode["128422270679"]) == firsts(episode["128422271347"]) == [0, 1, 2, 3]
 
 
 def test_a_file_for_each_step_may_be_named_by_its_time(tmp_path):
@@ -338,6 +350,8 @@ def test_a_backup_is_left_out_and_named(tmp_path):
 
 
 def test_a_damaged_text_file_of_numbers_is_no_note(tmp_path):
+    write(tmp_path, {"a/cam.mp4": 3, "a/x.npy": rows(3), "a/calib.txt": "1 0\n0 1\n5", "a/notes.txt": "# none"})
+    assert dict(ep.open_dataset(tmp_path).peek().meta) == {"calib": "1 0\n0 1\n5", "notes": "# none"}
     with pytest.raises(ep.DataError, match=r"actions\.txt: its numbers are no table"):
         ep.open_dataset(write(tmp_path, {"a/cam.mp4": 3, "a/actions.txt": "0 5\n1 5\n2"})).peek()
 

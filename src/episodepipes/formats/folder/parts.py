@@ -78,14 +78,14 @@ def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) 
     numbers: tuple[int, ...] = ()
     if stem_of(name).endswith(EACH_STEP):
         places = {file.name: place for place, file in enumerate(files)}
-        if stamps := next((run for run in group_stamped(places).values() if len(run) == len(files)), {}):
-            files = take_files(files, np.array([places[name] for name in stamps]))
+        if run := next((run for run in group_stamped(places).values() if len(run.names) == len(files)), None):
+            files = take_files(files, np.array([places[name] for name in run.names]))
         else:
             numbers = tuple(int(re.findall(r"\d+", stem_of(name))[-1]) for name in places)
         first = _load(files[0], max_bytes)
         arrays: Mapping[str, Stored] = {key: _Ready(_Loaded(files, key, [first[key]], max_bytes)) for key in first}
-        if stamps and not any(map(names_times, first)):
-            arrays = {**arrays, "timestamp": in_memory(list(stamps.values()))}
+        if run and run.times and not any(map(names_times, first)):
+            arrays = {**arrays, "timestamp": in_memory(run.times)}
     else:
         with files[0].headers_kept():
             arrays = _open_file(files[0], tables, max_bytes)
@@ -98,18 +98,18 @@ def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator
     """Each run of pictures, and the times in their names. A picture that is in no run is meta."""
     folder, places = posixpath.dirname(name), {file.name: place for place, file in enumerate(files)}
     stamped = group_stamped(places)
-    runs = group_frames(places.keys() - {field for run in stamped.values() for field in run})
-    every: list[tuple[str, Mapping[str, Any]]] = [*stamped.items(), *runs.items()]
-    for word, run in [(word, run) for word, run in every if len(run) > 1]:
+    runs: list[tuple[str, list[str], list[float], tuple[int, ...]]] = [
+        (word, *run, ()) for word, run in stamped.items()
+    ]
+    for word, run in group_frames(places.keys() - {field for one in stamped.values() for field in one.names}).items():
+        if len(run) > 1:
+            order = order_frames(run, posixpath.dirname(files[0].url))
+            runs.append((word, order, [], tuple(int(run[field].lstrip("._-+")) for field in order)))
+    for word, order, times, numbers in runs:
         is_plain = word in ("", "im", "image", "img", "frame", "step", posixpath.basename(folder))
         key = (folder or "image") if is_plain else posixpath.join(folder, word)
-        numbers: tuple[int, ...] = ()
-        if run is stamped.get(word):
-            order = list(run)
-            yield Entry(f"{key}/timestamp", f"{key}/timestamp", name, in_memory(list(run.values())))
-        else:
-            order = order_frames(runs[word], posixpath.dirname(files[0].url))
-            numbers = tuple(int(runs[word][field].lstrip("._-+")) for field in order)
+        if times:
+            yield Entry(f"{key}/timestamp", f"{key}/timestamp", name, in_memory(times))
         own = partial(_pick_file, files, np.array([places.pop(field) for field in order]))
         rows = Contents(len(order), own, ManyFiles(own, range(len(order))))
         label = f'{posixpath.dirname(files[0].url)}: "{key}"'
@@ -171,7 +171,7 @@ def _load(file: File, max_bytes: int) -> dict[str, Any]:
         if suffix in (".pt", ".pth"):
             return dict(_spread(from_torch(file, max_bytes), ""))
         if suffix == ".txt":
-            return {"": _parse_text(content(file).decode("utf-8-sig") if file.size else "")}
+            return {"": _parse_text(content(file).decode("utf-8-sig") if file.size else "", file.name)}
         if suffix == ".json":
             return dict(_spread(json.loads(content(file), parse_int=_parse_whole), ""))
         return dict(_spread((npy.loads if suffix == ".npy" else pickles.loads)(content(file)), ""))
@@ -182,14 +182,14 @@ def _parse_whole(text: str) -> float:
     return float(text) if len(text) < 16 else int(text)
 
 
-def _parse_text(text: str) -> Any:
+def _parse_text(text: str, name: str) -> Any:
     """Give numbers, or else the text. A damaged log must not pass for a note."""
-    lines = text.replace(",", " ").strip().splitlines()
+    lines = [line for line in text.replace(",", " ").splitlines() if line.partition("#")[0].strip()]
     try:
-        return np.loadtxt(lines) if lines else ""
+        return np.loadtxt(lines) if lines else text.strip()
     except ValueError as error:
-        if all(re.fullmatch(r"[\d\s.eE+-]+", line) for line in lines[:2]) and lines[2:]:
-            raise DataError(f"its numbers are no table: {str(error).partition(';')[0].rstrip('.')}.") from error
+        if tell_kind(name) != "note" and re.fullmatch(r"[\d\s.eE+-]+", lines[0]):
+            raise DataError(f"its numbers are no table: {str(error).partition(';')[0].rstrip('.')}") from error
         return text.strip()
 
 

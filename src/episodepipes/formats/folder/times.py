@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import pairwise
 
 import numpy as np
@@ -30,9 +31,9 @@ def read_times(entry: Entry) -> Ints | None:
     if column.step_shape not in ((), (1,)) or column.dtype.kind not in "iufMOU":
         return None
     if (values := column[:].reshape(-1)).dtype.kind in "MOU":
-        with suppress(ValueError):
-            if values.dtype.kind == "M" or re.fullmatch(r"\d{4}-\d\d-\d\d[T ][\d:.]+Z?", str(values[0])):
-                return np.asarray(np.char.rstrip(values.astype(str), "Z").astype("datetime64[ns]"), np.int64)
+        with suppress(ValueError, TypeError):
+            dates = values if values.dtype.kind == "M" else list(map(_parse_date, values))
+            return np.asarray(np.asarray(dates, "datetime64[ns]"), np.int64)
         return None
     waits = np.diff(values.astype(np.float64))
     if not np.isfinite(waits).all() or (waits < 0).mean() > 0.02 or (waits > 0).mean() <= 0.5:
@@ -45,6 +46,12 @@ def read_times(entry: Entry) -> Ints | None:
     rests = np.round((values - whole).astype(np.float64) * unit, digits)
     times: Ints = whole.astype(np.int64) * unit + rests.astype(np.int64)
     return times
+
+
+def _parse_date(text: str) -> datetime:
+    """A date in UTC, without its zone."""
+    date = datetime.fromisoformat(text)
+    return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
 
 
 def _guess_unit(first: float, wait: float) -> int:
