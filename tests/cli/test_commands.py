@@ -58,6 +58,7 @@ def with_absent_camera(folder, lengths):
         *(made_robots.write_lerobot, made_robots.write_calvin, unlike, with_absent_camera),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*left out. .full_res/")  # DIAMOND's, which only its recipe reads
 def test_the_chain_runs_as_printed_and_all_commands_take_the_layout(run, tmp_path, write):
     write(folder := tmp_path / 'l\'été "[1]"', [5, 7])
     printed = run("inspect", folder)[1]
