@@ -25,7 +25,8 @@ class cut(Divider):
       then stands for a new episode.
     - `indices` are the steps at which episodes start, `lasts` those with which they end, and `lengths` their lengths:
       numbers, or the key that has them.
-    - `fresh` names keys with clocks of their own, or is True for all. It keeps the stretches where none is stale.
+    - `fresh` names keys with clocks of their own, or is True for all. It keeps the stretches where none is stale,
+      and also cuts where the camera that the steps follow dropped out.
 
     `within` names a column, such as the environment's number, whose values tell apart logs with mixed rows. It may
     also be the number of logs whose rows take turns. Each log is cut on its own by `ends`, `starts`, `by` or `indices`;

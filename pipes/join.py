@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from episodepipes.base.errors import one_of
 from episodepipes.chain.opening import Opener
 from episodepipes.chain.stage import Stage
+from episodepipes.core.clocks import Way
 from episodepipes.core.episode import Episode, expect_episode
 from episodepipes.reshaping.partners import Alignment, Partners
 from episodepipes.storage.file import File, Location
@@ -24,8 +25,8 @@ class join(Opener[Episode]):
       since their rates are then likely to differ.
     - A trimmed episode, or a piece of one, gets the rows that it would have got before it was trimmed. Pass
       `as_trimmed=True` if the partner holds only the steps that are left.
-    - "nearest" gives each step the partner's row that is nearest in time. `on` names the episode's key of times and
-      the partner's, and a step with no row within `tolerance` is an error.
+    - "latest", "nearest" and "linear" go by time, and `on` names the episode's key of times and the partner's. A step
+      with no fresh row is masked, as in a recording. With a `tolerance`, one with no row that near is an error.
     - Up to `max_errors` episodes that cannot be joined are skipped. `storage_options` serves URLs.
 
     >>> import numpy as np, episodepipes as ep
@@ -40,7 +41,7 @@ class join(Opener[Episode]):
     path: str | Callable[[Episode], File | Location]
     reader: Stage[File, Episode]
     _: KW_ONLY
-    align: Literal["exact", "start", "end", "nearest"] = "exact"
+    align: Literal["exact", "start", "end"] | Way = "exact"
     shorten: bool = True
     on: tuple[str, str] | None = None
     tolerance: float | None = None
@@ -49,14 +50,14 @@ class join(Opener[Episode]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of(("exact", "start", "end", "nearest"), align=self.align)
+        one_of(("exact", "start", "end", *get_args(Way)), align=self.align)
         if not isinstance(self.reader, Stage):
             raise TypeError(f"join needs a reader such as read_table(), not {self.reader!r}.")
-        if self.align != "nearest":
+        if self.align not in get_args(Way):
             if self.on is not None or self.tolerance is not None:
-                raise ValueError('on and tolerance only have a meaning with align="nearest".')
-        elif isinstance(self.on, str) or len(self.on or ()) != 2 or self.tolerance is None or not self.tolerance >= 0:
-            raise ValueError('align="nearest" needs on=(key, partner\'s key), and a tolerance of 0 or more.')
+                raise ValueError('on and tolerance only have a meaning with align="latest", "nearest" or "linear".')
+        elif isinstance(self.on, str) or len(self.on or ()) != 2 or not (self.tolerance or 0) >= 0:
+            raise ValueError(f'align="{self.align}" needs on=(key, partner\'s key). A tolerance is 0 or more.')
         if not 0 <= self.max_cut <= 1:
             raise ValueError(f"max_cut is a share from 0 to 1, not {self.max_cut}.")
         self._alignment = Alignment(self.align, self.shorten, self.on, self.tolerance, self.max_cut, self.as_trimmed)

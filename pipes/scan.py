@@ -30,6 +30,7 @@ class scan(Stage[Episode, Episode]):
     - `keep_bytes` of results are kept. The rest are made again when read, by new copies, and must come out the same.
     - The functions named in `final` also get an episode's final row, if it has one.
     - Those named in `optional` are left out of an episode in which they raise `NotImplementedError`.
+    - At a step where any function reads a stale value, all results are stale.
 
     >>> import episodepipes as ep
     >>> class Total:

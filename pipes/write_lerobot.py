@@ -14,7 +14,7 @@ from episodepipes.chain.pipe import Pipe, walk
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.traits import Traits
 from episodepipes.core.episode import Episode, expect_episode
-from episodepipes.core.freshness import settle_stale
+from episodepipes.core.freshness import expect_even, settle_stale
 from episodepipes.formats.lerobot.writing.dataset import FileJob, write_dataset
 from episodepipes.formats.lerobot.writing.files import VERSIONS
 from episodepipes.formats.lerobot.writing.folder import check_target
@@ -79,7 +79,7 @@ class write_lerobot(Stream[Episode, Outcome]):
 
     def run(self, items: Iterator[Episode], context: Context) -> Iterator[Outcome]:
         check_target(self._target, self.overwrite)
-        episodes = [settle_stale(expect_episode(item, self), self._name_) for item in items]
+        episodes = [settle_stale(expect_even(expect_episode(item, self), self._name_), self._name_) for item in items]
         choices = DatasetChoices(**{one.name: getattr(self, one.name) for one in fields(DatasetChoices)})
         for file in write_dataset(episodes, self._target, choices, self.overwrite, self._run_jobs):
             yield Outcome("written" if file.anew else "skipped", str(file.path))

@@ -56,6 +56,11 @@ def _check_fresh(episode: ep.Episode) -> None:
                 "for that. select() the keys you need, and add ep.cut(fresh=True) to keep the stretches in which all "
                 f'are fresh. If it is sent only when it changes, add ep.declare("{key}", on_change=True).'
             )
+    if len(ep.source([episode]) | ep.cut(fresh=True)) > 1:
+        raise ep.DataError(
+            f"{episode.location}: the stream that its steps follow drops out, and a trainer takes them to be evenly "
+            "spaced. Add ep.cut(fresh=True) to divide it there."
+        )
 
 
 class RobotRows:

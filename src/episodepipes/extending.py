@@ -20,7 +20,7 @@ from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session
 from episodepipes.base.texts import Texts
 from episodepipes.core.arrays import Array, Ints, Layout, as_step, as_steps, layout_of
-from episodepipes.core.clocks import find_lifetime, match_times
+from episodepipes.core.clocks import count_nanoseconds, find_lifetime, match_times
 from episodepipes.core.column import ArrayColumn, Column, block_length, held
 from episodepipes.core.computed import Computed
 from episodepipes.core.cutting import WholeArray, cut_up
@@ -110,6 +110,7 @@ __all__ = [
     "block_length",
     "collector_paused",
     "common_length",
+    "count_nanoseconds",
     "cut_up",
     "download",
     "find_lifetime",

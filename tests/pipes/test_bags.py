@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import episodepipes as ep
+from episodepipes.cli.main import main
 from episodepipes.extending import Pose
 from episodepipes.formats.bags.topic import Topic
 
@@ -450,3 +451,76 @@ def test_only_the_wanted_chunks_are_fetched(tmp_path, http):
     assert (episode["eye"][70] == noise[70]).all() and http.proxy.downloaded() < path.stat().st_size / 3
     with pytest.raises(ep.DataError, match=r"joints=\{\"/joint_states\": \['elbow', 'grip'\]\}"):
         episode["joint_states/position"][0]
+
+
+@pytest.mark.parametrize(
+    "stamp",
+    [lambda at: min(at, 700), lambda at: at // 500 * 500, lambda at: at + 1000],
+    ids=["stuck", "coarse", "after its logging"],
+)
+def test_a_wrong_stamp_does_not_move_a_value_in_time(stamp, tmp_path):
+    messages = [joints(at, header={"stamp": START + stamp(at) * MS}) for at in range(0, 1000, 10)]
+    episode = opened(write_mcap(tmp_path / "a.mcap", [*messages, *map(camera, FRAMES.tolist())]))
+    np.testing.assert_allclose(episode["joint_states/position"][:, 0], FRAMES // 10 / 100)
+
+
+def test_stamps_that_are_all_a_little_ahead_still_align(tmp_path):
+    check_robot(opened(write_mcap(tmp_path / "a.mcap", robot(epoch=START + 500 * MS))))
+
+
+def test_a_message_that_is_sent_again_goes_stale(tmp_path):
+    messages = [joints(min(at, 500))._replace(logged=START + at * MS) for at in range(0, 4000, 10)]
+    episode = opened(write_mcap(tmp_path / "a.mcap", [*messages, *map(camera, range(55, 4000, 100))]))
+    assert episode.fresh("joint_states/position").tolist() == [True] * 5 + [False] * 35
+
+
+@pytest.mark.parametrize("unit", [10**9, 10**6, 1])
+def test_a_stamp_may_be_a_plain_number(unit, tmp_path):
+    def record(at):
+        fields = {"timestamp": (START + at * MS) / unit, "x": at}
+        return "arm", START + (at + 90) * MS, ("json", "", b""), json.dumps(fields).encode()
+
+    records = [*bags.as_records(map(camera, FRAMES.tolist())), *map(record, range(0, 1000, 5))]
+    assert opened(write_raw(tmp_path / "a.mcap", records))["arm/x"][:].tolist() == FRAMES.tolist()
+
+
+def test_a_frame_is_stale_while_it_has_another_parent(tmp_path):
+    def cup(at):
+        header = {"stamp": START + at * MS, "frame_id": "hand" if 300 < at < 600 else "table"}
+        listed = [{"header": header, "child_frame_id": "cup"}]
+        return Message("/tf", START + at * MS, "tf2_msgs/msg/TFMessage", {"transforms": listed})
+
+    episode = opened(write_mcap(tmp_path / "a.mcap", [*map(cup, range(0, 1000, 5)), *map(camera, FRAMES.tolist())]))
+    assert episode.fresh("tf/cup").tolist() == [True] * 3 + [False] * 3 + [True] * 4
+
+
+def test_one_place_never_holds_different_joints(tmp_path):
+    for number, names in enumerate([("shoulder", "elbow"), ("shoulder", "grip")]):
+        write_mcap(tmp_path / f"{number}.mcap", [joints(50, names), joints(60, names), camera(55), camera(65)])
+    with pytest.raises(ep.DataError, match=r'"grip", and the first recording.*joints='):
+        (ep.open_dataset(tmp_path) | ep.batch(2) | ep.collate(["joint_states/position"])).peek()
+    episodes = ep.open_dataset(tmp_path, joints={"/joint_states": ["shoulder"]})
+    assert [episode["joint_states/position"][0].tolist() for episode in episodes] == [[0.05]] * 2
+    with pytest.raises(ep.DataError, match='joints= names "arm"'):
+        opened(tmp_path, joints={"/arm": ["shoulder"]})
+
+
+def test_video_with_frames_out_of_order(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENCODERS, "h264", ("libx264", {"x264-params": "bframes=2:b-adapt=0:keyint=7:scenecut=0:qp=5"}))
+    packets = zip([0, 3, 1, 2, 6, 4, 5, 7, 10, 8, 9, 13, 11, 12], encode_frames("h264", 14), strict=True)
+    records = [
+        as_protobuf("/eye", "CompressedVideo", 50 * shown, 200 + 50 * (k - shown), data=data, format="h264")
+        for k, (shown, data) in enumerate(packets)
+    ]
+    episode, order = opened(write_raw(tmp_path / "a.mcap", records)), np.random.default_rng(0).permutation(14)
+    assert [round(episode["eye"][step].mean() / 10) - 2 for step in order] == list(order)
+    assert episode["timestamp"][:].tolist() == list(np.arange(14) / 20)
+
+
+def test_the_command_converts_the_fresh_stretches(tmp_path, capsys):
+    messages = [one for one in robot() if one.topic == "/camera" or one.logged - START > 100 * MS]
+    messages = [one for one in messages if one.topic != "/command" or one.logged - START < 300 * MS]
+    command = ["convert", str(write_mcap(tmp_path / "a.mcap", messages)), str(tmp_path / "out"), "--to", "npz"]
+    assert main(command) == 2 and "--fresh and --on-change" in capsys.readouterr().err
+    assert main([*command, "--fresh", "--on-change", "command", "--rename", "command/linear=action"]) == 0
+    assert opened(tmp_path / "out")["action"][:, 0].tolist() == [0.15] + [0.25] * 8

@@ -12,6 +12,7 @@ from episodepipes.cli.streams import describe_streams, measure_streams
 from episodepipes.core.clocks import find_gaps, find_rate
 from episodepipes.core.timing import at_steps
 from episodepipes.extending import ArrayColumn, timed_episode
+from episodepipes.recipes import openpi
 
 
 def marked(times, live):
@@ -110,3 +111,22 @@ def test_view_hatches_a_dropout_where_it_lies_among_the_steps():
     strip = np.asarray(ep.draw((ep.source([recording()[10:50]]) | ep.select("joints")).peek()).image)[-30, 8:-8]
     (red,) = np.nonzero(strip[:, 0] > strip[:, 2])
     assert abs(red[0] - 269) < 10 and abs(red[-1] - 513) < 10  # 1,012 to 1,502 ms, of 475 to 2,475 in 1,000 pixels
+
+
+def test_a_dropout_of_the_steps_own_camera_is_cut_at_or_refused(tmp_path):
+    frames = np.setdiff1d(FRAMES, [100, *range(1000, 1500)])  # one lost frame is bridged
+    episodes = ep.source([timed_episode([camera("front", frames), stream("action", np.arange(3000))])])
+    episodes |= ep.declare(task="go")
+    for stage in ep.select("front"), ep.resample(20), ep.subsample(2, offset=0):
+        assert len(episodes | stage | ep.cut(fresh=True)) == 2
+    pieces = episodes | ep.cut(fresh=True)
+    assert [piece["action"][[0, -1], 0].tolist() for piece in pieces] == [[0, 950], [1500, 2950]]
+    for use in (episodes | ep.write_lerobot(tmp_path)).run, lambda: openpi.dataset(episodes, 2, ["action"]):
+        with pytest.raises(ep.DataError, match=r"drops out.*cut\(fresh=True\)"):
+            use()
+    assert len(openpi.dataset(pieces, 2, ["action"])) == len(frames)
+
+
+def test_cut_refuses_to_leave_nothing():
+    with pytest.raises(ep.DataError, match=r'"task" is fresh at no step at which all others are.*on_change'):
+        list(ep.source([recording(None, stream("task", FRAMES[:1]))]) | ep.cut(fresh=True))

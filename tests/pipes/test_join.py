@@ -196,3 +196,35 @@ def test_a_partner_at_the_rate_from_before_resample_is_refused(tmp_path, align):
         with pytest.raises(ep.DataError, match="Put join before resample"):
             list(pair(tmp_path, 20, 20) | stages)
     assert len((pair(tmp_path, 20, 17) | slower | ep.join(".csv", table, align="start")).peek()) == 16
+
+
+def by_time(folder, times, theirs, *stages, **options):
+    np.savez(folder / "a.npz", time=times)
+    np.savez(folder / "other.npz", t=theirs, x=np.float64(theirs), row=np.arange(len(theirs)))
+    reader = ep.read_npz() | stages[0] if stages else ep.read_npz()
+    episodes = ep.list_files(folder, "a.npz") | ep.read_npz() | ep.declare(fps=10)
+    return episodes | ep.join("other.npz", reader, on=("time", "t"), **options)
+
+
+@pytest.mark.parametrize(("align", "offset"), [("latest", -0.007), ("nearest", 0.003), ("linear", 0)])
+def test_each_way_to_go_by_time_masks_a_dropout_or_refuses_it(align, offset, tmp_path):
+    times, theirs = np.arange(1, 10) / 10, np.r_[0:45, 65:100] / 100 + 0.003
+    episode, live = by_time(tmp_path, times, theirs, align=align).peek(), (times < 0.5) | (times > 0.6)
+    assert episode.fresh("x").tolist() == live.tolist() and episode["row"][0] == 9 + (align == "nearest")
+    np.testing.assert_allclose(episode["x"][:], np.where(live, times + offset, np.nan))
+    np.testing.assert_allclose(
+        by_time(tmp_path, times[:4], theirs, align=align, tolerance=0.01).peek()["x"][:], times[:4] + offset
+    )
+    with pytest.raises(ep.DataError, match=r"step 4 is at 0\.5.*leave tolerance out"):
+        by_time(tmp_path, times, theirs, align=align, tolerance=0.01).peek()
+
+
+def test_a_partner_has_a_clock_of_its_own_in_its_own_unit(tmp_path):
+    times, theirs = np.arange(10) * 0.1, np.arange(0, 500, 2)
+    with pytest.raises(ep.DataError, match=r'declare\("t", unit='):
+        by_time(tmp_path, times, theirs, align="latest").peek()
+    with pytest.raises(ep.DataError, match="any step to have a fresh one"):
+        by_time(tmp_path, times, theirs / 1000 + 50, align="latest").peek()
+    episodes = by_time(tmp_path, times, theirs, ep.declare("t", unit="ms"), align="latest")
+    held = episodes | ep.declare("x", on_change=True) | ep.segment(None) | ep.batch(10)
+    assert (held | ep.collate([ep.Field("x", seconds=0.004)])).peek()["x"][3:7].tolist() == [304, 404, 498, 498]

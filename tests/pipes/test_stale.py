@@ -178,3 +178,28 @@ def test_a_random_chain_gives_each_cell_the_value_of_its_time(seed):
     fresh = (times >= 2) & (times - latest(JOINTS, times) <= 15)
     assert got["ok"].tolist() == fresh.tolist()
     assert got["joints"][..., 0].tolist() == (latest(JOINTS, times) * fresh * factor).tolist()
+
+
+@pytest.mark.parametrize("keep_bytes", [0, 2**20])
+def test_what_scan_gives_is_stale_where_it_read_a_stale_value(keep_bytes):
+    seen = [0.0]
+
+    def add_up(record):
+        seen[0] = record["joints"][0] + (seen[0] if record["timestamp"] > 0.05 else 0)
+        return seen[0]
+
+    def scanned(function):
+        return source() | ep.scan({"x": function}, keep_bytes=keep_bytes)
+
+    got = steps_of(scanned(lambda record: not record["joints"][0] < 0), x=ep.Field("x", mask="ok"))
+    assert got["ok"].tolist() == got["x"].tolist() == LIVE.tolist()
+    assert scanned(add_up).peek().fresh("x").tolist() == (LIVE & (FRAMES <= 1000)).tolist()
+    assert scanned(lambda record: record["front"].max()).peek().fresh("x").all()
+
+
+@pytest.mark.parametrize("stage", [ep.derive("x", double, "joints"), ep.scan({"x": lambda step: 2 * step["joints"]})])
+def test_seconds_of_what_has_values_only_at_steps_never_look_ahead(stage):
+    got = steps_of(source() | stage, x=ep.Field("x", seconds=[-0.01, 0.04, 0.049], mask="ok"))
+    for place, shift in enumerate([-1, 0, 1]):
+        assert got["x"][:-1, place, 0].tolist() == np.roll(np.append(2 * JOINT * LIVE, 0), -shift)[:59].tolist()
+        assert got["ok"][:-1, place].tolist() == np.roll(np.append(LIVE, False), -shift)[:59].tolist()

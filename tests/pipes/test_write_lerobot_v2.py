@@ -163,3 +163,22 @@ def test_the_rows_for_openpi_are_those_that_it_asks_of_lerobot(tmp_path, their_d
     for row, expected in ((ours[index], theirs[index]) for index in range(8)):
         assert (row.pop("prompt"), row.pop("note")) == (expected.pop("task"), expected.pop("note"))
         torch.testing.assert_close(row | {key: row[key] / 255 for key in (CAMERA, SMALL)}, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("form", "groups"),
+    [
+        ("quat_wxyz", {"position": (1, 4, None), "rotation": (4, 8, "quaternion"), "from_8": (8, 9, None)}),
+        ("quat_xyzw", {"position": (1, 4, None), "rotation": (4, 8, None), "from_8": (8, 9, None)}),
+        ("rotvec", {"pose": (1, 7, None), "from_7": (7, 9, None)}),
+    ],
+)
+def test_a_modality_divides_a_vector_at_its_poses(form, groups, tmp_path):
+    poses = (ep.Pose(position=1, rotation=4, form=form),)
+    episodes = ep.source([ep.Episode.from_arrays({"action": np.ones((3, 9))}, meta={"fps": 10, "task": "go"})])
+    once = written(episodes | ep.declare("action", poses=poses), tmp_path / "a")
+    assert written(once, tmp_path / "b").peek().meaning("action").poses == poses
+    for folder in "ab":
+        found = described(tmp_path / folder, "modality")["action"]
+        found = {name[7:]: (one["start"], one["end"], one.get("rotation_type")) for name, one in found.items()}
+        assert found == {"from_0": (0, 1, None)} | groups

@@ -17,6 +17,9 @@ def convert(
     fps: float | None,
     task: str | None,
     overwrite: bool,
+    fresh: bool,
+    on_change: list[str] | None,
+    rename: list[tuple[str, str]] | None,
 ) -> Result:
     """Write a dataset in another format. After a kill, the same command goes on from what was done."""
     recognised, folder = dataset.recognise(), Path(target).expanduser().resolve()
@@ -30,6 +33,12 @@ def convert(
         episodes |= ep.select(
             *keys, *(key for key in ("fps", "task", "robot_type") if key in first or key in first.meta)
         )
+    if on_change:
+        episodes |= ep.declare(on_change, on_change=True)
+    if fresh:
+        episodes |= ep.cut(fresh=True)
+    if rename:
+        episodes |= ep.rename({old: str(new) for old, new in rename})
     if to == "npz":
         report = (episodes | ep.write_npz(target, overwrite=overwrite, workers=None)).run(progress=True)
     else:

@@ -22,6 +22,8 @@ class GivenDataset(NamedTuple):
 
 def advice(text: str) -> list[str]:
     """The lines that say how to give, on the command line, the argument that a message names."""
+    if re.search(r"\b(fresh|on_change)=True", text):
+        return ["Here, those are --keys, --fresh and --on-change."]
     text = re.sub(r"\b(cut|unstack)\(.*?\)", "", text)  # whose arguments are not the reader's
     if not (named := re.search(r"\b(?!layout)([a-z_]+)=", text)):
         return []

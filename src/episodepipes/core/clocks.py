@@ -39,6 +39,14 @@ def match_times(times: Array, at: Array, way: Literal["latest", "nearest"], tole
     return Match(rows, abs(times[rows] - at) <= tolerance)
 
 
+def count_nanoseconds(times: Array, unit: int) -> Ints:
+    """Times in a `unit` of so many nanoseconds. Floats are rounded to microseconds, which is all that a date has."""
+    counted: Ints = (times // 1).astype(np.int64) * unit
+    if times.dtype.kind == "f":
+        counted = (counted + (times % 1 * unit).astype(np.int64) + 500) // 1000 * 1000
+    return counted
+
+
 def find_period(times: Array) -> float:
     """The usual wait between ascending times, or NaN if they have none.
 

@@ -12,6 +12,7 @@ from episodepipes.core.column import AnyOrder, Column, blank, read_steps
 from episodepipes.core.computed import Computed
 from episodepipes.core.episode import Episode
 from episodepipes.core.renaming import add_columns
+from episodepipes.core.streams import find_dropouts
 
 
 class Freshness(AnyOrder):
@@ -53,6 +54,16 @@ def settle_stale(episode: Episode, taker: str, keys: Iterable[str] | None = None
         read = partial(_read_blanked, column)
         blanked[key] = Computed([range(len(column))], read, token="blanked", layout=column._layout_, uses=[column])
     return replace(episode, columns=add_columns(episode.columns, blanked)) if blanked else episode
+
+
+def expect_even(episode: Episode, taker: str) -> Episode:
+    """The episode for a `taker` that counts time in steps. A dropout of the stream that those follow is an error."""
+    if len(steps := find_dropouts(episode, [key for key in episode if episode.schema[key].clock])):
+        raise DataError(
+            f"{episode.location}: the stream that its steps follow drops out before step {steps[0]}, which {taker} "
+            "would hide. Add ep.cut(fresh=True) to divide it there, or open it with a rate as its clock."
+        )
+    return episode
 
 
 def _read_blanked(column: Column, steps: Ints) -> Array:

@@ -1,7 +1,7 @@
 """Streams that each have their own times, as one episode."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
@@ -164,3 +164,13 @@ def list_streams(episode: Episode) -> dict[str, SeenStream]:
                     view, rows = found
                     streams[name] = SeenStream(view.timing, view.timing.steps.of_rows[rows], view._fresh_(rows))
     return streams
+
+
+def find_dropouts(episode: Episode, keys: Iterable[str]) -> Ints:
+    """The steps before which the stream that they follow was silent for too long, as one of these keys shows."""
+    for key in keys:
+        if found := find_aligned(episode[key], np.arange(len(episode))):
+            clock, rows = found[0].timing.steps, found[1]
+            silences = clock.ascending[:-1][np.diff(clock.ascending) > clock.lifetime]
+            return np.flatnonzero(np.diff(silences.searchsorted(clock.of_rows[rows]))) + 1
+    return np.zeros(0, np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 from episodepipes.core.arrays import Array, Ints, grouped
 from episodepipes.core.clocks import SECOND
 from episodepipes.core.column import Column
-from episodepipes.core.episode import Episode
+from episodepipes.core.episode import Episode, rate_of
 from episodepipes.core.field import Field
 from episodepipes.core.rows import Rows
 from episodepipes.core.table import EpisodeTable
@@ -19,6 +19,8 @@ from episodepipes.reading.key import Key, Request
 from episodepipes.reading.plan import Cells, ReadPlan
 from episodepipes.reading.sections import SplitKey
 from episodepipes.reading.take import pad
+
+_SAME_STEP = 0.05  # of a step, so that 0.033 s is one step at 30 Hz
 
 
 def gather_fresh(
@@ -52,8 +54,12 @@ def _gather_between(key: Key, field: Field, nearest: Cells, request: Request) ->
     first = 1
     for episode, own, places, found in _locate_cells(key, nearest, request):
         if (column := own._between_(found + back[places], later[places])) is None:
-            column = Rows(own, found)
-        rows[places], fresh[places] = first + np.arange(len(places)), column._fresh_(np.arange(len(places)))
+            if own._timed_:  # it has values only at its steps, and the nearest may lie in the future
+                found = found - (-back[places] > later[places] / SECOND * rate_of(episode) + _SAME_STEP)
+            column = Rows(own, np.maximum(found, 0))
+            fresh[places] = found >= 0
+        rows[places] = first + np.arange(len(places))
+        fresh[places] &= column._fresh_(np.arange(len(places)))
         episodes.append(Episode(episode.id, len(places), {key.name: column}, location=episode.location))
         first += len(places) + 1
     if not episodes:

@@ -13,6 +13,7 @@ from episodepipes.core.episode import Episode
 from episodepipes.core.inference import declare_roles
 from episodepipes.core.renaming import find_keys
 from episodepipes.core.rows import Rows
+from episodepipes.core.streams import find_dropouts
 from episodepipes.core.table import EpisodeTable
 from episodepipes.formats.flat.boundaries import Stretches, read_flags
 
@@ -97,13 +98,17 @@ class CutRule:
 
 
 def keep_fresh(episode: Episode, names: Sequence[str]) -> EpisodeTable:
-    """The stretches of an episode in which no key of these names is stale."""
-    fresh = np.ones(len(episode), bool)
-    for key in (key for name in names for key in find_keys(episode, name) if key in episode):
-        if not (own := episode.fresh(key)[: len(episode)]).any() and len(own):
-            raise DataError(f'{episode.location}: "{key}" is fresh at no step; select() the other keys first.')
-        fresh &= own
-    starts = np.flatnonzero(np.diff(fresh, prepend=~fresh[:1]))
+    """The stretches of an episode in which no key of these names is stale, and the steps go on without a dropout."""
+    keys = [key for name in names for key in find_keys(episode, name) if key in episode]
+    marks = {key: episode.fresh(key)[: len(episode)] for key in keys}
+    fresh = np.all([np.ones(len(episode), bool), *marks.values()], 0)
+    if len(fresh) and not fresh.any():
+        key = min(keys, key=lambda key: int(marks[key].sum()))
+        raise DataError(
+            f'{episode.location}: "{key}" is fresh at no step at which all others are; select() those first. '
+            f'If it is sent only once, or when it changes, add ep.declare("{key}", on_change=True).'
+        )
+    starts = np.union1d(np.flatnonzero(np.diff(fresh, prepend=~fresh[:1])), find_dropouts(episode, keys))
     return cut_up(episode, np.append(starts, len(episode)), (), ()).take(fresh[starts])
 
 

@@ -3,26 +3,21 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import PurePath
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from episodepipes.base.errors import DataError, StorageError, quoted
 from episodepipes.chain.link import Link
 from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.sources import ListSource
 from episodepipes.chain.stage import Stage
-from episodepipes.core.arrays import Array
-from episodepipes.core.clocks import match_times
-from episodepipes.core.column import Column
-from episodepipes.core.computed import Computed
+from episodepipes.core.clocks import Way
 from episodepipes.core.episode import Episode
 from episodepipes.core.lazy import LazyColumn
-from episodepipes.core.rows import INDEX, Rows
+from episodepipes.core.rows import Rows
 from episodepipes.core.slices import Extent, sliced, untrimmed_extent, unwrap
 from episodepipes.formats.video.columns import FramesColumn
+from episodepipes.reshaping.partner_times import align_partner, time_partner
 from episodepipes.storage.file import File, Location, as_file, is_absent
 
 _FEW_ROWS = 3  # that may be cut however short the episode, as recorders do not start together
@@ -88,10 +83,10 @@ class Alignment:
                 f"{episode.location} and {partner.location} both have {quoted(sorted(both))}; "
                 "end the reader with select() or rename()."
             )
-        if self.align == "nearest":
-            assert self.on is not None and self.tolerance is not None
-            rows = _find_nearest_rows(episode, timed, self.on, self.tolerance)
-            added: Mapping[str, Column] = {key: Rows(column, rows) for key, column in partner.columns.items()}
+        if self.on is not None:
+            timing = time_partner(episode, timed, self.on, cast(Way, self.align), self.tolerance)
+            partner = align_partner(partner, timing)
+            added = partner.columns
         else:
             episode, aligned = self._line_up(episode, partner)
             added = aligned.columns
@@ -179,40 +174,6 @@ def _refuse_other_rate(episode: Episode, own: Extent, other: Extent, lengths: st
                 "seems to have that old rate. Put join before resample() or subsample(), or pass max_cut=1 if the "
                 "rates agree."
             )
-
-
-def _find_nearest_rows(episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float) -> Column:
-    """For each step of an episode, the partner's row that is nearest in time; of two, the earlier."""
-    times, match = [episode[on[0]], partner[on[1]]], partial(_match_all, episode, partner, on, tolerance)
-    match(*(column[:] for column in times))  # so that a gap shows now
-    return Computed(times, match, token=("nearest", len(partner)), layout=INDEX, length=len(episode), whole=True)
-
-
-def _match_all(
-    episode: Episode, partner: Episode, on: tuple[str, str], tolerance: float, times: Array, theirs: Array
-) -> Array:
-    times, theirs = _check_times(episode, on[0], times), _check_times(partner, on[1], theirs)
-    if not len(theirs):
-        raise DataError(f"{partner.location}: has no rows to match with {episode.location}.")
-    if len(back := np.flatnonzero(~(theirs[1:] >= theirs[:-1]))):
-        raise DataError(f'{partner.location}: "{on[1]}" does not rise from row {back[0]} to the next.')
-    rounding = 4 * np.spacing(abs(times)) if times.dtype.kind == "f" else 0
-    rows, found = match_times(theirs, times, "nearest", tolerance + rounding)
-    if len(far := np.flatnonzero(~found)):
-        raise DataError(
-            f"{episode.location}: step {far[0]} is at {times[far[0]]}, but the nearest row of {partner.location} "
-            f"is at {theirs[rows[far[0]]]}, beyond tolerance={tolerance} ({len(far)} steps are). "
-            "If the clocks differ in unit or start, derive() a key that agrees."
-        )
-    return rows
-
-
-def _check_times(episode: Episode, key: str, values: Array) -> Array:
-    """The times of an episode's steps, as one number each."""
-    times = values[: len(episode)]
-    if times.dtype.kind not in "iuf" or times.size != len(times):
-        raise DataError(f'{episode.location}: "{key}" is {episode[key]._layout_()}, where times are one number a step.')
-    return times.reshape(-1).astype(np.float64 if times.dtype.kind == "f" else np.int64)
 
 
 def _count_lost_frames(episode: Episode) -> int:

@@ -98,7 +98,8 @@ class TopicStreams:
         with topic.explaining():
             if facts.video:
                 stamps, keys = find_key_frames(topic, opening := Opening(*facts.video))
-                return {"0 times": self._timeline.choose(topic.logged[opening.first :], stamps), "keys": keys}
+                times = self._timeline.choose(topic, np.arange(opening.first, len(topic.logged)), stamps)
+                return {"0 times": np.sort(times), "keys": keys}  # frames come out in order, though packets may not
             streams = {stream: [] if facts.large else list(keys) for stream, keys in facts.streams.items()}
             return tabulate(topic, self._timeline, streams, self._joints, self._chosen)
 

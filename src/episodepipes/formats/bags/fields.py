@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from episodepipes.extending import Array, Ints
+from episodepipes.extending import Array, Ints, count_nanoseconds
 
 H = TypeVar("H", bound=Hashable)
 
@@ -41,6 +41,8 @@ class Batch(NamedTuple):
     vectors: Mapping[str, str]
     """The keys that were put together, each with "xyz", "xyzw" or "pose"."""
     joints: tuple[str, ...] = ()
+    parent: str = ""
+    """The frame in which transforms are given."""
 
 
 def group_places(labels: Iterable[H]) -> dict[H, Ints]:
@@ -138,8 +140,11 @@ def _split_frames(rows: Ints, fields: Fields, vectors: dict[str, str]) -> Iterat
         fields = {key: leaf.reshape(len(rows), *leaf.shape[2:]) for key, leaf in fields.items()}
     fields = {_WRAPPING.sub("", key): leaf for key, leaf in fields.items()}
     vectors = {_WRAPPING.sub("", key): axes for key, axes in vectors.items()}
-    for frame, places in group_places(fields.pop("child_frame_id", ())).items():
-        yield _make_batch(str(frame).strip("/"), rows[places], {key: fields[key][places] for key in fields}, vectors)
+    children = fields.pop("child_frame_id", ())
+    parents = fields.get("header/frame_id", fields.get("parent_frame_id", children))
+    for (child, parent), places in group_places(zip(children, parents, strict=False)).items():
+        batch = _make_batch(str(child).strip("/"), rows[places], {key: fields[key][places] for key in fields}, vectors)
+        yield batch._replace(parent=str(parent).strip("/"))
 
 
 def _make_batch(stream: str, rows: Ints, fields: Fields, vectors: dict[str, str]) -> Batch:
@@ -151,5 +156,15 @@ def _make_batch(stream: str, rows: Ints, fields: Fields, vectors: dict[str, str]
         for key, leaf in fields.items()
         if key not in (stamp, "header/seq", "header/frame_id")
     }
-    stamps = np.zeros(len(rows), np.int64) if stamp is None else fields[stamp].view(np.int64)
+    stamps = _read_dates(fields, len(rows)) if stamp is None else fields[stamp].view(np.int64)
     return Batch(stream, rows, stamps, kept, vectors)
+
+
+def _read_dates(fields: Fields, count: int) -> Ints:
+    """A stamp that is a plain number, in whichever unit makes it a date from 2001 to 2096; or else zero."""
+    stamps = np.zeros(count, np.int64)
+    for numbers in (fields[key] for key in _STAMPS if key in fields and fields[key].itemsize == 8):
+        for unit in (1, 10**3, 10**6, 10**9) if _is_number(numbers) else ():
+            dates = numbers[found := (numbers >= 10**18 // unit) & (numbers < 4 * 10**18 // unit)]
+            stamps[found] = count_nanoseconds(dates, unit)
+    return stamps

@@ -78,10 +78,14 @@ class Bags(KnownFormat):
         for file in super().recognise(found.listing) if folders else ():
             self._in_folders.setdefault(posixpath.dirname(file.url), []).append(file.name.removesuffix(".zstd"))
         topics: dict[str, TopicFacts] = {}
+        chosen = {name.removeprefix("/") for name in self.joints}
         for file in found.files[:_LISTINGS_ASKED]:
             with suppress(DataError):
-                topics = self._survey(file).topics
-                break
+                topics = self._survey(file).topics | topics
+                if chosen <= topics.keys():
+                    break
+        if topics and (absent := sorted(chosen - topics.keys())):
+            raise DataError(f"joints= names {quoted(absent)}, but the recordings have the topics {quoted(topics)}.")
         self._usual_joints = {name: facts.joints for name, facts in topics.items() if facts.joints}
         self._is_indexed = not (found.max_errors or folders)  # a listing's version does not vouch for its parts
         return Arrangement("; ".join([self.title, *_list_left_out(topics)]), found.files, self)
@@ -97,6 +101,7 @@ class Bags(KnownFormat):
         }
         timeline, streams, meanings = Timeline(topics[reference] if reference else None), list[Timed](), {}
         for name, facts in surveyed.items():
+            facts.problem = facts.problem or self._compare_joints(name, facts)
             if facts.problem:
                 meanings[name] = Meaning(details={"left_out": facts.problem})
                 continue
@@ -112,6 +117,16 @@ class Bags(KnownFormat):
             raise DataError(" ".join([str(error), *(f"{cause[0].upper()}{cause[1:]}." for cause in causes)])) from error
         id = (posixpath.dirname(file.id) or recording.files[0].name) if file.name == _LISTING else ""
         return replace(episode, id=id, lost=lost)
+
+    def _compare_joints(self, name: str, facts: TopicFacts) -> str:
+        """The problem, if a place of the topic's vectors would hold another joint than in the first recording."""
+        usual, own = self._usual_joints.get(name, []), set(facts.joints)
+        if {name, f"/{name}"} & self.joints.keys() or own.issuperset(usual[: len(own)]):
+            return ""
+        return (
+            f"it has the joints {quoted(facts.joints)}, and the first recording {quoted(usual)}; name those that all "
+            f'have in joints={{"/{name}": [...]}}, or open each robot\'s recordings by themselves'
+        )
 
     def _choose_joints(self, name: str, facts: TopicFacts, recording: Recording) -> tuple[Sequence[str], bool]:
         """A topic's joints in order, and whether the user chose them."""

@@ -4,6 +4,7 @@ In a bag that was played and recorded again, or made in simulated time, most sta
 Their clock then rules, and the times of logging are moved onto it.
 """
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import Ints, SavedTable
+from episodepipes.extending import Array, Ints, SavedTable
 from episodepipes.formats.bags.topic import Topic
 
 _LONGEST_DELAY = 2 * 10**9  # nanoseconds between capture and logging, beyond which a stamp is of another clock
+_LONGEST_LEAD = 2 * 10**8  # by which a stamp may be after its logging, as clocks are never set quite alike
+_AT_ONCE = 10**7  # within which messages of one stamp are parts of one reading
 _SMOOTHED = 9  # messages whose median lag stands for them all
 
 
@@ -33,7 +36,21 @@ def choose_reference(stamped: Sequence[Lag]) -> str | None:
         return sum(other.messages for other in stamped if abs(other.lag - own.lag) < _LONGEST_DELAY), own.messages
 
     best = max(stamped, key=rank, default=None)
-    return best.topic if best and abs(best.lag) >= _LONGEST_DELAY else None
+    all_lead = all(own.lag < -_LONGEST_LEAD for own in stamped)
+    return best.topic if best and (all_lead or abs(best.lag) >= _LONGEST_DELAY) else None
+
+
+def _find_repeats(topic: Topic, rows: Ints, stamps: Ints) -> tuple[Ints, Array]:
+    """For each message: the first in its run of equal stamps, and whether it is news under a stamp that is stuck."""
+    places, logged = np.arange(len(rows)), topic.logged[rows]
+    firsts = np.maximum.accumulate(np.where(np.diff(stamps, prepend=stamps[:1]) != 0, places, 0))
+    late = np.flatnonzero((logged - logged[firsts] > _AT_ONCE) & (stamps > 0))
+    contents, compared = np.zeros(len(rows), np.int64), np.union1d(late, firsts[late])
+    for some in topic.divide(rows[compared]) if len(late) else ():
+        own, compared = np.split(compared, [len(some)])
+        contents[own] = [zlib.crc32(payload[4:]) for payload in topic.read(some)]  # ROS 1 starts with a counter
+    changed = late[contents[late] != contents[firsts[late]]]
+    return firsts, np.isin(firsts, firsts[changed]) & (firsts != places)
 
 
 @dataclass(eq=False)
@@ -50,13 +67,20 @@ class Timeline:
         drift: Ints = np.interp(times - logged[0], logged - logged[0], lags - lags[0]).astype(np.int64)
         return times - int(lags[0]) - drift
 
-    def choose(self, logged: Ints, stamps: Ints) -> Ints:
-        """The stamps, if most are set, advance and are plausible. Any other gets the usual delay before its logging."""
-        converted = self.convert(logged)
+    def choose(self, topic: Topic, rows: Ints, stamps: Ints) -> Ints:
+        """The stamps, if most are set, advance and are plausible. Any other gets the usual delay before its logging.
+
+        A message that is sent again keeps its time, and so goes stale.
+        """
+        converted = self.convert(topic.logged[rows])
+        if len(stamps) > 1 and not np.ptp(stamps):
+            return converted
+        firsts, stuck = _find_repeats(topic, rows, stamps)
         is_set = (stamps > 0) | (np.count_nonzero(stamps) == len(stamps) - 1 > 0)  # a clock may start at zero
+        earliest = _LONGEST_DELAY if self.reference else _LONGEST_LEAD  # the reference has a delay of its own
         for candidates in (stamps, self.convert(stamps)):
-            delays = converted - candidates
-            usable = is_set & (abs(delays) < _LONGEST_DELAY)
+            delays = (converted - candidates)[firsts]
+            usable = is_set & ~stuck & (delays > -earliest) & (delays < _LONGEST_DELAY)
             if 2 * usable.sum() > len(stamps) and (len(stamps) == 1 or np.ptp(stamps[usable])):
                 return np.where(usable, candidates, converted - int(np.median(delays[usable])))
         return converted

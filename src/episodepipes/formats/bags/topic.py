@@ -46,7 +46,7 @@ class Recording:
 
 def index_files(files: tuple[File, ...], name: object, make: Callable[[], SavedTable]) -> SavedTable:
     """`File.index` for what depends on all these files."""
-    return files[0].index(f"bag 1 {name!r} {[file.identity for file in files[1:]]}", make)
+    return files[0].index(f"bag 2 {name!r} {[file.identity for file in files[1:]]}", make)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class Topic:
     def decode(self, rows: Ints, *, check: bool = True) -> Iterator[Batch]:
         """Decode some messages, in no order. Without `check`, a plain chunk's checksum is left unread."""
         decoder, kind = decoder_of(self.channel, self.recording.types), self.channel.type
-        for some in self._divide(rows):
+        for some in self.divide(rows):
             for places, tree in decoder.decode(self.read(some, check=check)):
                 yield from make_batches(kind, some[places], tree)
 
@@ -83,7 +83,8 @@ class Topic:
             raise DataError(f"message {row} is empty")
         return batches[0]
 
-    def _divide(self, rows: Ints) -> list[Ints]:
+    def divide(self, rows: Ints) -> list[Ints]:
+        """The rows in parts that are small enough to read at once."""
         if len(rows) == 1:
             return [rows]
         sizes = np.maximum(self.messages[rows, 3] - self.messages[rows, 2], _BATCH_BYTES // _BATCH_ROWS)

@@ -34,12 +34,13 @@ def tabulate(
             found[batch.stream].append(batch if streams.get(batch.stream) else batch._replace(fields={}))
     table: dict[str, Any] = {}
     for number, (stream, keys) in enumerate(streams.items()):
-        batches = found[stream]
+        first = min(found[stream], key=lambda batch: batch.rows[0])
+        batches = [batch for batch in found[stream] if batch.parent == first.parent]  # others are in another frame
         rows = np.concatenate([batch.rows for batch in batches])
         order = rows.argsort(kind="stable")
         places = np.split(order.argsort(), np.cumsum([len(batch.rows) for batch in batches]))
         logged = topic.logged[rows[order]]
-        times = timeline.choose(logged, np.concatenate([batch.stamps for batch in batches])[order])
+        times = timeline.choose(topic, rows[order], np.concatenate([batch.stamps for batch in batches])[order])
         columns = [_assemble(_list_pieces(batches, places, key, joints), len(rows)) for key in keys]
         kept = np.arange(len(rows))
         if any(set(joints) - set(batch.joints) for batch in batches):

@@ -20,7 +20,7 @@ _USUAL_KEYS = {
 }
 SECTIONS = tuple(_USUAL_KEYS)
 # As GR00T reads them. Euler angles are left out: "rpy" does not say whether the axes are fixed or moving.
-_FORMS = {"quaternion": "quat_wxyz", "axis_angle": "rotvec", "rotation_6d": "6d_rows", "matrix": "matrix"}
+FORMS = {"quaternion": "quat_wxyz", "axis_angle": "rotvec", "rotation_6d": "6d_rows", "matrix": "matrix"}
 _PART = re.compile(r"pos(ition)?|trans(lation)?|xyz|rot(ation|vec)?|quat(ernion)?|ori(entation)?|axis|angle|matrix|6d")
 
 
@@ -73,7 +73,7 @@ def find_poses(key: str, modality: Mapping[str, Any], names: Sequence[str] | Non
     with suppress(ValueError):  # groups that overlap
         poses = set()
         for stem, start, end, entry in groups:
-            if form := _FORMS.get(str(entry.get("rotation_type"))):
+            if form := FORMS.get(str(entry.get("rotation_type"))):
                 if form == "quat_wxyz" and names and "".join(name[-1:] for name in names[start:end]).lower() == "xyzw":
                     form = "quat_xyzw"
                 positions = {place for other, place in triples if other == stem}

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from episodepipes.base.errors import DataError
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, layout_of
 from episodepipes.core.column import Column, ConstantColumn
+from episodepipes.core.computed import Computed
 from episodepipes.core.encoded import EncodedColumn
 from episodepipes.core.episode import Episode
 from episodepipes.core.slices import piece
@@ -45,8 +48,18 @@ class PieceMaker:
             key: ConstantColumn(array) if keep else _RerunColumn(again, key, array)
             for key, array in results.arrays.items()
         }
+        if results.fresh is not None:
+            added = {key: _mark_stale(added[key], array, results.fresh) for key, array in results.arrays.items()}
         meta = {key: column for key, column in episode.meta_columns.items() if key not in added}
         return replace(episode, columns={**episode.columns, **added}, meta_columns=meta)
+
+
+def _mark_stale(column: Column, array: Array, fresh: Array) -> Column:
+    """A NaN is stale too, since a function with state carries one on from an earlier step."""
+    fresh = fresh[: len(array)]
+    if array.dtype.kind == "f":
+        fresh = fresh & ~np.isnan(array).any(tuple(range(1, array.ndim)))
+    return Computed([column], np.asarray, layout=layout_of(array), fresh=ConstantColumn(fresh))
 
 
 def _list_errors(results: Results) -> Iterator[tuple[DataError, int]]:

@@ -12,12 +12,14 @@ from episodepipes.core.episode import Episode
 class _Walker:
     """A column's steps, which are mostly wanted in order."""
 
-    def __init__(self, column: Column, failures: list[Exception]) -> None:
-        self.column, self._failures = column, failures
+    def __init__(self, column: Column, failures: list[Exception], noted: list[int] | None) -> None:
+        self.column, self._failures, self._noted = column, failures, noted
         self._steps: Iterator[Any] | None = None
         self._next = 0
 
     def at(self, step: int) -> Any:
+        if self._noted is not None:
+            self._noted.append(step)
         try:
             if self._steps is None:
                 self._steps, self._next = self.column._walk_(step, len(self.column)), step
@@ -86,10 +88,13 @@ class Record(MutableMapping[str, Any]):
         return dict, (dict(self),)
 
 
-def records(episode: Episode, merged: str | None, rows: int) -> Iterator[Record]:
-    """The record of each of the first `rows` rows. It also has the entries of the dicts in the column `merged`."""
+def records(episode: Episode, merged: str | None, rows: int, noted: Mapping[str, list[int]]) -> Iterator[Record]:
+    """The record of each of the first `rows` rows. It also has the entries of the dicts in the column `merged`.
+
+    The keys in `noted` get there the steps at which they are read.
+    """
     failures: list[Exception] = []
-    walkers = {key: _Walker(column, failures) for key, column in episode.columns.items() if key != merged}
+    walkers = {key: _Walker(episode[key], failures, noted.get(key)) for key in episode if key != merged}
     tree = _Tree(walkers)
     stored: Iterator[Any] = repeat({}) if merged is None else iter(episode[merged])
     for step in range(rows):

@@ -34,6 +34,8 @@ class Results(NamedTuple):
     arrays: dict[str, Array]
     """A failed row holds another row's value."""
     failures: list[Failure]
+    fresh: Array | None = None
+    """False on the rows at which a function read a stale value. None if none read a key that has a clock."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ class Functions:
         rows = row_count(episode) if self.final else len(episode)
         if not functions:
             return Results(episode, {}, [])
-        for step, record in enumerate(records(episode, self.merged, rows)):
+        noted: dict[str, list[int]] = {key: [] for key in episode if episode[key]._timed_}
+        if self.merged in noted:
+            noted[self.merged] = list(range(len(episode)))
+        for step, record in enumerate(records(episode, self.merged, rows, noted)):
             if step == episode.length:
                 functions = {name: function for name, function in functions.items() if name in self.final}
             for name, function in tuple(functions.items()):
@@ -70,7 +75,15 @@ class Functions:
         arrays: dict[str, Array] = {}
         for name, found in values.items():
             arrays.update(_arrays(episode, name, found, failed))
-        return Results(episode, arrays, list(_failures(failed)))
+        return Results(episode, arrays, list(_failures(failed)), _mark_fresh(episode, rows, noted))
+
+
+def _mark_fresh(episode: Episode, rows: int, noted: Mapping[str, list[int]]) -> Array | None:
+    fresh = np.ones(rows, bool)
+    for key, steps in noted.items():
+        if steps:
+            fresh[steps] &= episode.fresh(key)[steps]
+    return fresh if any(noted.values()) else None
 
 
 def _arrays(episode: Episode, name: str, values: list[Any], failed: Collection[int]) -> Iterator[tuple[str, Array]]:

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
-from episodepipes.extending import DataError, Episode, Schema
+from episodepipes.extending import DataError, Episode, Pose, Schema
 from episodepipes.formats.lerobot.features import element_names
-from episodepipes.formats.lerobot.modality import MODALITY, SECTIONS, SLICED, key_of
+from episodepipes.formats.lerobot.modality import FORMS, MODALITY, SECTIONS, SLICED, key_of
 from episodepipes.formats.lerobot.writing.features import NewFeature, source_entry
 
+_END_EFFECTORS = ("6d_rows", "rotvec")  # the forms that GR00T N1.6 takes in one group with their position
 _CURE = "pass write_lerobot(modality=) the content that is right for the new dataset, or {} for no such file"
 
 
@@ -30,19 +32,20 @@ def carry_modality(episodes: Sequence[Episode], features: Mapping[str, NewFeatur
 def complete_modality(
     carried: Mapping[str, Any], features: Mapping[str, NewFeature], videos: Collection[str]
 ) -> dict[str, Any]:
-    """Add an entry for each video, state and action that has none, and one for the task. A vector is one group."""
+    """Add an entry for each video, state and action that has none, and one for the task."""
     modality = dict(carried) | {section: dict(carried.get(section, {})) for section in SECTIONS}
     listed = {key_of(section, *pair) for section in SECTIONS for pair in modality[section].items()}
     for name, feature in features.items():
         shape, is_vector = feature.layout.shape, feature.meaning.kind == "vector"
         if name in videos:
-            section, entry = "video", {"original_key": name}
+            section, entries = "video", {"": {"original_key": name}}
         elif is_vector and len(shape) < 2 and (section := _find_section(name, feature)):
-            entry = _cover_vector(name, shape)
+            entries = _divide_vector(name, shape, feature.meaning.poses or ())
         else:
             continue
-        if name not in listed:
-            modality[section][name if _name_group(name) in modality[section] else _name_group(name)] = entry
+        for suffix, entry in entries.items() if name not in listed else ():
+            group = _name_group(name) + suffix
+            modality[section][name + suffix if group in modality[section] else group] = entry
     if not modality["annotation"]:
         modality["annotation"] = {"human.task_description": {"original_key": "task_index"}}
     return modality
@@ -59,6 +62,26 @@ def _name_group(key: str) -> str:
 
 def _cover_vector(key: str, shape: Sequence[int]) -> dict[str, Any]:
     return {"start": 0, "end": shape[-1] if shape else 1, "original_key": key}
+
+
+def _divide_vector(key: str, shape: Sequence[int], poses: Sequence[Pose]) -> dict[str, dict[str, Any]]:
+    """The groups by the endings of their names: one for each pose or part of one, and one for each run between."""
+    whole, types, parts = _cover_vector(key, shape), {form: name for name, form in FORMS.items()}, {}
+    for number, pose in enumerate(poses):
+        stem, (start, *_, last) = f"_{number}" if len(poses) > 1 else "", pose.rotation_places
+        if pose.position == start - 3 and pose.form in _END_EFFECTORS:
+            parts[f"{stem}_pose"] = whole | {"start": start - 3, "end": last + 1}
+            continue
+        if pose.position is not None:
+            parts[f"{stem}_position"] = whole | {"start": pose.position, "end": pose.position + 3}
+        known = {"rotation_type": types[pose.form]} if pose.form in types else {}
+        parts[f"{stem}_rotation"] = whole | {"start": start, "end": last + 1} | known
+    bounds = sorted({0, whole["end"], *(part[end] for part in parts.values() for end in ("start", "end"))})
+    named = {part["start"]: (suffix, part) for suffix, part in parts.items()}
+    return dict(
+        named.get(start, (f"_from_{start}" if poses else "", whole | {"start": start, "end": end}))
+        for start, end in pairwise(bounds)
+    )
 
 
 def _conflict(section: str, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
