@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, Literal
 
-from episodepipes.base.errors import StorageError, lists_of_names
+from episodepipes.base.errors import MissingKeyError, StorageError, lists_of_names
 from episodepipes.chain.indexing import save_indexes
 from episodepipes.chain.link import Link
 from episodepipes.chain.report import Outcome
@@ -18,7 +18,7 @@ from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.schema import Meaning
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
 from episodepipes.reading.disk_forms import Codec
-from episodepipes.reading.kept import Shelf, add_column, keep_column
+from episodepipes.reading.kept import Shelf, add_column, find_kept, keep_column
 from episodepipes.storage.file import Location
 from episodepipes.storage.sidecar import Sidecar
 
@@ -71,14 +71,27 @@ class sidecar(EpisodeMap, Keeper):
         """The keys that the episode can compute, and those that only the sidecar has."""
         own, added, shelf = list[str](), list[str](), self._shelf_
         for name in self.keys:
-            if keys := keys_under(name, episode.columns):
+            keys = keys_under(name, episode.columns)
+            if keys := [key for key in keys if not self._is_attached(episode[key], key)]:
                 own += keys
             elif keys := keys_under(name, shelf.list_keys()):
                 added += keys
             else:
-                error, held = missing_key(episode, name), {(one.key, one.version) for one in shelf.sidecar.editions}
-                raise type(error)(f"{error} Nor is it in {shelf.sidecar}, whose keys and versions are {sorted(held)}.")
+                held = sorted({(one.key, one.version) for one in shelf.sidecar.editions})
+                start = (
+                    f'{episode.location}: "{name}" is not'
+                    if name in episode
+                    else f"{missing_key(episode, name)} Nor is it"
+                )
+                wanted = "" if shelf.version is None else f' as version "{shelf.version}"'
+                raise MissingKeyError(f"{start} in {shelf.sidecar}{wanted}; its keys and versions are {held}.")
         return own, added
+
+    def _is_attached(self, column: Column, key: str) -> bool:
+        """Whether an earlier stage has read the column from this folder, perhaps in another version."""
+        if (kept := find_kept(column)) is None or kept.column is not None:
+            return False
+        return (kept.key, str(kept.shelf.sidecar)) == (key, str(self._shelf_.sidecar))
 
     def _make_column(self, episode: Episode, own: list[str], added: list[str], key: str) -> Column:
         if key in added:
@@ -112,6 +125,6 @@ class AllOfSidecar(sidecar):
 @lru_cache(256)
 def _parse_meaning(shelf: Shelf, look: str, key: str, keys: tuple[str, ...]) -> Meaning:
     plain = dict(shelf.find_editions(key)[0].meaning)
-    plain |= {"texts": dict(plain["texts"])} if "texts" in plain else {}
+    plain |= {"texts": {int(index): text for index, text in plain["texts"].items()}} if "texts" in plain else {}
     plain |= {"mask": ""} if plain.get("mask", key) not in keys else {}
     return Meaning(**plain)

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -45,14 +47,13 @@ def torch_files(folder, lengths):
         (torch_files, "obs"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*left out. .full_res")  # which DIAMOND's recipe reads
 def test_each_layout(tmp_path, write, key):
     (folder := tmp_path / "données [1]").mkdir()
     write(folder, [4, 6])
-    assert [(episode.number, len(episode), len(episode[key][:])) for episode in ep.open_dataset(folder)] == [
-        (0, 4, 4),
-        (1, 6, 6),
-    ]
+    unread = write is made_research.write_diamond  # its large frames, which only DIAMOND's recipe joins
+    with pytest.warns(ep.DataWarning, match='left out: "full_res/') if unread else nullcontext():
+        episodes = ep.open_dataset(folder)
+    assert [(episode.number, len(episode), len(episode[key][:])) for episode in episodes] == [(0, 4, 4), (1, 6, 6)]
 
 
 def test_it_says_what_it_looked_for(tmp_path):

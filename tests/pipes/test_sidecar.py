@@ -9,15 +9,18 @@ from pathlib import Path
 import fsspec
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 import episodepipes as ep
 import servers
 from episodepipes.chain import indexing
 from episodepipes.cli.main import main
-from episodepipes.reading import mapped, packing, provenance
-from episodepipes.testing import check_column, made_formats
+from episodepipes.reading import mapped, provenance, sidecar_writer
+from episodepipes.testing import check_column, made_formats, write_lerobot
 from support import plain, resources
 
 LENGTHS = (9, 14, 7)
@@ -119,9 +122,10 @@ def test_readers_get_the_version_that_was_run_last_unless_they_name_one():
     assert latents(stored[:1])[0][5] == -5
     with pytest.raises(ep.DataError, match=r'1\.npz: "latent" of version "2"'):
         latents(stored)
-    assert latents(ep.open_dataset("data") | ep.sidecar("side", ["latent"], version="1")) == actions()
-    with pytest.raises(ep.DataError, match="versions are"):
-        latents(ep.open_dataset("data") | ep.sidecar("side", ["latent"], version="3"))
+    for episodes in (ep.open_dataset("data"), stored):
+        assert latents(episodes | ep.sidecar("side", ["latent"], version="1")) == actions()
+        with pytest.raises(ep.DataError, match='as version "3"; its keys and versions are'):
+            latents(episodes | ep.sidecar("side", ["latent"], version="3"))
     assert len(job(encoder).run().skipped) == 3 and latents() == actions()
     with pytest.raises(ValueError, match="version="):
         job(encoder, version=None).run()
@@ -136,6 +140,119 @@ def test_other_inputs_under_one_version_are_computed_again():
         sums = ep.derive("latent", lambda x: x.reshape(len(x), -1).sum(1, keepdims=True), key)
         (ep.open_dataset("data") | sums | ep.sidecar("side", ["latent"], version="1")).run()
         assert latents()[0][1] == (192 if key == "image" else 1)
+
+
+def test_a_trial_with_another_input_is_not_mixed_with_the_rows_before_it():
+    job(Encoder()).run()
+    trial = ep.open_dataset("data") | ep.take(1) | ep.derive("latent", lambda x: -np.float32([x, x]).T, "action")
+    (trial | ep.sidecar("side", ["latent"], version="1")).run()
+    with pytest.raises(ep.DataError, match=r"1\.npz: .* has nothing of this episode"):
+        latents()
+    assert len(job(Encoder()).run().skipped) == 3 and latents() == actions()
+
+
+def test_merged_datasets_whose_inputs_have_other_names_are_served_together():
+    os.mkdir("more")
+    np.savez("more/0.npz", top=np.full((LENGTHS[0], 8, 8, 3), 7, "u1"), action=np.full(LENGTHS[0], 7))
+    merged = ep.merge({"a": ep.open_dataset("data"), "b": ep.open_dataset("more") | ep.rename({"top": "image"})})
+    for _ in range(2):
+        job(Encoder(), merged).run()
+        assert latents(merged | ep.sidecar("side", ["latent"])) == actions(merged)
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": 4, "every": 2}], ids=["whole", "batched"])
+def test_a_changed_file_of_many_episodes_costs_only_those_that_differ(options):
+    def write_demo(number, first):
+        with h5py.File("demos.hdf5", "a") as file:
+            file.pop(f"data/demo_{number}", None)
+            values = np.uint8([30 * number + step for step in range(5)] + [30 * number + first] * 4)
+            file[f"data/demo_{number}/image"] = values[:, None, None, None] + np.zeros((8, 8, 3), "u1")
+            file[f"data/demo_{number}/actions"] = values
+
+    def run():
+        return len(job(encoder, ep.open_dataset("demos.hdf5"), **options).run().written), encoder.take_episodes()
+
+    encoder = Encoder(every := options.get("every", 1))
+    write_demo(0, 0), write_demo(1, 0)
+    assert run() == (2, [0, 1])
+    write_demo(1, 9), write_demo(2, 0)
+    assert run() == (2, [1, 2]) and run() == (0, [])
+    stored = ep.open_dataset("demos.hdf5", sidecar="side")
+    assert [own[::every] for own in latents(stored)] == [one["actions"][::every].tolist() for one in stored]
+
+
+CAMERA = "observation.images.top"
+
+
+def keep_camera(url, function, **options):
+    episodes = ep.open_dataset(url, **options) | ep.rename({CAMERA: "image"})
+    return job(function, episodes).run(), latents(episodes | ep.derive("latent", Encoder(), "image"))
+
+
+def test_latents_serve_without_their_videos_but_not_beside_other_videos_or_actions():
+    write_lerobot(Path("robot"), [5, 6])
+    write_lerobot(Path("other"), [5, 6], seed=1)
+    _, wanted = keep_camera("robot", Encoder())
+    shutil.copytree("robot", "copy", ignore=shutil.ignore_patterns("videos"))
+    for url in ("robot", "copy"):
+        for options in ({}, {"keys": ["observation.state"]}):
+            assert latents(ep.open_dataset(url, sidecar="side", **options)) == wanted
+        assert len((ep.open_dataset(url) | ep.select("action") | ep.sidecar("side", ["latent"])).run().skipped) == 2
+    shutil.copytree("other/videos", "robot/videos", dirs_exist_ok=True)
+    shutil.rmtree("other/videos")
+    for url in ("robot", "other"):
+        with pytest.raises(ep.DataError, match="from other data"):
+            latents(ep.open_dataset(url, sidecar="side", keys=["action"]))
+    _, newer = keep_camera("robot", Encoder())
+    assert latents(ep.open_dataset("copy", sidecar="side")) == newer != wanted
+    packs(Path())[-1].unlink()
+    with pytest.raises(ep.DataError, match="is damaged"):
+        latents(ep.open_dataset("copy", sidecar="side"))
+
+
+@pytest.mark.integration
+def test_a_lerobot_dataset_that_grows_keeps_its_latents():
+    write_lerobot(Path("all"), [5, 6, 7, 8])
+    for count in (2, 3):
+        lossless = ep.write_lerobot("robot", overwrite=True, codec="h264", options={"crf": "0"})
+        (ep.open_dataset("all") | ep.take(count) | lossless).run()
+        report, wanted = keep_camera("robot", Encoder())
+    assert len(report.skipped) == 2 and latents(ep.open_dataset("robot", sidecar="side")) == wanted
+
+
+def test_a_task_that_was_reworded_is_another_source():
+    write_lerobot(Path("robot"), [5])
+    sizes = ep.derive("latent", lambda texts: [[len(text)] for text in texts], "task")
+    (ep.open_dataset("robot") | sizes | ep.sidecar("side", ["latent"], version="1")).run()
+    assert latents(ep.open_dataset("robot", sidecar="side")) == latents(ep.open_dataset("robot") | sizes)
+    table = pq.read_table(path := "robot/meta/tasks.parquet")
+    (place,) = (place for place, field in enumerate(table.schema) if field.name != "task_index")
+    texts = pa.array([f"{text}!" for text in table[place].to_pylist()], table.schema[place].type)
+    pq.write_table(table.set_column(place, table.schema[place], texts), path)
+    with pytest.raises(ep.DataError, match="from other data"):
+        latents(ep.open_dataset("robot", sidecar="side"))
+
+
+def test_cameras_that_change_places_are_other_sources_and_absent_ones_are_not():
+    def difference():
+        derived = ep.open_dataset("lab") | ep.derive("latent", lambda a, b: (a - b)[:, 0, 0], ["front", "wrist"])
+        return derived | ep.sidecar("side", ["latent"], version="1")
+
+    for camera, value in (("front", 9), ("wrist", 2)):
+        os.makedirs(f"lab/a/{camera}")
+        for step in range(6):
+            Image.new("RGB", (8, 8), (value,) * 3).save(f"lab/a/{camera}/{step}.png")
+    np.savez("lab/a/states.npz", action=np.zeros((6, 2)))
+    difference().run()
+    with pytest.raises(ep.DataError, match='keep "front", "wrist" until after the sidecar'):
+        latents(ep.open_dataset("lab") | ep.select("action") | ep.sidecar("side", ["latent"]))
+    shutil.copytree("lab", "copy", ignore=shutil.ignore_patterns("*.png"))
+    assert latents(ep.open_dataset("copy", layout="folder", episodes="*", sidecar="side")) == [[7] * 6]
+    for old, new in (("front", "spare"), ("wrist", "front"), ("spare", "wrist")):
+        os.rename(f"lab/a/{old}", f"lab/a/{new}")
+    with pytest.raises(ep.DataError, match="from other data"):
+        latents(ep.open_dataset("lab", sidecar="side"))
+    assert latents(difference()) == [[249] * 6]
 
 
 @pytest.mark.parametrize("pattern", ["*.npy", "*.pieces", "index.safetensors"])
@@ -165,7 +282,7 @@ def test_rows_that_are_taken_from_mapped_packs_are_checked_and_padded(every, tmp
     def widen(frames):
         return Encoder(every)(frames).repeat(50, 1)
 
-    monkeypatch.setattr(packing, "_MOST_PIECES", 2)
+    monkeypatch.setattr(sidecar_writer, "_MOST_PIECES", 2)
     monkeypatch.setattr(mapped, "_STRETCH", 1200)
     wanted, taken, take = read(pipe := job(widen, every=every, batch=4)), [], mapped.Mapped.take_rows
     monkeypatch.setattr(mapped.Mapped, "take_rows", lambda *arguments: taken.append(take(*arguments)))
@@ -319,6 +436,13 @@ def test_a_key_that_is_made_from_a_kept_one_goes_with_its_version():
         assert ep.open_dataset("data", sidecar="side").peek()["twice"][5, 0] == 8 * sign
 
 
+def test_a_kept_index_keeps_its_texts():
+    write_lerobot(Path("robot"), [5])
+    (ep.open_dataset("robot") | ep.sidecar("side", ["task_index"])).run()
+    texts = ep.open_dataset("robot", sidecar="side").peek().meaning("task_index").texts
+    assert texts and texts == ep.open_dataset("robot").peek().meaning("task_index").texts
+
+
 def test_stale_steps_stay_stale():
     times = np.arange(9) * 10**8
     streams = [
@@ -351,7 +475,7 @@ def test_jobs_that_race_for_the_same_episodes_all_end_well():
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.parametrize("renames", range(9))
 def test_a_kill_before_any_rename_leaves_what_the_next_job_goes_on_from(renames, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_MOST_PIECES", 1)
+    monkeypatch.setattr(sidecar_writer, "_MOST_PIECES", 1)
     if not (child := os.fork()):
         left, replace = iter(range(renames, -1, -1)), os.replace
         os.replace = lambda *names: (
@@ -384,7 +508,7 @@ def test_a_read_only_sidecar_serves_and_refuses_only_new_work(tmp_path, monkeypa
 
 def test_many_episodes_make_few_files_that_open_without_the_library(tmp_path, monkeypatch):
     load_file = pytest.importorskip("safetensors.numpy").load_file
-    monkeypatch.setattr(packing, "_LEAST_WAIT", 99)
+    monkeypatch.setattr(sidecar_writer, "_LEAST_WAIT", 99)
     many = [ep.Episode.from_arrays({"image": np.full((2, 1, 1, 3), n)}, id=str(n)) for n in range(200)]
     job(Encoder(), ep.source(many)).run()
     (table,) = packs(tmp_path, "*.pieces")
@@ -453,6 +577,13 @@ def test_the_index_spares_another_machine_the_files_that_it_does_not_read(kind, 
     report, files = find_opened((ep.open_dataset("many") | ep.sidecar("side")).run)
     assert report.written and files == {f"20.{kind}"} and list_windows(sidecar="side") == list_windows()
     assert (ep.open_dataset("many") | ep.sidecar("side")).run().skipped
+
+
+def test_the_command_says_if_files_must_be_opened_in_spite_of_the_index(capsys):
+    np.savez("flat.npz", actions=np.arange(6), terminals=[0, 0, 1] * 2)
+    for url in ("data", "flat.npz"):
+        assert main(["index", url, "side"]) == 0
+        assert ("still opened, for cut" in capsys.readouterr().out) == (url == "flat.npz")
 
 
 def test_an_index_never_gives_the_length_of_a_file_that_was_replaced_by_one_of_its_size():

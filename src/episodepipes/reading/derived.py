@@ -22,10 +22,10 @@ from episodepipes.tensors.values import to_array, to_tensor
 
 
 class Lineage(NamedTuple):
-    """The columns and meta that a column is made from. `recipe` says how, as far as the library can see that."""
+    """What a column is made from, with the keys' stored names. `recipe` says how, as far as the library can see."""
 
-    columns: Sequence[Column]
-    meta: Sequence[Column]
+    columns: Sequence[tuple[str, Column]]
+    meta: Sequence[tuple[str, Column]]
     recipe: str
 
 
@@ -57,9 +57,10 @@ class Derivation:
     @property
     def lineage(self) -> Lineage:
         names = [self._schema[name].stored_as or name for name in self._inputs]
-        names += [f"scale {scale.token}" for name in self._inputs if (scale := self._schema[name].scale)]
-        recipe = f"derive from {', '.join(names)}{', causally' if self.calling.causal else ''}"
-        return Lineage(self.columns, [*self.meta.values()], recipe)
+        scales = [f"scale {scale.token}" for name in self._inputs if (scale := self._schema[name].scale)]
+        recipe = f"derive from {', '.join(names + scales)}{', causally' if self.calling.causal else ''}"
+        columns = zip((name for place, name in enumerate(names) if place not in self.meta), self.columns, strict=True)
+        return Lineage(list(columns), [(names[place], column) for place, column in self.meta.items()], recipe)
 
     def count_rows_a_call(self) -> int:
         """A causal call starts with one step more: the first of all, or else the last of the call before."""

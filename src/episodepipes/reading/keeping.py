@@ -16,12 +16,12 @@ from episodepipes.core.arrays import Array, layout_of
 from episodepipes.core.column import Column, read_steps
 from episodepipes.core.dtypes import kind_of
 from episodepipes.core.episode import Episode
-from episodepipes.reading.derived import derivation_of
+from episodepipes.reading.derived import Derivation, derivation_of
 from episodepipes.reading.filling import FillResult
-from episodepipes.reading.kept import Found, Kept, find_kept
-from episodepipes.reading.packing import Packer, Part
-from episodepipes.reading.provenance import Note
+from episodepipes.reading.kept import Found, Kept, find_kept, name_of
+from episodepipes.reading.provenance import check_inputs
 from episodepipes.reading.reader import StepReader, part_length
+from episodepipes.reading.sidecar_writer import Origin, Part, SidecarWriter
 from episodepipes.storage.sidecar import Piece
 from episodepipes.tensors.ranks import cpu_share
 
@@ -35,7 +35,8 @@ class _Task:
 
     location: str
     columns: list[Kept]
-    notes: dict[Kept, list[Note]] = field(default_factory=dict)
+    origins: dict[Kept, Origin] = field(default_factory=dict)
+    """Of the columns that have rows to compute."""
     copies: list[tuple[Kept, Found, Piece]] = field(default_factory=list)
     """Sound pieces, with notes of this copy of their sources."""
     error: DataError | None = None
@@ -43,14 +44,14 @@ class _Task:
 
 
 _Message = tuple[_Task, tuple[Kept, range, Any] | None]
-"""Some rows of a column, with their `Part` or the inputs of their call; or None once all are read."""
+"""Some rows of a column, with their `Part` or the inputs of their call and a checksum; or None once all are read."""
 
 
 def keep_episodes(items: Iterable[Any]) -> Generator[Any, None, None]:
     """Store what the episodes' sidecars lack, and give what became of each. Other items pass."""
     count = min(cpu_share(), _MOST_READERS)
-    with Packer() as packer, ThreadPool(count, "episodepipes-keep") as readers:
-        job, busy = _KeepingJob(packer), 0
+    with SidecarWriter() as writer, ThreadPool(count, "episodepipes-keep") as readers:
+        job, busy = _KeepingJob(writer), 0
         try:
             for item in items:
                 found = map(find_kept, item.columns.values() if isinstance(item, Episode) else ())
@@ -69,8 +70,8 @@ def keep_episodes(items: Iterable[Any]) -> Generator[Any, None, None]:
 
 
 class _KeepingJob:
-    def __init__(self, packer: Packer) -> None:
-        self._packer, self._reader, self.stopping = packer, StepReader(), threading.Event()
+    def __init__(self, writer: SidecarWriter) -> None:
+        self._writer, self._reader, self.stopping = writer, StepReader(), threading.Event()
         self._ready: queue.Queue[_Message] = queue.Queue(2)
 
     def read_episode(self, task: _Task) -> None:
@@ -90,16 +91,36 @@ class _KeepingJob:
                 return
             if (column := kept.column) is None:
                 raise kept.describe_lack(int(stored.argmin()))
-            task.notes[kept] = [source.make_note() for source in kept.list_sources()]
+            sources = kept.sources.of_key(kept.key)
+            origin = Origin([source.make_note() for source in sources], kept.sources.make_witness(sources))
             derivation = derivation_of(column)
             length = derivation.count_rows_a_call() if derivation else part_length(column)
+        if derivation and not kept._timed_:
+            self._adopt_pieces(task, kept, derivation, origin, stored)
+        if not stored.all():
+            task.origins[kept] = origin
         for rows in (range(first, min(first + length, len(kept))) for first in range(0, len(kept), length)):
             if self.stopping.is_set() or task.error:
                 return
             if not stored[rows.start : rows.stop].all():
                 with self._reader.episode(once=True):
-                    read = derivation.read_inputs(rows) if derivation else _read_part(kept, column, rows)
+                    read = _read_call(derivation, rows) if derivation else _read_part(kept, column, rows)
                     self._send((task, (kept, rows, read)))
+
+    def _adopt_pieces(self, task: _Task, kept: Kept, derivation: Derivation, origin: Origin, stored: Array) -> None:
+        """Mark as `stored` the rows whose inputs are still the same, in a file that has changed or grown."""
+
+        def is_unchanged(start: int, stop: int, checksum: int) -> bool:
+            with self._reader.episode(once=True):
+                return not self.stopping.is_set() and _read_call(derivation, range(start, stop))[1] == checksum
+
+        for piece in kept.shelf.sidecar.find_pieces(edition := kept.editions[0], name_of(kept.episode)):
+            if piece.calls and kept.is_exact(piece) and not stored[piece.start : piece.stop].any():
+                found = Found(edition, piece, range(piece.start, piece.stop), [])
+                calls = zip([piece.start, *(stop for stop, _ in piece.calls)], piece.calls, strict=False)
+                if _is_sound(kept, found) and all(is_unchanged(start, *call) for start, call in calls):
+                    task.copies.append((kept, found, piece._replace(sources=origin.sources, witness=origin.witness)))
+                    stored[piece.start : piece.stop] = True
 
     def _send(self, message: _Message) -> None:
         while not self.stopping.is_set():
@@ -122,32 +143,40 @@ class _KeepingJob:
         if task.error is not None:
             return FillResult("failed", task.location, task.error)
         for kept in task.columns:
-            self._packer.begin(kept)
+            self._writer.begin(kept)
         for kept, found, piece in task.copies:
-            self._packer.add_copy(kept.shelf.sidecar, found.edition, piece)
-        return FillResult("written" if task.notes else "skipped", task.location)
+            self._writer.add_copy(kept.shelf.sidecar, found.edition, piece)
+        return FillResult("written" if task.origins else "skipped", task.location)
 
     def _add_rows(self, task: _Task, kept: Kept, rows: range, read: Any) -> None:
-        self._packer.begin(kept)
+        self._writer.begin(kept)
         assert kept.column is not None
         if derivation := derivation_of(kept.column):
-            values = derivation.make_rows(rows, read)
+            inputs, checksum = read
+            values = derivation.make_rows(rows, inputs)
             fresh = derivation.mark_fresh(np.array(rows), values) if kept._timed_ else None
-            read = _encode_part(kept, rows, values, fresh)
-        self._packer.add(kept, task.notes[kept], read)
+            read = _encode_part(kept, rows, values, fresh)._replace(calls=[(rows.stop, checksum)])
+        self._writer.add(kept, task.origins[kept], read)
 
 
 def _check_pieces(task: _Task, kept: Kept) -> Iterator[Found]:
     """The pieces that pass their checksums."""
     for found in kept.find_pieces():
-        rows = np.arange(max(found.rows.start, 0), min(found.rows.stop, len(kept)))
-        (shape, dtype), size = found.layout, len(rows) * found.layout.nbytes
-        parts = filter(len, np.array_split(rows, size // _CHECKED + 1))
-        if all(kept.read_piece(found, part, np.empty((len(part), *shape), dtype)) for part in parts):
-            pairs = zip(found.piece.sources, found.sources, strict=True)
-            if (notes := [{**note, "stamp": source.stamp} for note, source in pairs]) != found.piece.sources:
-                task.copies.append((kept, found, found.piece._replace(sources=notes)))
+        if _is_sound(kept, found):
+            if (renewed := kept.sources.renew(found.piece, found.sources)) != found.piece:
+                task.copies.append((kept, found, renewed))
             yield found
+
+
+def _is_sound(kept: Kept, found: Found) -> bool:
+    rows = np.arange(max(found.rows.start, 0), min(found.rows.stop, len(kept)))
+    (shape, dtype), size = found.layout, len(rows) * found.layout.nbytes
+    parts = filter(len, np.array_split(rows, size // _CHECKED + 1))
+    return all(kept.read_piece(found, part, np.empty((len(part), *shape), dtype)) for part in parts)
+
+
+def _read_call(derivation: Derivation, rows: range) -> tuple[list[Array], int]:
+    return (inputs := derivation.read_inputs(rows)), check_inputs(derivation, inputs)
 
 
 def _read_part(kept: Kept, column: Column, rows: range) -> Part:

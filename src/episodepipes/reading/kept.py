@@ -1,13 +1,13 @@
 """The column whose rows are read from a sidecar, once they are found to be those of its episode."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.base.errors import DataError
+from episodepipes.base.errors import DataError, quoted
 from episodepipes.base.session import Session
 from episodepipes.core.arrays import Array, Ints, Layout, layout_of
 from episodepipes.core.column import Column, fill_steps, unique_token
@@ -20,7 +20,8 @@ from episodepipes.core.rows import Rows
 from episodepipes.core.timing import Aligned, at_steps
 from episodepipes.reading.derived import Lineage, split_rate
 from episodepipes.reading.disk_forms import Codec
-from episodepipes.reading.provenance import Source, find_source, trace_key
+from episodepipes.reading.matching import EpisodeSources, Matches
+from episodepipes.reading.provenance import trace_key
 from episodepipes.storage.file import File
 from episodepipes.storage.sidecar import Edition, Piece, Sidecar
 
@@ -40,7 +41,11 @@ class Shelf:
     def find_editions(self, key: str) -> list[Edition]:
         """Those that serve an episode which lacks the key."""
         own = [one for one in self.sidecar.editions if one.key == key and self.version in (None, one.version)]
-        return [one for one in own if (one.version, one.every) == (own[0].version, own[0].every)]
+        served: list[Edition] = []
+        for one in (one for one in own if (one.version, one.every) == (own[0].version, own[0].every)):
+            if not any(one.folder in later.replaces for later in served):
+                served.append(one)
+        return served
 
 
 def keep_column(shelf: Shelf, episode: Episode, key: str) -> Column:
@@ -86,7 +91,7 @@ class Found(NamedTuple):
     edition: Edition
     piece: Piece
     rows: range
-    sources: list[Source]
+    sources: Matches
 
     @property
     def shift(self) -> int:
@@ -113,10 +118,10 @@ class Kept(EncodedColumn):
         self.key, self.every, self.steps, self._early = editions[0].key, editions[0].every, steps, early
         super().__init__(-(-(steps + early) // self.every), identity=unique_token())
         self._timed_ = column is not None and column._timed_
-        self._look, self._found, self._sources = "", list[Found](), dict[str, list[Source]]()
+        self._look, self._found, self.sources = "", list[Found](), EpisodeSources(episode)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_look": "", "_found": [], "_sources": {}}
+        return vars(self) | {"_look": "", "_found": [], "sources": EpisodeSources(self.episode)}
 
     def spread(self) -> Column:
         """The column of the steps."""
@@ -131,45 +136,49 @@ class Kept(EncodedColumn):
         return self._found
 
     def _match_pieces(self, *, quick: bool) -> list[Found]:
-        episode, found = self.episode, dict[tuple[str, int], Found]()
+        episode, found, newest = self.episode, dict[tuple[str, int], Found](), dict[object, list[str]]()
+        match = self.sources.match if self.column is None else partial(self.sources.match_key, self.key)
         for edition in self.editions:
             for piece in self.shelf.sidecar.find_pieces(edition, name_of(episode)):
                 shift, between = divmod(piece.first_step - episode.first_step + self._early, self.every)
-                if between or (piece.pack, piece.at) in found or not (self.column is None or self._is_exact(piece)):
+                if between or (piece.pack, piece.at) in found or not (self.column is None or self.is_exact(piece)):
                     continue
-                sources = [find_source(note, self.list_sources(), quick=quick) for note in piece.sources]
-                if None not in sources and (self.column is None or len(sources) == len(self._trace(self.key))):
+                digests = [note["digest"] for note in piece.sources]  # an absent file counts as what it was last
+                is_newest = newest.setdefault(piece.witness and piece.witness["digest"], digests) == digests
+                if (sources := match(piece, quick=quick)) is not None and (is_newest or None not in sources):
                     rows = range(piece.start + shift, piece.stop + shift)
-                    found[piece.pack, piece.at] = Found(edition, piece, rows, list(filter(None, sources)))
-        return sorted(found.values(), key=lambda one: not self._is_exact(one.piece))
+                    found[piece.pack, piece.at] = Found(edition, piece, rows, sources)
+        return sorted(found.values(), key=lambda one: not self.is_exact(one.piece))
 
-    def _is_exact(self, piece: Piece) -> bool:
+    def is_exact(self, piece: Piece) -> bool:
         """Whether it is of these very steps, as it must be to stand for what a function makes of them."""
         return (piece.first_step, piece.length, piece.steps) == (self.episode.first_step, len(self.episode), self.steps)
 
-    def list_sources(self) -> Iterator[Source]:
-        """Those of the column; or without one, of all that the episode has."""
-        if self.column is not None:
-            yield from self._trace(self.key)
-            return
-        for key in (*self.episode, *self.episode.meta_columns):
-            with suppress(DataError):  # of a key that may not matter
-                yield from self._trace(key)
-
-    def _trace(self, key: str) -> list[Source]:
-        if key not in self._sources:
-            self._sources[key] = [one for one in trace_key(self.episode, key) if isinstance(one, Source)]
-        return self._sources[key]
+    def list_replaced(self) -> list[str]:
+        """The folders of the version's other editions that have this episode. Merged datasets may share its name."""
+        sidecar, own = self.shelf.sidecar, self.editions[0]
+        return [
+            other.folder
+            for other in sidecar.editions
+            if other != own and (other.key, other.version) == (own.key, own.version)
+            if any(
+                self.sources.match(piece, quick=False) is not None or (self.episode.source < 0 and self.is_exact(piece))
+                for piece in sidecar.find_pieces(other, name_of(self.episode))
+            )
+        ]
 
     @property
-    def _lineage_(self) -> Lineage:
+    def _lineage_(self) -> Lineage | None:
+        """None if the episode lacks a key that this was made from, so that its own values must stand for it."""
         episode, recipe = self.episode, f"kept as {self.editions[0].folder}"
         if self.column is not None:
-            return Lineage([episode[self.key]], [], recipe)
-        used = {source for found in self.find_pieces() for source in found.sources}
-        keys = [key for key, sources in self._sources.items() if used.intersection(sources)]
-        meta = [episode.meta_columns[key] for key in keys if key not in episode]
-        return Lineage([episode[key] for key in keys if key in episode], meta, recipe)
+            return Lineage([(episode.schema[self.key].stored_as or self.key, episode[self.key])], [], recipe)
+        used = [source for found in self.find_pieces() for source in found.sources]
+        if not all(source and source.key for source in used):
+            return None
+        names = {key: episode.schema[key].stored_as or key for key in self.sources.list_keys(used)}
+        meta = [(name, episode.meta_columns[key]) for key, name in names.items() if key not in episode]
+        return Lineage([(name, episode[key]) for key, name in names.items() if key in episode], meta, recipe)
 
     def mark_rows(self, pieces: Iterable[Found]) -> Array:
         """Mark the rows that these pieces have."""
@@ -241,9 +250,11 @@ class Kept(EncodedColumn):
         if found:
             state = "is damaged" if self.mark_rows(found)[row] else "is missing"
             problem = f"{state} at step {self.episode.first_step + max(row * self.every - self._early, 0)}"
-        elif any(sidecar.find_pieces(edition, name) for edition in self.editions):
+        elif pieces := [piece for edition in self.editions for piece in sidecar.find_pieces(edition, name)]:
             problem = "was computed from other data or other steps than the episode has now"
-            cure += " If the data is the same, open it with the keys and stages that the job had before derive."
+            lacking = [note["key"] for note in pieces[0].sources if "key" in note and not self.sources.list_named(note)]
+            cure += " If the data is the same, open it with the stages that the job had before derive"
+            cure += f", and keep {quoted(lacking)} until after the sidecar, which checks it." if lacking else "."
         else:
             problem = "has nothing of this episode"
         what = f'"{self.key}" of version "{self.editions[0].version}" in {sidecar}'

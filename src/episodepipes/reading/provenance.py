@@ -7,7 +7,7 @@ import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, cast
 
@@ -18,21 +18,23 @@ from episodepipes.base.names import digest
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import check_stopping
 from episodepipes.base.texts import Texts
-from episodepipes.core.arrays import Ints
+from episodepipes.core.arrays import Array, Ints, Layout
 from episodepipes.core.column import Column
 from episodepipes.core.computed import Computed
+from episodepipes.core.dtypes import name_dtype
 from episodepipes.core.encoded import EncodedColumn, identity_on_disk
 from episodepipes.core.episode import Episode
 from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.rows import Rows
-from episodepipes.reading.derived import Lineage, derivation_of, split_rate
+from episodepipes.libraries import deflate
+from episodepipes.reading.derived import Derivation, Lineage, derivation_of, split_rate
 from episodepipes.reading.reader import part_length
 from episodepipes.storage import index
 from episodepipes.storage.file import File
 from episodepipes.storage.many_files import ManyFiles
 
 Note = Mapping[str, Any]
-"""A source as it is saved: its `place`, its `digest`, the `span` of rows that this covers, and its `stamp`."""
+"""A source as it is saved: its `key`, `place` and `digest`, the `span` of rows that this covers, and its `stamp`."""
 
 _PART = 2**20  # bytes that are hashed at once. The digest of anything larger is kept in the disk cache.
 
@@ -41,13 +43,15 @@ _PART = 2**20  # bytes that are hashed at once. The digest of anything larger is
 class Source:
     """Some files; or a column that names none, whose values then stand for it.
 
-    `alignment` says which of its rows are the episode's steps, and `span` which rows are used.
+    `alignment` says which of its rows are the episode's steps, and `span` which rows are used. `key` is the name
+    under which the dataset stores it.
     """
 
     column: Column
     named: Sequence[File | ManyFiles]
     alignment: str
     span: Sequence[int]
+    key: str = ""
 
     @cached_property
     def files(self) -> list[File]:
@@ -77,27 +81,31 @@ class Source:
         return _recall_digest((stamp, rows), make)
 
     def make_note(self) -> Note:
-        return {"place": self.place, "span": list(self.span), "digest": self.digest(self.span), "stamp": self.stamp}
+        found = {"digest": self.digest(self.span), "stamp": self.stamp}
+        return {"key": self.key, "place": self.place, "span": list(self.span), **found}
 
-
-def find_source(note: Note, sources: Iterable[Source], *, quick: bool) -> Source | None:
-    """The source that a note is of. A `quick` search reads none, and so finds no copy."""
-    for source in sources:
-        with suppress(DataError):  # another key's
-            if source.place != note["place"]:
-                continue
-            if (note["stamp"] and note["stamp"] == source.stamp) or (
-                not quick and source.digest(note["span"]) == note["digest"]
-            ):
-                return source
-    return None
+    def is_noted(self, note: Note, *, quick: bool) -> bool:
+        """Whether a note is of this source. A `quick` answer reads nothing, and so is no for a copy."""
+        with suppress(DataError):
+            if self.place == note["place"]:
+                is_stamped = note["stamp"] is not None and note["stamp"] == self.stamp
+                return is_stamped or (not quick and self.digest(note["span"]) == note["digest"])
+        return False
 
 
 def trace_key(episode: Episode, key: str) -> Iterator[Source | str]:
     """A key's sources, and texts about the functions on the way from them, which are empty if nothing is known."""
+    name = episode.schema[key].stored_as or key
     if key in episode:
-        return _trace(episode[key], steps := np.arange(len(episode)), steps, episode.first_step, "")
-    return _trace(episode.meta_columns[key], None, np.arange(1), 0, "")
+        return _name_sources(
+            _trace(episode[key], steps := np.arange(len(episode)), steps, episode.first_step, ""), name
+        )
+    return _name_sources(_trace(episode.meta_columns[key], None, np.arange(1), 0, ""), name)
+
+
+def _name_sources(traced: Iterable[Source | str], key: str) -> Iterator[Source | str]:
+    """A source keeps the name of the key that is nearest to it."""
+    return (replace(one, key=key) if isinstance(one, Source) and not one.key else one for one in traced)
 
 
 def _trace(column: Column, steps: Ints | None, used: Ints, first_step: int, way: str) -> Iterator[Source | str]:
@@ -108,20 +116,21 @@ def _trace(column: Column, steps: Ints | None, used: Ints, first_step: int, way:
         yield from _trace(column.base, rows, column.rows_at(used).ravel(), first_step, way)
     elif (lineage := _find_lineage(column)) is not None:
         yield lineage.recipe
-        for one in lineage.columns:
-            yield from _trace(one, steps, np.arange(len(one)), first_step, way)
-        for one in lineage.meta:
-            yield from _trace(one, None, np.arange(1), 0, "")
+        for name, one in lineage.columns:
+            yield from _name_sources(_trace(one, steps, np.arange(len(one)), first_step, way), name)
+        for name, one in lineage.meta:
+            yield from _name_sources(_trace(one, None, np.arange(1), 0, ""), name)
     else:
         yield from _trace_parts(column, steps, used, first_step, way)
 
 
 def _trace_parts(column: Column, steps: Ints | None, used: Ints, first_step: int, way: str) -> Iterator[Source | str]:
-    parts = list(_flatten(column.inputs if isinstance(column, Computed) else getattr(column, "_identity_", ())))
+    is_computed = isinstance(column, Computed) and not _is_looked_up(column)
+    parts = list(_flatten(cast(Computed, column).inputs if is_computed else getattr(column, "_identity_", ())))
     inputs = [part for part in parts if isinstance(part, Column)]
     named = [part for part in parts if isinstance(part, File | ManyFiles)]
     alignment = way + _describe_alignment(steps, first_step)
-    if named or not (inputs or isinstance(column, Computed)):
+    if named or not (inputs or is_computed):
         if isinstance(column, LazyColumn):  # whose numbers say where in a shared file it lies
             alignment += ascii([part for part in parts if type(part) in (int, float)])
         yield Source(column, named, alignment, (int(used.min()), int(used.max()) + 1) if len(used) else (0, 0))
@@ -134,6 +143,11 @@ def _trace_parts(column: Column, steps: Ints | None, used: Ints, first_step: int
         else:  # its rows are not the steps, so only the same stages give the same description
             ends = np.array([0, len(one) - 1])[: len(one)]
             yield from _trace(one, ends, ends, 0, f"{alignment}, regrouped, ")
+
+
+def _is_looked_up(column: Computed) -> bool:
+    """Texts, such as LeRobot's tasks, come from a table that is not among the inputs. So their values must be noted."""
+    return isinstance(layout := column._declared, Layout) and layout.dtype.hasobject  # noqa: SLF001
 
 
 def _find_lineage(column: Column) -> Lineage | None:
@@ -176,10 +190,24 @@ def _digest_file(file: File) -> str:
 def _digest_values(column: Column, rows: range) -> str:
     hasher, some = hashlib.sha256(), part_length(column)
     for first in rows[::some]:
-        values = column[first : min(first + some, rows.stop)]
-        with np.printoptions(threshold=sys.maxsize, floatmode="unique", legacy="1.21"):  # for arrays among objects
-            hasher.update("".join(map(ascii, values.tolist())).encode() if values.dtype.hasobject else values.tobytes())
+        hasher.update(_bytes_of(column[first : min(first + some, rows.stop)]))
     return hasher.hexdigest()[:32]
+
+
+def check_inputs(derivation: Derivation, arrays: Sequence[Array]) -> int:
+    """A checksum of all that one call of a function is given. SHA-256 would take as long as decoding does."""
+    checksum = 0
+    for values in (*arrays, *(column[:] for column in derivation.meta.values())):
+        checksum = deflate.crc32(f"{name_dtype(values.dtype)}{values.shape}".encode(), checksum)
+        checksum = deflate.crc32(_bytes_of(values), checksum)
+    return checksum
+
+
+def _bytes_of(values: Array) -> bytes | memoryview:
+    if not values.dtype.hasobject:
+        return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data if values.nbytes else b""
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique", legacy="1.21"):  # for arrays among objects
+        return "".join(map(ascii, values.tolist())).encode()
 
 
 def _recall_digest(name: object, make: Callable[[], str]) -> str:

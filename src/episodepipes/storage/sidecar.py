@@ -56,6 +56,8 @@ class Edition:
     meaning: Mapping[str, Any] = field(default_factory=dict, compare=False)
     turn: int = field(default=0, compare=False)
     """Is highest for the edition whose job was begun last."""
+    replaces: Sequence[str] = field(default=(), compare=False)
+    """The folders of this version's editions that are of the same data. Those of other data are served beside it."""
 
     @cached_property
     def folder(self) -> str:
@@ -66,7 +68,8 @@ class Edition:
 class Piece(NamedTuple):
     """The rows `start` to `stop` of a key that has `steps` steps, in the episode of this id, first step and length.
 
-    They lie from row `at` in a `pack` of `pack_rows`, in this form. `sources` are what they were computed from.
+    They lie from row `at` in a `pack` of `pack_rows`, in this form. `sources` are what they were computed from,
+    and `calls` has the row at which each call of the function stopped, with a checksum of what it was given.
     """
 
     episode: str
@@ -83,6 +86,8 @@ class Piece(NamedTuple):
     pack: str = ""
     at: int = 0
     pack_rows: int = 0
+    witness: Mapping[str, Any] | None = None
+    calls: Sequence[Sequence[int]] = ()
 
 
 class Sidecar:

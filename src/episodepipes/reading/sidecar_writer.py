@@ -13,7 +13,6 @@ from episodepipes.base.errors import StorageError
 from episodepipes.base.thread_pool import PendingCall, ThreadPool
 from episodepipes.core.arrays import Array, Layout
 from episodepipes.core.dtypes import name_dtype
-from episodepipes.core.schema import Meaning
 from episodepipes.reading.disk_forms import Form
 from episodepipes.reading.kept import Kept, name_of
 from episodepipes.reading.provenance import Note
@@ -31,6 +30,14 @@ class Part(NamedTuple):
     layout: Layout
     form: tuple[str | None, int]
     stale: list[int]
+    calls: Sequence[Sequence[int]] = ()
+
+
+class Origin(NamedTuple):
+    """What is noted of the data that a column is computed from."""
+
+    sources: Sequence[Note]
+    witness: Note | None
 
 
 class _Pack:
@@ -42,7 +49,10 @@ class _Pack:
     def add(self, owner: object, piece: Piece, encoded: Array) -> None:
         runs = self.runs.setdefault(owner, [])
         if runs and (last := runs[-1][0]).stop == piece.start:
-            runs[-1] = last._replace(stop=piece.stop, stale=[*last.stale, *piece.stale]), [*runs[-1][1], encoded]
+            joined = last._replace(
+                stop=piece.stop, stale=[*last.stale, *piece.stale], calls=[*last.calls, *piece.calls]
+            )
+            runs[-1] = joined, [*runs[-1][1], encoded]
         else:
             runs.append((piece, [encoded]))
 
@@ -61,7 +71,7 @@ _Where = tuple[Sidecar, Edition]
 _Packs = dict[_Where, dict[object, _Pack]]
 
 
-class Packer:
+class SidecarWriter:
     """Writes now and then, on a thread of its own, and once more when it is left, even by an error."""
 
     def __init__(self) -> None:
@@ -77,15 +87,15 @@ class Packer:
         """Make the column's edition the one that readers get, if its function is at hand."""
         if (where := (sidecar := kept.shelf.sidecar, edition := kept.editions[0])) not in self._begun:
             if kept.column is not None:
-                sidecar.write_edition(replace(edition, meaning=_describe_meaning(kept.episode.schema[kept.key])))
+                meaning = kept.episode.schema[kept.key].as_plain()
+                sidecar.write_edition(replace(edition, meaning=meaning, replaces=kept.list_replaced()))
             self._begun.add(where)
 
-    def add(self, kept: Kept, notes: Sequence[Note], part: Part) -> None:
-        (rows, encoded, layout, form, stale), episode = part, kept.episode
-        own = name_of(episode), episode.first_step, len(episode), kept.steps
-        piece = Piece(
-            *own, rows.start, rows.stop, notes, stale, list(map(int, layout.shape)), name_dtype(layout.dtype), form
-        )
+    def add(self, kept: Kept, origin: Origin, part: Part) -> None:
+        (rows, encoded, layout, form, stale, calls), episode = part, kept.episode
+        own = name_of(episode), episode.first_step, len(episode), kept.steps, rows.start, rows.stop
+        shape, dtype = list(map(int, layout.shape)), name_dtype(layout.dtype)
+        piece = Piece(*own, origin.sources, stale, shape, dtype, form, witness=origin.witness, calls=calls)
         packs = self._packs[kept.shelf.sidecar, kept.editions[0]]
         packs.setdefault((layout, form), _Pack(kept.shelf.codec.make_form(*form))).add(kept.identity, piece, encoded)
         self._note_added(sum(map(len, encoded)) if encoded.dtype.hasobject else encoded.nbytes)
@@ -132,11 +142,3 @@ def _write_packs(packs: _Packs, copies: dict[_Where, list[Piece]]) -> None:
     for (sidecar, edition), pieces in copies.items():
         with suppress(StorageError):
             sidecar.write_pieces(edition, pieces)
-
-
-def _describe_meaning(meaning: Meaning) -> dict[str, object]:
-    """The meaning as JSON. What a reader leaves for the writer of its format is not of this column."""
-    plain = replace(meaning, details=None).known()
-    plain |= {"scale": meaning.scale.as_plain()} if meaning.scale else {}
-    plain |= {"poses": list(map(vars, meaning.poses))} if meaning.poses else {}
-    return plain | ({"texts": list(meaning.texts.items())} if meaning.texts else {})
