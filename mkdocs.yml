@@ -7,7 +7,9 @@ hooks: [docs/.examples.py]
 nav:
   - index.md
   - tutorial.md
-  - Guides: [switching.md, curating.md, recordings.md, trainers.md, replay.md, video.md, sidecars.md, gpus.md, cloud.md, looking.md, extending.md]
-  - Reference:
-      [concepts.md, pipes.md, episodes.md, formats.md, datasets.md, robots.md, tables.md, writing.md, recipes.md, api.md]
+  - Basics: [concepts.md, pipes.md]
+  - Guides:
+      [switching.md, robots.md, trainers.md, recordings.md, curating.md, replay.md, recipes.md, video.md, sidecars.md,
+       gpus.md, cloud.md, looking.md, extending.md]
+  - Reference: [episodes.md, formats.md, datasets.md, tables.md, writing.md, api.md]
   - About: [limits.md, benchmarks.md, architecture.md, changelog.md]

@@ -33,7 +33,9 @@ class collate(Map[Sequence[Segment | Episode], Batch]):
       episodes' numbers do not, as among files of many episodes, a third column has their higher bits.
     - `time_first` gives `[T, B, ...]`, and `nested` turns "obs/image" into `batch["obs"]["image"]`.
     - `workers` counts the "threads" or "processes" of `executor`; 0 runs inline. With neither given, the pipe chooses.
-      `executor` may also be any `concurrent.futures.Executor`, such as a Dask cluster's.
+      `executor` may also be any `concurrent.futures.Executor`, such as a Dask cluster's. `workers` alone means
+      threads, and `executor` alone up to 8. A `map` beside it shares them, unless `prefetch` is between. Processes are
+      forked on Linux unless you set "spawn", and seed the global generators from `torch.initial_seed()` and the job.
     - `cache_bytes` bounds the decoded blocks that are kept. Processes share three quarters, and split the rest.
     - Up to `max_errors` rows an epoch may fail on damaged data. They are masked, warned of and in `pipe.skipped`.
 

@@ -37,6 +37,9 @@ class write_npz(Map[Episode, Outcome]):
       is written as JSON text.
     - Unless `overwrite` is set, a file in `folder` that holds the episode already is "skipped", and one that holds
       something else is an error. With `compare=False` only its keys and lengths must agree, as suits random values.
+      Values are compared as far as that is cheap: a stored key of over 1 MiB only if its file has changed, and a
+      function that takes over 50 ms a file only at first, now and then, and where its source has changed.
+    - Two episodes with one name are an error, before anything is written unless they come through `locked`.
     - `compress` deflates the new arrays that gain by it.
     - On S3, a write is conditional on the version that was read, or on the file being new. Other stores are refused.
 

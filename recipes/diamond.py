@@ -1,4 +1,13 @@
-"""DIAMOND's segments, from its Atari and CS:GO datasets and those of the fork that adds `states` and `ego_state`."""
+"""DIAMOND's segments, from its Atari and CS:GO datasets and those of the fork that adds `states` and `ego_state`.
+
+Beyond what the manual lists, it differs from the original in these ways:
+
+- `states`, `ego_state` and the full frames are optional. The fork fails without them, yet leaves the first two out.
+- With `chunk_size=1` no step is left out, where the original drops each last one. Too short an episode is warned of.
+- `sample_weights` need not sum to 1, and apply also to a dataset that is marked static.
+- `info.pt` is optional, where the original takes a folder without it for empty. Steps that it lists and the files lack
+  are an error, and so is a gap in the ids.
+"""
 
 import os
 import warnings

@@ -1,4 +1,13 @@
-"""A Dreamer replay buffer, and the data handling that goes with it."""
+"""A Dreamer replay buffer, and the data handling that goes with it.
+
+Beyond what the manual lists, it differs from the original in these ways:
+
+- With `frame_stack` and `cross_episodes=False`, or just after a restore, the oldest steps are not drawn, since the
+  earlier frames of their stacks have left. The original's windows always cross episodes.
+- Both halves of whole episodes lose `shift` steps. The original always drops one from the first, and picks the newest
+  episodes when told not to.
+- Videos are decoded to the end, in subfolders too. The original reads one frame, and can delete a sound file.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence

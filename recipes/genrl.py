@@ -1,4 +1,14 @@
-"""GenRL's training sequences and its embedding job, on its folders of npz episodes."""
+"""GenRL's training sequences and its embedding job, on its folders of npz episodes.
+
+Beyond what the manual lists, it differs from the original in these ways:
+
+- Episodes are decoded on first use, and there is no cap on steps.
+- An episode shorter than `length` is left out with a warning, where the original raises when it happens to draw one.
+- A damaged file is an error, where the original prints a line and goes on.
+- The job takes a file without the key, which is what GenRL's collector writes, and gives zeros to an episode shorter
+  than a window. The original raises on both.
+- The job refuses a result of the wrong length, goes on after a failed file, and waits for locked ones.
+"""
 
 import math
 import multiprocessing

@@ -1,4 +1,12 @@
-"""GR-1's windows of CALVIN, as it is published or from the LMDB that GR1-Training's `calvin2lmdb.py` writes."""
+"""GR-1's windows of CALVIN, as it is published or from the LMDB that GR1-Training's `calvin2lmdb.py` writes.
+
+Beyond what the manual lists, it differs from the original in these ways:
+
+- The training stream waits for each batch's copy to the GPU, where the original can read one that is half copied.
+- An unknown `action_mode` or too small a split is an error, rather than zero actions or a negative length.
+- Pickles go through a restricted loader, so that a downloaded dataset cannot run code.
+- Train and test pipes share one database handle, since lmdb refuses to open a database twice in a process.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -121,6 +129,8 @@ def windows(
 
     As in the original, the last `sequence_length + chunk_size` starts of that range are unused. Images are
     `[B, L, 3, H, W]` with channels last in memory, as the decoder writes them, unless `contiguous` is set.
+    `actions` is `[B, L, C, 7]` for chunks of C steps, with a float `mask` of `[B, L, C]`. `arm_state` is `[B, L, 6]`,
+    `gripper_state` `[B, L, 2]` and `inst_token` `[B, 77]`. The images are `rgb_static` and `rgb_gripper`, in bytes.
     With a `tokenizer`, such as `clip.tokenize`, `url` is CALVIN's own folder, and its frames have lost nothing to JPEG.
     """
     if action_mode not in _ACTION_KEYS:

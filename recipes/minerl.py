@@ -1,4 +1,16 @@
-"""MineRL's sequences and transitions, from recordings with a `univ.json` or, as released, a `rendered.npz`."""
+"""MineRL's sequences and transitions, from recordings with a `univ.json` or, as released, a `rendered.npz`.
+
+Beyond what the manual lists, it differs from the original in these ways:
+
+- Sequences come at all, and tick 0 is used. The original restarts its sequence on every frame.
+- Ticks are taken by number, and not in the order of the file. The last batch may be short.
+- A video with fewer frames than ticks, a damaged file or a missing one is an error, and is not passed over.
+- Each reward handler runs once a tick, since twice corrupts those with state.
+- A mission handler that raises `NotImplementedError` is left out, as no tensor holds the original's None. Such a reward
+  handler adds 0, with a warning.
+- The released layout is read, with its own last frame, where MineRL's later loader repeats the frame before. The stream
+  `tempting_capers_shapeshifter-14` has lost its actions, and is left out with a warning.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -125,6 +137,10 @@ def transitions(
     `rewards` handlers, or of a released recording's own. With `original_offsets`, as in the published code, the next
     observation is a tick earlier, and only starts with all `nsteps` rewards are used. `shift=True` takes actions and
     rewards from the tick after their observation, which is where a `univ.json` has them.
+
+    "discount" is `gamma` to the power of the ticks in between, and is absent with `original_offsets`. "elapsed" is the
+    first tick, and "done" says whether the next observation is the last. A transition stops short of a tick that was
+    cut out, with "done" false.
     """
     if shift and original_offsets:
         raise ValueError("shift changes the offsets, so it cannot go with original_offsets.")
