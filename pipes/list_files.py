@@ -22,6 +22,8 @@ def list_files(
     They come in natural order ("2.npz" before "10.npz"), or by `sort_key` of the relative path. The folder is listed
     once, on first use, and no match is an error. Linked folders are entered; hidden names need a dot in the pattern.
 
+    The folder is taken literally. The pattern is a shell's: case counts, and `**` crosses folders.
+
     >>> import episodepipes as ep
     >>> for name in ("10.txt", "2.txt", "notes.md"):
     ...     (folder / name).touch()

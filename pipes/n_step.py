@@ -31,6 +31,8 @@ class n_step(TableStage):
     - `observation` names the keys that have a final row, or their next values in a key such as "next_observations".
     - `name` replaces "n_step" in the new keys.
 
+    A reward of shape `[1]` gives a scalar return.
+
     >>> import episodepipes as ep
     >>> episode = ep.Episode.from_arrays({"reward": [1, 2, 4], "end": [0, 0, 1]})
     >>> steps = (ep.source([episode]) | ep.n_step(2, 0.5, offset=0, terminal="end")).peek()

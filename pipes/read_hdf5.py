@@ -30,10 +30,16 @@ def read_hdf5(
     - `episodes` names the groups that are episodes: "data/demo_{episode}" for robomimic, "episode_{episode}" for
       Minari. They come in numeric order, and keys are paths within them. `subset` picks those that
       "mask/<subset>" lists.
-    - Rows that are JPEGs come decoded. `jpeg` gives the order in which the encoder took their colours to be: "auto" is
-      "bgr" in an ALOHA file and otherwise "rgb". None leaves them as bytes.
-
-    The other arguments are those of `read_npz`.
+    - Rows that are JPEGs or PNGs come decoded. `jpeg` gives the order in which the encoder took the colours to be:
+      "auto" is "bgr" in an ALOHA file and otherwise "rgb". None leaves them as bytes.
+    - An episode's meta has the attributes of its group and of those above. `num_samples` or `total_steps` gives its
+      length. ALOHA's files are known by `compress` or `compress_len`.
+    - With `{step}`, each key counts from 0 or 1 without a gap, and all steps have the shape of the first, which rules
+      out JPEGs. If each step is a group, every group must have every key.
+    - Strings are `str` if they are marked as UTF-8, and otherwise `bytes`.
+    - External links, external storage and virtual datasets would read other files, and are refused unless `keys` leaves
+      them out. A filter that is not installed is a `CodecError`; importing `hdf5plugin` adds the common ones.
+    - `max_bytes` bounds one step or one compressed chunk. The other arguments are those of `read_npz`.
 
     >>> import h5py, episodepipes as ep
     >>> with h5py.File(folder / "0.hdf5", "w") as file:

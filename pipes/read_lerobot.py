@@ -30,6 +30,9 @@ def read_lerobot(
     - A key has the final row that `write_lerobot` kept for it, unless `final_rows` is off.
     - `verify=True` checks "index" against the table of episodes, by which LeRobot's own reader cuts its chunks.
 
+    A misplaced file or row is found if only one can be meant. An episode that is missing from `episodes.jsonl` is an
+    error unless `episodes` leaves it out, and a wrong "length" is one when the episode is read.
+
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_lerobot
     >>> write_lerobot(folder, [4, 6])

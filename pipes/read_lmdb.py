@@ -33,6 +33,15 @@ def read_lmdb(
       or a sequence of these to apply in turn.
     - One in a store is downloaded whole into the disk cache. `storage_options` serves items that are URLs.
 
+    Only the unnamed database is read, and steps may count from any number. With `episode_key` or `done_key` only those
+    keys are scanned, so a step that a column lacks is an error when it is read. Otherwise it is one at once.
+
+    A column's values must have the shape of its first, and a dtype that the first one's can hold. Values that differ
+    can still be read singly. JPEGs are `[H, W, 3]` uint8 RGB, with the pixels of Pillow and torchvision. Decoded steps
+    are cached only if the column, over the whole database, fits `cache_bytes`.
+
+    A file that was cut short is an error, unless the cut comes within a batch, which crashes the process.
+
     >>> import lmdb, episodepipes as ep
     >>> with lmdb.open(str(folder)) as database, database.begin(write=True) as writer:
     ...     _ = writer.cursor().putmulti([(b"a/0", b"1.5"), (b"a/1", b"2.5"), (b"b/0", b"9.0")])

@@ -30,6 +30,11 @@ def read_npz(
     - Up to `max_errors` damaged files are skipped, each with a warning and an entry in `pipe.skipped`.
     - `storage_options` serves items that are URLs; files from `list_files` bring their own.
 
+    A name in `keys` or `meta` may be a group, as "info" is for "info/score". An array of one row or none is meta beside
+    longer ones, unless it is all the actions, rewards or observations. The values are those of `np.load`, in native
+    byte order, and members that are not npy are ignored. Refused are a size that the zip contradicts, encryption, any
+    compression but deflate, and npy version 3.
+
     >>> import numpy as np, episodepipes as ep
     >>> np.savez_compressed(folder / "0.npz", reward=np.arange(4), seed=7)
     >>> episode = (ep.list_files(folder, "*.npz") | ep.read_npz()).peek()

@@ -29,6 +29,9 @@ def read_pickle(
     - `fields` names the parts of steps or episodes that are tuples.
     - The other arguments are those of `read_npz`.
 
+    A key that only some steps have is an error unless `keys` leaves it out; under "infos", the other steps get None.
+    One plain array in an `.npy` is named "value".
+
     >>> import pickle, numpy as np, episodepipes as ep
     >>> _ = (folder / "demos.pkl").write_bytes(pickle.dumps([{"action": np.zeros((n, 2))} for n in (4, 6)]))
     >>> [len(episode) for episode in ep.list_files(folder) | ep.read_pickle()]

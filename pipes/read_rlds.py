@@ -24,6 +24,9 @@ def read_rlds(
       in the disk cache. `verify=True` checks again.
     - Up to `max_errors` damaged shards are skipped.
 
+    Text that is not UTF-8 stays bytes, and steps that vary in shape come as objects. Audio, sequences nested twice in a
+    step, and PNGs of several 16-bit channels are errors if they are asked for. ArrayRecord and Riegeli cannot be read.
+
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_rlds
     >>> write_rlds(folder, [4, 6])

@@ -38,6 +38,14 @@ def read_table(
     - `header` also names the parts of JSON rows that are lists.
     - A text file of more than `max_bytes` is refused. Up to `max_errors` damaged files are skipped.
 
+    A pattern must match the same names in every file. A number type in `dtypes` also reads numbers that JSON holds as
+    text. A Parquet column changes its type if `missing` does not fit it, and a CSV column that is empty throughout is
+    "" unless `missing` is given. A JSON row that is not an object is the column "value".
+
+    In CSV, the delimiter is a comma, a semicolon, a tab, a bar, or spaces between numbers. Numbers that can be read
+    only one way decide the decimal mark for the rest; any "1.5" makes it the point, except in a file of semicolons. If
+    only some rows are short, they pass where the columns that they lack hold text or `missing` is given.
+
     >>> import episodepipes as ep
     >>> _ = (folder / "log.csv").write_text("Run 7\\nx;y;reward\\n1,5;2;0\\n\\n3;4;1\\n")
     >>> episode = (ep.list_files(folder) | ep.read_table({"action": ["x", "y"], "reward": "reward"})).peek()

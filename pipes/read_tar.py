@@ -24,6 +24,10 @@ def read_tar(
     and numbered pictures ("clip7.wrist_001.jpg") are columns. JSON, text and single pictures are meta. A sample's
     members may lie anywhere in its shard. The arguments are those of `read_npz`.
 
+    A hyphen before every frame's number is a separator, and any other a minus: "t-2", "t-1" and "t0" come oldest first.
+    Refused are frames such as "t-1" and "t-2" alone, which could be either; a sample that looks like one step; hard
+    links; and a shard that is compressed as a whole. One bad sample fails its shard.
+
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_tar
     >>> write_tar(folder / "0.tar", [4, 6])

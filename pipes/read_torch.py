@@ -24,6 +24,12 @@ def read_torch(
     None of the file's code is run, and tensors saved on any device come as NumPy arrays. Tensors, arrays and lists
     are columns, and nested keys are joined with "/". The arguments are those of `read_npz`.
 
+    The zip format is read, and the one before torch 1.6. Sparse, quantized and 8-bit float tensors are refused, and so
+    are big-endian files. The file is not memory-mapped, so it may be remote, and one that is cut short gives no crash.
+
+    A tensor over 256 KiB whose steps each lie in one stretch of the file is read by rows, and checked as in npz. Any
+    other is read whole and checked. For a NumPy array or a list, the pickle is loaded again.
+
     >>> import torch, episodepipes as ep
     >>> torch.save({"rew": torch.arange(4), "info": {"game": "Pong"}}, folder / "0.pt")
     >>> episode = (ep.list_files(folder, "*.pt") | ep.read_torch()).peek()

@@ -30,6 +30,12 @@ def read_zarr(
     - `tail` is for steps beyond the last of `episode_ends`: "keep" them as an episode, or "drop" them.
     - The other arguments are those of `read_npz`.
 
+    The root's attributes are meta, and so are arrays beside the episodes' groups. Rows of bytes that are JPEGs or PNGs
+    come decoded. A chunk is decoded whole and cached; of a Blosc chunk of large steps, only the wanted ones are.
+
+    The codecs are Blosc, zstd, LZ4, zlib, gzip, bz2, LZMA, the checksums, the numeric filters, text, JPEG, JPEG 2000,
+    JPEG XL, PNG and WebP. Any other is refused, since some can run code.
+
     >>> import episodepipes as ep
     >>> from episodepipes.testing import write_zarr
     >>> write_zarr(folder / "push.zarr", [4, 6])

@@ -32,6 +32,9 @@ class scan(Stage[Episode, Episode]):
     - Those named in `optional` are left out of an episode in which they raise `NotImplementedError`.
     - At a step where any function reads a stale value, all results are stale.
 
+    The other functions still see a step that is cut out. The scan up front is done once, unless a `shuffle` comes
+    before it. A deep copy has an object's state, but not a closure's or a global.
+
     >>> import episodepipes as ep
     >>> class Total:
     ...     total = 0

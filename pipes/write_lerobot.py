@@ -42,6 +42,19 @@ class write_lerobot(Stream[Episode, Outcome]):
     - A dataset that is there already is an error unless `overwrite` is set, which replaces its own files and no others.
       Any other folder must be empty.
 
+    Where things go that LeRobot has no place for:
+
+    - Final rows are the columns "final/<key>" of the table of episodes, and a final frame follows its episode in the
+      video. A name in meta that LeRobot uses gains "source.", and a dict is stored as JSON.
+    - Units, roles, poses, what `normalize` did and further tables of texts are in `meta/episodepipes.json`.
+    - GR00T's annotations index the table of tasks, and "subtask_index" indexes `meta/subtasks.parquet`.
+    - `modality.json` is kept for the keys that are written, under their new names. One that is made for v2.1 has the
+      task as "annotation.human.task_description". `overwrite` replaces the file only if the new dataset has one.
+
+    Depth videos are copied only if all can be, and a file that differs from its camera's others is encoded anew. The
+    range of a float camera is checked on three frames of each episode, and a later frame beyond it stops the write.
+    Statistics of pictures are from every 50th frame. `folder` may be a link, a mount or the current folder.
+
     >>> import episodepipes as ep
     >>> episodes = ep.source([ep.Episode.from_arrays({"action": [[0.5, 1.0]] * 3})])
     >>> _ = (episodes | ep.write_lerobot(folder / "new", fps=10, task="wave")).run()

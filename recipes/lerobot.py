@@ -121,6 +121,9 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
     `delta_timestamps` may be a function of that `meta`. `image_transforms` draws from torch's global generator, as in
     LeRobot. With `return_uint8`, pictures in bytes stay so. `cache_bytes` is for each worker.
 
+    A "/" in a key becomes ".". A key that some episodes lack is left out, or refused if it is an observation or an
+    action.
+
     >>> from episodepipes.testing import write_rlds
     >>> write_rlds(folder, [4, 6])
     >>> episodes = ep.open_dataset(folder) | ep.declare(fps=5, task="follow")

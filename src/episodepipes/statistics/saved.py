@@ -87,7 +87,10 @@ class Stats(Mapping[str, Summary]):
 
     @classmethod
     def load(cls, url: File | Location, *, storage_options: Mapping[str, Any] | None = None) -> "Stats":
-        """What `save` wrote, LeRobot's `meta/stats.json`, or openpi's `norm_stats.json`."""
+        """What `save` wrote, LeRobot's `meta/stats.json`, or openpi's `norm_stats.json`.
+
+        LeRobot's statistics of pictures are scaled to bytes. Any that are not finite are refused only when used.
+        """
         with (file := as_file(url, storage_options)).open() as stream:
             data = stream.read()
         try:
