@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import episodepipes as ep
-from episodepipes.testing import made_research, made_robots
+from episodepipes.testing import made_formats, made_research, made_robots
 from support import write_lmdb, write_npz
 from videos import write_video
 
@@ -96,3 +96,11 @@ def test_an_odd_first_file_does_not_set_the_rule(tmp_path):
         np.savez(tmp_path / f"{number}.npz", obs=np.zeros(rows), action=np.zeros(5))
     assert [len(episode["obs"]) for episode in ep.open_dataset(tmp_path)] == [5, 6, 6, 6]
     assert "0.npz on>" in str(ep.open_dataset(tmp_path))
+
+
+@pytest.mark.parametrize("write", [made_robots.write_lerobot, made_formats.write_rlds, made_formats.write_zarr])
+def test_a_dataset_opens_beside_the_recordings_that_it_was_made_from(write, tmp_path):
+    write(tmp_path / "set", [3, 4])
+    (tmp_path / "raw.bag").write_text("a recording")
+    with pytest.warns(ep.DataWarning, match="raw.bag"):
+        assert list(map(len, ep.open_dataset(tmp_path))) == [3, 4]

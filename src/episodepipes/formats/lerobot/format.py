@@ -50,7 +50,7 @@ class LeRobot(KnownFormat):
 
     layout, title, sign, reader = "lerobot", "LeRobot", INFO, "read_lerobot"
     suffixes = (f"/{INFO}",)
-    companions = ("video", "table")
+    companions = ("video", "table", "bag")  # the recordings that it was made from may lie in it
     also_reads = r"(^|/)(meta|data|videos|images)/"
     many = True
 

@@ -37,6 +37,7 @@ class Rlds(KnownFormat):
     verify: bool = False
 
     layout, title, sign, reader = "rlds", "RLDS", "*.tfrecord-*", "read_rlds"
+    companions = ("table", "bag")
     also_reads = r"(features|dataset_info|metadata)\.json$|\.labels\.txt$"
     many = indexed = True
 

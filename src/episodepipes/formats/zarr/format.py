@@ -50,7 +50,7 @@ class Zarr(NamedArrays):
 
     layout, title, sign, reader = "zarr", "Zarr", "*.zarr, *.zarr.zip", "read_zarr"
     also_reads = r"(^|/)([\d.c]+|zarr\.json)$"
-    companions = ("table", "video")
+    companions = ("table", "video", "bag")
     markers = (".zgroup",)
     many = True
 
