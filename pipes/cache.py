@@ -12,7 +12,7 @@ from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.core.mappings import LazyColumns
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
 from episodepipes.formats.common.stored import RangeColumn
-from episodepipes.reading.disk_forms import Codec, Form, Plain
+from episodepipes.reading.disk_forms import CodecChoice, Form, Plain
 from episodepipes.reading.on_disk import DiskUser, keep_on_disk
 
 
@@ -42,7 +42,7 @@ class cache(EpisodeMap):
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
-        self._codec, self._user = Codec(self.codec, self.quality, encode_jpeg, decode_jpeg), DiskUser()
+        self._codec, self._user = CodecChoice(self.codec, self.quality, encode_jpeg, decode_jpeg), DiskUser()
 
     def edit(self, episode: Episode) -> Episode:
         named = set()

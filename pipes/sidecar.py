@@ -17,7 +17,7 @@ from episodepipes.core.episode import Episode, keys_under, missing_key
 from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.schema import Meaning
 from episodepipes.formats.common.jpeg import decode_jpeg, encode_jpeg
-from episodepipes.reading.disk_forms import Codec
+from episodepipes.reading.disk_forms import CodecChoice
 from episodepipes.reading.kept import Shelf, add_column, find_kept, keep_column
 from episodepipes.storage.file import Location
 from episodepipes.storage.sidecar import Sidecar
@@ -54,7 +54,7 @@ class sidecar(EpisodeMap, Keeper):
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)
         version = None if self.version is None else str(self.version)
-        codec = Codec(self.codec, self.quality, encode_jpeg, decode_jpeg)
+        codec = CodecChoice(self.codec, self.quality, encode_jpeg, decode_jpeg)
         self._shelf_ = Shelf(Sidecar(self.folder, self.storage_options), version, codec)
 
     def edit(self, episode: Episode) -> Episode:

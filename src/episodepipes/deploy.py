@@ -22,7 +22,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class DeployedEntry:
     """How one entry of a batch was made from the robot's `key`. The first attributes are those of its `Field`."""
 
     key: str
@@ -131,18 +131,18 @@ class Deployment:
         return np.asarray(values[..., np.argsort(entry.order)] if entry.order else values)
 
 
-def _parse_entry(plain: Mapping[str, Any]) -> Entry:
+def _parse_entry(plain: Mapping[str, Any]) -> DeployedEntry:
     conversion = plain["conversion"] and Conversion.of_plain(plain["conversion"])
     scales = {name: [np.array(terms, np.float64) for terms in plain[name]] for name in ("before", "after")}
-    return Entry(**{**plain, **scales, "conversion": conversion})
+    return DeployedEntry(**{**plain, **scales, "conversion": conversion})
 
 
-def _find_real_shape(entry: Entry) -> tuple[int, ...]:
+def _find_real_shape(entry: DeployedEntry) -> tuple[int, ...]:
     """That of a step in the batch, without its padding."""
     return (entry.conversion.move(entry.conversion.size),) if entry.conversion else tuple(entry.robot_shape)
 
 
-def _make_input(entry: Entry, observation: Mapping[str, Any], count: int) -> tuple[Any, Any]:
+def _make_input(entry: DeployedEntry, observation: Mapping[str, Any], count: int) -> tuple[Any, Any]:
     """The entry's value, and which of its offsets the observation reaches. A constant has `count` steps."""
     if entry.dtype == "text":
         return _look_up(observation, entry.key), np.True_
@@ -185,7 +185,7 @@ def _read_steps(observation: Mapping[str, Any], key: str, shape: Sequence[int], 
     return steps
 
 
-def _read_states(entry: Entry, observation: Mapping[str, Any]) -> Any:
+def _read_states(entry: DeployedEntry, observation: Mapping[str, Any]) -> Any:
     """The recent steps of the key that the entry is relative to, or else a single None."""
     if entry.relative_to is None:
         return [None]

@@ -455,8 +455,14 @@ def test_only_the_wanted_chunks_are_fetched(tmp_path, http):
 
 @pytest.mark.parametrize(
     "stamp",
-    [lambda at: min(at, 700), lambda at: at // 500 * 500, lambda at: at + 1000],
-    ids=["stuck", "coarse", "after its logging"],
+    [
+        lambda at: min(at, 700),
+        lambda at: at // 500 * 500,
+        lambda at: at + 1000,
+        lambda at: at - 300 * (at >= 700),
+        lambda at: at - 90 * (at >= 200),
+    ],
+    ids=["stuck", "coarse", "after its logging", "set back late", "set back early"],
 )
 def test_a_wrong_stamp_does_not_move_a_value_in_time(stamp, tmp_path):
     messages = [joints(at, header={"stamp": START + stamp(at) * MS}) for at in range(0, 1000, 10)]

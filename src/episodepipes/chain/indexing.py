@@ -16,7 +16,7 @@ from episodepipes.base.errors import ChangedError, DataError
 from episodepipes.base.session import Workspace
 from episodepipes.chain.file_rows import make_rows
 from episodepipes.chain.link import Link, Place
-from episodepipes.chain.opening import INDEX, FileIndex, Listed, Opener
+from episodepipes.chain.opening import INDEX, FileIndex, Opener, Unopened
 from episodepipes.chain.report import Outcome
 from episodepipes.chain.shared_index import describe_files, find_rows, name_index
 from episodepipes.chain.sidecars import Keeper
@@ -156,11 +156,11 @@ class _RowMaker:
         table._groups = rows["kinds"]
         if not many:
             return FileIndex(table, self._errors)
-        items: list[Listed | DataError] = []
+        items: list[Unopened | DataError] = []
         for place, (start, stop) in enumerate(pairwise([0, *counts.cumsum().tolist()])):
             ids, make = rows["ids"].cut(start, stop), partial(_open_from, opener, start)
             episodes = EpisodeTable(ids, table.lengths[start:stop], make, table.numbers[start:stop])
-            items.append(self._errors.get(place) or Listed(episodes, int(own[place]), rows["kinds"][start:stop]))
+            items.append(self._errors.get(place) or Unopened(episodes, int(own[place]), rows["kinds"][start:stop]))
         return FileIndex(table, self._errors, items)
 
 

@@ -11,7 +11,7 @@ from episodepipes.chain.schedule import Schedule
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints, grouped
 from episodepipes.core.side_by_side import SideBySide
-from episodepipes.core.windows import Items, Part, Windows
+from episodepipes.core.windows import Items, MixPart, Windows
 
 T = TypeVar("T")
 
@@ -68,15 +68,15 @@ class LiveMix:
         absent = [view for number, view in enumerate(self._views) if number not in parts] if self._draw_goals else []
         return _lay_side_by_side(list(parts.values()), absent)
 
-    def _get_part(self, number: int, at: Ints, places: Ints) -> Part:
+    def _get_part(self, number: int, at: Ints, places: Ints) -> MixPart:
         first, count = int(places[0]), len(places)
         if number not in self._stocks or places[-1] != first + count - 1:
-            return Part(at, self._get_items(number, places))
+            return MixPart(at, self._get_items(number, places))
         stock, start = self._stocks[number].find(first, count)
-        return Part(at, stock[start : start + count], (stock, start) if isinstance(stock, Windows) else None)
+        return MixPart(at, stock[start : start + count], (stock, start) if isinstance(stock, Windows) else None)
 
 
-def _lay_side_by_side(parts: list[Part], absent: list[View]) -> Items:
+def _lay_side_by_side(parts: list[MixPart], absent: list[View]) -> Items:
     """Put the windows of one request over one table. The `absent` pipes gave none, but goals may lie in theirs."""
     lead = parts[0].items
     length = lead.length if isinstance(lead, Windows) else None

@@ -36,7 +36,7 @@ INDEX = "index"
 
 
 @dataclass(frozen=True)
-class Listed(Several):
+class Unopened(Several):
     """The episodes of a file that is not opened yet. Those of one of the `kinds` have the same keys."""
 
     kinds: Ints | None = None
@@ -49,7 +49,7 @@ class FileIndex(NamedTuple):
     """The episodes of the sound files."""
     errors: dict[int, DataError]
     """The others' errors, by their places among all files."""
-    items: "list[Listed | DataError] | None" = None
+    items: "list[Unopened | DataError] | None" = None
     """What the reader gives for each file, if they hold many episodes."""
 
 
@@ -166,7 +166,7 @@ class OneByOne(Helper, Stage[Any, Episode]):
             with closing(place.values(upstream)) as items:
                 for item in items:
                     table = EpisodeTable.of(item.episodes)
-                    kinds.append(item.kinds if isinstance(item, Listed) else None)
+                    kinds.append(item.kinds if isinstance(item, Unopened) else None)
                     yield table, item.number * 2**32 + np.where(table.numbers < 0, np.arange(len(table)), table.numbers)
 
         def stream() -> Generator[Episode, None, None]:

@@ -28,7 +28,7 @@ class Windows:
     room: tuple[int, int] = (-1, -1)
     """How many steps of its episode are known to lie before every window, and after. Below 0, one may hang over."""
     fresh: Array | None = None
-    parts: Sequence["Part"] = field(default=(), init=False)
+    parts: Sequence["MixPart"] = field(default=(), init=False)
     """The same windows, each over its own table, as a `mix` with a buffer got them. Any change drops these."""
 
     @classmethod
@@ -129,7 +129,7 @@ class Windows:
 Items = list[Any] | Windows
 
 
-class Part(NamedTuple):
+class MixPart(NamedTuple):
     """One pipe's items among those of a `mix`."""
 
     places: Ints

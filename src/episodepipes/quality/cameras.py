@@ -104,7 +104,7 @@ class Stillness(NamedTuple):
     """The camera's speed just before or after them, as a share of its usual speed."""
 
 
-class Camera:
+class Footage:
     """What is kept of a film until all episodes are read. `moving` is `[change of step, channel of the joints]`."""
 
     def __init__(self, film: Film, moving: Array) -> None:
@@ -138,7 +138,7 @@ def _is_outage(film: Film, run: range) -> bool:
 class CameraNorms:
     """What is usual for one camera, over all episodes."""
 
-    def __init__(self, key: str, cameras: Sequence[Camera]) -> None:
+    def __init__(self, key: str, cameras: Sequence[Footage]) -> None:
         self._key, self.never_changes = key, all(camera.is_blank for camera in cameras)
         # How much of the motion that this camera sees is each channel's: a wrist's camera does not see the other arm.
         self._seen: dict[int, Array] = {}
@@ -150,7 +150,7 @@ class CameraNorms:
             weights = is_seen * np.sum([camera.moved for camera in alike], axis=0)
             self._seen[width] = weights / max(weights.sum(), 1)
 
-    def judge(self, location: str, camera: Camera, active: Array) -> Iterator[Finding]:
+    def judge(self, location: str, camera: Footage, active: Array) -> Iterator[Finding]:
         """`active` marks the changes of step at which the robot is not idle."""
         if camera.blacks:
             text = f"is black{mention_more(len(camera.blacks))}"
@@ -159,7 +159,7 @@ class CameraNorms:
             run, text = max(frozen, key=len), f"is frozen while the robot moves{mention_more(len(frozen))}"
             yield make_finding("frozen", location, self._key, range(run.start, run.stop + 1), text)
 
-    def _is_frozen(self, camera: Camera, still: Stillness, active: Array) -> bool:
+    def _is_frozen(self, camera: Footage, still: Stillness, active: Array) -> bool:
         busy, enough = active[still.changes.start : still.changes.stop].sum(), min(_LONG_FREEZE, camera.count / 2)
         if still.catches_up or busy < enough:
             return bool(still.catches_up and min(busy, still.moved.max(initial=0)) >= _SHORTEST_FREEZE / 2)

@@ -10,7 +10,7 @@ import numpy as np
 from episodepipes.core.arrays import Array
 from episodepipes.core.episode import Episode
 from episodepipes.core.inference import infer_quantity
-from episodepipes.quality.cameras import Camera, Film
+from episodepipes.quality.cameras import Film, Footage
 from episodepipes.quality.lag import Lag, correlate, settle_lag
 from episodepipes.quality.sensors import Sensor, Trace
 
@@ -23,7 +23,7 @@ class Signals:
     """All that is kept of one episode. `speeds` has the robot's over time, by its state and by its actions."""
 
     sensors: dict[str, Sensor] = field(default_factory=dict)
-    cameras: dict[str, Camera] = field(default_factory=dict)
+    cameras: dict[str, Footage] = field(default_factory=dict)
     speeds: dict[str, Array] = field(default_factory=dict)
     curves: dict[str, Array] = field(default_factory=dict)
     """Each camera's correlation with the joints, at each lag."""
@@ -89,7 +89,7 @@ class Watcher:
                 found.curves[key] = best.mean(0)
                 if lag := settle_lag(best, changes, doubt=3):
                     found.lags[key] = lag
-            found.cameras[key] = Camera(
+            found.cameras[key] = Footage(
                 film, np.roll(moving, found.lags[key].steps if key in found.lags else 0, axis=0)
             )
         busy = {key: (effort > 0.3).any(1) for key, effort in efforts.items()}

@@ -250,7 +250,7 @@ class Zstd(_Packed):
 
 
 @dataclass(frozen=True)
-class Codec:
+class CodecChoice:
     """The arguments `codec` and `quality` of a stage, with the functions that code JPEG."""
 
     name: str | None

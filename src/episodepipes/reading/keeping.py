@@ -18,10 +18,10 @@ from episodepipes.core.dtypes import kind_of
 from episodepipes.core.episode import Episode
 from episodepipes.reading.derived import Derivation, derivation_of
 from episodepipes.reading.filling import FillResult
-from episodepipes.reading.kept import Found, Kept, find_kept, name_of
+from episodepipes.reading.kept import FoundPiece, Kept, find_kept, name_of
 from episodepipes.reading.provenance import check_inputs
 from episodepipes.reading.reader import StepReader, part_length
-from episodepipes.reading.sidecar_writer import Origin, Part, SidecarWriter
+from episodepipes.reading.sidecar_writer import EncodedRows, SidecarWriter, SourceNotes
 from episodepipes.storage.sidecar import Piece
 from episodepipes.tensors.ranks import cpu_share
 
@@ -35,16 +35,16 @@ class _Task:
 
     location: str
     columns: list[Kept]
-    origins: dict[Kept, Origin] = field(default_factory=dict)
+    origins: dict[Kept, SourceNotes] = field(default_factory=dict)
     """Of the columns that have rows to compute."""
-    copies: list[tuple[Kept, Found, Piece]] = field(default_factory=list)
+    copies: list[tuple[Kept, FoundPiece, Piece]] = field(default_factory=list)
     """Sound pieces, with notes of this copy of their sources."""
     error: DataError | None = None
     reading: PendingCall[None] | None = None
 
 
 _Message = tuple[_Task, tuple[Kept, range, Any] | None]
-"""Some rows of a column, with their `Part` or the inputs of their call and a checksum; or None once all are read."""
+"""Some rows of a column, with their `EncodedRows` or their call's inputs and a checksum; or None once all are read."""
 
 
 def keep_episodes(items: Iterable[Any]) -> Generator[Any, None, None]:
@@ -92,7 +92,7 @@ class _KeepingJob:
             if (column := kept.column) is None:
                 raise kept.describe_lack(int(stored.argmin()))
             sources = kept.sources.of_key(kept.key)
-            origin = Origin([source.make_note() for source in sources], kept.sources.make_witness(sources))
+            origin = SourceNotes([source.make_note() for source in sources], kept.sources.make_witness(sources))
             derivation = derivation_of(column)
             length = derivation.count_rows_a_call() if derivation else part_length(column)
         if derivation and not kept._timed_:
@@ -107,7 +107,9 @@ class _KeepingJob:
                     read = _read_call(derivation, rows) if derivation else _read_part(kept, column, rows)
                     self._send((task, (kept, rows, read)))
 
-    def _adopt_pieces(self, task: _Task, kept: Kept, derivation: Derivation, origin: Origin, stored: Array) -> None:
+    def _adopt_pieces(
+        self, task: _Task, kept: Kept, derivation: Derivation, origin: SourceNotes, stored: Array
+    ) -> None:
         """Mark as `stored` the rows whose inputs are still the same, in a file that has changed or grown."""
 
         def is_unchanged(start: int, stop: int, checksum: int) -> bool:
@@ -116,7 +118,7 @@ class _KeepingJob:
 
         for piece in kept.shelf.sidecar.find_pieces(edition := kept.editions[0], name_of(kept.episode)):
             if piece.calls and kept.is_exact(piece) and not stored[piece.start : piece.stop].any():
-                found = Found(edition, piece, range(piece.start, piece.stop), [])
+                found = FoundPiece(edition, piece, range(piece.start, piece.stop), [])
                 calls = zip([piece.start, *(stop for stop, _ in piece.calls)], piece.calls, strict=False)
                 if _is_sound(kept, found) and all(is_unchanged(start, *call) for start, call in calls):
                     task.copies.append((kept, found, piece._replace(sources=origin.sources, witness=origin.witness)))
@@ -159,7 +161,7 @@ class _KeepingJob:
         self._writer.add(kept, task.origins[kept], read)
 
 
-def _check_pieces(task: _Task, kept: Kept) -> Iterator[Found]:
+def _check_pieces(task: _Task, kept: Kept) -> Iterator[FoundPiece]:
     """The pieces that pass their checksums."""
     for found in kept.find_pieces():
         if _is_sound(kept, found):
@@ -168,7 +170,7 @@ def _check_pieces(task: _Task, kept: Kept) -> Iterator[Found]:
             yield found
 
 
-def _is_sound(kept: Kept, found: Found) -> bool:
+def _is_sound(kept: Kept, found: FoundPiece) -> bool:
     rows = np.arange(max(found.rows.start, 0), min(found.rows.stop, len(kept)))
     (shape, dtype), size = found.layout, len(rows) * found.layout.nbytes
     parts = filter(len, np.array_split(rows, size // _CHECKED + 1))
@@ -179,12 +181,12 @@ def _read_call(derivation: Derivation, rows: range) -> tuple[list[Array], int]:
     return (inputs := derivation.read_inputs(rows)), check_inputs(derivation, inputs)
 
 
-def _read_part(kept: Kept, column: Column, rows: range) -> Part:
+def _read_part(kept: Kept, column: Column, rows: range) -> EncodedRows:
     steps = np.arange(rows.start, rows.stop)
     return _encode_part(kept, rows, read_steps(column, steps), column._fresh_(steps))
 
 
-def _encode_part(kept: Kept, rows: range, values: Array, fresh: Array | None) -> Part:
+def _encode_part(kept: Kept, rows: range, values: Array, fresh: Array | None) -> EncodedRows:
     if kind_of(values.dtype) in "OVT" or not values.nbytes:
         raise DataError(
             f'{kept.episode.location}: a step of "{kept.key}" is {layout_of(values)}, and a sidecar keeps arrays of '
@@ -192,4 +194,4 @@ def _encode_part(kept: Kept, rows: range, values: Array, fresh: Array | None) ->
         )
     form = kept.choose_form(layout := layout_of(values))
     stale = [] if fresh is None else (np.flatnonzero(~fresh) + rows.start).tolist()
-    return Part(rows, kept.shelf.codec.make_form(*form).encode_steps(values), layout, form, stale)
+    return EncodedRows(rows, kept.shelf.codec.make_form(*form).encode_steps(values), layout, form, stale)

@@ -19,7 +19,7 @@ from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.rows import Rows
 from episodepipes.core.timing import Aligned, at_steps
 from episodepipes.reading.derived import Lineage, split_rate
-from episodepipes.reading.disk_forms import Codec
+from episodepipes.reading.disk_forms import CodecChoice
 from episodepipes.reading.matching import EpisodeSources, Matches
 from episodepipes.reading.provenance import trace_key
 from episodepipes.storage.file import File
@@ -32,7 +32,7 @@ class Shelf:
 
     sidecar: Sidecar
     version: str | None
-    codec: Codec
+    codec: CodecChoice
     writes: bool = True
 
     def list_keys(self) -> list[str]:
@@ -85,7 +85,7 @@ def name_of(episode: Episode) -> str:
     return episode.id.split("/", 1)[-1] if episode.source >= 0 else episode.id
 
 
-class Found(NamedTuple):
+class FoundPiece(NamedTuple):
     """A piece whose notes are of these `sources` of the episode. Its `rows` may reach beyond the column's ends."""
 
     edition: Edition
@@ -118,7 +118,7 @@ class Kept(EncodedColumn):
         self.key, self.every, self.steps, self._early = editions[0].key, editions[0].every, steps, early
         super().__init__(-(-(steps + early) // self.every), identity=unique_token())
         self._timed_ = column is not None and column._timed_
-        self._look, self._found, self.sources = "", list[Found](), EpisodeSources(episode)
+        self._look, self._found, self.sources = "", list[FoundPiece](), EpisodeSources(episode)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_look": "", "_found": [], "sources": EpisodeSources(self.episode)}
@@ -127,7 +127,7 @@ class Kept(EncodedColumn):
         """The column of the steps."""
         return self if self.every == 1 else at_steps(self, np.arange(len(self)) * self.every - self._early, self.steps)
 
-    def find_pieces(self) -> list[Found]:
+    def find_pieces(self) -> list[FoundPiece]:
         """The pieces that are this episode's. A source is read only if what is noted of this copy does not suffice."""
         if self._look != (look := self.shelf.sidecar.look):
             found = self._match_pieces(quick=True)
@@ -135,8 +135,8 @@ class Kept(EncodedColumn):
             self._look = look
         return self._found
 
-    def _match_pieces(self, *, quick: bool) -> list[Found]:
-        episode, found, newest = self.episode, dict[tuple[str, int], Found](), dict[object, list[str]]()
+    def _match_pieces(self, *, quick: bool) -> list[FoundPiece]:
+        episode, found, newest = self.episode, dict[tuple[str, int], FoundPiece](), dict[object, list[str]]()
         match = self.sources.match if self.column is None else partial(self.sources.match_key, self.key)
         for edition in self.editions:
             for piece in self.shelf.sidecar.find_pieces(edition, name_of(episode)):
@@ -147,7 +147,7 @@ class Kept(EncodedColumn):
                 is_newest = newest.setdefault(piece.witness and piece.witness["digest"], digests) == digests
                 if (sources := match(piece, quick=quick)) is not None and (is_newest or None not in sources):
                     rows = range(piece.start + shift, piece.stop + shift)
-                    found[piece.pack, piece.at] = Found(edition, piece, rows, sources)
+                    found[piece.pack, piece.at] = FoundPiece(edition, piece, rows, sources)
         return sorted(found.values(), key=lambda one: not self.is_exact(one.piece))
 
     def is_exact(self, piece: Piece) -> bool:
@@ -180,7 +180,7 @@ class Kept(EncodedColumn):
         meta = [(name, episode.meta_columns[key]) for key, name in names.items() if key not in episode]
         return Lineage([(name, episode[key]) for key, name in names.items() if key in episode], meta, recipe)
 
-    def mark_rows(self, pieces: Iterable[Found]) -> Array:
+    def mark_rows(self, pieces: Iterable[FoundPiece]) -> Array:
         """Mark the rows that these pieces have."""
         stored = np.zeros(len(self), bool)
         for found in pieces:
@@ -190,7 +190,7 @@ class Kept(EncodedColumn):
     def choose_form(self, layout: Layout) -> tuple[str | None, int]:
         return self.shelf.codec.choose_form(infer(self.key, self.episode.schema[self.key], layout), layout)
 
-    def read_piece(self, found: Found, rows: Ints, out: Array) -> bool:
+    def read_piece(self, found: FoundPiece, rows: Ints, out: Array) -> bool:
         """False if its pack is gone, or is damaged there."""
         piece, shelf = found.piece, self.shelf
         if (file := self.find_pack(found)) is None or found.layout != layout_of(out):
@@ -198,7 +198,7 @@ class Kept(EncodedColumn):
         with file.open() as stream:
             return shelf.codec.make_form(*piece.form).copy_steps(stream, piece.pack_rows, rows + found.shift, out)
 
-    def find_pack(self, found: Found) -> File | None:
+    def find_pack(self, found: FoundPiece) -> File | None:
         return self.shelf.sidecar.files.get(f"{found.edition.folder}/{found.piece.pack}")
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
@@ -221,7 +221,7 @@ class Kept(EncodedColumn):
         if pieces := self.find_pieces():
             return pieces[0].layout
         if not len(self) and (other := next(self.shelf.sidecar.load_pieces(self.editions[0]), None)):
-            return Found(self.editions[0], other, range(0), []).layout
+            return FoundPiece(self.editions[0], other, range(0), []).layout
         if self.column is None:
             raise self.describe_lack(0)
         return self.column._layout_()

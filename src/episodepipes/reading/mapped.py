@@ -15,7 +15,7 @@ from episodepipes.core.blocks.cache import MemoryCache
 from episodepipes.core.column import Column
 from episodepipes.core.rows import locate
 from episodepipes.reading.disk_forms import Plain
-from episodepipes.reading.kept import Found, Kept, find_kept
+from episodepipes.reading.kept import FoundPiece, Kept, find_kept
 from episodepipes.reading.plan import Cells, Wanted
 from episodepipes.storage.file import File
 from episodepipes.storage.saved_table import map_file
@@ -76,7 +76,7 @@ class Mapped:
                 if kept.read_piece(found, distinct, np.empty((len(distinct), *self.layout.shape), self.layout.dtype)):
                     self._addresses[origin + steps[own]] = rows[own] + (number << 32) + found.shift
 
-    def _map_pack(self, kept: Kept, found: Found) -> int | None:
+    def _map_pack(self, kept: Kept, found: FoundPiece) -> int | None:
         if not _is_mappable(kept, found) or (file := kept.find_pack(found)) is None:
             return None
         with self._lock:
@@ -90,7 +90,7 @@ class Mapped:
         return self._numbers.get(file)
 
 
-def _is_mappable(kept: Kept, found: Found) -> bool:
+def _is_mappable(kept: Kept, found: FoundPiece) -> bool:
     file = kept.find_pack(found)
     return file is not None and not file.remote and found.piece.form[0] is None and found.layout.dtype.kind not in "SU"
 

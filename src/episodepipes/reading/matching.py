@@ -11,13 +11,13 @@ from contextlib import suppress
 
 from episodepipes.base.errors import DataError
 from episodepipes.core.episode import Episode
-from episodepipes.reading.provenance import Note, Source, trace_key
+from episodepipes.reading.provenance import ColumnSource, Note, trace_key
 from episodepipes.storage.file import File, file_if_any, place_of
 from episodepipes.storage.sidecar import Piece
 
 _MOST_PATHS = 4  # of a source. One with more files, such as a picture for each step, is checked only through its key.
 
-Matches = list[Source | None]
+Matches = list[ColumnSource | None]
 """For each source of a piece, the same here; or None if its file is absent."""
 
 
@@ -25,29 +25,29 @@ class EpisodeSources:
     """The sources of an episode's keys. A `quick` search reads none, and so finds no copy."""
 
     def __init__(self, episode: Episode) -> None:
-        self._episode, self._traced = episode, dict[str, list[Source]]()
+        self._episode, self._traced = episode, dict[str, list[ColumnSource]]()
 
-    def of_key(self, key: str) -> list[Source]:
+    def of_key(self, key: str) -> list[ColumnSource]:
         if key not in self._traced:
-            self._traced[key] = [one for one in trace_key(self._episode, key) if isinstance(one, Source)]
+            self._traced[key] = [one for one in trace_key(self._episode, key) if isinstance(one, ColumnSource)]
         return self._traced[key]
 
-    def list_keys(self, sources: Iterable[Source | None]) -> list[str]:
+    def list_keys(self, sources: Iterable[ColumnSource | None]) -> list[str]:
         """The keys through which these were found."""
         return [key for key, own in self._traced.items() if not set(own).isdisjoint(sources)]
 
-    def list_named(self, note: Note) -> list[Source]:
+    def list_named(self, note: Note) -> list[ColumnSource]:
         """The sources of the key that a note is of. Any other key may hold what was in this one, as after a swap."""
         episode, name = self._episode, note.get("key")
         keys = (key for key in (*episode, *episode.meta_columns) if (episode.schema[key].stored_as or key) == name)
         return list(self._list_readable(keys))
 
-    def _list_readable(self, keys: Iterable[str]) -> Iterator[Source]:
+    def _list_readable(self, keys: Iterable[str]) -> Iterator[ColumnSource]:
         for key in keys:
             with suppress(DataError):  # of a key that may not matter
                 yield from (source for source in self.of_key(key) if source.place)
 
-    def _find(self, note: Note, sources: Sequence[Source], quick: bool) -> Source | None:
+    def _find(self, note: Note, sources: Sequence[ColumnSource], quick: bool) -> ColumnSource | None:
         """Look among these, or if there are none among all."""
         every = self._list_readable((*self._episode, *self._episode.meta_columns))
         return next((source for source in sources or every if source.is_noted(note, quick=quick)), None)
@@ -69,13 +69,13 @@ class EpisodeSources:
                     return None
                 if (files := [_find_beside(witness.files[0], path) for path in paths])[0] is not None:
                     alignment = note["place"].rpartition(" of ")[0]
-                    source = Source(witness.column, list(filter(None, files)), alignment, note["span"])
+                    source = ColumnSource(witness.column, list(filter(None, files)), alignment, note["span"])
                     if not source.is_noted(note, quick=quick):
                         return None
             matches.append(source)
         return matches
 
-    def make_witness(self, sources: Sequence[Source]) -> Note | None:
+    def make_witness(self, sources: Sequence[ColumnSource]) -> Note | None:
         """A note of the actions' file, or else of the smallest; if a source lies in another."""
         if not (firsts := [source.files[0] for source in sources if source.files]) or self._episode.file in firsts:
             return None
@@ -85,7 +85,7 @@ class EpisodeSources:
         paths = [_list_paths(witness.files[0], source) for source in sources]
         return {**witness.make_note(), "paths": paths} if any(paths) else None
 
-    def _list_plain(self, key: str) -> list[Source]:
+    def _list_plain(self, key: str) -> list[ColumnSource]:
         with suppress(DataError):
             return [one for one in self.of_key(key) if len(one.named) == 1 and isinstance(one.named[0], File)]
         return []
@@ -99,7 +99,7 @@ class EpisodeSources:
         return piece._replace(sources=notes, witness=self.make_witness(list(filter(None, matches))) or piece.witness)
 
 
-def _list_paths(witness: File, source: Source) -> list[str]:
+def _list_paths(witness: File, source: ColumnSource) -> list[str]:
     """The paths to a source's first files. It has none if it lies within an archive."""
     paths = [posixpath.relpath(file.url, posixpath.dirname(witness.url)) for file in source.files[:_MOST_PATHS]]
     first = _find_beside(witness, paths[0]) if paths else None

@@ -9,7 +9,7 @@ from episodepipes.base.errors import DataError
 from episodepipes.base.session import current_workspace, leave_note
 from episodepipes.core.arrays import Ints
 from episodepipes.core.table import EpisodeTable
-from episodepipes.core.windows import Part, Windows
+from episodepipes.core.windows import MixPart, Windows
 from episodepipes.reading.review import Findings
 from episodepipes.reading.takes import Entry
 
@@ -60,7 +60,7 @@ class PartsReader:
                 leave_note(link, share.reading.findings)
         return _join_shares(shares, len(windows))
 
-    def _read_part(self, part: Part, read: Read, batch_size: int) -> _Share:
+    def _read_part(self, part: MixPart, read: Read, batch_size: int) -> _Share:
         places, windows, _ = part
         assert isinstance(windows, Windows)
         if part.stock is None:

@@ -40,7 +40,7 @@ _PART = 2**20  # bytes that are hashed at once. The digest of anything larger is
 
 
 @dataclass(eq=False)
-class Source:
+class ColumnSource:
     """Some files; or a column that names none, whose values then stand for it.
 
     `alignment` says which of its rows are the episode's steps, and `span` which rows are used. `key` is the name
@@ -93,7 +93,7 @@ class Source:
         return False
 
 
-def trace_key(episode: Episode, key: str) -> Iterator[Source | str]:
+def trace_key(episode: Episode, key: str) -> Iterator[ColumnSource | str]:
     """A key's sources, and texts about the functions on the way from them, which are empty if nothing is known."""
     name = episode.schema[key].stored_as or key
     if key in episode:
@@ -103,12 +103,12 @@ def trace_key(episode: Episode, key: str) -> Iterator[Source | str]:
     return _name_sources(_trace(episode.meta_columns[key], None, np.arange(1), 0, ""), name)
 
 
-def _name_sources(traced: Iterable[Source | str], key: str) -> Iterator[Source | str]:
+def _name_sources(traced: Iterable[ColumnSource | str], key: str) -> Iterator[ColumnSource | str]:
     """A source keeps the name of the key that is nearest to it."""
-    return (replace(one, key=key) if isinstance(one, Source) and not one.key else one for one in traced)
+    return (replace(one, key=key) if isinstance(one, ColumnSource) and not one.key else one for one in traced)
 
 
-def _trace(column: Column, steps: Ints | None, used: Ints, first_step: int, way: str) -> Iterator[Source | str]:
+def _trace(column: Column, steps: Ints | None, used: Ints, first_step: int, way: str) -> Iterator[ColumnSource | str]:
     """`steps` are the column's rows at the episode's steps, or None for meta. `used` are those that matter at all."""
     column, _ = split_rate(column)
     if isinstance(column, Rows) and not isinstance(column, LazyColumn):
@@ -124,7 +124,9 @@ def _trace(column: Column, steps: Ints | None, used: Ints, first_step: int, way:
         yield from _trace_parts(column, steps, used, first_step, way)
 
 
-def _trace_parts(column: Column, steps: Ints | None, used: Ints, first_step: int, way: str) -> Iterator[Source | str]:
+def _trace_parts(
+    column: Column, steps: Ints | None, used: Ints, first_step: int, way: str
+) -> Iterator[ColumnSource | str]:
     is_computed = isinstance(column, Computed) and not _is_looked_up(column)
     parts = list(_flatten(cast(Computed, column).inputs if is_computed else getattr(column, "_identity_", ())))
     inputs = [part for part in parts if isinstance(part, Column)]
@@ -133,7 +135,7 @@ def _trace_parts(column: Column, steps: Ints | None, used: Ints, first_step: int
     if named or not (inputs or is_computed):
         if isinstance(column, LazyColumn):  # whose numbers say where in a shared file it lies
             alignment += ascii([part for part in parts if type(part) in (int, float)])
-        yield Source(column, named, alignment, (int(used.min()), int(used.max()) + 1) if len(used) else (0, 0))
+        yield ColumnSource(column, named, alignment, (int(used.min()), int(used.max()) + 1) if len(used) else (0, 0))
     if isinstance(column, Computed):
         yield f"resized as {cast(tuple[object], column._key_)[0]}" if column.resizes else ""
     for one in inputs:

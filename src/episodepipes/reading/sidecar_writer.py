@@ -22,7 +22,7 @@ _MOST_BYTES, _MOST_PIECES = 128 * 2**20, 2**14  # that wait to be written
 _LEAST_WAIT, _LONGEST_WAIT = 0.5, 300.0  # seconds. Between these, a kill loses at most a third of a job's work.
 
 
-class Part(NamedTuple):
+class EncodedRows(NamedTuple):
     """Some rows of a column, as its form has encoded them."""
 
     rows: range
@@ -33,7 +33,7 @@ class Part(NamedTuple):
     calls: Sequence[Sequence[int]] = ()
 
 
-class Origin(NamedTuple):
+class SourceNotes(NamedTuple):
     """What is noted of the data that a column is computed from."""
 
     sources: Sequence[Note]
@@ -91,7 +91,7 @@ class SidecarWriter:
                 sidecar.write_edition(replace(edition, meaning=meaning, replaces=kept.list_replaced()))
             self._begun.add(where)
 
-    def add(self, kept: Kept, origin: Origin, part: Part) -> None:
+    def add(self, kept: Kept, origin: SourceNotes, part: EncodedRows) -> None:
         (rows, encoded, layout, form, stale, calls), episode = part, kept.episode
         own = name_of(episode), episode.first_step, len(episode), kept.steps, rows.start, rows.stop
         shape, dtype = list(map(int, layout.shape)), name_dtype(layout.dtype)

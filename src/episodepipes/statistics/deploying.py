@@ -13,7 +13,7 @@ from episodepipes.core.episode import Episode, rate_of
 from episodepipes.core.field import Field, is_converted, transforms_of
 from episodepipes.core.origins import Origin, plain_origin
 from episodepipes.core.schema import UNSCALED, Scale, is_permuted
-from episodepipes.deploy import Entry
+from episodepipes.deploy import DeployedEntry
 from episodepipes.reading.batches import read_every_step
 from episodepipes.reading.origins import trace_origin
 from episodepipes.reading.relative import find_conversion
@@ -24,7 +24,7 @@ from episodepipes.transforms import channels_first, channels_last, flip_channels
 
 def describe_entries(
     fields: Mapping[str, Field], stages: Sequence[Mapping[str, Scaling]], episode: Episode
-) -> dict[str, Entry]:
+) -> dict[str, DeployedEntry]:
     """`stages` has the scalings of each `normalize` after `collate`. One step is read, for its shapes and masks."""
     present = {
         name: replace(field, offsets=0, seconds=None, stack=False, mask=None, goal=None, distance=None)
@@ -48,13 +48,13 @@ def describe_entries(
 
 def _describe_entry(
     episode: Episode, field: Field, steps: Array, origin: Origin, scalings: list[Scaling], fields: Mapping[str, Field]
-) -> Entry:
+) -> DeployedEntry:
     key, meaning, mask = field.key, episode.meaning(field.key), find_mask(episode, field.key)
     offsets = (
         field.offsets if field.seconds is None else nearest_steps(np.multiply(field.seconds, rate_of(episode))).tolist()
     )
     dtype = "text" if steps.dtype.kind in "OSU" else "float32" if scalings else steps.dtype.name
-    entry = Entry(
+    entry = DeployedEntry(
         key=key, offsets=offsets, pad=field.pad, stack=field.stack, mask=field.mask, relative_to=field.relative_to,
         dtype=dtype, shape=steps.shape[1:],
     )  # fmt: skip
@@ -84,7 +84,7 @@ def _describe_entry(
     return replace(entry, after=_cut_terms(_join_scalings(entry, origin, scalings), real))
 
 
-def restore_order(entry: Entry, unmerged: Episode) -> Entry:
+def restore_order(entry: DeployedEntry, unmerged: Episode) -> DeployedEntry:
     """Let the robot keep the order of elements that its episodes had before `merge`."""
     names, order = _find_own_order(unmerged, entry.key, entry.names)
     state_names, state_order = _find_own_order(unmerged, entry.relative_to, entry.state_names)
@@ -124,7 +124,7 @@ def _find_robot_shape(episode: Episode, key: str) -> tuple[int, ...]:
     return (episode[key] if key in episode else episode.meta_columns[key]).step_shape
 
 
-def _join_scalings(entry: Entry, origin: Origin, scalings: list[Scaling]) -> Scale:
+def _join_scalings(entry: DeployedEntry, origin: Origin, scalings: list[Scaling]) -> Scale:
     """The one scale that does them all, and broadcasts against the entry's steps at all its offsets."""
     shape, centre, spread = (*np.shape(entry.offsets), *entry.shape), np.zeros(()), np.ones(())
     for number, scaling in enumerate(scalings):
@@ -144,7 +144,7 @@ def _cut_terms(scale: Scale, real: tuple[int, ...]) -> tuple[Array, Array]:
     return scale.centre[cut], scale.spread[cut]
 
 
-def _describe_picture(entry: Entry, episode: Episode, field: Field, origin: Origin) -> Entry:
+def _describe_picture(entry: DeployedEntry, episode: Episode, field: Field, origin: Origin) -> DeployedEntry:
     """All steps work on `[H, W, C]`, and the channels move last of all."""
     column, meaning, mask = episode[field.key], episode.meaning(field.key), _find_conformed_mask(episode, field.key)
     shape = column.step_shape

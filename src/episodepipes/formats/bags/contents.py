@@ -38,7 +38,7 @@ class Chunk(NamedTuple):
     checksum: int = 0
 
 
-class Contents:
+class BagContents:
     """The channels, chunks and messages of a file, as they are found."""
 
     def __init__(self) -> None:

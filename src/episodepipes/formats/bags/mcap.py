@@ -14,9 +14,9 @@ import numpy as np
 from episodepipes.extending import DataError, File, download
 from episodepipes.formats.bags.contents import (
     PLAIN,
+    BagContents,
     Channel,
     Chunk,
-    Contents,
     codec_named,
     describe_cut,
     read_chunk,
@@ -33,7 +33,7 @@ _CHUNK_HEAD = struct.Struct("<9x16xqII")  # size, checksum, and the length of th
 _END = struct.Struct("<9xQ8xI8s")  # the summary's start and checksum, and the magic
 
 
-def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> Contents:
+def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> BagContents:
     with suppress(DataError), understanding("MCAP"):
         return _Lister(file, stream, max_bytes).follow_summary()
     return _Lister(file, stream, max_bytes).scan()
@@ -67,9 +67,9 @@ def _parse(kind: Any, stream: IO[bytes], start: int, stop: int, end: int) -> Any
 class _Lister:
     def __init__(self, file: File, stream: IO[bytes], max_bytes: int) -> None:
         self._file, self._stream, self._max_bytes = file, stream, max_bytes
-        self._contents, self._schemas = Contents(), {0: ("", "")}
+        self._contents, self._schemas = BagContents(), {0: ("", "")}
 
-    def follow_summary(self) -> Contents:
+    def follow_summary(self) -> BagContents:
         """Raise a `DataError` unless the indexes account for every message."""
         size, contents = self._file.size, self._contents
         start, checksum, magic = _END.unpack(read_exactly(self._stream, size - _END.size, size, size))
@@ -119,7 +119,7 @@ class _Lister:
             raise DataError("a chunk is malformed")
         return Chunk(first, first + stored, codec, size, checksum)
 
-    def scan(self) -> Contents:
+    def scan(self) -> BagContents:
         contents, stream, size, reached = self._contents, self._stream, self._file.size, len(MAGIC)
         try:
             with understanding("MCAP"):

@@ -11,9 +11,9 @@ import numpy as np
 from episodepipes.extending import DataError, File, Ints
 from episodepipes.formats.bags.contents import (
     PLAIN,
+    BagContents,
     Channel,
     Chunk,
-    Contents,
     codec_named,
     describe_cut,
     read_chunk,
@@ -37,7 +37,7 @@ class _Record(NamedTuple):
         return int.from_bytes(self.header[name][:7], "little")
 
 
-def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> Contents:
+def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> BagContents:
     with understanding("ROS 1"):
         head = next(_records(stream, len(MAGIC), file.size), None)
         if head is None or head.header.get(b"encryptor", b"rosbag/NoEncryptor") != b"rosbag/NoEncryptor":
@@ -82,18 +82,18 @@ def _locate_chunk(record: _Record) -> Chunk:
     return Chunk(record.data, record.stop, codec_named(name), record.number(b"size"))
 
 
-def _note_connection(contents: Contents, stream: IO[bytes], record: _Record, end: int) -> None:
+def _note_connection(contents: BagContents, stream: IO[bytes], record: _Record, end: int) -> None:
     fields = _split_fields(read_exactly(stream, record.data, record.stop, end))
     topic, kind = record.header[b"topic"].decode(), fields[b"type"].decode()
     definition = fields[b"message_definition"].decode("latin-1")
     contents.channels[record.number(b"conn")] = Channel(topic, "ros1", kind, definition)
 
 
-def _follow_indexes(stream: IO[bytes], head: _Record, end: int) -> Contents:
+def _follow_indexes(stream: IO[bytes], head: _Record, end: int) -> BagContents:
     """Raise a `DataError` unless the bag was finished, and its indexes account for every message."""
     if not 0 < head.number(b"index_pos") <= end:
         raise DataError("it has no index")
-    contents, indexed, counts = Contents(), list[tuple[Chunk, list[Ints]]](), list[int]()
+    contents, indexed, counts = BagContents(), list[tuple[Chunk, list[Ints]]](), list[int]()
     for record in _records(stream, head.stop, end):
         if (kind := record.header[b"op"]) == _CHUNK:
             indexed.append((_locate_chunk(record), []))
@@ -116,9 +116,9 @@ def _follow_indexes(stream: IO[bytes], head: _Record, end: int) -> Contents:
     return contents
 
 
-def _scan(stream: IO[bytes], reached: int, end: int, max_bytes: int) -> Contents:
+def _scan(stream: IO[bytes], reached: int, end: int, max_bytes: int) -> BagContents:
     """A chunk that was still being written claims to be empty. If it is plain, its records simply follow."""
-    contents, cause = Contents(), "its index is missing"
+    contents, cause = BagContents(), "its index is missing"
 
     def note(source: IO[bytes], record: _Record, end: int) -> None:
         if record.stop > end:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from episodepipes.extending import DataError, File, StorageError, local_copy
-from episodepipes.formats.bags.contents import PLAIN, Channel, Chunk, Contents, describe_cut
+from episodepipes.formats.bags.contents import PLAIN, BagContents, Channel, Chunk, describe_cut
 from episodepipes.formats.common.errors import understanding
 from episodepipes.libraries import sqlite3
 
@@ -29,8 +29,8 @@ def _connect(file: File) -> Iterator[sqlite3.Connection]:
             raise DataError(f"SQLite cannot read it ({error})") from error
 
 
-def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> Contents:
-    contents = Contents()
+def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> BagContents:
+    contents = BagContents()
     contents.chunks.append(Chunk(0, file.size, PLAIN, file.size))
     with _connect(file) as database:
         tables, definitions = _list_stored_tables(database), {}
@@ -71,7 +71,7 @@ def _list_stored_tables(database: sqlite3.Connection) -> set[str]:
     }
 
 
-def _list_rows(database: sqlite3.Connection, contents: Contents) -> str:
+def _list_rows(database: sqlite3.Connection, contents: BagContents) -> str:
     """Note the messages up to any damage, and give its cause. The rows just before it are fetched singly."""
     latest, count = -1, _AT_ONCE
     while True:

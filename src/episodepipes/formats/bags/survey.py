@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from episodepipes.extending import CodecError, DataError, File, Ints, SavedTable, Session, Texts
-from episodepipes.formats.bags.contents import ZSTD_START, Channel, ChunkError, Contents
+from episodepipes.formats.bags.contents import ZSTD_START, BagContents, Channel, ChunkError
 from episodepipes.formats.bags.decoders import decoder_of
 from episodepipes.formats.bags.fields import TRANSFORMS, Batch, find_field, is_of_joints, make_batches
 from episodepipes.formats.bags.pictures import decode_message, find_depth_unit, find_format, find_jpeg, is_raw
-from episodepipes.formats.bags.times import Lag, choose_reference
+from episodepipes.formats.bags.times import StampLag, choose_reference
 from episodepipes.formats.bags.topic import CONTAINERS, Recording, Topic
 from episodepipes.formats.bags.video import find_codec, find_opening
 from episodepipes.formats.common.errors import naming, placeholder, understanding
@@ -66,7 +66,7 @@ def survey(location: str, files: tuple[File, ...], types: tuple[tuple[str, str],
             listed[channel.topic.strip("/")].append((channel, found[first:stop, 1:]))
         chunks += [(number, container, *chunk) for chunk in contents.chunks]
     recording = Recording(location, files, np.array(chunks, np.int64).reshape(-1, 7), types, max_bytes)
-    topics, lags, parts, count = dict[str, Any](), list[Lag](), [np.empty((0, 4), np.int64)], 0
+    topics, lags, parts, count = dict[str, Any](), list[StampLag](), [np.empty((0, 4), np.int64)], 0
     with Session.current():
         for name, channels in sorted(listed.items()):
             messages = np.concatenate([own for _, own in channels])
@@ -85,7 +85,7 @@ def survey(location: str, files: tuple[File, ...], types: tuple[tuple[str, str],
     return {"chunks": recording.chunks, "messages": np.concatenate(parts), "facts": Texts.of([described])}
 
 
-def _list_file(file: File, max_bytes: int) -> tuple[int, Contents]:
+def _list_file(file: File, max_bytes: int) -> tuple[int, BagContents]:
     with naming(file), file.open() as stream:
         start = stream.read(64)
         for number, container in enumerate(CONTAINERS):
@@ -96,7 +96,7 @@ def _list_file(file: File, max_bytes: int) -> tuple[int, Contents]:
         raise DataError(placeholder(start) or "it is no MCAP file, ROS 1 bag of version 2 or ROS 2 database")
 
 
-def _examine(topic: Topic, channels: list[Channel], facts: TopicFacts, name: str) -> list[Lag]:
+def _examine(topic: Topic, channels: list[Channel], facts: TopicFacts, name: str) -> list[StampLag]:
     """Fill in the facts from the first and the last message, or from more if their keys depend on their content."""
     logged, kind, types = topic.logged, topic.channel.type, topic.recording.types
     if not len(logged):
@@ -123,7 +123,7 @@ def _examine(topic: Topic, channels: list[Channel], facts: TopicFacts, name: str
         (int(logged[row]), stamp) for one in sample for row, stamp in zip(one.rows, one.stamps.tolist(), strict=True)
     ]
     (_, first), (ended, last) = min(stamped, default=(0, 0)), max(stamped, default=(0, 0))
-    return [Lag(name, len(logged), ended - last)] if 0 <= first < last < _LATEST else []
+    return [StampLag(name, len(logged), ended - last)] if 0 <= first < last < _LATEST else []
 
 
 def _examine_pictures(topic: Topic, format: str, sample: list[Batch], facts: TopicFacts) -> None:

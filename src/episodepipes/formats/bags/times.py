@@ -18,10 +18,11 @@ from episodepipes.formats.bags.topic import Topic
 _LONGEST_DELAY = 2 * 10**9  # nanoseconds between capture and logging, beyond which a stamp is of another clock
 _LONGEST_LEAD = 2 * 10**8  # by which a stamp may be after its logging, as clocks are never set quite alike
 _AT_ONCE = 10**7  # within which messages of one stamp are parts of one reading
+_MOST_REORDERED = 16  # frames of a video that may be logged after one that is shown later
 _SMOOTHED = 9  # messages whose median lag stands for them all
 
 
-class Lag(NamedTuple):
+class StampLag(NamedTuple):
     """By how much a topic's last message was logged after its stamp."""
 
     topic: str
@@ -29,10 +30,10 @@ class Lag(NamedTuple):
     lag: int
 
 
-def choose_reference(stamped: Sequence[Lag]) -> str | None:
+def choose_reference(stamped: Sequence[StampLag]) -> str | None:
     """The busiest topic on the clock that most stamps are of, unless that is the recorder's own."""
 
-    def rank(own: Lag) -> tuple[int, int]:
+    def rank(own: StampLag) -> tuple[int, int]:
         return sum(other.messages for other in stamped if abs(other.lag - own.lag) < _LONGEST_DELAY), own.messages
 
     best = max(stamped, key=rank, default=None)
@@ -51,6 +52,16 @@ def _find_repeats(topic: Topic, rows: Ints, stamps: Ints) -> tuple[Ints, Array]:
         contents[own] = [zlib.crc32(payload[4:]) for payload in topic.read(some)]  # ROS 1 starts with a counter
     changed = late[contents[late] != contents[firsts[late]]]
     return firsts, np.isin(firsts, firsts[changed]) & (firsts != places)
+
+
+def _find_step_back(stamps: Ints, delays: Ints, usable: Array) -> int:
+    """The message from which on a sender's clock is set back, or their count. A late message alone is no such step."""
+    places = np.flatnonzero(usable)
+    steps, own = -np.diff(stamps[places]), delays[places]
+    least_after = np.minimum.accumulate(own[::-1])[::-1][1:]
+    lasting = (steps > _AT_ONCE) & (least_after - np.minimum.accumulate(own)[:-1] > steps // 2)
+    lasting[-_MOST_REORDERED:] = False
+    return int(places[lasting.argmax() + 1]) if lasting.any() else len(stamps)
 
 
 @dataclass(eq=False)
@@ -81,6 +92,7 @@ class Timeline:
         for candidates in (stamps, self.convert(stamps)):
             delays = (converted - candidates)[firsts]
             usable = is_set & ~stuck & (delays > -earliest) & (delays < _LONGEST_DELAY)
+            usable[_find_step_back(stamps, delays, usable) :] = False
             if 2 * usable.sum() > len(stamps) and (len(stamps) == 1 or np.ptp(stamps[usable])):
                 return np.where(usable, candidates, converted - int(np.median(delays[usable])))
         return converted

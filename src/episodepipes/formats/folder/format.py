@@ -28,7 +28,7 @@ from episodepipes.formats.folder.names import (
     suffix_of,
     tell_kind,
 )
-from episodepipes.formats.folder.parts import Entry, name_part, open_part
+from episodepipes.formats.folder.parts import PartArray, name_part, open_part
 from episodepipes.formats.folder.steps import Assembly
 from episodepipes.formats.folder.times import is_times
 from episodepipes.formats.tables.format import Tables
@@ -167,13 +167,13 @@ class Folders(NamedArrays):
         assembly = Assembly(file.url, entries, [*own, *self._choose_keys(file, list(entries))], meta)
         return assembly.make_episode(self.clock, self.length_from, self.align, self.gaps)
 
-    def _list_entries(self, files: FileSet) -> dict[str, Entry]:
+    def _list_entries(self, files: FileSet) -> dict[str, PartArray]:
         """The parts' arrays by key. Of those that share a key, only a sole stream beside notes keeps it."""
         entries = [entry for name in files.parts if self._may_want(name) for entry in self._open_part(files, name)]
         streams = [entry for entry in entries if entry.rows and tell_kind(entry.part) != "note"]
         counts, of_streams = (Counter(entry.key for entry in some) for some in (entries, streams))
         plain = {entry for entry in streams if of_streams[entry.key] == 1}
-        named: dict[str, Entry] = {}
+        named: dict[str, PartArray] = {}
         for entry in entries:
             key = entry.key if counts[entry.key] == 1 or entry in plain else entry.path
             named[key if key not in named else f"{entry.part}/{entry.key}"] = entry
@@ -185,7 +185,7 @@ class Folders(NamedArrays):
             return True
         return any(keys_under(str(key), [name_part(name)]) for key in (*self.keys, self.length_from, self.clock))
 
-    def _open_part(self, files: FileSet, name: str) -> list[Entry]:
+    def _open_part(self, files: FileSet, name: str) -> list[PartArray]:
         try:
             return open_part(name, files.parts[name], self._tables, self.max_bytes)
         except DataError as error:

@@ -51,7 +51,7 @@ _HEADER = re.compile(rb"(\xef\xbb\xbf)?((#.*\n)*# ?time|[a-z].*\n(?=-?\d.*\n-?\d
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class PartArray:
     """One array of a part."""
 
     key: str
@@ -72,7 +72,7 @@ def name_part(name: str) -> str:
     return stem_of(name).removesuffix(EACH_STEP).rstrip("/") or ("image" if tell_kind(name) == "camera" else "value")
 
 
-def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) -> list[Entry]:
+def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) -> list[PartArray]:
     if name.endswith(EACH_STEP):
         return list(_open_pictures(name, files, max_bytes))
     numbers: tuple[int, ...] = ()
@@ -91,10 +91,10 @@ def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) 
             arrays = _open_file(files[0], tables, max_bytes)
     own, stem = name_part(name), stem_of(name).removesuffix(EACH_STEP).rstrip("/")
     prefix = stem or suffix_of(name)[1:]
-    return [Entry(key or own, f"{prefix}/{key}" if key else own, name, one, numbers) for key, one in arrays.items()]
+    return [PartArray(key or own, f"{prefix}/{key}" if key else own, name, one, numbers) for key, one in arrays.items()]
 
 
-def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator[Entry]:
+def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator[PartArray]:
     """Each run of pictures, and the times in their names. A picture that is in no run is meta."""
     folder, places = posixpath.dirname(name), {file.name: place for place, file in enumerate(files)}
     stamped = group_stamped(places)
@@ -109,11 +109,11 @@ def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator
         is_plain = word in ("", "im", "image", "img", "frame", "step", posixpath.basename(folder))
         key = (folder or "image") if is_plain else posixpath.join(folder, word)
         if times:
-            yield Entry(f"{key}/timestamp", f"{key}/timestamp", name, in_memory(times))
+            yield PartArray(f"{key}/timestamp", f"{key}/timestamp", name, in_memory(times))
         own = partial(_pick_file, files, np.array([places.pop(field) for field in order]))
         rows = Contents(len(order), own, ManyFiles(own, range(len(order))))
         label = f'{posixpath.dirname(files[0].url)}: "{key}"'
-        yield Entry(key, key, name, Frames(Pictures(rows, label), label), numbers)
+        yield PartArray(key, key, name, Frames(Pictures(rows, label), label), numbers)
     if len(places) > _MOST_LOOSE:
         raise DataError(
             f"{posixpath.dirname(files[0].url)}: the names of {quoted(places, 3)} show no order of frames. Name them "
@@ -121,7 +121,7 @@ def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator
         )
     for field, place in places.items():
         key = posixpath.join(folder, stem_of(field))
-        yield Entry(key, key, name, contents(files[place], "png", max_bytes)["image"])
+        yield PartArray(key, key, name, contents(files[place], "png", max_bytes)["image"])
 
 
 def _pick_file(files: Sequence[File], places: Ints, step: int) -> File:

@@ -22,7 +22,7 @@ from episodepipes.formats.common.named_arrays import keys_in_groups, length_key,
 from episodepipes.formats.common.pictures import Pictures, declare_pictures
 from episodepipes.formats.folder import times
 from episodepipes.formats.folder.names import tell_kind
-from episodepipes.formats.folder.parts import Entry, name_part
+from episodepipes.formats.folder.parts import PartArray, name_part
 from episodepipes.formats.tables.json_table import LONGEST_NOTE
 from episodepipes.formats.tar.members import Frames
 from episodepipes.formats.usual_names import ACTIONS, OBSERVATIONS
@@ -38,7 +38,7 @@ class Assembly:
     """The `chosen` keys of an episode's `entries`, of which those in `meta` are known not to be per step."""
 
     def __init__(
-        self, location: str, entries: Mapping[str, Entry], chosen: Sequence[str], meta: Collection[str]
+        self, location: str, entries: Mapping[str, PartArray], chosen: Sequence[str], meta: Collection[str]
     ) -> None:
         self._location, self._entries, self._chosen = location, entries, chosen
         rows = _count_steps({key: entry for key, entry in entries.items() if key not in meta})
@@ -110,7 +110,7 @@ class Assembly:
         for key in self._columns.keys() - shared.keys():  # times, which go with the first key that they time
             if clock := times.find_clock(self._entries[key], clocks):
                 owners[key] = next(owner for owner in own if own[owner] is clock)
-        streams: dict[tuple[str, Entry | None], Timed] = {}
+        streams: dict[tuple[str, PartArray | None], Timed] = {}
         for key in filter(owners.__contains__, self._columns):
             owner = owners[key]
             name = owner if owner in self._cameras else name_part(self._entries[owner].part)
@@ -178,7 +178,7 @@ class Assembly:
         )
 
 
-def _count_steps(entries: Mapping[str, Entry]) -> dict[str, int]:
+def _count_steps(entries: Mapping[str, PartArray]) -> dict[str, int]:
     """The rows of each entry that may be per step, which a note, a few labels or a camera's matrix is not."""
     rows: dict[str, int] = {}
     notes: dict[str, int] = {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from episodepipes.extending import Array, Column, DataError, Ints, match_times
 from episodepipes.formats.folder.names import names_times, tell_kind
-from episodepipes.formats.folder.parts import Entry
+from episodepipes.formats.folder.parts import PartArray
 from episodepipes.formats.video.columns import FramesColumn
 from episodepipes.formats.video.times import listed_times
 
@@ -21,11 +21,11 @@ _SAME_MOMENT = 10_000  # nanoseconds, by which a float may miss the time that it
 _SLACK = 0.1  # of a video's length, by which a log that shares its clock may start or end apart from it
 
 
-def is_times(entry: Entry) -> bool:
+def is_times(entry: PartArray) -> bool:
     return entry.rows > 1 and (names_times(entry.key.rpartition("/")[2]) or tell_kind(entry.part) == "times")
 
 
-def read_times(entry: Entry) -> Ints | None:
+def read_times(entry: PartArray) -> Ints | None:
     """An entry as nanoseconds, or None if it is no clock: it is not one rising number a row, or it counts steps."""
     column = entry.array.column(per_step=True)
     if column.step_shape not in ((), (1,)) or column.dtype.kind not in "iufMOU":
@@ -60,10 +60,10 @@ def _guess_unit(first: float, wait: float) -> int:
     return next(iter([*dates, *(unit for unit in _UNITS.values() if wait * unit < _SECOND), 1]))
 
 
-def find_clock(entry: Entry, clocks: Mapping[Entry, Ints]) -> Entry | None:
+def find_clock(entry: PartArray, clocks: Mapping[PartArray, Ints]) -> PartArray | None:
     """The times that have a row for each of an entry's: those in its own part, and of those the most alike in name."""
 
-    def rank(clock: Entry) -> tuple[bool, int, int]:
+    def rank(clock: PartArray) -> tuple[bool, int, int]:
         words, others = _split_words(entry.path), _split_words(clock.path)
         return clock.part == entry.part, len(words & others), -len(others - words)
 
