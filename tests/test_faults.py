@@ -110,7 +110,8 @@ def test_a_killed_worker_is_an_error_after_which_the_state_resumes(dataset):
         for batch in pipe:
             found.append(snapshot(batch))
             if len(found) == 3:
-                os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+                (_, pid), _ = resources(["process"]) - before  # and no resting worker of an earlier test's pipe
+                os.kill(pid, signal.SIGKILL)
     pipe.load_state_dict(pipe.state_dict())
     assert snapshot(next(iter(pipe))) == dataset[1][len(found) % len(dataset[1])]
     assert found == (dataset[1] * len(found))[: len(found)]
@@ -129,9 +130,10 @@ def test_a_worker_that_dies_while_it_hands_over_a_result(written):
             multiprocessing.connection.Connection._send_bytes = die_while_sending
         return bytes(100_000)
 
+    before = resources(["process"])
     with pytest.raises(ep.WorkerError, match="died"):
         list(ep.source(range(50)) | ep.map(work, workers=2, executor="processes"))
-    assert not multiprocessing.active_children()
+    assert resources(["process"]) <= before
 
 
 INTERRUPTED = """

@@ -204,6 +204,7 @@ def test_a_sidecar_serves_a_copy_of_every_built_in_format_and_no_changed_one(nam
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="processes are chosen only on Linux")
+@pytest.mark.filterwarnings("ignore:.*left out. .full_res/")  # DIAMOND's, which only its recipe reads
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_built_in_format_that_holds_no_arrays_may_go_to_chosen_processes(name, samples, monkeypatch):
     def contents(batches):

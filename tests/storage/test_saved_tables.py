@@ -252,7 +252,7 @@ def in_processes(count, function):
 
 
 def test_ranks_and_their_helpers_open_each_file_once_among_them(folder, opens, monkeypatch):
-    opens.pause = 0.02
+    opens.pause, before = 0.02, resources(["process"])
     in_processes(2, lambda: len(windows(folder)))
     names = opens()
     assert len(names) == len(set(names)) == FILES and len(opens.processes) == 2
@@ -261,7 +261,7 @@ def test_ranks_and_their_helpers_open_each_file_once_among_them(folder, opens, m
     assert len(windows(folder, keys=["action"]))
     names = opens()
     assert len(names) == len(set(names)) == FILES and len(opens.processes) > 1
-    assert not multiprocessing.active_children()
+    assert resources(["process"]) <= before
 
 
 @pytest.mark.parametrize("suspended", [False, True])
