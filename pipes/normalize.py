@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
 from episodepipes.base.errors import DataError, quoted
 from episodepipes.chain.context import Context
-from episodepipes.chain.link import Junction
+from episodepipes.chain.link import Junction, Link
 from episodepipes.chain.pipe import Pipe
+from episodepipes.chain.sources import trace_lineage
 from episodepipes.chain.tables import EpisodeMap
 from episodepipes.core.episode import Episode
 from episodepipes.core.origins import entries_of
@@ -73,7 +75,7 @@ class normalize(EpisodeMap):
         self._scalings, *later = self._each
         if self._by_source:
             self._scalings = {key: first.stack([one[key] for one in later]) for key, first in self._scalings.items()}
-        used = [Stats({key: one[key] for key in methods}) for one in each]
+        used = [Stats({key: one[key] for key in methods})._measured_on_(one._lineage_) for one in each]
         self.stats: Any = used if self._by_source else used[0]
         self.by, self.unscaled, self.max_scaled = by, unscaled, max_scaled
         self._source, self._row_axis = "source", 0
@@ -84,8 +86,8 @@ class normalize(EpisodeMap):
             made_by = next((one for one in reversed(pipe._link_.stages) if isinstance(one, collate)), None)
             if made_by is None or made_by.source is None:
                 raise TypeError("With a list of statistics, normalize goes after collate, and needs its source=.")
-            if isinstance(first := pipe._link_.stages[0], Junction) and len(first.branches) != len(self._each):
-                raise ValueError(f"normalize has {len(self._each)} statistics for {len(first.branches)} sources.")
+            if isinstance(first := pipe._link_.stages[0], Junction):
+                _check_order(self.stats, first.branches)
             stage = copy.copy(self)
             stage._source, stage._row_axis = made_by.source, int(made_by.time_first)
         return super(normalize, stage).__ror__(pipe)  # type: ignore[operator, return-value]
@@ -121,6 +123,21 @@ class normalize(EpisodeMap):
         if (numbers := entries_of(item, "normalize").get(self._source)) is None:
             raise DataError(f'A list of statistics needs a batch with "{self._source}", as after mix() or merge().')
         return scale_batch(item, self._scalings, Sources(numbers, self._row_axis))
+
+
+def _check_order(each: Sequence[Stats], sources: Sequence[Link]) -> None:
+    """Refuse two statistics that would fit their sources better the other way round. One may serve several."""
+    if len(each) != len(sources):
+        raise ValueError(f"normalize has {len(each)} statistics for {len(sources)} sources.")
+    lineages = [trace_lineage(source) for source in sources]
+    shared = np.array([[len(stats._lineage_ & lineage) for lineage in lineages] for stats in each])
+    for a, b in combinations(range(len(each)), 2):
+        if shared[a, b] + shared[b, a] > shared[a, a] + shared[b, b]:
+            place, source = (a, b) if shared[a, b] > shared[a, a] else (b, a)
+            raise ValueError(
+                f"The statistics at place {place} of the list were measured on source {source}. List them in the "
+                "order of the sources."
+            )
 
 
 def _as_stats(given: object) -> Stats:

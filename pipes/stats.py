@@ -7,6 +7,7 @@ from episodepipes.base.errors import DataError, lists_of_names, quoted
 from episodepipes.base.progress import SlowProgress
 from episodepipes.chain.bases import Executor
 from episodepipes.chain.pipe import Pipe, walk
+from episodepipes.chain.sources import trace_lineage
 from episodepipes.core.episode import Episode
 from episodepipes.core.field import Field
 from episodepipes.pipes.map import map
@@ -63,4 +64,5 @@ def stats(
         raise DataError("No step reached stats: the stages before it left none.")
     shares = [float(share) for share in quantiles]
     forms = {name: find_form(Field(key) if isinstance(key, str) else key) for name, key in keys.items()}
-    return Stats({name: measure.summarize(shares, forms[name]) for name, measure in total.items()})
+    found = Stats({name: measure.summarize(shares, forms[name]) for name, measure in total.items()})
+    return found._measured_on_(trace_lineage(episodes._link_))

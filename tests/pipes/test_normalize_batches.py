@@ -73,6 +73,33 @@ def test_a_list_of_statistics_must_fit_the_pipe():
         scaled.inverse("action", np.zeros(2))
 
 
+@pytest.mark.parametrize("order", [(1, 0, 2), (1, 2, 0), (0, 2, 1)])
+def test_statistics_in_another_order_than_the_sources_are_refused(order):
+    whole = robot(2, 0)
+    robots = [whole | ep.take(1), whole | ep.select("action"), robot(2, 9)]
+    each = [ep.stats(one | ep.select("action"), ["action"]) for one in robots]
+    for batches in read(ep.merge(robots), ["action"]), read_mixed(robots):
+        with pytest.raises(ValueError, match="measured on source"):
+            batches | ep.normalize([each[k] for k in order])
+        for sound in each, [each[1]] * 3, [each[1], each[1], each[2]]:
+            assert "action" in (batches | ep.normalize(sound)).peek()
+
+
+def read_mixed(robots):
+    return ep.mix([one | ep.segment(None) for one in robots]) | ep.batch(9) | ep.collate(["action"])
+
+
+def test_saved_statistics_know_their_source(tmp_path):
+    for name in "ab":
+        np.savez(tmp_path / f"{name}.npz", action=np.arange(5.0))
+        ep.stats(ep.open_dataset(tmp_path / f"{name}.npz"), ["action"]).save(tmp_path / f"{name}.json")
+    a, b = (ep.Stats.load(tmp_path / f"{name}.json") for name in "ab")
+    batches = read_mixed([ep.open_dataset(tmp_path / "a.npz"), ep.list_files(tmp_path, "a.npz") | ep.read_npz()])
+    batches | ep.normalize([a, b])
+    with pytest.raises(ValueError, match="place 1 of the list were measured on source 0"):
+        batches | ep.normalize([b, a])
+
+
 def test_masked_steps_of_a_chunk_are_not_counted():
     one = robot(2, 5)
     found = ep.stats(one | ALIKE, [ep.Field("action", range(3), pad="edge", mask="real")])["action"]

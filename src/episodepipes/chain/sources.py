@@ -67,10 +67,22 @@ class ListSource(Operation):
         place.run.share(place.link, self._episodes)
         return view.resumed(start)
 
-    def __str__(self) -> str:
+    @property
+    def url(self) -> str | None:
+        """That of the first item, if it is a file."""
         first = self._items[0] if isinstance(self._items, list | LocalFiles) and self._items else None
-        start = f", from {printable(first.url)} on" if isinstance(first, File) else ""
+        return first.url if isinstance(first, File) else None
+
+    def __str__(self) -> str:
+        start = f", from {printable(self.url)} on" if self.url else ""
         return f"source(<{len(self._items)} items{start}>)"
+
+
+def trace_lineage(link: Link) -> frozenset[str | int]:
+    """What a chain shares with others over the same data: its links' tokens, and digests of its sources' URLs."""
+    links = list(link.walk())
+    urls = [one.stage.url for one in links if isinstance(one.stage, ListSource | FileSource)]
+    return frozenset([*(one.token for one in links), *(digest([redacted(os.fspath(url))]) for url in urls if url)])
 
 
 def find_paths(link: Link) -> Mapping[Any, int]:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -55,8 +55,15 @@ def find_precision(summary: Summary) -> str:
 class Stats(Mapping[str, Summary]):
     """What `stats` gives: for each key its `samples`, `mean`, `std`, `min`, `max`, `quantiles` and `rank_error`."""
 
+    _lineage_: frozenset[str | int] = frozenset()
+    """That of the pipe that was measured. Only its digests are saved, since its tokens mean nothing to another run."""
+
     def __init__(self, summaries: Mapping[str, Summary]) -> None:
         self._summaries = dict(summaries)
+
+    def _measured_on_(self, lineage: Iterable[str | int]) -> "Stats":
+        self._lineage_ = frozenset(lineage)
+        return self
 
     def __getitem__(self, key: str) -> Summary:
         if key not in self._summaries:
@@ -83,7 +90,9 @@ class Stats(Mapping[str, Summary]):
         if format == "openpi":
             write_json(path, {"norm_stats": _describe_for_openpi(self)})
         else:
-            write_json(path, {"version": VERSION, "keys": {key: _describe(summary) for key, summary in self.items()}})
+            keys = {key: _describe(summary) for key, summary in self.items()}
+            sources = sorted(one for one in self._lineage_ if isinstance(one, str))
+            write_json(path, {"version": VERSION, "keys": keys, "sources": sources})
 
     @classmethod
     def load(cls, url: File | Location, *, storage_options: Mapping[str, Any] | None = None) -> "Stats":
@@ -97,7 +106,8 @@ class Stats(Mapping[str, Summary]):
             if (plain := json.loads(data)) and not {"version", "keys"} & plain.keys():
                 return parse_foreign_stats(plain)
             if (version := plain["version"]) == VERSION:
-                return cls({key: _parse_summary(entry) for key, entry in plain["keys"].items()})
+                stats = cls({key: _parse_summary(entry) for key, entry in plain["keys"].items()})
+                return stats._measured_on_(plain.get("sources", ()))
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             raise DataError(f"{file}: is not what Stats.save writes, or is damaged ({error!r}).") from error
         raise DataError(f"{file}: has version {version!r}, and this release reads {VERSION}; upgrade episodepipes.")
