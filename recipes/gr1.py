@@ -100,7 +100,8 @@ def write(
     writer = ep.write_lmdb(
         folder, templates, codecs=codecs, done_key="done_{step}", overwrite=overwrite, workers=workers, **_MARKERS
     )
-    return (_open_episodes(url, keys, functions, storage_options) | writer).run()
+    unnamed = ep.declare([*_IN_CALVIN, "robot_obs"], names=[])  # or the database would have keys for their notes
+    return (_open_episodes(url, keys, functions, storage_options) | unnamed | writer).run()
 
 
 def windows(

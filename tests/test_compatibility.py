@@ -27,6 +27,11 @@ def test_the_notes_of_an_npz_file_open():
     assert (episode.meaning("hand").unit, episode["latent"].dtype.name) == ("m", "bfloat16")
 
 
+def test_the_notes_of_an_lmdb_open():
+    episode = (ep.source([SAVED / "noted.mdb"]) | ep.read_lmdb({"hand": "{episode}/{step}"})).peek()
+    assert episode.meaning("hand").poses == (ep.Pose(position=0, rotation=3, form="rotvec"),)
+
+
 class Every(ep.Stream):
     def __init__(self, step):
         self.step = step

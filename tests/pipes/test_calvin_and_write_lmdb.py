@@ -119,3 +119,24 @@ def test_episodes_that_could_not_be_told_apart(tmp_path):
         (episodes(2, 2) | ep.write_lmdb(tmp_path, {"x": "{step}"})).run()
     with pytest.raises(ep.DataError, match='Two values would have the key "task"'):
         (episodes(2, 2) | ep.write_lmdb(tmp_path, {"x": "{episode}/{step}", "task": "task"})).run()
+
+
+@pytest.mark.parametrize(("place", "marker"), [("{episode}/{step}", None), ("{step}", "done_{step}")])
+def test_poses_names_and_units_outlast_an_lmdb(tmp_path, place, marker):
+    hand = ep.Episode.from_arrays({"state": [[1.0, 2, 3, 0, 0, 1, 0]], "action": [[2.0, 2, 3, 0, 0, 1, 0]]})
+    pose, names = ep.Pose(position=0, rotation=3, form="quat_xyzw"), tuple("abcdefg")
+    hands = ep.source([hand]) | ep.declare(["state", "action"], poses=[pose], names=names, unit="m")
+    (hands | ep.write_lmdb(tmp_path, {"state": f"{place}/s", "action": f"{place}/a"}, done_key=marker)).run()
+    back = ep.source([tmp_path]) | ep.read_lmdb({"now": f"{place}/s", "goal": f"{place}/a"}, done_key=marker)
+    assert (tuple(back.peek().meaning("now").names), back.peek().meaning("goal").unit) == (names, "m")
+    batch = (back | ep.segment(None) | ep.batch(1) | ep.collate([ep.Field("goal", relative_to="now")])).peek()
+    assert batch["goal"].tolist() == [[-1, 0, 0, 0, 0, 0, 1]]
+
+
+def test_joints_in_two_orders_are_still_matched_by_name_after_an_lmdb(tmp_path):
+    arm = ep.source([ep.Episode.from_arrays({"state": [[1.0, 20]], "action": [[23.0, 2]]})])
+    arm |= ep.declare("state", names=["a", "b"])
+    keys = {"state": "{episode}/{step}/s", "action": "{episode}/{step}/a"}
+    (arm | ep.declare("action", names=["b", "a"]) | ep.write_lmdb(tmp_path, keys)).run()
+    steps = ep.source([tmp_path]) | ep.read_lmdb(keys) | ep.segment(None) | ep.batch(1)
+    assert (steps | ep.collate([ep.Field("action", relative_to="state")])).peek()["action"].tolist() == [[3, 1]]

@@ -13,14 +13,17 @@ from episodepipes.extending import (
     File,
     Folder,
     Location,
+    Schema,
     Slice,
     StorageError,
     common_length,
 )
 from episodepipes.formats.common.key_templates import Template
 from episodepipes.formats.common.known_format import KnownFormat
+from episodepipes.formats.common.notes import decode_note
 from episodepipes.formats.lmdb.codecs import CodecSpec
 from episodepipes.formats.lmdb.columns import LmdbColumn, Series, fetch
+from episodepipes.formats.lmdb.handles import get_values
 from episodepipes.formats.lmdb.index import (
     KeySpan,
     by_flag,
@@ -30,7 +33,7 @@ from episodepipes.formats.lmdb.index import (
     scan,
     scan_alike,
 )
-from episodepipes.formats.lmdb.keys import Keys
+from episodepipes.formats.lmdb.keys import Keys, name_note
 
 
 @dataclass(eq=False)
@@ -72,6 +75,13 @@ class Lmdb(KnownFormat):
         if str(stored) != str(found := final.first + final.length - 1):
             raise DataError(f'{file}: "{key}" says the last step is {stored}, but the keys end at {found}.')
 
+    def _read_schema(self, file: File) -> Schema:
+        notes = zip(self._templates, get_values(file, list(map(name_note, self._templates.values()))), strict=True)
+        try:
+            return Schema.of({name: decode_note(bytes(note)).meaning for name, note in notes if note})
+        except DataError as error:
+            raise DataError(f"{file}: {error}.") from error
+
     def find(self, item: File | Location, storage_options: Mapping[str, Any] | None) -> Hashable:
         if not isinstance(item, File) and not os.fspath(item).endswith(".mdb"):
             with suppress(StorageError):  # a store has no sure way to tell a folder
@@ -95,7 +105,7 @@ class Lmdb(KnownFormat):
         first, stop = leading[0].first, leading[-1].first + leading[-1].length
         marked = self.episode_key or self.done_key
         spanning = {name: LmdbColumn(series[name], 0, first, stop - first) for name in spans if marked}
-        episodes = []
+        episodes, schema = [], self._read_schema(file)
         for number, (label, first_step, _) in enumerate(leading):
             id, location = f"{folder}/{label}" if folder else str(label), f"{file}, episode {label}"
             lengths = {name: found[number].length for name, found in spans.items()}
@@ -107,5 +117,5 @@ class Lmdb(KnownFormat):
             }
             meta = {name: LmdbColumn(series[name], label, first_step, 1) for name in series if name not in spans}
             length = common_length(lengths, self.length_from, location)
-            episodes.append(Episode(id, length, columns, meta_columns=meta, location=location))
+            episodes.append(Episode(id, length, columns, meta_columns=meta, location=location, schema=schema))
         return episodes

@@ -7,6 +7,11 @@ from episodepipes.formats.common.key_templates import Template
 from episodepipes.formats.lmdb.codecs import Codec, CodecSpec
 
 
+def name_note(template: Template) -> bytes:
+    """The key of the note on what a template's values mean."""
+    return f"episodepipes:{template.text}".encode()
+
+
 class Keys:
     """The template and the codec of each name, checked against each other."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import permutations
 from typing import NamedTuple
 
 from episodepipes.extending import (
@@ -16,7 +17,8 @@ from episodepipes.extending import (
     replacing,
     write_errors,
 )
-from episodepipes.formats.lmdb.keys import Keys
+from episodepipes.formats.common.notes import Note, encode_note
+from episodepipes.formats.lmdb.keys import Keys, name_note
 from episodepipes.libraries import lmdb
 
 _FIRST_MAP_SIZE = 2**24  # bytes, which are doubled whenever they are full
@@ -58,18 +60,29 @@ def _encode_key(episode: Episode, name: str, keys: Keys) -> list[bytes]:
 
 def write_database(path: str, episodes: Iterable[EncodedEpisode], keys: Keys, overwrite: bool) -> None:
     """Write the episodes, with steps that count from 0 in each if the keys name it, and otherwise over them all."""
-    stop = 0
+    stop, schema = 0, Schema.of({})
     with _create_database(path, overwrite) as database:
         for number, episode in enumerate(episodes):
             if number and not (keys.nested or keys.markers):
                 raise ValueError("Tell episodes apart: give episode_key, done_key, or {episode} in every column.")
             first = 0 if keys.nested else stop
             _put_pairs(database, _list_pairs(episode, number, first, keys))
-            stop = first + episode.length
+            stop, schema = first + episode.length, schema.amend(episode.schema.meanings)
         if not stop:
             raise DataError("No episode reached write_lmdb: the stages before it left none.")
+        _put_pairs(database, _list_notes(schema, keys))
         if keys.last_step_key:
             _put_pairs(database, [(keys.last_step_key.encode(), keys.codecs[keys.last_step_key].encode(stop - 1))])
+
+
+def _list_notes(schema: Schema, keys: Keys) -> list[tuple[bytes, bytes]]:
+    """Other programs may take every value for a pickle, so notes are written only where `relative_to` needs them."""
+    meanings = {name_note(template): schema[name] for name, template in keys.templates.items()}
+    named = [meaning.names for meaning in meanings.values() if meaning.names]
+    reordered = any(set(a) <= set(b) and list(a) != list(b[: len(a)]) for a, b in permutations(named, 2))
+    if not reordered and not any(meaning.poses for meaning in meanings.values()):
+        return []
+    return [(key, note) for key, meaning in meanings.items() if (note := encode_note(Note(meaning)))]
 
 
 def _list_pairs(episode: EncodedEpisode, number: int, first: int, keys: Keys) -> list[tuple[bytes, bytes]]:

@@ -26,8 +26,8 @@ from episodepipes.extending import (
 )
 from episodepipes.formats.common import npy, zips
 from episodepipes.formats.common.errors import check_claim, naming, placeholder
+from episodepipes.formats.common.notes import Note, decode_note
 from episodepipes.formats.common.stored import READ_WHOLE, RangeColumn, bytes_of
-from episodepipes.formats.npz.notes import Note, decode_note
 from episodepipes.libraries import deflate, ml_dtypes
 
 NOT_ARRAYS = "__MACOSX/"  # where a Mac's archiver puts files of its own

@@ -7,9 +7,9 @@ from functools import partial
 from episodepipes.extending import Episode, File, keys_named
 from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.common.named_arrays import NamedArrays, without_notes
+from episodepipes.formats.common.notes import NO_NOTE
 from episodepipes.formats.flat.dividing import arrange_arrays
 from episodepipes.formats.npz.arrays import NpzArray, all_arrays, read_arrays, stored_array
-from episodepipes.formats.npz.notes import NO_NOTE
 from episodepipes.formats.pickle_lists.format import EpisodeLists, holds_list
 from episodepipes.formats.usual_names import ACTIONS, REWARDS
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from episodepipes.extending import Array, DataError, Meaning
 from episodepipes.formats.common import zips
+from episodepipes.formats.common.notes import Note, encode_note
 from episodepipes.formats.npz.arrays import NOT_ARRAYS, NpzArray
-from episodepipes.formats.npz.notes import Note, encode_note
 from episodepipes.libraries import deflate
 
 _PIECE = 2**20
 _SAMPLE = 32 * 1024
+_LONGEST_COMMENT = 2**16 - 1
 _SIZES_FOLLOW = 0x8  # a flag
 
 
@@ -77,7 +78,9 @@ def _entry(key: str, member: zips.Member, note: Note) -> zipfile.ZipInfo:
     entry = zipfile.ZipInfo(f"{key}.npy")
     entry.file_size, entry.compress_size, entry.CRC = member.size, member.stored_size, member.crc or 0
     entry.compress_type = zipfile.ZIP_DEFLATED if member.compressed else zipfile.ZIP_STORED
-    entry.comment = encode_note(key, note)
+    entry.comment = encode_note(note)
+    if len(entry.comment) > _LONGEST_COMMENT:
+        raise DataError(f'The names of "{key}" are too many for an npz file; add ep.declare("{key}", names=[]).')
     return entry
 
 

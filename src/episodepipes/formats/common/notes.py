@@ -1,4 +1,4 @@
-"""What npy has no place for, kept as JSON in the comment of a zip's member, which `np.load` passes over."""
+"""What an array has no place for, as JSON: in the comment of a zip's member, or under a key of its own in an LMDB."""
 
 import json
 from functools import lru_cache
@@ -9,7 +9,6 @@ from episodepipes.extending import DataError, Meaning
 _VERSION = 1
 _START = b'{"episodepipes": '
 _KEPT = ("names", "unit", "rotations", "poses")  # what no name or shape shows
-_LONGEST = 2**16 - 1  # bytes of a comment
 
 
 class Note(NamedTuple):
@@ -21,14 +20,11 @@ class Note(NamedTuple):
 NO_NOTE = Note(Meaning())
 
 
-def encode_note(key: str, note: Note) -> bytes:
+def encode_note(note: Note) -> bytes:
     plain = {name: value for name, value in note.meaning.as_plain().items() if name in _KEPT}
     if note.is_bfloat16:
         plain["dtype"] = "bfloat16"
-    comment = json.dumps({"episodepipes": _VERSION, **plain}).encode() if plain else b""
-    if len(comment) > _LONGEST:
-        raise DataError(f'The names of "{key}" are too many for an npz file; add ep.declare("{key}", names=[]).')
-    return comment
+    return json.dumps({"episodepipes": _VERSION, **plain}).encode() if plain else b""
 
 
 @lru_cache(1024)  # a dataset's files have the same ones
