@@ -115,7 +115,7 @@ class declare(EpisodeMap):
             return
         shape = (episode[key] if key in episode else episode.meta_columns[key]).step_shape
         size, padded = shape[-1] if shape else 1, episode.schema[key].mask is not None
-        if self.names is not None and (len(self.names) > size or (len(self.names) < size and not padded)):
+        if self.names and (len(self.names) > size or (len(self.names) < size and not padded)):
             raise DataError(f'{episode.location}: "{key}" has {size} elements, and is given {len(self.names)} names.')
         if not all(0 <= place < size for place in self.rotations or ()):
             raise DataError(f'{episode.location}: the rotations of "{key}" must be places from 0 to {size - 1}.')

@@ -19,3 +19,12 @@ def test_an_array_of_many_episodes_is_inflated_once(name, tmp_path, monkeypatch)
     monkeypatch.setattr(zips.Member, "whole", lambda member, stream: sizes.append(member.size) or whole(member, stream))
     (ep.open_dataset(tmp_path / "flat.npz") | WRITERS[name](tmp_path / "out")).run()
     assert sum(size > 600 * 8 for size in sizes) == 1
+
+
+def test_names_that_are_too_many_for_an_npz_file_can_be_taken_away(tmp_path):
+    wide = ep.source([ep.Episode.from_arrays({"x": np.ones((2, 9000))})])
+    wide |= ep.declare("x", names=[f"cell_{k}" for k in range(9000)])
+    with pytest.raises(ep.DataError, match=r"names=\[\]"):
+        (wide | ep.write_npz(tmp_path)).run()
+    (wide | ep.declare("x", names=[]) | ep.write_npz(tmp_path)).run()
+    assert not ep.open_dataset(tmp_path).peek().meaning("x").names
