@@ -63,8 +63,8 @@ def encode(message, ros1=False, **options):
     return bytes((store.serialize_ros1 if ros1 else store.serialize_cdr)(built, message.type, **options))
 
 
-def write_raw(path, records, compression="zstd", **options):
-    """An MCAP of (topic, logged, (encoding, type, definition), payload)."""
+def write_raw(path, records, compression="zstd", counts=None, **options):
+    """An MCAP of (topic, logged, (encoding, type, definition), payload). `counts` are sequence numbers, by `logged`."""
     with open(path, "wb") as file:
         writer = Writer(file, compression=CompressionType[compression.upper()], **{"chunk_size": 4096} | options)
         writer.start()
@@ -73,7 +73,7 @@ def write_raw(path, records, compression="zstd", **options):
             if (topic, kind) not in channels:
                 schema = writer.register_schema(kind[1], kind[0], kind[2])
                 channels[topic, kind] = writer.register_channel(topic, kind[0], schema)
-            writer.add_message(channels[topic, kind], logged, payload, logged)
+            writer.add_message(channels[topic, kind], logged, payload, logged, (counts or {}).get(logged, 0))
         writer.finish()
     return path
 

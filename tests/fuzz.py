@@ -310,6 +310,27 @@ def bag_messages():
     return make, read
 
 
+def video_headers():
+    import bags
+    from episodepipes.formats.bags import video
+
+    seeds = [(video.find_codec(format), bags.encode_frames(format, 14)) for format in bags.ENCODERS]
+
+    def make(rng):
+        codec, packets = rng.choice(seeds)
+        kept = [packet for packet in packets if rng.random() < 0.9]
+        damaged = [mutated(rng, data[:99]) + data[99:] if rng.random() < 0.3 else data for data in kept]
+        return codec, damaged, [rng.choice([*NUMBERS[:7], *[50 * k] * 30]) for k in range(len(kept))]
+
+    def read(given):
+        reader, times = video._READERS[given[0]](), np.array(given[2])
+        headers = [video._read_header(reader, memoryview(data)) for data in given[1]]
+        if headers[0].is_key:
+            assert video.find_stretches(headers, times, reader.may_skip, lambda: times // 50)[0] == 0
+
+    return make, read
+
+
 TARGETS = {
     target.__name__: target
     for target in (
@@ -324,7 +345,7 @@ TARGETS = {
         rlds_datasets,
         tar_shards,
         episode_lists,
-        *([recordings, bag_messages] if find_spec("rosbags") else []),
+        *([recordings, bag_messages, video_headers] if find_spec("rosbags") else []),
         *([zarr_stores] if find_spec("zarr") else []),
     )
 }

@@ -437,6 +437,46 @@ def test_from_a_store(name, tmp_path, cloud):
     check_robot(opened(cloud.publish(tmp_path / "data"), storage_options=cloud.options))
 
 
+def make_cameras(count):
+    """Two cameras of 768 KiB a picture, and joints."""
+    rng, fields = np.random.default_rng(0), {"encoding": "rgb8", "height": 512, "width": 512, "step": 1536}
+    messages = [
+        stamped(topic, "sensor_msgs/msg/Image", 100 * k + at, 90 - at, data=rng.bytes(512 * 1536), **fields)
+        for k in range(count)
+        for topic, at in (("/a", 35), ("/b", 5))
+    ]
+    return sorted([*messages, *map(joints, range(0, 100 * count, 10))], key=lambda one: one.logged)
+
+
+@pytest.mark.parametrize(
+    ("write", "share"),
+    [(as_mcap(compression="none", enable_crcs=False, chunk_size=2**21), 0.4), (as_ros1(), 0.4), (as_mcap(), 1)],
+    ids=["plain", "ros1", "zstd"],
+)
+def test_batches_from_a_store_fetch_no_byte_twice_and_of_plain_pictures_only_stamps(write, share, tmp_path, http):
+    def read(episodes):
+        batches = episodes | ep.segment(1) | ep.take(4) | ep.batch(2)
+        return list(batches | ep.collate(["a", "b", "joint_states/position"], output="numpy"))
+
+    path = write(tmp_path / "0", make_cameras(24))
+    write(tmp_path / "1", make_cameras(2))
+    episodes = ep.open_dataset(http.publish(tmp_path))
+    http.proxy.set()
+    len(episodes | ep.segment(1))
+    opening, batches, reading = http.proxy.set(), read(episodes), http.proxy.set()
+    assert all(name.endswith(path.name) for _, name, _ in reading)
+    assert sum(size for _, name, size in opening + reading if name.endswith(path.name)) <= share * path.stat().st_size
+    np.testing.assert_equal([dict(one) for one in batches], [dict(one) for one in read(ep.open_dataset(tmp_path))])
+    assert batches[1]["joint_states/position"][:, 0, 0].tolist() == [0.23, 0.33] and batches[0]["mask"].all()
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_large_pictures_stamp_is_read_from_its_start(name, tmp_path):
+    messages = [one for one in make_cameras(6) if one.topic != "/b"]
+    episode = opened(CONTAINERS[name](tmp_path / "run", messages))
+    assert episode["joint_states/position"][:, 0].tolist() == [0.03, 0.13, 0.23, 0.33, 0.43, 0.53]
+
+
 def test_only_the_wanted_chunks_are_fetched(tmp_path, http):
     noise = np.random.default_rng(0).integers(0, 256, (120, 256, 256, 3), np.uint8)
     fields = {"encoding": "rgb8", "height": 256, "width": 256, "step": 768}

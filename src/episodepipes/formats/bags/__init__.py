@@ -4,6 +4,5 @@
   object for each step. JSON numbers are float64.
 - Joints that come in separate messages are joined for as long as each is fresh. A frame of `tf` is stale while it has
   another parent than its first.
-- From a store, opening fetches the indexes and a few chunks. SQLite and files with no index are fetched whole.
 - Nothing in a file is run: definitions are interpreted as data, and SQLite's views and generated columns are refused.
 """

@@ -1,7 +1,6 @@
 """A topic as streams of columns. Nothing is read until a key or its times are wanted."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,14 +25,12 @@ from episodepipes.extending import (
 from episodepipes.formats.bags.fields import find_field, join_path
 from episodepipes.formats.bags.pictures import decode_message, find_jpeg
 from episodepipes.formats.bags.survey import TopicFacts
-from episodepipes.formats.bags.times import Timeline
+from episodepipes.formats.bags.times import Timeline, has_leading_stamp, read_stamps
 from episodepipes.formats.bags.topic import Topic
 from episodepipes.formats.bags.values import SavedValues, tabulate
-from episodepipes.formats.bags.video import MessageDemuxer, Opening, find_key_frames
+from episodepipes.formats.bags.video import MessageFrames, Opening, tabulate_frames
 from episodepipes.formats.common.jpeg import decode_jpeg
 from episodepipes.formats.common.once import Lazy
-from episodepipes.formats.video.columns import GroupsColumn
-from episodepipes.formats.video.index import Video
 
 _MEANINGS = {
     "": Meaning(),
@@ -97,16 +94,17 @@ class TopicStreams:
         topic, facts = self.topic, self.facts
         with topic.explaining():
             if facts.video:
-                stamps, keys = find_key_frames(topic, opening := Opening(*facts.video))
-                times = self._timeline.choose(topic, np.arange(opening.first, len(topic.logged)), stamps)
-                return {"0 times": np.sort(times), "keys": keys}  # frames come out in order, though packets may not
+                return tabulate_frames(topic, self._timeline, Opening(*facts.video))
+            if facts.large and has_leading_stamp(topic):
+                rows = np.arange(len(topic.logged))
+                return {"0 times": self._timeline.choose(topic, rows, read_stamps(topic))}
             streams = {stream: [] if facts.large else list(keys) for stream, keys in facts.streams.items()}
             return tabulate(topic, self._timeline, streams, self._joints, self._chosen)
 
     def _make_column(self, number: int, fields: dict[str, tuple[int, str]], key: str) -> Column:
         (place, field), facts = fields[key], self.facts
         if facts.video:
-            return _Frames(self, Opening(*facts.video))
+            return MessageFrames(self.topic, Opening(*facts.video), self.table())
         if facts.picture:
             return _Pictures(self, Layout(tuple(facts.picture[0]), np.dtype(facts.picture[1])))
         if facts.large:
@@ -198,16 +196,3 @@ class _LargeField(_Messages):
                         f'"{self._field}" is {layout_of(values)} in message {row}, and {layout_of(out)} at first'
                     )
             out[place] = values[0]
-
-
-class _Frames(GroupsColumn):
-    def __init__(self, streams: TopicStreams, opening: Opening) -> None:
-        topic, keys = streams.topic, streams.table()["keys"]
-        length, demux = len(topic.logged) - opening.first, partial(MessageDemuxer, topic, opening)
-        video = Video(topic.recording.files[0], 0, length, opening.height, opening.width, 0, 0, keys, keys, keys, 0)
-        super().__init__(replace(video, demux=demux, rounded=True), topic.identity)
-        self._topic, self._first = topic, opening.first
-
-    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
-        key = self.video.firsts[self.video.firsts.searchsorted(rows[0], "right") - 1]
-        return self._topic.locate(self._first + np.arange(key, rows[-1] + 1), check=False)

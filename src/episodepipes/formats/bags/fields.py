@@ -43,6 +43,8 @@ class Batch(NamedTuple):
     joints: tuple[str, ...] = ()
     parent: str = ""
     """The frame in which transforms are given."""
+    counts: Ints | int = 0
+    """The sequence numbers in ROS 1's headers."""
 
 
 def group_places(labels: Iterable[H]) -> dict[H, Ints]:
@@ -157,7 +159,7 @@ def _make_batch(stream: str, rows: Ints, fields: Fields, vectors: dict[str, str]
         if key not in (stamp, "header/seq", "header/frame_id")
     }
     stamps = _read_dates(fields, len(rows)) if stamp is None else fields[stamp].view(np.int64)
-    return Batch(stream, rows, stamps, kept, vectors)
+    return Batch(stream, rows, stamps, kept, vectors, counts=fields.get("header/seq", 0))
 
 
 def _read_dates(fields: Fields, count: int) -> Ints:

@@ -39,12 +39,16 @@ def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> BagContents:
     return _Lister(file, stream, max_bytes).scan()
 
 
-def unwrap(record: memoryview, logged: int) -> memoryview:
-    """The payload of the message that starts these bytes."""
+def unwrap(record: memoryview, logged: int, is_cut: bool) -> memoryview:
+    """The payload of the message that starts these bytes, or as much of it as a record that `is_cut` has."""
     opcode, length, _, time = _MESSAGE_HEAD.unpack_from(record)
-    if opcode != _MESSAGE or time != logged or _RECORD.size + length > len(record):
+    if opcode != _MESSAGE or time != logged or (_RECORD.size + length > len(record) and not is_cut):
         raise DataError("a message is not where the index has it")
     return record[_MESSAGE_HEAD.size : _RECORD.size + length]
+
+
+def read_sequence(record: memoryview) -> int:
+    return int.from_bytes(record[11:15], "little")
 
 
 def _records(stream: IO[bytes], start: int, end: int) -> Iterator[tuple[int, int, int]]:

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import DataError, File, Ints
+from episodepipes.extending import DataError, File, Ints, download
 from episodepipes.formats.bags.contents import (
     PLAIN,
     BagContents,
@@ -24,6 +24,7 @@ from episodepipes.formats.common.errors import understanding
 MAGIC = b"#ROSBAG V2.0\n"
 _MESSAGE, _INDEX, _CHUNK, _CHUNK_INFO, _CONNECTION = b"\2", b"\4", b"\5", b"\6", b"\7"
 _LENGTH = struct.Struct("<I")
+_USUAL_HEADER = 64  # bytes, at most, before the data of an index or a chunk
 
 
 class _Record(NamedTuple):
@@ -42,16 +43,19 @@ def list_messages(file: File, stream: IO[bytes], max_bytes: int) -> BagContents:
         head = next(_records(stream, len(MAGIC), file.size), None)
         if head is None or head.header.get(b"encryptor", b"rosbag/NoEncryptor") != b"rosbag/NoEncryptor":
             raise DataError("it is cut short, or is encrypted and needs `rosbag decrypt`")
+    if file.remote:
+        with suppress(DataError), understanding("ROS 1"):
+            download((file, *span) for span in _locate_indexes(stream, head, file.size))
     with suppress(DataError), understanding("ROS 1"):
         return _follow_indexes(stream, head, file.size)
     return _scan(stream, head.stop, file.size, max_bytes)
 
 
-def unwrap(record: memoryview, logged: int) -> memoryview:
-    """The payload of the message that starts these bytes."""
+def unwrap(record: memoryview, logged: int, is_cut: bool) -> memoryview:
+    """The payload of the message that starts these bytes, or as much of it as a record that `is_cut` has."""
     start = 8 + _LENGTH.unpack_from(record)[0]
     stop = start + _LENGTH.unpack_from(record, start - 4)[0]
-    if stop > len(record) or b"op=\2" not in bytes(record[:start]):
+    if (stop > len(record) and not is_cut) or b"op=\2" not in bytes(record[:start]):
         raise DataError("a message is not where the index has it")
     return record[start:stop]
 
@@ -87,6 +91,17 @@ def _note_connection(contents: BagContents, stream: IO[bytes], record: _Record, 
     topic, kind = record.header[b"topic"].decode(), fields[b"type"].decode()
     definition = fields[b"message_definition"].decode("latin-1")
     contents.channels[record.number(b"conn")] = Channel(topic, "ros1", kind, definition)
+
+
+def _locate_indexes(stream: IO[bytes], head: _Record, end: int) -> list[tuple[int, int]]:
+    """The bytes from each chunk's index to the next chunk's data, which would else be fetched one after another."""
+    starts, sizes, last = list[int](), list[int](), head.number(b"index_pos")
+    for record in _records(stream, last or end, end):
+        if record.header[b"op"] == _CHUNK_INFO:
+            counts = np.frombuffer(read_exactly(stream, record.data, record.stop, end), "<u4")[1::2].tolist()
+            starts.append(record.number(b"chunk_pos"))
+            sizes.append(sum(_USUAL_HEADER + 12 * count for count in counts))
+    return [(stop - size, stop + _USUAL_HEADER) for stop, size in zip([*starts, last][1:], sizes, strict=True)]
 
 
 def _follow_indexes(stream: IO[bytes], head: _Record, end: int) -> BagContents:

@@ -4,6 +4,7 @@ In a bag that was played and recorded again, or made in simulated time, most sta
 Their clock then rules, and the times of logging are moved onto it.
 """
 
+import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from episodepipes.extending import Array, Ints, SavedTable
+from episodepipes.formats.bags.decoders import decoder_of
 from episodepipes.formats.bags.topic import Topic
 
 _LONGEST_DELAY = 2 * 10**9  # nanoseconds between capture and logging, beyond which a stamp is of another clock
@@ -39,6 +41,27 @@ def choose_reference(stamped: Sequence[StampLag]) -> str | None:
     best = max(stamped, key=rank, default=None)
     all_lead = all(own.lag < -_LONGEST_LEAD for own in stamped)
     return best.topic if best and (all_lead or abs(best.lag) >= _LONGEST_DELAY) else None
+
+
+def has_leading_stamp(topic: Topic) -> bool:
+    """Whether messages start with a ROS header, whose stamp is four bytes in: after CDR's mark or ROS 1's counter."""
+    leading = {"cdr": ["stamp", "frame_id"], "ros1": ["seq", "stamp", "frame_id"]}.get(topic.channel.encoding)
+    name, first = next(iter(decoder_of(topic.channel, topic.recording.types).outline().items()), ("", None))
+    return name == "header" and isinstance(first, dict) and list(first) == leading
+
+
+def read_stamps(topic: Topic) -> Ints:
+    """Each message's stamp, or zero. Of large messages, only the start is read if that has it."""
+    rows, stamps = np.arange(len(topic.logged)), np.zeros(len(topic.logged), np.int64)
+    if not has_leading_stamp(topic):
+        for batch in topic.decode(rows):
+            stamps[batch.rows] = batch.stamps
+        return stamps
+    for row, head in enumerate(topic.read_heads(rows)):
+        form = "<4xII" if topic.channel.encoding == "ros1" else "<4xiI" if head[1:2] == b"\1" else ">4xiI"
+        seconds, rest = struct.unpack_from(form, head.ljust(12, b"\0"))
+        stamps[row] = seconds * 10**9 + rest
+    return stamps
 
 
 def _find_repeats(topic: Topic, rows: Ints, stamps: Ints) -> tuple[Ints, Array]:
@@ -105,10 +128,8 @@ class Timeline:
     def _measure_lags(self) -> SavedTable:
         topic = self.reference
         assert topic is not None
-        stamps = np.zeros(len(topic.logged), np.int64)
         with topic.explaining():
-            for batch in topic.decode(np.arange(len(stamps))):
-                stamps[batch.rows] = batch.stamps
+            stamps = read_stamps(topic)
         logged, lags = topic.logged[stamps > 0], (topic.logged - stamps)[stamps > 0]
         size = min(len(lags) // 40 * 2 + 1, _SMOOTHED)
         groups = [np.sort(values[: len(lags) // size * size].reshape(-1, size)) for values in (logged, lags)]

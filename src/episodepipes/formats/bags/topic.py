@@ -3,8 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,9 +25,12 @@ from episodepipes.formats.bags.fields import Batch, group_places, make_batches
 from episodepipes.formats.common.errors import check_claim, naming, understanding
 from episodepipes.formats.common.open_files import keep_open
 
+T = TypeVar("T")
+
 CONTAINERS = (mcap, ros1, sqlite)
 _BATCH_BYTES, _BATCH_ROWS = 2**24, 2**13  # of messages that are decoded together
 _NEAR = 2**16  # bytes between two messages that cost less than a second read
+_HEAD = 2**9  # bytes of a record that reach well into its message
 _KEPT = 2**26  # bytes of chunks that one job keeps, since its keys mostly want the same ones
 
 
@@ -46,7 +50,7 @@ class Recording:
 
 def index_files(files: tuple[File, ...], name: object, make: Callable[[], SavedTable]) -> SavedTable:
     """`File.index` for what depends on all these files."""
-    return files[0].index(f"bag 2 {name!r} {[file.identity for file in files[1:]]}", make)
+    return files[0].index(f"bag 3 {name!r} {[file.identity for file in files[1:]]}", make)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,8 @@ class Topic:
     recording: Recording
     channel: Channel
     messages: Ints
+    only_heads: bool = False
+    """Whether a record ends where `messages` says, though its message may go on."""
 
     @property
     def logged(self) -> Ints:
@@ -92,13 +98,39 @@ class Topic:
 
     def read(self, rows: Ints, *, check: bool = True) -> list[bytes]:
         """The messages as their publisher encoded them."""
-        entries, payloads = self.messages[rows].tolist(), dict[int, bytes]()
+        return self._read_by_chunk(rows, check, self._read_from_chunk)
+
+    def read_heads(self, rows: Ints) -> Iterator[bytes]:
+        """At least the start of each message. The rest stays unread, unless it is compressed or has a checksum."""
+        heads = self._cut_to_heads()
+        for some in heads.divide(rows):
+            for row, head in zip(some.tolist(), heads.read(some), strict=True):
+                yield self.read_one(row) if head[:4] == ZSTD_START else head
+
+    def read_counts(self, rows: Ints) -> Ints:
+        """The sequence numbers that MCAP keeps beside its messages, or zeros."""
+
+        def read(entries: list[list[int]], check: bool) -> list[int]:
+            if self._find_chunk(entries[0][1])[1] is not mcap:
+                return [0] * len(entries)
+            return list(map(mcap.read_sequence, self._read_records(entries, check)))
+
+        return np.array(self._cut_to_heads()._read_by_chunk(rows, True, read), np.int64)  # noqa: SLF001
+
+    def _cut_to_heads(self) -> "Topic":
+        messages = self.messages.copy()
+        in_sqlite = self.recording.chunks[messages[:, 1], 1] == CONTAINERS.index(sqlite)  # which gives only whole rows
+        messages[:, 3] = np.where(in_sqlite, messages[:, 3], np.minimum(messages[:, 3], messages[:, 2] + _HEAD))
+        return replace(self, messages=messages, only_heads=True)
+
+    def _read_by_chunk(self, rows: Ints, check: bool, read: Callable[[list[list[int]], bool], list[T]]) -> list[T]:
+        entries, found = self.messages[rows].tolist(), dict[int, T]()
         if len(rows) > 1 and self.recording.files[0].remote:
             download(self.locate(rows, check=check))
         for places in group_places(entry[1] for entry in entries).values():
             listed = places.tolist()
-            payloads.update(zip(listed, self._read_from_chunk([entries[k] for k in listed], check), strict=True))
-        return [payloads[place] for place in range(len(rows))]
+            found.update(zip(listed, read([entries[k] for k in listed], check), strict=True))
+        return [found[place] for place in range(len(rows))]
 
     def read_one(self, row: int, *, check: bool = True) -> bytes:
         return self._read_from_chunk([self.messages[row].tolist()], check)[0]
@@ -121,26 +153,32 @@ class Topic:
         return self.recording.files[file], CONTAINERS[container], Chunk(*chunk)
 
     def _read_from_chunk(self, entries: list[list[int]], check: bool) -> list[bytes]:
-        (file, container, chunk), max_bytes = self._find_chunk(entries[0][1]), self.recording.max_bytes
-        _, _, starts, stops = zip(*entries, strict=True)
-        first, last, whole = min(starts), max(stops), _is_read_whole(chunk, check)
+        (file, container, _), max_bytes = self._find_chunk(entries[0][1]), self.recording.max_bytes
         if container is sqlite:
             check_claim(max(stop - start for _, _, start, stop in entries), max_bytes)
-            found = sqlite.read_messages(file, starts)
-        elif not whole and len(entries) > 1 and last - first > _NEAR * len(entries):
-            return [self._read_from_chunk([entry], check)[0] for entry in entries]
+            found = sqlite.read_messages(file, [start for _, _, start, _ in entries])
         else:
-            with Session.current() as session:
-                if whole:
-                    first, data = 0, _fetch_chunk(file, chunk, max_bytes, session)
-                else:
+            pairs = zip(self._read_records(entries, check), entries, strict=True)
+            found = [container.unwrap(record, entry[0], self.only_heads) for record, entry in pairs]
+        inflates = self.channel.encoding == "cdr" and not self.only_heads
+        return [inflate_message(one, max_bytes) if inflates and one[:4] == ZSTD_START else bytes(one) for one in found]
+
+    def _read_records(self, entries: list[list[int]], check: bool) -> list[memoryview]:
+        """Some records of one chunk. Neighbours in a plain chunk are read together."""
+        (file, _, chunk), max_bytes = self._find_chunk(entries[0][1]), self.recording.max_bytes
+        with Session.current() as session:
+            if _is_read_whole(chunk, check):
+                view = memoryview(_fetch_chunk(file, chunk, max_bytes, session))
+                return [view[start:stop] for _, _, start, stop in entries]
+            apart = [k for k in range(1, len(entries)) if abs(entries[k][2] - entries[k - 1][3]) > _NEAR]
+            records = []
+            with keep_open(file, session) as stream:
+                for near in (entries[first:stop] for first, stop in pairwise([0, *apart, len(entries)])):
+                    first, last = min(entry[2] for entry in near), max(entry[3] for entry in near)
                     check_claim(last - first, max_bytes)
-                    with keep_open(file, session) as stream:
-                        data = read_exactly(stream, chunk.start + first, chunk.start + last, file.size)
-            view, unwrap = memoryview(data), container.unwrap
-            found = [unwrap(view[start - first : stop - first], logged) for logged, _, start, stop in entries]
-        is_cdr = self.channel.encoding == "cdr"
-        return [inflate_message(one, max_bytes) if is_cdr and one[:4] == ZSTD_START else bytes(one) for one in found]
+                    view = memoryview(read_exactly(stream, chunk.start + first, chunk.start + last, file.size))
+                    records += [view[start - first : stop - first] for _, _, start, stop in near]
+            return records
 
 
 def _is_read_whole(chunk: Chunk, check: bool) -> bool:

@@ -1,25 +1,31 @@
 """A topic whose messages are the packets of a video, one for each frame."""
 
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
+from dataclasses import replace
+from functools import partial
+from itertools import chain, pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import DataError, Ints, Session
+from episodepipes.extending import Array, ByteRanges, DataError, Ints, SavedTable, Session
+from episodepipes.formats.bags.h265_headers import H265Headers
+from episodepipes.formats.bags.headers import Av1Headers, FrameHeader, H264Headers, HeaderReader, Vp9Headers
+from episodepipes.formats.bags.losses import SPOILT, find_stretches
 from episodepipes.formats.bags.pictures import content_of
+from episodepipes.formats.bags.times import Timeline
 from episodepipes.formats.bags.topic import Topic
 from episodepipes.formats.common.errors import understanding
+from episodepipes.formats.video.columns import GroupsColumn, decode_frames
 from episodepipes.formats.video.demuxer import Demuxer, Packet
 from episodepipes.formats.video.frames import start
+from episodepipes.formats.video.index import Video
 from episodepipes.libraries import av
 
 _CODECS = {"264": "h264", "265": "hevc", "hevc": "hevc", "av1": "libdav1d", "vp9": "vp9"}
-_UNIT = re.compile(rb"\x00\x00\x01(.)", re.DOTALL)
-_SEQUENCE_HEADER, _DELIMITER = 1, 2  # types of AV1's units
+_READERS = {"h264": H264Headers, "hevc": H265Headers, "libdav1d": Av1Headers, "vp9": Vp9Headers}
 
 
 class Opening(NamedTuple):
@@ -37,32 +43,21 @@ def find_codec(format: str) -> str | None:
     return next((codec for word, codec in _CODECS.items() if word in format.lower()), None)
 
 
-def inspect_packet(codec: str, data: Any) -> tuple[bool, bytes]:
-    """Whether a packet is a key frame, which messages do not say, and what it has before its first slice."""
-    if codec == "vp9":
-        return len(data) > 0 and data[0] & (0x06 if data[0] & 0x30 == 0x30 else 0x0C) == 0, b""
-    if codec == "libdav1d":
-        skipped = 2 if len(data) > 2 and data[0] >> 3 == _DELIMITER else 0
-        return len(data) > 0 and data[skipped] >> 3 == _SEQUENCE_HEADER, b""
-    described = False
-    for unit in _UNIT.finditer(data):
-        kind = unit[1][0] & 0x1F if codec == "h264" else unit[1][0] >> 1 & 0x3F
-        if codec == "h264" and kind in (1, 5):
-            return kind == 5 or described, bytes(data[: unit.start()]) if described else b""
-        if codec == "hevc" and kind < 32:
-            return 16 <= kind <= 21, bytes(data[: unit.start()]) if described else b""
-        described |= kind == (7 if codec == "h264" else 33)
-    return False, bytes(data) if described else b""
+def _read_header(reader: HeaderReader, data: Any) -> FrameHeader:
+    """A frame whose header is malformed is as good as lost."""
+    try:
+        return reader.read(data)
+    except DataError:
+        return FrameHeader(follows=False)
 
 
 def find_opening(topic: Topic, codec: str) -> Opening:
     """Read up to the first key frame, and decode that."""
-    parameters = b""
+    reader = _READERS[codec]()
     for row in range(len(topic.logged)):
-        is_key, own = inspect_packet(codec, content_of(topic.decode_one(row).fields))
-        parameters = own or parameters
-        if is_key:
-            demuxer = MessageDemuxer(topic, opening := Opening(codec, row, parameters.hex()), check=True)
+        if _read_header(reader, content_of(topic.decode_one(row).fields)).is_key:
+            opening = Opening(codec, row, reader.parameters.hex())
+            demuxer = MessageDemuxer(topic, opening, np.array([row]), check=True)
             with demuxer.attached():
                 packets = demuxer.packets_from(0, None)
                 frame = start(demuxer.stream.codec_context, packets, opening=True).first
@@ -70,23 +65,75 @@ def find_opening(topic: Topic, codec: str) -> Opening:
     raise DataError("its video has no key frame")
 
 
-def find_key_frames(topic: Topic, opening: Opening) -> tuple[Ints, Ints]:
-    """Go through the topic for its stamps, and for the frames that are keys, counted from the first."""
-    stamps, keys = np.zeros(len(topic.logged), np.int64), []
-    for batch in topic.decode(np.arange(opening.first, len(stamps))):
-        stamps[batch.rows] = batch.stamps
-        for place, row in enumerate(batch.rows.tolist()):
-            if inspect_packet(opening.codec, content_of(batch.fields, place))[0]:
-                keys.append(row - opening.first)
-    return stamps[opening.first :], np.array(sorted(keys), np.int64)
+def tabulate_frames(topic: Topic, timeline: Timeline, opening: Opening) -> SavedTable:
+    """Go through the topic from its opening. Gives the "0 times" of the frames as they are shown, and for each of those
+    its stretch in "shown"; and for each message, its stretch in "sent" and whether it is one of the "keys".
+    """
+    rows, reader = np.arange(opening.first, len(topic.logged)), _READERS[opening.codec]()
+    stamps, counts = np.zeros((2, len(topic.logged)), np.int64)
+    headers: list[FrameHeader] = []
+    _read_header(reader, bytes.fromhex(opening.parameters))
+    for some in topic.divide(rows):
+        packets: dict[int, Any] = {}
+        for batch in topic.decode(some):
+            stamps[batch.rows], counts[batch.rows] = batch.stamps, batch.counts
+            packets |= {row: content_of(batch.fields, place) for place, row in enumerate(batch.rows.tolist())}
+        headers += [_read_header(reader, packets.get(row, b"")) for row in some.tolist()]
+    times = timeline.choose(topic, rows, stamps[rows])
+    sent = find_stretches(
+        headers, times, reader.may_skip, lambda: counts[rows] if counts.any() else topic.read_counts(rows)
+    )
+    order = times.argsort(kind="stable")  # frames come out in order, though packets may not
+    keys = np.array([header.is_key for header in headers], np.uint8)
+    return {"0 times": times[order], "shown": sent[order], "sent": sent, "keys": keys}
+
+
+class MessageFrames(GroupsColumn):
+    """Each stretch is decoded as a video of its own. The frames outside any are stale, and never reach a decoder."""
+
+    def __init__(self, topic: Topic, opening: Opening, table: SavedTable) -> None:
+        self._topic, self._opening, self._shown, self._sent = topic, opening, table["shown"], table["sent"]
+        self._keys, self._stretches = table["keys"], dict[int, tuple[Video, Ints]]()
+        keys, file = np.flatnonzero(self._keys), topic.recording.files[0]
+        whole = Video(file, 0, len(self._sent), opening.height, opening.width, 0, 0, keys, keys, keys, 0, rounded=True)
+        super().__init__(whole, topic.identity)
+        self._timed_ = bool((self._sent == SPOILT).any())
+
+    def _fresh_(self, steps: Ints) -> Array:
+        fresh: Array = self._shown[steps] != SPOILT
+        return fresh
+
+    def _find_stretch(self, number: int) -> tuple[Video, Ints]:
+        """Its video, and the step of each frame of that."""
+        if number not in self._stretches:
+            sent = np.flatnonzero(self._sent == number)
+            keys = np.flatnonzero(self._keys[sent])
+            demux = partial(MessageDemuxer, self._topic, self._opening, self._opening.first + sent)
+            video = replace(self.video, length=len(sent), firsts=keys, places=keys, hints=keys, demux=demux)
+            self._stretches[number] = video, np.flatnonzero(self._shown == number)
+        return self._stretches[number]
+
+    def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
+        numbers = self._shown[rows]
+        bounds = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
+        for first, stop in pairwise(bounds):
+            if numbers[first] == SPOILT:
+                out[first:stop] = 0
+            else:
+                video, steps = self._find_stretch(int(numbers[first]))
+                decode_frames(video, steps.searchsorted(rows[first:stop]), out[first:stop], session)
+
+    def byte_ranges(self, block: int, rows: Ints) -> ByteRanges:
+        key = self.video.firsts[self.video.firsts.searchsorted(rows[0], "right") - 1]
+        return self._topic.locate(self._opening.first + np.arange(key, rows[-1] + 1), check=False)
 
 
 class MessageDemuxer(Demuxer):
-    """A packet's place and time are both its frame's number."""
+    """Some `rows` of a topic. A packet's place and time are both its number among those."""
 
-    def __init__(self, topic: Topic, opening: Opening, *, check: bool = False) -> None:
+    def __init__(self, topic: Topic, opening: Opening, rows: Ints, *, check: bool = False) -> None:
         super().__init__(topic.recording.files[0], 0)
-        self._topic, self._opening, self._check = topic, opening, check
+        self._topic, self._opening, self._rows, self._check = topic, opening, rows, check
 
     def _reading(self, session: Session | None) -> AbstractContextManager[None]:
         return nullcontext()
@@ -101,13 +148,13 @@ class MessageDemuxer(Demuxer):
         else:
             self.stream.codec_context.flush_buffers()
         first = self._read_packet(place, bytes.fromhex(self._opening.parameters))
-        return chain([first], map(self._read_packet, range(place + 1, len(self._topic.logged) - self._opening.first)))
+        return chain([first], map(self._read_packet, range(place + 1, len(self._rows))))
 
     def _read_packet(self, place: int, before: bytes = b"") -> Packet:
         with understanding("a recorder"):
-            data = content_of(self._topic.decode_one(self._opening.first + place, check=self._check).fields)
+            data = content_of(self._topic.decode_one(int(self._rows[place]), check=self._check).fields)
         if not len(data):
-            raise DataError(f"frame {place} is empty")
+            raise DataError(f"message {self._rows[place]} is empty")
         packet = av.Packet(len(before) + len(data))  # which pads it, as decoders read past the end
         packet.update(before + bytes(data))
         packet.pts = packet.dts = place

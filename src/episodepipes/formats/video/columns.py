@@ -17,6 +17,13 @@ _READ_ON = 32 * 1024  # bytes by which FFmpeg reads past a packet
 _CHEAP = 15  # frames in a block
 
 
+def decode_frames(video: Video, rows: Ints, out: Array, session: Session) -> None:
+    pool = pool_of(session)
+    decoder = pool.take(video, int(rows[0]))
+    decoder.read(rows, out)
+    pool.put(decoder)
+
+
 class GroupsColumn(EncodedColumn):
     """Frames in groups, wherever their packets lie."""
 
@@ -33,10 +40,7 @@ class GroupsColumn(EncodedColumn):
         return self._video
 
     def decode(self, block: int, rows: Ints, out: Array, session: Session) -> None:
-        pool = pool_of(session)
-        decoder = pool.take(self._video, int(rows[0]))
-        decoder.read(rows, out)
-        pool.put(decoder)
+        decode_frames(self._video, rows, out, session)
 
 
 class FramesColumn(GroupsColumn):
