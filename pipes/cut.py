@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 from episodepipes.base.errors import at_least, lists_of_names
 from episodepipes.base.names import as_names
-from episodepipes.chain.opening import Divider
+from episodepipes.chain.indexing import Divider
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
+from episodepipes.formats.common.known_format import write_recipe
 from episodepipes.reshaping.cutting import CutRule, keep_fresh
 
 
@@ -71,6 +72,9 @@ class cut(Divider):
             raise TypeError("within goes with ends=, starts=, by= or indices=, or stands alone.")
         if isinstance(self.within, int):
             at_least(1, within=self.within)
+
+    def _recipe(self) -> str | None:
+        return write_recipe(self) if type(self) is cut else None
 
     def _table(self, episode: Episode) -> EpisodeTable:
         if self.fresh:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
 from episodepipes.base.errors import one_of
-from episodepipes.chain.opening import Opener
+from episodepipes.chain.indexing import EpisodeOpener
 from episodepipes.chain.stage import Stage
 from episodepipes.core.clocks import Way
 from episodepipes.core.episode import Episode, expect_episode
@@ -14,7 +14,7 @@ from episodepipes.storage.file import File, Location
 
 
 @dataclass(eq=False)
-class join(Opener[Episode]):
+class join(EpisodeOpener):
     """Add to each episode the keys that `reader` finds in its partner file. One with no partner is an error.
 
     `path` is another suffix (".csv"), or a path from the episode's folder in which `{stem}` is its name without the

@@ -1,19 +1,22 @@
 """A dataset in any known layout as a source."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 from episodepipes.base.errors import DataError
-from episodepipes.chain.opening import Divider, Opener
+from episodepipes.chain.indexing import Divider, EpisodeOpener
+from episodepipes.chain.opening import KeepsRows
 from episodepipes.chain.pipe import Pipe
 from episodepipes.core.episode import Episode
 from episodepipes.core.slices import sliced
 from episodepipes.core.table import EpisodeTable
 from episodepipes.extending import File, Format, Location, Places, StepReader
+from episodepipes.formats.common.known_format import Arrangement, Found
 from episodepipes.formats.known import Recognised, recognise_dataset
 from episodepipes.pipes.cut import cut
 from episodepipes.pipes.join import join
@@ -22,6 +25,7 @@ from episodepipes.pipes.read import read
 from episodepipes.pipes.sidecar import AllOfSidecar
 from episodepipes.pipes.source import source
 from episodepipes.pipes.unstack import unstack
+from episodepipes.storage.file_set import stand_for_folders
 from episodepipes.storage.listing import LocalFiles
 
 
@@ -66,16 +70,16 @@ def open_recognised(dataset: Recognised) -> tuple[str, Pipe[Episode]]:
     with StepReader().episode():
         arranged = dataset.arrange()
     max_errors, storage_options = dataset.found.max_errors, dataset.found.places.storage_options
-    files = arranged.files
+    files = _cover_folders(arranged, dataset.found)
     if not isinstance(files, LocalFiles):
         files = [replace(file, number=k) if isinstance(file, File) else file for k, file in enumerate(files)]
     reader = read if arranged.check is None else partial(_ReadWhole, check=arranged.check)
     skipped_files = max_errors if arranged.may_skip_files else 0
     episodes = source(files) | reader(arranged.format, max_errors=skipped_files, storage_options=storage_options)
     if partner := arranged.partner:
-        episodes |= join(partner.path, read(partner.format), max_errors=max_errors, **partner.alignment)
+        episodes |= _JoinBeside(partner.path, read(partner.format), max_errors=max_errors, **partner.alignment)
     if arranged.pictures:
-        episodes |= load_pictures(arranged.pictures)
+        episodes |= _LoadPictures(arranged.pictures)
     if arranged.count_filled is not None:
         episodes |= _DropSpareRows(arranged.count_filled, max_errors=max_errors)
     if arranged.unstack is not None:
@@ -87,13 +91,43 @@ def open_recognised(dataset: Recognised) -> tuple[str, Pipe[Episode]]:
     return arranged.title, episodes
 
 
+def _cover_folders(arranged: Arrangement, found: Found) -> Sequence[File | Location]:
+    """The files, of which each that is read with others from its folder shows their changes too."""
+    pattern, files = getattr(arranged.format, "stands_in", None), arranged.files
+    if not (own := pattern and [file for file in files if isinstance(file, File) and re.fullmatch(pattern, file.name)]):
+        return files
+    has_all = all(found.places.named_above(file.url) for file in own)  # unlike a list of files, or a glob for them
+    stand_ins: Mapping[Any, File] = stand_for_folders(own, found.unfiltered if has_all else ())
+    return [stand_ins.get(file, file) for file in files]
+
+
+class _JoinBeside(join):
+    """`join` with a `Partner`, whose changes show in the version of the episode's folder."""
+
+    _name_ = "join"
+
+    def _recipe(self) -> str | None:
+        recipe = cast(read, self.reader)._recipe()  # noqa: SLF001
+        return recipe and f"join {self.path} {recipe} {self._alignment}"
+
+
+class _LoadPictures(load_pictures, KeepsRows):
+    _name_ = "load_pictures"
+
+    def _recipe(self) -> str:
+        return f"load_pictures {self.keys}"
+
+
 @dataclass(eq=False)
-class _DropSpareRows(Opener[Episode]):
+class _DropSpareRows(EpisodeOpener):
     """Leaves out the rows of a buffer that were never filled."""
 
     count_filled: Callable[[Episode], int] = field(repr=False)
 
     _name_ = "drop_spare_rows"
+
+    def _recipe(self) -> str:
+        return f"{self._name_} {self.count_filled.__qualname__}"
 
     def _episode(self, item: Episode) -> Episode:
         return sliced(item, 0, filled, extra=False) if (filled := self.count_filled(item)) < len(item) else item
@@ -131,6 +165,9 @@ class _CutEach(Divider):
     choose_cut: Callable[[Episode], Mapping[str, Any]] = field(repr=False)
 
     _name_ = "cut"
+
+    def _recipe(self) -> str:
+        return f"cut {self.choose_cut!r}"
 
     def _table(self, episode: Episode) -> EpisodeTable:
         return cut(**self.choose_cut(episode))._table(episode)  # noqa: SLF001

@@ -60,5 +60,8 @@ class read(FileOpener):
         """None for a user's format, whose code may be another in the next run."""
         return self.format.recipe() if is_listed(self.format) else None
 
+    def _saves_work(self) -> bool:
+        return cast(KnownFormat, self.format).saves_work
+
     def _seal(self, episode: Episode) -> int:
         return cast(KnownFormat, self.format).seal(episode)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from episodepipes.chain.opening import Divider
+from episodepipes.chain.indexing import Divider
 from episodepipes.core.episode import Episode
 from episodepipes.core.table import EpisodeTable
+from episodepipes.formats.common.known_format import write_recipe
 from episodepipes.reshaping.unstacking import UnstackRule
 
 
@@ -35,6 +36,9 @@ class unstack(Divider):
         super().__post_init__()
         if self.lengths is not None and self.ends is not None:
             raise TypeError("unstack takes lengths= or ends=, not both.")
+
+    def _recipe(self) -> str | None:
+        return write_recipe(self) if type(self) is unstack else None
 
     def _table(self, episode: Episode) -> EpisodeTable:
         return UnstackRule(self.lengths, self.ends, self.time_first).divide(episode)

@@ -579,13 +579,6 @@ def test_the_index_spares_another_machine_the_files_that_it_does_not_read(kind, 
     assert (ep.open_dataset("many") | ep.sidecar("side")).run().skipped
 
 
-def test_the_command_says_if_files_must_be_opened_in_spite_of_the_index(capsys):
-    np.savez("flat.npz", actions=np.arange(6), terminals=[0, 0, 1] * 2)
-    for url in ("data", "flat.npz"):
-        assert main(["index", url, "side"]) == 0
-        assert ("still opened, for cut" in capsys.readouterr().out) == (url == "flat.npz")
-
-
 def test_an_index_never_gives_the_length_of_a_file_that_was_replaced_by_one_of_its_size():
     def write(length):
         np.savez("many/0.npz", action=np.zeros((length, 12 // length)))

@@ -1,4 +1,4 @@
-"""The episodes in a list of files, as rows that can be saved.
+"""The episodes in a list of files, or of episodes that are cut or joined, as rows that can be saved.
 
 `counts` has the number of episodes in each file, or `DAMAGED`. The other arrays have one entry for each episode, but
 for `outlines`, which `kinds` point into.
@@ -12,6 +12,7 @@ part, and ranks can each make some.
 import json
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from episodepipes.base.errors import DataError
+from episodepipes.base.names import digest
 from episodepipes.base.progress import SlowProgress
 from episodepipes.base.session import Session, Workspace
 from episodepipes.base.texts import Texts
@@ -26,11 +28,11 @@ from episodepipes.chain.together import work_together
 from episodepipes.core.arrays import Ints, ranges
 from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
-from episodepipes.reading.format import Format
 from episodepipes.storage import index
 from episodepipes.storage.downloads import Downloader
 from episodepipes.storage.file import File
-from episodepipes.storage.listing import ids_of, stamp_files
+from episodepipes.storage.file_set import StandIn
+from episodepipes.storage.listing import LocalFiles, ids_of, stamp_files, take_files
 from episodepipes.storage.saved_table import SavedTable
 
 DAMAGED = -1
@@ -40,20 +42,48 @@ _LEAST_IN_PART = 64  # local files, on average
 
 
 class Examiner(Protocol):
-    """What is needed here of a `FileOpener`."""
+    """What is needed here of an `IndexedOpener`."""
 
-    format: Format
+    def _episode(self, item: Any) -> Episode | Several: ...
 
-    def _examine(self, item: File) -> Episode | Several | DataError: ...
+    def _examine(self, item: Any) -> Episode | Several | DataError: ...
 
     def _seal(self, episode: Episode) -> int: ...
 
 
-def make_rows(
-    files: Sequence[File], reader: Examiner, recipe: str, workspace: Workspace
-) -> tuple[SavedTable, dict[int, DataError]]:
-    """The rows, and the errors of the damaged files. `recipe` names all that the episodes depend on beside those."""
-    parts = [_FileRun(files, places, reader, recipe) for places in _divide(files, reader.format.many)]
+@dataclass(frozen=True)
+class Inputs:
+    """The items of a stage that opens them: files, or a table of episodes."""
+
+    items: Sequence[Any]
+    ids: Texts
+    files: Sequence[File]
+    """For each item, the file whose version covers it."""
+    numbers: Ints
+    recipe: str
+    """Names all that the stage's episodes depend on beside the files."""
+    many: bool
+    """Whether an item has several episodes."""
+
+    @classmethod
+    def of_files(cls, files: Sequence[File], recipe: str, many: bool) -> "Inputs":
+        numbers, covering = np.arange(len(files)), files
+        if not isinstance(files, LocalFiles):
+            own = np.array([file.number for file in files])
+            numbers = np.where(own < 0, numbers, own)
+            covering = [file.folder if isinstance(file, StandIn) else file for file in files]
+        return cls(files, ids_of(files), covering, numbers, recipe, many)
+
+    def take(self, places: Ints) -> "Inputs":
+        items = self.items
+        items = items.take(places) if isinstance(items, EpisodeTable) else [items[place] for place in places.tolist()]
+        ids, files = self.ids.take(places), take_files(self.files, places)
+        return replace(self, items=items, ids=ids, files=files, numbers=self.numbers[places])
+
+
+def make_rows(inputs: Inputs, reader: Examiner, workspace: Workspace) -> tuple[SavedTable, dict[int, DataError]]:
+    """The rows, and the errors of the damaged files."""
+    files, parts = inputs.files, [_FileRun(inputs, places, reader) for places in _divide(inputs)]
     with Session(workspace), SlowProgress("Opening", len(files), "file") as progress:
         missing = [part for part in parts if not part.recall()]
         progress.advance(len(files) - sum(len(part.places) for part in missing))
@@ -74,10 +104,11 @@ def make_rows(
     return join_rows([part.table for part in parts]), errors
 
 
-def _divide(files: Sequence[File], many: bool) -> list[range]:
+def _divide(inputs: Inputs) -> list[range]:
     """Cut the files into runs. Their names choose the cuts, so that a file more or less moves no other run."""
-    size = max(1 << (len(files) // _PARTS).bit_length(), 1 if many or files[0].remote else _LEAST_IN_PART)
-    hashes = np.fromiter(map(zlib.crc32, ids_of(files).data.tobytes().split(b"\0")), np.uint32, len(files))
+    files = inputs.files
+    size = max(1 << (len(files) // _PARTS).bit_length(), 1 if inputs.many or files[0].remote else _LEAST_IN_PART)
+    hashes = np.fromiter(map(zlib.crc32, inputs.ids.data.tobytes().split(b"\0")), np.uint32, len(files))
     cuts = np.union1d(np.flatnonzero(hashes % size == 0), [0, len(files)]).tolist()
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
@@ -85,9 +116,10 @@ def _divide(files: Sequence[File], many: bool) -> list[range]:
 class _FileRun:
     """The rows of some files. No error is saved: a damaged file is opened again in each run, to find its own."""
 
-    def __init__(self, files: Sequence[File], places: range, reader: Examiner, recipe: str) -> None:
-        self._files, self.places, self._reader = files, places, reader
-        self.key = "rows", recipe, stamp_files(files, places)
+    def __init__(self, inputs: Inputs, places: range, reader: Examiner) -> None:
+        self._items, self.places, self._reader = inputs.items, places, reader
+        names = digest(inputs.ids.cut(places.start, places.stop))
+        self.key = "rows", inputs.recipe, names, stamp_files(inputs.files, places)
         self.table: SavedTable = {}
         self.errors: dict[int, DataError] = {}
 
@@ -100,7 +132,7 @@ class _FileRun:
     def make(self) -> None:
         table = index.recall_or_make(self.key, self._open_all)
         for place in (np.flatnonzero(table["counts"] == DAMAGED) + self.places.start).tolist():
-            if not isinstance(error := self.errors.get(place) or self._reader._examine(self._files[place]), DataError):
+            if not isinstance(error := self.errors.get(place) or self._reader._examine(self._items[place]), DataError):
                 index.keep(self.key, table := self._open_all())  # a codec was installed, say
                 break
             self.errors[place] = error
@@ -110,7 +142,7 @@ class _FileRun:
         ids, counts, rows, outlines = list[str](), list[int](), list[Any](), dict[str, int]()
         self.errors = {}
         for place in self.places:
-            found = self._reader._examine(self._files[place])
+            found = self._reader._examine(self._items[place])
             if isinstance(found, DataError):
                 self.errors[place] = found
                 counts.append(DAMAGED)
@@ -145,7 +177,7 @@ def join_rows(parts: Sequence[SavedTable]) -> SavedTable:
     return rows | {"ids": ids, "kinds": np.concatenate(kinds), "outlines": Texts.of(outlines)}
 
 
-def take_files(rows: SavedTable, places: Ints) -> SavedTable:
+def take_rows(rows: SavedTable, places: Ints) -> SavedTable:
     counts = np.maximum(rows["counts"], 0)
     chosen = ranges((counts.cumsum() - counts)[places], counts[places])
     taken = {name: rows[name][chosen] for name in ("kinds", *_OF_EPISODE)}

@@ -1,37 +1,38 @@
-"""The saved table of a list of files, from the disk cache or a sidecar. With it, only the wanted files are opened."""
+"""Stages that go by a saved table, from the disk cache or a sidecar. With it, only the wanted files are opened.
 
-# ruff: noqa: SLF001  # FileOpener is the base of a public stage, so its methods are not public
+A reader has a table for its files. A stage that cuts or joins has one of its own, for the episodes of the table before.
+"""
 
-import json
+# ruff: noqa: SLF001  # these are the bases of public stages, so their methods are not public
+
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
-from episodepipes.base.errors import ChangedError, DataError
-from episodepipes.base.session import Workspace
-from episodepipes.chain.file_rows import make_rows
+from episodepipes.base.texts import Texts
+from episodepipes.chain.file_rows import Inputs
 from episodepipes.chain.link import Link, Place
-from episodepipes.chain.opening import INDEX, FileIndex, Opener, Unopened
+from episodepipes.chain.opening import INDEX, FileIndex, KeepsRows, OneByOne, Opener
+from episodepipes.chain.pipe import Pipe
 from episodepipes.chain.report import Outcome
-from episodepipes.chain.shared_index import describe_files, find_rows, name_index
+from episodepipes.chain.row_tables import RowMaker
+from episodepipes.chain.shared_index import find_rows, list_tables, save_rows
 from episodepipes.chain.sidecars import Keeper
+from episodepipes.chain.stage import A
 from episodepipes.chain.together import work_together
 from episodepipes.chain.view import ListedItems, View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.episode import Episode, Several
+from episodepipes.core.episode import Episode, Several, expect_episode
 from episodepipes.core.table import EpisodeTable
 from episodepipes.reading.format import Format
 from episodepipes.reading.naming import open_named
 from episodepipes.runtime.run import Run
 from episodepipes.storage.file import File, Location
-from episodepipes.storage.listing import LocalFiles
-from episodepipes.storage.remote.store import changed
-from episodepipes.storage.saved_table import SavedTable, pack_table
+from episodepipes.storage.listing import LocalFiles, take_files
 from episodepipes.storage.sidecar import Sidecar
 
 _LEAST_FILES = 256
@@ -39,9 +40,52 @@ _LEAST_FILES = 256
 _MOST_OPEN = 2**14  # files, each of which takes some kilobytes
 
 
+class IndexedOpener(Opener[A]):
+    """Goes by the saved table of what it gives, where a later stage will hold all episodes."""
+
+    def _recipe(self) -> str | None:
+        """A name for all that the episodes depend on beside the stage's items, or None if each run must open those."""
+        return None
+
+    def _seal(self, episode: Episode) -> int:
+        """A number that differs if the episode's keys come from other content than before."""
+        return 0
+
+    @abstractmethod
+    def _list_inputs(self, place: Place, upstream: View) -> Inputs | None:
+        """The stage's items, if a table can be saved of them."""
+
+    def _needs_table(self, place: Place) -> bool:
+        """Whether the stage's own table can serve only beside that of the stage before."""
+        return False
+
+    def _open_(self, place: Place, start: int) -> View:
+        incoming = place.link.incoming
+        wanted = place.gathered and incoming.fixed and incoming.listable and not (start or place.link.traits.workers)
+        upstream = place.upstream(start, gathered=wanted and self._needs_table(place), rows=place.rows)
+        view = self._open_each(place, upstream)
+        found = place.once(partial(self._find_index, place, upstream), INDEX) if wanted else None
+        if found is not None and found.items is not None:
+            return replace(view, get=ListedItems(found.items))
+        return view if found is None or found.errors else place.show_table(view, found.table)
+
+    def _find_index(self, place: Place, upstream: View) -> FileIndex | None:
+        """The table from a later stage's sidecar, or else from the disk cache."""
+        if (inputs := self._list_inputs(place, upstream)) is None:
+            return None
+        maker = RowMaker(self, inputs, place.run.workspace)
+        for sidecar in _list_sidecars(place):
+            if rows := find_rows(inputs, sidecar, maker.make_rows, trust_copy=True):
+                return maker.make_index(rows, str(sidecar))
+        return self._index_locally(inputs, maker)
+
+    def _index_locally(self, inputs: Inputs, maker: RowMaker) -> FileIndex | None:
+        return None
+
+
 @dataclass(eq=False)
-class FileOpener(Opener[File | Location]):
-    """Opens files as a format says, and goes by their saved table where a later stage will hold all episodes."""
+class FileOpener(IndexedOpener[File | Location]):
+    """Opens files as a format says."""
 
     format: Format
 
@@ -52,12 +96,8 @@ class FileOpener(Opener[File | Location]):
         """Otherwise a file is opened again once it is forgotten."""
 
     @abstractmethod
-    def _recipe(self) -> str | None:
-        """A name for all that the episodes depend on beside their files, or None if each run must open them."""
-
-    @abstractmethod
-    def _seal(self, episode: Episode) -> int:
-        """A number that differs if the episode's keys come from other content than before."""
+    def _saves_work(self) -> bool:
+        """Whether opening a file of many episodes leaves an index of that file in the disk cache."""
 
     @cached_property
     def _open_lately(self) -> Callable[[Hashable], Episode | Several]:
@@ -68,35 +108,23 @@ class FileOpener(Opener[File | Location]):
         return {name: value for name, value in vars(self).items() if name != "_open_lately"} | {"_kept": {}}
 
     def _open_(self, place: Place, start: int) -> View:
-        view, incoming, found = super()._open_(place, start), place.link.incoming, None
-        if place.gathered and incoming.fixed and incoming.listable and not (start or place.link.traits.workers):
-            found = place.once(partial(self._index, place), INDEX)
-        if place.gathered and not incoming.fixed:  # each epoch will ask for them all
+        if place.gathered and not place.link.incoming.fixed:  # each epoch will ask for them all
             self._keeps_all = True
-        if found is not None and found.items is not None:
-            return replace(view, get=ListedItems(found.items))
-        return view if found is None or found.errors else place.show_table(view, found.table)
+        return super()._open_(place, start)
 
-    def _list_files(self, place: Place) -> Sequence[File]:
-        """The files, if a table can be saved of them."""
-        files = place.upstream().all_items() if self._recipe() is not None else []
-        return files if isinstance(files, LocalFiles) or all(isinstance(file, File) for file in files) else []
-
-    def _index(self, place: Place) -> FileIndex | None:
-        """The table from a later stage's sidecar; or else that of files of one episode, from the disk cache.
-
-        Files of many have their own there, which are only made side by side.
-        """
-        if not (files := self._list_files(place)):
+    def _list_inputs(self, place: Place, upstream: View) -> Inputs | None:
+        if (recipe := self._recipe()) is None or not (files := upstream.all_items()):
             return None
-        maker = _RowMaker(self, files, place.run.workspace)
-        for stage in (link.stage for link in reversed(place.path) if isinstance(link.stage, Keeper)):
-            if rows := find_rows(files, maker.recipe, stage._shelf_.sidecar, maker.make_rows, trust_copy=True):
-                return maker.make_index(rows, str(stage._shelf_.sidecar))
-        if not self.format.many:
+        are_listed = isinstance(files, LocalFiles) or all(isinstance(file, File) for file in files)
+        return Inputs.of_files(files, recipe, self.format.many) if are_listed else None
+
+    def _index_locally(self, inputs: Inputs, maker: RowMaker) -> FileIndex | None:
+        """Files of many episodes have their own tables in the disk cache, which are only made side by side."""
+        files: Sequence[File] = inputs.items
+        if not inputs.many:
             return maker.make_index(maker.make_rows()) if len(files) >= _LEAST_FILES else None
-        if len(files) > 1 and not files[0].remote:
-            work_together({(maker.recipe, file.identity): partial(self._examine, file) for file in files})
+        if len(files) > 1 and not files[0].remote and self._saves_work():
+            work_together({(inputs.recipe, file.identity): partial(self._examine, file) for file in files})
         return None
 
     def _episode(self, item: File | Location) -> Episode | Several:
@@ -108,104 +136,83 @@ class FileOpener(Opener[File | Location]):
         return self._kept[file]
 
 
+class EpisodeOpener(IndexedOpener[Episode]):
+    """Looks into episodes. With a recipe it must read only what their files' versions cover, and keep first steps."""
+
+    def _needs_table(self, place: Place) -> bool:
+        recipe = _join_recipes(place.link)
+        return recipe is not None and any(list_tables(sidecar, recipe) for sidecar in _list_sidecars(place))
+
+    def _list_inputs(self, place: Place, upstream: View) -> Inputs | None:
+        if (recipe := _join_recipes(place.link)) is None or not (table := upstream.episodes):
+            return None
+        earlier = place.before
+        while isinstance(earlier.stage, KeepsRows):
+            earlier = cast(Link, earlier.upstream)
+        index: FileIndex | None = earlier.memo.get(INDEX)
+        if index is None:
+            return None
+        files, many = take_files(index.files, index.places), isinstance(self, Divider)
+        numbers = _make_room(table.numbers) if many else table.numbers
+        return Inputs(table, Texts.of(table.ids), files, numbers, recipe, many)
+
+
+class Divider(EpisodeOpener):
+    """A stage that makes several episodes of each."""
+
+    @abstractmethod
+    def _table(self, episode: Episode) -> EpisodeTable: ...
+
+    def __ror__(self, pipe: Pipe[Episode]) -> Pipe[Episode]:
+        return super().__ror__(pipe) | OneByOne(self._name_)
+
+    def _episode(self, item: Episode) -> Several:
+        episode = expect_episode(item, self)
+        return Several(self._table(episode), int(_make_room(np.array(episode.number))))
+
+
+def _make_room(numbers: Ints) -> Ints:
+    """Shorten the numbers of episodes that are themselves of many, to make room for those of their pieces."""
+    file, place = np.divmod(numbers, 2**32)
+    return np.where(file > 0, 2**30 + (file * 2**20 + place) % 2**30, numbers)
+
+
+def _list_sidecars(place: Place) -> list[Sidecar]:
+    """Those of the later stages, the nearest first."""
+    return [link.stage._shelf_.sidecar for link in reversed(place.path) if isinstance(link.stage, Keeper)]
+
+
+def _join_recipes(link: Link | None) -> str | None:
+    """The recipes of the stages from a reader up to this link, or None unless all have one."""
+    if link is None or not isinstance(stage := link.stage, IndexedOpener | KeepsRows):
+        return None
+    own = stage._recipe()
+    if own is None or isinstance(stage, FileOpener):
+        return own
+    earlier = _join_recipes(link.upstream)
+    return earlier and earlier + (own and f" | {own}")
+
+
+def _forget_tables(link: Link) -> Link:
+    """The chain with no memory, from its reader on, of the tables that earlier passes went by."""
+    upstream = cast(Link, link.upstream)
+    return Link(link.stage, upstream if isinstance(link.stage, FileOpener) else _forget_tables(upstream))
+
+
 def save_indexes(link: Link, sidecar: Sidecar) -> list[Outcome]:
-    """Bring up to date the sidecar's table for each reader of a chain that has all of its files."""
-    outcomes = []
-    for number, one in enumerate(one for one in link.walk() if isinstance(one.stage, FileOpener)):
-        reader, incoming = cast(FileOpener, one.stage), one.incoming
+    """Bring up to date the tables in the sidecar of a link, for each reader before it that has all of its files."""
+    outcomes, reader = [], -1
+    for one in link.walk():
+        stage, incoming = one.stage, one.incoming
+        reader += isinstance(stage, FileOpener)
+        is_whole = incoming.fixed and incoming.listable and not incoming.sharded
+        if not (isinstance(stage, IndexedOpener) and is_whole and _join_recipes(one)):
+            continue
         with Run() as run:
-            is_whole = incoming.fixed and incoming.listable and not incoming.sharded
-            if not (files := reader._list_files(Place(one, run, 0, 0, 0)) if is_whole else []):
-                continue
-            maker = _RowMaker(reader, files, run.workspace)
-            rows = find_rows(files, maker.recipe, sidecar, maker.make_rows, trust_copy=False) or maker.make_rows()
-        name = f"{name_index(maker.recipe)}{number}.safetensors"
-        parts = pack_table(dict(sorted({**rows, **describe_files(files)}.items())))
-        saved = sidecar.load_table(name)
-        if is_new := saved is None or pack_table(dict(sorted(saved.items())))[0] != parts[0]:  # which has the checksum
-            sidecar.write(name, parts)
-        outcomes.append(Outcome("written" if is_new else "skipped", f"{sidecar}/{name}"))
+            place = Place(_forget_tables(one), run, 0, 0, 0, path=(link,))
+            if inputs := stage._list_inputs(place, place.upstream(gathered=isinstance(stage, EpisodeOpener))):
+                maker = RowMaker(stage, inputs, run.workspace)
+                rows = find_rows(inputs, sidecar, maker.make_rows, trust_copy=False) or maker.make_rows()
+                outcomes.append(save_rows(inputs, rows, sidecar, reader))
     sidecar.refresh()
     return outcomes
-
-
-class _RowMaker:
-    """Finds or makes the rows of a reader's files, and the table of their episodes."""
-
-    def __init__(self, reader: FileOpener, files: Sequence[File], workspace: Workspace) -> None:
-        self._reader, self._files, self._workspace = reader, files, workspace
-        self.recipe = cast(str, reader._recipe())
-        self._errors: dict[int, DataError] = {}
-
-    def make_rows(self, places: Ints | None = None) -> SavedTable:
-        """The rows of the files at these places, or of all."""
-        files = self._files if places is None else [self._files[place] for place in places.tolist()]
-        rows, errors = make_rows(files, self._reader, self.recipe, self._workspace)
-        self._errors |= {at if places is None else int(places[at]): error for at, error in errors.items()}
-        return rows
-
-    def make_index(self, rows: SavedTable, sidecar: str | None = None) -> FileIndex:
-        files, counts = self._files, np.maximum(rows["counts"], 0)
-        places, many = np.arange(len(files)).repeat(counts), self._reader.format.many
-        outlines = list(map(json.loads, rows["outlines"]))
-        kept = {name: rows[name] for name in ("ids", "lengths", "seals", "kinds")}
-        opener = _RowOpener(self._reader, files, places, **kept, outlines=outlines, sidecar=sidecar)
-        own = np.arange(len(files)) if isinstance(files, LocalFiles) else np.array([file.number for file in files])
-        own = np.where(own < 0, np.arange(len(files)), own)
-        table = EpisodeTable(rows["ids"], rows["lengths"], opener, rows["numbers"] if many else own[places])
-        table._groups = rows["kinds"]
-        if not many:
-            return FileIndex(table, self._errors)
-        items: list[Unopened | DataError] = []
-        for place, (start, stop) in enumerate(pairwise([0, *counts.cumsum().tolist()])):
-            ids, make = rows["ids"].cut(start, stop), partial(_open_from, opener, start)
-            episodes = EpisodeTable(ids, table.lengths[start:stop], make, table.numbers[start:stop])
-            items.append(self._errors.get(place) or Unopened(episodes, int(own[place]), rows["kinds"][start:stop]))
-        return FileIndex(table, self._errors, items)
-
-
-def _open_from(opener: "_RowOpener", start: int, place: int) -> Episode:
-    return opener(start + place)
-
-
-@dataclass(frozen=True)
-class _RowOpener:
-    """Opens the file of a row. A file that has been replaced since it was listed serves if it has only gained keys."""
-
-    reader: FileOpener
-    files: Sequence[File]
-    places: Ints
-    ids: Sequence[str]
-    lengths: Ints
-    seals: Ints
-    kinds: Ints
-    outlines: list[list[list[str]]]
-    """For each kind, the keys per step and those of meta."""
-    sidecar: str | None
-    """Where the rows are from, if they may be those of another copy of the files."""
-
-    def __call__(self, row: int) -> Episode:
-        found = self.reader._episode(file := self.files[place := self.places[row]])
-        if isinstance(found, Several):
-            start, stop = self.places.searchsorted([place, place + 1]).tolist()
-            episode: Episode | None = found.episodes[row - start] if len(found.episodes) == stop - start else None
-            if episode is None or (episode.id, episode.length) != (self.ids[row], self.lengths[row]):
-                raise self._refuse(file)
-            return episode
-        keys, meta = outline = self.outlines[self.kinds[row]]
-        if [list(found.columns), list(found.meta_columns)] != outline:
-            if not (found.columns.keys() >= set(keys) and found.meta_columns.keys() >= set(meta)):
-                raise self._refuse(file)
-            columns, held = {key: found[key] for key in keys}, {key: found.meta_columns[key] for key in meta}
-            found = replace(found, columns=columns, meta_columns=held)
-        if found.length != self.lengths[row]:
-            raise self._refuse(file)
-        if self.reader._seal(found) != self.seals[row]:
-            with file.open():  # which raises, unless it is the file that was listed, and only the row is of another
-                pass
-        return found
-
-    def _refuse(self, file: File) -> ChangedError:
-        if self.sidecar is None:
-            return changed(file.url)
-        return ChangedError(f"{file}: is not as {self.sidecar} lists it; run its job, or `episodepipes index`, again.")

@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -12,7 +12,7 @@ import numpy as np
 
 from episodepipes.base.errors import DataError, at_least
 from episodepipes.base.progress import SlowProgress
-from episodepipes.chain.bases import Map
+from episodepipes.chain.bases import Map, map_view
 from episodepipes.chain.context import Context
 from episodepipes.chain.fingerprint import Mark, mark_of, summarise
 from episodepipes.chain.link import Helper, Place
@@ -23,7 +23,7 @@ from episodepipes.chain.tables import EpisodeMap
 from episodepipes.chain.traits import Traits
 from episodepipes.chain.view import View
 from episodepipes.core.arrays import Ints
-from episodepipes.core.episode import Episode, Several, expect_episode
+from episodepipes.core.episode import Episode, Several
 from episodepipes.core.table import EpisodeTable
 from episodepipes.runtime.job import Job, force
 from episodepipes.runtime.lookahead import Upcoming
@@ -32,7 +32,7 @@ from episodepipes.storage.file import File
 from episodepipes.storage.remote.store import any_remote
 
 INDEX = "index"
-"""The name under which a reader's link remembers its `FileIndex`, or None if it has none."""
+"""The name under which an opener's link remembers its `FileIndex`, or None if it has none."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,12 @@ class FileIndex(NamedTuple):
 
     table: EpisodeTable
     """The episodes of the sound files."""
+    files: Sequence[File]
+    """For each of the stage's items, the file whose version covers it."""
+    places: Ints
+    """For each episode, the place of its item."""
     errors: dict[int, DataError]
-    """The others' errors, by their places among all files."""
+    """The others' errors, by their places among all items."""
     items: "list[Unopened | DataError] | None" = None
     """What the reader gives for each file, if they hold many episodes."""
 
@@ -73,7 +77,10 @@ class Opener(Map[A, Episode]):
         return opened | SkipDamaged(self.max_errors) if self.max_errors else opened
 
     def _open_(self, place: Place, start: int) -> View:
-        view = super()._open_(place, start)
+        return self._open_each(place, place.upstream(start, rows=place.rows))
+
+    def _open_each(self, place: Place, upstream: View) -> View:
+        view = map_view(self, upstream, place)
         place.run.lookaheads[id(self)] = _OpeningAhead(place, view.size)
         return view
 
@@ -90,23 +97,16 @@ class Opener(Map[A, Episode]):
         return episode
 
 
-class Divider(Opener[Episode]):
-    """A stage that makes several episodes of each."""
+class KeepsRows:
+    """A stage that gives the very episodes of the saved table before it, so that a later stage can have a table too."""
 
-    @abstractmethod
-    def _table(self, episode: Episode) -> EpisodeTable: ...
-
-    def __ror__(self, pipe: Pipe[Episode]) -> Pipe[Episode]:
-        return super().__ror__(pipe) | OneByOne(self._name_)
-
-    def _episode(self, item: Episode) -> Several:
-        episode = expect_episode(item, self)
-        file, place = divmod(episode.number, 2**32)  # one that is itself of many must make room for the pieces' numbers
-        return Several(self._table(episode), 2**30 + (file * 2**20 + place) % 2**30 if file > 0 else episode.number)
+    def _recipe(self) -> str:
+        """A name for what it changes within them."""
+        return ""
 
 
 @dataclass(eq=False)
-class SkipDamaged(Helper, Sieve):
+class SkipDamaged(Helper, Sieve, KeepsRows):
     """Follows a reader that gives a `DataError` in place of each episode that it could not open.
 
     An episode that has `lost` a part counts as an error too, and stays.
@@ -146,7 +146,7 @@ class SkipDamaged(Helper, Sieve):
 
 
 @dataclass(eq=False)
-class OneByOne(Helper, Stage[Any, Episode]):
+class OneByOne(Helper, Stage[Any, Episode], KeepsRows):
     """Follows the stage `owner`, which gives `Several` episodes for each item, and joins those into one table.
 
     Episode k of item f has the number f * 2**32 + k, where k is the episode's own number if it has one.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import filterfalse
 from typing import Any, TypeGuard
 
@@ -92,14 +92,17 @@ def recognise_dataset(
     options = dict(options)
     lists_of_names(exclude=(exclude := options.pop("exclude", None)))
 
+    list_all = cache(places.list_files)
+
     def list_files() -> Sequence[File]:
-        return exclude_files(places.list_files(), exclude) if exclude else places.list_files()
+        return exclude_files(list_all(), exclude) if exclude else list_all()
 
     if isinstance(layout, Format):
         format, files, listing = _ask_one(layout, places, list_files())
     else:
         format, files, listing = _ask_all(layout, places, list_files, options)
     found = Found(files, listing, places, len(files) == 1, layout in (None, "flat"), options, max_errors, verify)
+    found = replace(found, unfiltered=list_all() if listing else ())
     warn = partial(warn_of_left_out, places, format is _FOLDERS)
     return Recognised(format, found, warn if layout in (None, "folder") else None)
 

@@ -114,6 +114,12 @@ def ids_of(files: Sequence[File]) -> Texts:
     return files.ids if isinstance(files, LocalFiles) else Texts.of(file.id or file.name for file in files)
 
 
+def urls_of(files: Sequence[File]) -> Iterator[str]:
+    if isinstance(files, LocalFiles):
+        return map(with_slashes(files.folder).__add__, files.ids)
+    return (file.url for file in files)
+
+
 def stamp_files(files: Sequence[File], places: range) -> str:
     """A name for some of the files, which changes with the id or the version of any."""
     if isinstance(files, LocalFiles):

@@ -1,7 +1,7 @@
 """A sidecar's folder, on a disk or a store.
 
     manifest.json                     the version of this layout
-    episodes-READER-N.safetensors     the table of the episodes in the files of a chain's reader N
+    episodes-RECIPE-N.safetensors     the table of the episodes that a chain's reader N gives, or a cut or join after it
     KEY/EDITION/manifest.json         what the rows are
     KEY/EDITION/PACK.npy              rows of many episodes, or with a codec PACK.safetensors
     KEY/EDITION/PACK.pieces           a saved table of the `Piece`s in packs. It is written after them.

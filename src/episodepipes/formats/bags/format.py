@@ -47,6 +47,7 @@ class Bags(KnownFormat):
     layout, title, sign = "bag", "recordings", "*.mcap, *.bag or *.db3"
     suffixes = (".mcap", ".bag", ".bag.active", ".db3", ".mcap.zstd", ".db3.zstd")
     also_reads = r"\.(mcap|db3)(-wal|-shm|\.zstd)?$"
+    stands_in = r"metadata\.yaml"
 
     def __post_init__(self) -> None:
         at_least(1, max_bytes=self.max_bytes)
@@ -87,7 +88,7 @@ class Bags(KnownFormat):
         if topics and (absent := sorted(chosen - topics.keys())):
             raise DataError(f"joints= names {quoted(absent)}, but the recordings have the topics {quoted(topics)}.")
         self._usual_joints = {name: facts.joints for name, facts in topics.items() if facts.joints}
-        self._is_indexed = not (found.max_errors or folders)  # a listing's version does not vouch for its parts
+        self._is_indexed = not found.max_errors  # a saved row does not say that its recording has lost a part
         return Arrangement("; ".join([self.title, *_list_left_out(topics)]), found.files, self)
 
     def recipe(self) -> str | None:

@@ -19,7 +19,7 @@ _FILES_TRIED = 16  # of which damaged ones are passed over
 
 @dataclass(frozen=True)
 class Partner:
-    """The arguments of a `join`."""
+    """The arguments of a `join` that keeps all of the episode's steps, with a file in the episode's folder."""
 
     path: str
     format: Format
@@ -46,7 +46,7 @@ class Arrangement:
     unstack: Mapping[str, Any] | None = None
     cut: Mapping[str, Any] | None = None
     choose_cut: Callable[[Episode], Mapping[str, Any]] | None = None
-    """Gives each file's own arguments in place of `cut`."""
+    """Gives each file's own arguments in place of `cut`. Its `repr` must name all that it goes by."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class Found:
     """The user's arguments for the reader."""
     max_errors: int = 0
     verify: bool = False
+    unfiltered: Sequence[File] = ()
+    """The listing with the files that `exclude=` has taken out of it."""
 
     def configure(self, format: F, **chosen: Any) -> F:
         """Copy a format with the `chosen` arguments, and with the user's, which win."""
@@ -113,7 +115,11 @@ class KnownFormat(Format):
     """Paths within a folder that show the format where a listing cannot: they are hidden, or it is `too_large`."""
     too_large: ClassVar[bool] = False
     indexed: ClassVar[bool] = False
-    """Whether a file's one episode depends on no other file, or else whether `open` keeps its work by `File.index`."""
+    """Whether a file's episodes depend on no other file, but for those that it stands for."""
+    saves_work: ClassVar[bool] = True
+    """With `many`: whether `open` keeps its work by `File.index`."""
+    stands_in: ClassVar[str | None] = None
+    """A pattern for the names of the files that are read with others from their folder, a `Partner` included."""
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
         """Match `suffixes` against the whole URL, in any case, so that one may name the file's folder too."""
@@ -123,10 +129,7 @@ class KnownFormat(Format):
         """Name the format with its arguments, alike in every run. None if each run must open all files itself."""
         if not self.indexed or getattr(self, "verify", False):
             return None
-        with suppress(TypeError):
-            arguments = {argument.name: getattr(self, argument.name) for argument in fields(self)}
-            return f"{type(self).__qualname__} {_as_plain(arguments)!r}"
-        return None
+        return write_recipe(self)
 
     def seal(self, episode: Episode) -> int:
         """A checksum of an episode's keys, for a format that opens a file which was replaced after it was listed."""
@@ -144,6 +147,14 @@ class KnownFormat(Format):
     def arrange(self, found: Found) -> Arrangement:
         """Decide how the recognised files are read. It may look into a few of them."""
         return Arrangement(self.title, found.files, found.configure(self))
+
+
+def write_recipe(instance: Any) -> str | None:
+    """Name a format or a stage with the arguments that decide its episodes. None unless those are plain data."""
+    names = [one.name for one in fields(instance) if one.name not in ("max_errors", "storage_options")]
+    with suppress(TypeError):
+        return f"{type(instance).__qualname__} {_as_plain({name: getattr(instance, name) for name in names})!r}"
+    return None
 
 
 def _as_plain(value: Any) -> Any:

@@ -28,7 +28,8 @@ class Donkey(KnownFormat):
     layout, title, sign = "donkey", "Donkey Car", "*.catalog"
     also_reads = r"\.catalog(_manifest)?$|images/"
     suffixes = (".catalog",)
-    many = True
+    many = indexed = True
+    saves_work, stands_in = False, ".*"
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
         """Give the manifests that lie beside catalogues. With none, give the catalogues, which `arrange` refuses."""

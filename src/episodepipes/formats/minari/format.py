@@ -48,6 +48,7 @@ class MinariArrow(KnownFormat):
 
     layout, title, sign = "minari", "Minari's Arrow", "data/*/part-0.arrow"
     also_reads = r"metadata\.json$"
+    indexed, stands_in = True, ".*"
 
     def __post_init__(self) -> None:
         lists_of_names(keys=self.keys)

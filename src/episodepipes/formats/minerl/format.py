@@ -12,6 +12,7 @@ class MineRlRelease(Npz):
     layout, title, sign = "minerl", "MineRL", "rendered.npz"
     suffixes = ("/rendered.npz",)
     also_reads = r"recording\.mp4$"
+    stands_in = ".*"
     companions = ("minerl", "npz", "video", "table")  # the recording that it was made from may lie beside it
 
     def arrange(self, found: Found) -> Arrangement:
@@ -22,6 +23,7 @@ class MineRlRecording(Tables):
     layout, title, sign = "minerl", "MineRL", "univ.json"
     suffixes = ("/univ.json",)
     also_reads = r"recording\.mp4$"
+    stands_in = ".*"
     companions = ("npz", "video", "table")
 
     def arrange(self, found: Found) -> Arrangement:

@@ -36,7 +36,8 @@ class EpisodeLists(NamedArrays):
 
     layout, title, sign, reader = "pickle", "pickles", "*.pkl", "read_pickle"
     suffixes = (".pkl", ".pickle")  # an npz or a torch file that holds a list is handed over by its own format
-    many = incidental = True
+    many = incidental = indexed = True
+    saves_work = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,6 +25,7 @@ class MappedTensorDict(NamedArrays):
     layout, title, sign = "tensordict", "TensorDict", "*.memmap"
     also_reads = r"(\.memmap|meta\.json)$"
     suffixes = (".memmap",)
+    indexed, stands_in = True, ".*"
 
     def recognise(self, files: Sequence[File]) -> Sequence[File]:
         """Give the outermost descriptions. With none, give the files of numbers, which `arrange` refuses."""
