@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import re
+from contextlib import nullcontext
 
 import h5py
 import numpy as np
@@ -100,6 +102,14 @@ def by_step(id, n):
     return logs | pictures(f"{id}/rgb/{{:04d}}.png", range(n))
 
 
+def side_by_side(*templates, log="{id}.npz"):
+    def make(id, n):
+        frames = {name: grey for one in templates for name, grey in pictures(one.format(id=id), range(n)).items()}
+        return frames | {log.format(id=id): {"action": rows(n)}}
+
+    return make
+
+
 LAYOUTS = {
     "droid": (
         each(droid, Fri_Jul__7=4, Mon_Jul_10=6),
@@ -165,6 +175,42 @@ LAYOUTS = {
         each(lambda id, n: {f"{id}/top_2024030{n}_101100.mp4": n, f"{id}/x.npy": rows(n)}, a=4, b=6),
         ["a", "b"],
         "top x",
+    ),
+    "one folder for all": (each(side_by_side("{id}_frame{{}}.png"), ep1=4, ep2=6), ["ep1", "ep2"], "image action"),
+    "one folder and two cameras": (
+        each(side_by_side("{id}_top_{{}}.png", "{id}_zed_{{:03d}}.png"), episode_1=4, episode_10=6),
+        ["episode_1", "episode_10"],
+        "top zed action",
+    ),
+    "one folder and cameras first": (
+        each(side_by_side("top_{id}_{{}}.png", "zed_{id}_{{}}.png"), ep1=4, ep2=6), ["ep1", "ep2"], "top zed action"
+    ),
+    "one folder and steps first": (
+        each(side_by_side("step{{}}_{id}.png"), ep1=4, ep2=6), ["ep1", "ep2"], "image action"
+    ),
+    "one folder and any names": (each(side_by_side("{id}_{{}}.png"), mon=4, tue=6), ["mon", "tue"], "image action"),
+    "one folder and numbers": (each(side_by_side("{id}_{{}}.png"), _0=4, _1=6), ["0", "1"], "image action"),
+    "one folder for each kind": (
+        each(side_by_side("images/{id}_{{}}.png", log="logs/{id}.npz"), ep1=4, ep2=6), ["ep1", "ep2"], "images action"
+    ),
+    "one folder and no logs": (
+        each(lambda id, n: pictures(f"{id}_{{}}.png", range(n)), pick_ep1=4, place_ep1=6),
+        ["pick_ep1", "place_ep1"],
+        "image",
+    ),
+    "one folder and a file a step": (
+        each(lambda id, n: pictures(f"{id}_{{}}.png", range(n)) | {f"{id}_{k}.json": {"x": k} for k in range(n)},
+             ep1=4, ep2=6),
+        ["ep1", "ep2"],
+        "image x",
+    ),
+    "the folder's name in each picture's": (
+        each(side_by_side("{id}/{id}_frame{{}}.png", log="{id}/{id}.npz"), ep1=4, ep2=6), ["ep1", "ep2"], "image action"
+    ),
+    "numbered cameras in one folder": (
+        each(side_by_side("{id}/zed1_{{}}.png", "{id}/zed2_{{}}.png", log="{id}/log.npz"), a=4, b=6),
+        ["a", "b"],
+        "zed1 zed2 action",
     ),
     "tables": (
         each(lambda id, n: {f"{id}/arm.csv": csv("q", range(n)), f"{id}/wrench.csv": csv("f", range(n))}, a=4, b=6),
@@ -339,6 +385,128 @@ def test_rows_that_name_other_frames_are_refused(tmp_path, other, said):
     with pytest.raises(ep.DataError, match=said):
         ep.open_dataset(tmp_path, gaps=True).peek()
     assert len(ep.open_dataset(tmp_path, gaps=True, align="start").peek()) == 4
+
+
+@pytest.mark.parametrize("logs", [True, False])
+@pytest.mark.parametrize(("count", "length"), [(1, 3), (2, 2), (3, 3), (30, 2)])
+@pytest.mark.parametrize("folder", ["", "frames/"])
+def test_equally_long_episodes_in_one_folder_stay_apart(tmp_path, logs, count, length, folder):
+    for k in range(count):
+        write(tmp_path, {f"{folder}ep{k}_frame{step}.png": 3 * k + step for step in range(length)})
+        write(tmp_path, {f"{folder}ep{k}.npz": {"action": 3 * k + rows(length)}} if logs else {})
+    episodes = list(ep.open_dataset(tmp_path))
+    assert len(episodes) == count
+    for k, episode in enumerate(episodes):
+        assert list(map(firsts, episode.columns.values())) == [list(range(3 * k, 3 * k + length))] * (1 + logs)
+
+
+@pytest.mark.parametrize(
+    "picture", ["ep{}_frame{}.png", "ep{:02d}_frame{}.png", "front/ep{}_{}.png", "take{}_frame{}.png"]
+)
+@pytest.mark.parametrize("log", ["ep{}.npz", "episode_{}.npz", "{}.h5", "ep{}_actions.npz", "actions_ep{}.npz"])
+def test_pictures_in_one_folder_find_the_log_with_their_number(tmp_path, picture, log):
+    for k in range(3):
+        write(tmp_path, {picture.format(k, step): 3 * k + step for step in range(3)})
+        write(tmp_path, {log.format(k): {"action": 3 * k + rows(3)}})
+    found = [list(map(firsts, one.columns.values())) for one in ep.open_dataset(tmp_path)]
+    assert found == [[list(range(3 * k, 3 * k + 3))] * 2 for k in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("picture", "log"),
+    [
+        *[(name, None) for name in ("take{}_{}.png", "a/{}_{}.png", "e{}f{}.png", "img_{}_{}.png")],
+        *[(name, "{}.npz") for name in ("{}_{}.png", "img_{}_{}.png", "images/{}_{}.png")],
+        ("seen/{}_{}.png", "done/{}.npz"),
+    ],
+)
+def test_pictures_that_may_be_of_several_episodes_are_refused_with_the_line_that_opens_them(tmp_path, picture, log):
+    for k in range(4):
+        write(tmp_path, {picture.format(k, step): 3 * k + step for step in range(3)})
+        write(tmp_path, {log.format(k): {"action": rows(3)}} if log else {})
+    with pytest.raises(ep.DataError, match="may stand for episodes") as caught:
+        ep.open_dataset(tmp_path)
+    patterns = json.loads(re.search(r"episodes=(.*)\. If", str(caught.value))[1])
+    episodes = list(ep.open_dataset(tmp_path, layout="folder", episodes=patterns))
+    assert [firsts(one[next(iter(one))]) for one in episodes] == np.arange(12).reshape(4, 3).tolist()
+    assert all(len(list(one)) == 1 + bool(log) for one in episodes)
+
+
+def record(root, numbers, usual, odd="b"):
+    """Five episodes of four actions, whose pictures have the `usual` numbers, but for those of the `odd` one."""
+    for id in "abcde":
+        write(root, pictures(f"{id}/top/{{}}.png", numbers if id == odd else usual))
+        write(root, {f"{id}/log.npz": {"action": rows(4)}})
+    return root
+
+
+@pytest.mark.parametrize("odd", "abe")
+@pytest.mark.parametrize(
+    ("numbers", "usual", "options", "said"),
+    [
+        ([1, 2, 3, 4], range(5), {}, '"top" start at number 1, and in other episodes at 0. So its first seems'),
+        ([20, 30, 40, 50], range(10, 60, 10), {}, "start at number 20, and in other episodes at 10"),
+        ([1, 2, 3], range(4), {}, "start at number 1, and in other episodes at 0"),
+        ([0, 1, 3, 4], range(5), {"gaps": True}, '"top" lacks the final row that other episodes have'),
+        ([101, 102, 103, 104], range(5), {}, "lacks the final row"),
+        (EPOCH + np.array([0, 1, 3, 4]) / 8, EPOCH + np.arange(5) / 8, {}, "lacks the final row"),
+    ],
+)
+def test_a_lost_picture_does_not_hide_behind_the_final_row(tmp_path, odd, numbers, usual, options, said):
+    record(tmp_path, numbers, odd=odd, usual=usual)
+    with pytest.raises(ep.DataError, match=f"/{odd}: .*{said}"):
+        list(ep.open_dataset(tmp_path, **options))
+    with pytest.warns(ep.DataWarning, match=said):
+        assert plain(ep.open_dataset(tmp_path, max_errors=1, **options)) == sorted({*"abcde"} - {odd})
+    assert len(ep.open_dataset(tmp_path, align="start", **options) | ep.segment(1)) == 16 + min(len(numbers), 4)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "usual"),
+    [(range(4), range(5)), (range(5), range(4)), (range(1, 5), range(4)), (range(7, 12), range(5)), [range(1, 5)] * 2],
+)
+def test_pictures_whose_numbers_show_no_loss_open(tmp_path, numbers, usual):
+    assert [firsts(one["top"])[:4] for one in ep.open_dataset(record(tmp_path, numbers, usual=usual))] == [
+        [0, 1, 2, 3]
+    ] * 5
+
+
+@pytest.mark.parametrize(("usual", "odd", "said"), [(5, 4, "lacks the final row"), (4, 5, "has a final row")])
+def test_videos_must_agree_on_the_final_row_unless_an_array_bears_them_out(tmp_path, usual, odd, said):
+    write(
+        tmp_path,
+        each(lambda id, n: {f"{id}/top.mp4": n, f"{id}/log.npz": {"action": rows(4)}}, a=usual, b=odd, c=usual),
+    )
+    with pytest.raises(ep.DataError, match=f'b: "top" {said}'):
+        list(ep.open_dataset(tmp_path))
+    write(tmp_path, each(lambda id, n: {f"{id}/state.npy": rows(n)}, a=usual, b=odd, c=usual))
+    assert [len(one["top"]) for one in ep.open_dataset(tmp_path)] == [usual, odd, usual]
+
+
+@pytest.mark.parametrize("start", [0, EPOCH])
+def test_only_times_of_one_clock_show_that_no_picture_is_lost(tmp_path, start):
+    for id, frames in {"a": 9, "b": 8, "c": 9}.items():
+        write(tmp_path, pictures(f"{id}/top/{{}}.png", EPOCH + np.arange(frames) / 8))
+        write(tmp_path, {f"{id}/log.npz": {"action": rows(8), "t": start + 0.01 + np.arange(8) / 8}})
+    with nullcontext() if start else pytest.raises(ep.DataError, match='b: "top" lacks the final row'):
+        assert [len(one["top"]) for one in ep.open_dataset(tmp_path)] == [9, 8, 9]
+
+
+@pytest.mark.parametrize("other", ["a/wrist/{}.png", "a/state/{}.npy"])
+def test_a_lone_episode_shows_a_lost_picture_by_its_other_files(tmp_path, other):
+    write(tmp_path, pictures("a/top/{}.png", range(1, 5)) | pictures(other, range(5)) | {"a/action.npy": rows(4)})
+    with pytest.raises(ep.DataError, match=r'"top" start at number 1, and those of "\w+" at 0'):
+        ep.open_dataset(tmp_path).peek()
+
+
+@pytest.mark.parametrize("lost", [["b/top/0.png", "b/wrist/4.png"], ["b/action/0.npy"]])
+def test_streams_that_lost_different_files_are_refused(tmp_path, lost):
+    for name in ("top/{}.png", "wrist/{}.png", *(["action/{}.npy"] if len(lost) == 1 else [])):
+        write(tmp_path, each(lambda id, n, name=name: pictures(f"{id}/{name}", range(n)), a=5, b=5))
+    for name in lost:
+        (tmp_path / name).unlink()
+    with pytest.raises(ep.DataError, match=r'b: the files of "\w+" start at number 1, and in other episodes at 0'):
+        list(ep.open_dataset(tmp_path))
 
 
 def test_a_backup_is_left_out_and_named(tmp_path):

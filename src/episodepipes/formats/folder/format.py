@@ -16,6 +16,7 @@ from episodepipes.formats.common.stored import Stored
 from episodepipes.formats.flat.dividing import divide, guess_dataset, guess_division
 from episodepipes.formats.flat.guess import Guess, Sample
 from episodepipes.formats.folder.grouping import choose_rule, group_by_patterns
+from episodepipes.formats.folder.habits import Habit, find_usual
 from episodepipes.formats.folder.listing import Parts
 from episodepipes.formats.folder.names import (
     EACH_STEP,
@@ -39,6 +40,7 @@ from episodepipes.libraries import av
 _OF_TABLES = [argument.name for argument in fields(Tables) if argument.name != "max_bytes"]
 _MOST_TRIED = 2**24  # bytes of a file that must be read whole to see whether it is a part
 _POLLED = 64  # episodes
+_COMPARED, _TRIED = 3, 6  # episodes that are opened to find the habits, and of which damaged ones are passed over
 
 
 @dataclass(eq=False)
@@ -50,6 +52,8 @@ class Folders(NamedArrays):
     tables: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of `read_table`."""
     needs_log: bool = False
+    habits: Mapping[str, Habit] | None = None
+    """Those of the dataset's first episodes."""
 
     layout, title, sign = "folder", "folders", "an episode's videos, pictures and arrays"
     companions = ("diamond", "npz", "torch", "hdf5", "video", "table", "tar", "pickle", "npy")
@@ -69,12 +73,15 @@ class Folders(NamedArrays):
 
     def find_episodes(self, listing: Sequence[File], options: Mapping[str, Any], guessing: bool) -> list[FileSet]:
         """Group the files as `episodes=` says, or else as their paths show. A guess must also be borne out."""
-        parts = Parts(listing)
         if (given := options.get("episodes")) is not None:
-            patterns = [given] if isinstance(given, str) else given
-            if not guessing:
-                return parts.gather(group_by_patterns(parts.list_all(), patterns))
-        if given is not None or (rule := choose_rule(sample := parts.list_sample())) is None:
+            parts = Parts(listing, patterns := [given] if isinstance(given, str) else given)
+            return [] if guessing else parts.gather(group_by_patterns(parts.list_all(), patterns))
+        parts = Parts(listing, ())
+        folder, doubt = next(iter(parts.doubts.items())) if guessing and parts.doubts else ("", None)
+        location = listing[0].url.removesuffix(listing[0].id) + folder if doubt else ""
+        if doubt is not None and doubt.log is not None:
+            raise doubt.describe_doubt(location)
+        if (rule := choose_rule(sample := parts.list_sample())) is None:
             return []
         trial = replace(self, tables={name: options[name] for name in _OF_TABLES if name in options})
         if guessing and not trial.are_episodes(parts.gather(rule.group(sample))):
@@ -82,7 +89,13 @@ class Folders(NamedArrays):
         episodes = rule.group(paths := parts.list_all())
         grouped = {path for own in episodes.values() for path in own.values()}
         others = sum(tell_kind(path) != "note" for path in paths if path not in grouped)
-        return [] if guessing and others > len(grouped) else parts.gather(episodes)
+        if guessing and others > len(grouped):
+            return []
+        if doubt is not None:  # which a log with a row for each picture ends
+            for one in parts.gather({id: own for id, own in episodes.items() if folder + EACH_STEP in own.values()}):
+                if not trial._fit(one, [name for name in one.parts if tell_kind(name) == "log"]):  # noqa: SLF001
+                    raise doubt.describe_doubt(location)
+        return parts.gather(episodes)
 
     def are_episodes(self, sets: Sequence[FileSet]) -> bool:
         """Whether files that may be parts are so. Where their names leave that open, they must fit each other."""
@@ -137,6 +150,7 @@ class Folders(NamedArrays):
         _, found = found.take_options("episodes")
         sets = [files for files in found.files[:_POLLED] if isinstance(files, FileSet)]
         format = found.configure(self, tables=tables, needs_log=2 * sum(map(_has_log, sets)) >= len(sets))
+        format = replace(format, habits=format.find_habits(sets))
 
         def look(files: File, thorough: bool) -> Guess:
             with suppress(DataError):  # which the reader reports
@@ -148,11 +162,27 @@ class Folders(NamedArrays):
         guess = guess_dataset(found, self.layout, look)
         return divide(Arrangement(title, found.files, format), guess, self.layout, found)
 
+    def find_habits(self, sets: Sequence[FileSet]) -> dict[str, Habit]:
+        """What the first sound episodes show of their final rows, if a lost file or frame could hide behind one."""
+        found: list[Mapping[str, Habit]] = []
+        names = [name for files in sets[:_TRIED] for name in files.parts]
+        is_fragile = any(tell_kind(name) == "camera" or stem_of(name).endswith(EACH_STEP) for name in names)
+        for files in sets[:_TRIED] if is_fragile and self.align == "exact" and len(sets) > 1 else ():
+            with suppress(DataError):  # which the reader reports
+                (assembly := self._assemble(files)).make_episode(self.clock, self.length_from, "exact", self.gaps, None)
+                found.append(assembly.habits)
+            if len(found) == _COMPARED:
+                break
+        return find_usual(found)
+
     def arrays(self, file: FileSet) -> Mapping[str, Stored]:
         return {key: entry.array for key, entry in self._list_entries(file).items()}
 
     def open(self, file: File) -> Episode:
         assert isinstance(file, FileSet)
+        return self._assemble(file).make_episode(self.clock, self.length_from, self.align, self.gaps, self.habits)
+
+    def _assemble(self, file: FileSet) -> Assembly:
         if self.needs_log and not _has_log(file):
             raise DataError(
                 f"{file}: has only {quoted(own[0].name for own in file.parts.values())}, and no partner with its "
@@ -164,8 +194,7 @@ class Folders(NamedArrays):
             length = entries[self.length_from].rows
             meta |= {key for key, one in entries.items() if abs(one.rows - length) > 1 and tell_kind(one.part) == "log"}
         own = [key for key, entry in entries.items() if _is_own_video(entry.part)]
-        assembly = Assembly(file.url, entries, [*own, *self._choose_keys(file, list(entries))], meta)
-        return assembly.make_episode(self.clock, self.length_from, self.align, self.gaps)
+        return Assembly(file.url, entries, [*own, *self._choose_keys(file, list(entries))], meta)
 
     def _list_entries(self, files: FileSet) -> dict[str, PartArray]:
         """The parts' arrays by key. Of those that share a key, only a sole stream beside notes keeps it."""
@@ -187,7 +216,7 @@ class Folders(NamedArrays):
 
     def _open_part(self, files: FileSet, name: str) -> list[PartArray]:
         try:
-            return open_part(name, files.parts[name], self._tables, self.max_bytes)
+            return open_part(name, files.parts[name], files._labels_.get(name, ""), self._tables, self.max_bytes)
         except DataError as error:
             if not stem_of(name):
                 raise

@@ -16,14 +16,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from episodepipes.formats.folder.names import (
-    DEVICE,
     EACH_STEP,
     SPLIT,
-    STREAM,
     blank_episode,
     names_episode,
     names_only_stream,
     names_stream,
+    split_stem,
     stem_of,
     suffix_of,
     tell_kind,
@@ -35,8 +34,6 @@ Episodes = dict[str, dict[str, str]]
 _KIND_LEVELS = (None, 0, 1, 2, 3)
 _MOST_ALIKE = 8  # cameras whose names differ only as episodes' would
 _MOST_LOGS = 64
-_STREAM_LAST = re.compile(rf"(.+?)[_.-]({STREAM}.*)")
-_STREAM_FIRST = re.compile(rf"({STREAM}\D*?)[_-]?(\d+)")
 _EPISODE_FOLDER = re.compile(r"(^|/)(episode|ep|demo|traj|trajectory)[_-]?\d+$", re.IGNORECASE)
 
 
@@ -56,10 +53,8 @@ class Rule(NamedTuple):
         if self.kind_at is not None and self.kind_at >= len(steps) - 1:
             return
         kind = [] if self.kind_at is None else [steps.pop(self.kind_at)]
-        if self.split_names and (found := _STREAM_LAST.fullmatch(steps[-1])):
-            steps[-1:] = found[1], found[2]
-        elif self.split_names and (found := _STREAM_FIRST.fullmatch(steps[-1])) and not DEVICE.search(found[0]):
-            steps[-1:] = found[2], found[1]
+        if self.split_names and (split := split_stem(steps[-1])):
+            steps[-1:] = split
         for depth in range(len(steps) + (steps[-1] != EACH_STEP)):
             yield "/".join(steps[:depth]), "/".join([*kind, *steps[depth:]]) + suffix_of(path)
 

@@ -4,16 +4,19 @@ import posixpath
 import re
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
 from episodepipes.extending import File, FileSet, Ints, ids_of, natural, places_by_suffix, take_files
 from episodepipes.formats.common.picture_files import PICTURE
+from episodepipes.formats.folder.labels import Labeller, Labels
 from episodepipes.formats.folder.names import (
     DATE,
     EACH_STEP,
     names_episode,
+    names_only_stream,
     names_stream,
     stem_of,
     suffix_of,
@@ -31,14 +34,21 @@ _SAMPLED = 24  # files from each of as many folders, for each suffix
 
 
 class Parts:
-    """`places` has the places in the listing of the parts that have been asked for, by their paths."""
+    """`places` has the places in the listing of the parts that have been asked for, by their paths.
 
-    def __init__(self, listing: Sequence[File]) -> None:
+    Files with an episode's label in their names count as lying in a folder of that name. `patterns` are the user's.
+    """
+
+    def __init__(self, listing: Sequence[File], patterns: Sequence[str]) -> None:
         self._listing, self._ids = listing, ids_of(listing)
         by_suffix = places_by_suffix(listing)
         self._single = {suffix: by_suffix[suffix] for suffix in _SUFFIXES if suffix in by_suffix}
         pictures = [places for suffix, places in by_suffix.items() if PICTURE.search(suffix)]
-        cameras = self._by_folder(np.sort(np.concatenate(pictures))) if pictures else {}
+        logs = np.concatenate([np.empty(0, np.int64), *self._single.values()])
+        self._labeller, self._labels = Labeller(lambda: list(self._ids.take(logs)), patterns), dict[str, str]()
+        self.doubts: dict[str, Labels] = {}
+        """The folders whose pictures may be of several episodes."""
+        cameras = self._by_label(self._by_folder(np.sort(np.concatenate(pictures))), True) if pictures else {}
         self.places = {folder + EACH_STEP: places for folder, places in cameras.items()}
         self._find_steps(cameras)
         self._series = list(self.places)
@@ -54,20 +64,48 @@ class Parts:
                 runs.setdefault(folder, []).append(places[start:done])
         return {folder: joined for folder, own in runs.items() if len(joined := np.concatenate(own)) > 1}
 
+    def _by_label(self, folders: Mapping[str, Ints], are_pictures: bool) -> dict[str, Ints]:
+        """Divide the folders that have files of several episodes, or of one that is named beside its log."""
+        groups: dict[str, list[Ints]] = {}
+        for folder, own in folders.items():
+            labels = (
+                None if tell_kind(folder + EACH_STEP) == "note" else self._labeller.find_labels(folder, self._ids, own)
+            )
+            if labels is None or not labels.is_sure:
+                groups.setdefault(folder, []).append(own)
+                if labels is not None and are_pictures:
+                    self.doubts[folder] = labels
+                continue
+            several = len(labels.places.keys() - {""}) > 1
+            for label, places in labels.places.items():
+                apart = label and (several or (labels.log and label not in folder.split("/")))
+                groups.setdefault(inner := labels.homes[label] if apart else folder, []).append(own[list(places)])
+                if label and are_pictures:
+                    self._labels[inner + EACH_STEP] = label
+        return {folder: joined for folder, own in groups.items() if len(joined := np.sort(np.concatenate(own))) > 1}
+
     def _find_steps(self, cameras: Mapping[str, Ints]) -> None:
         """Take numbered files for steps where about as many pictures lie beside them, or where they say so."""
         named = {folder: len(own) for folder, own in cameras.items() if _names_steps(folder)}
-        counts = {_parent(folder): count for folder, count in named.items()}
+        counts = {_parent(folder): count for folder, count in named.items() if not self._is_home(folder)}
+        names = set(map(_last, named))
         for suffix in self._single.keys() & _OF_ONE_STEP:
             if not named and not self._start_steps(self._single[suffix]):
                 continue
-            for folder, places in self._by_folder(self._single[suffix]).items():
+            folders = self._by_folder(self._single[suffix])
+            for folder, places in (self._by_label(folders, False) if self._labels else folders).items():
+                if stem_of(_last(self._ids[places.item(0)])) in names:  # a log for each folder of pictures
+                    continue
                 count = named.get(folder) or counts.get(_parent(folder), 0)
                 fits = abs(len(places) - count) <= count // 4 or named.get(folder) == 2 * len(places)  # with depth
                 if (fits or self._start_steps(places)) and tell_kind(f"{_last(folder)}.npy") != "note":
                     self.places[folder + EACH_STEP + suffix] = places
             steps = [places for path, places in self.places.items() if path.endswith(suffix)]
             self._single[suffix] = np.setdiff1d(self._single[suffix], np.concatenate(steps) if steps else [])
+
+    def _is_home(self, folder: str) -> bool:
+        """Whether a folder stands for an episode's label, so that those beside it are of other episodes."""
+        return folder + EACH_STEP in self._labels and not names_only_stream(_last(folder))
 
     def _start_steps(self, places: Ints) -> bool:
         return bool(_FIRST_STEPS.fullmatch(self._ids.take(places[:2]).joined()))
@@ -105,7 +143,9 @@ class Parts:
         named = undated if len(dict(undated)) == len(named) else named
         parts = {name: take_files(self._listing, self.places[path]) for name, path in named}
         url = (root + id).rstrip("/")
-        return FileSet.of(url, id or posixpath.basename(url), parts)
+        files = FileSet.of(url, id or posixpath.basename(url), parts)
+        labels = {name: self._labels[path] for name, path in named if path in self._labels}
+        return replace(files, _labels_=labels) if labels else files
 
 
 def _without_backups(paths: Sequence[str]) -> list[str]:

@@ -26,6 +26,8 @@ _NOTE = re.compile(
     r"(meta(data)?|info)(?![a-z])|config|calib|param|trinsic|(^|/)(stat(istic)?s\.|(plot|fig(ure)?|preview)s?/)",
     re.IGNORECASE,
 )
+_STREAM_LAST = re.compile(rf"(.+?)[_.-]({STREAM}.*)")
+_STREAM_FIRST = re.compile(rf"({STREAM}\D*?)[_-]?(\d+)")
 _TIMES = re.compile(r"(?<![a-z])((time_?)?stamps?|times?|ts?)(?![a-z])", re.IGNORECASE)
 
 
@@ -48,6 +50,13 @@ def suffix_of(name: str) -> str:
 
 def stem_of(name: str) -> str:
     return name[: len(name) - len(suffix_of(name))]
+
+
+def split_stem(stem: str) -> tuple[str, str] | None:
+    """The names of an episode and of its stream, if a file's name has both."""
+    if found := _STREAM_LAST.fullmatch(stem):
+        return found[1], found[2]
+    return (found[2], found[1]) if (found := _STREAM_FIRST.fullmatch(stem)) and not DEVICE.search(stem) else None
 
 
 def names_stream(name: str) -> bool:

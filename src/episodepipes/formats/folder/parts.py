@@ -35,6 +35,7 @@ from episodepipes.formats.common.picture_files import Contents
 from episodepipes.formats.common.pictures import Pictures
 from episodepipes.formats.common.stored import Held, Stored, in_memory
 from episodepipes.formats.common.whole import content
+from episodepipes.formats.folder.labels import drop_label
 from episodepipes.formats.folder.names import EACH_STEP, names_times, stem_of, suffix_of, tell_kind
 from episodepipes.formats.folder.stamps import group_stamped
 from episodepipes.formats.hdf5.conventions import tell_convention
@@ -72,9 +73,9 @@ def name_part(name: str) -> str:
     return stem_of(name).removesuffix(EACH_STEP).rstrip("/") or ("image" if tell_kind(name) == "camera" else "value")
 
 
-def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) -> list[PartArray]:
+def open_part(name: str, files: Sequence[File], label: str, tables: Tables, max_bytes: int) -> list[PartArray]:
     if name.endswith(EACH_STEP):
-        return list(_open_pictures(name, files, max_bytes))
+        return list(_open_pictures(name, files, label, max_bytes))
     numbers: tuple[int, ...] = ()
     if stem_of(name).endswith(EACH_STEP):
         places = {file.name: place for place, file in enumerate(files)}
@@ -94,9 +95,11 @@ def open_part(name: str, files: Sequence[File], tables: Tables, max_bytes: int) 
     return [PartArray(key or own, f"{prefix}/{key}" if key else own, name, one, numbers) for key, one in arrays.items()]
 
 
-def _open_pictures(name: str, files: Sequence[File], max_bytes: int) -> Iterator[PartArray]:
+def _open_pictures(name: str, files: Sequence[File], episode_label: str, max_bytes: int) -> Iterator[PartArray]:
     """Each run of pictures, and the times in their names. A picture that is in no run is meta."""
     folder, places = posixpath.dirname(name), {file.name: place for place, file in enumerate(files)}
+    if episode_label and len(bare := {drop_label(one, episode_label): at for one, at in places.items()}) == len(places):
+        places = bare
     stamped = group_stamped(places)
     runs: list[tuple[str, list[str], list[float], tuple[int, ...]]] = [
         (word, *run, ()) for word, run in stamped.items()

@@ -21,7 +21,8 @@ from episodepipes.extending import (
 from episodepipes.formats.common.named_arrays import keys_in_groups, length_key, without_notes
 from episodepipes.formats.common.pictures import Pictures, declare_pictures
 from episodepipes.formats.folder import times
-from episodepipes.formats.folder.names import tell_kind
+from episodepipes.formats.folder.habits import Habit, refuse_late_start, refuse_unusual
+from episodepipes.formats.folder.names import EACH_STEP, stem_of, tell_kind
 from episodepipes.formats.folder.parts import PartArray, name_part
 from episodepipes.formats.tables.json_table import LONGEST_NOTE
 from episodepipes.formats.tar.members import Frames
@@ -51,17 +52,33 @@ class Assembly:
         self._untimed = list(self._rows)
         self._fewest, self._most = min(self._rows.values(), default=0), max(self._rows.values(), default=0)
         self._may_cut = self._most - self._fewest <= max(_MOST_CUT * self._most, _FEW_ROWS)
+        self._by_rows = False
+        self._in_step: set[str] = set()
+        """The keys whose own times show that their rows go with those of the actions."""
+        self.habits: dict[str, Habit] = {}
+        """Those of its keys, once they are lined up row by row and exactly."""
 
-    def make_episode(self, clock: str | float | None, length_from: str | None, align: str, gaps: bool) -> Episode:
+    def make_episode(
+        self,
+        clock: str | float | None,
+        length_from: str | None,
+        align: str,
+        gaps: bool,
+        usual: Mapping[str, Habit] | None,
+    ) -> Episode:
+        """`usual` has the habits of the dataset, or is None while those are being found."""
         length = self._find_length(length_from) if align == "exact" else None
         fit = length is not None if align == "exact" else self._may_cut
         may_differ = align == "exact" and len(self._times) > 1
         by_times = clock is not None or (length_from is None and (may_differ or not fit))
-        if by_times and (streams := self._find_streams(align, fit=fit and clock is None)):
+        streams = self._find_streams(align, fit=fit and clock is None) if by_times else []
+        if not (streams or gaps):
+            self._refuse_gaps()
+        if align == "exact" and clock is None and (self._by_rows or not streams):
+            self._compare_habits(length, length_from, usual)
+        if streams:
             episode = timed_episode(streams, clock, location=self._location)
         else:
-            if not gaps:
-                self._refuse_gaps()
             episode = self._line_up(length, align, clock)
             if align == "exact":
                 self._refuse_other_numbers()
@@ -75,13 +92,27 @@ class Assembly:
     def _find_length(self, length_from: str | None) -> int | None:
         """The length, if the keys agree on one. Beside the actions, others may have a final row."""
         if length_from is None and len(set(self._rows.values())) > 1:
-            length_from = length_key(self._rows) or next(
-                (key for key in self._rows if length_key(key.split("/"))), None
-            )
+            length_from = self._find_actions()
             if length_from is None or len({self._rows[key] for key in self._cameras}) > 1:
                 return None
         length = common_length(self._rows, length_from, self._location)
         return length if all(rows - length in (0, 1) for rows in self._rows.values()) else None
+
+    def _find_actions(self) -> str | None:
+        return length_key(self._rows) or next((key for key in self._rows if length_key(key.split("/"))), None)
+
+    def _compare_habits(self, length: int | None, length_from: str | None, usual: Mapping[str, Habit] | None) -> None:
+        """Refuse what has lost a file. With no `length` the episode is refused anyway, and this names the cause."""
+        steps = self._rows.get(length_from or self._find_actions() or "", self._most) if length is None else length
+        numbers = {key: self._entries[key].numbers for key in self._rows}
+        own = {key: Habit.of(rows - steps, numbers[key]) for key, rows in self._rows.items()}
+        self.habits = {} if length is None else own
+        if usual is not None:
+            refuse_late_start(
+                self._location, {key: one for key, one in numbers.items() if one}, own, usual, self._cameras
+            )
+            in_files = [key for key in own if stem_of(self._entries[key].part).endswith(EACH_STEP)]
+            refuse_unusual(self._location, self.habits, usual, {*self._cameras, *in_files} - self._in_step)
 
     def _find_streams(self, align: str, fit: bool) -> list[Timed]:
         """The keys by their times. There are none if a key has no times, or if the rows `fit` and have one clock."""
@@ -98,6 +129,9 @@ class Assembly:
         timed = {key: found for key, found in found_times.items() if found is not None}
         self._untimed = [key for key in own if key not in timed]
         if fit and times.keep_step(clocks.values()):
+            self._by_rows, of_actions = True, own.get(self._find_actions() or "")
+            if of_actions and times.overlap(clocks.values()):
+                self._in_step = {key for key in own if own[key] not in (None, of_actions)}
             if None in own.values() or not self._cameras or self._fewest < self._most:
                 return []
             timed = dict.fromkeys(timed, timed[self._cameras[0]])  # so that its keys are those of other episodes

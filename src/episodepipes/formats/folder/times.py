@@ -89,6 +89,11 @@ def keep_step(clocks: Collection[Ints]) -> bool:
     return True
 
 
+def overlap(clocks: Collection[Ints]) -> bool:
+    """Whether these times are of one clock, so that they show which rows belong together."""
+    return not any(_lie_apart(one, other) for one, other in pairwise(clocks))
+
+
 def read_video_times(column: Column, others: Collection[Ints], align: str) -> Ints | None:
     """A video's own times, if it starts or ends with the others as `align` says, or else they all count from then."""
     if not isinstance(column, FramesColumn) or not others:
