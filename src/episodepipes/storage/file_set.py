@@ -19,8 +19,6 @@ class FileSet(File):
     parts: Mapping[str, Sequence[File]] = field(default_factory=dict, repr=False, compare=False)
     _stamps_: tuple[int, ...] = field(default=(), repr=False, compare=False)
     """A number for the version of each part."""
-    _labels_: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """For some parts, the word in their files' names that stands for the episode."""
 
     @staticmethod
     def of(url: str, id: str, parts: Mapping[str, Sequence[File]]) -> "FileSet":

@@ -17,7 +17,7 @@ from episodepipes.formats.flat.dividing import divide, guess_dataset, guess_divi
 from episodepipes.formats.flat.guess import Guess, Sample
 from episodepipes.formats.folder.grouping import choose_rule, group_by_patterns
 from episodepipes.formats.folder.habits import Habit, find_usual
-from episodepipes.formats.folder.listing import Parts
+from episodepipes.formats.folder.listing import LabelledSet, Parts
 from episodepipes.formats.folder.names import (
     EACH_STEP,
     SPLIT,
@@ -215,8 +215,9 @@ class Folders(NamedArrays):
         return any(keys_under(str(key), [name_part(name)]) for key in (*self.keys, self.length_from, self.clock))
 
     def _open_part(self, files: FileSet, name: str) -> list[PartArray]:
+        label = files.labels.get(name, "") if isinstance(files, LabelledSet) else ""
         try:
-            return open_part(name, files.parts[name], files._labels_.get(name, ""), self._tables, self.max_bytes)
+            return open_part(name, files.parts[name], label, self._tables, self.max_bytes)
         except DataError as error:
             if not stem_of(name):
                 raise

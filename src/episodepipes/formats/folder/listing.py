@@ -4,7 +4,7 @@ import posixpath
 import re
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
@@ -31,6 +31,13 @@ _BACKUP = re.compile(r"(?<![^/])backups?/|([ _.-](backup|bak|orig)| copy( \d+)?)
 _FIRST_STEPS = re.compile(r".*/((?:time)?step|frame)[_-]?0*(0\.\w+\0.*/\1[_-]?0*1|1\.\w+\0.*/\1[_-]?0*2)\.\w+\0")
 """The ids of two files that can only be an episode's first steps."""
 _SAMPLED = 24  # files from each of as many folders, for each suffix
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledSet(FileSet):
+    """An episode's files, with the word that stands for it in the names of some parts' pictures."""
+
+    labels: Mapping[str, str] = field(repr=False, compare=False)
 
 
 class Parts:
@@ -145,7 +152,7 @@ class Parts:
         url = (root + id).rstrip("/")
         files = FileSet.of(url, id or posixpath.basename(url), parts)
         labels = {name: self._labels[path] for name, path in named if path in self._labels}
-        return replace(files, _labels_=labels) if labels else files
+        return LabelledSet(**vars(files), labels=labels) if labels else files
 
 
 def _without_backups(paths: Sequence[str]) -> list[str]:
