@@ -91,4 +91,9 @@ class Schedule:
         if past_end := counts[-1, -1]:
             bits[-1, -past_end:] = 2**64 - 1
         listed = np.tile(np.arange(pipes + 1, dtype=np.min_scalar_type(pipes)), len(rounds)).repeat(counts.ravel())
-        return listed.take(bits.argsort() + np.arange(len(rounds))[:, None] * self._per)
+        # Each draw carries its pipe in its lowest bits, which decide no order: sort is far faster than argsort.
+        lowest = 2 ** pipes.bit_length() - 1
+        bits &= ~np.uint64(lowest)
+        bits |= listed.reshape(bits.shape)
+        bits.sort()
+        return bits.astype(listed.dtype) & lowest
