@@ -31,7 +31,7 @@ from episodepipes.core.lazy import LazyColumn
 from episodepipes.core.mappings import LazyColumns
 from episodepipes.core.nesting import flattened
 from episodepipes.core.pose import Pose
-from episodepipes.core.rows import Rows, Slice, base_of
+from episodepipes.core.rows import Rows, Slice, base_of, mark_stale
 from episodepipes.core.schema import About, Meaning, Schema
 from episodepipes.core.streams import Timed, timed_episode
 from episodepipes.core.table import EpisodeTable
@@ -125,6 +125,7 @@ __all__ = [
     "lists_of_names",
     "local_copy",
     "lock",
+    "mark_stale",
     "match_times",
     "natural",
     "one_of",

@@ -96,4 +96,5 @@ class Schedule:
         bits &= ~np.uint64(lowest)
         bits |= listed.reshape(bits.shape)
         bits.sort()
-        return bits.astype(listed.dtype) & lowest
+        turns: Array = bits.astype(listed.dtype) & lowest
+        return turns

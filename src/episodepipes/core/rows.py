@@ -130,6 +130,21 @@ class Slice(Rows):
         super().__init__(column, range(start, start + length), trimmed=trimmed)
 
 
+class _PartlyStale(Rows):
+    def __init__(self, column: Column, stale: Array) -> None:
+        super().__init__(column, range(len(column)))
+        self._stale, self._timed_ = stale, True
+
+    def _fresh_(self, steps: Ints) -> Array:
+        fresh: Array = self.base._fresh_(steps) & ~self._stale[steps]
+        return fresh
+
+
+def mark_stale(column: Column, stale: Array) -> Column:
+    """The column with the flagged rows stale, such as frames that were built on a lost one."""
+    return _PartlyStale(column, stale) if stale.any() else column
+
+
 def locate(column: Column, steps: Ints) -> tuple[Column, Ints]:
     """Compose the indices of views: give the column below them all, and its rows for these steps.
 

@@ -28,7 +28,7 @@ from episodepipes.formats.bags.survey import TopicFacts
 from episodepipes.formats.bags.times import Timeline, has_leading_stamp, read_stamps
 from episodepipes.formats.bags.topic import Topic
 from episodepipes.formats.bags.values import SavedValues, tabulate
-from episodepipes.formats.bags.video import MessageFrames, Opening, tabulate_frames
+from episodepipes.formats.bags.video import Opening, open_frames, tabulate_frames
 from episodepipes.formats.common.jpeg import decode_jpeg
 from episodepipes.formats.common.once import Lazy
 
@@ -104,7 +104,7 @@ class TopicStreams:
     def _make_column(self, number: int, fields: dict[str, tuple[int, str]], key: str) -> Column:
         (place, field), facts = fields[key], self.facts
         if facts.video:
-            return MessageFrames(self.topic, Opening(*facts.video), self.table())
+            return open_frames(self.topic, Opening(*facts.video), self.table())
         if facts.picture:
             return _Pictures(self, Layout(tuple(facts.picture[0]), np.dtype(facts.picture[1])))
         if facts.large:

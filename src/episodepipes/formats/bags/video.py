@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodepipes.extending import Array, ByteRanges, DataError, Ints, SavedTable, Session
+from episodepipes.extending import Array, ByteRanges, Column, DataError, Ints, SavedTable, Session, mark_stale
 from episodepipes.formats.bags.h265_headers import H265Headers
 from episodepipes.formats.bags.headers import Av1Headers, FrameHeader, H264Headers, HeaderReader, Vp9Headers
 from episodepipes.formats.bags.losses import SPOILT, find_stretches
@@ -88,8 +88,13 @@ def tabulate_frames(topic: Topic, timeline: Timeline, opening: Opening) -> Saved
     return {"0 times": times[order], "shown": sent[order], "sent": sent, "keys": keys}
 
 
-class MessageFrames(GroupsColumn):
-    """Each stretch is decoded as a video of its own. The frames outside any are stale, and never reach a decoder."""
+def open_frames(topic: Topic, opening: Opening, table: SavedTable) -> Column:
+    """The column of a topic's frames, in which those outside any stretch are stale."""
+    return mark_stale(_MessageFrames(topic, opening, table), table["shown"] == SPOILT)
+
+
+class _MessageFrames(GroupsColumn):
+    """Each stretch is decoded as a video of its own. The frames outside any are zeros, and never reach a decoder."""
 
     def __init__(self, topic: Topic, opening: Opening, table: SavedTable) -> None:
         self._topic, self._opening, self._shown, self._sent = topic, opening, table["shown"], table["sent"]
@@ -97,11 +102,6 @@ class MessageFrames(GroupsColumn):
         keys, file = np.flatnonzero(self._keys), topic.recording.files[0]
         whole = Video(file, 0, len(self._sent), opening.height, opening.width, 0, 0, keys, keys, keys, 0, rounded=True)
         super().__init__(whole, topic.identity)
-        self._timed_ = bool((self._sent == SPOILT).any())
-
-    def _fresh_(self, steps: Ints) -> Array:
-        fresh: Array = self._shown[steps] != SPOILT
-        return fresh
 
     def _find_stretch(self, number: int) -> tuple[Video, Ints]:
         """Its video, and the step of each frame of that."""
