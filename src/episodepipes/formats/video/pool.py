@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import AbstractContextManager
+from itertools import chain
 
 from episodepipes.extending import PerProcess, Session
 from episodepipes.formats.video.decoder import Decoder
@@ -47,8 +48,13 @@ class Pool(AbstractContextManager["Pool"]):
             self._of_video.setdefault(decoder.video, []).append(decoder)
             self._size += _cost(decoder.video)
             while self._size > _MEMORY and len(self._waiting) > 2:
-                idle = (waiting for waiting, wanted in self._waiting.items() if not wanted)
-                self._drop(next(idle, None) or next(iter(self._waiting)))
+                self._drop(self._choose_to_drop())
+
+    def _choose_to_drop(self) -> Decoder:
+        """An idle one, and first one that was opened only because two threads wanted its video at once."""
+        idle = [decoder for decoder, wanted in self._waiting.items() if not wanted]
+        spare = (decoder for decoder in idle if len(self._of_video[decoder.video]) > 1)
+        return next(chain(spare, idle, self._waiting))
 
     def _remove(self, decoder: Decoder) -> None:
         del self._waiting[decoder]
