@@ -327,6 +327,9 @@ def video_headers():
         headers = [video._read_header(reader, memoryview(data)) for data in given[1]]
         if headers[0].is_key:
             assert video.find_stretches(headers, times, reader.may_skip, lambda: times // 50)[0] == 0
+        reader = video._READERS[given[0]]()
+        for data in given[1]:  # above, a header that is refused counted as a lost one
+            reader.read(memoryview(data))
 
     return make, read
 
