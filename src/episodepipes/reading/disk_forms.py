@@ -71,13 +71,13 @@ class Plain(Form):
 
     def lay_out(self, encoded: Array) -> list[Any]:
         (header, seal), data = _write_header(len(encoded), layout_of(encoded)), _bytes_of(encoded)
-        page_size = _steps_in_page(encoded) * encoded[:1].nbytes
+        page_size = _steps_in_page(step_size := encoded[:1].nbytes) * step_size
         pages = (data[start : start + page_size] for start in range(0, len(data), page_size))
         checksums = accumulate(pages, lambda crc, page: deflate.crc32(page, crc), initial=0)
         return [header, data, np.fromiter((crc ^ seal for crc in checksums), "<u4").tobytes()]
 
     def locate(self, count: int, layout: Layout, steps: range) -> list[tuple[int, int]]:
-        start, size, per_page = len(_write_header(count, layout)[0]), layout.nbytes, max(_PAGE // layout.nbytes, 1)
+        start, size, per_page = len(_write_header(count, layout)[0]), layout.nbytes, _steps_in_page(layout.nbytes)
         table = start + count * size + _CHECKSUM.size * (steps.start // per_page)
         data = start + steps.start * size, start + steps.stop * size
         return [data, (table, table + _CHECKSUM.size * (len(steps) // per_page + 1))]
@@ -93,7 +93,7 @@ class Plain(Form):
 
     def copy_steps(self, entry: IO[bytes], count: int, steps: Ints, out: Array) -> bool:
         header, seal = _write_header(count, layout_of(out))
-        per_page, step_size = _steps_in_page(out), out[:1].nbytes
+        per_page = _steps_in_page(step_size := out[:1].nbytes)
         lowest, highest = steps.item(0) // per_page, steps.item(-1) // per_page
         table = memoryview(bytearray(_CHECKSUM.size * (highest + 2 - lowest)))
         if not _read_at(entry, len(header) + count * step_size + _CHECKSUM.size * lowest, table):
@@ -119,8 +119,8 @@ class Plain(Form):
         return True
 
 
-def _steps_in_page(steps: Array) -> int:
-    return max(_PAGE // int(steps[:1].nbytes), 1)
+def _steps_in_page(step_size: int) -> int:
+    return max(_PAGE // step_size, 1)
 
 
 def _bytes_of(array: Array) -> memoryview:
