@@ -244,7 +244,7 @@ class BatchMaker:
                 options.source,
             }
             found |= amend_notes(found, timed, time_first=True)
-        if plan.width > 1 and (relative := [name for name, field in fields.named.items() if field.relative_to]):
+        if plan.width > 1 and (relative := [name for name in fields.converted if fields.named[name].relative_to]):
             found |= amend_notes(found, relative, form=OVER_WINDOW)
         return _Filled(plan, found, layouts, timed)
 
