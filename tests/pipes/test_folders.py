@@ -1,8 +1,11 @@
 """Episodes that are put together from parts, in small copies of the layouts that labs publish."""
 
 import json
+import os
 import pickle
 import re
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import h5py
@@ -666,3 +669,19 @@ def test_a_second_run_opens_only_the_episodes_that_changed(tmp_path, monkeypatch
     assert len(ep.open_dataset(tmp_path, layout="folder") | ep.segment(1)) == 512 and len(opened) < 3
     write(tmp_path, {"200/state.npy": rows(3), "200/action.npy": rows(3)})
     assert len(ep.open_dataset(tmp_path, layout="folder") | ep.segment(1)) == 513 and len(opened) < 256
+
+
+@pytest.mark.integration
+def test_all_ranks_sample_the_same_parts_whatever_their_hash_seed(tmp_path):
+    for folder, suffix in ("cam", "png"), ("a", "npy"), ("b", "json"):
+        (tmp_path / "e0" / folder).mkdir(parents=True)
+        for step in range(3):
+            (tmp_path / "e0" / folder / f"{step}.{suffix}").write_text("0")
+    script = (
+        "import sys, episodepipes as ep; from episodepipes.formats.folder.listing import Parts; "
+        "print(*Parts(list(ep.list_files(sys.argv[1])), []).list_sample())"
+    )
+    for seed in "3456":
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        found = subprocess.check_output([sys.executable, "-c", script, tmp_path], env=environment, text=True)
+        assert found.split() == ["e0/cam/*", "e0/b/*.json", "e0/a/*.npy"]

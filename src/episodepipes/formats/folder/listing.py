@@ -96,7 +96,7 @@ class Parts:
         named = {folder: len(own) for folder, own in cameras.items() if _names_steps(folder)}
         counts = {_parent(folder): count for folder, count in named.items() if not self._is_home(folder)}
         names = set(map(_last, named))
-        for suffix in self._single.keys() & _OF_ONE_STEP:
+        for suffix in sorted(self._single.keys() & _OF_ONE_STEP):
             if not named and not self._start_steps(self._single[suffix]):
                 continue
             folders = self._by_folder(self._single[suffix])
