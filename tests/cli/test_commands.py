@@ -179,3 +179,13 @@ def test_check_survives_a_library_that_crashes_or_spins(run, tmp_path, monkeypat
     status, found, _ = run("check", tmp_path, "--json")
     assert (status, found["episodes"]) == (1, 2)
     assert [(one["kind"], one["location"]) for one in found["findings"]] == [("crashes", str(tmp_path / "b.hdf5"))]
+
+
+@pytest.mark.parametrize("name", ["1_0", "0.10", "a,b=c"])
+def test_convert_takes_a_new_name_as_it_is_typed(tmp_path, name):
+    np.savez(tmp_path / "e.npz", x=np.arange(3))
+    assert (
+        main(["convert", str(tmp_path / "e.npz"), str(tmp_path / "new"), "--to", "npz", "--rename", f"x={name}"]) == 0
+    )
+    with np.load(next((tmp_path / "new").glob("*.npz"))) as written:
+        assert list(written) == [name]

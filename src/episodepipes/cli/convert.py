@@ -38,7 +38,7 @@ def convert(
     if fresh:
         episodes |= ep.cut(fresh=True)
     if rename:
-        episodes |= ep.rename({old: str(new) for old, new in rename})
+        episodes |= ep.rename(dict(rename))
     if to == "npz":
         report = (episodes | ep.write_npz(target, overwrite=overwrite, workers=None)).run(progress=True)
     else:

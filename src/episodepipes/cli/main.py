@@ -33,9 +33,15 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_MISTAKE, f"{self.prog}: {printable(redacted(message))}; see {self.prog} --help\n")
 
 
+def pair(text: str) -> tuple[str, str]:
+    """Parse NAME=TEXT."""
+    name, value = text.split("=", 1)
+    return name, value
+
+
 def option(text: str) -> tuple[str, Any]:
     """Parse NAME=VALUE, where the value is written as in Python, or is plain text."""
-    name, value = text.split("=", 1)
+    name, value = pair(text)
     with suppress(ValueError, SyntaxError):
         return name, ast.literal_eval(value)
     return name, value
@@ -83,7 +89,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add["convert"]("--task", help="a text, or the key that has it, in place of the data's own")
     add["convert"]("--fresh", action="store_true", help="of a recording, only the stretches in which no key is stale")
     add["convert"]("--on-change", nargs="+", metavar="KEY", help="keys that are sent only when they change")
-    add["convert"]("--rename", nargs="+", type=option, metavar="OLD=NEW", help="the names to write keys under")
+    add["convert"]("--rename", nargs="+", type=pair, metavar="OLD=NEW", help="the names to write keys under")
     add["convert"]("--overwrite", action="store_true", help="replace what is there")
     add["index"]("folder", metavar="FOLDER", help="the sidecar, a folder or an S3 URL")
     add["demo"]("folder", nargs="?", type=Path, default=Path("demo"), help="where the data and pictures go (demo)")
