@@ -203,3 +203,9 @@ def test_seconds_of_what_has_values_only_at_steps_never_look_ahead(stage):
     for place, shift in enumerate([-1, 0, 1]):
         assert got["x"][:-1, place, 0].tolist() == np.roll(np.append(2 * JOINT * LIVE, 0), -shift)[:59].tolist()
         assert got["ok"][:-1, place].tolist() == np.roll(np.append(LIVE, False), -shift)[:59].tolist()
+
+
+@pytest.mark.parametrize(("options", "stride"), [({"batch": 2}, 1), ({"every": 2}, 2)])
+def test_no_steps_of_a_key_that_is_derived_in_parts_have_no_flags(options, stride):
+    episode = (source() | ep.derive("d", lambda joints: joints[::stride], "joints", **options)).peek()
+    assert episode[2:2].fresh("d").tolist() == []

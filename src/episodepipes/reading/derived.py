@@ -91,7 +91,7 @@ class Derivation:
         steps = (rows[:, None] * every + np.arange(every) - self.calling.causal * (every - 1)).clip(0, self.steps - 1)
         for column in self.columns:
             fresh &= column._fresh_(steps.ravel()).reshape(steps.shape).all(1)
-        fresh &= (values == values).reshape(len(rows), -1).all(1)
+        fresh &= (values == values).all(tuple(range(1, values.ndim)))
         return fresh
 
     def __call__(self, *arrays: Array) -> Array:
