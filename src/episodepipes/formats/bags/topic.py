@@ -168,7 +168,7 @@ class Topic:
         (file, _, chunk), max_bytes = self._find_chunk(entries[0][1]), self.recording.max_bytes
         with Session.current() as session:
             if _is_read_whole(chunk, check):
-                view = memoryview(_fetch_chunk(file, chunk, max_bytes, session))
+                view = memoryview(session.once("chunks of bags", _KeptChunks).fetch(file, chunk, max_bytes, session))
                 return [view[start:stop] for _, _, start, stop in entries]
             apart = [k for k in range(1, len(entries)) if abs(entries[k][2] - entries[k - 1][3]) > _NEAR]
             records = []
@@ -185,11 +185,18 @@ def _is_read_whole(chunk: Chunk, check: bool) -> bool:
     return chunk.codec != PLAIN or (check and chunk.checksum != 0)
 
 
-def _fetch_chunk(file: File, chunk: Chunk, max_bytes: int, session: Session) -> bytes:
-    kept: OrderedDict[tuple[str, int], bytes] = session.once("chunks of bags", OrderedDict)
-    if (key := (file.identity, chunk.start)) not in kept:
-        while kept and sum(map(len, kept.values())) + chunk.size > _KEPT:
-            kept.popitem(last=False)
-        with keep_open(file, session) as stream:
-            kept[key] = read_chunk(stream, chunk, max_bytes)
-    return kept[key]
+class _KeptChunks:
+    """The chunks that a job has read last."""
+
+    def __init__(self) -> None:
+        self._chunks: OrderedDict[tuple[str, int], bytes] = OrderedDict()
+        self._size = 0
+
+    def fetch(self, file: File, chunk: Chunk, max_bytes: int, session: Session) -> bytes:
+        if (key := (file.identity, chunk.start)) not in self._chunks:
+            while self._chunks and self._size + chunk.size > _KEPT:
+                self._size -= len(self._chunks.popitem(last=False)[1])
+            with keep_open(file, session) as stream:
+                self._chunks[key] = read_chunk(stream, chunk, max_bytes)
+                self._size += chunk.size
+        return self._chunks[key]
