@@ -570,3 +570,21 @@ def test_the_command_converts_the_fresh_stretches(tmp_path, capsys):
     assert main(command) == 2 and "--fresh and --on-change" in capsys.readouterr().err
     assert main([*command, "--fresh", "--on-change", "command", "--rename", "command/linear=action"]) == 0
     assert opened(tmp_path / "out")["action"][:, 0].tolist() == [0.15] + [0.25] * 8
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_protobuf_publishers_must_agree_on_their_fields_and_on_nothing_else(tmp_path, swapped):
+    records = [as_protobuf("/a", "State", at, tip={"x": 1, "y": 2}) for at in range(4)]
+    topic, logged, (encoding, kind, definition), payload = records[2]
+    files = bags.descriptor_pb2.FileDescriptorSet.FromString(definition)
+    files.file[0].options.java_package = "another"
+    if swapped:
+        x, y, _ = files.file[0].message_type[0].field
+        x.name, y.name = "y", "x"
+    records[2] = topic, logged, (encoding, kind, files.SerializeToString()), payload
+    episode = opened(write_raw(tmp_path / "a.mcap", [*records, as_protobuf("/b", "State", 0)]), clock=1000)
+    if swapped:
+        with pytest.raises(ep.PipeError, match="publishers disagree"):
+            episode["a/tip"]
+    else:
+        assert episode["a/tip"][:].tolist() == [[1, 2, 0]] * 4

@@ -37,7 +37,7 @@ class ProtobufDecoder:
     """`definition` is a `FileDescriptorSet`, which the protobuf library interprets in a pool of its own."""
 
     def __init__(self, kind: str, definition: bytes) -> None:
-        self.form, pool = kind, descriptor_pool.DescriptorPool()
+        pool = descriptor_pool.DescriptorPool()
 
         def add(name: str) -> None:
             if (file := files.pop(name, None)) is not None:
@@ -52,6 +52,7 @@ class ProtobufDecoder:
             self._class = message_factory.GetMessageClass(pool.FindMessageTypeByName(kind))
         except (protobuf_message.DecodeError, TypeError, KeyError) as error:
             raise DataError(f'the definition of "{kind}" is malformed ({error})') from error
+        self.form = kind, _list_fields(self._class.DESCRIPTOR)
 
     def outline(self) -> Tree:
         room = iter(range(MOST_FIELDS))
@@ -74,6 +75,21 @@ class ProtobufDecoder:
             return _stack_alike([_as_plain(self._class.FromString(bytes(data)), None) for data in payloads])
         except protobuf_message.DecodeError as error:
             raise DataError(f"a message is damaged ({error})") from error
+
+
+def _list_fields(root: Any) -> set[tuple[Any, ...]]:
+    """All that decides how a type and those within it are read. Comments and options may differ between publishers."""
+    fields, pending, seen = set[tuple[Any, ...]](), [root], {root}
+    while pending:
+        for field in pending.pop().fields:
+            inner, default = field.message_type, repr(field.default_value)  # which is a list if the field repeats
+            fields.add(
+                (field.full_name, field.number, field.type, default, field.has_presence, inner and inner.full_name)
+            )
+            if inner is not None and inner not in seen:
+                seen.add(inner)
+                pending.append(inner)
+    return fields
 
 
 def _as_plain(value: Any, dtype: Any) -> Any:
